@@ -1,0 +1,6 @@
+"""The LightningDataModules, with the readers, templates and plans behind them."""
+
+from lightning_lora.datamodules.prompt import PromptDataModule
+from lightning_lora.datamodules.row import RowDataModule
+
+__all__ = ["PromptDataModule", "RowDataModule"]

@@ -1,0 +1,54 @@
+"""How bad input is reported: the option or the file and line, the value, and the fix."""
+
+import math
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+__all__ = ["InputError", "InputWarning"]
+
+
+class InputError(ValueError):
+    """An option or a file that the user has to change. The command line prints it without a traceback."""
+
+
+class InputWarning(UserWarning):
+    """Input that was dropped, cut or read by a guess, or a result that should not be trusted as it stands."""
+
+
+def listing(items: Iterable[object], most: int = 5) -> str:
+    """Join the first few items with commas, and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(number: int, noun: str) -> str:
+    """``1 row``, ``2 rows``."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggestion(value: str, choices: Iterable[str]) -> str:
+    """A sentence that names the closest choice, with a leading space. Empty if none is close."""
+    close = get_close_matches(value, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut to what fits inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require_choice(option: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{option} is {value!r}; choose from {', '.join(choices)}.{suggestion(str(value), choices)}")
+
+
+def require_positive(option: str, value: float | None) -> None:
+    """Refuse zero, negative and non-finite values. ``None`` passes: it stands for an option that is not set."""
+    if value is not None and not 0 < value < math.inf:
+        raise InputError(f"{option} is {value}; give a number above 0.")
+
+
+def require_between(option: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InputError(f"{option} is {value}; give a number from {low} to {high}.")

@@ -1,0 +1,74 @@
+"""Writing results so that each is whole or absent, with a format version and fingerprints."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_lora.errors import InputError
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a temporary name for a file or a folder, and rename it to ``path`` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new, old = (path.with_name(f".{path.name}.{os.getpid()}.{suffix}") for suffix in ("part", "old"))
+    try:
+        yield new
+        if path.is_dir():  # A rename cannot replace a folder that has content.
+            path.rename(old)
+        new.replace(path)
+        _remove(old)
+    finally:
+        _remove(new)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def set_aside(path: Path) -> None:
+    """Make room for a new result by renaming an earlier one, if any, to ``<name>_earlier_<n>``."""
+    if path.exists():
+        names = (path.with_name(f"{path.stem}_earlier_{n}{path.suffix}") for n in count(1))
+        path.rename(next(name for name in names if not name.exists()))
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def require_version(what: str, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(
+            f"{what} has format version {found}, and this lightning_lora reads versions up to {newest}. "
+            "Upgrade lightning_lora."
+        )
+
+
+def fingerprint(*parts: str | Tensor) -> str:
+    """A short digest of texts and tensors, the same on every machine and device."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            data = part.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        else:
+            data = part.encode()
+        digest.update(len(data).to_bytes(8, "little") + data)
+    return digest.hexdigest()[:16]

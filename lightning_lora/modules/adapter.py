@@ -1,0 +1,166 @@
+"""Putting a LoRA adapter on a base model, new or from a peft folder, and writing that folder."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+
+from lightning_lora.errors import InputError, first_line, listing, require_between, require_choice, require_positive
+from lightning_lora.files import atomic_path, require_version, write_json
+
+VERSION = 1
+_MANIFEST = "lightning_lora.json"
+_WEIGHTS = "adapter_model.safetensors"
+
+
+class LoRAOptions(TypedDict, total=False):
+    """Options of ``peft.LoraConfig``, under peft's names."""
+
+    r: int
+    lora_alpha: float
+    lora_dropout: float
+    target_modules: list[str] | str | None
+    exclude_modules: list[str] | str | None
+    layers_to_transform: list[int] | None
+    modules_to_save: list[str] | None
+    rank_pattern: dict[str, int]
+    alpha_pattern: dict[str, float]
+    use_rslora: bool
+    use_dora: bool
+    init_lora_weights: bool | Literal["gaussian"]
+
+
+def new_config(options: LoRAOptions, base: PreTrainedModel) -> LoraConfig:
+    """A configuration for a fresh adapter on ``base``, which need have no weights."""
+    settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, **options}
+    for name in options:
+        require_choice("An option of model.lora", name, list(LoRAOptions.__annotations__))
+    require_positive("model.lora.r", settings["r"])
+    require_positive("model.lora.lora_alpha", settings["lora_alpha"])
+    require_between("model.lora.lora_dropout", settings.get("lora_dropout", 0), 0, 1)
+    if not settings.get("target_modules"):
+        usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(base.config.model_type)
+        settings["target_modules"] = usual or "all-linear"
+    else:
+        settings["target_modules"] = _checked_targets(settings["target_modules"], base)
+    _require_modules("model.lora.modules_to_save", settings.get("modules_to_save") or [], base)
+    try:
+        return LoraConfig(task_type="CAUSAL_LM", **settings)
+    except ValueError as error:
+        raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
+
+
+def _checked_targets(targets: list[str] | str, base: PreTrainedModel) -> list[str] | str:
+    """peft takes a string as a pattern for the whole path, and passes over names in a list that match nothing."""
+    if isinstance(targets, str):
+        names = [name.strip() for name in targets.split(",")]
+        if not all(name.isidentifier() for name in names):
+            return targets
+        targets = names
+    _require_modules("model.lora.target_modules", targets, base)
+    return targets
+
+
+def _require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
+    paths = [path for path, _ in base.named_modules()]
+    if unmatched := [name for name in names if not any(f".{path}".endswith(f".{name}") for path in paths)]:
+        raise InputError(f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {_choices(base)}")
+
+
+def _choices(base: PreTrainedModel) -> str:
+    layers = (path for path, module in base.named_modules() if isinstance(module, nn.Linear | Conv1D))
+    names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
+    return f"The model's linear layers are {listing(names, 12)}; 'all-linear' takes all but the head."
+
+
+def saved_config(folder: str, options: LoRAOptions) -> LoraConfig:
+    """The configuration of an adapter folder. ``options`` may repeat its settings, and may not contradict them."""
+    for name in ("adapter_config.json", _WEIGHTS):
+        if not (Path(folder) / name).is_file():
+            problem = f"has no {name}" if Path(folder).is_dir() else "is not a folder"
+            raise InputError(
+                f"model.adapter is {folder!r}, which {problem}. Give a folder that peft's save_pretrained wrote "
+                "in the safetensors format, such as a run's adapter/."
+            )
+    try:
+        config = LoraConfig.from_pretrained(folder)
+        manifest = Path(folder) / _MANIFEST
+        version = json.loads(manifest.read_text(encoding="utf-8"))["version"] if manifest.exists() else VERSION
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"model.adapter is {folder!r}, whose settings are damaged: {first_line(error)}") from error
+    require_version(f"The adapter {folder}", version, VERSION)
+    if not isinstance(config, LoraConfig):
+        raise InputError(f"model.adapter is {folder!r}, a {type(config).__name__} adapter. Give a LoRA adapter.")
+    for name in ("r", "lora_alpha", "use_rslora", "use_dora"):
+        if name in options and options.get(name) != getattr(config, name):
+            raise InputError(
+                f"model.lora.{name} is {options.get(name)}, but the adapter {folder} was made with "
+                f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
+            )
+    config.inference_mode = False
+    config.lora_dropout = options.get("lora_dropout", config.lora_dropout)
+    return config
+
+
+def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> PeftModel:
+    """``base`` with a trainable adapter, whose weights come from ``folder`` if one is given."""
+    choices = _choices(base)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")  # peft corrects it by itself.
+            model = get_peft_model(base, config)
+    except ValueError as error:
+        option = "model.lora.target_modules" if folder is None else f"In the adapter {folder}, target_modules"
+        raise InputError(
+            f"{option} is {config.target_modules!r}, which does not fit the model. {choices} "
+            f"peft said: {first_line(error)}"
+        ) from error
+    if not isinstance(model, PeftModel):
+        raise TypeError(f"peft returned a {type(model).__name__}.")
+    if folder is not None:
+        weights = _matching_weights(model, folder)
+        if base.device.type != "meta":
+            set_peft_model_state_dict(model, weights)
+    return model
+
+
+def _matching_weights(model: PeftModel, folder: str) -> dict[str, Tensor]:
+    """peft only warns about weights that it could not place, and would leave the adapter partly untrained."""
+    try:
+        saved = load_file(Path(folder) / _WEIGHTS)
+    except SafetensorError as error:
+        raise InputError(f"{Path(folder) / _WEIGHTS} is damaged ({error}). Copy or export it again.") from error
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
+    problems = {
+        "lacks": [name for name in needed if name not in saved],
+        "has no place for": [name for name in saved if name not in allowed],
+        "has another shape for": [
+            name for name in allowed if name in saved and saved[name].shape != allowed[name].shape
+        ],
+    }
+    if found := [f"{problem} {listing(names, 2)}" for problem, names in problems.items() if names]:
+        raise InputError(
+            f"model.adapter is {folder!r}, which does not fit the base model: it {', and '.join(found)}. "
+            "Set model.model_name_or_path to the model that it was trained on."
+        )
+    return saved
+
+
+def save(folder: Path, model: PeftModel, tokenizer: PreTrainedTokenizerBase | None, notes: Mapping[str, Any]) -> None:
+    """Write a folder that plain peft opens, in place of what was there."""
+    with atomic_path(folder) as temporary:
+        model.save_pretrained(str(temporary), save_embedding_layers=False)
+        (temporary / "README.md").unlink(missing_ok=True)  # peft's blank model card.
+        if tokenizer is not None:
+            tokenizer.save_pretrained(temporary)
+        write_json(temporary / _MANIFEST, {"format": "lightning_lora.adapter", "version": VERSION, **notes})

@@ -1,0 +1,44 @@
+"""Checkpoints that hold only what was trained, and still load strictly."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_lora.errors import InputError, listing
+from lightning_lora.files import require_version
+from lightning_lora.gradients.blocks import trainable_parameters
+
+VERSION = 1
+_KEY = "lightning_lora"
+
+
+def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, model_fingerprint: str) -> None:
+    """Keep the trained tensors alone: the rest is in the base model's files."""
+    shapes = _trained_shapes(module)
+    checkpoint["state_dict"] = {name: tensor for name, tensor in checkpoint["state_dict"].items() if name in shapes}
+    checkpoint[_KEY] = {"version": VERSION, "model_fingerprint": model_fingerprint, "shapes": shapes}
+
+
+def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
+    """Check that the checkpoint has just the tensors that ``module`` trains, and fill in the rest from ``module``."""
+    if _KEY not in checkpoint:
+        raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
+    require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
+    needed, saved = _trained_shapes(module), checkpoint[_KEY]["shapes"]
+    # A sharding strategy has already taken the tensors out and loaded them.
+    if "state_dict" in checkpoint:
+        saved = {name: list(tensor.shape) for name, tensor in checkpoint["state_dict"].items()}
+    if differing := sorted(name for name in needed | saved if needed.get(name) != saved.get(name)):
+        raise InputError(
+            f"The checkpoint and the model differ in {listing(differing, 2)}. "
+            "Use the base model and the model.lora options that it was trained with, which its run's config.yaml has."
+        )
+    if "state_dict" in checkpoint:
+        # A tied tensor has several names, and the checkpoint has the first.
+        live = module.state_dict(keep_vars=True)
+        trained = {id(live[name]): tensor for name, tensor in checkpoint["state_dict"].items()}
+        checkpoint["state_dict"] = {name: trained.get(id(tensor), tensor.detach()) for name, tensor in live.items()}
+
+
+def _trained_shapes(module: nn.Module) -> dict[str, list[int]]:
+    return {name: list(parameter.shape) for name, parameter in trainable_parameters(module).items()}

@@ -1,0 +1,150 @@
+"""Training and evaluation of any model that gives a loss per row."""
+
+import math
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
+from torch import Tensor
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
+from lightning_lora.gradients.blocks import trainable_parameters
+from lightning_lora.modules.schedule import WarmupCosine
+from lightning_lora.modules.sharding import is_sharded, sum_gradients
+from lightning_lora.ranks import ALONE
+from lightning_lora.rows import RowFeatures, RowLosses
+from lightning_lora.run import ranks_of, save_metrics
+
+Batch = Mapping[str, Tensor]
+
+
+class RowLossModule(LightningModule, ABC):
+    """Minimises the mean loss per target token, with AdamW under a warm-up and cosine schedule.
+
+    Steps return *summed* losses, and the gradient is divided by the number of targets just before the update. An
+    update is therefore the same however its rows are split over micro-batches and processes.
+
+    Attributes:
+        local_updates: Set this where each process trains its own weights, to count this process's targets alone.
+    """
+
+    def __init__(self, learning_rate: float, weight_decay: float, warmup_fraction: float) -> None:
+        super().__init__()
+        require_positive("model.learning_rate", learning_rate)
+        require_between("model.weight_decay", weight_decay, 0, math.inf)
+        require_between("model.warmup_fraction", warmup_fraction, 0, 1)
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.local_updates = False
+        self._schedule = WarmupCosine(1, warmup_fraction)
+        self._totals: dict[str, Tensor] = {}
+        self._seed = 0
+
+    @abstractmethod
+    def row_losses(self, batch: Batch) -> RowLosses:
+        """Each row's loss, summed over its targets, and its number of targets."""
+
+    @abstractmethod
+    def row_features(self, batch: Batch) -> RowFeatures:
+        """Each row's hidden states and predictive uncertainty."""
+
+    def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
+        steps = self.trainer.estimated_stepping_batches
+        if not 0 <= steps < math.inf:
+            raise InputError("The cosine schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
+        self._schedule = WarmupCosine(int(steps), self._schedule.warmup_fraction)
+        optimizer = AdamW(trainable_parameters(self).values(), self.learning_rate, weight_decay=self.weight_decay)
+        scheduler = LambdaLR(optimizer, self._schedule)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def restart_optimization(self, steps: int) -> None:
+        """Forget AdamW's moments and begin a new schedule of this many updates, as a new round does."""
+        (optimizer,), (config,) = self.trainer.optimizers, self.trainer.lr_scheduler_configs
+        optimizer.state.clear()
+        self._schedule.steps, self._schedule.first_step = steps, config.scheduler.last_epoch
+        for group in optimizer.param_groups:
+            group["lr"] = group["initial_lr"] * self._schedule(self._schedule.first_step)
+
+    def setup(self, stage: str) -> None:
+        self._seed = torch.initial_seed()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["dropout_seed"] = self._seed
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._seed = checkpoint["dropout_seed"]
+
+    def on_train_start(self) -> None:
+        self._totals.clear()
+        # The checkpoint has brought back its own run's length. Follow this run's, which may be longer.
+        if self._schedule.first_step == 0:
+            self._schedule.steps = int(self.trainer.estimated_stepping_batches)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        # Lightning does not restore random states, so dropout draws from the position in the run instead.
+        position = np.random.SeedSequence([self._seed, self.current_epoch, batch_idx, self.global_rank])
+        accelerators = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(accelerators, device_type=self.device.type):
+            torch.manual_seed(int(position.generate_state(1)[0]))
+            return self._add("train", self.row_losses(batch))
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        ranks = ALONE if self.local_updates else ranks_of(self.trainer)
+        loss, targets = ranks.sum(self._totals.pop("train"))
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        # Lightning has divided by the accumulation count, and DDP by the number of ranks.
+        scale = self.trainer.accumulate_grad_batches / targets.clamp(min=1)
+        if is_sharded(self.trainer):
+            sum_gradients(parameters, ranks)
+        else:
+            scale = scale * ranks.size
+        for parameter in parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(scale)
+        self.log("train/loss", loss / targets.clamp(min=1), prog_bar=True)
+        self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
+
+    def on_train_end(self) -> None:
+        save_metrics(self.trainer)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._add("val", self.row_losses(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_mean("val")
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn == TrainerFn.VALIDATING:
+            save_metrics(self.trainer)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._add("test", self.row_losses(batch))
+
+    def on_test_epoch_end(self) -> None:
+        self._log_mean("test")
+
+    def on_test_end(self) -> None:
+        save_metrics(self.trainer)
+
+    def _add(self, split: str, losses: RowLosses) -> Tensor:
+        """Count a batch into its split's totals, and return its summed loss."""
+        loss = losses.loss.sum()
+        totals = torch.stack([loss.detach(), losses.targets.sum().to(loss.dtype)])
+        self._totals[split] = self._totals.get(split, 0) + totals
+        return loss
+
+    def _log_mean(self, split: str) -> None:
+        loss, targets = ranks_of(self.trainer).sum(self._totals.pop(split))
+        if targets == 0:
+            return
+        if not loss.isfinite():
+            warnings.warn(f"{split}/loss is not finite; try a lower model.learning_rate.", InputWarning, stacklevel=1)
+        # Every rank has the same value already. Without sync_dist, Lightning warns that they might not.
+        self.log(f"{split}/loss", loss / targets, prog_bar=True, sync_dist=True)

@@ -1,0 +1,51 @@
+"""FSDP2, under Lightning's ``ModelParallelStrategy``.
+
+Only frozen weights are sharded. The adapter is small and stays whole on every rank, so the optimiser, the export
+and gradient capture see ordinary tensors. So does the output head, whose weight the chunked loss reads directly.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from transformers import PreTrainedModel
+
+from lightning_lora.errors import InputError
+from lightning_lora.ranks import Ranks
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, ModelParallelStrategy)
+
+
+def require_supported_strategy(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    fix = f"ModelParallelStrategy with data_parallel_size={trainer.world_size} and tensor_parallel_size=1"
+    if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy):
+        raise InputError(f"trainer.strategy is {type(strategy).__name__}, which is not supported. Use ddp, or {fix}.")
+    if isinstance(strategy, ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
+        raise InputError(f"trainer.strategy asks for tensor parallelism, which is not supported. Use {fix}.")
+
+
+def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Ranks) -> None:
+    """Shard each transformer layer as a unit of its own, and the rest of the backbone as one more."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trained:  # DDP would do this for ranks that were not seeded alike.
+        parameter.detach().copy_(ranks.broadcast(parameter.detach()))
+    whole = {*trained, *model.get_output_embeddings().parameters()}
+    layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
+    # Only outermost layers: every rank must call every unit, which does not hold for the experts inside one.
+    inner = {module for layer in layers for module in layer.modules() if module is not layer}
+    for unit in (*(layer for layer in layers if layer not in inner), model.get_decoder()):
+        fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], ignored_params=whole)
+
+
+def sum_gradients(parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
+    """Sum the adapter's gradients over ranks, in one collective. FSDP2 leaves alone what it does not shard."""
+    gradients = [torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for parameter in parameters]
+    total = ranks.sum(torch.cat([gradient.flatten() for gradient in gradients]))
+    for parameter, part in zip(parameters, total.split([gradient.numel() for gradient in gradients]), strict=True):
+        parameter.grad = part.view_as(parameter).to(parameter.dtype)

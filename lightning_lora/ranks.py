@@ -1,0 +1,59 @@
+"""The few collectives that spread a computation over processes. In one process they do nothing."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among those that share the work. Every rank must make the same calls in the same order.
+
+    Tensors travel by way of ``device``, as NCCL needs, and come back on the device that they came from.
+    """
+
+    index: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """The source's tensor. The other ranks pass one of the same shape and type, which may be overwritten."""
+        if self.size == 1:
+            return tensor
+        shared = tensor.to(self.device).contiguous()
+        dist.broadcast(shared, source)
+        return shared.to(tensor.device)
+
+    def concatenate(self, tensor: Tensor) -> Tensor:
+        """Every rank's rows, in rank order. A rank may have none."""
+        if self.size == 1:
+            return tensor
+        parts = [
+            self.broadcast(tensor if rank == self.index else tensor.new_empty(length, *tensor.shape[1:]), rank)
+            if length
+            else tensor[:0]
+            for rank, length in enumerate(self.gather(len(tensor)))
+        ]
+        return torch.cat(parts)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's small Python value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+
+ALONE = Ranks()

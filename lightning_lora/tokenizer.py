@@ -1,0 +1,21 @@
+"""Loading the tokenizer that a module and its data share."""
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from lightning_lora.errors import InputError, first_line
+
+
+def load_tokenizer(name_or_path: str, option: str) -> PreTrainedTokenizerBase:
+    """``option`` is the setting that gave ``name_or_path``, for errors."""
+    fix = "Give a model that was saved with its tokenizer, or name one in data.tokenizer."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{option} is {name_or_path!r}, whose tokenizer could not be loaded. {fix} "
+            f"transformers said: {first_line(error)}"
+        ) from error
+    # From a folder with no tokenizer files, transformers may build one that knows its special tokens and no others.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise InputError(f"{option} is {name_or_path!r}, which has no tokenizer. {fix}")
+    return tokenizer
