@@ -1,0 +1,101 @@
+"""What the contenders of the influence benchmark share: the command line, the job, and the measurement.
+
+A job is a folder with `train.jsonl` and `test.jsonl` (rows with a `text`) and a peft `adapter/`. A row's ids are its
+text's tokens and the end token, and its loss is the sum over all next-token predictions. Only the LoRA matrices are
+tracked, in float32 and eval mode, and nothing is normalised. EK-FAC is fitted to the empirical Fisher of all training
+rows.
+
+A contender is a function from a `Job` to its scores: queries x training rows, both in file order, positive where
+training on the row lowers the query's loss. Its script hands that function to `measure`.
+"""
+
+import argparse
+import json
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from peft import PeftConfig, PeftModel
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+ESTIMATORS = ("dot", "ekfac")
+DAMPING = 0.1
+"""As a share of each LoRA matrix's mean eigenvalue."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A loaded job. Only the model's LoRA matrices require gradients; `scratch` is an empty, temporary folder."""
+
+    estimator: Literal["dot", "ekfac"]
+    model: PeftModel
+    train: list[list[int]]
+    queries: list[list[int]]
+    scratch: Path
+
+
+def lora_layers(module: nn.Module) -> list[str]:
+    """The names, within `module`, of the layers that hold a LoRA matrix."""
+    return [name for name, layer in module.named_modules() if "lora_" in name and isinstance(layer, nn.Linear)]
+
+
+def measure(contender: Callable[[Job], Tensor]) -> None:
+    """Time `contender` on the job that the command line names, and write `scores.safetensors` and `result.json`."""
+    arguments = _parse_arguments()
+    model, tokenizer = _load_model(arguments.job / "adapter")
+    train, queries = (_load_ids(arguments.job / name, tokenizer) for name in ("train.jsonl", "test.jsonl"))
+    arguments.out.mkdir(parents=True, exist_ok=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(arguments.estimator, model, train, queries, Path(scratch))
+        children_before = _peak_rss(resource.RUSAGE_CHILDREN)
+        start = time.perf_counter()
+        scores = contender(job)
+        seconds = time.perf_counter() - start
+
+    peak = _peak_rss(resource.RUSAGE_SELF)
+    # Imports run small programs, each of which is charged this process's RSS. Only the contender's own children count.
+    if (children := _peak_rss(resource.RUSAGE_CHILDREN)) > children_before:
+        peak += children
+    if scores.shape != (len(queries), len(train)):
+        raise ValueError(f"expected {len(queries)} x {len(train)} scores, got shape {tuple(scores.shape)}")
+    save_file({"scores": scores.float().contiguous()}, arguments.out / "scores.safetensors")
+    (arguments.out / "result.json").write_text(json.dumps({"seconds": seconds, "peak_memory_bytes": peak}) + "\n")
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Time one library on an influence job.")
+    parser.add_argument("--job", type=Path, required=True, help="folder with train.jsonl, test.jsonl and adapter/")
+    parser.add_argument("--estimator", choices=ESTIMATORS, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="folder for scores.safetensors and result.json")
+    arguments = parser.parse_args()
+    for name in ("train.jsonl", "test.jsonl", "adapter/adapter_config.json"):
+        if not (arguments.job / name).is_file():
+            parser.error(f"{arguments.job} has no {name}")
+    return arguments
+
+
+def _load_model(adapter: Path) -> tuple[PeftModel, PreTrainedTokenizerBase]:
+    name = PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
+    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    model = PeftModel.from_pretrained(base, adapter, is_trainable=True)
+    return model.eval(), AutoTokenizer.from_pretrained(name)
+
+
+def _load_ids(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
+    with path.open(encoding="utf-8") as lines:
+        texts = [json.loads(line)["text"] for line in lines]
+    return [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts, add_special_tokens=False)["input_ids"]]
+
+
+def _peak_rss(who: int) -> int:
+    """In bytes. For `RUSAGE_CHILDREN`, that of the largest child that has ended."""
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
