@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.files import set_aside
-from lightning_lora.run import run_folder
+from lightning_lora.run import is_dry_run, run_folder
 
 
 @contextmanager
@@ -77,7 +77,7 @@ class PeriodicCallback(Callback, ABC):
         self._run_last(trainer, pl_module)
 
     def _run_last(self, trainer: Trainer, module: LightningModule) -> None:
-        if not trainer.fast_dev_run:
+        if not is_dry_run(trainer):
             self._run(trainer, module, self._folder(trainer))
 
     def _folder(self, trainer: Trainer) -> Path:

@@ -5,10 +5,10 @@ from typing import Any
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.layouts import Columns, recognize
-from lightning_lora.datamodules.readers import read
+from lightning_lora.datamodules.readers import locate, read
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.errors import InputError, require_positive
@@ -68,16 +68,24 @@ class PromptDataModule(RowDataModule):
             given = self._given_tokenizer
             if given is None:
                 raise InputError("data.tokenizer is not set, and the model has no tokenizer; name one.")
-            is_name = isinstance(given, str | os.PathLike)
-            self._tokenizer = load_tokenizer(str(given), "data.tokenizer") if is_name else given
+            if not isinstance(given, PreTrainedTokenizerBase):
+                given = load_tokenizer(os.fspath(given), "data.tokenizer")
+            self._tokenizer = given
         return self._tokenizer
 
     def setup(self, stage: str | None = None) -> None:
         self.load_for(self.trainer.lightning_module if self.trainer else None)
 
+    def check_sources(self, needed: str) -> None:
+        """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
+        if needed not in self.sources:
+            raise InputError(f"data.{needed} is not set; give a JSONL file or a save_to_disk folder.")
+        for split, source in self.sources.items():
+            locate(source, f"data.{split}")
+
     def load_for(self, module: LightningModule | None) -> None:
         """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
-        if hasattr(config := getattr(module, "config", None), "get_text_config"):
+        if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             text_config = config.get_text_config()
             self.max_length = min(
                 self.max_length, getattr(text_config, "max_position_embeddings", 0) or self.max_length

@@ -39,12 +39,9 @@ def column_key(name: str) -> str:
     return name.strip().casefold()
 
 
-def read(source: str, option: str) -> Source:
-    """Read what the setting ``option`` names. ``package:NAME`` is a file that ships with the presets."""
-    if source.startswith(_SCHEME):
-        path = configs.FOLDER / source.removeprefix(_SCHEME)
-    else:
-        path = Path(source).expanduser()
+def locate(source: str, option: str) -> Path:
+    """Find what the setting ``option`` names. ``package:NAME`` is a file that ships with the presets."""
+    path = configs.FOLDER / source.removeprefix(_SCHEME) if source.startswith(_SCHEME) else Path(source).expanduser()
     if not path.exists():
         neighbours = (entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else ()
         raise InputError(
@@ -53,6 +50,11 @@ def read(source: str, option: str) -> Source:
         )
     if path.suffix.lower() in _OTHER_FORMATS and not path.is_dir():
         raise InputError(f"{option} is {source!r}, and {path.suffix} files are not supported. {_JSONL}")
+    return path
+
+
+def read(source: str, option: str) -> Source:
+    path = locate(source, option)
     try:
         found = _read_saved(path, option) if path.is_dir() else _read_jsonl(path)
     except OSError as error:

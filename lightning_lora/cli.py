@@ -1,33 +1,36 @@
 """The ``lightning-lora`` command."""
 
+import inspect
+import logging
+import pickle
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import transformers
-from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelSummary, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from tqdm import tqdm
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
-from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.configs import presets
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError, InputWarning, first_line, suggestion
-from lightning_lora.files import atomic_path
+from lightning_lora.errors import InputError, InputWarning, suggestion
+from lightning_lora.files import write_text
 from lightning_lora.modules import LoRACausalLM
 from lightning_lora.run import run_folder
 
 __all__ = ["main"]
 
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {"gradients": GradientCapture, "influence": InfluenceScoring}
+_NEEDED_SPLITS = {"fit": "train", "influence": "train", "validate": "validation", "test": "test"}
 _DEFAULT_EPOCHS = 3
 
 
@@ -49,8 +52,6 @@ class _Trainer(Trainer):
             ckpt_path: A checkpoint to score, instead of --model.adapter.
             weights_only: Passed to torch.load.
         """
-        if ckpt_path is None and isinstance(model, LoRACausalLM) and model.adapter is None:
-            raise InputError("There is nothing trained to score. Set --model.adapter to a peft folder, or --ckpt_path.")
         self.validate(model, datamodule=datamodule, ckpt_path=ckpt_path, verbose=False, weights_only=weights_only)
 
 
@@ -63,18 +64,20 @@ class _SaveRun(SaveConfigCallback):
         if trainer.strategy.broadcast(trainer.is_global_zero and path.exists()):
             raise InputError(f"{folder} holds an earlier run. Give the logger another version, or none.")
         for checkpointing in trainer.checkpoint_callbacks:
-            if getattr(checkpointing, "dirpath", "") is None:
-                setattr(checkpointing, "dirpath", str(folder / "checkpoints"))  # noqa: B010
+            if isinstance(checkpointing, ModelCheckpoint) and checkpointing.dirpath is None:
+                checkpointing.dirpath = str(folder / "checkpoints")
         if trainer.is_global_zero:
-            with atomic_path(path) as temporary:
-                temporary.write_text(self.parser.dump(self.config, skip_none=False), encoding="utf-8")
+            write_text(path, self.parser.dump(self.config, skip_none=False))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.is_global_zero:
+            losses = (f"{name} {value:.4g}. " for name, value in trainer.callback_metrics.items() if "/loss" in name)
+            print(f"\n{''.join(losses)}The run's files are in {run_folder(trainer)}", flush=True)
 
 
 class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        if not self.exit_on_error:
-            super().error(message, ex)
-        raise InputError(f"{message.strip()}\nFor the options, run: {self.prog} --help")
+    def print_usage(self, file: Any = None) -> None:
+        """The usage comes before every error, and is long enough to bury it."""
 
 
 class _CLI(LightningCLI):
@@ -87,21 +90,25 @@ class _CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, kind in _CALLBACK_GROUPS.items():
             parser.add_argument(f"--{name}", type=kind | None, default=None, help=f"Options of {kind.__name__}.")
-        parser.set_defaults(
-            {
-                "model": {"class_path": "lightning_lora.LoRACausalLM"},
-                "data": {"class_path": "lightning_lora.datamodules.PromptDataModule"},
-            }
-        )
+        model, data = "lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"
+        parser.set_defaults({"model": {"class_path": model}, "data": {"class_path": data}})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(_with_preset_paths(args if isinstance(args, list) else sys.argv[1:]))
+        config = self.config[self.config.subcommand]
+        self._given_model = config.model.clone()
+        if config.ckpt_path is not None:
+            _check_checkpoint(str(config.ckpt_path), config.model.get("init_args.adapter"))
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
-        trainer = config.trainer
-        if self.subcommand == "fit" and trainer.max_epochs is None and trainer.max_steps == -1:
-            trainer.max_epochs = _DEFAULT_EPOCHS
+        # Lightning has laid the checkpoint's hyperparameters over the user's. Those that the user chose win.
+        defaults = inspect.signature(LoRACausalLM).parameters
+        for name, value in vars(self._given_model.get("init_args", {})).items():
+            if name in defaults and value != defaults[name].default:
+                config.model.init_args[name] = value
+        if self.subcommand == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
+            config.trainer.max_epochs = _DEFAULT_EPOCHS
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand]
@@ -117,31 +124,59 @@ class _CLI(LightningCLI):
         # Lightning prefers Rich, which shows no progress in a log file.
         if config.trainer.enable_progress_bar is not False and lacks(ProgressBar) and not config.trainer.barebones:
             callbacks.append(TQDMProgressBar())
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        try:
+            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except ValueError as error:
+            raise InputError(f"Lightning refuses the --trainer options: {error}") from error
+
+    def after_instantiate_classes(self) -> None:
+        """Find bad input in one process, before others are started and a folder is made."""
+        config = self.config[self.subcommand]
+        if isinstance(self.datamodule, PromptDataModule):
+            self.datamodule.check_sources(needed=_NEEDED_SPLITS[self.config.subcommand])
+        if isinstance(self.model, LoRACausalLM):
+            if self.subcommand == "influence" and config.ckpt_path is None and self.model.adapter is None:
+                raise InputError("There is nothing trained to score. Set --model.adapter to a folder, or --ckpt_path.")
+            self.model.check_options()
+        if isinstance(self.datamodule, PromptDataModule):
+            self.datamodule.trainer = self.trainer
+            self.datamodule.load_for(self.model)
+            if (queries := config.get("influence.init_args.queries")) is not None:
+                self.datamodule.read_queries(queries)
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line on ``args``, by default the process's own."""
     try:
-        _CLI(
-            trainer_class=_Trainer,
-            parser_class=_Parser,
-            parser_kwargs={"prog": "lightning-lora"},
-            save_config_callback=_SaveRun,
-            seed_everything_default=0,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            args=None if args is None else list(args),
-        )
-    except (InputError, MisconfigurationException) as error:
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2) from None
+        with _plain_messages():
+            _CLI(
+                trainer_class=_Trainer,
+                parser_class=_Parser,
+                parser_kwargs={"prog": "lightning-lora"},
+                save_config_callback=_SaveRun,
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+                args=None if args is None else list(args),
+            )
+    except (InputError, MisconfigurationException, OSError) as error:
+        _fail(error)
+    except ValueError as error:
+        # jsonargparse wraps what a constructor raises.
+        if isinstance(error.__cause__, InputError):
+            _fail(error.__cause__)
+        raise
+
+
+def _fail(error: Exception) -> NoReturn:
+    print(f"error: {error}", file=sys.stderr)
+    raise SystemExit(2) from None
 
 
 def _with_preset_paths(args: list[str]) -> list[str]:
     """Replace each preset's name after ``--config`` by its file. A file of that name comes first."""
     args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
-    for index, (flag, name) in enumerate(zip(args, args[1:]), start=1):
+    for index, (flag, name) in enumerate(pairwise(args), start=1):
         if flag in ("--config", "-c") and not Path(name).is_file():
             if name not in presets():
                 raise InputError(
@@ -150,3 +185,49 @@ def _with_preset_paths(args: list[str]) -> list[str]:
                 )
             args[index] = str(presets()[name])
     return args
+
+
+def _check_checkpoint(path: str, adapter: str | None) -> None:
+    fix = "Give a file from a run's checkpoints/ folder"
+    if not Path(path).exists():
+        raise InputError(f"--ckpt_path is {path!r}, which does not exist. {fix}.")
+    if Path(path).is_dir():  # A sharded checkpoint.
+        if (Path(path) / "meta.pt").exists():
+            return
+        raise InputError(f"--ckpt_path is {path!r}, a folder. {fix}, or pass an adapter's folder as --model.adapter.")
+    try:
+        started_from = torch.load(path, map_location="cpu", weights_only=True)["hyper_parameters"].get("adapter")
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError) as error:
+        raise InputError(f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}.") from error
+    if adapter is not None and started_from is None:
+        raise InputError(
+            f"--model.adapter is {adapter!r}, but --ckpt_path, {path!r}, would replace its weights. "
+            "Set one of them to null."
+        )
+
+
+@contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Our warnings as sentences, and none of Lightning's advice that does not apply to this command."""
+    show = warnings.showwarning
+
+    def show_plainly(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
+        if issubclass(category, InputWarning):
+            tqdm.write(f"warning: {message}", file=sys.stderr)
+        else:
+            show(message, category, *rest, **more)
+
+    def is_not_a_tip(record: logging.LogRecord) -> bool:
+        return " Tip: " not in record.getMessage()
+
+    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    logger.addFilter(is_not_a_tip)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_plainly
+            warnings.simplefilter("always", InputWarning)
+            warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
+            yield
+    finally:
+        logger.removeFilter(is_not_a_tip)

@@ -52,6 +52,11 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
         display.remove_task(task)
 
 
+def is_dry_run(trainer: Trainer) -> bool:
+    """Under ``fast_dev_run``, Lightning writes nothing, and neither do we."""
+    return bool(getattr(trainer, "fast_dev_run", False))
+
+
 def run_folder(trainer: Trainer) -> Path:
     """The logger's folder, or a new numbered one if it has none. The first call is a collective."""
     if trainer not in _folders:
@@ -75,7 +80,7 @@ def _choose_folder(trainer: Trainer) -> Path:
 
 def save_metrics(trainer: Trainer) -> None:
     """Bring ``metrics.json`` up to date with the last value of every logged metric. All ranks must call this."""
-    if trainer.fast_dev_run:
+    if is_dry_run(trainer):
         return
     path = run_folder(trainer) / "metrics.json"
     latest = {name: float(value) for name, value in trainer.callback_metrics.items()}

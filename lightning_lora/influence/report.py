@@ -33,10 +33,8 @@ def render_report(findings: Findings) -> str:
 def summarize(findings: Findings) -> str:
     train, queries = findings.train, findings.queries
     figures = "".join(f", {name} {value:.3g}" for name, value in findings.metrics.items())
-    lines = [
-        f"Scored {counted(len(train), 'training row')} for {len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
-        f" with {findings.settings['estimator']}{figures}."
-    ]
+    sizes = f"{counted(len(train), 'training row')} for {len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
+    lines = [f"Scored {sizes} with {findings.settings['estimator']}{figures}."]
     for index in notable_queries(queries.losses, findings.query_kind, most=1):
         lines += ["", f"The query that went worst is {queries.place(index)}:"]
         shown = {**queries.texts[index].fields}

@@ -23,7 +23,7 @@ from lightning_lora.modules.head import Head, uncertainty
 from lightning_lora.modules.row_loss import Batch, RowLossModule
 from lightning_lora.modules.sharding import require_supported_strategy, shard
 from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
-from lightning_lora.run import ranks_of, run_folder
+from lightning_lora.run import is_dry_run, ranks_of, run_folder
 from lightning_lora.tokenizer import load_tokenizer
 
 
@@ -106,8 +106,7 @@ class LoRACausalLM(RowLossModule):
         self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
         if trainer is not None and isinstance(trainer.strategy, ModelParallelStrategy):
             shard(base, trainer.strategy, ranks_of(trainer))
-            # This strategy loads weights before any hook can fill in the frozen ones. The hook still checks the names.
-            self.strict_loading = False
+            checkpoints.hide_frozen(self)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
@@ -174,7 +173,7 @@ class LoRACausalLM(RowLossModule):
 
     def _adapter_folder(self) -> Path | None:
         """Where this process writes the adapter, if it does. All ranks must call this."""
-        if self.trainer.fast_dev_run:
+        if is_dry_run(self.trainer):
             return None
         folder = run_folder(self.trainer) / "adapter"
         return folder if self.trainer.is_global_zero else None
@@ -182,7 +181,7 @@ class LoRACausalLM(RowLossModule):
     def _save_adapter(self) -> None:
         if (folder := self._adapter_folder()) is None:
             return
-        provenance = getattr(getattr(self.trainer, "datamodule", None), "provenance", dict)()
+        provenance: dict[str, Any] = getattr(getattr(self.trainer, "datamodule", None), "provenance", dict)()
         try:
             tokenizer = self.tokenizer
         except InputError:  # The model has none, and the user brought token ids.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning.pytorch import LightningModule
 from torch import nn
 
 from lightning_lora.errors import InputError, listing
@@ -10,6 +11,21 @@ from lightning_lora.gradients.blocks import trainable_parameters
 
 VERSION = 1
 _KEY = "lightning_lora"
+
+
+def hide_frozen(module: LightningModule) -> None:
+    """Leave the frozen tensors out of ``state_dict()`` itself, for a sharding strategy.
+
+    Such a strategy gathers that dictionary, and loads into it, before any checkpoint hook runs. It has to be told to
+    load leniently; :func:`restore_frozen` still checks the names and shapes.
+    """
+
+    def keep_trained(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+        for name in state.keys() - {prefix + name for name in trainable_parameters(module)}:
+            del state[name]
+
+    module.register_state_dict_post_hook(keep_trained)
+    module.strict_loading = False
 
 
 def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, model_fingerprint: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -43,9 +44,10 @@ def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
 
 def load_model(name_or_path: str, dtype: torch.dtype) -> PreTrainedModel:
     with _explained(name_or_path):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name_or_path, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+    model, report = loaded
     if report["missing_keys"]:
         raise InputError(
             f"{_OPTION} is {name_or_path!r}, whose files lack {listing(sorted(report['missing_keys']), 3)}. "

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BENCHMARKS_VENV ?= .venv-benchmarks
+BIN := $(VENV)/bin
+SHAPE := build/installed
+
+.PHONY: install demo test lint format benchmarks-install
+
+install: $(VENV)/installed
+
+demo: install
+	$(BIN)/lightning-lora fit --config demo
+
+test: install
+	$(BIN)/pytest
+
+# mypy does not follow pyproject.toml's package-dir, so it gets the installed shape as a folder of links.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(SHAPE) && mkdir -p $(SHAPE)/lightning_lora
+	ln -s "$(CURDIR)"/lightning_lora/* $(patsubst %,"$(CURDIR)"/%,callbacks configs datamodules) $(SHAPE)/lightning_lora
+	cd $(SHAPE) && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p lightning_lora
+
+format: install
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The libraries that benchmarks compare with stay out of the project's own environment.
+benchmarks-install: $(BENCHMARKS_VENV)/installed
+
+$(BENCHMARKS_VENV)/installed: pyproject.toml constraints.txt benchmarks/requirements.txt benchmarks/requirements-peers.txt
+	$(PYTHON) -m venv $(BENCHMARKS_VENV)
+	$(BENCHMARKS_VENV)/bin/pip install --quiet --constraint constraints.txt --editable . --requirement benchmarks/requirements.txt
+	$(BENCHMARKS_VENV)/bin/pip install --quiet --no-deps --requirement benchmarks/requirements-peers.txt
+	touch $@

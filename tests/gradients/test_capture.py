@@ -1,0 +1,140 @@
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_lora.errors import InputError
+from lightning_lora.gradients.capture import batch_gradients, choose_method
+from lightning_lora.gradients.collection import collect_gradients
+from lightning_lora.ranks import Ranks
+from lightning_lora.rows import RowLosses
+from tests import reference, tiny
+from tests.reference import assert_near
+
+ALL_LINEAR = {"target_modules": "all-linear"}
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    """The rows of the `batch` fixture."""
+    return tiny.rows_of(tiny.write_jsonl(tmp_path_factory.mktemp("five") / "rows.jsonl", tiny.records(21)[:5]))
+
+
+def capture(module, rows, batch_size, reduction="sum", row_losses=None):
+    row_losses = row_losses or module.row_losses
+    method = choose_method(module, partial(row_losses, tiny.on_device(rows.batch([0, 0, 0]))), 3)
+    size = 1 if method.obstacle else batch_size
+    plan = [rows.ids[start : start + size] for start in range(0, len(rows), size)] + [[]]
+    batches = [(ids, tiny.on_device(rows.batch(ids))) for ids in plan]
+    options = {"row_count": len(rows), "reduction": reduction, "with_factors": True, "ranks": Ranks(device=tiny.DEVICE)}
+    return method, collect_gradients(module, method, row_losses, batches, **options)
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+@pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2"])
+def test_equals_a_loop_over_rows(bases, rows, batch, architecture, batch_size):
+    module = tiny.built(bases[architecture], ALL_LINEAR)
+    method, found = capture(module, rows, batch_size)
+    assert method.obstacle is None
+    assert all(parameter.grad is None for parameter in module.parameters())
+    assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
+    assert_near(found.losses, [reference.row_loss(module, batch, row).item() for row in range(5)], 1e-6)
+    for name, expected in reference.token_factors(module, batch).items():
+        for found_side, expected_side in zip(found.factors[name], expected, strict=True):
+            assert_near(found_side, expected_side, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "obstacle"),
+    [
+        ("opt", ALL_LINEAR, "flatten or route"),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}, "flatten or route"),
+        ("llama", {"modules_to_save": ["lm_head"]}, "flatten or route"),
+        ("llama", {"use_dora": True}, "lora_magnitude_vector"),
+        ("llama", {"target_modules": ["embed_tokens", "v_proj"]}, "lora_embedding_A"),
+        ("llama", {"modules_to_save": ["input_layernorm"]}, "input_layernorm"),
+    ],
+)
+def test_awkward_layers_go_one_row_at_a_time(bases, rows, batch, architecture, lora, obstacle):
+    module = tiny.built(bases[architecture], lora)
+    method, found = capture(module, rows, batch_size=5)
+    assert obstacle in method.obstacle
+    assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
+
+
+def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
+    module = tiny.built(base)
+    _, found = capture(module, rows, batch_size=5, reduction="mean")
+    targets = (batch["labels"] != -100).sum(1).cpu()
+    assert found.targets.tolist() == targets.tolist()
+    expected = {name: block / targets[:, None, None] for name, block in reference.row_gradients(module, batch).items()}
+    assert_near(found.blocks, expected, 1e-5)
+
+
+def test_recomputation_is_not_counted_twice(base, rows, batch):
+    module = tiny.built(base)
+    expected = reference.row_gradients(module, batch)
+    module.model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_near(capture(module.train(), rows, batch_size=5)[1].blocks, expected, 1e-5)
+
+
+def test_a_non_finite_row_reaches_neither_gradients_nor_factors(base, rows):
+    module = tiny.built(base)
+
+    def spoilt(batch):
+        loss, targets = module.row_losses(batch)
+        return RowLosses(loss * torch.where(batch["rows"] == 2, torch.nan, 1), targets)
+
+    _, found = capture(module, rows, batch_size=5, row_losses=spoilt)
+    others = tiny.on_device(rows.batch([0, 1, 3, 4]))
+    assert (found.rows.tolist(), found.non_finite) == ([0, 1, 3, 4], [2])
+    assert_near(found.blocks, reference.row_gradients(module, others), 1e-5)
+    for name, (outputs, inputs) in reference.token_factors(module, others).items():
+        assert_near(found.factors[name].outputs, outputs, 1e-5)
+        assert_near(found.factors[name].inputs, inputs, 1e-5)
+
+
+class Twice(nn.Module):
+    """Calls its layer twice, and changes the first output in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        self.layer.bias.requires_grad_(False)
+
+    def forward(self, inputs):
+        return RowLosses(self.layer(self.layer(inputs).relu_()).square().sum((1, 2)), torch.ones(len(inputs)))
+
+
+def test_a_layer_called_twice_adds_both_terms():
+    torch.manual_seed(0)
+    model, inputs = Twice(), torch.randn(4, 2, 3)
+    forward = partial(model, inputs)
+    found = batch_gradients(model, choose_method(model, forward, 4), forward)
+    expected = [torch.autograd.grad(model(row[None]).loss.sum(), model.layer.weight)[0] for row in inputs]
+    assert_near(found.blocks["layer.weight"], torch.stack(expected), 1e-6)
+
+
+def test_a_weight_that_is_read_without_calling_its_layer_is_not_missed():
+    layer, inputs = nn.Linear(3, 2, bias=False), torch.randn(3, 3)
+
+    def forward(rows):
+        return RowLosses((rows @ layer.weight.T).sum(1), torch.ones(len(rows)))
+
+    method = choose_method(layer, partial(forward, inputs), 3)
+    assert method.obstacle is not None
+    assert_near(
+        batch_gradients(layer, method, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3)
+    )
+
+
+def test_rows_that_mix_after_the_probe_are_refused():
+    model, inputs = Twice(), torch.randn(4, 2, 3)
+    method = choose_method(model, partial(model, inputs), 4)
+
+    def flattened():
+        return RowLosses(model.layer(inputs.flatten(0, 1)).view(4, -1).sum(1), torch.ones(4))
+
+    with pytest.raises(InputError, match="tokens_per_batch"):
+        batch_gradients(model, method, flattened)

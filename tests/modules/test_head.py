@@ -1,0 +1,59 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_lora.modules.head import Head, chunk_size
+from tests import tiny
+from tests.reference import assert_near
+from tests.tiny import DEVICE
+
+CHUNK = chunk_size(DEVICE)
+
+
+@given(
+    positions=st.sampled_from([1, 5, CHUNK, CHUNK + 1, 2 * CHUNK + 7]),
+    bias=st.booleans(),
+    trained=st.booleans(),
+    softcap=st.sampled_from([None, 2.0]),
+)
+def test_losses_and_gradients_equal_plain_cross_entropy(positions, bias, trained, softcap):
+    torch.manual_seed(positions)
+    layer = nn.Linear(6, 11, bias=bias, device=DEVICE).requires_grad_(trained)
+    hidden = torch.randn(positions, 6, device=DEVICE, requires_grad=True)
+    targets, weights = torch.randint(11, (positions,), device=DEVICE), torch.randn(positions, device=DEVICE)
+    logits = layer(hidden) if softcap is None else softcap * torch.tanh(layer(hidden) / softcap)
+    found, expected = (
+        Head(layer, softcap=softcap).token_losses(hidden, targets),
+        cross_entropy(logits, targets, reduction="none"),
+    )
+    assert_near(found, expected, 1e-6)
+    inputs = [hidden, *(layer.parameters() if trained else ())]
+    for pair in zip(*(torch.autograd.grad(losses @ weights, inputs) for losses in (found, expected)), strict=True):
+        assert_near(*pair, 1e-5)
+
+
+class WidestLogits(TorchDispatchMode):
+    def __init__(self, vocabulary):
+        super().__init__()
+        self.vocabulary, self.positions = vocabulary, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result.shape[-1:] == (self.vocabulary,):
+            self.positions = max(self.positions, result.numel() // self.vocabulary)
+        return result
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+@pytest.mark.parametrize(("first_target", "most"), [(1, CHUNK), (99, 40)])
+def test_logits_exist_only_for_a_chunk_of_targets(bases, architecture, first_target, most):
+    module = tiny.built(bases[architecture])
+    ids = torch.randint(200, (40, 100), device=DEVICE)
+    labels = ids.where(torch.arange(100, device=DEVICE) >= first_target, -100)
+    with WidestLogits(module.config.vocab_size) as widest:
+        module.row_losses({"input_ids": ids, "labels": labels}).loss.sum().backward()
+    assert widest.positions == most

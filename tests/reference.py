@@ -1,0 +1,94 @@
+"""Slow and obvious ways to get what the package computes."""
+
+import torch
+from torch.nn.functional import cross_entropy
+
+
+def row_loss(module, batch, row):
+    """One row alone, without its padding, from the model's own full logits."""
+    length = int(batch["attention_mask"][row].sum())
+    logits = module.model(input_ids=batch["input_ids"][row : row + 1, :length]).logits[0]
+    return cross_entropy(logits[:-1], batch["labels"][row, 1:length], reduction="sum")
+
+
+def row_gradients(module, batch):
+    """Block name -> (rows, out, in), by one backward pass for each row."""
+    names, parameters = zip(*((name, p) for name, p in module.named_parameters() if p.requires_grad), strict=True)
+    rows = [torch.autograd.grad(row_loss(module, batch, row), parameters) for row in range(len(batch["labels"]))]
+    return {
+        name: torch.stack([row[index].reshape(len(row[index]), -1) for row in rows]).cpu()
+        for index, name in enumerate(names)
+    }
+
+
+def token_factors(module, batch):
+    """Block name -> (sum of d d^T, sum of a a^T) over every token of every row."""
+    layers = {f"{name}.weight": layer for name, layer in module.named_modules() if name.endswith(".default")}
+    layers = {name: layer for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
+    seen = {name: [] for name in layers}
+
+    def keep(calls):
+        def hook(_layer, args, output):
+            output.retain_grad()
+            calls.append((args[0], output))
+
+        return hook
+
+    handles = [layer.register_forward_hook(keep(seen[name])) for name, layer in layers.items()]
+    for row in range(len(batch["labels"])):
+        row_loss(module, batch, row).backward()
+    for handle in handles:
+        handle.remove()
+    module.zero_grad()
+    factors = {}
+    for name, calls in seen.items():
+        inputs = torch.cat([inputs.detach().flatten(0, -2) for inputs, _ in calls]).double().cpu()
+        deltas = torch.cat([output.grad.flatten(0, -2) for _, output in calls]).double().cpu()
+        factors[name] = (deltas.T @ deltas, inputs.T @ inputs)
+    return factors
+
+
+def dense_inverse(gradients, estimator, damping=0.1, factors=None):
+    """One block's P as a d x d matrix, in float64."""
+    blocks = gradients.double().cpu()
+    x = blocks.flatten(1)
+    n, d = x.shape
+    identity = torch.eye(d, dtype=torch.float64)
+    shift = damping * x.square().mean()
+    if estimator == "dot":
+        return identity
+    if estimator == "datainf":
+        return sum(torch.linalg.inv(torch.outer(row, row) + shift * identity) for row in x) / n
+    if estimator in ("exact", "lissa"):
+        return torch.linalg.inv(x.T @ x / n + shift * identity)
+    outputs, inputs = factors or (sum(g @ g.T for g in blocks), sum(g.T @ g for g in blocks))
+    basis = torch.kron(*(torch.linalg.eigh(side).eigenvectors.contiguous() for side in (outputs, inputs)))
+    eigenvalues = (x @ basis).square().mean(0)
+    return basis @ torch.diag(1 / (eigenvalues + damping * eigenvalues.mean())) @ basis.T
+
+
+def scores(train, queries, estimator, normalize="none", damping=0.1, factors=None):
+    """The scores, and the training rows' self-influence."""
+    total = train_self = query_self = 0
+    for name in train:
+        inverse = dense_inverse(train[name], estimator, damping, factors and factors[name])
+        x, q = (blocks[name].double().cpu().flatten(1) for blocks in (train, queries))
+        total = total + q @ inverse @ x.T
+        train_self = train_self + (x @ inverse @ x.T).diagonal()
+        query_self = query_self + (q @ inverse @ q.T).diagonal()
+    if normalize != "none":
+        total = total / train_self.sqrt()
+    if normalize == "cosine":
+        total = total / query_self.sqrt()[:, None]
+    return total, train_self
+
+
+def assert_near(found, expected, tolerance=1e-4):
+    """Equal to within a share of the largest expected value. Takes tensors, or dicts of them."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        for name in expected:
+            assert_near(found[name], expected[name], tolerance)
+        return
+    found, expected = (torch.as_tensor(value).detach().double().cpu() for value in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * float(expected.abs().max()))

@@ -1,0 +1,115 @@
+"""Tiny random models, a tokenizer and rows, built on the spot."""
+
+import json
+import random
+
+import torch
+from lightning.pytorch import Trainer, seed_everything
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lightning_lora import LoRACausalLM
+from lightning_lora.datamodules import PromptDataModule
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|turn|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+_LLAMA = _SIZES | {"num_key_value_heads": 1}
+ARCHITECTURES = {
+    "llama": _LLAMA,
+    "gpt_neox": _SIZES,
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2},
+    "opt": {"hidden_size": 16, "ffn_dim": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "init_std": 0.2},
+    "gemma2": _LLAMA | {"head_dim": 8, "final_logit_softcapping": 0.5},
+    "cohere": _LLAMA | {"logit_scale": 0.25},
+    "granite": _LLAMA | {"logits_scaling": 4.0},
+}
+
+
+def tokenizer(chat_template=None, adds_start=False):
+    """Bytes, with one merge that crosses a word's leading space. The padding token is the end token."""
+    vocabulary = {symbol: index for index, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġy"])}
+    backend = Tokenizer(models.BPE(vocabulary, [("Ġ", "y")]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>", "<|start|>", "<|turn|>"])
+    if adds_start:
+        start = [("<s>", backend.token_to_id("<s>"))]
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=start)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
+    )
+
+
+def save_model(folder, architecture="llama", dtype=torch.float32, **settings):
+    words = tokenizer()
+    tokens = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
+    settings = {"max_position_embeddings": 128, "initializer_range": 0.2} | ARCHITECTURES[architecture] | settings
+    config = AutoConfig.for_model(architecture, vocab_size=len(words), **tokens, **settings)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
+
+
+def records(count, seed=0):
+    """Rows of unequal lengths, in three groups."""
+    draw = random.Random(seed)
+    groups = [draw.choice("abc") for _ in range(count)]
+    return [
+        {
+            "prompt": "".join(draw.choices("klmnop ", k=draw.randint(1, 9))) + "?",
+            "response": group * draw.randint(1, 6),
+            "kind": group,
+        }
+        for group in groups
+    ]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return str(path)
+
+
+def module(base, lora=None, **options):
+    """Both LoRA matrices start random, so that every block has a gradient."""
+    seed_everything(0, verbose=False)
+    return LoRACausalLM(base, lora={"r": 3, "init_lora_weights": False} | (lora or {}), **options)
+
+
+def built(base, lora=None, **options):
+    model = module(base, lora, **options)
+    model.configure_model()
+    return model.to(DEVICE).eval()
+
+
+def rows_of(path, **options):
+    data = PromptDataModule(path, **({"tokenizer": tokenizer()} | options))
+    data.setup()
+    return data.rows("train")
+
+
+def on_device(batch):
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+
+
+def trainer(folder, **options):
+    defaults = {
+        "default_root_dir": folder,
+        "devices": 1,
+        "max_epochs": 1,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+    }
+    return Trainer(**(defaults | options))
+
+
+def trained_weights(model):
+    return {name: value.detach().cpu().clone() for name, value in model.named_parameters() if value.requires_grad}
