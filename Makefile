@@ -23,7 +23,7 @@ lint: install
 	cd $(SHAPE) && "$(abspath $(BIN))/mypy" --config-file "$(CURDIR)/pyproject.toml" --cache-dir "$(CURDIR)/.mypy_cache" -p lightning_lora
 
 format: install
-	$(BIN)/ruff check --fix .
+	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
 $(VENV)/installed: pyproject.toml constraints.txt

@@ -1,18 +1,21 @@
 """Passes over the model that training does not notice, and the moments at which callbacks make them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.files import set_aside
+from lightning_lora.rows import Rows
 from lightning_lora.run import is_dry_run, run_folder
 
 
@@ -27,6 +30,12 @@ def extra_pass(module: LightningModule) -> Iterator[None]:
         finally:
             for submodule, training in modes.items():
                 submodule.training = training
+
+
+def load_batch(trainer: Trainer, rows: Rows, ids: Sequence[int]) -> Any:
+    """A batch, on the device and in the precision that a step would get it in."""
+    batch = trainer.precision_plugin.convert_input(rows.batch(ids))
+    return move_data_to_device(batch, trainer.strategy.root_device)
 
 
 def row_datamodule(trainer: Trainer) -> RowDataModule:
@@ -49,6 +58,10 @@ class PeriodicCallback(Callback, ABC):
         self._has_written = False
 
     @abstractmethod
+    def require_room(self, trainer: Trainer, module: LightningModule) -> None:
+        """Refuse, on every rank, work that will not fit in memory or on disk."""
+
+    @abstractmethod
     def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
         """Do the work, on every rank, and leave its files in ``folder``."""
 
@@ -59,6 +72,10 @@ class PeriodicCallback(Callback, ABC):
                 "influence.estimator takes a list."
             )
         self._has_written = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not is_dry_run(trainer):
+            self.require_room(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         epochs = trainer.current_epoch + 1
@@ -77,8 +94,11 @@ class PeriodicCallback(Callback, ABC):
         self._run_last(trainer, pl_module)
 
     def _run_last(self, trainer: Trainer, module: LightningModule) -> None:
-        if not is_dry_run(trainer):
-            self._run(trainer, module, self._folder(trainer))
+        if is_dry_run(trainer):
+            return
+        if trainer.state.fn != TrainerFn.FITTING:
+            self.require_room(trainer, module)
+        self._run(trainer, module, self._folder(trainer))
 
     def _folder(self, trainer: Trainer) -> Path:
         folder = run_folder(trainer) / self._folder_name

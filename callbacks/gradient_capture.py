@@ -1,30 +1,38 @@
 """The callback that takes every training row's gradient."""
 
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
-import psutil
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device, rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, extra_pass, row_datamodule
+from lightning_lora.callbacks.extra_pass import PeriodicCallback, extra_pass, load_batch, row_datamodule
 from lightning_lora.datamodules.plans import evaluation_plan
 from lightning_lora.errors import InputError, InputWarning, counted, listing, require_choice, require_positive
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
 from lightning_lora.gradients.capture import choose_method
-from lightning_lora.gradients.collection import Reduction, RowGradients, collect_gradients
-from lightning_lora.gradients.store import save_gradients
+from lightning_lora.gradients.collection import PassTotals, Reduction, RowGradients, capture_rows
+from lightning_lora.gradients.store import GradientStore
 from lightning_lora.rows import RowLosses, Rows
-from lightning_lora.run import progress_of, ranks_of
+from lightning_lora.run import progress_of, ranks_of, run_folder
 
 LossFunction = Callable[[LightningModule, Any], Tensor]
 
 _PROBE_ROWS = 3
+
+
+class Captured(NamedTuple):
+    """This rank's share of the training rows' gradients, and the fingerprint of the weights that gave them."""
+
+    store: GradientStore
+    totals: PassTotals
+    weights: str
 
 
 class GradientCapture(PeriodicCallback):
@@ -35,7 +43,7 @@ class GradientCapture(PeriodicCallback):
     Args:
         reduction: Whether a row's loss is the sum or the mean over its targets.
         every_n_epochs: Also capture after every n-th epoch, into gradients/epoch_<n>/.
-        tokens_per_batch: Tokens in a batch, padding included. By default 1,024 on a CPU and 4,096 elsewhere.
+        tokens_per_batch: Tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
         loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
     """
 
@@ -52,8 +60,8 @@ class GradientCapture(PeriodicCallback):
         if loss_fn is not None and reduction == "mean":
             raise InputError("reduction is 'mean', but loss_fn gives no count of targets. Take the mean in loss_fn.")
         self.reduction, self.tokens_per_batch, self.loss_fn = reduction, tokens_per_batch, loss_fn
-        self._with_factors = False
-        self._latest: tuple[str, RowGradients] | None = None
+        self.with_factors = False
+        self._latest: Captured | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
@@ -64,85 +72,81 @@ class GradientCapture(PeriodicCallback):
                 "Give the callback a loss_fn(module, batch) that returns a loss per row."
             )
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.require_memory(trainer, pl_module)
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.release()
 
-    def require_factors(self) -> None:
-        """Have the training rows' pass also sum what EK-FAC needs."""
-        self._with_factors = True
-
     def release(self) -> None:
+        """Forget the last capture, and delete its files unless they were saved."""
+        if self._latest is not None:
+            self._latest.store.close()
         self._latest = None
 
-    def require_memory(self, trainer: Trainer, module: LightningModule, further_bytes: int = 0) -> None:
-        """Refuse before the work starts if the gradients, and ``further_bytes`` in each process, will not fit."""
+    def require_room(self, trainer: Trainer, module: LightningModule) -> None:
         values = sum(outputs * inputs for outputs, inputs in block_shapes(module).values())
         if values == 0:
             raise InputError("The model has no trainable parameter. Load a peft adapter with is_trainable=True.")
-        rows = len(row_datamodule(trainer).rows("train"))
-        needed = 4 * values * rows / trainer.num_nodes + further_bytes * trainer.num_devices
-        free = min(ranks_of(trainer).gather(psutil.virtual_memory().available))
+        rows, folder = len(row_datamodule(trainer).rows("train")), run_folder(trainer).absolute()
+        disk = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists()))
+        needed, free = 4 * values * rows, min(ranks_of(trainer).gather(disk.free))
         if needed > free:
             raise InputError(
-                f"Keeping the gradients of {counted(rows, 'row')} of {values:,} values each, and working on them, "
-                f"takes about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. Lower "
-                "data.max_rows or model.lora.r, name fewer model.lora.target_modules, or use influence.estimator dot."
+                f"The gradients of {counted(rows, 'row')}, of {values:,} values each, take {needed / 1e9:,.1f} GB on "
+                f"disk, and {folder} has {free / 1e9:,.1f} GB free. Move trainer.default_root_dir, lower "
+                "data.max_rows or model.lora.r, or name fewer model.lora.target_modules."
             )
 
-    def training_gradients(self, trainer: Trainer, module: LightningModule) -> RowGradients:
-        """This rank's share of the training rows. The pass is made once for any number of callers."""
-        weights = model_fingerprint(module)
-        is_current = self._latest is not None and self._latest[0] == weights
-        if self._latest is None or not all(ranks_of(trainer).gather(is_current)):
+    def training_gradients(self, trainer: Trainer, module: LightningModule) -> Captured:
+        """The pass is made once for any number of callers. All ranks must call this."""
+        ranks, weights = ranks_of(trainer), model_fingerprint(module)
+        is_current = all(ranks.gather(self._latest is not None and self._latest.weights == weights))
+        if self._latest is None or not is_current:
             self.release()
-            rows = row_datamodule(trainer).rows("train")
-            self._latest = weights, self.capture(trainer, module, rows, "training rows", self._with_factors)
-        return self._latest[1]
+            rows, store = row_datamodule(trainer).rows("train"), GradientStore(run_folder(trainer), ranks)
+            totals = self.capture(trainer, module, rows, "training rows", store.append, self.with_factors)
+            store.finish()
+            self._latest = Captured(store, totals, weights)
+        return self._latest
 
     def capture(
-        self, trainer: Trainer, module: LightningModule, rows: Rows, noun: str, with_factors: bool = False
-    ) -> RowGradients:
-        """This rank's share of any rows. All ranks must call this."""
-        ranks, row_losses = ranks_of(trainer), partial(self._row_losses, trainer, module)
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        rows: Rows,
+        noun: str,
+        keep: Callable[[RowGradients], None],
+        with_factors: bool = False,
+    ) -> PassTotals:
+        """Give this rank's share of any rows to ``keep``. All ranks must call this."""
+        row_losses = partial(self._row_losses, trainer, module)
 
         def loaded(batches: Sequence[list[int]]) -> Iterator[tuple[list[int], Any]]:
             for ids in progress_of(trainer)(batches, f"Gradients of {noun}"):
-                yield ids, self.load(trainer, rows, ids)
+                yield ids, load_batch(trainer, rows, ids)
 
         with extra_pass(module):
-            probe = self.load(trainer, rows, [_shortest(rows)] * _PROBE_ROWS)
+            probe = load_batch(trainer, rows, [_shortest(rows)] * _PROBE_ROWS)
             method = choose_method(module, partial(row_losses, probe), _PROBE_ROWS)
             if method.obstacle:
                 rank_zero_info(f"Capturing {noun} one at a time, which is slower: {method.obstacle}.")
-            batches = self._plan(trainer, rows, one_at_a_time=method.obstacle is not None)
-            gradients = collect_gradients(
+            totals = capture_rows(
                 module,
                 method,
                 row_losses,
-                loaded(batches),
-                row_count=sum(map(len, batches)),
+                loaded(self._plan(trainer, rows, one_at_a_time=method.obstacle is not None)),
+                keep,
                 reduction=self.reduction,
                 with_factors=with_factors,
-                ranks=ranks,
+                ranks=ranks_of(trainer),
             )
-        if len(gradients.non_finite) == len(rows):
+        if len(totals.non_finite) == len(rows):
             raise InputError(f"None of the {noun} has a finite loss and gradient. Lower model.learning_rate.")
-        if gradients.non_finite and trainer.is_global_zero:
-            message = f"Left out of the {noun}, for a non-finite loss or gradient: row {listing(gradients.non_finite)}."
+        if totals.non_finite and trainer.is_global_zero:
+            message = f"Left out of the {noun}, for a non-finite loss or gradient: row {listing(totals.non_finite)}."
             warnings.warn(message, InputWarning, stacklevel=1)
-        return gradients
-
-    @staticmethod
-    def load(trainer: Trainer, rows: Rows, ids: Sequence[int]) -> Any:
-        """A batch, on the device and in the precision that a step would get it in."""
-        batch = trainer.precision_plugin.convert_input(rows.batch(ids))
-        return move_data_to_device(batch, trainer.strategy.root_device)
+        return totals
 
     def provenance(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
         return {
@@ -153,11 +157,11 @@ class GradientCapture(PeriodicCallback):
         }
 
     def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
-        gradients = self.training_gradients(trainer, module)
-        save_gradients(folder, gradients, self.provenance(trainer, module), ranks_of(trainer))
+        store, totals, _ = self.training_gradients(trainer, module)
+        store.save(folder, self.provenance(trainer, module) | {"non_finite_rows": totals.non_finite})
 
     def _plan(self, trainer: Trainer, rows: Rows, one_at_a_time: bool) -> list[list[int]]:
-        tokens = self.tokens_per_batch or (1024 if trainer.strategy.root_device.type == "cpu" else 4096)
+        tokens = self.tokens_per_batch or (256 if trainer.strategy.root_device.type == "cpu" else 4096)
         batch_size = row_datamodule(trainer).batch_size if rows.lengths is None else None
         plan = evaluation_plan(
             rows.ids,

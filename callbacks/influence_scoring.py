@@ -2,24 +2,25 @@
 
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import psutil
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, extra_pass, row_datamodule
+from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, extra_pass, load_batch, row_datamodule
 from lightning_lora.callbacks.gradient_capture import GradientCapture, LossFunction
 from lightning_lora.errors import InputError, InputWarning, require_choice
-from lightning_lora.gradients.blocks import block_shapes, in_chunks
+from lightning_lora.gradients.blocks import block_shapes
 from lightning_lora.gradients.collection import Reduction, RowGradients
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator
 from lightning_lora.influence.findings import Findings, ScoredRows, notable_queries
 from lightning_lora.influence.report import summarize
 from lightning_lora.influence.results import save_findings
 from lightning_lora.influence.scoring import Normalization, QueryKind, compute_influence
-from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import Rows
 from lightning_lora.run import progress_of, ranks_of, save_metrics
 
@@ -40,7 +41,7 @@ class InfluenceScoring(PeriodicCallback):
         lissa_steps: The most steps that LiSSA takes.
         lissa_tolerance: The relative residual at which LiSSA has converged.
         every_n_epochs: Also score after every n-th epoch, into influence/epoch_<n>/.
-        tokens_per_batch: Tokens in a batch, padding included. By default 1,024 on a CPU and 4,096 elsewhere.
+        tokens_per_batch: Tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
         loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
     """
 
@@ -79,14 +80,10 @@ class InfluenceScoring(PeriodicCallback):
         super().setup(trainer, pl_module, stage)
         self._capture = self._shared_capture(trainer)
         self._capture.setup(trainer, pl_module, stage)
-        if any(estimator.uses_factors for estimator in self._estimators):
-            self._capture.require_factors()
+        self._capture.with_factors = any(estimator.uses_factors for estimator in self._estimators)
         queries, train = self._query_rows(trainer), row_datamodule(trainer).rows("train")
         if trainer.is_global_zero and (doubt := self._doubt(queries, train)):
             warnings.warn(doubt, InputWarning, stacklevel=1)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._require_memory(trainer, pl_module)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Not sooner, or progress bars and Lightning's table of metrics would come after it.
@@ -126,26 +123,32 @@ class InfluenceScoring(PeriodicCallback):
             return "The first query has no group. top1, cover and auc count only queries with a data.group_column."
         return None
 
-    def _require_memory(self, trainer: Trainer, module: LightningModule) -> None:
+    def require_room(self, trainer: Trainer, module: LightningModule) -> None:
+        self._capture.require_room(trainer, module)
         shapes = block_shapes(module).values()
         rows, queries = len(row_datamodule(trainer).rows("train")), len(self._query_rows(trainer) or ())
-        curvature = max(estimator.curvature_bytes(shapes, rows) for estimator in self._estimators)
+        largest = max(self._estimators, key=lambda estimator: estimator.curvature_bytes(shapes, rows))
         # The queries' gradients and their preconditioned form; the scores, raw, reordered and normalised.
         scoring = 12 * queries * sum(outputs * inputs for outputs, inputs in shapes) + 28 * queries * rows
-        self._capture.require_memory(trainer, module, curvature + scoring)
+        curvature, scoring = (size * trainer.num_devices for size in (largest.curvature_bytes(shapes, rows), scoring))
+        free = min(ranks_of(trainer).gather(psutil.virtual_memory().available))
+        if curvature + scoring > free:
+            raise InputError(
+                f"Scoring takes about {curvature / 1e9:,.1f} GB of memory for the curvature of {largest.name} and "
+                f"{scoring / 1e9:,.1f} GB for {queries:,} queries, and {free / 1e9:,.1f} GB is free. Set "
+                "influence.estimator to dot, give fewer influence.queries, or name fewer model.lora.target_modules."
+            )
 
     def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
-        if trainer.state.fn != "fit":
-            self._require_memory(trainer, module)
         ranks, query_rows = ranks_of(trainer), self._query_rows(trainer)
-        gradients = self._capture.training_gradients(trainer, module)
+        store, totals, _ = self._capture.training_gradients(trainer, module)
+        order = ranks.concatenate(store.index().rows).argsort()
+        scored_train = _scored(store.index().gathered(ranks), row_datamodule(trainer).rows("train"), totals.non_finite)
         if query_rows is None:
-            queries = gradients.emptied()
+            queries, non_finite = replace(store.index(), blocks=next(iter(store))).select(slice(0)), []
         else:
-            queries = self._capture.capture(trainer, module, query_rows, "queries").gathered(ranks)
-        order = ranks.concatenate(gradients.rows).argsort()
-        scored_train = _scored(gradients, row_datamodule(trainer).rows("train"), ranks)
-        scored_queries = _scored(queries, query_rows, ALONE)
+            queries, non_finite = self._query_gradients(trainer, module, query_rows)
+        scored_queries = _scored(queries, query_rows, non_finite)
         answers = self._answers(trainer, module, query_rows, scored_queries)
         settings = {
             "normalize": self.normalize,
@@ -155,10 +158,7 @@ class InfluenceScoring(PeriodicCallback):
         }
 
         for estimator in self._estimators:
-            stream = in_chunks(gradients.blocks)
-            influence = compute_influence(
-                stream, queries.blocks, estimator, gradients.factors, ranks, progress_of(trainer)
-            )
+            influence = compute_influence(store, queries.blocks, estimator, totals.factors, ranks, progress_of(trainer))
             findings = Findings(
                 influence.reordered(order),
                 scored_train,
@@ -177,6 +177,12 @@ class InfluenceScoring(PeriodicCallback):
         self._own_capture.release()
         save_metrics(trainer)
 
+    def _query_gradients(self, trainer: Trainer, module: LightningModule, rows: Rows) -> tuple[RowGradients, list[int]]:
+        """Every query's gradients, on every rank, and the ids of those that were left out."""
+        parts: list[RowGradients] = []
+        totals = self._capture.capture(trainer, module, rows, "queries", parts.append)
+        return RowGradients.joined(parts).gathered(ranks_of(trainer)), totals.non_finite
+
     def _answers(self, trainer: Trainer, module: Any, rows: Rows | None, queries: ScoredRows) -> dict[int, str]:
         """What the model itself says to the queries that went worst. Every rank asks, as a sharded model needs."""
         if rows is None or not hasattr(module, "row_answers") or "response" not in queries.texts[0].fields:
@@ -184,15 +190,13 @@ class InfluenceScoring(PeriodicCallback):
         answers = {}
         with extra_pass(module), trainer.precision_plugin.forward_context():
             for index in progress_of(trainer)(notable_queries(queries.losses, self.query_kind), "Answering queries"):
-                (answers[index],) = module.row_answers(self._capture.load(trainer, rows, [int(queries.ids[index])]))
+                (answers[index],) = module.row_answers(load_batch(trainer, rows, [int(queries.ids[index])]))
         return answers
 
 
-def _scored(gradients: RowGradients, rows: Rows | None, ranks: Ranks) -> ScoredRows:
-    ids, order = ranks.concatenate(gradients.rows).sort()
-    losses, targets = (ranks.concatenate(values)[order] for values in (gradients.losses, gradients.targets))
-    texts = [] if rows is None else [rows.describe(row) for row in ids.tolist()]
-    return ScoredRows(ids, losses, targets, texts, gradients.non_finite)
+def _scored(gradients: RowGradients, rows: Rows | None, non_finite: list[int]) -> ScoredRows:
+    texts = [] if rows is None else [rows.describe(row) for row in gradients.rows.tolist()]
+    return ScoredRows(gradients.rows, gradients.losses, gradients.targets, texts, non_finite)
 
 
 def _log(trainer: Trainer, findings: Findings, prefix: str) -> None:

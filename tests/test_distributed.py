@@ -4,7 +4,6 @@ import json
 from datetime import timedelta
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from safetensors.torch import load_file
@@ -64,9 +63,7 @@ def metrics(folder):
 
 
 def gradients(folder):
-    shards = [load_file(path) for path in sorted((folder / "version_0/gradients").glob("shard_*"))]
-    joined = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
-    return {name: tensor[joined["rows"].argsort()] for name, tensor in joined.items()}
+    return tiny.saved_gradients(folder / "version_0/gradients")
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2", "fsdp2 with sharded checkpoints"])

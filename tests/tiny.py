@@ -5,6 +5,7 @@ import random
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -113,3 +114,12 @@ def trainer(folder, **options):
 
 def trained_weights(model):
     return {name: value.detach().cpu().clone() for name, value in model.named_parameters() if value.requires_grad}
+
+
+def saved_gradients(folder):
+    """The tensors of all the shards that a manifest lists, by ascending row."""
+    shards = [
+        load_file(folder / shard["file"]) for shard in json.loads((folder / "manifest.json").read_text())["shards"]
+    ]
+    joined = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+    return {name: tensor[joined["rows"].argsort()] for name, tensor in joined.items()}

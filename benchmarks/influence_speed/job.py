@@ -36,7 +36,9 @@ class Job:
     """A loaded job. Only the model's LoRA matrices require gradients; `scratch` is an empty, temporary folder."""
 
     estimator: Literal["dot", "ekfac"]
+    folder: Path
     model: PeftModel
+    tokenizer: PreTrainedTokenizerBase
     train: list[list[int]]
     queries: list[list[int]]
     scratch: Path
@@ -55,7 +57,7 @@ def measure(contender: Callable[[Job], Tensor]) -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        job = Job(arguments.estimator, model, train, queries, Path(scratch))
+        job = Job(arguments.estimator, arguments.job, model, tokenizer, train, queries, Path(scratch))
         children_before = _peak_rss(resource.RUSAGE_CHILDREN)
         start = time.perf_counter()
         scores = contender(job)

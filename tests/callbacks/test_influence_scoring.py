@@ -39,7 +39,9 @@ def run(base, train_file, validation_file, tmp_path_factory):
     folder, module = tmp_path_factory.mktemp("run"), tiny.module(base)
     callbacks = [InfluenceScoring(list(ESTIMATORS), tokens_per_batch=50), GradientCapture()]
     trainer = tiny.trainer(folder, callbacks=callbacks, logger=True, log_every_n_steps=1)
-    trainer.fit(module, PromptDataModule(train_file, validation_file, group_column="kind"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lightning_lora.gradients.store._SHARD_BYTES", 8000)
+        trainer.fit(module, PromptDataModule(train_file, validation_file, group_column="kind"))
     module.to(tiny.DEVICE).eval()
     train, queries = whole_batch(train_file), whole_batch(validation_file)
     return SimpleNamespace(
@@ -68,9 +70,10 @@ def test_the_files_equal_a_loop_and_dense_matrices(run, estimator):
 
 
 def test_the_saved_gradients(run):
-    shard = load_file(run.folder / "gradients" / "shard_0.safetensors")
-    order = shard["rows"].argsort()
-    assert_near({name: shard[f"blocks/{name}"][order] for name in run.train}, run.train)
+    assert len(list((run.folder / "gradients").glob("shard_*"))) > 2
+    saved = tiny.saved_gradients(run.folder / "gradients")
+    assert_near({name: saved[f"blocks/{name}"] for name in run.train}, run.train)
+    assert not list(run.folder.glob(".*"))
     manifests = [
         json.loads((run.folder / name).read_text())
         for name in ("gradients/manifest.json", "influence/manifest.json", "adapter/lightning_lora.json")
@@ -221,10 +224,16 @@ def test_long_passes_show_a_bar(base, train_file, validation_file, tmp_path, cap
     assert all(name in shown for name in ("Gradients of training rows", "Fitting eigenbases", "Scoring with ekfac"))
 
 
-def test_too_little_memory_is_refused_before_training(base, train_file, validation_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
+@pytest.mark.parametrize(
+    ("gauge", "message"),
+    [("psutil.virtual_memory", "curvature of ekfac.*5 queries"), ("shutil.disk_usage", "21 rows, of 336 values each")],
+)
+def test_too_little_room_is_refused_before_training(
+    base, train_file, validation_file, tmp_path, monkeypatch, gauge, message
+):
+    monkeypatch.setattr(gauge, lambda *path: SimpleNamespace(available=1000, free=1000))
     trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring()])
-    with pytest.raises(InputError, match=r"21 rows of 336 values each.*data\.max_rows"):
+    with pytest.raises(InputError, match=message):
         trainer.fit(tiny.module(base), PromptDataModule(train_file, validation_file))
     assert trainer.global_step == 0
 

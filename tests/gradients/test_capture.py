@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch import nn
 
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.capture import batch_gradients, choose_method
-from lightning_lora.gradients.collection import collect_gradients
+from lightning_lora.gradients.collection import RowGradients, capture_rows
 from lightning_lora.ranks import Ranks
 from lightning_lora.rows import RowLosses
 from tests import reference, tiny
@@ -27,8 +28,10 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None):
     size = 1 if method.obstacle else batch_size
     plan = [rows.ids[start : start + size] for start in range(0, len(rows), size)] + [[]]
     batches = [(ids, tiny.on_device(rows.batch(ids))) for ids in plan]
-    options = {"row_count": len(rows), "reduction": reduction, "with_factors": True, "ranks": Ranks(device=tiny.DEVICE)}
-    return method, collect_gradients(module, method, row_losses, batches, **options)
+    options = {"reduction": reduction, "with_factors": True, "ranks": Ranks(device=tiny.DEVICE)}
+    parts = []
+    totals = capture_rows(module, method, row_losses, batches, parts.append, **options)
+    return method, SimpleNamespace(**vars(RowGradients.joined(parts)), **totals._asdict())
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
