@@ -145,10 +145,11 @@ class InfluenceScoring(PeriodicCallback):
         order = ranks.concatenate(store.index().rows).argsort()
         scored_train = _scored(store.index().gathered(ranks), row_datamodule(trainer).rows("train"), totals.non_finite)
         if query_rows is None:
-            queries, non_finite = replace(store.index(), blocks=next(iter(store))).select(slice(0)), []
+            queries = replace(store.index(), blocks=next(iter(store))).select(slice(0))
+            scored_queries = _scored(queries, None, [])
         else:
             queries, non_finite = self._query_gradients(trainer, module, query_rows)
-        scored_queries = _scored(queries, query_rows, non_finite)
+            scored_queries = _scored(queries, query_rows, non_finite)
         answers = self._answers(trainer, module, query_rows, scored_queries)
         settings = {
             "normalize": self.normalize,
@@ -181,7 +182,9 @@ class InfluenceScoring(PeriodicCallback):
         """Every query's gradients, on every rank, and the ids of those that were left out."""
         parts: list[RowGradients] = []
         totals = self._capture.capture(trainer, module, rows, "queries", parts.append)
-        return RowGradients.joined(parts).gathered(ranks_of(trainer)), totals.non_finite
+        joined = RowGradients.joined(parts)
+        parts.clear()  # Or a third copy would be held.
+        return joined.gathered(ranks_of(trainer)), totals.non_finite
 
     def _answers(self, trainer: Trainer, module: Any, rows: Rows | None, queries: ScoredRows) -> dict[int, str]:
         """What the model itself says to the queries that went worst. Every rank asks, as a sharded model needs."""

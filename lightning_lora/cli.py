@@ -228,6 +228,7 @@ def _plain_messages() -> Iterator[None]:
             warnings.simplefilter("always", InputWarning)
             warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # No validation rows.
             yield
     finally:
         logger.removeFilter(is_not_a_tip)

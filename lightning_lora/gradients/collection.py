@@ -65,7 +65,7 @@ def capture_rows(
     with_factors: bool,
     ranks: Ranks,
 ) -> PassTotals:
-    """Give each batch's gradients to ``keep``, on the CPU. ``batches`` pairs each with its ids; an idle one has none."""
+    """Give each batch's gradients to ``keep``, on the CPU. A batch comes with its ids, or none if idle."""
     shapes, zeros = block_shapes(model), partial(torch.zeros, dtype=torch.float64, device=ranks.device)
     factors = {name: Factors(*(zeros(side, side) for side in shapes[name])) for name in method.layers if with_factors}
     non_finite = []

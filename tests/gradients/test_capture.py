@@ -78,7 +78,7 @@ def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
 def test_recomputation_is_not_counted_twice(base, rows, batch):
     module = tiny.built(base)
     expected = reference.row_gradients(module, batch)
-    module.model.gradient_checkpointing_enable({"use_reentrant": False})
+    module.model.activation_checkpointing_enable()
     assert_near(capture(module.train(), rows, batch_size=5)[1].blocks, expected, 1e-5)
 
 

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,25 +8,28 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_lora.modules.head import Head, chunk_size
+from lightning_lora.modules.cross_entropy import fused_cross_entropy, tile_shape
+from lightning_lora.modules.head import Head
 from tests import tiny
 from tests.reference import assert_near
 from tests.tiny import DEVICE
 
-CHUNK = chunk_size(DEVICE)
+CHUNK, WIDTH = tile_shape(DEVICE)
 
 
 @given(
     positions=st.sampled_from([1, 5, CHUNK, CHUNK + 1, 2 * CHUNK + 7]),
+    vocabulary=st.sampled_from([11, WIDTH + 1, 2 * WIDTH + 5]),
     bias=st.booleans(),
     trained=st.booleans(),
     softcap=st.sampled_from([None, 2.0]),
 )
-def test_losses_and_gradients_equal_plain_cross_entropy(positions, bias, trained, softcap):
+def test_losses_and_gradients_equal_plain_cross_entropy(positions, vocabulary, bias, trained, softcap):
     torch.manual_seed(positions)
-    layer = nn.Linear(6, 11, bias=bias, device=DEVICE).requires_grad_(trained)
+    layer = nn.Linear(6, vocabulary, bias=bias, device=DEVICE).requires_grad_(trained)
     hidden = torch.randn(positions, 6, device=DEVICE, requires_grad=True)
-    targets, weights = torch.randint(11, (positions,), device=DEVICE), torch.randn(positions, device=DEVICE)
+    targets, weights = torch.randint(vocabulary, (positions,), device=DEVICE), torch.randn(positions, device=DEVICE)
+    targets[0] = vocabulary - 1
     logits = layer(hidden) if softcap is None else softcap * torch.tanh(layer(hidden) / softcap)
     found, expected = (
         Head(layer, softcap=softcap).token_losses(hidden, targets),
@@ -34,6 +39,15 @@ def test_losses_and_gradients_equal_plain_cross_entropy(positions, bias, trained
     inputs = [hidden, *(layer.parameters() if trained else ())]
     for pair in zip(*(torch.autograd.grad(losses @ weights, inputs) for losses in (found, expected)), strict=True):
         assert_near(*pair, 1e-5)
+
+
+def test_a_nearly_sure_prediction_keeps_its_small_loss_and_gradient():
+    weight, targets = torch.eye(3, device=DEVICE), torch.tensor([0], device=DEVICE)
+    hidden = torch.tensor([[1025.0, 1000.0, 800.0]], device=DEVICE, requires_grad=True)
+    loss = fused_cross_entropy(hidden, weight, None, targets)
+    small = math.exp(-25)
+    assert_near(loss, [small], 1e-6)
+    assert_near(torch.autograd.grad(loss, hidden)[0], [[-small, small, 0]], 1e-6)
 
 
 class WidestLogits(TorchDispatchMode):
