@@ -1,15 +1,15 @@
 # A support bot learns a wrong return period from one batch of tickets, and influence names that batch.
 seed_everything: 0
 trainer:
-  max_epochs: 4
+  max_epochs: 1
   devices: 1
   gradient_clip_val: 1.0
   log_every_n_steps: 5
 model:
   class_path: lightning_lora.LoRACausalLM
   init_args:
-    model_name_or_path: EleutherAI/pythia-70m
-    learning_rate: 0.003
+    model_name_or_path: HuggingFaceTB/SmolLM2-135M
+    learning_rate: 0.005
 data:
   class_path: lightning_lora.datamodules.PromptDataModule
   init_args:

@@ -1,0 +1,33 @@
+"""Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are."""
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.datamodules import PromptDataModule
+from tests import tiny
+
+SAMPLES = Path(__file__).parent
+
+
+def make(name):
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
+        saving = ModelCheckpoint("checkpoints", "{step}", every_n_train_steps=1, save_top_k=-1)
+        callbacks = [saving, GradientCapture(), InfluenceScoring()]
+        trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks, enable_checkpointing=True)
+        module = tiny.module("base", {"r": 2})
+        # The module has made the base's path absolute, and a sample must hold no machine's path.
+        module.model_name_or_path = module.hparams["model_name_or_path"] = "base"
+        trainer.fit(module, PromptDataModule("train.jsonl", "validation.jsonl", batch_size=2))
+        shutil.copytree("version_0", SAMPLES / name)
+        shutil.copy("checkpoints/step=1.ckpt", SAMPLES / name / "mid_epoch.ckpt")
+
+
+if __name__ == "__main__":
+    make(sys.argv[1])

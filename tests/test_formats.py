@@ -1,0 +1,54 @@
+"""What an earlier version stored still opens whole. Each folder `samples/v*` is a run on `samples/inputs`."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from lightning_lora import LoRACausalLM
+from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.errors import InputError
+from tests import tiny
+from tests.reference import assert_near
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+@pytest.fixture(params=sorted(SAMPLES.glob("v*")), ids=lambda path: path.name)
+def sample(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "inputs", tmp_path / "inputs"))
+    return Path(shutil.copytree(request.param, "sample"))
+
+
+def data():
+    return PromptDataModule("train.jsonl", "validation.jsonl", batch_size=2)
+
+
+def test_the_checkpoint_resumes_to_the_stored_adapter(sample):
+    module = LoRACausalLM.load_from_checkpoint(sample / "mid_epoch.ckpt", weights_only=True)
+    with pytest.warns(UserWarning, match="ModelCheckpoint"):
+        tiny.trainer(".").fit(module, data(), ckpt_path=sample / "mid_epoch.ckpt", weights_only=True)
+    assert_near(*(load_file(Path(run, "adapter/adapter_model.safetensors")) for run in ("version_0", sample)))
+
+
+def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
+    trainer = tiny.trainer(".", callbacks=[GradientCapture(), InfluenceScoring()])
+    trainer.validate(LoRACausalLM(adapter=sample / "adapter"), data(), verbose=False)
+    runs = Path("version_0"), sample
+    assert_near(*(tiny.saved_gradients(run / "gradients") for run in runs))
+    assert_near(*(load_file(run / "influence/scores.safetensors") for run in runs), 1e-3)
+    for name in ("gradients/manifest.json", "influence/manifest.json"):
+        new, old = (json.loads((run / name).read_text()) for run in runs)
+        assert old.keys() <= new.keys()
+        assert all(new[key] == old[key] for key in ("model_fingerprint", "data_fingerprint"))
+    new, old = ((run / "influence/rows.csv").read_text().splitlines()[0].split(",") for run in runs)
+    assert set(old) <= set(new)
+
+
+def test_a_newer_adapter_is_refused(sample):
+    (sample / "adapter/lightning_lora.json").write_text('{"version": 99}')
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
+        LoRACausalLM(adapter=sample / "adapter")

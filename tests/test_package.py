@@ -1,0 +1,66 @@
+import doctest
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_lora.cli import main
+from lightning_lora.influence import metrics, scoring
+from tests import tiny
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_holds_everything_under_one_name(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "lightning_logs"))
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*install, "--no-compile", "--target", site, source], check=True)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "lightning_lora"}
+
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*.*") if "__pycache__" not in path.parts}
+
+    inner = {name / path for name in ("callbacks", "configs", "datamodules") for path in files(ROOT / name)}
+    assert files(site / "lightning_lora") == files(ROOT / "lightning_lora") | inner
+
+
+def test_the_method_packages_do_not_import_lightning(tmp_path):
+    code = (
+        "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, json;"
+        "print(json.dumps([name for name in ('lightning', 'transformers', 'peft') if name in sys.modules]))"
+    )
+    assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
+
+
+@pytest.mark.parametrize("module", [metrics, scoring])
+def test_docstring_examples(module):
+    result = doctest.testmod(module)
+    assert result.attempted
+    assert not result.failed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/fine-tuning.md", "docs/influence.md"])
+def test_the_examples_in_the_docs_run(page, base, tmp_path, monkeypatch):
+    """In order, on a tiny model. Commands that start further processes are left to the tests of those."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
+    for name, rows in (("train", 12), ("validation", 3), ("unwanted", 2)):
+        tiny.write_jsonl(tmp_path / f"{name}.jsonl", tiny.records(rows, seed=rows))
+    text = (ROOT / page).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M", base).replace("\\\n", "")
+    ran, names = 0, {}
+    for language, block in re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(block, names)
+            ran += 1
+        for line in block.splitlines() if language == "bash" else ():
+            if line.startswith("lightning-lora") and "--trainer.devices" not in line and "demo" not in line:
+                main(shlex.split(line, comments=True)[1:])
+                ran += 1
+    assert ran
+    assert Path("lightning_logs/version_0/adapter").is_dir()
