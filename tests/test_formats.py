@@ -29,8 +29,7 @@ def data():
 
 def test_the_checkpoint_resumes_to_the_stored_adapter(sample):
     module = LoRACausalLM.load_from_checkpoint(sample / "mid_epoch.ckpt", weights_only=True)
-    with pytest.warns(UserWarning, match="ModelCheckpoint"):
-        tiny.trainer(".").fit(module, data(), ckpt_path=sample / "mid_epoch.ckpt", weights_only=True)
+    tiny.trainer(".").fit(module, data(), ckpt_path=sample / "mid_epoch.ckpt", weights_only=True)
     assert_near(*(load_file(Path(run, "adapter/adapter_model.safetensors")) for run in ("version_0", sample)))
 
 

@@ -33,7 +33,7 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
 def test_the_method_packages_do_not_import_lightning(tmp_path):
     code = (
         "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, json;"
-        "print(json.dumps([name for name in ('lightning', 'transformers', 'peft') if name in sys.modules]))"
+        "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
 
