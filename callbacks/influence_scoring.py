@@ -22,7 +22,7 @@ from lightning_lora.influence.report import summarize
 from lightning_lora.influence.results import save_findings
 from lightning_lora.influence.scoring import Normalization, QueryKind, compute_influence
 from lightning_lora.rows import Rows
-from lightning_lora.run import progress_of, ranks_of, save_metrics
+from lightning_lora.run import announce, progress_of, ranks_of, save_metrics
 
 
 class InfluenceScoring(PeriodicCallback):
@@ -88,7 +88,7 @@ class InfluenceScoring(PeriodicCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Not sooner, or progress bars and Lightning's table of metrics would come after it.
         if self._summary is not None:
-            print(f"\n{self._summary}", flush=True)
+            announce(self._summary)
         self._summary = None
 
     def _shared_capture(self, trainer: Trainer) -> GradientCapture:

@@ -67,6 +67,8 @@ def read(source: str, option: str) -> Source:
 def _read_jsonl(path: Path) -> Source:
     records, lines = [], []
     for number, line in _numbered_lines(path):
+        if not records and line.lstrip().startswith("["):
+            raise InputError(f"{path} is a JSON array. {_JSONL} `jq -c '.[]'` converts it.")
         try:
             # Numbers stay as they were typed: 1.50 is a response, not a float.
             record = json.loads(line, parse_int=str, parse_float=str, parse_constant=_null, object_pairs_hook=_record)

@@ -25,7 +25,7 @@ from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning, suggestion
 from lightning_lora.files import write_text
 from lightning_lora.modules import LoRACausalLM
-from lightning_lora.run import run_folder
+from lightning_lora.run import announce, run_folder
 
 __all__ = ["main"]
 
@@ -72,7 +72,7 @@ class _SaveRun(SaveConfigCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
             losses = (f"{name} {value:.4g}. " for name, value in trainer.callback_metrics.items() if "/loss" in name)
-            print(f"\n{''.join(losses)}The run's files are in {run_folder(trainer)}", flush=True)
+            announce(f"{''.join(losses)}The run's files are in {run_folder(trainer)}")
 
 
 class _Parser(LightningArgumentParser):

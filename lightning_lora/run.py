@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sized
 from itertools import count
 from pathlib import Path
@@ -50,6 +51,12 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
             display.update(task, advance=1, refresh=True)
     finally:
         display.remove_task(task)
+
+
+def announce(text: str) -> None:
+    """Print a paragraph. What the terminal's encoding lacks is escaped, so that a row's text cannot fail a run."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(f"\n{text}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def is_dry_run(trainer: Trainer) -> bool:

@@ -1,5 +1,7 @@
 """Findings for people: a self-contained page, and a few lines for the terminal."""
 
+from typing import SupportsFloat
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from lightning_lora.errors import counted
@@ -16,6 +18,7 @@ def render_report(findings: Findings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["figure"] = _figure
     queries = []
     for index in notable_queries(findings.queries.losses, findings.query_kind):
         scores = findings.scores[index]
@@ -44,8 +47,13 @@ def summarize(findings: Findings) -> str:
     lines += ["", findings.harm_meaning, "The most suspect training rows:"]
     for index in findings.most_harmful(5):
         text = " -> ".join(_one_line(text, 52) for text in train.texts[index].fields.values())
-        lines.append(f"  {train.place(index)}, harm {findings.harm[index]:.3g}: {text}".removesuffix(": "))
+        lines.append(f"  {train.place(index)}, harm {_figure(findings.harm[index])}: {text}".removesuffix(": "))
     return "\n".join(lines)
+
+
+def _figure(value: SupportsFloat) -> str:
+    number = float(value)
+    return f"{number:,.0f}" if 100 <= abs(number) < 1e9 else f"{number:.3g}"
 
 
 def _one_line(text: str, width: int) -> str:

@@ -134,6 +134,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(base, tmp_path):
         (CLEAN + '{"prompt": "a", "response": "\\ud83d"}', {}, "line 3, has half a character"),
         (CLEAN.encode() + b'{"prompt": "\xe9"}', {}, "line 3 has the byte 0xe9. Save it as UTF-8"),
         ("\n", {}, "has no rows"),
+        (json.dumps(ROWS, indent=2), {}, "is a JSON array"),
         (CLEAN, {"max_length": 2}, "no usable row; dropped 2 rows"),
         (CLEAN, {"prompt_column": "promt"}, "data.prompt_column is 'promt'.*Did you mean 'prompt'"),
         (CLEAN, {"group_column": "kind"}, "data.group_column is 'kind'.*columns 'prompt', 'response'"),
