@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_lora.datamodules import RowDataModule
+from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.files import set_aside
 from lightning_lora.rows import Rows
@@ -33,9 +33,14 @@ def extra_pass(module: LightningModule) -> Iterator[None]:
 
 
 def load_batch(trainer: Trainer, rows: Rows, ids: Sequence[int]) -> Any:
-    """A batch, on the device and in the precision that a step would get it in."""
-    batch = trainer.precision_plugin.convert_input(rows.batch(ids))
-    return move_data_to_device(batch, trainer.strategy.root_device)
+    """A batch as a step would get it: in the Trainer's precision, through the batch-transfer hooks, on the device."""
+    datamodule = row_datamodule(trainer)
+    before, transfer, after = (
+        getattr(datamodule if is_overridden(hook, datamodule) else trainer.lightning_module, hook)
+        for hook in TRANSFER_HOOKS
+    )
+    batch = before(trainer.precision_plugin.convert_input(rows.batch(ids)), 0)
+    return after(transfer(batch, trainer.strategy.root_device, 0), 0)
 
 
 def row_datamodule(trainer: Trainer) -> RowDataModule:

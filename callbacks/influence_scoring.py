@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-import psutil
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -22,7 +21,7 @@ from lightning_lora.influence.report import summarize
 from lightning_lora.influence.results import save_findings
 from lightning_lora.influence.scoring import Normalization, QueryKind, compute_influence
 from lightning_lora.rows import Rows
-from lightning_lora.run import announce, progress_of, ranks_of, save_metrics
+from lightning_lora.run import announce, memory_shortfall, progress_of, ranks_of, save_metrics
 
 
 class InfluenceScoring(PeriodicCallback):
@@ -127,17 +126,18 @@ class InfluenceScoring(PeriodicCallback):
         self._capture.require_room(trainer, module)
         shapes = block_shapes(module).values()
         rows, queries = len(row_datamodule(trainer).rows("train")), len(self._query_rows(trainer) or ())
-        largest = max(self._estimators, key=lambda estimator: estimator.curvature_bytes(shapes, rows))
-        # The queries' gradients and their preconditioned form; the scores, raw, reordered and normalised.
-        scoring = 12 * queries * sum(outputs * inputs for outputs, inputs in shapes) + 28 * queries * rows
-        curvature, scoring = (size * trainer.num_devices for size in (largest.curvature_bytes(shapes, rows), scoring))
-        free = min(ranks_of(trainer).gather(psutil.virtual_memory().available))
-        if curvature + scoring > free:
-            raise InputError(
-                f"Scoring takes about {curvature / 1e9:,.1f} GB of memory for the curvature of {largest.name} and "
-                f"{scoring / 1e9:,.1f} GB for {queries:,} queries, and {free / 1e9:,.1f} GB is free. Set "
-                "influence.estimator to dot, give fewer influence.queries, or name fewer model.lora.target_modules."
+        query_values = queries * sum(outputs * inputs for outputs, inputs in shapes)
+        for estimator in self._estimators:
+            on_device, on_host = estimator.curvature_bytes(shapes, rows)
+            # Besides: the queries preconditioned; their gradients; and the scores, raw, reordered and normalised.
+            lack = memory_shortfall(
+                trainer, on_device + 8 * query_values, on_host + 4 * query_values + 28 * queries * rows
             )
+            if lack:
+                raise InputError(
+                    f"Scoring {rows:,} rows for {queries:,} queries with {estimator.name} takes {lack}. Set "
+                    "influence.estimator to dot, give fewer influence.queries, or name fewer model.lora.target_modules."
+                )
 
     def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
         ranks, query_rows = ranks_of(trainer), self._query_rows(trainer)

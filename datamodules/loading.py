@@ -8,24 +8,26 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_lora.rows import Rows
 
+Batches = Callable[[int], list[list[int]]]
+"""An epoch -> this process's batches of row ids."""
+
 
 class _PlanSampler(DistributedSampler[Any]):
     """Lightning would shuffle, shard and pad any other kind of sampler under DDP."""
 
-    def __init__(self, batches: Callable[[int], list[list[int]]], done: Callable[[int], int], epoch: int) -> None:
-        self._batches, self._done = batches, done
-        self._length = len(batches(epoch))
-        self.epoch, self.shuffle, self.num_replicas = epoch, False, 1
+    def __init__(self, batches: Batches, length: int) -> None:
+        self._batches, self._length = batches, length
+        self.epoch, self.shuffle, self.num_replicas = 0, False, 1
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A generator, because Lightning makes the iterator before it restores the epoch.
-        yield from self._batches(self.epoch)[self._done(self.epoch) :]
+        # A generator, because Lightning makes the iterator before it sets the epoch.
+        yield from self._batches(self.epoch)
 
     def __len__(self) -> int:
         return self._length
 
 
-class _Batches(Dataset[Any]):
+class _Collating(Dataset[Any]):
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
@@ -33,13 +35,13 @@ class _Batches(Dataset[Any]):
         return self._rows.batch(ids)
 
 
-def plan_loader(
-    rows: Rows, batches: Callable[[int], list[list[int]]], done: Callable[[int], int] = lambda _: 0, epoch: int = 0
-) -> DataLoader[Any]:
-    """A loader of ``batches(epoch)``, less the first ``done(epoch)``, which a resumed run has trained on already."""
-    sampler = _PlanSampler(batches, done, epoch)
+def plan_loader(rows: Rows, batches: Batches, length: int) -> DataLoader[Any]:
+    """``length`` is that of a whole epoch, also where a resumed one has fewer batches left."""
+    sampler = _PlanSampler(batches, length)
     # With a generator of its own, iterating does not draw from the global one.
-    return DataLoader(_Batches(rows), batch_size=None, sampler=sampler, collate_fn=_as_is, generator=torch.Generator())
+    return DataLoader(
+        _Collating(rows), batch_size=None, sampler=sampler, collate_fn=_as_is, generator=torch.Generator()
+    )
 
 
 def _as_is(batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """Prompts with responses, or plain texts, for a causal language model."""
 
+import math
 import os
 from typing import Any
 
@@ -57,21 +58,11 @@ class PromptDataModule(RowDataModule):
         self.sources = {split: os.fspath(source) for split, source in given.items() if source is not None}
         self.max_length, self.max_rows = max_length, max_rows
         self._columns = Columns(prompt_column, response_column, text_column, group_column)
-        self._given_tokenizer = tokenizer
-        self._tokenizer: PreTrainedTokenizerBase | None = None
-        self._vocabulary: int | None = None
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
+        self._own_tokenizer = self._tokenizer = tokenizer
+        self._length, self._vocabulary = max_length, math.inf
         self._read: dict[tuple[str, str], TokenizedRows] = {}
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        if self._tokenizer is None:
-            given = self._given_tokenizer
-            if given is None:
-                raise InputError("data.tokenizer is not set, and the model has no tokenizer; name one.")
-            if not isinstance(given, PreTrainedTokenizerBase):
-                given = load_tokenizer(os.fspath(given), "data.tokenizer")
-            self._tokenizer = given
-        return self._tokenizer
 
     def setup(self, stage: str | None = None) -> None:
         self.load_for(self.trainer.lightning_module if self.trainer else None)
@@ -85,16 +76,17 @@ class PromptDataModule(RowDataModule):
 
     def load_for(self, module: LightningModule | None) -> None:
         """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
+        before = self._tokenizer, self._length, self._vocabulary
         if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
             text_config = config.get_text_config()
-            self.max_length = min(
-                self.max_length, getattr(text_config, "max_position_embeddings", 0) or self.max_length
-            )
+            self._length = min(self.max_length, getattr(text_config, "max_position_embeddings", 0) or self.max_length)
             self._vocabulary = text_config.vocab_size
-        if self._given_tokenizer is None:
-            self._tokenizer = self._tokenizer or getattr(module, "tokenizer", None)
+        if self._own_tokenizer is None:
+            self._tokenizer = getattr(module, "tokenizer", None)
         elif hasattr(type(module), "tokenizer"):
-            setattr(module, "tokenizer", self.tokenizer)  # noqa: B010 (the adapter is saved with it)
+            setattr(module, "tokenizer", self._own_tokenizer)  # noqa: B010 (the adapter is saved with it)
+        if before != (self._tokenizer, self._length, self._vocabulary):
+            self._read.clear()
         for split, source in self.sources.items():
             self.splits[split] = self._rows(source, f"data.{split}")
 
@@ -102,22 +94,23 @@ class PromptDataModule(RowDataModule):
         return self._rows(source, "influence.queries")
 
     def provenance(self) -> dict[str, Any]:
-        provenance = super().provenance()
-        template = self._rows(self.sources["train"], "data.train").template
-        return provenance | {"template": template, "max_length": self.max_length}
+        templates = [rows.template for rows in self._read.values()]
+        return super().provenance() | ({"template": templates[0], "max_length": self._length} if templates else {})
 
     def _rows(self, name: str, option: str) -> TokenizedRows:
         if (name, option) in self._read:
             return self._read[name, option]
+        if self._tokenizer is None:
+            raise InputError("data.tokenizer is not set, and the model has no tokenizer; name one.")
         is_train = option == "data.train"
         source = read(name, option)
         layout = recognize(source, self._columns, group_required=is_train)
         progress = progress_of(self.trainer) if self.trainer else silent
         max_rows = self.max_rows if is_train else None
-        rows = TokenizedRows(source, layout, self.tokenizer, self.max_length, max_rows, progress)
-        if self._vocabulary is not None and rows.largest_token >= self._vocabulary:
+        rows = TokenizedRows(source, layout, self._tokenizer, self._length, max_rows, progress)
+        if rows.largest_token >= self._vocabulary:
             raise InputError(
-                f"The tokenizer of {self.tokenizer.name_or_path} gives the token id {rows.largest_token}, and the "
+                f"The tokenizer of {self._tokenizer.name_or_path} gives the token id {rows.largest_token}, and the "
                 f"model has {self._vocabulary} embeddings. Use the model's own tokenizer."
             )
         rank_zero_info(rows.summary())

@@ -65,7 +65,8 @@ def read(source: str, option: str) -> Source:
 
 
 def _read_jsonl(path: Path) -> Source:
-    records, lines = [], []
+    records: list[dict[str, Any]] = []
+    lines = []
     for number, line in _numbered_lines(path):
         if not records and line.lstrip().startswith("["):
             raise InputError(f"{path} is a JSON array. {_JSONL} `jq -c '.[]'` converts it.")

@@ -1,21 +1,34 @@
 """The datamodule that serves plans, over rows of any kind."""
 
 import os
+import random
+import warnings
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from lightning_lora.datamodules.loading import plan_loader
 from lightning_lora.datamodules.plans import Plan, evaluation_plan, training_plan
-from lightning_lora.errors import InputError, require_between, require_positive
+from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
 from lightning_lora.files import fingerprint
 from lightning_lora.rows import Rows
 
 Collate = Callable[[list[Any]], Any]
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class DatasetRows(Rows):
@@ -68,28 +81,12 @@ class RowDataModule(LightningDataModule):
         self.splits: dict[str, Rows] = {
             split: DatasetRows(dataset, collate_fn) for split, dataset in given.items() if dataset is not None
         }
-        self._position = {"epoch": 0, "batches": 0, "of": 0}
-        self._resumed = {"epoch": 0, "batches": 0}
+        self._resumed: dict[str, Any] | None = None
 
     @staticmethod
     def wrap(datamodule: LightningDataModule) -> "RowDataModule":
-        """Take over the data sets, the collate functions and the batch size of a datamodule's loaders."""
-        datamodule.prepare_data()
-        hooks = {"train": "train_dataloader", "validation": "val_dataloader", "test": "test_dataloader"}
-        hooks = {split: hook for split, hook in hooks.items() if is_overridden(hook, datamodule)}
-        for stage in ("fit", "test") if "test" in hooks else ("fit",):
-            datamodule.setup(stage)
-        wrapper = RowDataModule()
-        for split, hook in reversed(hooks.items()):  # The training loader's batch size is the one that stays.
-            loader = getattr(datamodule, hook)()
-            if not isinstance(loader, DataLoader) or loader.batch_size is None:
-                raise InputError(
-                    f"{type(datamodule).__name__}.{hook} does not return one DataLoader with a batch_size. "
-                    "Pass its data set and collate function to RowDataModule instead."
-                )
-            wrapper.splits[split] = DatasetRows(loader.dataset, loader.collate_fn)
-            wrapper.batch_size = loader.batch_size
-        return wrapper
+        """Take over a datamodule's data sets, collate functions, batch size and batch-transfer hooks."""
+        return _Wrapper(datamodule)
 
     def rows(self, split: str) -> Rows:
         """The rows of a split that has to be there."""
@@ -106,7 +103,7 @@ class RowDataModule(LightningDataModule):
 
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
-        return {"data_fingerprint": self.rows("train").fingerprint}
+        return {"data_fingerprint": self.splits["train"].fingerprint} if "train" in self.splits else {}
 
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
@@ -122,59 +119,96 @@ class RowDataModule(LightningDataModule):
         )
 
     def train_dataloader(self) -> DataLoader[Any]:
+        if getattr(self.trainer, "overfit_batches", 0):
+            raise InputError("trainer.overfit_batches is not supported. Train on a few rows, as data.max_rows does.")
         epoch = self.trainer.current_epoch if self.trainer else 0
-        return plan_loader(self.rows("train"), self._training_batches, self._batches_done, epoch)
+        return plan_loader(self.rows("train"), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         if "validation" not in self.splits and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []
-            # Lightning calls no hook of an empty loop, and scoring by self-influence needs no validation rows.
-            return plan_loader(self.rows("train"), lambda _: [[]])
+            # Lightning calls no hook of an empty loop, and scoring needs no validation rows.
+            rank_zero_info("There are no validation rows, so there is no validation loss.")
+            return plan_loader(self.rows("train"), lambda _: [[]], 1)
         return self._evaluation_loader("validation")
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("test")
 
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if self.trainer is not None and self.trainer.training:
-            self._position["batches"] += 1
-        return batch
-
     def state_dict(self) -> dict[str, Any]:
-        trained = self.splits["train"].fingerprint if "train" in self.splits else None
-        return {"seed": self.seed, "data_fingerprint": trained, **self._position}
+        """What the plan depends on."""
+        trainer, train = self.trainer, self.splits.get("train")
+        split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
+        return {"seed": self.seed, "data_fingerprint": train and train.fingerprint, "update": split}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.trainer is not None and self.trainer.state.fn != TrainerFn.FITTING:
-            return
-        self.seed = state_dict["seed"]
-        if 0 < state_dict["batches"] < state_dict["of"]:
-            batches = len(self.plan(state_dict["epoch"])[0])
-            if (self.rows("train").fingerprint, batches) != (state_dict["data_fingerprint"], state_dict["of"]):
-                raise InputError(
-                    "The checkpoint is from the middle of an epoch, and the training rows or their batches have "
-                    "changed since. Restore data.train, data.batch_size and trainer.devices, or start a new run "
-                    "from the adapter with model.adapter."
-                )
-            self._resumed = {"epoch": state_dict["epoch"], "batches": state_dict["batches"]}
+        if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
+            self.seed, self._resumed = state_dict["seed"], state_dict
 
     @property
     def _rank(self) -> int:
         return self.trainer.global_rank if self.trainer else 0
 
-    def _training_batches(self, epoch: int) -> list[list[int]]:
-        batches = self.plan(epoch)[self._rank]
-        self._position["of"] = len(batches)
-        return batches
-
-    def _batches_done(self, epoch: int) -> int:
-        """Called as an epoch's first batch is fetched."""
-        done = self._resumed.pop("batches", 0) if epoch == self._resumed["epoch"] else 0
-        self._position.update(epoch=epoch, batches=done)
-        return done
+    def _batches_left(self, epoch: int) -> list[list[int]]:
+        """Lightning resumes an epoch by counting on from where it was, and would be served its first batches again."""
+        batches, resumed, self._resumed = self.plan(epoch)[self._rank], self._resumed, None
+        if resumed is None or self.trainer is None:
+            return batches
+        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if done and resumed != self.state_dict():
+            raise InputError(
+                "The checkpoint is from the middle of an epoch, and the training rows or their batches have changed "
+                "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches, "
+                "or start a new run from the adapter with model.adapter."
+            )
+        if lost := done % self.trainer.accumulate_grad_batches:
+            warnings.warn(
+                f"The checkpoint is from the middle of an update, and lacks the gradient of its first {lost} of "
+                f"{self.trainer.accumulate_grad_batches} batches. Make trainer.val_check_interval a multiple of "
+                "trainer.accumulate_grad_batches.",
+                InputWarning,
+                stacklevel=1,
+            )
+        return batches[done:]
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         rows, processes = self.rows(split), self.trainer.world_size if self.trainer else 1
         batches = evaluation_plan(rows.ids, rows.lengths, processes=processes, batch_size=self.batch_size)[self._rank]
-        return plan_loader(rows, lambda _: batches)
+        random.Random(0).shuffle(batches)  # Or limit_val_batches would see the longest rows alone.
+        return plan_loader(rows, lambda _: batches, len(batches))
+
+
+class _Wrapper(RowDataModule):
+    def __init__(self, datamodule: LightningDataModule) -> None:
+        super().__init__()
+        self._wrapped = datamodule
+        hooks = {"test": "test_dataloader", "validation": "val_dataloader", "train": "train_dataloader"}
+        hooks = {split: hook for split, hook in hooks.items() if is_overridden(hook, datamodule)}
+        datamodule.prepare_data()
+        for stage in ("fit", "test") if "test" in hooks else ("fit",):
+            datamodule.setup(stage)
+        for split, hook in hooks.items():
+            loader = getattr(datamodule, hook)()
+            if not _takes_every_row_once(loader):
+                raise InputError(
+                    f"{type(datamodule).__name__}.{hook} does not return one DataLoader that has a batch_size and "
+                    "takes every row once. Give RowDataModule its rows, as a Subset if need be, and its collate_fn."
+                )
+            self.splits[split] = DatasetRows(loader.dataset, loader.collate_fn)
+            self.batch_size = loader.batch_size  # The training loader comes last.
+        for hook in TRANSFER_HOOKS:
+            if is_overridden(hook, datamodule):
+                setattr(self, hook, getattr(datamodule, hook))
+
+    def setup(self, stage: str) -> None:
+        self._wrapped.trainer = self.trainer
+
+
+def _takes_every_row_once(loader: Any) -> bool:
+    if not isinstance(loader, DataLoader) or loader.batch_size is None or not isinstance(loader.dataset, Sized):
+        return False
+    sampler = loader.sampler
+    if isinstance(sampler, RandomSampler):
+        return not sampler.replacement and len(sampler) == len(loader.dataset)
+    return isinstance(sampler, SequentialSampler | DistributedSampler)

@@ -1,7 +1,7 @@
 """Turning a row's text into token ids, and telling which of them are trained."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from jinja2 import TemplateError
@@ -17,13 +17,15 @@ class Encoded:
     ids: list[int]
     start: int
     stop: int
+    is_whole: bool = True
+    """False if the template left out part of the response."""
 
     @property
     def targets(self) -> int:
         return max(0, self.stop - self.start)
 
     def cut(self, length: int) -> "Encoded":
-        return Encoded(self.ids[:length], self.start, min(self.stop, length))
+        return replace(self, ids=self.ids[:length], stop=min(self.stop, length))
 
 
 class Template(Protocol):
@@ -42,33 +44,32 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, has_prompts: bool) -> Te
 class PlainTemplate:
     """The prompt, a newline, the response and the end token; or a text and the end token, all of it trained.
 
-    The prompt and the response are tokenised apart, so the prompt has the very ids that it has in generation.
+    The prompt has the very ids that it has in generation: where a token would span the boundary, the response is
+    tokenised apart.
     """
 
     name = "plain"
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._end = tokenizer, str(tokenizer.eos_token)
         marked, bare = tokenizer.encode("a"), self._encode("a")
         self._start: list[int] = marked[: marked.index(bare[0])] if bare else []
 
     def encode(self, fields: Mapping[str, str]) -> Encoded:
         if "text" in fields:
-            ids = self._ended(self._started(self._encode(fields["text"])))
-            return Encoded(ids, 1, len(ids))
-        text = fields["prompt"]
-        prompt = self._started(self._encode(text if text.endswith("\n") else text + "\n"))
-        ids = prompt + self._ended(self._encode(fields["response"]))
-        return Encoded(ids, max(1, len(prompt)), len(ids))
+            ids = self._started(self._encode(_without(fields["text"], self._end)))
+            return Encoded([*ids, self._tokenizer.eos_token_id], 1, len(ids) + 1)
+        text, response = fields["prompt"].removesuffix("\n") + "\n", _without(fields["response"], self._end)
+        prompt, ids = (self._started(self._encode(part)) for part in (text, text + response))
+        if ids[: len(prompt)] != prompt:
+            ids = prompt + self._encode(response)
+        return Encoded([*ids, self._tokenizer.eos_token_id], max(1, len(prompt)), len(ids) + 1)
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _started(self, ids: list[int]) -> list[int]:
         return ids if ids[: len(self._start)] == self._start else self._start + ids
-
-    def _ended(self, ids: list[int]) -> list[int]:
-        return ids if ids[-1:] == [self._tokenizer.eos_token_id] else [*ids, self._tokenizer.eos_token_id]
 
 
 class ChatTemplate:
@@ -94,7 +95,8 @@ class ChatTemplate:
         prompt = fields["prompt"]
         before, stand_in, after = self._render(prompt, self._STAND_IN).rpartition(self._STAND_IN)
         terminator, terminator_end = self._terminator(after)
-        text = self._render(prompt, fields["response"].removesuffix(terminator))
+        response = _without(fields["response"], terminator)
+        text = self._render(prompt, response)
         if not text.startswith(before):  # The template looks inside the reply, as those of reasoning models do.
             before = self._render(prompt, None)
         if not (stand_in and text.startswith(before) and text.endswith(after)):
@@ -106,7 +108,8 @@ class ChatTemplate:
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         spans = encoding["offset_mapping"]
         trained = [index for index, (first, last) in enumerate(spans) if last > len(before) and first < end]
-        return Encoded(encoding["input_ids"], max(1, trained[0]), trained[-1] + 1)
+        is_whole = "".join(response.split()) in "".join(text[len(before) :].split())
+        return Encoded(encoding["input_ids"], max(1, trained[0]), trained[-1] + 1, is_whole)
 
     def _render(self, prompt: str, response: str | None) -> str:
         turns = [{"role": "user", "content": prompt}]
@@ -126,3 +129,8 @@ class ChatTemplate:
             return str(self._tokenizer.eos_token), 0
         position, _, marker = min(found)
         return marker, position + len(marker)
+
+
+def _without(text: str, end_token: str) -> str:
+    """A row that spells out its own end token must not get two."""
+    return text.rstrip().removesuffix(end_token) if text.rstrip().endswith(end_token) else text

@@ -61,6 +61,8 @@ class TokenizedRows(Rows):
                 continue
             if encoded.targets < whole.targets:
                 affected[f"cut {{}} to {max_length} tokens (data.max_length)"].append(row)
+            if not encoded.is_whole:
+                affected["the chat template left out part of the response of {}"].append(row)
             if "text" not in fields and any(token in text for text in fields.values() for token in specials):
                 affected["read the names of special tokens as those tokens in {}"].append(row)
             self._encoded[row] = encoded

@@ -4,6 +4,7 @@ import inspect
 import logging
 import pickle
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -58,6 +59,8 @@ class _Trainer(Trainer):
 class _SaveRun(SaveConfigCallback):
     """Keeps ``config.yaml`` and the checkpoints in the run's folder, also where the logger has none."""
 
+    _has_trained = False
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = run_folder(trainer)
         path = folder / self.config_filename
@@ -67,7 +70,21 @@ class _SaveRun(SaveConfigCallback):
             if isinstance(checkpointing, ModelCheckpoint) and checkpointing.dirpath is None:
                 checkpointing.dirpath = str(folder / "checkpoints")
         if trainer.is_global_zero:
-            write_text(path, self.parser.dump(self.config, skip_none=False))
+            # Given back as --config, the file must not bring along the weights from before this run.
+            config = self.config.clone()
+            config.ckpt_path, loaded = None, self.config.ckpt_path
+            note = "" if loaded is None else f"# Loaded the checkpoint {str(loaded)!r}.\n"
+            write_text(path, note + self.parser.dump(config, skip_none=False))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_trained = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._has_trained:
+            raise InputError(
+                f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs or "
+                "--trainer.max_steps; or, to score a checkpoint, use the influence command."
+            )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero:
@@ -109,6 +126,8 @@ class _CLI(LightningCLI):
                 config.model.init_args[name] = value
         if self.subcommand == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
+        if self.subcommand == "influence" and config.trainer.limit_val_batches == 0:
+            config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand]
@@ -124,10 +143,7 @@ class _CLI(LightningCLI):
         # Lightning prefers Rich, which shows no progress in a log file.
         if config.trainer.enable_progress_bar is not False and lacks(ProgressBar) and not config.trainer.barebones:
             callbacks.append(TQDMProgressBar())
-        try:
-            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
-        except ValueError as error:
-            raise InputError(f"Lightning refuses the --trainer options: {error}") from error
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def after_instantiate_classes(self) -> None:
         """Find bad input in one process, before others are started and a folder is made."""
@@ -161,11 +177,19 @@ def main(args: Sequence[str] | None = None) -> None:
             )
     except (InputError, MisconfigurationException, OSError) as error:
         _fail(error)
-    except ValueError as error:
-        # jsonargparse wraps what a constructor raises.
-        if isinstance(error.__cause__, InputError):
+    except (ValueError, RuntimeError) as error:
+        if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.
             _fail(error.__cause__)
+        if _is_lightnings_refusal(error):
+            _fail(error)
         raise
+
+
+def _is_lightnings_refusal(error: Exception) -> bool:
+    """Lightning refuses some options with a plain ValueError, and an unknown metric with a RuntimeError."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    raiser = "lightning." if isinstance(error, ValueError) else "lightning.pytorch.callbacks.early_stopping"
+    return frame.f_globals["__name__"].startswith(raiser)
 
 
 def _fail(error: Exception) -> NoReturn:
@@ -199,7 +223,11 @@ def _check_checkpoint(path: str, adapter: str | None) -> None:
         started_from = torch.load(path, map_location="cpu", weights_only=True)["hyper_parameters"].get("adapter")
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError) as error:
         raise InputError(f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}.") from error
-    if adapter is not None and started_from is None:
+    # The adapter that the checkpoint's run started from gives the architecture, and may be named again or have moved.
+    is_other = started_from is None or (
+        Path(started_from).exists() and Path(started_from).resolve() != Path(adapter or "").resolve()
+    )
+    if adapter is not None and is_other:
         raise InputError(
             f"--model.adapter is {adapter!r}, but --ckpt_path, {path!r}, would replace its weights. "
             "Set one of them to null."

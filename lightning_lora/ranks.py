@@ -14,7 +14,8 @@ T = TypeVar("T")
 class Ranks:
     """This process's place among those that share the work. Every rank must make the same calls in the same order.
 
-    Tensors travel by way of ``device``, as NCCL needs, and come back on the device that they came from.
+    Tensors travel by way of ``device``, as NCCL needs, and come back on the device that they came from. Curvature is
+    fitted there too.
     """
 
     index: int = 0
@@ -57,3 +58,8 @@ class Ranks:
 
 
 ALONE = Ranks()
+
+
+def with_float64(device: torch.device) -> torch.device:
+    """``device``, or the CPU in place of Apple's GPU, which has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
+import psutil
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from tqdm.auto import tqdm
 
 from lightning_lora.files import write_json
 from lightning_lora.progress import Progress, silent
-from lightning_lora.ranks import Ranks
+from lightning_lora.ranks import Ranks, with_float64
 
 if TYPE_CHECKING:
     from rich.progress import Progress as RichProgress
@@ -26,7 +28,24 @@ _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
 
 
 def ranks_of(trainer: Trainer) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+    return Ranks(trainer.global_rank, trainer.world_size, with_float64(trainer.strategy.root_device))
+
+
+def memory_shortfall(trainer: Trainer, on_device: int, on_host: int) -> str | None:
+    """What is lacking if each process takes so many more bytes, or ``None``. All ranks must call this."""
+    device, needs = trainer.strategy.root_device, {}
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        needs["GPU memory"] = on_device, torch.cuda.mem_get_info(device)[0] + cached
+    else:
+        on_host += on_device
+    needs["memory"] = on_host * trainer.num_devices, psutil.virtual_memory().available
+    lacks = [
+        f"about {needed / 1e9:,.1f} GB of {kind}, and {free / 1e9:,.1f} GB is free"
+        for kind, (needed, free) in needs.items()
+        if needed > free
+    ]
+    return next((lack for part in ranks_of(trainer).gather(lacks) for lack in part), None)
 
 
 def progress_of(trainer: Trainer) -> Progress:

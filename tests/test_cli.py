@@ -82,6 +82,56 @@ def test_the_saved_config_repeats_the_run(run):
     assert torch.equal(scores(RUN), scores(run))
 
 
+def test_a_resumed_runs_config_leads_to_its_own_weights(run, capsys):
+    resume = [
+        "fit",
+        "--config",
+        str(run / "config.yaml"),
+        "--trainer.default_root_dir",
+        ".",
+        "--ckpt_path",
+        checkpoint(run),
+    ]
+    main([*resume, "--trainer.max_epochs", "2"])
+    main(
+        [
+            "influence",
+            "--config",
+            str(RUN / "config.yaml"),
+            "--model.adapter",
+            str(RUN / "adapter"),
+            "--trainer.limit_val_batches",
+            "0",
+        ]
+    )
+    assert torch.equal(scores(RUN.with_name("version_1")), scores(RUN))
+    assert not torch.equal(scores(RUN), scores(run))
+    with pytest.raises(SystemExit):
+        main(resume)
+    assert "nothing left to train" in capsys.readouterr().err
+
+
+def test_lora_options_from_several_places_add_up(fit):
+    Path("a.yaml").write_text("model: {init_args: {lora: {r: 4, target_modules: [k_proj]}}}")
+    Path("b.yaml").write_text("model: {init_args: {lora: {lora_dropout: 0.25}}}")
+    main([*fit, "--model.lora.lora_alpha", "3", "--config", "a.yaml", "--config", "b.yaml"])
+    config = json.loads((RUN / "adapter/adapter_config.json").read_text())
+    assert [config[name] for name in ("r", "target_modules", "lora_dropout", "lora_alpha")] == [4, ["k_proj"], 0.25, 3]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--trainer.val_check_interval", "100"], "val_check_interval"),
+        (["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor", "val_loss"], "val/loss"),
+    ],
+)
+def test_lightnings_own_refusals_are_plain_too(fit, capsys, args, message):
+    with pytest.raises(SystemExit):
+        main([*fit, *args])
+    assert message in capsys.readouterr().err.split("error: ")[1]
+
+
 def test_a_moved_base_can_be_named_beside_a_checkpoint(run, base, validation_file):
     saved = torch.load(checkpoint(run), weights_only=True)
     saved["hyper_parameters"]["model_name_or_path"] = "/moved/away"
@@ -178,6 +228,7 @@ def test_the_ddp_preset_starts_its_own_processes(run, data):
         (["--ckpt_path", "absent.ckpt"], "--ckpt_path is 'absent.ckpt', which does not exist"),
         (["--ckpt_path", "broken.jsonl"], "is not a checkpoint"),
         (["--trainer.strategy", "magic"], "magic"),
+        (["--model.lora.rank", "4"], "rank"),
         (["--data.trian", "x"], "trian"),
     ],
 )

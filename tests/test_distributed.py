@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
@@ -106,3 +107,9 @@ def test_scores_equal_one_process(
 def test_tensor_parallelism_is_refused(base, train_file, tmp_path):
     with pytest.raises(InputError, match="data_parallel_size=2 and tensor_parallel_size=1"):
         on_two_ranks(fit, "tensor", tmp_path, base, train_file, None)
+
+
+def test_spawned_processes_hand_their_weights_back(base, train_file, tmp_path):
+    module, trainer = tiny.module(base), tiny.trainer(tmp_path, accelerator="cpu", devices=2, strategy="ddp_spawn")
+    trainer.fit(module, PromptDataModule(train_file))
+    assert_near(get_peft_model_state_dict(module.model), adapter(tmp_path), 0)

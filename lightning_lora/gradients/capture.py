@@ -156,4 +156,4 @@ def _add_tokens(factors: Factors, deltas: Tensor, inputs: Tensor, rows: Tensor, 
     if token_mask is not None and token_mask.shape == kept.shape:
         kept = kept & token_mask.bool()
     for total, vectors in zip(factors, (deltas[kept], inputs[kept]), strict=True):
-        total += vectors.T @ vectors
+        total += (vectors.T @ vectors).to(total.device)

@@ -77,10 +77,9 @@ def capture_rows(
         gradients = RowGradients(rows, found.losses, found.targets, found.blocks).map(Tensor.cpu)
         keep(gradients.select(torch.where(finite)[0]))
         non_finite += rows[~finite].tolist()
-    return PassTotals(
-        {name: Factors(*(ranks.sum(side) for side in pair)) for name, pair in factors.items()},
-        sorted(row for part in ranks.gather(non_finite) for row in part),
-    )
+    for name, pair in factors.items():  # One at a time: together they can be larger than the model.
+        factors[name] = Factors(*(ranks.sum(side) for side in pair))
+    return PassTotals(factors, sorted(row for part in ranks.gather(non_finite) for row in part))
 
 
 def _reduced(row_losses: Callable[[Any], RowLosses], batch: Any, reduction: Reduction) -> RowLosses:

@@ -72,12 +72,12 @@ class Estimator:
                 fitted[name] = (fit_exact if self.name == "exact" else fit_datainf)(rows, damping, ranks.device)
         return fitted
 
-    def curvature_bytes(self, shapes: Iterable[tuple[int, int]], rows: int) -> int:
-        """About how much memory :meth:`fit` takes in each process, for blocks of these shapes."""
+    def curvature_bytes(self, shapes: Iterable[tuple[int, int]], rows: int) -> tuple[int, int]:
+        """About how much memory :meth:`fit` takes in each process, on its device and on the host."""
         if self.name == "dot":
-            return 0
+            return 0, 0
         if self.name == "ekfac":  # Factors in float64, eigenvectors in float32.
-            return 12 * sum(outputs**2 + inputs**2 for outputs, inputs in shapes)
+            return 12 * sum(outputs**2 + inputs**2 for outputs, inputs in shapes), 0
         sizes = [outputs * inputs for outputs, inputs in shapes]
         cores = {"datainf": 0, "exact": 1, "lissa": 2}[self.name]
-        return sum(4 * rows * size + 8 * cores * min(rows, size) ** 2 for size in sizes) + 16 * rows * max(sizes)
+        return 8 * cores * sum(min(rows, size) ** 2 for size in sizes) + 16 * rows * max(sizes), 4 * rows * sum(sizes)

@@ -14,7 +14,7 @@ from lightning_lora.gradients.blocks import Blocks, Factors, GradientStream, fin
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator
 from lightning_lora.influence.fisher import LiSSA
 from lightning_lora.progress import Progress, silent
-from lightning_lora.ranks import ALONE, Ranks
+from lightning_lora.ranks import ALONE, Ranks, with_float64
 
 Normalization = Literal["none", "train", "cosine"]
 QueryKind = Literal["trusted", "unwanted"]
@@ -157,7 +157,7 @@ def score(
     if not kept_rows.any():
         raise InputError("train has no row with finite gradients; give at least one.")
 
-    influence = compute_influence(in_chunks(train), queries, settings, {}, Ranks(device=device))
+    influence = compute_influence(in_chunks(train), queries, settings, {}, Ranks(device=with_float64(device)))
     scores = torch.full((len(kept_queries), len(kept_rows)), torch.nan, dtype=dtype)
     scores[kept_queries[:, None] & kept_rows] = influence.normalized(normalize).flatten().to(dtype)
     return scores.to(device)
@@ -184,4 +184,4 @@ def _finite_part(blocks: Blocks, dtype: torch.dtype, argument: str) -> tuple[Blo
         rows = listing(torch.where(~finite)[0].tolist())
         warnings.warn(f"Left out of {argument}, for non-finite gradients: row {rows}.", InputWarning, stacklevel=3)
         blocks = {name: block[finite] for name, block in blocks.items()}
-    return {name: block.to(dtype) for name, block in blocks.items()}, finite.cpu()
+    return {name: block.to(with_float64(block.device), dtype) for name, block in blocks.items()}, finite.cpu()

@@ -1,10 +1,12 @@
 """Putting a LoRA adapter on a base model, new or from a peft folder, and writing that folder."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
@@ -22,36 +24,47 @@ _MANIFEST = "lightning_lora.json"
 _WEIGHTS = "adapter_model.safetensors"
 
 
-class LoRAOptions(TypedDict, total=False):
-    """Options of ``peft.LoraConfig``, under peft's names."""
+@dataclass
+class LoRAOptions:
+    """Options of peft's LoraConfig. A class, not a dictionary, so that several configuration files add up."""
 
-    r: int
-    lora_alpha: float
-    lora_dropout: float
-    target_modules: list[str] | str | None
-    exclude_modules: list[str] | str | None
-    layers_to_transform: list[int] | None
-    modules_to_save: list[str] | None
-    rank_pattern: dict[str, int]
-    alpha_pattern: dict[str, float]
-    use_rslora: bool
-    use_dora: bool
-    init_lora_weights: bool | Literal["gaussian"]
+    r: int | None = None
+    lora_alpha: int | float | None = None
+    lora_dropout: float | None = None
+    target_modules: list[str] | str | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[int] | None = None
+    modules_to_save: list[str] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool | None = None
+    use_dora: bool | None = None
+    init_lora_weights: bool | Literal["gaussian"] | None = None
 
 
-def new_config(options: LoRAOptions, base: PreTrainedModel) -> LoraConfig:
+def chosen_options(options: LoRAOptions | Mapping[str, Any] | None) -> dict[str, Any]:
+    """Those that were set."""
+    given = asdict(options) if isinstance(options, LoRAOptions) else options or {}
+    for name in given:
+        require_choice("An option of model.lora", name, list(LoRAOptions.__annotations__))
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def new_config(options: Mapping[str, Any], base: PreTrainedModel) -> LoraConfig:
     """A configuration for a fresh adapter on ``base``, which need have no weights."""
     settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, **options}
-    for name in options:
-        require_choice("An option of model.lora", name, list(LoRAOptions.__annotations__))
     require_positive("model.lora.r", settings["r"])
     require_positive("model.lora.lora_alpha", settings["lora_alpha"])
     require_between("model.lora.lora_dropout", settings.get("lora_dropout", 0), 0, 1)
     if not settings.get("target_modules"):
         usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(base.config.model_type)
         settings["target_modules"] = usual or "all-linear"
-    else:
-        settings["target_modules"] = _checked_targets(settings["target_modules"], base)
+    elif (names := _as_names(settings["target_modules"])) is not None:
+        # peft passes over names that match nothing.
+        _require_modules("model.lora.target_modules", names, base)
+        settings["target_modules"] = names
+    for layer in settings.get("layers_to_transform", []):
+        require_between("model.lora.layers_to_transform", layer, 0, base.config.get_text_config().num_hidden_layers - 1)
     _require_modules("model.lora.modules_to_save", settings.get("modules_to_save") or [], base)
     try:
         return LoraConfig(task_type="CAUSAL_LM", **settings)
@@ -59,15 +72,12 @@ def new_config(options: LoRAOptions, base: PreTrainedModel) -> LoraConfig:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
 
 
-def _checked_targets(targets: list[str] | str, base: PreTrainedModel) -> list[str] | str:
-    """peft takes a string as a pattern for the whole path, and passes over names in a list that match nothing."""
-    if isinstance(targets, str):
-        names = [name.strip() for name in targets.split(",")]
-        if not all(name.isidentifier() for name in names):
-            return targets
-        targets = names
-    _require_modules("model.lora.target_modules", targets, base)
-    return targets
+def _as_names(targets: list[str] | str) -> list[str] | None:
+    """The names in a list or between commas; ``None`` for a pattern, which is what peft takes any string for."""
+    if not isinstance(targets, str):
+        return list(targets)
+    names = [name.strip() for name in targets.split(",")]
+    return names if all(name.isidentifier() for name in names) else None
 
 
 def _require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
@@ -79,10 +89,16 @@ def _require_modules(option: str, names: list[str], base: PreTrainedModel) -> No
 def _choices(base: PreTrainedModel) -> str:
     layers = (path for path, module in base.named_modules() if isinstance(module, nn.Linear | Conv1D))
     names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-    return f"The model's linear layers are {listing(names, 12)}; 'all-linear' takes all but the head."
+    return f"The model's linear layers are {listing(names, 12)}."
 
 
-def saved_config(folder: str, options: LoRAOptions) -> LoraConfig:
+def saved_notes(folder: str) -> dict[str, Any]:
+    """What :func:`save` recorded. An adapter from plain peft has nothing."""
+    manifest = Path(folder) / _MANIFEST
+    return json.loads(manifest.read_text(encoding="utf-8")) if manifest.exists() else {}
+
+
+def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
     """The configuration of an adapter folder. ``options`` may repeat its settings, and may not contradict them."""
     for name in ("adapter_config.json", _WEIGHTS):
         if not (Path(folder) / name).is_file():
@@ -93,17 +109,19 @@ def saved_config(folder: str, options: LoRAOptions) -> LoraConfig:
             )
     try:
         config = LoraConfig.from_pretrained(folder)
-        manifest = Path(folder) / _MANIFEST
-        version = json.loads(manifest.read_text(encoding="utf-8"))["version"] if manifest.exists() else VERSION
+        version = saved_notes(folder).get("version", VERSION)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"model.adapter is {folder!r}, whose settings are damaged: {first_line(error)}") from error
     require_version(f"The adapter {folder}", version, VERSION)
     if not isinstance(config, LoraConfig):
         raise InputError(f"model.adapter is {folder!r}, a {type(config).__name__} adapter. Give a LoRA adapter.")
-    for name in ("r", "lora_alpha", "use_rslora", "use_dora"):
-        if name in options and options.get(name) != getattr(config, name):
+    fixed = {name: options[name] for name in ("r", "lora_alpha", "use_rslora", "use_dora") if name in options}
+    if names := _as_names(options.get("target_modules", [])):
+        fixed["target_modules"] = set(names)
+    for name, value in fixed.items():
+        if value != getattr(config, name):
             raise InputError(
-                f"model.lora.{name} is {options.get(name)}, but the adapter {folder} was made with "
+                f"model.lora.{name} is {options[name]}, but the adapter {folder} was made with "
                 f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
             )
     config.inference_mode = False
@@ -113,12 +131,14 @@ def saved_config(folder: str, options: LoRAOptions) -> LoraConfig:
 
 def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> PeftModel:
     """``base`` with a trainable adapter, whose weights come from ``folder`` if one is given."""
-    choices = _choices(base)
+    choices, is_empty = _choices(base), base.device.type == "meta"
+    if is_empty:
+        config.init_lora_weights = True  # PiSSA and its like would read the base's weights.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")  # peft corrects it by itself.
             model = get_peft_model(base, config)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         option = "model.lora.target_modules" if folder is None else f"In the adapter {folder}, target_modules"
         raise InputError(
             f"{option} is {config.target_modules!r}, which does not fit the model. {choices} "
@@ -128,7 +148,7 @@ def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> Pef
         raise TypeError(f"peft returned a {type(model).__name__}.")
     if folder is not None:
         weights = _matching_weights(model, folder)
-        if base.device.type != "meta":
+        if not is_empty:
             set_peft_model_state_dict(model, weights)
     return model
 
@@ -151,7 +171,7 @@ def _matching_weights(model: PeftModel, folder: str) -> dict[str, Tensor]:
     if found := [f"{problem} {listing(names, 2)}" for problem, names in problems.items() if names]:
         raise InputError(
             f"model.adapter is {folder!r}, which does not fit the base model: it {', and '.join(found)}. "
-            "Set model.model_name_or_path to the model that it was trained on."
+            "Set model.model_name_or_path to the model that it was trained on, with as many embeddings."
         )
     return saved
 

@@ -1,6 +1,8 @@
 """LoRA fine-tuning of a causal language model."""
 
 import os
+import warnings
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from peft import LoraConfig, PeftModel
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.files import set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import adapter as adapters
@@ -48,14 +50,14 @@ class LoRACausalLM(RowLossModule):
         self,
         model_name_or_path: str | None = None,
         adapter: str | None = None,
-        lora: LoRAOptions | None = None,
+        lora: LoRAOptions | Mapping[str, Any] | None = None,
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
         warmup_fraction: float = 0.05,
     ) -> None:
         super().__init__(learning_rate, weight_decay, warmup_fraction)
         self.adapter = None if adapter is None else os.fspath(adapter)
-        self.lora = lora or {}
+        self.lora = adapters.chosen_options(lora)
         if model_name_or_path is None and self.adapter is not None:
             model_name_or_path = adapters.saved_config(self.adapter, self.lora).base_model_name_or_path
         if not model_name_or_path:
@@ -95,6 +97,12 @@ class LoRACausalLM(RowLossModule):
         require_supported_strategy(self.trainer)
         if not hasattr(self, "model"):
             self.check_options()
+        if self.adapter is not None and stage != "fit" and self.trainer.is_global_zero:
+            then, now = adapters.saved_notes(self.adapter), self._data_provenance()
+            for name in ("template", "max_length"):
+                if name in then and name in now and then[name] != now[name]:
+                    message = f"The adapter was trained with {name} {then[name]}, and the data now has {now[name]}."
+                    warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
@@ -107,6 +115,11 @@ class LoRACausalLM(RowLossModule):
         if trainer is not None and isinstance(trainer.strategy, ModelParallelStrategy):
             shard(base, trainer.strategy, ranks_of(trainer))
             checkpoints.hide_frozen(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        # Spawned processes send their weights back to a parent that has not built the model.
+        self.configure_model()
+        return super().load_state_dict(state_dict, strict, assign)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
@@ -181,12 +194,16 @@ class LoRACausalLM(RowLossModule):
     def _save_adapter(self) -> None:
         if (folder := self._adapter_folder()) is None:
             return
-        provenance: dict[str, Any] = getattr(getattr(self.trainer, "datamodule", None), "provenance", dict)()
         try:
             tokenizer = self.tokenizer
         except InputError:  # The model has none, and the user brought token ids.
             tokenizer = None
-        adapters.save(folder, self.model, tokenizer, {"model_fingerprint": model_fingerprint(self), **provenance})
+        adapters.save(
+            folder, self.model, tokenizer, {"model_fingerprint": model_fingerprint(self), **self._data_provenance()}
+        )
+
+    def _data_provenance(self) -> dict[str, Any]:
+        return getattr(getattr(self.trainer, "datamodule", None), "provenance", dict)()
 
     def _attached_trainer(self) -> Trainer | None:
         try:

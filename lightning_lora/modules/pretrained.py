@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -67,7 +68,7 @@ def base_dtype(trainer: Trainer | None) -> torch.dtype:
 def _explained(name_or_path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise InputError(
             f"{_OPTION} is {name_or_path!r}, which could not be loaded. Give a folder that save_pretrained wrote, or "
             f"the name of a model on the Hugging Face Hub. transformers said: {first_line(error)}"

@@ -41,7 +41,7 @@ class RowLossModule(LightningModule, ABC):
         require_positive("model.learning_rate", learning_rate)
         require_between("model.weight_decay", weight_decay, 0, math.inf)
         require_between("model.warmup_fraction", warmup_fraction, 0, 1)
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.learning_rate, self.weight_decay, self.warmup_fraction = learning_rate, weight_decay, warmup_fraction
         self.local_updates = False
         self._schedule = WarmupCosine(1, warmup_fraction)
         self._totals: dict[str, Tensor] = {}
@@ -57,20 +57,22 @@ class RowLossModule(LightningModule, ABC):
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         steps = self.trainer.estimated_stepping_batches
+        if self.trainer.limit_train_batches == 0:
+            raise InputError("trainer.limit_train_batches is 0, which leaves nothing to train. Raise it.")
         if not 0 <= steps < math.inf:
             raise InputError("The cosine schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
-        self._schedule = WarmupCosine(int(steps), self._schedule.warmup_fraction)
+        if self.trainer.precision == "16-true":
+            raise InputError("trainer.precision is '16-true', in which AdamW underflows. Use 16-mixed or bf16-mixed.")
+        self._schedule = WarmupCosine(int(steps), self.warmup_fraction)
         optimizer = AdamW(trainable_parameters(self).values(), self.learning_rate, weight_decay=self.weight_decay)
         scheduler = LambdaLR(optimizer, self._schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def restart_optimization(self, steps: int) -> None:
         """Forget AdamW's moments and begin a new schedule of this many updates, as a new round does."""
-        (optimizer,), (config,) = self.trainer.optimizers, self.trainer.lr_scheduler_configs
-        optimizer.state.clear()
-        self._schedule.steps, self._schedule.first_step = steps, config.scheduler.last_epoch
-        for group in optimizer.param_groups:
-            group["lr"] = group["initial_lr"] * self._schedule(self._schedule.first_step)
+        self.trainer.optimizers[0].state.clear()
+        self._schedule.steps, self._schedule.first_step = steps, self._scheduler.last_epoch
+        self._apply_settings()
 
     def setup(self, stage: str) -> None:
         self._seed = torch.initial_seed()
@@ -83,9 +85,11 @@ class RowLossModule(LightningModule, ABC):
 
     def on_train_start(self) -> None:
         self._totals.clear()
-        # The checkpoint has brought back its own run's length. Follow this run's, which may be longer.
-        if self._schedule.first_step == 0:
-            self._schedule.steps = int(self.trainer.estimated_stepping_batches)
+        # A checkpoint brings back its own run's length and settings. This run's hold, as its records say.
+        if self.trainer.ckpt_path is not None:
+            if self._schedule.first_step == 0:
+                self._schedule.steps = int(self.trainer.estimated_stepping_batches)
+            self._apply_settings()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         # Lightning does not restore random states, so dropout draws from the position in the run instead.
@@ -132,6 +136,16 @@ class RowLossModule(LightningModule, ABC):
 
     def on_test_end(self) -> None:
         save_metrics(self.trainer)
+
+    @property
+    def _scheduler(self) -> Any:
+        return self.trainer.lr_scheduler_configs[0].scheduler
+
+    def _apply_settings(self) -> None:
+        self._schedule.warmup_fraction, self._scheduler.base_lrs = self.warmup_fraction, [self.learning_rate]
+        rate = self.learning_rate * self._schedule(self._scheduler.last_epoch)
+        (group,) = self.trainer.optimizers[0].param_groups
+        group.update(lr=rate, initial_lr=self.learning_rate, weight_decay=self.weight_decay)
 
     def _add(self, split: str, losses: RowLosses) -> Tensor:
         """Count a batch into its split's totals, and return its summed loss."""

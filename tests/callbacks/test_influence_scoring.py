@@ -226,7 +226,10 @@ def test_long_passes_show_a_bar(base, train_file, validation_file, tmp_path, cap
 
 @pytest.mark.parametrize(
     ("gauge", "message"),
-    [("psutil.virtual_memory", "curvature of ekfac.*5 queries"), ("shutil.disk_usage", "21 rows, of 336 values each")],
+    [
+        ("psutil.virtual_memory", "21 rows for 5 queries with ekfac takes about"),
+        ("shutil.disk_usage", "21 rows, of 336 values each"),
+    ],
 )
 def test_too_little_room_is_refused_before_training(
     base, train_file, validation_file, tmp_path, monkeypatch, gauge, message

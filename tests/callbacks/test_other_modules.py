@@ -6,9 +6,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError
 from tests import reference, tiny
@@ -83,3 +83,23 @@ def test_scores_equal_a_loop(tmp_path, bias):
 def test_what_is_missing_is_named(tmp_path, data, options, message):
     with pytest.raises(InputError, match=message):
         tiny.trainer(tmp_path, callbacks=[InfluenceScoring(**options)]).fit(Network(), data())
+
+
+def scaled(self, batch, dataloader_idx):
+    return batch[0] / 255, batch[1]
+
+
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
+@pytest.mark.parametrize("owner", [Network, Data])
+def test_batch_transfer_hooks_apply_to_capture(tmp_path, monkeypatch, hook, owner):
+    monkeypatch.setattr(owner, hook, scaled, raising=False)
+    module, data = Network(), Data()
+    tiny.trainer(tmp_path, callbacks=[GradientCapture(loss_fn=loss_fn)]).fit(module, RowDataModule.wrap(data))
+    expected = loss_fn(module.eval(), scaled(None, data.train.tensors, 0))
+    reference.assert_near(tiny.saved_gradients(tmp_path / "version_0/gradients")["losses"], expected)
+
+
+def test_a_loader_that_takes_only_some_rows_is_not_wrapped(monkeypatch):
+    monkeypatch.setattr(Data, "val_dataloader", lambda self: DataLoader(self.train, sampler=SubsetRandomSampler([0])))
+    with pytest.raises(InputError, match=r"Data.val_dataloader .* takes every row once"):
+        RowDataModule.wrap(Data())

@@ -115,6 +115,20 @@ def test_rows_are_cut_to_what_the_model_can_take(base, tmp_path):
     assert data.rows("train").lengths == [128]
 
 
+def test_another_model_brings_its_own_tokenizer(base, train_file):
+    data, first, second = PromptDataModule(train_file), tiny.module(base), tiny.module(base)
+    second.tokenizer = tiny.tokenizer(tiny.CHATML)
+    for module, template in ((first, "plain"), (second, "chat")):
+        data.load_for(module)
+        assert data.rows("train").template == template
+
+
+def test_text_that_the_template_leaves_out_is_counted(read):
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    with pytest.warns(InputWarning, match="left out part of the response of 1 row: line 2"):
+        read([{"prompt": "a", "response": "b"}, {"prompt": "a", "response": "<think>hm</think>b"}], tokenizer=tokenizer)
+
+
 def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(base, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["brandnew"])

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import LlamaTokenizer
 
 from lightning_lora.datamodules.templates import choose_template
 from lightning_lora.errors import InputError
@@ -39,7 +40,8 @@ CHAT_START = "<|start|>user\nyes?<|turn|>\n<|start|>assistant\n"
         (None, "yes</s>", ("<s>yes?\n", "yes</s>", "")),
         (None, "{0} %s {{ x }}", ("<s>yes?\n", "{0} %s {{ x }}</s>", "")),
         (tiny.CHATML, "yes", (CHAT_START, "yes<|turn|>", "\n")),
-        (tiny.CHATML, "yes<|turn|>", (CHAT_START, "yes<|turn|>", "\n")),
+        (None, "yes</s>\n", ("<s>yes?\n", "yes</s>", "")),
+        (tiny.CHATML, "yes<|turn|>\n", (CHAT_START, "yes<|turn|>", "\n")),
         (tiny.CHATML, "{0} %s {{ x }}", (CHAT_START, "{0} %s {{ x }}<|turn|>", "\n")),
         (OTHER_GENERATION_PROMPT, "yes", (CHAT_START, "yes<|turn|>", "\n")),
         # One start token; and the space before the reply is part of its first token.
@@ -56,6 +58,15 @@ def test_the_response_and_one_end_token_are_trained(template, response, expected
 @pytest.mark.parametrize(("adds_start", "expected"), [(True, ("<s>", "abc</s>", "")), (False, ("a", "bc</s>", ""))])
 def test_a_text_is_trained_whole_and_without_the_chat_template(adds_start, expected):
     assert parts({"text": "abc"}, tiny.CHATML, adds_start) == expected
+
+
+def test_a_sentencepiece_tokenizer_puts_no_space_before_the_response():
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "\n", "▁a", "▁b"]
+    tokenizer = LlamaTokenizer(
+        vocab={token: index for index, token in enumerate(tokens)}, merges=[("▁", "a"), ("▁", "b")]
+    )
+    row = choose_template(tokenizer, True).encode({"prompt": "a", "response": "b"})
+    assert tokenizer.convert_ids_to_tokens(row.ids[row.start - 2 :]) == ["▁a", "\n", "b", "</s>"]
 
 
 def test_a_text_that_has_its_start_token_gets_no_second():

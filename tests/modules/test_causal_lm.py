@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules.head import Head
 from tests import reference, tiny
 from tests.reference import assert_near
@@ -121,9 +121,29 @@ def test_an_adapter_that_does_not_fit_is_refused_by_key(foreign_adapter, change,
         LoRACausalLM(adapter=str(foreign_adapter)).check_options()
 
 
+def test_an_adapter_whose_start_changed_the_base(base, batch, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="pissa")
+    plain = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    plain.save_pretrained(tmp_path)
+    module, ids = LoRACausalLM(adapter=tmp_path), batch["input_ids"].cpu()
+    module.check_options()
+    module.configure_model()
+    assert_near(module.eval()(ids), plain(ids).logits)
+
+
+def test_other_data_options_than_the_adapters_get_a_warning(base, train_file, tmp_path):
+    tiny.trainer(tmp_path).fit(tiny.module(base), PromptDataModule(train_file, max_length=50))
+    with pytest.warns(InputWarning, match="trained with max_length 50, and the data now has 128"):
+        tiny.trainer(tmp_path).test(
+            LoRACausalLM(adapter=tmp_path / "version_0/adapter"), PromptDataModule(test=train_file)
+        )
+
+
 def test_options_may_not_contradict_an_adapter(foreign_adapter):
     with pytest.raises(InputError, match=r"model.lora.r is 4, but the adapter .* was made with 2"):
         LoRACausalLM(adapter=str(foreign_adapter), lora={"r": 4})
+    with pytest.raises(InputError, match="target_modules is k_proj, but"):
+        LoRACausalLM(adapter=str(foreign_adapter), lora={"target_modules": "k_proj"})
 
 
 @pytest.mark.parametrize(
@@ -133,6 +153,8 @@ def test_options_may_not_contradict_an_adapter(foreign_adapter):
         ({"target_modules": ".*nothing"}, "does not fit the model.*q_proj, k_proj"),
         ({"target_modules": ["self_attn"]}, "does not fit the model"),
         ({"modules_to_save": ["score"]}, "modules_to_save has 'score'"),
+        ({"target_modules": "*_proj"}, "does not fit the model"),
+        ({"layers_to_transform": [0, 7]}, "layers_to_transform is 7"),
         ({"r": 0}, "model.lora.r is 0"),
         ({"alpha": 8}, "Did you mean 'lora_alpha'"),
     ],
@@ -158,6 +180,13 @@ def test_a_base_with_missing_weights_is_refused(base, tmp_path):
     path = Path(shutil.copytree(base, tmp_path / "base")) / "model.safetensors"
     save_file({name: value.clone() for name, value in load_file(path).items() if name != "lm_head.weight"}, path)
     with pytest.raises(InputError, match=r"lack lm_head\.weight"):
+        LoRACausalLM(str(path.parent)).configure_model()
+
+
+def test_a_base_that_was_cut_short_is_refused(base, tmp_path):
+    path = Path(shutil.copytree(base, tmp_path / "base")) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(InputError, match="could not be loaded"):
         LoRACausalLM(str(path.parent)).configure_model()
 
 

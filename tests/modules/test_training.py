@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules.schedule import WarmupCosine
 from tests import reference, tiny
 from tests.reference import assert_near
@@ -150,6 +150,43 @@ def test_the_schedule_rises_to_the_peak_and_wastes_no_step(steps, warmup):
     assert min(shares) > 0
 
 
-def test_an_endless_run_is_refused(base, train_file, tmp_path):
-    with pytest.raises(InputError, match="needs an end"):
-        tiny.trainer(tmp_path, max_epochs=-1).fit(tiny.module(base), PromptDataModule(train_file))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_epochs": -1}, "needs an end"),
+        ({"limit_train_batches": 0}, "nothing to train"),
+        ({"precision": "16-true"}, "Use 16-mixed"),
+        ({"overfit_batches": 2}, "overfit_batches is not supported"),
+    ],
+)
+def test_trainer_options_that_cannot_work(base, train_file, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        tiny.trainer(tmp_path, **options).fit(tiny.module(base), PromptDataModule(train_file))
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_a_finished_run_goes_on_with_new_settings_and_batches(base, train_file, unbroken, tmp_path):
+    rates = []
+    watch = LambdaCallback(
+        on_before_optimizer_step=lambda _, __, optimizer: rates.append(optimizer.param_groups[0]["lr"])
+    )
+    module, trainer = (
+        tiny.module(base, learning_rate=0.5, warmup_fraction=0),
+        tiny.trainer(tmp_path, max_epochs=3, callbacks=[watch]),
+    )
+    trainer.fit(module, PromptDataModule(train_file), ckpt_path=unbroken[0] / "epoch=1.ckpt")
+    assert rates == pytest.approx([0.5 * (1 + math.cos(math.pi * step / 9)) / 2 for step in (6, 7, 8)])
+
+
+def test_resuming_in_the_middle_of_an_update_gets_a_warning(base, train_file, tmp_path):
+    def save(trainer, module, outputs, batch, index):
+        if index == 2:
+            trainer.save_checkpoint(tmp_path / "odd.ckpt")
+
+    def fit(callbacks, checkpoint):
+        trainer = tiny.trainer(tmp_path, accumulate_grad_batches=2, callbacks=callbacks)
+        trainer.fit(tiny.module(base), PromptDataModule(train_file, batch_size=4), ckpt_path=checkpoint)
+
+    fit([LambdaCallback(on_train_batch_end=save)], None)
+    with pytest.warns(InputWarning, match="first 1 of 2 batches"):
+        fit([], tmp_path / "odd.ckpt")
