@@ -16,6 +16,7 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from tqdm import tqdm
@@ -241,7 +242,7 @@ def _plain_messages() -> Iterator[None]:
 
     def show_plainly(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
         if issubclass(category, InputWarning):
-            tqdm.write(f"warning: {message}", file=sys.stderr)
+            rank_zero_only(tqdm.write)(f"warning: {message}", file=sys.stderr)
         else:
             show(message, category, *rest, **more)
 

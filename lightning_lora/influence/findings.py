@@ -66,7 +66,9 @@ class Findings:
         return f"Harm is how much training on a row {effect} answers, by the unnormalised scores."
 
     def most_harmful(self, most: int) -> list[int]:
-        return self.harm.argsort(descending=True, stable=True)[:most].tolist()
+        """Of the rows that do harm at all."""
+        top = self.harm.argsort(descending=True, stable=True)[:most]
+        return top[self.harm[top] > 0].tolist()
 
     @cached_property
     def metrics(self) -> dict[str, float]:

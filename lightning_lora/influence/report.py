@@ -44,8 +44,9 @@ def summarize(findings: Findings) -> str:
         if index in findings.answers:
             shown |= {f"{findings.query_kind} answer": shown.pop("response"), "model's answer": findings.answers[index]}
         lines += [f"  {name + ':':<17}{_one_line(text, 100)}" for name, text in shown.items()]
-    lines += ["", findings.harm_meaning, "The most suspect training rows:"]
-    for index in findings.most_harmful(5):
+    suspects = findings.most_harmful(5)
+    lines += ["", findings.harm_meaning, "The most suspect training rows:" if suspects else "No row does harm."]
+    for index in suspects:
         text = " -> ".join(_one_line(text, 52) for text in train.texts[index].fields.values())
         lines.append(f"  {train.place(index)}, harm {_figure(findings.harm[index])}: {text}".removesuffix(": "))
     return "\n".join(lines)

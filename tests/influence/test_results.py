@@ -54,4 +54,6 @@ def test_the_csv_keeps_text_as_text(findings, tmp_path):
 def test_the_summary_leads_with_the_most_harmful_row_and_has_no_control_characters(findings):
     summary = summarize(findings)
     assert summary.split("suspect training rows:\n")[1].startswith("  row 2 (line 3), harm 3:")
+    assert "row 7 (line 8), harm 1:" in summary
+    assert "harm -" not in summary
     assert "\x1b" not in summary
