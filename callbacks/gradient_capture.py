@@ -15,7 +15,7 @@ from torch import Tensor
 from lightning_lora.callbacks.extra_pass import PeriodicCallback, extra_pass, load_batch, row_datamodule
 from lightning_lora.datamodules.plans import evaluation_plan
 from lightning_lora.errors import InputError, InputWarning, counted, listing, require_choice, require_positive
-from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
+from lightning_lora.gradients.blocks import model_fingerprint, values_per_row
 from lightning_lora.gradients.capture import choose_method
 from lightning_lora.gradients.collection import PassTotals, Reduction, RowGradients, capture_rows
 from lightning_lora.gradients.store import GradientStore
@@ -85,7 +85,7 @@ class GradientCapture(PeriodicCallback):
         self._latest = None
 
     def require_room(self, trainer: Trainer, module: LightningModule) -> None:
-        values = sum(outputs * inputs for outputs, inputs in block_shapes(module).values())
+        values = values_per_row(module)
         if values == 0:
             raise InputError("The model has no trainable parameter. Load a peft adapter with is_trainable=True.")
         rows, folder = len(row_datamodule(trainer).rows("train")), run_folder(trainer).absolute()

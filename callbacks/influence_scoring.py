@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, extra_pass, load_batch, row_datamodule
 from lightning_lora.callbacks.gradient_capture import GradientCapture, LossFunction
 from lightning_lora.errors import InputError, InputWarning, require_choice
-from lightning_lora.gradients.blocks import block_shapes
+from lightning_lora.gradients.blocks import block_shapes, values_per_row
 from lightning_lora.gradients.collection import Reduction, RowGradients
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator
 from lightning_lora.influence.findings import Findings, ScoredRows, notable_queries
@@ -112,13 +112,13 @@ class InfluenceScoring(PeriodicCallback):
                 "There are no queries, so rows are ranked by self-influence, which misses a consistent fault. "
                 "Set data.validation or influence.queries to rows that you trust."
             )
-        file, first_query = train.describe(train.ids[0]).file, queries.describe(queries.ids[0])
-        if self.query_kind == "trusted" and file is not None and first_query.file == file:
+        first_row, first_query = train.describe(train.ids[0]), queries.describe(queries.ids[0])
+        if self.query_kind == "trusted" and first_row.file is not None and first_query.file == first_row.file:
             return (
                 "The queries are training rows. They share the training file's faults, and can make a consistent "
                 "fault look helpful. Set influence.queries to rows that you trust."
             )
-        if first_query.group is None and train.describe(train.ids[0]).group is not None:
+        if first_query.group is None and first_row.group is not None:
             return "The first query has no group. top1, cover and auc count only queries with a data.group_column."
         return None
 
@@ -126,7 +126,7 @@ class InfluenceScoring(PeriodicCallback):
         self._capture.require_room(trainer, module)
         shapes = block_shapes(module).values()
         rows, queries = len(row_datamodule(trainer).rows("train")), len(self._query_rows(trainer) or ())
-        query_values = queries * sum(outputs * inputs for outputs, inputs in shapes)
+        query_values = queries * values_per_row(module)
         for estimator in self._estimators:
             on_device, on_host = estimator.curvature_bytes(shapes, rows)
             # Besides: the queries preconditioned; their gradients; and the scores, raw, reordered and normalised.
@@ -142,10 +142,11 @@ class InfluenceScoring(PeriodicCallback):
     def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
         ranks, query_rows = ranks_of(trainer), self._query_rows(trainer)
         store, totals, _ = self._capture.training_gradients(trainer, module)
-        order = ranks.concatenate(store.index().rows).argsort()
-        scored_train = _scored(store.index().gathered(ranks), row_datamodule(trainer).rows("train"), totals.non_finite)
+        index = store.index()
+        order = ranks.concatenate(index.rows).argsort()
+        scored_train = _scored(index.gathered(ranks), row_datamodule(trainer).rows("train"), totals.non_finite)
         if query_rows is None:
-            queries = replace(store.index(), blocks=next(iter(store))).select(slice(0))
+            queries = replace(index, blocks=next(iter(store))).select(slice(0))
             scored_queries = _scored(queries, None, [])
         else:
             queries, non_finite = self._query_gradients(trainer, module, query_rows)

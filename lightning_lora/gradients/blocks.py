@@ -38,6 +38,11 @@ def block_shapes(model: nn.Module) -> dict[str, tuple[int, int]]:
     }
 
 
+def values_per_row(model: nn.Module) -> int:
+    """The size of one row's gradient."""
+    return sum(parameter.numel() for parameter in trainable_parameters(model).values())
+
+
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     """The layer of each block that is the weight of a plain linear layer and of nothing else."""
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
