@@ -14,6 +14,11 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["LIGHTNING_LORA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _clean_environment():
     """Lightning keeps the seed and the process layout in environment variables."""

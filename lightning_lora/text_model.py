@@ -1,0 +1,62 @@
+"""What a datamodule needs to know about a model to make its rows, and what it tells the model in return."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+Kind = Literal["causal", "seq2seq", "classifier"]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """How text became a model's input. It is saved with the weights, so that later use sees what training saw.
+
+    ``None`` stands for a setting that is not known, or that does not apply.
+
+    Attributes:
+        template: ``chat``, ``alpaca``, ``plain``, or the user's own string.
+        labels: A classifier's classes, in the order of its logits.
+    """
+
+    template: str | None = None
+    train_on_prompts: bool | None = None
+    max_length: int | None = None
+    labels: list[str] | None = None
+    regression: bool | None = None
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> "DataSettings":
+        return cls(**{field.name: saved.get(field.name) for field in fields(cls)})
+
+    def known(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+class TextModel:
+    """A module that rows of text can be made for, before any of its weights are loaded.
+
+    Attributes:
+        data_settings: Those that its weights were trained with, until :meth:`use_data` replaces them.
+    """
+
+    kind: Kind
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    data_settings: DataSettings
+
+    def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+        """Take note of how the rows were made. Raises ``InputError`` if the model cannot take them."""
+        self.tokenizer, self.data_settings = tokenizer, settings
+
+
+def max_tokens(config: PreTrainedConfig) -> int | None:
+    """The longest sequence that a model has positions for, if it has a limit."""
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    # RoBERTa and its kin count positions from after the padding id.
+    is_shifted = config.model_type.endswith("roberta") or config.model_type in ("camembert", "longformer", "mpnet")
+    return positions - 2 if is_shifted else positions
