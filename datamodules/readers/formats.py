@@ -1,0 +1,78 @@
+"""Telling a file's format from its first bytes and its name."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lightning_lora.datamodules.readers.arrow import read_arrow, read_parquet
+from lightning_lora.datamodules.readers.encoding import marked_encoding
+from lightning_lora.datamodules.readers.json_files import read_json
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Part, Reading, file_digest
+from lightning_lora.datamodules.readers.streams import open_bytes
+
+Reader = Callable[[Path, Reading], NumberedRecords]
+
+READERS: dict[str, Reader] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".parquet": read_parquet,
+    ".pq": read_parquet,
+    ".arrow": read_arrow,
+    ".feather": read_arrow,
+}
+TEXT_SUFFIXES = (".txt", ".text", ".md")
+
+_SAVE_AS = "Save the rows as JSONL, JSON, CSV, TSV, xlsx, Parquet or plain text."
+_UNPACK = "Unpack it: of the compressed formats, only gzip is read."
+_REFUSED = {
+    **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), f"Opening a pickle can run code. {_SAVE_AS}"),
+    **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Save it as xlsx or CSV."),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"), _UNPACK),
+    **dict.fromkeys((".pdf", ".doc", ".docx", ".npy", ".npz", ".h5", ".db", ".sqlite"), _SAVE_AS),
+}
+_READER_OF_MARK: dict[bytes, Reader] = {b"PAR1": read_parquet, b"ARROW1": read_arrow}
+_REFUSED_MARKS = {
+    b"\xd0\xcf\x11\xe0": "is an xls workbook, or one with a password. Save it as xlsx, without a password.",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
+}
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_HEAD_BYTES = 4096
+
+
+def format_suffix(path: Path) -> str:
+    """``.csv`` for ``Train.CSV.gz``."""
+    return Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix
+
+
+def refusal(path: Path) -> str | None:
+    """Why a file of this name is not read, and what to do."""
+    suffix = format_suffix(path)
+    return f"{suffix} files are not supported. {_REFUSED[suffix]}" if suffix in _REFUSED else None
+
+
+def file_part(path: Path) -> Part:
+    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path))
+
+
+def _read(path: Path, reading: Reading) -> NumberedRecords:
+    with open_bytes(path) as file:
+        head = file.read(_HEAD_BYTES)
+    for mark, problem in _REFUSED_MARKS.items():
+        if head.startswith(mark):
+            raise ContentError(problem)
+    return _choose_reader(head, format_suffix(path), reading)(path, reading)
+
+
+def _choose_reader(head: bytes, suffix: str, reading: Reading) -> Reader:
+    for mark, reader in _READER_OF_MARK.items():
+        # Text may begin with the same letters, and has no zero byte.
+        if head.startswith(mark) and b"\0" in head:
+            return reader
+    asked_for_text = suffix in TEXT_SUFFIXES and reading.text_unit != "line"
+    if not asked_for_text and _JSON_START.match(head.decode(marked_encoding(head) or "utf-8-sig", "ignore")):
+        return read_json
+    if suffix not in READERS:
+        raise ContentError("does not show its format. End its name in .jsonl, .json, .csv, .tsv, .xlsx or .txt.")
+    return READERS[suffix]

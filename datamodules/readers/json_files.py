@@ -1,0 +1,136 @@
+"""JSON Lines and JSON, told apart by their content."""
+
+import json
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any, TextIO
+
+from lightning_lora.datamodules.readers import limits
+from lightning_lora.datamodules.readers.json_scanner import Scanner
+from lightning_lora.datamodules.readers.json_values import DECODER, invalid_json, json_record
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Reading
+from lightning_lora.datamodules.readers.records import column_key
+from lightning_lora.datamodules.readers.splits import choose_split, split_named
+from lightning_lora.datamodules.readers.streams import numbered_lines, open_text
+from lightning_lora.errors import counted, listing
+
+_SPEAKER_KEYS = {"role", "from"}
+_AS_RECORDS = "Give a list of rows, as to_json(orient='records') does."
+
+
+class _Shape(Enum):
+    """What a key of a file's outer object holds."""
+
+    SCALAR = auto()
+    OBJECT = auto()
+    VALUES = auto()
+    TURNS = auto()
+    ROWS = auto()
+
+
+def read_json(path: Path, reading: Reading) -> NumberedRecords:
+    with open_text(path, reading.notes) as text:
+        scanner = Scanner(text)
+        if scanner.peek() == "[":
+            yield from _array(scanner)
+            if scanner.peek():
+                raise ContentError(
+                    "follows the end of the JSON array. Give one array, or an object a line.", scanner.line
+                )
+            return
+        if scanner.peek() != "{":
+            yield from _lines(text)
+            return
+
+        start = scanner.line
+        shapes = {key: _skip(scanner) for key in scanner.members()}
+        takes_one_line = scanner.line == start
+        if scanner.peek():
+            yield from _lines(text) if takes_one_line and scanner.line > start else _objects(text)
+        elif (key := _key_of_rows(shapes, reading, ".jsonl" in path.suffixes)) is not None:
+            yield from _array_under(key, text)
+        else:
+            yield from _objects(text)
+
+
+def _lines(text: TextIO) -> NumberedRecords:
+    for number, line in numbered_lines(text):
+        if content := line.strip():
+            try:
+                value = DECODER.decode(content)
+            except json.JSONDecodeError as error:
+                raise invalid_json(error, number) from error
+            except RecursionError as error:
+                raise limits.too_deep(number) from error
+            yield number, json_record(value, number)
+
+
+def _objects(text: TextIO) -> NumberedRecords:
+    """Objects that follow one another over any number of lines, as jq prints them."""
+    scanner = Scanner(text)
+    while scanner.peek():
+        line = scanner.line
+        yield line, json_record(scanner.value(), line)
+
+
+def _array(scanner: Scanner) -> NumberedRecords:
+    for line in scanner.items():
+        yield line, json_record(scanner.value(), line)
+
+
+def _array_under(wanted: str, text: TextIO) -> NumberedRecords:
+    scanner = Scanner(text)
+    for key in scanner.members():
+        if key == wanted:
+            yield from _array(scanner)
+        else:
+            _skip(scanner)
+
+
+def _skip(scanner: Scanner) -> _Shape:
+    """Pass over a value that may be as large as the file."""
+    if scanner.peek() == "{":
+        for _ in scanner.members():
+            scanner.value()
+        return _Shape.OBJECT
+    if scanner.peek() == "[":
+        shapes = {_shape_of_list(scanner.value()) for _ in scanner.items()}
+        return next((shape for shape in (_Shape.ROWS, _Shape.TURNS) if shape in shapes), _Shape.VALUES)
+    scanner.value()
+    return _Shape.SCALAR
+
+
+def _shape_of_list(item: Any) -> _Shape:
+    if type(item) is not tuple:
+        return _Shape.VALUES
+    return _Shape.TURNS if any(column_key(key) in _SPEAKER_KEYS for key, _ in item) else _Shape.ROWS
+
+
+def _key_of_rows(shapes: dict[str, _Shape], reading: Reading, named_jsonl: bool) -> str | None:
+    """Where a file's only object keeps its rows. ``None`` if the object is itself a row."""
+    lists = [key for key, shape in shapes.items() if shape in (_Shape.ROWS, _Shape.TURNS)]
+    kinds = set(shapes.values())
+    if any(map(split_named, lists)):
+        key = choose_split(lists, reading.split, reading.notes, "Name a file that has that split.")
+    elif "data" in lists:
+        key = "data"
+    elif kinds == {_Shape.VALUES} and {"columns", "data"} <= shapes.keys():
+        raise ContentError(f"was written by pandas with orient='split'. {_AS_RECORDS}")
+    elif kinds in ({_Shape.OBJECT}, {_Shape.VALUES}):
+        raise ContentError(
+            f"is one object with the keys {listing(map(repr, shapes))}, which hold whole columns or rows, as from "
+            f"pandas' orient='columns' or 'index'. {_AS_RECORDS}"
+        )
+    elif not lists or named_jsonl or _Shape.TURNS in kinds:
+        return None
+    elif len(lists) == 1:
+        key = lists[0]
+    else:
+        raise ContentError(
+            f"has lists under {listing(map(repr, lists))}. Name the one with the rows {reading.split!r}."
+        )
+    if others := [repr(other) for other in shapes if other != key and not split_named(other)]:
+        reading.notes.append(
+            f"read the rows under {key!r}, and passed over {counted(len(others), 'key')}: {listing(others)}"
+        )
+    return key

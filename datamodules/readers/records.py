@@ -1,0 +1,94 @@
+"""The form that every reader gives its rows.
+
+A record's keys are column keys. Its cells are text, ``bool``, ``None``, or lists and objects as JSON has them.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from datetime import date, datetime, time
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lightning_lora.datamodules.readers import limits
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Record
+
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+@lru_cache(maxsize=limits.COLUMNS)
+def column_key(name: str) -> str:
+    """Columns are matched without regard to case or to spaces around their names."""
+    return name.strip().casefold()
+
+
+def make_record(cells: Iterable[tuple[str, Any]], line: int | None = None) -> Record:
+    """Join named cells. A name may come twice, as long as it is given one value."""
+    record: Record = {}
+    for name, value in cells:
+        key = column_key(name)
+        if record.get(key) in (None, ""):
+            record[key] = value
+        elif value not in (None, "", record[key]):
+            raise ContentError(f"has two different values for {name!r}. Keep one.", line)
+    return record
+
+
+def typed_records(rows: Iterable[Any]) -> NumberedRecords:
+    """Records from mappings of Python's or NumPy's values."""
+    for row, values in enumerate(rows):
+        if not isinstance(values, Mapping):
+            raise ContentError(f"is {repr(values)[:40]}, not a dict. Give each row as a dict of its columns.", row=row)
+        try:
+            yield None, make_record((str(name), cell(value)) for name, value in values.items())
+        except ContentError as error:
+            raise ContentError(error.problem, row=row) from error
+
+
+def cell(value: Any) -> Any:
+    """A typed value as a cell. A whole number has no point, since one gap makes pandas turn a column to floats."""
+    value = value if type(value) is str else _plain(value, depth=1)
+    if isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT_INTEGER:
+        value = int(value)
+    return str(value) if type(value) in (int, float) else value
+
+
+def _plain(value: Any, depth: int, padded: bool = False) -> Any:
+    """A value in JSON's types. One that has no such form becomes a placeholder, since its column may be unused."""
+    if depth > limits.NESTING:
+        raise limits.too_deep()
+    match value:
+        case Enum():
+            return _plain(value.value, depth)
+        case None | bool() | int() | str():
+            return value
+        case float() | np.floating():
+            # Through its text, a float32's 0.1 stays 0.1.
+            return None if math.isnan(value) else float(str(value))
+        case Mapping():
+            kept = ((key, item) for key, item in value.items() if item is not None or not padded)
+            return {str(key): _plain(item, depth + 1, padded) for key, item in kept}
+        case list() | tuple():
+            return [_plain(item, depth + 1, padded) for item in value]
+        case np.ndarray() if value.dtype == object and value.ndim:
+            # This is how Arrow hands a list to pandas, with every struct padded to the same keys.
+            return [_plain(item, depth + 1, padded=True) for item in value]
+        case bytes() | bytearray() | memoryview():
+            return {"bytes": len(value)}
+        case Decimal():
+            return None if value.is_nan() else format(value, "f") if depth == 1 else float(value)
+        case datetime() if value.tzinfo is None and value.time() == time():
+            return value.date().isoformat()
+        case date() | time():
+            return value.isoformat()
+        case _ if hasattr(value, "tolist"):
+            return _plain(value.tolist(), depth)
+        case _ if type(value).__module__.startswith("PIL."):
+            return {"type": "image"}
+        case _ if type(value).__str__ is object.__str__:
+            return {"type": type(value).__name__}
+        case _:
+            return str(value)

@@ -1,0 +1,98 @@
+"""From what an option holds to its table."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+from lightning_lora.datamodules.readers.folders import folder_parts
+from lightning_lora.datamodules.readers.formats import file_part
+from lightning_lora.datamodules.readers.hub import HubName
+from lightning_lora.datamodules.readers.objects import holds_rows, object_part
+from lightning_lora.datamodules.readers.parts import ContentError, Part, TextUnit
+from lightning_lora.datamodules.readers.paths import locate
+from lightning_lora.datamodules.readers.splits import SPLIT_OF_OPTION
+from lightning_lora.datamodules.readers.store import stored
+from lightning_lora.datamodules.readers.table import Table
+from lightning_lora.errors import InputError, InputWarning, first_line, listing, require_choice
+from lightning_lora.progress import Progress, silent
+
+
+def check(source: Any, option: str) -> None:
+    """Refuse a source that is missing or of a kind that is not read, without reading it or using the network."""
+    _pieces(source, option)
+
+
+def read(source: Any, option: str, text_unit: TextUnit = "line", progress: Progress = silent) -> Table:
+    """The rows of ``source``. They are parsed the first time, and found in the cache after that.
+
+    Args:
+        source: A file, a folder, a glob or a hub name, or a list of those; or a ``datasets.Dataset`` or
+            ``DatasetDict``, a DataFrame, or a list of dicts.
+        option: The option that holds ``source``. It is named in messages, and picks among a source's splits.
+        text_unit: What makes a row of plain text.
+        progress: Shows the parsing.
+    """
+    require_choice("data.text_unit", text_unit, get_args(TextUnit))
+    split = SPLIT_OF_OPTION[option]
+    parts = [part for piece in _pieces(source, option) for part in _parts(piece, option, split)]
+    path, manifest = stored(parts, split, text_unit, progress)
+
+    names = [part.name for part in parts]
+    name = os.fspath(source) if len(parts) > 1 and isinstance(source, str | os.PathLike) else listing(names, 2)
+    if not manifest.rows:
+        raise InputError(f"{option} is {name!r}, which has no rows. Give a file with at least one.")
+    for part, notes in zip(parts, manifest.notes, strict=True):
+        _warn(part.name, notes)
+    return Table(name, names, path, manifest)
+
+
+def _pieces(source: Any, option: str) -> list[Any]:
+    """The paths and hub names that ``source`` lists or matches, or the object that holds its rows."""
+    if holds_rows(source):
+        return [source]
+    items = source if isinstance(source, list | tuple) else [source]
+    if not items:
+        raise InputError(f"{option} is an empty list. Give at least one file or row.")
+    pieces: list[Path | HubName] = []
+    for item in items:
+        if not isinstance(item, str | os.PathLike):
+            raise InputError(
+                f"{option} has a value of type {type(item).__name__}. Give a file, a folder, a glob, a hub name or "
+                "a list of those; or a datasets.Dataset, a DataFrame or a list of dicts."
+            )
+        with _naming(os.fspath(item)):
+            hub_name = HubName.parse(item) if isinstance(item, str) else None
+            pieces += [hub_name] if hub_name else locate(os.fspath(item), option)
+    return pieces
+
+
+def _parts(piece: Any, option: str, split: str) -> list[Part]:
+    notes: list[str] = []
+    name = str(piece) if isinstance(piece, Path | HubName) else option
+    with _naming(name):
+        if isinstance(piece, Path):
+            parts = folder_parts(piece, split, notes) if piece.is_dir() else [file_part(piece)]
+        elif isinstance(piece, HubName):
+            parts = [piece.part(split, notes)]
+        else:
+            parts = [object_part(piece, name, split, notes)]
+    _warn(name, notes)
+    return parts
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ContentError as error:
+        raise InputError(error.message(name)) from error
+    except OSError as error:
+        raise InputError(f"{name} could not be read: {first_line(error)}") from error
+
+
+def _warn(name: str, notes: list[str]) -> None:
+    for note in notes:
+        warnings.warn(f"{name}: {note}.", InputWarning, stacklevel=1)

@@ -1,0 +1,130 @@
+"""Writing a source's records to the cache once, and finding them there again by their content."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import pyarrow as pa
+
+from lightning_lora.datamodules.cache import cache_folder, writing
+from lightning_lora.datamodules.readers import limits
+from lightning_lora.datamodules.readers.parts import (
+    ContentError,
+    Part,
+    Reading,
+    TextUnit,
+    file_digest,
+)
+from lightning_lora.datamodules.readers.table import SCHEMA, Manifest
+from lightning_lora.errors import InputError, first_line
+from lightning_lora.files import atomic_path, fingerprint, write_text
+from lightning_lora.progress import Progress
+
+VERSION = 1
+"""Goes up when the files change, and also when a reader would give other records for the same input."""
+
+_BATCH_CHARACTERS = 1 << 20
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+_Row = tuple[str, int | None]
+
+
+def stored(parts: Sequence[Part], split: str, text_unit: TextUnit, progress: Progress) -> tuple[Path, Manifest]:
+    """The Arrow file with the records of ``parts``. It is written if it is missing or damaged."""
+    key = fingerprint(str(VERSION), split, text_unit, *(part.digest for part in parts))
+    path = cache_folder() / "rows" / f"v{VERSION}" / f"{key}.arrow"
+    if manifest := _intact(path):
+        return path, manifest
+    with writing(path):
+        # Another process may have written it while this one waited.
+        return path, _intact(path) or _write(path, _Collector(split, text_unit), parts, progress)
+
+
+def _intact(path: Path) -> Manifest | None:
+    try:
+        saved = json.loads(path.with_suffix(".json").read_bytes())
+        manifest = Manifest(**saved["manifest"])
+        return manifest if saved["checksum"] == _checksum(path, manifest) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _checksum(path: Path, manifest: Manifest) -> str:
+    return fingerprint(file_digest(path), json.dumps(asdict(manifest)))
+
+
+class _Collector:
+    """Turns parts into rows of the Arrow file, and gathers what its manifest says about them."""
+
+    def __init__(self, split: str, text_unit: TextUnit) -> None:
+        self._split, self._text_unit = split, text_unit
+        self._rows = 0
+        self._columns: dict[str, object] = {}
+        self._readings: list[Reading] = []
+        self._starts: list[int] = []
+
+    def rows(self, parts: Sequence[Part]) -> Iterator[_Row]:
+        for part in parts:
+            reading = Reading(self._split, self._text_unit)
+            self._readings.append(reading)
+            self._starts.append(self._rows)
+            try:
+                yield from self._rows_of(part, reading)
+            except ContentError as error:
+                raise InputError(error.message(part.name, reading.line_word)) from error
+            except OSError as error:
+                raise InputError(f"{part.name} could not be read: {first_line(error)}") from error
+            if self._rows == self._starts[-1]:
+                reading.notes.append("it has no rows")
+
+    def _rows_of(self, part: Part, reading: Reading) -> Iterator[_Row]:
+        for row, (line, record) in enumerate(part.records(reading)):
+            text = _encode(record)
+            # Escapes lengthen the text, so the second measure is the one that counts.
+            if (
+                len(text) > limits.ROW_CHARACTERS
+                and sum(len(str(cell)) for cell in record.values()) > limits.ROW_CHARACTERS
+            ):
+                raise limits.too_long(line, row=row)
+            self._columns |= dict.fromkeys(record)
+            if len(self._columns) > limits.COLUMNS:
+                problem = f"brings the columns to more than {limits.COLUMNS:,}. Give every row the same keys."
+                raise ContentError(problem, line, row=row)
+            self._rows += 1
+            yield text, line
+
+    def manifest(self, batch_starts: list[int]) -> Manifest:
+        classes: dict[str, list[str]] = {}
+        for reading in self._readings:
+            for column, names in reading.class_names.items():
+                classes[column] = list(dict.fromkeys(classes.get(column, []) + names))
+        line_words = [reading.line_word for reading in self._readings]
+        notes = [reading.notes for reading in self._readings]
+        return Manifest(self._rows, list(self._columns), classes, batch_starts, self._starts, line_words, notes)
+
+
+def _write(path: Path, collector: _Collector, parts: Sequence[Part], progress: Progress) -> Manifest:
+    batch_starts, written = [], 0
+    with atomic_path(path) as temporary, temporary.open("wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
+        for batch in _batches(progress(collector.rows(parts), "Reading")):
+            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
+            batch_starts.append(written)
+            written += len(batch)
+    manifest = collector.manifest(batch_starts)
+    saved = {"version": VERSION, "checksum": _checksum(path, manifest), "manifest": asdict(manifest)}
+    write_text(path.with_suffix(".json"), json.dumps(saved))
+    return manifest
+
+
+def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    batch: list[_Row] = []
+    characters = 0
+    for row in rows:
+        batch.append(row)
+        characters += len(row[0])
+        if characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

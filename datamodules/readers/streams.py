@@ -1,0 +1,56 @@
+"""Opening a file as bytes, text or lines, whether or not it is compressed."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, TextIO, cast
+
+from lightning_lora.datamodules.readers import limits
+from lightning_lora.datamodules.readers.encoding import detect_encoding
+from lightning_lora.datamodules.readers.parts import ContentError
+from lightning_lora.errors import first_line
+
+_GZIP = b"\x1f\x8b"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    with path.open("rb") as file:
+        if not file.peek().startswith(_GZIP):
+            yield file
+            return
+        try:
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                yield cast(BinaryIO, unpacked)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ContentError(f"is a damaged gzip file: {first_line(error)}. Copy or pack it again.") from error
+
+
+@contextmanager
+def open_text(path: Path, notes: list[str]) -> Iterator[TextIO]:
+    """Every kind of line ending is read as a line feed."""
+    with open_bytes(path) as file:
+        encoding = detect_encoding(file, notes)
+        file.seek(0)
+        try:
+            with io.TextIOWrapper(file, encoding) as text:
+                yield text
+        except UnicodeError as error:
+            raise ContentError(f"starts as {encoding} text and then breaks off ({error}). Save it as UTF-8.") from error
+
+
+def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """From the top of ``text``, each line's number and the line without its ending."""
+    text.seek(0)
+    for number, line in enumerate(iter(partial(text.readline, limits.ROW_CHARACTERS + 1), ""), start=1):
+        content = line.removesuffix("\n")
+        if len(content) > limits.ROW_CHARACTERS:
+            raise limits.too_long(number)
+        if "\0" in content:
+            raise ContentError("has a zero byte, which no text has. Save the file as UTF-8.", number)
+        # Files that were joined keep each one's byte-order mark, and DOS ends a file with Ctrl-Z.
+        yield number, content.lstrip("\ufeff").rstrip("\x1a")

@@ -1,0 +1,106 @@
+"""A source's rows, as they lie in the cache."""
+
+import json
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from lightning_lora.datamodules.cache import VARIABLE
+from lightning_lora.datamodules.readers.parts import Record
+from lightning_lora.errors import InputError
+
+SCHEMA = pa.schema([("record", pa.string()), ("line", pa.int64())])
+"""Rows differ in their keys and types, so each is kept as JSON text."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What is known about an Arrow file of rows.
+
+    Attributes:
+        batch_starts: The first row of each of the file's batches.
+        part_starts: The first row of each part. ``line_words`` and ``notes`` also go by part.
+    """
+
+    rows: int
+    columns: list[str]
+    class_names: dict[str, list[str]]
+    batch_starts: list[int]
+    part_starts: list[int]
+    line_words: list[str]
+    notes: list[list[str]]
+
+
+class Table:
+    """Rows by id, which is their position in the whole source. A pickled table holds a path and no rows.
+
+    Attributes:
+        name: What messages call the source.
+        columns: The rows' column keys, in order of first appearance.
+        fingerprint: Changes when the content does.
+        class_names: The classes of each ``ClassLabel`` column, whose cells hold those names.
+    """
+
+    def __init__(self, name: str, part_names: list[str], path: Path, manifest: Manifest) -> None:
+        self.name, self.fingerprint = name, path.stem
+        self.columns, self.class_names = manifest.columns, manifest.class_names
+        self._part_names, self._path, self._manifest = part_names, path, manifest
+        # Once it is mapped, the file outlasts a clearing of the cache.
+        _ = self._mapped
+
+    def __len__(self) -> int:
+        return self._manifest.rows
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mapped"}
+
+    def record(self, row: int) -> Record:
+        return json.loads(self._cell(row, "record"))
+
+    def records(self) -> Iterator[Record]:
+        # Read, not mapped: the pages of a mapped file would count towards the process's memory.
+        with self._open(pa.OSFile) as file:
+            reader = pa.ipc.open_file(file)
+            for index in range(reader.num_record_batches):
+                yield from json.loads(f"[{','.join(reader.get_batch(index)['record'].to_pylist())}]")
+
+    def origin(self, row: int) -> tuple[str, int | None]:
+        """The row's file, and its line or its row in a sheet, counted from 1, where there are such."""
+        return self._part_names[self._part(row)], self._cell(row, "line")
+
+    def place(self, row: int) -> str:
+        """Where the user finds the row: its line, or else its position in its file, counted from 0."""
+        part, (name, line) = self._part(row), self.origin(row)
+        position = f"row {row - self._manifest.part_starts[part]}"
+        place = position if line is None else f"{self._manifest.line_words[part]} {line}"
+        neighbours = (other for other in (row - 1, row + 1) if 0 <= other < len(self) and self._part(other) == part)
+        if line is not None and any(self._cell(other, "line") == line for other in neighbours):
+            place += f" ({position})"
+        return place if len(self._part_names) == 1 else f"{name} {place}"
+
+    def _part(self, row: int) -> int:
+        return bisect_right(self._manifest.part_starts, row) - 1
+
+    def _cell(self, row: int, column: str) -> Any:
+        if not 0 <= row < len(self):
+            raise IndexError(f"{self.name} has no row {row}.")
+        index = bisect_right(self._manifest.batch_starts, row) - 1
+        return self._mapped.get_batch(index)[column][row - self._manifest.batch_starts[index]].as_py()
+
+    @cached_property
+    def _mapped(self) -> pa.RecordBatchFileReader:
+        return pa.ipc.open_file(self._open(pa.memory_map))
+
+    def _open(self, opener: Callable[[str], pa.NativeFile]) -> pa.NativeFile:
+        try:
+            return opener(str(self._path))
+        except FileNotFoundError as error:
+            raise InputError(
+                f"The rows of {self.name} are no longer in the cache, at {self._path}. Start again, "
+                f"with {VARIABLE} set to a folder that nothing clears during a run."
+            ) from error
