@@ -6,23 +6,32 @@ from functools import partial
 from pathlib import Path
 
 from lightning_lora.datamodules.readers.arrow import read_arrow, read_parquet
+from lightning_lora.datamodules.readers.delimited import read_csv, read_tsv
 from lightning_lora.datamodules.readers.encoding import marked_encoding
 from lightning_lora.datamodules.readers.json_files import read_json
 from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Part, Reading, file_digest
+from lightning_lora.datamodules.readers.sheets import read_workbook
 from lightning_lora.datamodules.readers.streams import open_bytes
+from lightning_lora.datamodules.readers.text import read_text
 
 Reader = Callable[[Path, Reading], NumberedRecords]
 
+TEXT_SUFFIXES = (".txt", ".text", ".md")
 READERS: dict[str, Reader] = {
     ".jsonl": read_json,
     ".ndjson": read_json,
     ".json": read_json,
+    ".csv": read_csv,
+    ".tsv": read_tsv,
+    ".tab": read_tsv,
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
     ".parquet": read_parquet,
     ".pq": read_parquet,
     ".arrow": read_arrow,
     ".feather": read_arrow,
+    **dict.fromkeys(TEXT_SUFFIXES, read_text),
 }
-TEXT_SUFFIXES = (".txt", ".text", ".md")
 
 _SAVE_AS = "Save the rows as JSONL, JSON, CSV, TSV, xlsx, Parquet or plain text."
 _UNPACK = "Unpack it: of the compressed formats, only gzip is read."
@@ -32,7 +41,7 @@ _REFUSED = {
     **dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"), _UNPACK),
     **dict.fromkeys((".pdf", ".doc", ".docx", ".npy", ".npz", ".h5", ".db", ".sqlite"), _SAVE_AS),
 }
-_READER_OF_MARK: dict[bytes, Reader] = {b"PAR1": read_parquet, b"ARROW1": read_arrow}
+_READER_OF_MARK: dict[bytes, Reader] = {b"PAR1": read_parquet, b"ARROW1": read_arrow, b"PK\x03\x04": read_workbook}
 _REFUSED_MARKS = {
     b"\xd0\xcf\x11\xe0": "is an xls workbook, or one with a password. Save it as xlsx, without a password.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",

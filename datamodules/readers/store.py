@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from lightning_lora.datamodules.cache import cache_folder, writing
@@ -108,7 +109,7 @@ def _write(path: Path, collector: _Collector, parts: Sequence[Part], progress: P
     batch_starts, written = [], 0
     with atomic_path(path) as temporary, temporary.open("wb") as file, pa.ipc.new_file(file, SCHEMA) as writer:
         for batch in _batches(progress(collector.rows(parts), "Reading")):
-            writer.write_batch(pa.record_batch(list(zip(*batch, strict=True)), schema=SCHEMA))
+            writer.write_batch(_record_batch(batch))
             batch_starts.append(written)
             written += len(batch)
     manifest = collector.manifest(batch_starts)
@@ -128,3 +129,15 @@ def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
             batch, characters = [], 0
     if batch:
         yield batch
+
+
+def _record_batch(rows: list[_Row]) -> pa.RecordBatch:
+    """From buffers, because ``pa.array`` imports pandas. The texts are ASCII, so their lengths count bytes."""
+    texts = [text for text, _ in rows]
+    offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
+    lines = np.array([line or 0 for _, line in rows], dtype=np.int64)
+    columns = [
+        pa.StringArray.from_buffers(len(rows), pa.py_buffer(offsets), pa.py_buffer("".join(texts).encode())),
+        pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(lines)]),
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)

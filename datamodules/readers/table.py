@@ -15,7 +15,7 @@ from lightning_lora.datamodules.readers.parts import Record
 from lightning_lora.errors import InputError
 
 SCHEMA = pa.schema([("record", pa.string()), ("line", pa.int64())])
-"""Rows differ in their keys and types, so each is kept as JSON text."""
+"""Rows differ in their keys and types, so each is kept as JSON text. Line 0 stands for none."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Table:
 
     def origin(self, row: int) -> tuple[str, int | None]:
         """The row's file, and its line or its row in a sheet, counted from 1, where there are such."""
-        return self._part_names[self._part(row)], self._cell(row, "line")
+        return self._part_names[self._part(row)], self._cell(row, "line") or None
 
     def place(self, row: int) -> str:
         """Where the user finds the row: its line, or else its position in its file, counted from 0."""

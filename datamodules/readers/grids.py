@@ -1,0 +1,111 @@
+"""Rows of cells under a header, as CSV, TSV and spreadsheets have them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Reading
+from lightning_lora.datamodules.readers.records import column_key, make_record
+from lightning_lora.errors import counted, listing
+
+GridRow = tuple[int, Sequence[Any]]
+"""The line that a row starts on, and its cells."""
+
+_SAMPLE_ROWS = 100
+_SAMPLE_CHARACTERS = 1 << 20
+
+
+@dataclass
+class Tally:
+    """Counts the rows that something holds for, and remembers the first few."""
+
+    count: int = 0
+    lines: list[int] = field(default_factory=list)
+
+    def add(self, line: int) -> None:
+        self.count += 1
+        if len(self.lines) < 3:
+            self.lines.append(line)
+
+    def note(self, reading: Reading, what: str) -> None:
+        """``what`` has ``{}`` where the count of rows goes."""
+        if self.count:
+            places = listing(f"{reading.line_word} {line}" for line in self.lines)
+            rest = f" and {self.count - len(self.lines):,} more" if self.count > len(self.lines) else ""
+            reading.notes.append(f"{what.format(counted(self.count, 'row'))}: {places}{rest}")
+
+
+def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None = None) -> NumberedRecords:
+    """The rows under the header. With a ``delimiter``, a row of another length points to a misplaced one."""
+    filled = (row for row in rows if not all(map(_is_blank, row[1])))
+    sample = take_sample(filled)
+    if not sample:
+        return
+    start = _header_position(sample)
+    header_line, header = sample[start]
+    titles, repeats, short = Tally(), Tally(), Tally()
+    for line, _ in sample[:start]:
+        titles.add(line)
+
+    keys = ["" if _is_blank(name) else column_key(str(name)) for name in header]
+    width = extent(header)
+    for line, cells in chain(sample[start + 1 :], filled):
+        if cells == header and width > 1:
+            repeats.add(line)
+            continue
+        if len(cells) > len(keys) and delimiter and extent(cells) > len(keys):
+            raise ContentError(
+                f"has {extent(cells)} cells, and the header on line {header_line} has {len(keys)}. "
+                f"Put double quotes round a cell that has {delimiter!r} in it, or name every column.",
+                line,
+            )
+        if len(cells) < width and delimiter:
+            short.add(line)
+        yield line, make_record(_named(keys, cells), line)
+
+    titles.note(reading, "passed over {} above the header")
+    repeats.note(reading, "passed over the header's repeat in {}")
+    short.note(reading, "found fewer cells than the header has in {}")
+
+
+def take_sample(rows: Iterator[GridRow]) -> list[GridRow]:
+    sample, characters = [], 0
+    for row in rows:
+        sample.append(row)
+        characters += sum(len(str(cell)) + 1 for cell in row[1])
+        if len(sample) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def extent(cells: Sequence[Any]) -> int:
+    """The number of cells up to the last that is not blank."""
+    return next((index for index in range(len(cells), 0, -1) if not _is_blank(cells[index - 1])), 0)
+
+
+def _header_position(sample: list[GridRow]) -> int:
+    """The first row that reaches as far to the right as most rows do, if all above it look like titles."""
+    counts = Counter(extent(cells) for _, cells in sample)
+    usual = max(counts, key=lambda width: (counts[width], width))
+    position = next(index for index, (_, cells) in enumerate(sample) if extent(cells) >= usual)
+    # A title fills one cell, or stands apart. A fuller row that touches the data is a header that lacks a name.
+    above = position - 1
+    while above >= 0 and sample[above][0] + 1 == sample[above + 1][0]:
+        if sum(not _is_blank(cell) for cell in sample[above][1]) > max(1, usual // 2):
+            return above
+        above -= 1
+    return position
+
+
+def _named(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for index, cell in enumerate(cells):
+        if index < len(keys) and keys[index]:
+            yield keys[index], cell
+        elif not _is_blank(cell):
+            yield f"column {index + 1}", cell
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
