@@ -1,108 +1,196 @@
 """Recognising which columns hold a row's text, and taking that text out."""
 
-import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_lora.datamodules.readers import Source, column_key
+from lightning_lora.datamodules.conversations import conversation, read_tools, read_turns
+from lightning_lora.datamodules.example import Example, Turn, cell_text, paragraphs
+from lightning_lora.datamodules.readers import Table, column_key
 from lightning_lora.errors import InputError, listing, suggestion
 
-_PROMPT_NAMES = ("prompt", "prompts", "question", "instruction", "input", "query")
-_RESPONSE_NAMES = ("response", "responses", "completion", "answer", "output", "target")
-_CONTEXT_NAMES = ("input", "context")
+_PROMPTS = ("prompt", "prompts", "question", "instruction", "input", "query")
+_RESPONSES = ("response", "responses", "completion", "answer", "output", "target")
+_INPUTS = ("input", "context", "note")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_SYSTEMS = ("system", "system_prompt")
+_IMAGES = ("image", "images", "image_url", "image_path")
+# Names that mean a prompt and its response only when both are there.
+_EXCHANGES = (
+    ("problem", "solution"),
+    ("input_text", "target_text"),
+    ("source", "target"),
+    ("document", "summary"),
+    ("dialogue", "summary"),
+    ("article", "highlights"),
+)
 
-
-@dataclass(frozen=True)
-class Columns:
-    """The columns that the user named. The others are recognised."""
-
-    prompt: str | None = None
-    response: str | None = None
-    text: str | None = None
-    group: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.text is not None and (self.prompt, self.response) != (None, None):
-            raise InputError(
-                "data.text_column is set together with data.prompt_column or data.response_column. "
-                "Keep the first to train on whole texts, or the others to train on responses."
-            )
+# The first group that has a match decides.
+_TEXTS = (("text", "sentence"), _PROMPTS, ("content", "review", "tweet", "utterance"))
+_LABELS = (("label", "labels"), ("category", "class", "intent", "sentiment", "score", "quality"), _RESPONSES)
+_PAIRS = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("#1 string", "#2 string"),
+)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """``fields`` maps ``prompt`` and ``response``, or ``text``, to the columns that are joined to make each."""
+    """How a table's records become examples. Errors about a record go on from its place.
 
-    fields: dict[str, list[str]]
-    group: str | None
-    unused: list[str]
+    Attributes:
+        name: ``prompt_response``, ``instruction``, ``conversation``, ``text``, ``text_label`` or ``pair_label``.
+        columns: What each column that is used holds, such as ``prompt`` or ``group`` -> that column.
+    """
 
-    def fields_of(self, source: Source, row: int) -> dict[str, str]:
-        return {
-            field: "\n\n".join(filter(None, (_text(source, row, column) for column in columns)))
-            for field, columns in self.fields.items()
-        }
+    name: str
+    columns: Mapping[str, str]
+    unused: Sequence[str]
 
-    def group_of(self, source: Source, row: int) -> str | None:
-        return None if self.group is None else _text(source, row, self.group).strip() or None
+    @property
+    def origins(self) -> str:
+        return ", ".join(f"{role} from {column!r}" for role, column in self.columns.items())
+
+    def example(self, record: Mapping[str, Any]) -> Example:
+        if self.name == "text":
+            return Example({"text": self._text(record, "text")})
+        if self.name in ("text_label", "pair_label"):
+            texts = {role: self._text(record, role) for role in ("text", "text_pair") if role in self.columns}
+            return Example(texts | {"label": self._text(record, "label").strip()})
+        system = self._text(record, "system")
+        turns: list[Turn] = [{"role": "system", "content": system}] if system.strip() else []
+        column = self.columns.get("tools")
+        tools = read_tools(record.get(column), column) if column else []
+        if self.name == "conversation":
+            said = read_turns(record.get(self.columns["messages"]), self.columns["messages"])
+            return conversation(said if said and said[0]["role"] == "system" else turns + said, tools)
+        if self._holds_messages(record, "prompt"):
+            return conversation(
+                turns + self._turns(record, "prompt", "user") + self._turns(record, "response", "assistant"), tools
+            )
+
+        instruction, context, response = (self._text(record, role) for role in ("prompt", "input", "response"))
+        parts = (instruction, context) if instruction.strip() and context.strip() else None
+        prompt = paragraphs(*parts) if parts else instruction if instruction.strip() else context
+        turns.append({"role": "user", "content": prompt})
+        if response.strip():
+            turns.append({"role": "assistant", "content": response})
+        return Example({"prompt": prompt, "response": response}, turns, tools, parts)
+
+    def group(self, record: Mapping[str, Any]) -> str | None:
+        return self._text(record, "group").strip() or None
+
+    def _text(self, record: Mapping[str, Any], role: str) -> str:
+        return cell_text(record, self.columns.get(role))
+
+    def _holds_messages(self, record: Mapping[str, Any], role: str) -> bool:
+        cell = record.get(self.columns[role]) if role in self.columns else None
+        return isinstance(cell, list) and all(isinstance(message, dict) for message in cell)
+
+    def _turns(self, record: Mapping[str, Any], role: str, speaker: str) -> list[Turn]:
+        if self._holds_messages(record, role):
+            return read_turns(record[self.columns[role]], self.columns[role])
+        return [{"role": speaker, "content": text}] if (text := self._text(record, role)).strip() else []
 
 
-def recognize(source: Source, columns: Columns, group_required: bool) -> Layout:
-    found = list(dict.fromkeys(name for record in source.records for name in record))
-    has = f"{source.name} has the columns {listing(map(repr, found), 20)}"
+class _Columns:
+    """A table's columns, and those that the user named for each role."""
 
-    def named(option: str, name: str) -> str:
-        if column_key(name) not in found:
-            raise InputError(f"data.{option} is {name!r}, but {has}. Name one of them.{suggestion(name, found)}")
-        return column_key(name)
+    def __init__(self, table: Table, named: Mapping[str, str], optional: Iterable[str]) -> None:
+        self.found = table.columns
+        self.has = f"{table.name} has the columns {listing(map(repr, self.found), 20)}"
+        self.named = {role: column_key(name) for role, name in named.items() if column_key(name) in self.found}
+        for role, name in named.items():
+            if role not in self.named and role not in optional:
+                fix = f"Name one of them.{suggestion(name, self.found)}"
+                raise InputError(f"data.{role}_column is {name!r}, but {self.has}. {fix}")
+        self.is_guessed = self.named.keys() <= {"group"}
+        if self.is_guessed and {"chosen", "rejected"} <= set(self.found):
+            raise InputError(f"{self.has}. Preference pairs are not supported; name the columns to train on.")
+        if self.is_guessed and (images := self.among(_IMAGES)):
+            raise InputError(
+                f"{self.has}. Images ({images[0]!r}) are not supported; name the columns of text to use them alone."
+            )
 
-    def candidates(field: str, given: str | None, usual: tuple[str, ...]) -> list[str]:
-        taken = [column_key(name) for name in (columns.prompt, columns.response, columns.group) if name is not None]
-        if given is not None:
-            return [named(f"{field}_column", given)]
-        return [name for name in usual if name in found and (name not in taken or field == "response")]
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.found]
 
-    prompts = candidates("prompt", columns.prompt, _PROMPT_NAMES)
-    responses = [name for name in candidates("response", columns.response, _RESPONSE_NAMES) if [name] != prompts]
-    context = [name for name in _CONTEXT_NAMES if name in found and name not in responses]
-    if columns.prompt is not None or len(set(prompts) - set(context)) != 1:
-        context = []
-    prompts = [name for name in prompts if name not in context]
+    def candidates(self, role: str, *groups: Sequence[str]) -> list[str]:
+        if role in self.named:
+            return [self.named[role]]
+        # The group may well be the response or the label.
+        taken = {name for other, name in self.named.items() if other != "group" or role not in ("response", "label")}
+        matches = ([name for name in self.among(group) if name not in taken] for group in groups)
+        return next(filter(None, matches), [])
 
-    if columns.text is not None or ("text" in found and not prompts and not responses):
-        fields = {"text": [named("text_column", columns.text or "text")]}
-    elif len(prompts) == 1 and len(responses) == 1:
-        fields = {"prompt": prompts + context, "response": responses}
-    else:
-        unclear = [field for field, names in (("prompt", prompts), ("response", responses)) if len(names) != 1]
-        raise InputError(
-            f"{has}, and it is not clear which holds the {' and which the '.join(unclear)}. "
-            f"Set {' and '.join(f'data.{field}_column' for field in unclear)}, or data.text_column for plain text."
+    def pair(self, pairs: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
+        return next((pair for pair in pairs if len(self.among(pair)) == 2), None)
+
+    def unclear(self, roles: Sequence[str], otherwise: str = "") -> InputError:
+        return InputError(
+            f"{self.has}, and it is not clear which holds the {' and which the '.join(roles)}. "
+            f"Set {' and '.join(f'data.{role}_column' for role in roles)}{otherwise}."
         )
 
-    group = None
-    if columns.group is not None and (group_required or column_key(columns.group) in found):
-        group = named("group_column", columns.group)
-    used = {group, *(name for names in fields.values() for name in names)}
-    return Layout(fields, group, [name for name in found if name not in used])
+    def layout(self, name: str, **roles: Sequence[str]) -> Layout:
+        columns = {role: names[0] for role, names in roles.items() if names}
+        if "group" in self.named:
+            columns["group"] = self.named["group"]
+        return Layout(name, columns, [name for name in self.found if name not in columns.values()])
 
 
-def _text(source: Source, row: int, column: str) -> str:
-    """A cell as text. A missing one is empty."""
-    value: Any = source.records[row].get(column)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    where = f"{source.name}, {source.place(row)}, has"
-    if isinstance(value, list | dict | bytes):
-        raise InputError(
-            f"{where} a {type(value).__name__} in the column {column!r}: {str(value)[:60]}. "
-            "Make it a string, or name another column."
-        )
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(
-            f"{where} half a character, {text[error.start]!a}, in the column {column!r}. Remove or complete it."
-        ) from error
-    return text
+def prompt_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]) -> Layout:
+    """``named`` maps roles to the columns that the user gave. The table may lack those of the ``optional`` roles."""
+    columns = _Columns(table, named, optional)
+    if "text" in columns.named:
+        return columns.layout("text", text=[columns.named["text"]])
+    setting = {"system": columns.candidates("system", _SYSTEMS), "tools": columns.candidates("tools", ("tools",))}
+    conversations = columns.candidates("messages", _CONVERSATIONS)
+    if conversations and not columns.named.keys() & {"prompt", "response"}:
+        if len(conversations) > 1:
+            raise columns.unclear(["messages"])
+        return columns.layout("conversation", messages=conversations, **setting)
+
+    prompts, responses = columns.candidates("prompt", _PROMPTS), columns.candidates("response", _RESPONSES)
+    inputs = columns.candidates("input", _INPUTS)
+    if "prompt" in columns.named or len(set(prompts) - set(inputs)) != 1:
+        inputs = []
+    prompts = [name for name in prompts if name not in inputs]
+    if len(prompts) == 1 and (len(responses) == 1 or (not responses and "response" in optional)):
+        name = "instruction" if inputs else "prompt_response"
+        return columns.layout(name, prompt=prompts, input=inputs, response=responses, **setting)
+    if columns.is_guessed and not prompts:
+        if pair := columns.pair(_EXCHANGES):
+            return columns.layout("prompt_response", prompt=pair[:1], response=pair[1:], **setting)
+        if "text" in columns.found and not responses:
+            return columns.layout("text", text=["text"])
+        if "response" in optional and len(lone := columns.among(dict(_EXCHANGES))) == 1:
+            return columns.layout("prompt_response", prompt=lone, **setting)
+    unclear = [role for role, names in (("prompt", prompts), ("response", responses)) if len(names) != 1]
+    raise columns.unclear(unclear, ", or data.messages_column for conversations, or data.text_column for plain text")
+
+
+def label_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]) -> Layout:
+    """The same for a text, or a pair of texts, with a label."""
+    columns = _Columns(table, named, optional)
+    texts, seconds = columns.candidates("text", *_TEXTS), columns.candidates("text_pair")
+    labels = columns.candidates("label", *_LABELS)
+    if not columns.named.keys() & {"text", "text_pair"} and (pair := columns.pair(_PAIRS)):
+        texts, seconds = [pair[0]], [pair[1]]
+    # With one of two columns known, the other is no guess.
+    if len(rest := [name for name in columns.found if name not in texts + seconds + labels]) == 1:
+        if labels and not texts:
+            texts = rest
+        elif texts and not labels and "label" not in optional:
+            labels = rest
+    unclear = ["text"] * (len(texts) != 1) + ["label"] * (len(labels) > 1 or not (labels or "label" in optional))
+    if unclear:
+        raise columns.unclear(unclear, ", and data.text_pair_column if there are pairs" if "text" in unclear else "")
+    return columns.layout("pair_label" if seconds else "text_label", text=texts, text_pair=seconds, label=labels)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_lora.rows import Rows
 
-Batches = Callable[[int], list[list[int]]]
+Batches = Callable[[int], Sequence[list[int]]]
 """An epoch -> this process's batches of row ids."""
 
 

@@ -6,12 +6,36 @@ the rows run out, a batch is empty, which makes it idle.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-Plan = list[list[list[int]]]
+Plan = list[Sequence[list[int]]]
+Integers = NDArray[np.int64]
 
 _UPDATES_SORTED_TOGETHER = 16
+
+
+class _Batches(Sequence[list[int]]):
+    """Batches as ranges of one array, which takes far less memory than lists. ``bounds`` is ``(batches, 2)``."""
+
+    def __init__(self, ids: Integers, bounds: Integers) -> None:
+        self._ids, self._bounds = ids, bounds
+
+    def __len__(self) -> int:
+        return len(self._bounds)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Batches(self._ids, self._bounds[index])
+        return self._ids[slice(*self._bounds[index])].tolist()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __add__(self, other: Sequence[list[int]]) -> list[list[int]]:
+        return [*self, *other]
 
 
 def training_plan(
@@ -36,12 +60,26 @@ def training_plan(
     if lengths is not None:
         window = np.arange(len(whole)) // (size * _UPDATES_SORTED_TOGETHER)
         whole = whole[np.lexsort((np.asarray(lengths)[whole], window))]
-    rows = np.asarray(ids)
-    batches = rows[random.permutation(whole.reshape(-1, size))].reshape(-1, batch_size).tolist()
-    if len(rest):
-        parts = processes * math.ceil(len(rest) / (batch_size * processes))
-        batches += [part.tolist() for part in np.array_split(rows[rest], parts)]
-    return _dealt(batches, processes)
+    order = np.concatenate([random.permutation(whole.reshape(-1, size)).ravel(), rest])
+    parts = processes * math.ceil(len(rest) / (batch_size * processes))
+    last = [len(part) for part in np.array_split(rest, parts)] if parts else []
+    sizes = np.concatenate([np.full(len(whole) // batch_size, batch_size), np.array(last, dtype=np.int64)])
+    return _dealt(np.asarray(ids)[order], _bounds(sizes), processes)
+
+
+def budget_plan(
+    ids: Sequence[int], lengths: Sequence[int], *, tokens_per_batch: int, processes: int, seed: int, epoch: int
+) -> Plan:
+    """Shuffled batches of at most ``tokens_per_batch`` tokens with their padding, and of at least one row.
+
+    The batches are cut from the rows in order of length, so that every epoch has as many. Rows of equal length
+    change places.
+    """
+    random = np.random.default_rng([seed, epoch])
+    order = random.permutation(len(ids))
+    order = order[np.argsort(-np.asarray(lengths)[order], kind="stable")]
+    bounds = _bounds(_sizes(np.asarray(lengths)[order], None, tokens_per_batch))
+    return _dealt(np.asarray(ids)[order], random.permutation(bounds), processes)
 
 
 def evaluation_plan(
@@ -51,7 +89,7 @@ def evaluation_plan(
     processes: int,
     batch_size: int | None = None,
     tokens_per_batch: int | None = None,
-) -> Plan:
+) -> list[list[list[int]]]:
     """Batches from the longest rows to the shortest, so that a lack of memory shows at once.
 
     A batch has at most ``batch_size`` rows and ``tokens_per_batch`` tokens with its padding, and at least one row.
@@ -59,15 +97,25 @@ def evaluation_plan(
     """
     sizes = np.ones(len(ids), dtype=np.int64) if lengths is None else np.asarray(lengths, dtype=np.int64)
     order = np.argsort(-sizes, kind="stable")
-    rows = np.asarray(ids)[order].tolist()
-    batches, start = [], 0
-    while start < len(rows):
-        fitting = max(1, tokens_per_batch // int(sizes[order[start]])) if tokens_per_batch else len(rows)
-        batches.append(rows[start : start + min(fitting, batch_size or len(rows))])
-        start += len(batches[-1])
-    return _dealt(batches, processes)
+    bounds = _bounds(_sizes(sizes[order], batch_size, tokens_per_batch))
+    return [list(batches) for batches in _dealt(np.asarray(ids)[order], bounds, processes)]
 
 
-def _dealt(batches: list[list[int]], processes: int) -> Plan:
-    padded = batches + [[] for _ in range(-len(batches) % processes)]
-    return [padded[rank::processes] for rank in range(processes)]
+def _sizes(descending: Integers, batch_size: int | None, tokens_per_batch: int | None) -> Integers:
+    """The number of rows in each batch, if rows of these lengths are taken in order."""
+    sizes, start = [], 0
+    while left := len(descending) - start:
+        fitting = max(1, tokens_per_batch // int(descending[start])) if tokens_per_batch else left
+        sizes.append(min(fitting, batch_size or left, left))
+        start += sizes[-1]
+    return np.array(sizes, dtype=np.int64)
+
+
+def _bounds(sizes: Integers) -> Integers:
+    stops = sizes.cumsum()
+    return np.stack([stops - sizes, stops], axis=1)
+
+
+def _dealt(ids: Integers, bounds: Integers, processes: int) -> Plan:
+    padded = np.pad(bounds, [(0, -len(bounds) % processes), (0, 0)])
+    return [_Batches(ids, padded[rank::processes]) for rank in range(processes)]

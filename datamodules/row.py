@@ -21,7 +21,7 @@ from torch.utils.data import (
 )
 
 from lightning_lora.datamodules.loading import plan_loader
-from lightning_lora.datamodules.plans import Plan, evaluation_plan, training_plan
+from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
 from lightning_lora.files import fingerprint
 from lightning_lora.rows import Rows
@@ -60,7 +60,8 @@ class RowDataModule(LightningDataModule):
         seed: Orders the rows. By default the one given to seed_everything, or 0.
 
     Attributes:
-        splits: The rows of ``train``, ``validation`` and ``test``, as far as they were given.
+        splits: The rows of ``train``, ``validation``, ``test`` and ``predict``, as far as they were given.
+        tokens_per_batch: A budget that replaces ``batch_size``, for subclasses whose rows have lengths.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class RowDataModule(LightningDataModule):
         require_positive("data.batch_size", batch_size)
         require_between("data.seed", seed or 0, 0, 2**32 - 1)
         self.batch_size = batch_size
+        self.tokens_per_batch: int | None = None
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
@@ -89,7 +91,9 @@ class RowDataModule(LightningDataModule):
         return _Wrapper(datamodule)
 
     def rows(self, split: str) -> Rows:
-        """The rows of a split that has to be there."""
+        """The rows of a split that has to be there. The test rows stand in for ``predict``."""
+        if split == "predict" and split not in self.splits and "test" in self.splits:
+            split = "test"
         if split not in self.splits:
             raise InputError(f"data.{split} is not set; give the {split} rows.")
         return self.splits[split]
@@ -108,11 +112,16 @@ class RowDataModule(LightningDataModule):
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
         rows, trainer = self.rows("train"), self.trainer
+        processes = trainer.world_size if trainer else 1
+        if (tokens := self.tokens_per_batch) and rows.lengths is not None:
+            return budget_plan(
+                rows.ids, rows.lengths, tokens_per_batch=tokens, processes=processes, seed=self.seed, epoch=epoch
+            )
         return training_plan(
             rows.ids,
             rows.lengths,
             batch_size=self.batch_size,
-            processes=trainer.world_size if trainer else 1,
+            processes=processes,
             accumulation=trainer.accumulate_grad_batches if trainer else 1,
             seed=self.seed,
             epoch=epoch,
@@ -136,11 +145,15 @@ class RowDataModule(LightningDataModule):
     def test_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("test")
 
+    def predict_dataloader(self) -> DataLoader[Any]:
+        return self._evaluation_loader("predict")
+
     def state_dict(self) -> dict[str, Any]:
         """What the plan depends on."""
         trainer, train = self.trainer, self.splits.get("train")
         split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
-        return {"seed": self.seed, "data_fingerprint": train and train.fingerprint, "update": split}
+        budget = {"tokens_per_batch": self.tokens_per_batch} if self.tokens_per_batch else {}
+        return {"seed": self.seed, "data_fingerprint": train and train.fingerprint, "update": split} | budget
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
@@ -150,7 +163,7 @@ class RowDataModule(LightningDataModule):
     def _rank(self) -> int:
         return self.trainer.global_rank if self.trainer else 0
 
-    def _batches_left(self, epoch: int) -> list[list[int]]:
+    def _batches_left(self, epoch: int) -> Sequence[list[int]]:
         """Lightning resumes an epoch by counting on from where it was, and would be served its first batches again."""
         batches, resumed, self._resumed = self.plan(epoch)[self._rank], self._resumed, None
         if resumed is None or self.trainer is None:
@@ -159,8 +172,8 @@ class RowDataModule(LightningDataModule):
         if done and resumed != self.state_dict():
             raise InputError(
                 "The checkpoint is from the middle of an epoch, and the training rows or their batches have changed "
-                "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches, "
-                "or start a new run from the adapter with model.adapter."
+                "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches "
+                "(and data.tokens_per_batch, if it was set), or start a new run from the adapter with model.adapter."
             )
         if lost := done % self.trainer.accumulate_grad_batches:
             warnings.warn(
@@ -174,7 +187,14 @@ class RowDataModule(LightningDataModule):
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         rows, processes = self.rows(split), self.trainer.world_size if self.trainer else 1
-        batches = evaluation_plan(rows.ids, rows.lengths, processes=processes, batch_size=self.batch_size)[self._rank]
+        tokens = self.tokens_per_batch
+        batches = evaluation_plan(
+            rows.ids,
+            rows.lengths,
+            processes=processes,
+            batch_size=None if tokens else self.batch_size,
+            tokens_per_batch=tokens,
+        )[self._rank]
         random.Random(0).shuffle(batches)  # Or limit_val_batches would see the longest rows alone.
         return plan_loader(rows, lambda _: batches, len(batches))
 

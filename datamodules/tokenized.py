@@ -1,114 +1,94 @@
 """A split's rows as token ids, with the way back to their file, line and text."""
 
+import copy
 import warnings
-from collections import defaultdict
+from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.layouts import Layout
-from lightning_lora.datamodules.readers import Source
-from lightning_lora.datamodules.templates import Encoded, choose_template
+from lightning_lora.datamodules.conversations import to_last_reply
+from lightning_lora.datamodules.token_file import TokenFile, read_index
+from lightning_lora.datamodules.tokenizing import Note, Tokenizing
 from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress
-from lightning_lora.rows import IGNORED, Rows, RowText
+from lightning_lora.rows import Rows, RowText
+from lightning_lora.text_model import DataSettings
 
 
 class TokenizedRows(Rows):
-    """Rows are cut on the right at ``max_length``. One that is left without a target is dropped.
+    """Only the ids and lengths are in memory. The text and the tokens are mapped from the cache.
 
     Attributes:
-        template: The name of the template that made the ids.
-        notes: What was dropped, cut or passed over, a sentence each.
+        template: The value of ``data.template`` that made the ids, if one did.
+        tokens: A row's id -> its tokens.
+        notes: What was dropped, cut or passed over.
+        held_out: How many usable rows of the same input are in the other split.
     """
 
+    ids: "array[int]"
+    lengths: "array[int]"
+
     def __init__(
-        self,
-        source: Source,
-        layout: Layout,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        max_rows: int | None,
-        progress: Progress,
+        self, work: Tokenizing, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, progress: Progress
     ) -> None:
-        template = choose_template(tokenizer, has_prompts="prompt" in layout.fields)
-        self.template = template.name
-        self._source, self._layout = source, layout
-        # Padding is masked by length and never by id, so any id will do.
-        self._padding: int = tokenizer.eos_token_id
-        self._encoded: dict[int, Encoded] = {}
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.table, self.layout = work.table, work.layout
+        self._encoder, self._needs_answers = work.encoder, work.needs_answers
+        self.tokenizer, self.settings = tokenizer, settings
+        self.template = None if work.layout.name == "text" else settings.template
+        path, self.fingerprint, self.largest_token, self.notes = work.result(progress)
+        self.ids, self.lengths = read_index(path)
+        self.tokens, self.held_out = TokenFile(path), 0
+        if not self.ids:
+            raise InputError(f"{self.table.name} has no usable row; {'; '.join(map(self.sentence, self.notes))}.")
 
-        affected: dict[str, list[int]] = defaultdict(list)
-        for row in progress(range(len(source.records)), "Tokenizing"):
-            if len(self._encoded) == max_rows:
-                affected["left out {} beyond data.max_rows"] = list(range(row, len(source.records)))
-                break
-            fields = self.describe(row).fields
-            if empty := next((field for field, text in fields.items() if not text.strip()), None):
-                affected[f"dropped {{}} with no {empty}"].append(row)
-                continue
-            try:
-                whole = template.encode(fields)
-            except InputError as error:
-                raise InputError(f"{source.name}, {source.place(row)}: {error}") from error
-            encoded = whole.cut(max_length)
-            if encoded.targets == 0:
-                affected[f"dropped {{}} with no target in the first {max_length} tokens (data.max_length)"].append(row)
-                continue
-            if encoded.targets < whole.targets:
-                affected[f"cut {{}} to {max_length} tokens (data.max_length)"].append(row)
-            if not encoded.is_whole:
-                affected["the chat template left out part of the response of {}"].append(row)
-            if "text" not in fields and any(token in text for text in fields.values() for token in specials):
-                affected["read the names of special tokens as those tokens in {}"].append(row)
-            self._encoded[row] = encoded
+    def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
+        """What the model takes, padded on the right, and the ids as ``rows``. An idle batch's row is -1."""
+        return self._encoder.collate([self.tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
 
-        self.notes = [
-            f"{what.format(counted(len(rows), 'row'))}: {listing(map(source.place, rows), 3)}"
-            for what, rows in affected.items()
-        ]
-        if not self._encoded:
-            raise InputError(f"{source.name} has no usable row; {'; '.join(self.notes)}.")
-        self.ids = list(self._encoded)
-        self.lengths = [len(encoded.ids) for encoded in self._encoded.values()]
-        self.largest_token = max(max(encoded.ids) for encoded in self._encoded.values())
-        self.fingerprint = fingerprint(*(f"{row} {e.start} {e.stop} {e.ids}" for row, e in self._encoded.items()))
+    def describe(self, row: int) -> RowText:
+        record = self.table.record(row)
+        example = self.layout.example(record)
+        fields = (to_last_reply(example) if self._needs_answers else example).fields
+        return RowText(*self.table.origin(row), self.layout.group(record), fields)
+
+    def divided(self, fraction: float, seed: int) -> tuple["TokenizedRows", "TokenizedRows"]:
+        """The rows that stay, and a random ``fraction`` that is held out. Each gets at least one."""
+        if len(self) < 2:
+            raise InputError(
+                f"data.validation is {fraction}, and {self.table.name} has only one usable row. Give more rows."
+            )
+        # A draw for each id, so that dropping some rows hardly changes the fate of the others.
+        draws = np.random.default_rng(seed).random(self.ids[-1] + 1)[np.asarray(self.ids)]
+        count = min(max(1, round(fraction * len(self))), len(self) - 1)
+        is_held = draws < np.partition(draws, count)[count]
+        return self._subset(~is_held), self._subset(is_held)
 
     def summary(self) -> str:
         """One line on what was read, and from which columns."""
-        fields = ", ".join(
-            f"{field} from {' + '.join(map(repr, names))}" for field, names in self._layout.fields.items()
-        )
-        unused = f"; unused: {listing(map(repr, self._layout.unused))}" if self._layout.unused else ""
-        read = counted(len(self._source.records), "row")
-        return f"{self._source.name}: {len(self):,} of {read}, {self.template} template ({fields}{unused})"
+        template = f", {'own' if '{' in self.template else self.template} template" if self.template else ""
+        unused = f"; unused: {listing(map(repr, self.layout.unused))}" if self.layout.unused else ""
+        kept = f"{len(self):,} of {counted(len(self.table), 'row')}"
+        return f"{self.table.name}: {kept}{template} ({self.layout.origins}{unused})"
+
+    def sentence(self, note: Note) -> str:
+        rest = f" and {note.number - len(note.first):,} more" if note.number > len(note.first) else ""
+        return f"{note.remark.format(counted(note.number, 'row'))}: {listing(map(self.table.place, note.first))}{rest}"
 
     def warn(self) -> None:
         for note in self.notes:
-            warnings.warn(f"{self._source.name}: {note}.", InputWarning, stacklevel=1)
+            warnings.warn(f"{self.table.name}: {self.sentence(note)}.", InputWarning, stacklevel=1)
 
-    def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        """``input_ids``, ``attention_mask`` and ``labels``, padded on the right, and the ids as ``rows``.
-
-        An idle batch is two tokens with no label, and its row is -1.
-        """
-        rows = [self._encoded[row] for row in ids] or [Encoded([self._padding] * 2, 1, 1)]
-        width = max(len(row.ids) for row in rows)
-        input_ids = torch.tensor([row.ids + [self._padding] * (width - len(row.ids)) for row in rows])
-        starts, stops, lengths = torch.tensor([(row.start, row.stop, len(row.ids)) for row in rows]).T[..., None]
-        positions = torch.arange(width)
-        return {
-            "input_ids": input_ids,
-            "attention_mask": (positions < lengths).long(),
-            "labels": input_ids.where((starts <= positions) & (positions < stops), IGNORED),
-            "rows": torch.tensor(ids or [-1]),
-        }
-
-    def describe(self, row: int) -> RowText:
-        source, layout = self._source, self._layout
-        line = None if source.lines is None else source.lines[row]
-        return RowText(source.name, line, layout.group_of(source, row), layout.fields_of(source, row))
+    def _subset(self, is_in: NDArray[np.bool_]) -> "TokenizedRows":
+        part = copy.copy(self)
+        part.ids, part.lengths = (
+            array(values.typecode, np.asarray(values)[is_in].tobytes()) for values in (self.ids, self.lengths)
+        )
+        part.fingerprint = fingerprint(self.fingerprint, torch.from_numpy(np.packbits(is_in)))
+        part.held_out = len(self) - len(part)
+        return part

@@ -38,7 +38,10 @@ class RowFeatures(NamedTuple):
 
 @dataclass(frozen=True)
 class RowText:
-    """A row as its owner knows it. ``fields`` holds ``prompt`` and ``response``, or ``text``."""
+    """A row as its owner knows it.
+
+    ``fields`` holds ``prompt`` and ``response``; or ``text``; or ``text``, perhaps ``text_pair``, and ``label``.
+    """
 
     file: str | None = None
     line: int | None = None

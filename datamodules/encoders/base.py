@@ -1,0 +1,67 @@
+"""What the encoders have in common."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lora.datamodules.example import Example
+
+
+class Encoded(NamedTuple):
+    """A row's tokens, as the cache holds them.
+
+    Attributes:
+        bounds: The start and the stop of each span of ``ids`` that is trained, one after the other.
+        second: The target ids for a decoder, or a classifier's token types.
+        label: A class's index, or a number to predict.
+    """
+
+    ids: list[int]
+    bounds: Sequence[int] = ()
+    prompt_length: int = 0
+    second: Sequence[int] = ()
+    label: float = math.nan
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
+
+
+class Outcome(NamedTuple):
+    """A row's tokens, or none if it is dropped. In a remark, ``{}`` stands for a number of rows."""
+
+    encoded: Encoded | None
+    remarks: Sequence[str] = ()
+
+
+class Encoder(Protocol):
+    def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
+        """Errors go on from a row's place."""
+
+    def length(self, row: Encoded) -> int:
+        """How many tokens the model takes in."""
+
+    def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
+        """Pad on the right. No rows give two tokens with no label."""
+
+
+def padded(rows: Sequence[Sequence[int]], padding: int) -> Tensor:
+    """``(rows, longest)``, with at least one column."""
+    table = np.full((len(rows), max(1, *map(len, rows))), padding, dtype=np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = row
+    return torch.from_numpy(table)
+
+
+def model_inputs(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
+    """The mask comes from the lengths, since the padding's id may be a real token's too."""
+    input_ids, lengths = padded([row.ids for row in rows], padding), torch.tensor([len(row.ids) for row in rows])
+    return {"input_ids": input_ids, "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long()}
+
+
+def cut_remark(max_length: int) -> str:
+    return f"cut {{}} to {max_length} tokens (data.max_length)"

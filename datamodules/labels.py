@@ -1,0 +1,68 @@
+"""Finding a classifier's classes, or that its labels are numbers to predict."""
+
+import json
+import re
+from contextlib import suppress
+
+from lightning_lora.datamodules.cache import cache_folder
+from lightning_lora.datamodules.example import cell_text, fault_in
+from lightning_lora.datamodules.readers import Table
+from lightning_lora.errors import InputError, listing
+from lightning_lora.files import fingerprint, write_json
+
+MOST_CLASSES = 100_000
+
+_VERSION = 1
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+_LARGEST_FLOAT32 = 3.4e38
+
+
+def number_in(label: str) -> float | None:
+    return float(label) if _NUMBER.fullmatch(label) and abs(float(label)) < _LARGEST_FLOAT32 else None
+
+
+def class_name(label: str) -> str:
+    """A column of whole numbers that has a gap is often saved as 0.0, 1.0, and so on."""
+    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label.strip()
+
+
+def find_classes(table: Table, column: str, regression: bool | None) -> list[str] | None:
+    """The classes of a whole table, in order; or ``None`` for regression, which is recognised unless it is given."""
+    if regression:
+        return None
+    classes = table.class_names.get(column)
+    if classes is None:
+        found = _distinct_labels(table, column)
+        numbers = {label: number for label in found if (number := number_in(label)) is not None}
+        are_numbers = len(numbers) == len(found)
+        if regression is None and are_numbers and not all(number.is_integer() for number in numbers.values()):
+            return None
+        classes = sorted(found, key=lambda label: (numbers[label] if are_numbers else 0, label))
+    if not 2 <= len(classes) <= MOST_CLASSES:
+        count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
+        raise InputError(
+            f"{table.name} has {count} classes in the column {column!r}: {listing(map(repr, classes)) or 'none'}. "
+            "Name another data.label_column, or set data.regression for numbers."
+        )
+    return list(classes)
+
+
+def _distinct_labels(table: Table, column: str) -> list[str]:
+    """At most one more than ``MOST_CLASSES``. They are cached, to spare a second start the pass over the rows."""
+    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.fingerprint, column)}.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return list(json.loads(path.read_text(encoding="utf-8"))["labels"])
+    labels: set[str] = set()
+    for row, record in enumerate(table.records()):
+        try:
+            label = cell_text(record, column).strip()
+        except InputError as error:
+            raise fault_in(table, row, error) from error
+        if label:
+            labels.add(class_name(label))
+        if len(labels) > MOST_CLASSES:
+            break
+    with suppress(OSError):  # Writing the tokens will name the fault.
+        write_json(path, {"labels": sorted(labels)})
+    return sorted(labels)

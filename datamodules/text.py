@@ -1,0 +1,236 @@
+"""What the datamodules that read and tokenise the user's text have in common."""
+
+import json
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from lightning_lora.datamodules import readers
+from lightning_lora.datamodules.encoders import Encoder
+from lightning_lora.datamodules.layouts import Layout
+from lightning_lora.datamodules.readers import Table, TextUnit
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.tokenized import TokenizedRows
+from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
+from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive
+from lightning_lora.files import fingerprint
+from lightning_lora.progress import Progress, silent
+from lightning_lora.run import progress_of
+from lightning_lora.text_model import DataSettings, Kind, TextModel, max_tokens
+from lightning_lora.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from pandas import DataFrame
+
+    Source = (
+        str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Sequence[Mapping[str, Any]] | Dataset | DataFrame
+    )
+else:
+    Source = list[str] | str  # What a command line can give.
+
+T = TypeVar("T")
+
+_MAX_LENGTH = 1024
+_USES: dict[Kind, str] = {
+    "causal": "a causal language model, which takes PromptDataModule, as in --config finetune",
+    "seq2seq": "a sequence-to-sequence model, which takes PromptDataModule, as in --config seq2seq",
+    "classifier": "a classifier, which takes ClassificationDataModule, as in --config classify",
+}
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How rows are made for one model. ``embeddings`` is set if the model cannot grow any."""
+
+    tokenizer: PreTrainedTokenizerBase
+    settings: DataSettings
+    encoder: Encoder
+    fingerprint: str
+    embeddings: int | None
+
+
+class TextDataModule(RowDataModule, ABC):
+    """Makes its rows once it has a model, whose tokenizer, limits and earlier training decide how.
+
+    Attributes:
+        sources: What each split is read from. A validation fraction is not among them.
+    """
+
+    _kinds: Sequence[Kind]
+    _preset: str
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source | float | None],
+        columns: Mapping[str, str | None],
+        *,
+        text_unit: TextUnit,
+        max_length: int | None,
+        batch_size: int,
+        tokens_per_batch: int | None,
+        max_rows: int | None,
+        tokenizer: str | PreTrainedTokenizerBase | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__(batch_size=batch_size, seed=seed)
+        require_choice("data.text_unit", text_unit, get_args(TextUnit))
+        require_positive("data.max_length", max_length)
+        require_positive("data.tokens_per_batch", tokens_per_batch)
+        require_positive("data.max_rows", max_rows)
+        self.sources: dict[str, Any] = {split: source for split, source in sources.items() if source is not None}
+        self._fraction: float | None = None
+        if isinstance(fraction := self.sources.get("validation"), int | float):
+            if not 0 < fraction < 1:
+                raise InputError(f"data.validation is {fraction}; give a file, or a fraction between 0 and 1.")
+            self._fraction = self.sources.pop("validation")
+        # Not seed_everything's: a later command that lacks it would validate on training rows.
+        self._holdout_seed = seed or 0
+        self.text_unit, self.max_length, self.max_rows = text_unit, max_length, max_rows
+        self.tokens_per_batch = tokens_per_batch
+        self._columns = {role: name for role, name in columns.items() if name is not None}
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
+        self._own_tokenizer = tokenizer
+        self._recipe: _Recipe | None = None
+        self._tables: dict[str, Table] = {}
+        self._undivided: TokenizedRows | None = None
+        self._queries: dict[str, TokenizedRows] = {}
+
+    @abstractmethod
+    def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
+        """The table may lack the columns of the ``optional`` roles."""
+
+    @abstractmethod
+    def _settings(
+        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, max_length: int, saved: DataSettings
+    ) -> tuple[DataSettings, Encoder]:
+        """What the options and the model's ``saved`` settings come to, and the encoder that follows them."""
+
+    def setup(self, stage: str | None = None) -> None:
+        self.load_for(self.trainer.lightning_module if self.trainer else None)
+
+    def check_sources(self, needed: str) -> None:
+        """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
+        given = {*self.sources, *["validation"] * (self._fraction is not None), *["predict"] * ("test" in self.sources)}
+        if needed not in given:
+            raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
+        self._require_rows_to_divide()
+        for split, source in self.sources.items():
+            readers.check(source, f"data.{split}")
+
+    def load_for(self, module: LightningModule | TextModel | None) -> None:
+        """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
+        self._require_rows_to_divide()
+        recipe, before = self._recipe_for(module), self._recipe
+        if before is None or (recipe.fingerprint, recipe.embeddings) != (before.fingerprint, before.embeddings):
+            made = {split: self._rows(self._table(split), split, recipe) for split in self.sources}
+            self.splits, self._undivided, self._queries = dict(made), made.get("train"), {}
+            self._hold_out()
+            for rows in made.values():
+                self._report(rows)
+            if self._fraction is not None:
+                rank_zero_info(f"Held out {len(self.splits['validation']):,} of the training rows for validation.")
+        self._recipe = recipe
+        if isinstance(module, TextModel):
+            module.use_data(recipe.tokenizer, recipe.settings)
+
+    def read_queries(self, source: str) -> TokenizedRows:
+        if source not in self._queries:
+            table = readers.read(source, "influence.queries", self.text_unit, self._progress)
+            self._queries[source] = self._rows(table, "queries", self._recipe or self._recipe_for(None))
+            self._report(self._queries[source])
+        return self._queries[source]
+
+    def provenance(self) -> dict[str, Any]:
+        return super().provenance() | (self._recipe.settings.known() if self._recipe else {})
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({} if self._fraction is None else {"holdout_seed": self._holdout_seed})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._holdout_seed = state_dict.get("holdout_seed", self._holdout_seed)
+        self._hold_out()
+
+    @property
+    def _progress(self) -> Progress:
+        return progress_of(self.trainer) if self.trainer else silent
+
+    def _recipe_for(self, module: LightningModule | TextModel | None) -> _Recipe:
+        config = getattr(module, "config", None)
+        config = config if isinstance(config, PreTrainedConfig) else None
+        if isinstance(module, TextModel):
+            kind, saved, embeddings = module.kind, module.data_settings, None
+        else:
+            kind = "seq2seq" if "seq2seq" in self._kinds and config and config.is_encoder_decoder else self._kinds[0]
+            saved, embeddings = DataSettings(), getattr(config and config.get_text_config(), "vocab_size", None)
+        if kind not in self._kinds:
+            raise InputError(
+                f"{type(module).__name__} is {_USES[kind]}. The data is a {type(self).__name__}, which goes with "
+                f"{self._preset}."
+            )
+        tokenizer = getattr(module, "tokenizer", None) if self._own_tokenizer is None else self._own_tokenizer
+        if tokenizer is None:
+            raise InputError("data.tokenizer is not set, and the model has no tokenizer; name one.")
+
+        limit = max_tokens(config) if config else None
+        asked = self.max_length and min(self.max_length, limit or self.max_length)
+        length = self._chosen("max_length", asked, saved.max_length, _MAX_LENGTH)
+        settings, encoder = self._settings(kind, tokenizer, min(length, limit or length), saved)
+        made_from = fingerprint(kind, json.dumps(settings.known()), tokenizer_fingerprint(tokenizer))
+        return _Recipe(tokenizer, settings, encoder, made_from, embeddings)
+
+    def _chosen(self, option: str, given: T | None, saved: T | None, default: T) -> T:
+        """The user's value, else the one that the model was trained with, else the default."""
+        if given is None:
+            return default if saved is None else saved
+        if saved not in (None, given) and (self.trainer is None or self.trainer.is_global_zero):
+            message = f"data.{option} is {given!r}, and the model was trained with {saved!r}. Unset it to use that."
+            warnings.warn(message, InputWarning, stacklevel=1)
+        return given
+
+    def _table(self, split: str) -> Table:
+        if split not in self._tables:
+            self._tables[split] = readers.read(self.sources[split], f"data.{split}", self.text_unit, self._progress)
+        return self._tables[split]
+
+    def _layout(self, table: Table, split: str) -> Layout:
+        optional = {"train": (), "predict": ("group", "response", "label")}.get(split, ("group",))
+        return self._recognize(table, optional)
+
+    def _rows(self, table: Table, split: str, recipe: _Recipe) -> TokenizedRows:
+        max_rows = self.max_rows if split == "train" else None
+        layout, needs_answers = self._layout(table, split), split != "predict"
+        work = Tokenizing(table, layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows)
+        rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
+        if recipe.embeddings is not None and rows.largest_token >= recipe.embeddings:
+            raise InputError(
+                f"The tokenizer of {recipe.tokenizer.name_or_path} gives the token id {rows.largest_token}, and the "
+                f"model has {recipe.embeddings} embeddings. Use the model's own tokenizer."
+            )
+        return rows
+
+    def _report(self, rows: TokenizedRows) -> None:
+        rank_zero_info(rows.summary())
+        if self.trainer is None or self.trainer.is_global_zero:
+            rows.warn()
+
+    def _require_rows_to_divide(self) -> None:
+        if self._fraction is not None and "train" not in self.sources:
+            raise InputError(
+                f"data.validation is {self._fraction}, a fraction of data.train, which is not set. Set it."
+            )
+
+    def _hold_out(self) -> None:
+        if self._fraction is not None and self._undivided is not None:
+            self.splits["train"], self.splits["validation"] = self._undivided.divided(
+                self._fraction, self._holdout_seed
+            )
