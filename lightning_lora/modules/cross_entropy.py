@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, softplus
+from torch.nn.functional import softplus
+
+from lightning_lora.modules.onednn import frozen_linear
 
 
 def tile_shape(device: torch.device) -> tuple[int, int]:
@@ -59,7 +61,7 @@ def _losses_and_gradients(
     _, width = tile_shape(hidden.device)
     for start in range(0, len(weight), width):
         rows = weight[start : start + width]
-        logits = at_least_float32(_times_transposed(hidden, rows))
+        logits = at_least_float32(frozen_linear(hidden, rows))
         if bias is not None:
             logits += bias[start : start + width]
         columns = (targets[:, None] - start).clamp(0, len(rows) - 1)
@@ -71,16 +73,7 @@ def _losses_and_gradients(
         shrink, weights = (earlier_peak - peak).exp(), logits.sub_(peak).exp_()
         total = total * shrink + weights.sum(1, keepdim=True)
         if with_gradient:
-            weighted_rows.mul_(shrink).add_(_times_transposed(weights.to(rows.dtype), rows.T))
+            weighted_rows.mul_(shrink).add_(frozen_linear(weights.to(rows.dtype), rows.T))
 
     odds = (peak - target_logits) + total.log()
     return softplus(odds, threshold=40).squeeze(1), odds.sigmoid() * (weighted_rows / total - weight[targets])
-
-
-def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right.T``. In float32 PyTorch takes MKL, which on AMD processors is half as fast as its own oneDNN."""
-    has_onednn = torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if has_onednn and is_x86 and left.is_cpu and left.dtype == torch.float32 and len(left):
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-    return linear(left, right)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from lightning_lora.modules.cross_entropy import at_least_float32, fused_cross_entropy, tile_shape
+from lightning_lora.modules.onednn import OneDNNLinear
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Head:
         """The cross-entropy of each of ``targets``, ``(positions,)``, from ``hidden``, ``(positions, width)``."""
         layer, size = self.layer, tile_shape(hidden.device)[0]
         is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        if type(layer) is nn.Linear and is_frozen and self.scale == 1 and self.softcap is None:
+        if type(layer) in (nn.Linear, OneDNNLinear) and is_frozen and self.scale == 1 and self.softcap is None:
             return fused_cross_entropy(hidden, layer.weight, layer.bias, targets)
 
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:

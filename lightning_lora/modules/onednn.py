@@ -1,0 +1,79 @@
+"""Products with frozen float32 weights through oneDNN, on x86 processors.
+
+PyTorch ships oneDNN but takes MKL for float32, which leaves part of an AMD processor's vector units idle. Setting
+``torch.backends.mkldnn.enabled`` to false gives MKL back.
+"""
+
+import os
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+_FEWEST_POSITIONS = 32
+"""Below this, as in generation, rearranging the weight for oneDNN takes longer than its product saves."""
+
+
+def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """``inputs @ weight.T + bias``, for use where autograd is not recording."""
+    if not _suits(inputs, weight):
+        return linear(inputs, weight, bias)
+    # The result is a view, which autograd would not let a model change in place.
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "").detach()
+
+
+class OneDNNLinear(nn.Linear):
+    """An ``nn.Linear`` that takes oneDNN while it is frozen and its input suits, and the usual way otherwise."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        if is_trained or not _suits(input, self.weight):
+            return super().forward(input)
+        return _FrozenLinear.apply(input, self.weight, self.bias)
+
+
+def use_onednn(model: nn.Module) -> None:
+    """Make every plain, frozen linear layer a :class:`OneDNNLinear`. Its parameters, names and hooks stay."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            layer.__class__ = OneDNNLinear
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return frozen_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (weight,) = ctx.saved_tensors
+        return _FrozenLinear.apply(gradients, weight.T, None), None, None
+
+
+def _suits(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        inputs.is_cpu
+        and not torch.compiler.is_compiling()
+        and type(weight) in (Tensor, nn.Parameter)
+        and inputs.dtype == weight.dtype == torch.float32
+        and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
+        and not torch.is_autocast_enabled("cpu")
+        and torch.backends.mkldnn.enabled
+        and _prepare_onednn()
+    )
+
+
+@cache
+def _prepare_onednn() -> bool:
+    """Whether oneDNN can be used here."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not (is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+        return False
+    # Both caches keep the code for 1,024 shapes, half a gigabyte, and rows come in every length. A pass needs a dozen
+    # shapes and compiles them in milliseconds. The capacities have no other switch, and are read at the first product.
+    for capacity in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(capacity, "64")
+    return True

@@ -1,0 +1,86 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_lora.modules.onednn import OneDNNLinear, use_onednn
+from tests.reference import assert_near
+
+needs_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
+
+
+def twins(bias=True):
+    torch.manual_seed(0)
+    plain = nn.Linear(6, 5, bias=bias).requires_grad_(False)
+    ours = copy.deepcopy(plain)
+    use_onednn(ours)
+    return ours, plain
+
+
+class OneDNNProducts(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += function.namespace == "mkldnn"
+        return function(*args, **(kwargs or {}))
+
+
+def products(layer, inputs):
+    with OneDNNProducts() as seen:
+        layer(inputs.requires_grad_()).sum().backward()
+    return seen.count
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(6,), (0, 6), (3, 6), (40, 6), (3, 20, 6), (2, 3, 10, 6)])
+def test_outputs_and_two_orders_of_gradient_equal_a_plain_layer(shape, bias):
+    inputs = torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
+    results = []
+    for layer in twins(bias):
+        outputs = layer(inputs).mul_(2)
+        (first,) = torch.autograd.grad(outputs.sin().sum() + layer(inputs).sum(), inputs, create_graph=True)
+        results.append((outputs, first, *torch.autograd.grad(first.square().sum(), inputs)))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@needs_x86
+def test_both_directions_take_onednn_and_save_no_activation():
+    layer, saved = twins()[0], []
+    assert products(layer, torch.randn(40, 6)) == 2
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        layer(torch.randn(40, 6, requires_grad=True))
+    assert [tensor.data_ptr() for tensor in saved] == [layer.weight.data_ptr()]
+
+
+def test_other_cases_go_the_usual_way(monkeypatch):
+    layer = twins()[0]
+    assert products(layer, torch.randn(1, 6)) == 0
+    assert products(copy.deepcopy(layer).double(), torch.randn(40, 6).double()) == 0
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(torch.randn(40, 6)).dtype == torch.bfloat16
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert products(layer, torch.randn(40, 6)) == 0
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_layer_that_is_unfrozen_later_learns(name):
+    inputs, gradients = torch.randn(40, 6), []
+    for layer in twins():
+        parameter = getattr(layer, name).requires_grad_()
+        gradients += torch.autograd.grad(layer(inputs).square().sum(), parameter)
+    assert_near(*gradients, 0)
+
+
+def test_only_plain_frozen_layers_change_and_they_can_be_pickled():
+    class Special(nn.Linear):
+        pass
+
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2), Special(2, 2).requires_grad_(False))
+    parameters = list(model.parameters())
+    use_onednn(model)
+    assert [type(layer) for layer in model] == [OneDNNLinear, nn.Linear, Special]
+    assert all(after is before for after, before in zip(model.parameters(), parameters, strict=True))
+    assert type(pickle.loads(pickle.dumps(model[0]))) is OneDNNLinear
