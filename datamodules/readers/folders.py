@@ -56,14 +56,17 @@ def _data_files(folder: Path, split: str, notes: list[str]) -> list[Path]:
     everything = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = sorted((path for path in everything if not _is_hidden(path)), key=natural_order)
     chosen = [path for path in files if format_suffix(path) in READERS and path.stem.lower() not in _NOT_DATA]
+    chosen = [path for path in chosen if format_suffix(path) != ".md"] or chosen
     if not chosen:
         raise ContentError("is a folder that save_to_disk did not write, and it has no data files. Name a file.")
 
-    by_split: dict[str | None, list[Path]] = defaultdict(list)
+    by_split: dict[str, list[Path]] = defaultdict(list)
     for path in chosen:
-        by_split[next(filter(None, map(split_named, re.findall(r"[A-Za-z]+", str(path)))), None)].append(path)
-    if "train" in by_split or None not in by_split:
-        chosen = by_split[choose_split(list(filter(None, by_split)), split, notes, "Name the file itself.")]
+        by_split[next(filter(None, map(split_named, re.findall(r"[A-Za-z]+", str(path)))), "")].append(path)
+    unnamed = by_split.pop("", [])
+    if by_split:
+        splits = {"train": unnamed} | by_split if unnamed else by_split
+        chosen = splits[choose_split(splits, split, notes, "Name the file itself.")]
     if len(suffixes := sorted(set(map(format_suffix, chosen)))) > 1 and not set(suffixes) <= set(TEXT_SUFFIXES):
         raise ContentError(
             f"has files of several formats ({listing(suffixes)}), which may hold the same rows. "

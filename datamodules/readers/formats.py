@@ -62,16 +62,25 @@ def refusal(path: Path) -> str | None:
 
 
 def file_part(path: Path) -> Part:
-    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path))
+    stamp = _stamp(path)
+    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path, stamp))
 
 
-def _read(path: Path, reading: Reading) -> NumberedRecords:
+def _read(path: Path, stamp: tuple[int, int], reading: Reading) -> NumberedRecords:
     with open_bytes(path) as file:
         head = file.read(_HEAD_BYTES)
     for mark, problem in _REFUSED_MARKS.items():
         if head.startswith(mark):
             raise ContentError(problem)
-    return _choose_reader(head, format_suffix(path), reading)(path, reading)
+    yield from _choose_reader(head, format_suffix(path), reading)(path, reading)
+    # The records would otherwise be stored under the digest of other content.
+    if _stamp(path) != stamp:
+        raise ContentError("changed while it was being read. Start again when it is complete.")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _choose_reader(head: bytes, suffix: str, reading: Reading) -> Reader:

@@ -1,5 +1,6 @@
 """Rows of cells under a header, as CSV, TSV and spreadsheets have them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from lightning_lora.errors import counted, listing
 GridRow = tuple[int, Sequence[Any]]
 """The line that a row starts on, and its cells."""
 
+_FENCE = re.compile(r"```\w*")
+_TOTALS = {"total", "totals", "grand total", "sum"}
 _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 1 << 20
 
@@ -39,7 +42,7 @@ class Tally:
 
 def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None = None) -> NumberedRecords:
     """The rows under the header. With a ``delimiter``, a row of another length points to a misplaced one."""
-    filled = (row for row in rows if not all(map(_is_blank, row[1])))
+    filled = _filled(rows, reading)
     sample = take_sample(filled)
     if not sample:
         return
@@ -70,6 +73,18 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
     short.note(reading, "found fewer cells than the header has in {}")
 
 
+def _filled(rows: Iterable[GridRow], reading: Reading) -> Iterator[GridRow]:
+    fences, last = Tally(), None
+    for line, cells in rows:
+        if len(cells) == 1 and _FENCE.fullmatch(str(cells[0])):
+            fences.add(line)
+        elif not all(map(_is_blank, cells)):
+            yield (last := (line, cells))
+    fences.note(reading, "passed over a Markdown fence in {}")
+    if last and column_key(str(last[1][0])).removesuffix(":") in _TOTALS:
+        reading.notes.append(f"{reading.line_word} {last[0]} looks like a total, and was read as a row")
+
+
 def take_sample(rows: Iterator[GridRow]) -> list[GridRow]:
     sample, characters = [], 0
     for row in rows:
@@ -85,10 +100,14 @@ def extent(cells: Sequence[Any]) -> int:
     return next((index for index in range(len(cells), 0, -1) if not _is_blank(cells[index - 1])), 0)
 
 
+def usual_width(widths: Iterable[int]) -> int:
+    counts = Counter(widths)
+    return max(counts, key=lambda width: (counts[width], width), default=1)
+
+
 def _header_position(sample: list[GridRow]) -> int:
     """The first row that reaches as far to the right as most rows do, if all above it look like titles."""
-    counts = Counter(extent(cells) for _, cells in sample)
-    usual = max(counts, key=lambda width: (counts[width], width))
+    usual = usual_width(extent(cells) for _, cells in sample)
     position = next(index for index, (_, cells) in enumerate(sample) if extent(cells) >= usual)
     # A title fills one cell, or stands apart. A fuller row that touches the data is a header that lacks a name.
     above = position - 1

@@ -2,6 +2,7 @@
 
 import json
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +15,7 @@ from lightning_lora.datamodules.readers.splits import choose_split, split_named
 from lightning_lora.datamodules.readers.streams import numbered_lines, open_text
 from lightning_lora.errors import counted, listing
 
+_LONG_LINE = 1 << 20
 _SPEAKER_KEYS = {"role", "from"}
 _AS_RECORDS = "Give a list of rows, as to_json(orient='records') does."
 
@@ -37,32 +39,39 @@ def read_json(path: Path, reading: Reading) -> NumberedRecords:
                 raise ContentError(
                     "follows the end of the JSON array. Give one array, or an object a line.", scanner.line
                 )
-            return
-        if scanner.peek() != "{":
+        elif scanner.peek() != "{" or _has_an_object_a_line(text):
             yield from _lines(text)
-            return
-
-        start = scanner.line
-        shapes = {key: _skip(scanner) for key in scanner.members()}
-        takes_one_line = scanner.line == start
-        if scanner.peek():
-            yield from _lines(text) if takes_one_line and scanner.line > start else _objects(text)
-        elif (key := _key_of_rows(shapes, reading, ".jsonl" in path.suffixes)) is not None:
-            yield from _array_under(key, text)
         else:
-            yield from _objects(text)
+            yield from _document(text, reading, named_jsonl=".jsonl" in path.suffixes)
+
+
+def _has_an_object_a_line(text: TextIO) -> bool:
+    """Judged without parsing, so that a fault in the first line is found there."""
+    text.seek(0)
+    lines = (line for line in iter(partial(text.readline, _LONG_LINE), "") if line.strip())
+    first, second = next(lines), next(lines, "")
+    return first.endswith("\n") and not first.rstrip().endswith(("[", ",", ":")) and second.startswith("{")
 
 
 def _lines(text: TextIO) -> NumberedRecords:
     for number, line in numbered_lines(text):
-        if content := line.strip():
+        content, end = line.strip(), 0
+        # Joining files that lack their last line break leaves two objects on a line.
+        while end < len(content):
             try:
-                value = DECODER.decode(content)
+                value, end = DECODER.raw_decode(content, end)
             except json.JSONDecodeError as error:
                 raise invalid_json(error, number) from error
             except RecursionError as error:
                 raise limits.too_deep(number) from error
             yield number, json_record(value, number)
+
+
+def _document(text: TextIO, reading: Reading, named_jsonl: bool) -> NumberedRecords:
+    scanner = Scanner(text)
+    shapes = {key: _skip(scanner) for key in scanner.members()}
+    key = None if scanner.peek() else _key_of_rows(shapes, reading, named_jsonl)
+    return _objects(text) if key is None else _array_under(key, text)
 
 
 def _objects(text: TextIO) -> NumberedRecords:

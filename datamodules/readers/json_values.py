@@ -56,6 +56,6 @@ def invalid_json(error: json.JSONDecodeError, line: int) -> ContentError:
     near = error.doc[max(0, error.pos - 30) : error.pos + 30].strip()
     return ContentError(
         f"is not valid JSON: {error.msg.removesuffix(' at')} near {near!r}. Correct it: JSON has double quotes, "
-        "no comments, and no comma after a last item.",
+        "no comments or Markdown fences, and no comma after a last item.",
         line,
     )

@@ -62,9 +62,9 @@ def _frame_rows(frame: Any) -> Iterator[dict[Any, Any]]:
     if frame.columns.has_duplicates:
         raise ContentError(f"has two columns named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one.")
     names = list(frame.columns)
-    columns = [zip(column.array, column.isna(), strict=True) for _, column in frame.items()]
-    for cells in zip(*columns, strict=True):
-        yield {name: None if missing else value for name, (value, missing) in zip(names, cells, strict=True)}
+    # Unlike itertuples, the arrays leave a float32 as it is.
+    for cells in zip(*(column.array for _, column in frame.items()), strict=True):
+        yield dict(zip(names, cells, strict=True))
 
 
 def _is_dataset_dict(source: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 from lightning_lora.datamodules.readers import limits
 from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Record
 
+_MISSING_IN_PANDAS = {"NAType", "NaTType"}
 _LARGEST_EXACT_INTEGER = 2**53
 
 
@@ -61,6 +62,8 @@ def _plain(value: Any, depth: int, padded: bool = False) -> Any:
     if depth > limits.NESTING:
         raise limits.too_deep()
     match value:
+        case _ if type(value).__name__ in _MISSING_IN_PANDAS:
+            return None
         case Enum():
             return _plain(value.value, depth)
         case None | bool() | int() | str():
@@ -80,6 +83,8 @@ def _plain(value: Any, depth: int, padded: bool = False) -> Any:
             return {"bytes": len(value)}
         case Decimal():
             return None if value.is_nan() else format(value, "f") if depth == 1 else float(value)
+        case np.datetime64():
+            return _plain(value.astype("datetime64[us]").item(), depth)
         case datetime() if value.tzinfo is None and value.time() == time():
             return value.date().isoformat()
         case date() | time():
@@ -88,7 +93,12 @@ def _plain(value: Any, depth: int, padded: bool = False) -> Any:
             return _plain(value.tolist(), depth)
         case _ if type(value).__module__.startswith("PIL."):
             return {"type": "image"}
-        case _ if type(value).__str__ is object.__str__:
+        case _ if not _has_a_text(type(value)):
             return {"type": type(value).__name__}
         case _:
             return str(value)
+
+
+def _has_a_text(kind: type) -> bool:
+    """As a UUID, a path or a duration does, where most objects only have a ``repr``."""
+    return any("__str__" in vars(base) for base in kind.__mro__[:-1])

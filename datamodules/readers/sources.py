@@ -43,7 +43,8 @@ def read(source: Any, option: str, text_unit: TextUnit = "line", progress: Progr
     names = [part.name for part in parts]
     name = os.fspath(source) if len(parts) > 1 and isinstance(source, str | os.PathLike) else listing(names, 2)
     if not manifest.rows:
-        raise InputError(f"{option} is {name!r}, which has no rows. Give a file with at least one.")
+        subject = option if name == option else f"{option} is {name!r}, which"
+        raise InputError(f"{subject} has no rows. Give at least one.")
     for part, notes in zip(parts, manifest.notes, strict=True):
         _warn(part.name, notes)
     return Table(name, names, path, manifest)

@@ -50,7 +50,7 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
         content = line.removesuffix("\n")
         if len(content) > limits.ROW_CHARACTERS:
             raise limits.too_long(number)
-        if "\0" in content:
-            raise ContentError("has a zero byte, which no text has. Save the file as UTF-8.", number)
+        if number == 1 and "\0" in content:
+            raise ContentError("does not start as text does: it has a zero byte. Save it as UTF-8.")
         # Files that were joined keep each one's byte-order mark, and DOS ends a file with Ctrl-Z.
         yield number, content.lstrip("\ufeff").rstrip("\x1a")

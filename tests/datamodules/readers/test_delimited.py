@@ -1,0 +1,109 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_lora.datamodules.readers import read
+from lightning_lora.errors import InputError, InputWarning
+
+ROWS = [{"text": "NA", "label": "007"}, {"text": "a, b", "label": "1.50"}]
+CLEAN = 'text,label\nNA,007\n"a, b",1.50\n'
+
+cells = st.text("ab é,;|\t\n\"'", max_size=8).map("x{}".format) | st.sampled_from(['"a"', '"', "NA"])
+
+
+@given(
+    st.integers(1, 3).flatmap(lambda n: st.lists(st.lists(cells, min_size=n, max_size=n), min_size=1, max_size=5)),
+    st.sampled_from([("rows.csv", ","), ("rows.csv", ";"), ("rows.tsv", "\t")]),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_round_trips(write, records, rows, kind, quoting):
+    header = ["text", "label", "note"][: len(rows[0])]
+    name, delimiter = kind if len(header) > 1 or kind[1] != ";" else ("rows.csv", ",")
+    csv.writer(content := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([header, *rows])
+    assert records(write(name, content.getvalue())) == [dict(zip(header, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", ",\n"),
+        "\n,\n" + CLEAN.replace("\n", "\n\n"),
+        ' Text , LABEL\nNA, 007\n"a, b", 1.50',
+        "text;label\nNA;007\na, b;1.50",
+        "sep=:\ntext:label\nNA:007\na, b:1.50",
+        "text\tlabel\nNA\t007\na, b\t1.50".encode("utf-16"),
+        'text\tlabel\nNA\t007\n"a, b"\t1.50',
+    ],
+)
+def test_files_as_people_save_them(write, records, content):
+    assert records(write("rows.csv", content)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Open', "plain", 'shut"'],
+        ['"Whole"', "plain"],
+        ['"Yes," he said.', 'A 5" disk', '"All, of it"'],
+        ['"Never closed', "plain"],
+    ],
+)
+def test_bare_quotes_in_tsv_are_text(write, records, texts):
+    content = "\ufefflabel\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
+    assert records(write("rows.tsv", content)) == [{"label": "1", "text": text} for text in texts]
+
+
+def test_one_column_is_not_split_at_its_punctuation(write, records):
+    assert records(write("rows.csv", "text\na; b\nc; d\n")) == [{"text": "a; b"}, {"text": "c; d"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Tickets\nExported today,\n\n" + CLEAN, "passed over 2 rows above the header: line 1, line 2"),
+        (CLEAN.replace("007\n", "007\ntext,label\n"), "header's repeat in 1 row: line 3"),
+        (f"```csv\n{CLEAN}```", "Markdown fence in 2 rows: line 1, line 5"),
+    ],
+)
+def test_what_is_passed_over_is_counted(write, records, content, message):
+    with pytest.warns(InputWarning, match=message):
+        assert records(write("rows.csv", content)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("last", "message"), [("Total,8.5", "line 4 looks like a total"), ("cut", "fewer cells .* in 1 row: line 4")]
+)
+def test_doubtful_rows_are_kept_and_named(write, records, last, message):
+    with pytest.warns(InputWarning, match=message):
+        assert len(records(write("rows.csv", CLEAN + last))) == 3
+
+
+def test_an_unnamed_column_and_a_long_cell_over_several_lines(write):
+    table = read(write("rows.csv", f',text\n0,"a\n{"b" * 200_000}"\n\n1,c\n'), "data.train")
+    assert table.columns == ["column 1", "text"]
+    assert [table.place(row) for row in range(2)] == ["line 2", "line 5"]
+    assert csv.field_size_limit() < 200_000
+
+
+@pytest.mark.usefixtures("short_rows")
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "a, b,c", "line 4, has 3 cells, and the header on line 1 has 2"),
+        ("text,label\na, b,c\nd, e,f", "line 2, has 3 cells"),
+        (CLEAN + '"a,b\nc,d', "line 4, has a quote that is never closed"),
+        (CLEAN + '"a,b\n"c",d', "line 4, has text after a closing quote, on line 5"),
+        (CLEAN + '"a,b\n' + "c,d\n" * 1000, "line 4, is longer than .* a quote that is not closed"),
+        ("text,Text\na,b", "line 2, has two different values for 'text'"),
+        ("text,label\n", "has no rows"),
+        (b"\x7fELF\x02\x01\x01\0\0", "does not start as text does"),
+    ],
+    ids=lambda value: repr(value)[-30:],
+)
+def test_bad_input(write, records, content, message):
+    with pytest.raises(InputError, match=message):
+        records(write("rows.csv", content))
