@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.files import set_aside
+from lightning_lora.modules.row_loss import evaluating
 from lightning_lora.rows import Rows
 from lightning_lora.run import is_dry_run, run_folder
 
@@ -22,14 +23,9 @@ from lightning_lora.run import is_dry_run, run_folder
 @contextmanager
 def extra_pass(module: LightningModule) -> Iterator[None]:
     """Evaluation mode with autograd on. Every random state, and each submodule's own mode, is put back afterwards."""
-    modes = {submodule: submodule.training for submodule in module.modules()}
-    with isolate_rng(include_cuda=module.device.type == "cuda"), torch.inference_mode(False), torch.enable_grad():
-        module.eval()
-        try:
-            yield
-        finally:
-            for submodule, training in modes.items():
-                submodule.training = training
+    is_cuda = module.device.type == "cuda"
+    with isolate_rng(include_cuda=is_cuda), torch.inference_mode(False), torch.enable_grad(), evaluating(module):
+        yield
 
 
 def load_batch(trainer: Trainer, rows: Rows, ids: Sequence[int]) -> Any:

@@ -115,7 +115,7 @@ class InfluenceScoring(PeriodicCallback):
         first_row, first_query = train.describe(train.ids[0]), queries.describe(queries.ids[0])
         if self.query_kind == "trusted" and first_row.file is not None and first_query.file == first_row.file:
             return (
-                "The queries are training rows. They share the training file's faults, and can make a consistent "
+                "The queries come from the training file. They share its faults, and can make a consistent "
                 "fault look helpful. Set influence.queries to rows that you trust."
             )
         if first_query.group is None and first_row.group is not None:
@@ -189,7 +189,7 @@ class InfluenceScoring(PeriodicCallback):
 
     def _answers(self, trainer: Trainer, module: Any, rows: Rows | None, queries: ScoredRows) -> dict[int, str]:
         """What the model itself says to the queries that went worst. Every rank asks, as a sharded model needs."""
-        if rows is None or not hasattr(module, "row_answers") or "response" not in queries.texts[0].fields:
+        if rows is None or not hasattr(module, "row_answers") or queries.texts[0].answer_field is None:
             return {}
         answers = {}
         with extra_pass(module), trainer.precision_plugin.forward_context():

@@ -1,4 +1,5 @@
-# LoRA fine-tuning of a causal language model. Add --model.model_name_or_path and --data.train.
+# LoRA fine-tuning of a causal language model.
+# Add --model.model_name_or_path and --data.train.
 # It trains for three epochs unless --trainer.max_epochs or --trainer.max_steps says otherwise.
 seed_everything: 0
 trainer:

@@ -1,96 +1,40 @@
 """The ``lightning-lora`` command."""
 
 import inspect
-import logging
-import pickle
+import pkgutil
 import sys
-import traceback
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import pairwise
-from pathlib import Path
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI, SaveConfigCallback
-from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
-from tqdm import tqdm
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
-from lightning_lora.configs import presets
-from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError, InputWarning, suggestion
-from lightning_lora.files import write_text
-from lightning_lora.modules import LoRACausalLM
-from lightning_lora.run import announce, run_folder
+from lightning_lora.commands.arguments import expanded, implied_kind, read_checkpoint, require_one_source
+from lightning_lora.commands.messages import plain_errors, plain_warnings
+from lightning_lora.commands.presets import run_presets
+from lightning_lora.commands.recording import RunRecord
+from lightning_lora.commands.trainer import CommandTrainer
+from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.errors import InputError
+from lightning_lora.modules import checkpoint as checkpoints
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.modules.pretrained import how_to_run
+from lightning_lora.text_model import Kind
 
 __all__ = ["main"]
 
+_CLASSES: dict[Kind, tuple[str, str]] = {
+    "causal": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"),
+    "seq2seq": ("lightning_lora.LoRASeq2SeqLM", "lightning_lora.datamodules.PromptDataModule"),
+    "classifier": ("lightning_lora.LoRAClassifier", "lightning_lora.datamodules.ClassificationDataModule"),
+}
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {"gradients": GradientCapture, "influence": InfluenceScoring}
-_NEEDED_SPLITS = {"fit": "train", "influence": "train", "validate": "validation", "test": "test"}
+_NEEDED_SPLITS = {"fit": "train", "influence": "train", "validate": "validation", "test": "test", "predict": "predict"}
+_WITHOUT_A_RUN = ("preview", "generate", "export")
 _DEFAULT_EPOCHS = 3
-
-
-class _Trainer(Trainer):
-    """LightningCLI takes its subcommands from the Trainer's methods."""
-
-    def influence(
-        self,
-        model: LightningModule,
-        datamodule: LightningDataModule | None = None,
-        ckpt_path: str | None = None,
-        weights_only: bool | None = None,
-    ) -> None:
-        """Score every training row's influence on an adapter that is already trained.
-
-        Args:
-            model: The model.
-            datamodule: The rows.
-            ckpt_path: A checkpoint to score, instead of --model.adapter.
-            weights_only: Passed to torch.load.
-        """
-        self.validate(model, datamodule=datamodule, ckpt_path=ckpt_path, verbose=False, weights_only=weights_only)
-
-
-class _SaveRun(SaveConfigCallback):
-    """Keeps ``config.yaml`` and the checkpoints in the run's folder, also where the logger has none."""
-
-    _has_trained = False
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        folder = run_folder(trainer)
-        path = folder / self.config_filename
-        if trainer.strategy.broadcast(trainer.is_global_zero and path.exists()):
-            raise InputError(f"{folder} holds an earlier run. Give the logger another version, or none.")
-        for checkpointing in trainer.checkpoint_callbacks:
-            if isinstance(checkpointing, ModelCheckpoint) and checkpointing.dirpath is None:
-                checkpointing.dirpath = str(folder / "checkpoints")
-        if trainer.is_global_zero:
-            # Given back as --config, the file must not bring along the weights from before this run.
-            config = self.config.clone()
-            config.ckpt_path, loaded = None, self.config.ckpt_path
-            note = "" if loaded is None else f"# Loaded the checkpoint {str(loaded)!r}.\n"
-            write_text(path, note + self.parser.dump(config, skip_none=False))
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._has_trained = True
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._has_trained:
-            raise InputError(
-                f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs or "
-                "--trainer.max_steps; or, to score a checkpoint, use the influence command."
-            )
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.is_global_zero:
-            losses = (f"{name} {value:.4g}. " for name, value in trainer.callback_metrics.items() if "/loss" in name)
-            announce(f"{''.join(losses)}The run's files are in {run_folder(trainer)}")
 
 
 class _Parser(LightningArgumentParser):
@@ -99,29 +43,47 @@ class _Parser(LightningArgumentParser):
 
 
 class _CLI(LightningCLI):
+    def __init__(self, args: list[str]) -> None:
+        self._args, self._kind = expanded(args), implied_kind(args)
+        self._checkpoint: dict[str, Any] | None = None
+        super().__init__(
+            trainer_class=CommandTrainer,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "lightning-lora", "epilog": "The presets command lists what --config takes."},
+            save_config_callback=RunRecord,
+            seed_everything_default=0,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        commands = LightningCLI.subcommands()
-        del commands["predict"]
-        return commands | {"influence": {"model", "datamodule"}}
+        ours = ("predict", "influence", *_WITHOUT_A_RUN)
+        return LightningCLI.subcommands() | {command: {"model", "datamodule"} for command in ours}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, kind in _CALLBACK_GROUPS.items():
             parser.add_argument(f"--{name}", type=kind | None, default=None, help=f"Options of {kind.__name__}.")
-        model, data = "lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"
+        model, data = _CLASSES[self._kind]
         parser.set_defaults({"model": {"class_path": model}, "data": {"class_path": data}})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
-        self.config = parser.parse_args(_with_preset_paths(args if isinstance(args, list) else sys.argv[1:]))
+        self.config = parser.parse_args(self._args)
         config = self.config[self.config.subcommand]
         self._given_model = config.model.clone()
         if config.ckpt_path is not None:
-            _check_checkpoint(str(config.ckpt_path), config.model.get("init_args.adapter"))
+            path, model_class = str(config.ckpt_path), pkgutil.resolve_name(config.model.class_path)
+            self._checkpoint = read_checkpoint(path)
+            require_one_source(self._checkpoint, path, config.model.get("init_args.adapter"))
+            if issubclass(model_class, AdaptedModel):
+                kind = checkpoints.notes(self._checkpoint).get("kind", "causal")
+                if kind != model_class.kind:
+                    raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
         # Lightning has laid the checkpoint's hyperparameters over the user's. Those that the user chose win.
-        defaults = inspect.signature(LoRACausalLM).parameters
+        defaults = inspect.signature(pkgutil.resolve_name(config.model.class_path)).parameters
         for name, value in vars(self._given_model.get("init_args", {})).items():
             if name in defaults and value != defaults[name].default:
                 config.model.init_args[name] = value
@@ -129,6 +91,14 @@ class _CLI(LightningCLI):
             config.trainer.max_epochs = _DEFAULT_EPOCHS
         if self.subcommand == "influence" and config.trainer.limit_val_batches == 0:
             config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
+        # A run's config.yaml brings along much that these commands have no use for.
+        if self.subcommand in ("predict", *_WITHOUT_A_RUN):
+            config.update(dict.fromkeys(_CALLBACK_GROUPS))
+        if self.subcommand in _WITHOUT_A_RUN:
+            config.trainer.update({"strategy": "auto", "devices": 1, "num_nodes": 1, "logger": False})
+        if self.subcommand in ("generate", "export"):
+            for split in {"train", "validation", "test", "predict"} & set(config.data.get("init_args", {}).keys()):
+                config.data.init_args[split] = None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init[self.subcommand]
@@ -148,116 +118,35 @@ class _CLI(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         """Find bad input in one process, before others are started and a folder is made."""
-        config = self.config[self.subcommand]
-        if isinstance(self.datamodule, PromptDataModule):
-            self.datamodule.check_sources(needed=_NEEDED_SPLITS[self.config.subcommand])
-        if isinstance(self.model, LoRACausalLM):
-            if self.subcommand == "influence" and config.ckpt_path is None and self.model.adapter is None:
-                raise InputError("There is nothing trained to score. Set --model.adapter to a folder, or --ckpt_path.")
-            self.model.check_options()
-        if isinstance(self.datamodule, PromptDataModule):
-            self.datamodule.trainer = self.trainer
-            self.datamodule.load_for(self.model)
-            if (queries := config.get("influence.init_args.queries")) is not None:
-                self.datamodule.read_queries(queries)
+        command, model, data = self.config.subcommand, self.model, self.datamodule
+        if isinstance(data, TextDataModule) and command in _NEEDED_SPLITS:
+            data.check_sources(needed=_NEEDED_SPLITS[command])
+        if isinstance(model, AdaptedModel):
+            if self._checkpoint is not None:
+                model.follow_checkpoint(self._checkpoint)
+            elif (
+                command in ("influence", "export") and model.adapter is None and not model.hparams["train_all_weights"]
+            ):
+                raise InputError(f"There is nothing trained for {command}. Set --model.adapter or --ckpt_path.")
+        if isinstance(model, LanguageModel) and command == "validate" and model.answer_metrics is None:
+            model.answer_metrics = True
+        # A language model's options can be checked before the rows are read, and a classifier's only after.
+        if isinstance(model, LanguageModel) and command != "preview":
+            model.check_options()
+        if isinstance(data, TextDataModule):
+            data.trainer = self.trainer
+            data.load_for(model)
+            if (queries := self.config[command].get("influence.init_args.queries")) is not None:
+                data.read_queries(queries)
+        if isinstance(model, AdaptedModel) and command != "preview":
+            model.check_options()
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line on ``args``, by default the process's own."""
-    try:
-        with _plain_messages():
-            _CLI(
-                trainer_class=_Trainer,
-                parser_class=_Parser,
-                parser_kwargs={"prog": "lightning-lora"},
-                save_config_callback=_SaveRun,
-                seed_everything_default=0,
-                auto_configure_optimizers=False,
-                load_from_checkpoint_support=False,
-                args=None if args is None else list(args),
-            )
-    except (InputError, MisconfigurationException, OSError) as error:
-        _fail(error)
-    except (ValueError, RuntimeError) as error:
-        if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.
-            _fail(error.__cause__)
-        if _is_lightnings_refusal(error):
-            _fail(error)
-        raise
-
-
-def _is_lightnings_refusal(error: Exception) -> bool:
-    """Lightning refuses some options with a plain ValueError, and an unknown metric with a RuntimeError."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    raiser = "lightning." if isinstance(error, ValueError) else "lightning.pytorch.callbacks.early_stopping"
-    return frame.f_globals["__name__"].startswith(raiser)
-
-
-def _fail(error: Exception) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr)
-    raise SystemExit(2) from None
-
-
-def _with_preset_paths(args: list[str]) -> list[str]:
-    """Replace each preset's name after ``--config`` by its file. A file of that name comes first."""
-    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
-    for index, (flag, name) in enumerate(pairwise(args), start=1):
-        if flag in ("--config", "-c") and not Path(name).is_file():
-            if name not in presets():
-                raise InputError(
-                    f"--config is {name!r}, which is neither a file nor a preset. "
-                    f"The presets are {', '.join(presets())}.{suggestion(name, presets())}"
-                )
-            args[index] = str(presets()[name])
-    return args
-
-
-def _check_checkpoint(path: str, adapter: str | None) -> None:
-    fix = "Give a file from a run's checkpoints/ folder"
-    if not Path(path).exists():
-        raise InputError(f"--ckpt_path is {path!r}, which does not exist. {fix}.")
-    if Path(path).is_dir():  # A sharded checkpoint.
-        if (Path(path) / "meta.pt").exists():
-            return
-        raise InputError(f"--ckpt_path is {path!r}, a folder. {fix}, or pass an adapter's folder as --model.adapter.")
-    try:
-        started_from = torch.load(path, map_location="cpu", weights_only=True)["hyper_parameters"].get("adapter")
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError) as error:
-        raise InputError(f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}.") from error
-    # The adapter that the checkpoint's run started from gives the architecture, and may be named again or have moved.
-    is_other = started_from is None or (
-        Path(started_from).exists() and Path(started_from).resolve() != Path(adapter or "").resolve()
-    )
-    if adapter is not None and is_other:
-        raise InputError(
-            f"--model.adapter is {adapter!r}, but --ckpt_path, {path!r}, would replace its weights. "
-            "Set one of them to null."
-        )
-
-
-@contextmanager
-def _plain_messages() -> Iterator[None]:
-    """Our warnings as sentences, and none of Lightning's advice that does not apply to this command."""
-    show = warnings.showwarning
-
-    def show_plainly(message: Warning | str, category: type[Warning], *rest: Any, **more: Any) -> None:
-        if issubclass(category, InputWarning):
-            rank_zero_only(tqdm.write)(f"warning: {message}", file=sys.stderr)
+    given = sys.argv[1:] if args is None else list(args)
+    with plain_errors(), plain_warnings():
+        if given[:1] == ["presets"]:
+            run_presets(given[1:])
         else:
-            show(message, category, *rest, **more)
-
-    def is_not_a_tip(record: logging.LogRecord) -> bool:
-        return " Tip: " not in record.getMessage()
-
-    logger = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    logger.addFilter(is_not_a_tip)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = show_plainly
-            warnings.simplefilter("always", InputWarning)
-            warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
-            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # No validation rows.
-            yield
-    finally:
-        logger.removeFilter(is_not_a_tip)
+            _CLI(given)

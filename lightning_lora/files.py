@@ -54,6 +54,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 
 
+def spreadsheet_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula. An apostrophe in front keeps it text."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
 def require_version(what: str, found: int, newest: int) -> None:
     if found > newest:
         raise InputError(

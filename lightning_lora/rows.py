@@ -48,6 +48,11 @@ class RowText:
     group: str | None = None
     fields: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def answer_field(self) -> str | None:
+        """The field that a model is asked for, if there is one."""
+        return next((name for name in ("response", "label") if name in self.fields), None)
+
 
 class Rows(ABC):
     """The usable rows of one split.

@@ -73,9 +73,14 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
 
 
 def announce(text: str) -> None:
-    """Print a paragraph. What the terminal's encoding lacks is escaped, so that a row's text cannot fail a run."""
+    """Print a paragraph."""
+    show(f"\n{text}")
+
+
+def show(text: str) -> None:
+    """Print. What the terminal's encoding lacks is escaped, so that a row's text cannot fail a run."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(f"\n{text}".encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def is_dry_run(trainer: Trainer) -> bool:

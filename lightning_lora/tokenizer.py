@@ -5,11 +5,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from lightning_lora.errors import InputError, first_line
 
 
-def load_tokenizer(name_or_path: str, option: str) -> PreTrainedTokenizerBase:
+def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) -> PreTrainedTokenizerBase:
     """``option`` is the setting that gave ``name_or_path``, for errors."""
     fix = "Give a model that was saved with its tokenizer, or name one in data.tokenizer."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(
             f"{option} is {name_or_path!r}, whose tokenizer could not be loaded. {fix} "

@@ -1,5 +1,8 @@
 import os
 
+# Before transformers is imported. bitsandbytes would look for a kernel on the Hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 import pytest
 import torch
 import transformers
@@ -43,6 +46,12 @@ def bases(tmp_path_factory):
 @pytest.fixture(scope="session")
 def base(bases):
     return bases["llama"]
+
+
+@pytest.fixture(scope="session", params=tiny.KINDS)
+def kind(request, bases):
+    """Each kind of model in turn."""
+    return tiny.KINDS[request.param]._replace(base=bases[tiny.KINDS[request.param].base])
 
 
 @pytest.fixture(scope="session")

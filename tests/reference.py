@@ -7,8 +7,13 @@ from torch.nn.functional import cross_entropy
 def row_loss(module, batch, row):
     """One row alone, without its padding, from the model's own full logits."""
     length = int(batch["attention_mask"][row].sum())
-    logits = module.model(input_ids=batch["input_ids"][row : row + 1, :length]).logits[0]
-    return cross_entropy(logits[:-1], batch["labels"][row, 1:length], reduction="sum")
+    ids, labels = batch["input_ids"][row : row + 1, :length], batch["labels"][row]
+    if module.kind == "classifier":
+        return module.model(input_ids=ids, labels=labels[None]).loss
+    if module.kind == "seq2seq":
+        labels = labels[labels != -100]
+        return module.model(input_ids=ids, labels=labels[None]).loss * len(labels)
+    return cross_entropy(module.model(input_ids=ids).logits[0, :-1], labels[1:length], reduction="sum")
 
 
 def row_gradients(module, batch):
@@ -24,7 +29,7 @@ def row_gradients(module, batch):
 def token_factors(module, batch):
     """Block name -> (sum of d d^T, sum of a a^T) over every token of every row."""
     layers = {f"{name}.weight": layer for name, layer in module.named_modules() if name.endswith(".default")}
-    layers = {name: layer for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
+    layers = {name: layer for name, layer in layers.items() if isinstance(layer, torch.nn.Linear) and "lora_" in name}
     seen = {name: [] for name in layers}
 
     def keep(calls):

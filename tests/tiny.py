@@ -2,15 +2,25 @@
 
 import json
 import random
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+)
 
-from lightning_lora import LoRACausalLM
-from lightning_lora.datamodules import PromptDataModule
+from lightning_lora import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
+from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CHATML = (
@@ -29,6 +39,35 @@ ARCHITECTURES = {
     "cohere": _LLAMA | {"logit_scale": 0.25},
     "granite": _LLAMA | {"logits_scaling": 4.0},
 }
+_BART = {"d_model": 16, "init_std": 0.2, "dropout": 0.0} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 24))
+}
+SEQ2SEQ = {
+    "t5": {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2},
+    "bart": _BART,
+    "mbart": _BART,
+    "m2m_100": _BART,
+}
+# The first is saved with a pooler, and the others as masked language models, which have none.
+ENCODERS = {"bert": _SIZES, "roberta": _SIZES, "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}}
+
+
+class Kind(NamedTuple):
+    preset: str
+    base: str
+    module: Any
+    data: Any
+    plain: Any
+
+
+LABELLED = partial(ClassificationDataModule, text_column="prompt", label_column="kind")
+KINDS = {
+    "causal": Kind("finetune", "llama", LoRACausalLM, PromptDataModule, AutoModelForCausalLM),
+    "seq2seq": Kind("seq2seq", "t5", LoRASeq2SeqLM, PromptDataModule, AutoModelForSeq2SeqLM),
+    "classifier": Kind("classify", "bert", LoRAClassifier, LABELLED, AutoModelForSequenceClassification),
+}
 
 
 def tokenizer(chat_template=None, adds_start=False):
@@ -46,13 +85,23 @@ def tokenizer(chat_template=None, adds_start=False):
     )
 
 
-def save_model(folder, architecture="llama", dtype=torch.float32, **settings):
+def save_model(folder, architecture="llama", dtype=torch.float32, loader=None, **settings):
     words = tokenizer()
     tokens = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
-    settings = {"max_position_embeddings": 128, "initializer_range": 0.2} | ARCHITECTURES[architecture] | settings
+    if architecture in SEQ2SEQ | ENCODERS:
+        words.pad_token = "<|start|>"
+        tokens |= {"pad_token_id": words.pad_token_id, "decoder_start_token_id": words.bos_token_id}
+        encoder = AutoModel if architecture == "bert" else AutoModelForMaskedLM
+        loader = loader or (AutoModelForSeq2SeqLM if architecture in SEQ2SEQ else encoder)
+    # Some count positions from their padding id.
+    usual = {
+        "max_position_embeddings": 400 if architecture in ("roberta", "m2m_100") else 128,
+        "initializer_range": 0.2,
+    }
+    settings = usual | (ARCHITECTURES | SEQ2SEQ | ENCODERS).get(architecture, {}) | settings
     config = AutoConfig.for_model(architecture, vocab_size=len(words), **tokens, **settings)
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    (loader or AutoModelForCausalLM).from_config(config).to(dtype).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
 
@@ -76,16 +125,24 @@ def write_jsonl(path, rows):
     return str(path)
 
 
-def module(base, lora=None, **options):
+def module(base, lora=None, cls=LoRACausalLM, **options):
     """Both LoRA matrices start random, so that every block has a gradient."""
     seed_everything(0, verbose=False)
-    return LoRACausalLM(base, lora={"r": 3, "init_lora_weights": False} | (lora or {}), **options)
+    return cls(base, lora={"r": 3, "init_lora_weights": False} | (lora or {}), **options)
 
 
 def built(base, lora=None, **options):
     model = module(base, lora, **options)
     model.configure_model()
     return model.to(DEVICE).eval()
+
+
+def built_for(data, base, lora=None, **options):
+    """A model, and the batch of the first five rows that ``data`` makes for it."""
+    model = module(base, lora, **options)
+    data.load_for(model)
+    model.configure_model()
+    return model.to(DEVICE).eval(), on_device(data.rows("train").batch(range(5)))
 
 
 def rows_of(path, **options):

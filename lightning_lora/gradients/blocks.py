@@ -44,16 +44,15 @@ def values_per_row(model: nn.Module) -> int:
 
 
 def linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    """The layer of each block that is the weight of a plain linear layer and of nothing else."""
+    """The layer of each block that is the weight or the bias of a plain linear layer and of nothing else."""
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     names = {id(parameter): name for name, parameter in trainable_parameters(model).items()}
     return {
-        names[id(module.weight)]: module
+        names[id(parameter)]: module
         for module in model.modules()
-        if isinstance(module, nn.Linear)
-        and type(module).forward is nn.Linear.forward
-        and id(module.weight) in names
-        and owners[id(module.weight)] == 1
+        if isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+        for parameter in (module.weight, module.bias)
+        if id(parameter) in names and owners[id(parameter)] == 1
     }
 
 

@@ -5,7 +5,7 @@ With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradien
 ``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -68,7 +68,7 @@ def choose_method(model: nn.Module, forward: Forward, rows: int) -> Method:
                 f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
                 "Pass them to fully_shard as ignored_params."
             )
-        return Method({}, f"some trained parameters are not weights of linear layers ({listing(others, 2)})")
+        return Method({}, f"some trained parameters do not belong to linear layers ({listing(others, 2)})")
     if mixed := _blocks_that_mix_rows(calls, rows):
         return Method(layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
     return Method(layers)
@@ -79,7 +79,7 @@ def batch_gradients(
     method: Method,
     forward: Forward,
     factors: Mapping[str, Factors] | None = None,
-    token_mask: Tensor | None = None,
+    token_masks: Sequence[Tensor] = (),
 ) -> BatchGradients:
     """Run one forward and one backward pass, and return every row's gradient of every block.
 
@@ -88,7 +88,7 @@ def batch_gradients(
         method: From :func:`choose_method`. If it names an obstacle, the batch must have one row.
         forward: Gives the losses to differentiate.
         factors: Running sums, to which the real tokens of the finite rows are added in place.
-        token_mask: ``(rows, tokens)``, false on padding.
+        token_masks: Each ``(rows, tokens)``, false on padding. A layer takes the one that is as wide as its input.
     """
     # The hooks are gone before the backward pass, so what activation checkpointing recomputes is not recorded.
     with _recorded(method.layers) as calls:
@@ -112,7 +112,7 @@ def batch_gradients(
     finite = losses.isfinite() & finite_rows(blocks)
     if factors:
         for block, inputs, deltas in terms:
-            _add_tokens(factors[block], deltas, inputs, finite, token_mask)
+            _add_tokens(factors[block], deltas, inputs, finite, token_masks)
     return BatchGradients(losses.detach(), targets, blocks, finite)
 
 
@@ -125,7 +125,9 @@ def _recorded(layers: Mapping[str, nn.Linear]) -> Iterator[list[_Call]]:
             return output
         # An in-place operation on a view, which a linear layer may return, would route gradients around its edge.
         output = output.clone()
-        calls.append(_Call(block, args[0].detach(), get_gradient_edge(output)))
+        # A bias is a weight on an input that is always 1.
+        inputs = torch.ones_like(args[0][..., :1]) if block.rpartition(".")[2] == "bias" else args[0].detach()
+        calls.append(_Call(block, inputs, get_gradient_edge(output)))
         return output
 
     with ExitStack() as hooks:
@@ -151,9 +153,10 @@ def _backward(calls: list[_Call], losses: Tensor) -> Iterator[tuple[str, Tensor,
             yield call.block, call.inputs, delta
 
 
-def _add_tokens(factors: Factors, deltas: Tensor, inputs: Tensor, rows: Tensor, token_mask: Tensor | None) -> None:
+def _add_tokens(factors: Factors, deltas: Tensor, inputs: Tensor, rows: Tensor, masks: Sequence[Tensor]) -> None:
     kept = rows[:, None].expand(inputs.shape[:2])
-    if token_mask is not None and token_mask.shape == kept.shape:
-        kept = kept & token_mask.bool()
+    for mask in masks:
+        if mask.shape == kept.shape:
+            kept = kept & mask.bool()
     for total, vectors in zip(factors, (deltas[kept], inputs[kept]), strict=True):
         total += (vectors.T @ vectors).to(total.device)

@@ -71,8 +71,7 @@ def capture_rows(
     non_finite = []
     for ids, batch in batches:
         forward = partial(_reduced, row_losses, batch, reduction)
-        token_mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-        found = batch_gradients(model, method, forward, factors if ids else None, token_mask)
+        found = batch_gradients(model, method, forward, factors if ids else None, _token_masks(model, batch))
         rows, finite = torch.tensor(ids, dtype=torch.int64), found.finite[: len(ids)].cpu()
         gradients = RowGradients(rows, found.losses, found.targets, found.blocks).map(Tensor.cpu)
         keep(gradients.select(torch.where(finite)[0]))
@@ -80,6 +79,12 @@ def capture_rows(
     for name, pair in factors.items():  # One at a time: together they can be larger than the model.
         factors[name] = Factors(*(ranks.sum(side) for side in pair))
     return PassTotals(factors, sorted(row for part in ranks.gather(non_finite) for row in part))
+
+
+def _token_masks(model: Any, batch: Any) -> list[Tensor]:
+    if hasattr(model, "token_masks"):
+        return model.token_masks(batch)
+    return [batch["attention_mask"]] if isinstance(batch, Mapping) and "attention_mask" in batch else []
 
 
 def _reduced(row_losses: Callable[[Any], RowLosses], batch: Any, reduction: Reduction) -> RowLosses:

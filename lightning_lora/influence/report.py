@@ -41,8 +41,8 @@ def summarize(findings: Findings) -> str:
     for index in notable_queries(queries.losses, findings.query_kind, most=1):
         lines += ["", f"The query that went worst is {queries.place(index)}:"]
         shown = {**queries.texts[index].fields}
-        if index in findings.answers:
-            shown |= {f"{findings.query_kind} answer": shown.pop("response"), "model's answer": findings.answers[index]}
+        if index in findings.answers and (field := queries.texts[index].answer_field):
+            shown |= {f"{findings.query_kind} answer": shown.pop(field), "model's answer": findings.answers[index]}
         lines += [f"  {name + ':':<17}{_one_line(text, 100)}" for name, text in shown.items()]
     suspects = findings.most_harmful(5)
     lines += ["", findings.harm_meaning, "The most suspect training rows:" if suspects else "No row does harm."]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from lightning_lora.files import atomic_path, write_json, write_text
+from lightning_lora.files import atomic_path, spreadsheet_text, write_json, write_text
 from lightning_lora.influence.findings import SIGN, Findings
 from lightning_lora.influence.report import render_report
 
@@ -49,12 +49,13 @@ def _write_rows(path: Path, findings: Findings) -> None:
             *(column.tolist() for column in numbers),
             strict=True,
         ):
-            place = [_as_text(text.file), text.line, _as_text(text.group)]
+            place = [spreadsheet_text(text.file), text.line, spreadsheet_text(text.group)]
             writer.writerow(
-                [row, *(f"{value:.9g}" for value in values), targets, *place, *map(_as_text, text.fields.values())]
+                [
+                    row,
+                    *(f"{value:.9g}" for value in values),
+                    targets,
+                    *place,
+                    *map(spreadsheet_text, text.fields.values()),
+                ]
             )
-
-
-def _as_text(cell: str | None) -> str | None:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe in front keeps it text."""
-    return f"'{cell}" if cell and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -1,6 +1,5 @@
-"""Putting a LoRA adapter on a base model, new or from a peft folder, and writing that folder."""
+"""Putting a LoRA adapter on a base model, new or from a peft folder."""
 
-import json
 import re
 import warnings
 from collections.abc import Mapping
@@ -8,19 +7,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_choice, require_positive
-from lightning_lora.files import atomic_path, require_version, write_json
+from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
+from lightning_lora.modules.vocabulary import token_layers
+from lightning_lora.text_model import Kind
 
-VERSION = 1
-_MANIFEST = "lightning_lora.json"
+_TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
 _WEIGHTS = "adapter_model.safetensors"
 
 
@@ -35,6 +34,7 @@ class LoRAOptions:
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | None = None
     modules_to_save: list[str] | None = None
+    trainable_token_indices: list[int] | None = None
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
     use_rslora: bool | None = None
@@ -50,52 +50,36 @@ def chosen_options(options: LoRAOptions | Mapping[str, Any] | None) -> dict[str,
     return {name: value for name, value in given.items() if value is not None}
 
 
-def new_config(options: Mapping[str, Any], base: PreTrainedModel) -> LoraConfig:
-    """A configuration for a fresh adapter on ``base``, which need have no weights."""
+def new_config(
+    options: Mapping[str, Any], base: PreTrainedModel, kind: Kind, new_modules: list[str], new_tokens: list[int]
+) -> LoraConfig:
+    """A configuration for a fresh adapter on ``base``, which need have no weights. What is new is trained whole."""
     settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, **options}
     require_positive("model.lora.r", settings["r"])
     require_positive("model.lora.lora_alpha", settings["lora_alpha"])
     require_between("model.lora.lora_dropout", settings.get("lora_dropout", 0), 0, 1)
     if not settings.get("target_modules"):
-        usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(base.config.model_type)
-        settings["target_modules"] = usual or "all-linear"
-    elif (names := _as_names(settings["target_modules"])) is not None:
-        # peft passes over names that match nothing.
-        _require_modules("model.lora.target_modules", names, base)
+        settings["target_modules"] = default_targets(base)
+    elif (names := as_names(settings["target_modules"])) is not None:
+        require_modules("model.lora.target_modules", names, base)
         settings["target_modules"] = names
+    text_config = base.config.get_text_config()
     for layer in settings.get("layers_to_transform", []):
-        require_between("model.lora.layers_to_transform", layer, 0, base.config.get_text_config().num_hidden_layers - 1)
-    _require_modules("model.lora.modules_to_save", settings.get("modules_to_save") or [], base)
+        require_between("model.lora.layers_to_transform", layer, 0, text_config.num_hidden_layers - 1)
+    require_modules("model.lora.modules_to_save", settings.get("modules_to_save", []), base)
+    settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", []), *new_modules])) or None
+    tokens = sorted({*settings.get("trainable_token_indices", []), *new_tokens})
+    for token in tokens:
+        require_between("model.lora.trainable_token_indices", token, 0, text_config.vocab_size - 1)
+    settings["trainable_token_indices"] = token_layers(base, tokens, settings["modules_to_save"] or []) or None
     try:
-        return LoraConfig(task_type="CAUSAL_LM", **settings)
+        return LoraConfig(task_type=_TASKS[kind], **settings)
     except ValueError as error:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
 
 
-def _as_names(targets: list[str] | str) -> list[str] | None:
-    """The names in a list or between commas; ``None`` for a pattern, which is what peft takes any string for."""
-    if not isinstance(targets, str):
-        return list(targets)
-    names = [name.strip() for name in targets.split(",")]
-    return names if all(name.isidentifier() for name in names) else None
-
-
-def _require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
-    paths = [path for path, _ in base.named_modules()]
-    if unmatched := [name for name in names if not any(f".{path}".endswith(f".{name}") for path in paths)]:
-        raise InputError(f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {_choices(base)}")
-
-
-def _choices(base: PreTrainedModel) -> str:
-    layers = (path for path, module in base.named_modules() if isinstance(module, nn.Linear | Conv1D))
-    names = dict.fromkeys(path.rpartition(".")[2] for path in layers)
-    return f"The model's linear layers are {listing(names, 12)}."
-
-
-def saved_notes(folder: str) -> dict[str, Any]:
-    """What :func:`save` recorded. An adapter from plain peft has nothing."""
-    manifest = Path(folder) / _MANIFEST
-    return json.loads(manifest.read_text(encoding="utf-8")) if manifest.exists() else {}
+def kind_of(config: LoraConfig) -> Kind | None:
+    return next((kind for kind, task in _TASKS.items() if task == config.task_type), None)
 
 
 def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
@@ -109,14 +93,12 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
             )
     try:
         config = LoraConfig.from_pretrained(folder)
-        version = saved_notes(folder).get("version", VERSION)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"model.adapter is {folder!r}, whose settings are damaged: {first_line(error)}") from error
-    require_version(f"The adapter {folder}", version, VERSION)
     if not isinstance(config, LoraConfig):
         raise InputError(f"model.adapter is {folder!r}, a {type(config).__name__} adapter. Give a LoRA adapter.")
     fixed = {name: options[name] for name in ("r", "lora_alpha", "use_rslora", "use_dora") if name in options}
-    if names := _as_names(options.get("target_modules", [])):
+    if names := as_names(options.get("target_modules", [])):
         fixed["target_modules"] = set(names)
     for name, value in fixed.items():
         if value != getattr(config, name):
@@ -131,7 +113,7 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
 
 def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> PeftModel:
     """``base`` with a trainable adapter, whose weights come from ``folder`` if one is given."""
-    choices, is_empty = _choices(base), base.device.type == "meta"
+    layers, is_empty = choices(base), base.device.type == "meta"
     if is_empty:
         config.init_lora_weights = True  # PiSSA and its like would read the base's weights.
     try:
@@ -141,11 +123,14 @@ def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> Pef
     except (ValueError, re.error) as error:
         option = "model.lora.target_modules" if folder is None else f"In the adapter {folder}, target_modules"
         raise InputError(
-            f"{option} is {config.target_modules!r}, which does not fit the model. {choices} "
+            f"{option} is {config.target_modules!r}, which does not fit the model. {layers} "
             f"peft said: {first_line(error)}"
         ) from error
     if not isinstance(model, PeftModel):
         raise TypeError(f"peft returned a {type(model).__name__}.")
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # peft leaves a module that is trained whole in the base's type.
+            parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
     if folder is not None:
         weights = _matching_weights(model, folder)
         if not is_empty:
@@ -174,13 +159,3 @@ def _matching_weights(model: PeftModel, folder: str) -> dict[str, Tensor]:
             "Set model.model_name_or_path to the model that it was trained on, with as many embeddings."
         )
     return saved
-
-
-def save(folder: Path, model: PeftModel, tokenizer: PreTrainedTokenizerBase | None, notes: Mapping[str, Any]) -> None:
-    """Write a folder that plain peft opens, in place of what was there."""
-    with atomic_path(folder) as temporary:
-        model.save_pretrained(str(temporary), save_embedding_layers=False)
-        (temporary / "README.md").unlink(missing_ok=True)  # peft's blank model card.
-        if tokenizer is not None:
-            tokenizer.save_pretrained(temporary)
-        write_json(temporary / _MANIFEST, {"format": "lightning_lora.adapter", "version": VERSION, **notes})

@@ -1,5 +1,6 @@
 """Checkpoints that hold only what was trained, and still load strictly."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -14,10 +15,10 @@ _KEY = "lightning_lora"
 
 
 def hide_frozen(module: LightningModule) -> None:
-    """Leave the frozen tensors out of ``state_dict()`` itself, for a sharding strategy.
+    """Leave the frozen tensors out of ``state_dict()`` itself, where they are sharded or quantised.
 
-    Such a strategy gathers that dictionary, and loads into it, before any checkpoint hook runs. It has to be told to
-    load leniently; :func:`restore_frozen` still checks the names and shapes.
+    A sharding strategy gathers that dictionary, and loads into it, before any checkpoint hook runs; and a quantised
+    layer cannot load its own. Loading has to be lenient then, and :func:`restore_frozen` checks the names and shapes.
     """
 
     def keep_trained(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
@@ -28,19 +29,24 @@ def hide_frozen(module: LightningModule) -> None:
     module.strict_loading = False
 
 
-def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, model_fingerprint: str) -> None:
+def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, notes: Mapping[str, Any]) -> None:
     """Keep the trained tensors alone: the rest is in the base model's files."""
     shapes = _trained_shapes(module)
     checkpoint["state_dict"] = {name: tensor for name, tensor in checkpoint["state_dict"].items() if name in shapes}
-    checkpoint[_KEY] = {"version": VERSION, "model_fingerprint": model_fingerprint, "shapes": shapes}
+    checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **notes}
+
+
+def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What :func:`drop_frozen` recorded."""
+    if _KEY not in checkpoint:
+        raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
+    require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
+    return checkpoint[_KEY]
 
 
 def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
     """Check that the checkpoint has just the tensors that ``module`` trains, and fill in the rest from ``module``."""
-    if _KEY not in checkpoint:
-        raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
-    require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
-    needed, saved = _trained_shapes(module), checkpoint[_KEY]["shapes"]
+    needed, saved = _trained_shapes(module), notes(checkpoint)["shapes"]
     # A sharding strategy has already taken the tensors out and loaded them.
     if "state_dict" in checkpoint:
         saved = {name: list(tensor.shape) for name, tensor in checkpoint["state_dict"].items()}

@@ -1,60 +1,106 @@
-"""Loading a base model and its tokenizer. Code that comes with a model is never run."""
+"""Loading a base model of any kind. Code that comes with a model is never run."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from lightning.pytorch import Trainer
 from safetensors import SafetensorError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from lightning_lora.errors import InputError, first_line, listing
+from lightning_lora.errors import InputError, first_line
+from lightning_lora.text_model import Kind
 
 _OPTION = "model.model_name_or_path"
+_LOADERS: dict[Kind, Any] = {
+    "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+}
+_NAMES: dict[Kind, tuple[str, str]] = {
+    "causal": ("a causal language model", "--config finetune (LoRACausalLM)"),
+    "seq2seq": ("a sequence-to-sequence model", "--config seq2seq (LoRASeq2SeqLM)"),
+    "classifier": ("a classifier", "--config classify (LoRAClassifier)"),
+}
 
 
-def load_config(name_or_path: str) -> PreTrainedConfig:
-    """The configuration of a causal language model."""
-    if (Path(name_or_path) / "adapter_config.json").is_file() and not (Path(name_or_path) / "config.json").is_file():
-        raise InputError(f"{_OPTION} is {name_or_path!r}, which is an adapter. Pass it as model.adapter.")
-    with _explained(name_or_path):
-        config = AutoConfig.from_pretrained(name_or_path, trust_remote_code=False)
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or is_encoder or config.is_encoder_decoder:
-        raise InputError(
-            f"{_OPTION} is {name_or_path!r}, a {config.model_type} model, which is not a causal language model. "
-            "Give a decoder such as EleutherAI/pythia-70m."
-        )
-    return config
+@dataclass(frozen=True)
+class Pretrained:
+    """Where a base model is, and what it is to be loaded as."""
+
+    name_or_path: str
+    kind: Kind
+    revision: str | None = None
+    attn_implementation: str | None = None
+
+    def config(self) -> PreTrainedConfig:
+        folder = Path(self.name_or_path)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise InputError(f"{_OPTION} is {self.name_or_path!r}, which is an adapter. Pass it as model.adapter.")
+        with self._explained():
+            config = AutoConfig.from_pretrained(self.name_or_path, revision=self.revision, trust_remote_code=False)
+        if self.kind not in (kinds := _kinds_of(config)):
+            fix = f"Use {' or '.join(_NAMES[kind][1] for kind in kinds)}, or name" if kinds else "Name"
+            raise InputError(
+                f"{_OPTION} is {self.name_or_path!r}, a {config.model_type} model, which is not "
+                f"{_NAMES[self.kind][0]}. {fix} another model."
+            )
+        return config
+
+    def empty(self, config: PreTrainedConfig) -> PreTrainedModel:
+        """The architecture without weights, against which options can be checked before anything large is loaded."""
+        try:
+            with torch.device("meta"):
+                model = _LOADERS[self.kind].from_config(copy.deepcopy(config), **self._options())
+        except (ValueError, ImportError, OSError) as error:
+            if self.attn_implementation is None:
+                raise
+            raise InputError(
+                f"model.attn_implementation is {self.attn_implementation!r}, which cannot be used here. Leave it out, "
+                f"or give sdpa or eager. transformers said: {first_line(error)}"
+            ) from error
+        return model
+
+    def load(self, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, list[str]]:
+        """The model, and the names of the weights that were made at random because its files have none that fit."""
+        with self._explained(), _without_load_report():
+            model, report = _LOADERS[self.kind].from_pretrained(
+                self.name_or_path,
+                config=copy.deepcopy(config),
+                revision=self.revision,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **self._options(),
+                **options,
+            )
+        return model, sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+
+    def _options(self) -> dict[str, Any]:
+        chosen = {} if self.attn_implementation is None else {"attn_implementation": self.attn_implementation}
+        return {"trust_remote_code": False, **chosen}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            revision = "" if self.revision is None else f" at model.revision {self.revision!r}"
+            raise InputError(
+                f"{_OPTION} is {self.name_or_path!r}, which could not be loaded{revision}. Give a folder that "
+                "save_pretrained wrote, or the name of a model on the Hugging Face Hub. "
+                f"transformers said: {first_line(error)}"
+            ) from error
 
 
-def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The architecture without weights, against which options can be checked before anything large is loaded."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-
-
-def load_model(name_or_path: str, dtype: torch.dtype) -> PreTrainedModel:
-    with _explained(name_or_path):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name_or_path, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
-    model, report = loaded
-    if report["missing_keys"]:
-        raise InputError(
-            f"{_OPTION} is {name_or_path!r}, whose files lack {listing(sorted(report['missing_keys']), 3)}. "
-            "Those weights would stay random; give a model that was saved with its language-model head."
-        )
-    return model
+def how_to_run(kind: Kind) -> str:
+    """What a model of this kind is called, and the preset and class that take it."""
+    return "{}. Use {}".format(*_NAMES[kind])
 
 
 def base_dtype(trainer: Trainer | None) -> torch.dtype:
@@ -64,12 +110,29 @@ def base_dtype(trainer: Trainer | None) -> torch.dtype:
     return types.get(precision.partition("-")[0], torch.float32)
 
 
+def absolute_if_local(name_or_path: str) -> str:
+    """What is saved has to be found again from another working folder."""
+    path = Path(name_or_path).expanduser()
+    return str(path.absolute()) if path.is_dir() else str(name_or_path)
+
+
+def _kinds_of(config: PreTrainedConfig) -> list[Kind]:
+    family = type(config)
+    is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    fits: dict[Kind, bool] = {
+        "causal": family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder),
+        "seq2seq": family in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder,
+        "classifier": family in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    }
+    return [kind for kind, does_fit in fits.items() if does_fit]
+
+
 @contextmanager
-def _explained(name_or_path: str) -> Iterator[None]:
+def _without_load_report() -> Iterator[None]:
+    """transformers warns of every new weight. The caller trains those, or refuses the model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"{_OPTION} is {name_or_path!r}, which could not be loaded. Give a folder that save_pretrained wrote, or "
-            f"the name of a model on the Hugging Face Hub. transformers said: {first_line(error)}"
-        ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -3,7 +3,8 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.types import OptimizerLRSchedulerConfig
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -24,6 +25,18 @@ from lightning_lora.rows import RowFeatures, RowLosses
 from lightning_lora.run import ranks_of, save_metrics
 
 Batch = Mapping[str, Tensor]
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each submodule gets its own mode back."""
+    modes = {submodule: submodule.training for submodule in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for submodule, training in modes.items():
+            submodule.training = training
 
 
 class RowLossModule(LightningModule, ABC):
@@ -54,6 +67,10 @@ class RowLossModule(LightningModule, ABC):
     @abstractmethod
     def row_features(self, batch: Batch) -> RowFeatures:
         """Each row's hidden states and predictive uncertainty."""
+
+    def step_losses(self, batch: Batch) -> RowLosses:
+        """``row_losses`` for the training and evaluation steps, which may arrange a batch in any way."""
+        return self.row_losses(batch)
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         steps = self.trainer.estimated_stepping_batches
@@ -97,7 +114,7 @@ class RowLossModule(LightningModule, ABC):
         accelerators = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(accelerators, device_type=self.device.type):
             torch.manual_seed(int(position.generate_state(1)[0]))
-            return self._add("train", self.row_losses(batch))
+            return self._add("train", self.step_losses(batch))
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         ranks = ALONE if self.local_updates else ranks_of(self.trainer)
@@ -119,20 +136,20 @@ class RowLossModule(LightningModule, ABC):
         save_metrics(self.trainer)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._add("val", self.row_losses(batch))
+        self._evaluate("val", batch)
 
     def on_validation_epoch_end(self) -> None:
-        self._log_mean("val")
+        self._log_evaluation("val")
 
     def on_validation_end(self) -> None:
         if self.trainer.state.fn == TrainerFn.VALIDATING:
             save_metrics(self.trainer)
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
-        self._add("test", self.row_losses(batch))
+        self._evaluate("test", batch)
 
     def on_test_epoch_end(self) -> None:
-        self._log_mean("test")
+        self._log_evaluation("test")
 
     def on_test_end(self) -> None:
         save_metrics(self.trainer)
@@ -154,11 +171,17 @@ class RowLossModule(LightningModule, ABC):
         self._totals[split] = self._totals.get(split, 0) + totals
         return loss
 
-    def _log_mean(self, split: str) -> None:
+    def _evaluate(self, split: str, batch: Batch) -> None:
+        self._add(split, self.step_losses(batch))
+
+    def _log_evaluation(self, split: str) -> None:
         loss, targets = ranks_of(self.trainer).sum(self._totals.pop(split))
         if targets == 0:
             return
         if not loss.isfinite():
             warnings.warn(f"{split}/loss is not finite; try a lower model.learning_rate.", InputWarning, stacklevel=1)
-        # Every rank has the same value already. Without sync_dist, Lightning warns that they might not.
-        self.log(f"{split}/loss", loss / targets, prog_bar=True, sync_dist=True)
+        self._log_shared({f"{split}/loss": loss / targets})
+
+    def _log_shared(self, metrics: Mapping[str, Tensor]) -> None:
+        # Every rank has the same values already. Without sync_dist, Lightning warns that they might not.
+        self.log_dict({name: value.to(self.device) for name, value in metrics.items()}, prog_bar=True, sync_dist=True)

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import PreTrainedModel
 
 from lightning_lora.errors import InputError
+from lightning_lora.modules.targets import head_modules
 from lightning_lora.ranks import Ranks
 
 
@@ -35,11 +36,18 @@ def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Ranks)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:  # DDP would do this for ranks that were not seeded alike.
         parameter.detach().copy_(ranks.broadcast(parameter.detach()))
-    whole = {*trained, *model.get_output_embeddings().parameters()}
+    whole = {
+        *trained,
+        *(parameter for path in head_modules(model) for parameter in model.get_submodule(path).parameters()),
+    }
     layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
     # Only outermost layers: every rank must call every unit, which does not hold for the experts inside one.
     inner = {module for layer in layers for module in layer.modules() if module is not layer}
-    for unit in (*(layer for layer in layers if layer not in inner), model.get_decoder()):
+    units = [layer for layer in layers if layer not in inner]
+    # An encoder and a decoder are called apart, and share their embeddings, which then stay whole.
+    if not model.config.is_encoder_decoder:
+        units.append(model.get_decoder() if model.can_generate() else model.base_model)
+    for unit in units:
         fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], ignored_params=whole)
 
 

@@ -1,0 +1,75 @@
+"""What is done to the arguments before the parser sees them, and what they say about the kind of model."""
+
+import pickle
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_lora.configs import presets
+from lightning_lora.errors import InputError, suggestion
+from lightning_lora.modules import adapter as adapters
+from lightning_lora.modules import checkpoint as checkpoints
+from lightning_lora.modules import saved
+from lightning_lora.text_model import Kind
+
+_SWITCHES = ("--json", "--merge")
+
+
+def expanded(args: list[str]) -> list[str]:
+    """With each preset's name replaced by its file, and a value for each switch that has none."""
+    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    for index, (flag, value) in enumerate(pairwise([*args, "--"])):
+        if flag in _SWITCHES and value.startswith("-"):
+            args[index] = f"{flag}=true"
+        if flag in ("--config", "-c") and value != "--" and not Path(value).is_file():
+            if value not in presets():
+                raise InputError(
+                    f"--config is {value!r}, which is neither a file nor a preset. "
+                    f"The presets are {', '.join(presets())}.{suggestion(value, presets())}"
+                )
+            args[index + 1] = str(presets()[value])
+    return args
+
+
+def implied_kind(args: list[str]) -> Kind:
+    """The kind of model that the weights named in ``args`` were trained as, so that they need no preset."""
+    parts = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+    given = {flag.replace(".init_args", ""): value for flag, value in pairwise(parts) if value != "null"}
+    if "--ckpt_path" in given:
+        return checkpoints.notes(read_checkpoint(given["--ckpt_path"])).get("kind", "causal")
+    if "--model.adapter" in given:
+        return adapters.kind_of(adapters.saved_config(given["--model.adapter"], {})) or "causal"
+    if "--model.model_name_or_path" in given:
+        return saved.notes(given["--model.model_name_or_path"]).get("kind", "causal")
+    return "causal"
+
+
+def read_checkpoint(path: str) -> dict[str, Any]:
+    """A checkpoint, whose tensors stay on disk until they are used. Of a sharded one, all but the tensors."""
+    fix = "Give a file from a run's checkpoints/ folder"
+    file = Path(path) / "meta.pt" if Path(path).is_dir() else Path(path)
+    if not Path(path).exists():
+        raise InputError(f"--ckpt_path is {path!r}, which does not exist. {fix}.")
+    if not file.exists():
+        raise InputError(f"--ckpt_path is {path!r}, a folder. {fix}, or pass an adapter's folder as --model.adapter.")
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint["hyper_parameters"].keys()
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}.") from error
+    return checkpoint
+
+
+def require_one_source(checkpoint: dict[str, Any], path: str, adapter: str | None) -> None:
+    """The adapter that the checkpoint's run started from gives the architecture, and may be named again or moved."""
+    started_from = checkpoint["hyper_parameters"].get("adapter")
+    is_other = started_from is None or (
+        Path(started_from).exists() and Path(started_from).resolve() != Path(adapter or "").resolve()
+    )
+    if adapter is not None and is_other:
+        raise InputError(
+            f"--model.adapter is {adapter!r}, but --ckpt_path, {path!r}, would replace its weights. "
+            "Set one of them to null."
+        )

@@ -1,0 +1,60 @@
+"""The file that the ``predict`` command writes."""
+
+import csv
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_lora.callbacks.extra_pass import row_datamodule
+from lightning_lora.errors import InputError, counted
+from lightning_lora.files import atomic_path, spreadsheet_text
+from lightning_lora.run import announce, ranks_of, run_folder
+
+
+class PredictionWriter(Callback):
+    """Writes every process's predictions by ascending row id, each with its row's file, line and text."""
+
+    def __init__(self, output: str | None) -> None:
+        self._path = None if output is None else Path(output).expanduser()
+        self._predictions: list[dict[str, Any]] = []
+        if self._path is not None and self._path.suffix.lower() not in (".jsonl", ".csv"):
+            raise InputError(f"--output is {output!r}; name a .jsonl or a .csv file.")
+        if self._path is not None and self._path.exists():
+            raise InputError(f"--output is {output!r}, which exists. Name a new file.")
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._predictions += outputs
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        path = self._path or run_folder(trainer) / "predictions.jsonl"
+        found = [prediction for part in ranks_of(trainer).gather(self._predictions) for prediction in part]
+        if not trainer.is_global_zero:
+            return
+        rows, records = row_datamodule(trainer).rows("predict"), []
+        for prediction in sorted(found, key=lambda prediction: prediction["row"]):
+            text = rows.describe(prediction["row"])
+            finite = {name: None if _is_not_finite(value) else value for name, value in prediction.items()}
+            records.append({**finite, "file": text.file, "line": text.line, **text.fields})
+        with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+            if path.suffix.lower() == ".jsonl":
+                file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            else:
+                writer = csv.writer(file)
+                writer.writerow(records[0])
+                writer.writerows([spreadsheet_text(cell) for cell in record.values()] for record in records)
+        announce(f"Wrote the predictions for {counted(len(records), 'row')} to {path}")
+
+
+def _is_not_finite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

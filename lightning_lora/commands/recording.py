@@ -1,0 +1,72 @@
+"""What a run of the command line keeps, and says at its start and its end."""
+
+import sys
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import SaveConfigCallback
+
+from lightning_lora.datamodules.preview import show_row
+from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.errors import InputError
+from lightning_lora.files import write_text
+from lightning_lora.gradients.blocks import values_per_row
+from lightning_lora.modules.quantization import parameter_count
+from lightning_lora.run import announce, run_folder
+
+
+class RunRecord(SaveConfigCallback):
+    """Keeps ``config.yaml`` and the checkpoints in the run's folder, also where the logger has none."""
+
+    _has_trained = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        folder = run_folder(trainer)
+        path = folder / self.config_filename
+        if trainer.strategy.broadcast(trainer.is_global_zero and path.exists()):
+            raise InputError(f"{folder} holds an earlier run. Give the logger another version, or none.")
+        for checkpointing in _checkpointing(trainer):
+            if checkpointing.dirpath is None:
+                checkpointing.dirpath = str(folder / "checkpoints")
+        if trainer.is_global_zero:
+            # Given back as --config, the file must not bring along the weights from before this run.
+            config = self.config.clone()
+            config.ckpt_path, loaded = None, self.config.ckpt_path
+            note = "" if loaded is None else f"# Loaded the checkpoint {str(loaded)!r}.\n"
+            write_text(path, note + self.parser.dump(config, skip_none=False))
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_global_zero:
+            return
+        if isinstance(data := getattr(trainer, "datamodule", None), TextDataModule):
+            rows = data.rows("train")
+            announce(show_row(rows, rows.ids[0], color=sys.stdout.isatty()))
+        trained, total = values_per_row(pl_module), parameter_count(pl_module)
+        announce(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}).\n")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_trained = True
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._has_trained:
+            raise InputError(
+                f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs or "
+                "--trainer.max_steps; or, to score a checkpoint, use the influence command."
+            )
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if not trainer.is_global_zero:
+            return
+        for best in _checkpointing(trainer) if self._has_trained else ():
+            if best.monitor is not None and best.best_model_score is not None:
+                announce(
+                    f"The best {best.monitor}, {best.best_model_score:.4g}, is that of {best.best_model_path}. "
+                    "The saved weights are the last; export that checkpoint for the best."
+                )
+        metrics = trainer.callback_metrics.items()
+        shown = (f"{name} {value:.4g}. " for name, value in metrics if name.startswith(("train/loss", "val/", "test/")))
+        announce(f"{''.join(shown)}The run's files are in {run_folder(trainer)}")
+
+
+def _checkpointing(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]

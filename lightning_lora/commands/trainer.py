@@ -1,0 +1,156 @@
+"""The commands beyond Lightning's own. LightningCLI takes them, and their options, from the Trainer's methods.
+
+Each takes ``ckpt_path`` and ``weights_only``, so that it accepts the ``config.yaml`` of a run.
+"""
+
+import json as json_format
+import sys
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from lightning_lora.callbacks.extra_pass import callbacks_of
+from lightning_lora.commands.arguments import read_checkpoint
+from lightning_lora.commands.predictions import PredictionWriter
+from lightning_lora.datamodules.preview import preview
+from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.errors import InputError, require_between, require_choice
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.generation import Decoding
+from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.run import show
+
+
+class CommandTrainer(Trainer):
+    def predict(  # type: ignore[override]
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        output: str | None = None,
+    ) -> None:
+        """Write an answer or a class for every row of --data.predict, or else of --data.test.
+
+        Args:
+            model: The model.
+            datamodule: The rows.
+            ckpt_path: A checkpoint to use, instead of --model.adapter.
+            weights_only: Passed to torch.load.
+            output: A new .jsonl or .csv file. By default predictions.jsonl in the run's folder.
+        """
+        callbacks_of(self).append(PredictionWriter(output))
+        super().predict(model, None, datamodule, False, ckpt_path, weights_only)
+
+    def influence(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Score every training row's influence on an adapter that is already trained.
+
+        Args:
+            model: The model.
+            datamodule: The rows.
+            ckpt_path: A checkpoint to score, instead of --model.adapter.
+            weights_only: Passed to torch.load.
+        """
+        self.validate(model, datamodule=datamodule, ckpt_path=ckpt_path, verbose=False, weights_only=weights_only)
+
+    def preview(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        split: str | None = None,
+        examples: int = 3,
+        json: bool = False,
+    ) -> None:
+        """Show what is read, dropped and trained, without loading any weights.
+
+        Args:
+            model: Gives the tokenizer and the limits.
+            datamodule: The rows.
+            ckpt_path: A checkpoint whose template to use.
+            weights_only: Not used.
+            split: train, validation, test or predict. By default the first of those that is given.
+            examples: How many rows to show.
+            json: Print one JSON object instead.
+        """
+        if not isinstance(datamodule, TextDataModule):
+            raise InputError(f"data is a {type(datamodule).__name__}, which has no text to preview.")
+        require_between("--examples", examples, 0, sys.maxsize)
+        split = split or next(iter(datamodule.splits), "train")
+        require_choice("--split", split, ["train", "validation", "test", "predict"])
+        found = preview(datamodule, split, examples)
+        show(json_format.dumps(found.as_json(), indent=2) if json else found.as_text(color=sys.stdout.isatty()))
+
+    def generate(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        prompt: str | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+    ) -> None:
+        """Answer a prompt, through the template that the model was trained with.
+
+        Args:
+            model: The model.
+            datamodule: May name another template or tokenizer. No rows are read.
+            ckpt_path: A checkpoint to use, instead of --model.adapter.
+            weights_only: Not used: nothing but weights is loaded.
+            prompt: The text to answer. By default each line of standard input is one.
+            temperature: 0 takes the likeliest token, and more samples.
+            top_p: When sampling, keep the likeliest tokens that add up to this probability.
+        """
+        if not isinstance(model, LanguageModel):
+            raise InputError(f"A {type(model).__name__} generates no text. Use the predict command.")
+        Decoding(model.max_new_tokens, temperature, top_p)
+        self._load(model, ckpt_path)
+        model.to(self.strategy.root_device)
+        if prompt is None and sys.stdin.isatty():
+            print("Type a prompt on each line. Ctrl-D ends.", file=sys.stderr)
+        for text in (line.rstrip("\r\n") for line in sys.stdin if line.strip()) if prompt is None else [prompt]:
+            show(*model.generate([text], temperature=temperature, top_p=top_p))
+
+    def export(
+        self,
+        model: LightningModule,
+        output: str,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        merge: bool = False,
+    ) -> None:
+        """Write an adapter for plain peft, or a merged model for plain transformers.
+
+        Args:
+            model: The model.
+            output: A new folder.
+            datamodule: May name another tokenizer. No rows are read.
+            ckpt_path: A checkpoint to export, instead of --model.adapter.
+            weights_only: Not used: nothing but weights is loaded.
+            merge: Fold the adapter into its base, in the type that --trainer.precision implies.
+        """
+        if not isinstance(model, AdaptedModel):
+            raise InputError(f"model is a {type(model).__name__}, which cannot be exported.")
+        model.check_export(output, merge)
+        self._load(model, ckpt_path)
+        model.export(output, merge)
+        show(f"Wrote {output}")
+
+    def _load(self, model: AdaptedModel, ckpt_path: str | None) -> None:
+        """What Lightning does before a loop."""
+        checkpoint = None if ckpt_path is None else read_checkpoint(ckpt_path)
+        if checkpoint is not None and "state_dict" not in checkpoint:
+            raise InputError(f"--ckpt_path is {ckpt_path!r}, which is sharded. Give its run's adapter/ instead.")
+        model.trainer = self
+        model.configure_model()
+        if checkpoint is not None:
+            model.on_load_checkpoint(checkpoint)
+            model.load_state_dict(checkpoint["state_dict"], strict=model.strict_loading)

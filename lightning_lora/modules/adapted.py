@@ -1,0 +1,276 @@
+"""What the three kinds of model share: a pretrained base, what is trained on it, and how that is saved."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.files import set_aside
+from lightning_lora.gradients.blocks import model_fingerprint
+from lightning_lora.modules import checkpoint as checkpoints
+from lightning_lora.modules import saved
+from lightning_lora.modules.adapter import LoRAOptions, chosen_options
+from lightning_lora.modules.merging import merged
+from lightning_lora.modules.pretrained import absolute_if_local, base_dtype
+from lightning_lora.modules.quantization import Quantization
+from lightning_lora.modules.recipe import Recipe
+from lightning_lora.modules.row_loss import RowLossModule
+from lightning_lora.modules.sharding import require_supported_strategy, shard
+from lightning_lora.modules.vocabulary import added_tokens
+from lightning_lora.run import is_dry_run, ranks_of, run_folder
+from lightning_lora.text_model import DataSettings, TextModel
+from lightning_lora.tokenizer import load_tokenizer
+
+
+class AdaptedModel(RowLossModule, TextModel):
+    """A Hugging Face model with a LoRA adapter, or with all its weights trained.
+
+    Args:
+        model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's.
+        adapter: A peft adapter folder to start from.
+        lora: Options of a new adapter, under peft's names. By default r is 8, lora_alpha is 16, and target_modules
+            suits the architecture.
+        learning_rate: AdamW's peak rate. By default 0.001 for an adapter, and 0.00002 for all weights.
+        weight_decay: AdamW's decoupled weight decay.
+        warmup_fraction: The share of updates over which the rate rises, before its cosine decay.
+        train_all_weights: Train the model itself instead of an adapter, and save it as model/.
+        quantization: Hold the base in 8bit or 4bit, through bitsandbytes. By default as the adapter's run did.
+        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
+        revision: The base model's branch, tag or commit on the Hub. By default, the adapter's.
+        attn_implementation: transformers' attention, such as sdpa, eager or flash_attention_2.
+    """
+
+    model: Any
+    """A ``PeftModel``, or with ``train_all_weights`` a ``PreTrainedModel``."""
+
+    def __init__(
+        self,
+        model_name_or_path: str | None,
+        adapter: str | None,
+        lora: LoRAOptions | Mapping[str, Any] | None,
+        learning_rate: float | None,
+        weight_decay: float,
+        warmup_fraction: float,
+        *,
+        train_all_weights: bool,
+        quantization: Quantization | None,
+        activation_checkpointing: bool,
+        revision: str | None,
+        attn_implementation: str | None,
+    ) -> None:
+        if learning_rate is None:
+            learning_rate = 2e-5 if train_all_weights else 1e-3
+        super().__init__(learning_rate, weight_decay, warmup_fraction)
+        self._recipe = Recipe.resolve(
+            self.kind,
+            model_name_or_path and os.fspath(model_name_or_path),
+            adapter and os.fspath(adapter),
+            chosen_options(lora),
+            train_all_weights=train_all_weights,
+            quantization=quantization,
+            activation_checkpointing=activation_checkpointing,
+            revision=revision,
+            attn_implementation=attn_implementation,
+        )
+        self.model_name_or_path, self.adapter = self._recipe.base.name_or_path, self._recipe.adapter
+        self.data_settings = DataSettings.of(self._recipe.notes())
+        self._autocast_dtype = torch.float32
+        self._checked: object = None
+        optimization = {"learning_rate": learning_rate, "weight_decay": weight_decay}
+        self.save_hyperparameters(self._recipe.options() | optimization | {"warmup_fraction": warmup_fraction})
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:  # type: ignore[override]
+        """The base model's configuration."""
+        return self._recipe.base.config()
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:  # type: ignore[override]
+        """The adapter's tokenizer if it has one, else the base model's. A datamodule with its own replaces it."""
+        if self.adapter is not None and (Path(self.adapter) / "tokenizer_config.json").is_file():
+            return load_tokenizer(self.adapter, "model.adapter")
+        return self._base_tokenizer()
+
+    def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+        super().use_data(tokenizer, settings)
+        if hasattr(self, "model") and self.vocabulary_size > self.model.config.get_text_config().vocab_size:
+            raise InputError(
+                "data.tokenizer has added tokens, and the model was built without them. "
+                "Give the Trainer a new module together with this datamodule."
+            )
+
+    @property
+    def vocabulary_size(self) -> int:
+        """The number of embeddings, once those for added tokens are made."""
+        return self.config.get_text_config().vocab_size + len(self._added_tokens())
+
+    def check_options(self) -> None:
+        """Try the options on the bare architecture, so that a mistake shows before any weights are fetched."""
+        question = self._task_config(), self._added_tokens()
+        if question != self._checked:
+            with torch.random.fork_rng(devices=[]):
+                self._recipe.try_out(*question)
+            self._checked = question
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        require_supported_strategy(self.trainer)
+        if not hasattr(self, "model"):
+            self.check_options()
+
+    def configure_model(self) -> None:
+        if hasattr(self, "model"):
+            return
+        trainer = self._attached_trainer()
+        sharding = trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
+        is_quantized = self._recipe.is_quantized(self.config)
+        if sharding is not None and (is_quantized or self._recipe.train_all_weights):
+            option = "model.quantization" if is_quantized else "model.train_all_weights"
+            raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
+        self._autocast_dtype = base_dtype(trainer)
+        device = trainer.strategy.root_device if trainer else self.device
+        self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
+        self._check_model()
+        self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
+        if trainer is not None and sharding is not None:
+            shard(self.model.get_base_model(), sharding, ranks_of(trainer))
+        if sharding is not None or is_quantized:
+            checkpoints.hide_frozen(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        # Spawned processes send their weights back to a parent that has not built the model.
+        self.configure_model()
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def export(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+        """Write the adapter for plain peft, or a whole model for plain transformers, with its tokenizer and template.
+
+        Args:
+            folder: A new or empty folder.
+            merge: Fold the adapter into the base. Where all weights were trained, the whole model is always written.
+        """
+        self.check_export(folder, merge)
+        self.configure_model()
+        model = merged(self.model) if merge and isinstance(self.model, PeftModel) else self.model
+        self._save(Path(folder).expanduser().resolve(), model)
+
+    def check_export(self, folder: str | os.PathLike[str], merge: bool) -> None:
+        path = Path(folder).expanduser()
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"Cannot export to {folder}, which is in use. Name a new folder.")
+        if merge and self._recipe.is_quantized(self.config):
+            raise InputError(
+                "A quantised base cannot take an adapter's weights and keep its logits. Export the adapter; or set "
+                "model.quantization to none, which merges it into the unquantised base and changes them slightly."
+            )
+
+    def follow_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take over the data settings and the tokenizer of a checkpoint's run, before rows are made."""
+        notes = checkpoints.notes(checkpoint)
+        self.data_settings = DataSettings.of(notes)
+        if "tokenizer" in notes:
+            with suppress(InputError):  # It has moved, and data.tokenizer has to say where.
+                self.tokenizer = load_tokenizer(notes["tokenizer"], "The checkpoint's tokenizer")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        tokenizer = self._tokenizer_if_any()
+        name = tokenizer.name_or_path if tokenizer else ""
+        is_other = name and absolute_if_local(name) != absolute_if_local(self.model_name_or_path)
+        notes = self._notes() | ({"tokenizer": absolute_if_local(name)} if is_other else {})
+        checkpoints.drop_frozen(checkpoint, self, notes)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
+            size = self.vocabulary_size
+            self.follow_checkpoint(checkpoint)
+            if size != self.vocabulary_size:
+                del self.model
+            self.configure_model()
+        else:
+            self._compare_settings(DataSettings.of(checkpoints.notes(checkpoint)))
+        checkpoints.restore_frozen(checkpoint, self)
+        super().on_load_checkpoint(checkpoint)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if (folder := self._folder()) is not None:
+            set_aside(folder)
+
+    def on_train_epoch_end(self) -> None:
+        # Not only at the end: callbacks get `on_train_end` first, and a failure in one must not cost the adapter.
+        if (folder := self._folder()) is not None:
+            self._save(folder, self.model)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.on_train_epoch_end()
+
+    def _task_config(self) -> PreTrainedConfig:
+        """The configuration to build the model from."""
+        return self.config
+
+    def _check_model(self) -> None:
+        """Refuse a model that was just built, and is in evaluation mode, if it cannot be trained rightly."""
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Trained weights are in float32 beside a 16-bit base, also outside the Trainer's own context."""
+        is_half = self._autocast_dtype.itemsize == 2
+        return torch.autocast(self.model.device.type, self._autocast_dtype) if is_half else nullcontext()
+
+    def _compare_settings(self, then: DataSettings) -> None:
+        for name, value in self.data_settings.known().items():
+            if then.known().get(name, value) != value:
+                message = f"The checkpoint was trained with {name} {then.known()[name]!r}, and the data has {value!r}."
+                if name == "labels":
+                    raise InputError(f"{message} Give the checkpoint's as model.labels.")
+                warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
+
+    def _folder(self) -> Path | None:
+        """Where this process saves what it trained, if it does. All ranks must call this."""
+        if is_dry_run(self.trainer):
+            return None
+        folder = run_folder(self.trainer) / ("model" if self._recipe.train_all_weights else "adapter")
+        return folder if self.trainer.is_global_zero else None
+
+    def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
+        data = getattr(self._attached_trainer(), "datamodule", None)
+        saved.save(folder, model, self._tokenizer_if_any(), getattr(data, "provenance", dict)() | self._notes())
+
+    def _notes(self) -> dict[str, Any]:
+        recipe = {"kind": self.kind, "quantization": self._recipe.quantization}
+        return {**recipe, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
+
+    def _base_tokenizer(self) -> PreTrainedTokenizerBase:
+        return load_tokenizer(self._recipe.base.name_or_path, "model.model_name_or_path", self._recipe.base.revision)
+
+    def _tokenizer_if_any(self) -> PreTrainedTokenizerBase | None:
+        try:
+            return self.tokenizer
+        except InputError:  # The model has none, and the user brought token ids.
+            return None
+
+    def _added_tokens(self) -> Sequence[int]:
+        tokenizer = self._tokenizer_if_any()
+        if tokenizer is None or len(tokenizer) <= self.config.get_text_config().vocab_size:
+            return []
+        with suppress(InputError):  # Some models come with a few tokens that they have no use for.
+            if len(self._base_tokenizer()) == len(tokenizer):
+                return []
+        return added_tokens(tokenizer, self.config)
+
+    def _attached_trainer(self) -> Trainer | None:
+        try:
+            return self.trainer
+        except RuntimeError:
+            return None

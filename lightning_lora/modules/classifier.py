@@ -1,0 +1,202 @@
+"""LoRA fine-tuning of a classifier or a regressor, on an encoder or a decoder."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from lightning_lora.classification import class_metrics, regression_metrics
+from lightning_lora.errors import InputError, listing
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.adapter import LoRAOptions
+from lightning_lora.modules.cross_entropy import at_least_float32
+from lightning_lora.modules.head import uncertainty
+from lightning_lora.modules.quantization import Quantization
+from lightning_lora.modules.row_loss import Batch, evaluating
+from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
+from lightning_lora.run import ranks_of
+from lightning_lora.text_model import DataSettings
+
+
+class LoRAClassifier(AdaptedModel):
+    """A Hugging Face sequence classifier with a LoRA adapter. Its head is trained whole.
+
+    Batches hold ``input_ids``, ``attention_mask`` and ``labels``: a class's index or -100, or a number or NaN.
+
+    Args:
+        labels: The classes' names, in the order of the logits. By default the adapter's, else the training rows'.
+        regression: Predict one number, under the squared error. By default as the adapter or the training rows say.
+    """
+
+    kind = "classifier"
+
+    def __init__(
+        self,
+        model_name_or_path: str | None = None,
+        adapter: str | None = None,
+        lora: LoRAOptions | Mapping[str, Any] | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float = 0.0,
+        warmup_fraction: float = 0.05,
+        *,
+        train_all_weights: bool = False,
+        quantization: Quantization | None = None,
+        activation_checkpointing: bool = False,
+        revision: str | None = None,
+        attn_implementation: str | None = None,
+        labels: list[str | int] | None = None,
+        regression: bool | None = None,
+    ) -> None:
+        super().__init__(
+            model_name_or_path,
+            adapter,
+            lora,
+            learning_rate,
+            weight_decay,
+            warmup_fraction,
+            train_all_weights=train_all_weights,
+            quantization=quantization,
+            activation_checkpointing=activation_checkpointing,
+            revision=revision,
+            attn_implementation=attn_implementation,
+        )
+        self._outputs: list[tuple[Tensor, Tensor]] = []
+        if labels is not None and regression:
+            raise InputError("model.labels is set together with model.regression, which has no classes. Drop one.")
+        if labels is not None or regression:
+            names = None if labels is None else [str(label) for label in labels]
+            self._use_task(replace(self.data_settings, labels=names, regression=bool(regression)))
+        elif regression is not None:
+            self.data_settings = replace(self.data_settings, regression=False)
+        self._remember_task()
+
+    def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+        self._use_task(settings)
+        super().use_data(tokenizer, settings)
+        self._remember_task()
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> Tensor:
+        """The logits, ``(rows, classes)``; in regression, the predictions as ``(rows, 1)``."""
+        return self._run(input_ids, attention_mask, token_type_ids).logits
+
+    def row_losses(self, batch: Batch) -> RowLosses:
+        return self._losses(self._logits(batch), batch["labels"])
+
+    @torch.no_grad()
+    def row_features(self, batch: Batch) -> RowFeatures:
+        """``hidden`` is what the last layer of the head is given. A regressor's uncertainties are NaN."""
+        inputs: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.model.modules():
+                if isinstance(layer, nn.Linear) and layer.out_features == self.model.config.num_labels:
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
+            output = self._run(*_inputs(batch), output_hidden_states=True)
+        hidden, mask = inputs[-1], batch["attention_mask"]
+        if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
+            hidden = hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1]
+        states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
+        pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        logits = at_least_float32(output.logits)
+        doubt = logits.new_full((len(logits), 3), torch.nan) if self.data_settings.regression else uncertainty(logits)
+        return RowFeatures(hidden, pooled, *doubt.unbind(1))
+
+    def row_answers(self, batch: Batch) -> list[str]:
+        """Each row's likeliest class, or its predicted number."""
+        with evaluating(self), torch.no_grad():
+            predictions = [found["prediction"] for found in self._predictions(batch)]
+        return [value if isinstance(value, str) else f"{value:.4g}" for value in predictions]
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
+        predictions = zip(batch["rows"].tolist(), self._predictions(batch), strict=True)
+        return [{"row": row, **found} for row, found in predictions if row >= 0]
+
+    def _predictions(self, batch: Batch) -> list[dict[str, Any]]:
+        logits, names = self._logits(batch), self.data_settings.labels
+        if names is None:
+            return [{"prediction": value} for value in logits[:, 0].tolist()]
+        probabilities, classes = (part.tolist() for part in logits.softmax(1).max(1))
+        return [{"prediction": names[index], "probability": p} for index, p in zip(classes, probabilities, strict=True)]
+
+    def _evaluate(self, split: str, batch: Batch) -> None:
+        logits, labels = self._logits(batch), batch["labels"]
+        losses = self._losses(logits, labels)
+        self._add(split, losses)
+        predicted = logits[:, 0] if self.data_settings.regression else logits.argmax(1)
+        is_labelled = losses.targets.bool()
+        self._outputs.append((predicted[is_labelled].cpu(), labels[is_labelled].to("cpu", predicted.dtype)))
+
+    def _log_evaluation(self, split: str) -> None:
+        super()._log_evaluation(split)
+        predicted, labels = (
+            ranks_of(self.trainer).concatenate(torch.cat(part)) for part in zip(*self._outputs, strict=True)
+        )
+        self._outputs.clear()
+        if len(labels):
+            names = self.data_settings.labels
+            metrics = class_metrics(predicted, labels, len(names)) if names else regression_metrics(predicted, labels)
+            self._log_shared({f"{split}/{name}": value for name, value in metrics.items()})
+
+    def _run(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None, **more: Any) -> Any:
+        if token_type_ids is not None:
+            more["token_type_ids"] = token_type_ids
+        with self._autocast():
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **more)
+
+    def _logits(self, batch: Batch) -> Tensor:
+        return at_least_float32(self(*_inputs(batch)))
+
+    def _losses(self, logits: Tensor, labels: Tensor) -> RowLosses:
+        if not self.data_settings.regression:
+            return RowLosses(cross_entropy(logits, labels, reduction="none"), (labels != IGNORED).long())
+        is_labelled = ~labels.isnan()
+        return RowLosses((logits[:, 0] - labels.nan_to_num()).square() * is_labelled, is_labelled.long())
+
+    def _use_task(self, settings: DataSettings) -> None:
+        names, before = settings.labels, self.data_settings
+        if names is not None and not 2 <= len(set(names)) == len(names):
+            raise InputError(f"The classes are {listing(map(repr, names))}; give two or more, each once.")
+        is_trained = self.adapter is not None or hasattr(self, "model")
+        if is_trained and (before.labels or before.regression) and names != before.labels:
+            trained_for = f"the classes {listing(before.labels)}" if before.labels else "regression"
+            raise InputError(
+                f"The model's head was trained for {trained_for}, and cannot take {listing(names or ['numbers'])}. "
+                "Leave out model.labels, model.regression and data.regression, or start without model.adapter."
+            )
+        self.data_settings = settings
+
+    def _remember_task(self) -> None:
+        """A checkpoint has to be able to build its own head."""
+        self.save_hyperparameters({"labels": self.data_settings.labels, "regression": self.data_settings.regression})
+
+    def _task_config(self) -> PreTrainedConfig:
+        config, names = copy.deepcopy(self.config), self.data_settings.labels
+        if names is None and not self.data_settings.regression:
+            raise InputError(
+                "The classes are not known. Give labelled rows as data.train, or set model.labels or model.regression."
+            )
+        theirs = [config.id2label[index] for index in sorted(config.id2label)]
+        if names and names != theirs and sorted(names) == sorted(theirs):
+            raise InputError(
+                f"{self.model_name_or_path} has a head for these classes in another order. "
+                f"Set model.labels to [{', '.join(theirs)}]."
+            )
+        config.id2label = dict(enumerate(names or ["value"]))
+        config.label2id = {name: index for index, name in config.id2label.items()}
+        config.problem_type = "single_label_classification" if names else "regression"
+        if (tokenizer := self._tokenizer_if_any()) is not None:
+            # A decoder finds a row's last token by the id that pads it.
+            padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+            config.get_text_config().pad_token_id = padding
+        return config
+
+
+def _inputs(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    return batch["input_ids"], batch.get("attention_mask"), batch.get("token_type_ids")

@@ -1,0 +1,79 @@
+"""Continuing prompts of unequal lengths in a batch, with nothing taken from the model's own generation settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from lightning_lora.errors import require_between, require_positive
+from lightning_lora.ranks import ALONE, Ranks
+from lightning_lora.text_model import max_tokens
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A ``temperature`` of 0 takes the likeliest token."""
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive("max_new_tokens", self.max_new_tokens)
+        require_between("temperature", self.temperature, 0, 100)
+        require_between("top_p", self.top_p, 0, 1)
+
+
+def continue_prompts(
+    model: Any, prompts: Sequence[list[int]], stops: list[int], decoding: Decoding, in_step: Ranks = ALONE
+) -> list[list[int]]:
+    """Each prompt's new tokens, up to the first of ``stops``. ``in_step`` are the ranks that share a sharded model."""
+    # Padding takes up positions, so only prompts with equal room left for an answer share a batch.
+    limit, groups = max_tokens(model.config), dict[int, list[int]]()
+    for index, prompt in enumerate(prompts):
+        used = 1 if model.config.is_encoder_decoder else len(prompt)
+        room = decoding.max_new_tokens if limit is None else min(decoding.max_new_tokens, limit - used)
+        if prompt and room > 0:
+            groups.setdefault(room, []).append(index)
+
+    answers: list[list[int]] = [[] for _ in prompts]
+    for room, indices in groups.items():
+        outputs = _generate(model, [prompts[index] for index in indices], stops, room, decoding, in_step)
+        for index, tokens in zip(indices, outputs, strict=True):
+            answers[index] = tokens[: next((end for end, token in enumerate(tokens) if token in stops), None)]
+    for _ in range(len(groups), max(in_step.gather(len(groups)))):
+        _generate(model, [stops[:1]], stops, 1, decoding, in_step)
+    return answers
+
+
+def _generate(
+    model: Any, prompts: list[list[int]], stops: list[int], room: int, decoding: Decoding, in_step: Ranks
+) -> list[list[int]]:
+    width, is_seq2seq = max(map(len, prompts)), model.config.is_encoder_decoder
+
+    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
+        padding = [[filler] * (width - len(row)) for row in rows]
+        joined = [row + pad if is_seq2seq else pad + row for row, pad in zip(rows, padding, strict=True)]
+        return torch.tensor(joined, device=model.device)
+
+    sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
+    settings = GenerationConfig(
+        max_new_tokens=room,
+        min_length=0,
+        num_beams=1,
+        no_repeat_ngram_size=0,
+        repetition_penalty=1.0,
+        do_sample=decoding.temperature > 0,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        **(sampling if decoding.temperature > 0 else {}),
+    )
+    output = model.generate(
+        input_ids=padded(prompts, stops[0]),
+        attention_mask=padded([[1] * len(prompt) for prompt in prompts], 0),
+        generation_config=settings,
+        synced_gpus=in_step.size > 1,
+    )
+    return output[:, 1 if is_seq2seq else width :].tolist()

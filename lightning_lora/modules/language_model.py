@@ -1,0 +1,207 @@
+"""What causal and sequence-to-sequence models share: a loss over target tokens, and answers."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
+
+from lightning_lora.answers import exact_match, rouge_l
+from lightning_lora.datamodules.templates import Prompter, prompter
+from lightning_lora.errors import InputError, require_positive
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.adapter import LoRAOptions
+from lightning_lora.modules.generation import Decoding, continue_prompts
+from lightning_lora.modules.head import Head, uncertainty
+from lightning_lora.modules.quantization import Quantization
+from lightning_lora.modules.row_loss import Batch, evaluating
+from lightning_lora.modules.sharding import is_sharded
+from lightning_lora.ranks import ALONE
+from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
+from lightning_lora.run import ranks_of
+from lightning_lora.text_model import max_tokens
+
+Prompt = str | list[dict[str, Any]]
+
+
+class LanguageModel(AdaptedModel):
+    """A model that predicts tokens. Its head runs only where there is a target.
+
+    Args:
+        max_new_tokens: The most tokens in a generated answer.
+        answer_metrics: Whether validation and testing generate answers, for ROUGE-L and exact match. By default
+            testing does, and so does the validate command.
+    """
+
+    def __init__(
+        self,
+        model_name_or_path: str | None = None,
+        adapter: str | None = None,
+        lora: LoRAOptions | Mapping[str, Any] | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float = 0.0,
+        warmup_fraction: float = 0.05,
+        *,
+        train_all_weights: bool = False,
+        quantization: Quantization | None = None,
+        activation_checkpointing: bool = False,
+        revision: str | None = None,
+        attn_implementation: str | None = None,
+        max_new_tokens: int = 256,
+        answer_metrics: bool | None = None,
+    ) -> None:
+        super().__init__(
+            model_name_or_path,
+            adapter,
+            lora,
+            learning_rate,
+            weight_decay,
+            warmup_fraction,
+            train_all_weights=train_all_weights,
+            quantization=quantization,
+            activation_checkpointing=activation_checkpointing,
+            revision=revision,
+            attn_implementation=attn_implementation,
+        )
+        require_positive("model.max_new_tokens", max_new_tokens)
+        self.max_new_tokens, self.answer_metrics = max_new_tokens, answer_metrics
+        self.save_hyperparameters({"max_new_tokens": max_new_tokens, "answer_metrics": answer_metrics})
+
+    @abstractmethod
+    def _inputs(self, batch: Batch) -> dict[str, Tensor]:
+        """The arguments of ``forward``."""
+
+    @abstractmethod
+    def _targets(self, batch: Batch) -> Tensor:
+        """The token that each position of the logits should predict, or -100."""
+
+    @abstractmethod
+    def _positions(self, batch: Batch) -> Tensor:
+        """Which positions of the logits are not padding."""
+
+    @abstractmethod
+    def _prompts(self, batch: Batch) -> list[list[int]]:
+        """What each row gives the model to answer."""
+
+    def row_losses(self, batch: Batch) -> RowLosses:
+        hidden, targets = self._hidden_states(self._inputs(batch)), self._targets(batch)
+        has_target = targets != IGNORED
+        losses = self._head.token_losses(hidden[has_target], targets[has_target])
+        return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
+
+    @torch.no_grad()
+    def row_features(self, batch: Batch) -> RowFeatures:
+        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORED
+        first_targets = hidden[torch.arange(len(hidden), device=hidden.device), has_target.int().argmax(1)]
+        is_real = self._positions(batch)
+        pooled = sum_by_row(hidden[is_real], is_real) / is_real.sum(1, keepdim=True)
+        with self._autocast():
+            per_token = self._head.reduce_logits(hidden[has_target], uncertainty)
+        means = sum_by_row(per_token, has_target) / has_target.sum(1, keepdim=True).clamp(min=1)
+        return RowFeatures(first_targets, pooled, *means.unbind(1))
+
+    def row_answers(self, batch: Batch) -> list[str]:
+        """The model's greedy answer to each row's prompt."""
+        return self._answers(self._prompts(batch), Decoding(self.max_new_tokens))
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+    ) -> list[str]:
+        """Answer prompts in one batch, through the template that the model was trained with.
+
+        Args:
+            prompts: Each is a text, or a conversation so far as a list of messages.
+            max_new_tokens: By default the module's.
+            temperature: 0 takes the likeliest token, and more samples.
+            top_p: When sampling, keep the likeliest tokens that add up to this probability.
+        """
+        if isinstance(prompts, str):
+            raise InputError(f"prompts is one string, {prompts[:40]!r}. Give a list of prompts.")
+        decoding = Decoding(self.max_new_tokens if max_new_tokens is None else max_new_tokens, temperature, top_p)
+        template, limit = self._prompter(), max_tokens(self.config)
+        encoded = [template.prompt_ids(prompt) for prompt in prompts]
+        if limit is not None and (longest := max(map(len, encoded), default=0)) >= limit:
+            raise InputError(f"A prompt has {longest:,} tokens, and the model has room for {limit:,}. Shorten it.")
+        self.configure_model()
+        return self._answers(encoded, decoding)
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
+        answers = zip(batch["rows"].tolist(), self.row_answers(batch), strict=True)
+        return [{"row": row, "prediction": answer} for row, answer in answers if row >= 0]
+
+    def _evaluate(self, split: str, batch: Batch) -> None:
+        super()._evaluate(split, batch)
+        data = getattr(self.trainer, "datamodule", None)
+        is_wanted = self.trainer.state.fn == TrainerFn.TESTING if self.answer_metrics is None else self.answer_metrics
+        rows = getattr(data, "splits", {}).get("validation" if split == "val" else split)
+        if not is_wanted or self.trainer.sanity_checking or rows is None:
+            return
+        if "response" not in rows.describe(rows.ids[0]).fields:
+            return
+        scores = torch.zeros(3)
+        for row, answer in zip(batch["rows"].tolist(), self.row_answers(batch), strict=True):
+            if row >= 0:
+                references = [rows.describe(row).fields["response"]]
+                scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
+        self._totals["answers"] = self._totals.get("answers", 0) + scores
+
+    def _log_evaluation(self, split: str) -> None:
+        super()._log_evaluation(split)
+        if "answers" in self._totals:
+            rouge, exact, rows = ranks_of(self.trainer).sum(self._totals.pop("answers"))
+            self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
+
+    def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
+        trainer = self._attached_trainer()
+        in_step = ranks_of(trainer) if trainer is not None and is_sharded(trainer) else ALONE
+        with evaluating(self), torch.no_grad(), self._autocast():
+            answers = continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, in_step)
+        # Other special tokens stay: a tool call may be made of them.
+        framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
+        return [str(self.tokenizer.decode([t for t in tokens if t not in framing])).strip() for tokens in answers]
+
+    def _prompter(self) -> Prompter:
+        return prompter(self.tokenizer, self.data_settings.template, self.kind)
+
+    @property
+    def _head(self) -> Head:
+        return Head.of(self.model.get_output_embeddings(), self.config)
+
+    def _hidden_states(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """What the model hands to its output head, ``(rows, tokens, width)``. The head is given no position."""
+        taken = []
+
+        def intercept(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            taken.append(args[0])
+            return args[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
+            self(**inputs)
+        return taken[0]
+
+    @torch.no_grad()
+    def _check_model(self) -> None:
+        """Refuse an architecture that does something to its logits which ``Head`` would leave out."""
+        ids = torch.arange(4, device=self.model.device)[None]
+        inputs = self._inputs({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
+        with self._autocast():
+            ours, theirs = self._head(self._hidden_states(inputs)), self(**inputs)
+        if ours.shape != theirs.shape or (ours - theirs).norm() > 0.02 * theirs.norm():
+            raise InputError(
+                f"model.model_name_or_path is {self.model_name_or_path!r}. Its architecture, {self.config.model_type}, "
+                "changes its logits after the output head in a way that is not supported. Choose another model."
+            )
+
+
+def sum_by_row(values: Tensor, mask: Tensor) -> Tensor:
+    """Sum ``values``, one for each true entry of ``mask``, over each row, in an order that never varies."""
+    spread = values.new_zeros(*mask.shape, *values.shape[1:])
+    spread[mask] = values
+    return spread.sum(1)

@@ -1,0 +1,33 @@
+"""Folding an adapter into its base."""
+
+import copy
+import warnings
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
+from transformers import PreTrainedModel
+
+
+def merged(model: PeftModel) -> PreTrainedModel:
+    """A plain model with the same logits. ``model`` is left as it is, and shares the weights that do not change."""
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    # peft merges in place. With a copy for each layer, an adapter on the embeddings does not reach a tied head either.
+    changed = {layer.get_base_layer() for layer in twin.modules() if isinstance(layer, BaseTunerLayer)}
+    for module in twin.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            values = parameter.detach().clone() if module in changed else parameter.detach()
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        plain: PreTrainedModel = twin.merge_and_unload()
+
+    embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    if head is not None and getattr(plain.config, "tie_word_embeddings", False):
+        if torch.equal(head.weight, embeddings.weight):
+            head.weight = embeddings.weight
+        elif not plain.config.is_encoder_decoder:  # T5 reads the setting as a scale on its logits.
+            plain.config.tie_word_embeddings = False
+    # Modules that were trained whole are in float32, whatever the base is in.
+    return plain.to(embeddings.weight.dtype)

@@ -1,0 +1,150 @@
+"""From a module's options to its network: the base, its added tokens, and the adapter or the weights to train."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lightning_lora.errors import InputError, InputWarning, listing
+from lightning_lora.modules import adapter as adapters
+from lightning_lora.modules import saved
+from lightning_lora.modules.pretrained import Pretrained, absolute_if_local, how_to_run
+from lightning_lora.modules.quantization import Quantization, keep_differentiable, loading_options, require_available
+from lightning_lora.modules.targets import head_modules, is_inside
+from lightning_lora.text_model import Kind
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options that shape the network, with those that an adapter implies filled in."""
+
+    base: Pretrained
+    adapter: str | None
+    lora: dict[str, Any]
+    train_all_weights: bool
+    quantization: Quantization
+    activation_checkpointing: bool
+
+    @classmethod
+    def resolve(
+        cls,
+        kind: Kind,
+        name_or_path: str | None,
+        adapter: str | None,
+        lora: dict[str, Any],
+        *,
+        train_all_weights: bool,
+        quantization: Quantization | None,
+        activation_checkpointing: bool,
+        revision: str | None,
+        attn_implementation: str | None,
+    ) -> "Recipe":
+        if adapter is not None:
+            config = adapters.saved_config(adapter, lora)
+            if (theirs := adapters.kind_of(config) or kind) != kind:
+                raise InputError(f"model.adapter is {adapter!r}, which was trained on {how_to_run(theirs)}.")
+            if name_or_path in (None, config.base_model_name_or_path):
+                name_or_path, revision = config.base_model_name_or_path, revision or config.revision
+            quantization = quantization or saved.notes(adapter).get("quantization")
+        if not name_or_path:
+            raise InputError("model.model_name_or_path is not set; name a base model, such as EleutherAI/pythia-70m.")
+        quantization = quantization or "none"
+        require_available(quantization)
+        if train_all_weights and (adapter is not None or quantization != "none"):
+            other = "model.quantization" if adapter is None else "model.adapter"
+            raise InputError(
+                f"model.train_all_weights is set together with {other}, which needs a frozen base. Drop one. "
+                "To go on from an adapter, export it merged and give that as model.model_name_or_path."
+            )
+        if train_all_weights and lora:
+            message = f"model.train_all_weights is set, so model.lora ({listing(lora)}) is not used."
+            warnings.warn(message, InputWarning, stacklevel=1)
+        base = Pretrained(absolute_if_local(name_or_path), kind, revision, attn_implementation)
+        return cls(base, adapter, lora, train_all_weights, quantization, activation_checkpointing)
+
+    def options(self) -> dict[str, Any]:
+        """The module's arguments that lead here, in types that load with ``weights_only=True``."""
+        return {
+            "model_name_or_path": self.base.name_or_path,
+            "adapter": self.adapter and absolute_if_local(self.adapter),
+            "lora": dict(self.lora),
+            "train_all_weights": self.train_all_weights,
+            "quantization": self.quantization,
+            "activation_checkpointing": self.activation_checkpointing,
+            "revision": self.base.revision,
+            "attn_implementation": self.base.attn_implementation,
+        }
+
+    def notes(self) -> dict[str, Any]:
+        """What was recorded with the weights that it starts from, if they are ours and of its kind."""
+        found = saved.notes(self.adapter or self.base.name_or_path)
+        return found if found.get("kind", self.base.kind) == self.base.kind else {}
+
+    def is_quantized(self, config: PreTrainedConfig) -> bool:
+        return self.quantization != "none" or getattr(config, "quantization_config", None) is not None
+
+    def try_out(self, config: PreTrainedConfig, added_tokens: Sequence[int]) -> None:
+        """Raise what :meth:`build` would, as far as that is known without the weights."""
+        if self.train_all_weights and self.is_quantized(config):
+            raise InputError(f"model.train_all_weights is set, and {self.base.name_or_path} is quantised. Drop it.")
+        self._complete(self.base.empty(config), [], added_tokens)
+
+    def build(
+        self, config: PreTrainedConfig, added_tokens: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> PeftModel | PreTrainedModel:
+        """Frozen weights are in ``dtype``, and trained ones in float32 at least."""
+        options = {}
+        if self.train_all_weights:
+            dtype = torch.promote_types(dtype, torch.float32)
+        elif self.quantization != "none":
+            trained_whole = [*head_modules(self.base.empty(config)), "pooler", *self.lora.get("modules_to_save", [])]
+            options = loading_options(self.quantization, dtype, device, trained_whole)
+        base, random_weights = self.base.load(config, dtype, **options)
+        keep_differentiable(base)
+        return self._complete(base, random_weights, added_tokens)
+
+    def _complete(
+        self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]
+    ) -> PeftModel | PreTrainedModel:
+        new_modules = self._new_modules(base, random_weights)
+        if added_tokens:
+            has_weights = base.device.type != "meta"
+            base.resize_token_embeddings(added_tokens[-1] + 1, mean_resizing=has_weights)
+        if self.activation_checkpointing:
+            if not base.supports_gradient_checkpointing:
+                raise InputError(f"model.activation_checkpointing is set, and {type(base).__name__} has none. Drop it.")
+            base.activation_checkpointing_enable({"use_reentrant": False})
+        if self.train_all_weights:
+            return base
+
+        if self.adapter is None:
+            config = adapters.new_config(self.lora, base, self.base.kind, new_modules, list(added_tokens))
+        else:
+            config = adapters.saved_config(self.adapter, self.lora)
+        config.base_model_name_or_path = None  # peft fills it in, and warns if it named another place.
+        config.revision = self.base.revision
+        model = adapters.attach(base, config, self.adapter)
+        saved_whole = config.modules_to_save or []
+        if lost := [name for name in random_weights if not any(f".{part}." in f".{name}" for part in saved_whole)]:
+            raise InputError(
+                f"Neither {self.base.name_or_path} nor the adapter {self.adapter} has {listing(lost, 3)}, so the "
+                "weights that it was trained with are lost. Train it again with their module in modules_to_save."
+            )
+        return model
+
+    def _new_modules(self, base: PreTrainedModel, random_weights: list[str]) -> list[str]:
+        """A classifier's head, and its pooler if that is new. No other weight may be missing."""
+        modules = []
+        if self.base.kind == "classifier":
+            poolers = {name.partition("pooler")[0] + "pooler" for name in random_weights if ".pooler." in name}
+            modules = [*head_modules(base), *sorted(poolers)]
+        if missing := [name for name in random_weights if not is_inside(name, modules)]:
+            raise InputError(
+                f"model.model_name_or_path is {self.base.name_or_path!r}, whose files lack {listing(missing, 3)}. "
+                "Those weights would stay random; give a model that was saved with all of them."
+            )
+        return modules

@@ -1,0 +1,97 @@
+import json
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from lightning_lora import LoRACausalLM
+from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.errors import InputError
+from tests import tiny
+from tests.reference import assert_near
+
+IDS = torch.tensor([[5, 6, 7, 8, 9]])
+
+
+def logits(model, ids=IDS):
+    more = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+    return model.cpu().eval()(input_ids=ids, **more).logits
+
+
+def assert_exports_agree(module, loader, base, folder, ids=IDS):
+    expected = logits(module.model, ids)
+    module.export(folder / "merged", merge=True)
+    module.export(folder / "adapter")
+    assert torch.equal(logits(module.model, ids), expected)
+    torch.manual_seed(1)
+    assert_near(logits(loader.from_pretrained(folder / "merged"), ids), expected, 1e-5)
+    plain = loader.from_pretrained(base, **({"num_labels": 3} if module.kind == "classifier" else {}))
+    plain.resize_token_embeddings(len(AutoTokenizer.from_pretrained(folder / "adapter")))
+    assert_near(logits(PeftModel.from_pretrained(plain, folder / "adapter"), ids), expected, 1e-6)
+    ours = type(module)(adapter=folder / "adapter")
+    ours.configure_model()
+    assert_near(logits(ours.model, ids), expected, 1e-6)
+
+
+@pytest.mark.parametrize("lora", [{"target_modules": "all-linear"}, {"use_rslora": True}, {"use_dora": True}], ids=str)
+def test_exports_give_the_same_logits(kind, train_file, tmp_path, lora):
+    module = tiny.module(kind.base, lora, kind.module, learning_rate=0.01)
+    tiny.trainer(tmp_path).fit(module, kind.data(train_file))
+    assert_exports_agree(module, kind.plain, kind.base, tmp_path)
+    assert kind.module(tmp_path / "merged").data_settings == module.data_settings
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize(
+    ("lora", "stays_tied"),
+    [
+        ({}, True),
+        ({"trainable_token_indices": [7]}, True),
+        ({"modules_to_save": ["lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": ["lm_head"]}, False),
+    ],
+    ids=str,
+)
+def test_a_tied_head_is_untied_where_training_parted_it(train_file, tmp_path, lora, stays_tied):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
+    module = tiny.module(base, lora, learning_rate=0.01)
+    tiny.trainer(tmp_path).fit(module, PromptDataModule(train_file))
+    assert_exports_agree(module, AutoModelForCausalLM, base, tmp_path)
+    assert json.loads((tmp_path / "merged/config.json").read_text())["tie_word_embeddings"] == stays_tied
+
+
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(kind.base)
+    tokenizer.add_tokens(["brandnew"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    rows = [{name: text + " brandnew" for name, text in row.items()} for row in tiny.records(9)]
+    data = kind.data(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer=str(tmp_path / "tokenizer"))
+    module, _ = tiny.built_for(data, kind.base, cls=kind.module, learning_rate=0.01)
+    before = {name: value for name, value in tiny.trained_weights(module).items() if "trainable_tokens" in name}
+    saving = ModelCheckpoint(tmp_path, "last")
+    tiny.trainer(tmp_path, callbacks=[saving], enable_checkpointing=True).fit(module.train(), data)
+    assert before
+    assert all(not torch.equal(tiny.trained_weights(module)[name], value) for name, value in before.items())
+
+    ids = torch.tensor([[5, len(tokenizer) - 1, 7]])
+    assert_exports_agree(module, kind.plain, kind.base, tmp_path, ids)
+    assert_near(logits(kind.module.load_from_checkpoint(tmp_path / "last.ckpt").model, ids), logits(module.model, ids))
+
+
+def test_another_models_tokenizer_is_refused(train_file, tmp_path):
+    base, other = tmp_path / "base", tiny.tokenizer()
+    LlamaConfig(vocab_size=100).save_pretrained(base)
+    with pytest.raises(InputError, match="the model has 100 embeddings"):
+        tiny.trainer(tmp_path).fit(LoRACausalLM(base), PromptDataModule(train_file, tokenizer=other))
+
+
+def test_an_export_overwrites_nothing(base, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    for target in (tmp_path, tmp_path / "notes.txt"):
+        with pytest.raises(InputError, match="in use"):
+            LoRACausalLM(base).export(target)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -1,0 +1,96 @@
+import json
+
+import pytest
+import torch
+
+from lightning_lora import LoRACausalLM
+from lightning_lora.answers import rouge_l
+from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.modules.generation import Decoding, continue_prompts
+from tests import tiny
+
+ROWS = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde f"}]
+LEARNS = {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}
+
+
+def greedy(model, prompt, stops, most):
+    """One token at a time, with no cache and no padding."""
+    answer = []
+    while len(answer) < most and len(prompt + answer) < 128:
+        token = int(model(input_ids=torch.tensor([prompt + answer], device=model.device)).logits[0, -1].argmax())
+        if token in stops:
+            break
+        answer.append(token)
+    return answer
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_a_batch_equals_a_plain_loop_up_to_the_models_last_position(bases, architecture):
+    model = tiny.built(bases[architecture]).model
+    model.generation_config.update(repetition_penalty=9.0, no_repeat_ngram_size=1, num_beams=3, do_sample=True)
+    prompts = [[1, 2, 3], [4], [5] * 125, [6, 7] * 20, [8] * 128]
+    stops = [258, greedy(model, prompts[0], [], 8)[-1]]
+    expected = [greedy(model, prompt, stops, 8) for prompt in prompts]
+    assert continue_prompts(model, prompts, stops, Decoding(8)) == expected
+    assert len({len(answer) for answer in expected}) > 2
+
+
+@pytest.mark.filterwarnings("ignore:The chat template ends a reply")
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [("causal", "chat"), ("causal", "<{prompt}> says {response}"), ("seq2seq", "Q: {prompt}{response}")],
+)
+def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, tmp_path, name, template):
+    kind, file = tiny.KINDS[name], tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    module = tiny.module(bases["llama" if name == "causal" else "mbart"], LEARNS, kind.module, learning_rate=0.02)
+    data = PromptDataModule(file, template=template, tokenizer=tiny.tokenizer(tiny.CHATML))
+    tiny.trainer(tmp_path, max_steps=80, max_epochs=-1).fit(module, data)
+    assert module.generate(["one?", [{"role": "user", "content": "and two?"}]]) == ["ab", "cde f"]
+    assert module.training
+
+    reloaded = kind.module(adapter=tmp_path / "version_0/adapter")
+    assert reloaded.generate(["one?", "and two?"]) == ["ab", "cde f"]
+    other = [ROWS[0], ROWS[1] | {"response": "cde g h"}]
+    (found,) = tiny.trainer(tmp_path).test(reloaded, PromptDataModule(test=other), verbose=False)
+    assert found["test/exact_match"] == 50
+    assert found["test/rouge_l"] == pytest.approx((100 + rouge_l("cde f", ["cde g h"])) / 2)
+
+
+@pytest.mark.parametrize(("setting", "expected"), [(None, {"test"}), (True, {"val", "test"}), (False, set())], ids=str)
+def test_when_answers_are_measured(base, validation_file, tmp_path, setting, expected):
+    module, trainer = tiny.module(base, answer_metrics=setting, max_new_tokens=3), tiny.trainer(tmp_path)
+    trainer.fit(module, data := PromptDataModule(*[validation_file] * 3))
+    trainer.test(module, data, verbose=False)
+    logged = json.loads((tmp_path / "version_0/metrics.json").read_text())
+    assert {name.removesuffix("/rouge_l") for name in logged if "rouge_l" in name} == expected
+
+
+def test_sampling_follows_the_seed(base):
+    module, samples = tiny.built(base), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        samples.append(module.generate(["a"], max_new_tokens=12, temperature=1.0))
+    assert samples[0] == samples[1] != samples[2]
+    assert module.generate(["a"], max_new_tokens=5, temperature=1.0, top_p=0) == module.generate(
+        ["a"], max_new_tokens=5
+    )
+
+
+def test_a_terminator_that_the_base_may_not_know_gets_a_warning_and_its_fix_works(base, train_file, tmp_path):
+    tokenizer = tiny.tokenizer(tiny.CHATML)
+    token = tokenizer.convert_tokens_to_ids("<|turn|>")
+    with pytest.warns(InputWarning, match=rf"<\|turn\|>.*trainable_token_indices \[{token}\]"):
+        tiny.trainer(tmp_path).fit(tiny.module(base), PromptDataModule(train_file, tokenizer=tokenizer))
+    module = tiny.module(base, {"trainable_token_indices": [token]})
+    tiny.trainer(tmp_path).fit(module, PromptDataModule(train_file, tokenizer=tokenizer))
+    assert any("lm_head" in name for name in tiny.trained_weights(module))
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [("a", {}, "one string"), (["a" * 200], {}, "room for 128"), (["a"], {"temperature": -1}, "temperature is -1")],
+)
+def test_bad_requests(base, prompts, options, message):
+    with pytest.raises(InputError, match=message):
+        LoRACausalLM(base).generate(prompts, **options)
