@@ -96,7 +96,7 @@ def _turn(message: Any) -> Turn:
     calls = given.get("tool_calls") or given.get("function_call")
     if speaker == "function_call":
         content, calls = "", content
-    turn = {"role": _ROLE_OF[speaker], "content": _content(content, is_result=_ROLE_OF[speaker] == "tool")}
+    turn: Turn = {"role": _ROLE_OF[speaker], "content": _content(content, is_result=_ROLE_OF[speaker] == "tool")}
     if calls := _decoded(calls):
         turn["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return turn | {key: given[key] for key in _KEPT_KEYS if key in given}

@@ -28,7 +28,7 @@ class PromptDataModule(TextDataModule):
         messages_column: The column of conversations, where it is not recognised.
         group_column: A column with each row's class or source, for the attribution metrics.
         text_unit: What makes a row of a plain text file.
-        template: chat, alpaca, plain, or a string with {prompt} and {response}. By default the adapter's; else chat,
+        template: chat, alpaca, plain, or a string with {prompt} and {response}. auto is the adapter's; else chat,
             for a causal model whose tokenizer has a chat template; else plain.
         train_on_prompts: Train every token, and not the replies alone. By default as the adapter was, else false.
         max_length: Tokens per row. Longer rows are cut on the right. By default the adapter's, else 1024. The model's
@@ -56,7 +56,7 @@ class PromptDataModule(TextDataModule):
         messages_column: str | None = None,
         group_column: str | None = None,
         text_unit: TextUnit = "line",
-        template: str | None = None,
+        template: str = "auto",  # If None were allowed, jsonargparse would read "### {prompt}" as that.
         train_on_prompts: bool | None = None,
         max_length: int | None = None,
         batch_size: int = 8,
@@ -77,7 +77,6 @@ class PromptDataModule(TextDataModule):
                 f"data.{named[0]}_column is set together with data.{named[1]}_column. Name a column of texts, or one "
                 "of messages, or those of prompts and responses."
             )
-        check_template(template)
         super().__init__(
             {"train": train, "validation": validation, "test": test, "predict": predict},
             columns | {"group": group_column},
@@ -89,7 +88,8 @@ class PromptDataModule(TextDataModule):
             tokenizer=tokenizer,
             seed=seed,
         )
-        self.template, self.train_on_prompts = template, train_on_prompts
+        self.template, self.train_on_prompts = None if template == "auto" else template, train_on_prompts
+        check_template(self.template)
 
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
         return prompt_layout(table, self._columns, optional)

@@ -119,7 +119,7 @@ class Tokenizing:
 
 def _digested(row: int, encoded: Encoded) -> bytes:
     """Checkpoints and adapters record the fingerprint, so this form has to stay."""
-    targets = encoded.bounds or [encoded.label, list(encoded.second)]
+    targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second)]
     data = " ".join(map(str, [row, *targets, encoded.ids])).encode()
     return len(data).to_bytes(8, "little") + data
 

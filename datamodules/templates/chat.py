@@ -25,6 +25,7 @@ Tools = Sequence[dict[str, Any]]
 
 _PROBE = "lightning_lora_probe"
 _USER: Turn = {"role": "user", "content": "a"}
+_REPLY: Turn = {"role": "assistant", "content": "a"}
 
 
 class ChatTemplate:
@@ -80,7 +81,7 @@ class ChatTemplate:
 
     def _marked(self, example: Example) -> tuple[str, list[Span], bool]:
         """The text, each reply's span of characters, and whether the replies are all there."""
-        turns, tools = self._rewritten(example.turns if example.is_answered else [*example.turns, STAND_IN], example)
+        turns, tools = self._rewritten(example.turns if example.is_answered else [*example.turns, _REPLY], example)
         try:
             rendered = self._render(turns, tools)
         except (TemplateError, TypeError, ValueError) as error:

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.plans import evaluation_plan, training_plan
+from lightning_lora.datamodules.plans import budget_plan, evaluation_plan, training_plan
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=70)
 SMALL = st.integers(1, 4)
@@ -50,3 +50,21 @@ def test_evaluation_takes_each_row_once_within_the_budget(lengths, processes, to
     assert batches == batches_for(1)
     assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
     assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= tokens for batch in batches)
+
+
+@given(lengths=LENGTHS, processes=SMALL, tokens=st.integers(1, 200))
+def test_a_token_budget_gives_as_many_batches_in_every_epoch(lengths, processes, tokens):
+    options = {"tokens_per_batch": tokens, "processes": processes, "seed": 0}
+    plans = [budget_plan(range(len(lengths)), lengths, epoch=epoch, **options) for epoch in range(3)]
+    assert len({len(batches) for found in plans for batches in found}) == 1
+    for found in plans:
+        batches = [batch for part in found for batch in part if batch]
+        assert sorted(row for batch in batches for row in batch) == list(range(len(lengths)))
+        assert all(len(batch) == 1 or len(batch) * max(lengths[row] for row in batch) <= tokens for batch in batches)
+
+
+def test_a_token_budget_mixes_the_rows_anew():
+    first, second = (
+        budget_plan(range(40), [5] * 40, tokens_per_batch=20, processes=1, seed=0, epoch=epoch)[0] for epoch in (0, 1)
+    )
+    assert sorted(map(sorted, first)) != sorted(map(sorted, second))

@@ -1,0 +1,108 @@
+import pytest
+from jsonargparse import ArgumentParser
+from lightning.pytorch import LightningModule
+
+from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
+from lightning_lora.datamodules.templates.arguments import with_whole_templates
+from lightning_lora.errors import InputError
+from tests import tiny
+from tests.datamodules.stand_ins import loaded
+
+ROWS = tiny.records(40)
+
+
+def held_out(**options):
+    return list(loaded(ROWS, validation=0.25, **options).rows("validation").ids)
+
+
+def test_a_fraction_holds_out_rows_that_keep_their_ids():
+    data = loaded(ROWS, validation=0.25)
+    train, validation = data.rows("train"), data.rows("validation")
+    assert (len(validation), sorted([*train.ids, *validation.ids])) == (10, list(range(40)))
+    assert [validation.describe(row).fields["prompt"] for row in validation.ids] == [
+        ROWS[row]["prompt"] for row in validation.ids
+    ]
+    assert list(validation.lengths) == validation.batch(validation.ids)["attention_mask"].sum(1).tolist()
+    assert len({train.fingerprint, validation.fingerprint, loaded(ROWS).rows("train").fingerprint}) == 3
+
+
+def test_the_held_out_rows_follow_the_datas_own_seed_alone(monkeypatch):
+    usual = held_out()
+    monkeypatch.setenv("PL_GLOBAL_SEED", "5")
+    assert usual == held_out() == held_out(template="alpaca") != held_out(seed=1)
+
+
+def test_a_checkpoint_brings_back_its_held_out_rows():
+    data = loaded(ROWS, validation=0.25)
+    data.load_state_dict(loaded(ROWS, validation=0.25, seed=1).state_dict())
+    assert list(data.rows("validation").ids) == held_out(seed=1)
+
+
+@pytest.mark.parametrize(("fraction", "expected"), [(0.001, 1), (0.999, 39)])
+def test_neither_part_is_empty(fraction, expected):
+    assert len(loaded(ROWS, validation=fraction).rows("validation")) == expected
+
+
+def test_a_token_budget_replaces_the_batch_size():
+    data = loaded(ROWS, validation=0.5, tokens_per_batch=60, batch_size=1)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        batches = list(loader)
+        assert len(batches) == len(loader) < 10
+        assert max(batch["input_ids"].numel() for batch in batches) <= 60
+
+
+def test_the_trainer_predicts_every_row_once(tmp_path):
+    class Naming(LightningModule):
+        def predict_step(self, batch):
+            return batch["rows"].tolist()
+
+    batches = tiny.trainer(tmp_path).predict(Naming(), PromptDataModule(test=ROWS, tokenizer=tiny.tokenizer()))
+    assert sorted(row for batch in batches for row in batch) == list(range(40))
+
+
+def test_queries_are_made_as_the_splits_are(tmp_path):
+    data, path = loaded(ROWS, template="alpaca"), tiny.write_jsonl(tmp_path / "queries.jsonl", ROWS)
+    assert data.read_queries(path) is data.read_queries(path)
+    assert data.read_queries(path).fingerprint == data.rows("train").fingerprint
+
+
+@pytest.mark.parametrize(
+    ("options", "needed", "message"),
+    [
+        ({"train": ROWS, "validation": 1}, "train", "data.validation is 1; give a file, or a fraction"),
+        ({"validation": 0.1}, "validation", "a fraction of data.train, which is not set"),
+        ({"train": ROWS}, "predict", "data.predict is not set"),
+        ({"train": ROWS, "test": "missing.jsonl"}, "train", "data.test is 'missing.jsonl'"),
+        ({"batch_size": 0}, "train", "data.batch_size is 0"),
+        ({"tokens_per_batch": 0}, "train", "data.tokens_per_batch is 0"),
+        ({"text_unit": "word"}, "train", "data.text_unit is 'word'"),
+    ],
+)
+def test_bad_options_are_refused_without_a_model(options, needed, message):
+    with pytest.raises(InputError, match=message):
+        PromptDataModule(**options).check_sources(needed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "typed", "meant"),
+    [
+        (ClassificationDataModule, "validation", "0.1", 0.1),
+        (PromptDataModule, "validation", "0.1", 0.1),
+        (PromptDataModule, "validation", "0.1.jsonl", "0.1.jsonl"),
+        (PromptDataModule, "train", "[a.jsonl,b.jsonl]", ["a.jsonl", "b.jsonl"]),
+        *((PromptDataModule, "train", glob, glob) for glob in ("*.jsonl", "[ab].jsonl")),
+        (PromptDataModule, "template", "null", None),
+        *(
+            (PromptDataModule, "template", template, template)
+            for template in (r"Q: {prompt}\nA: {response}", "Q: {prompt}\nA: {response}", "{prompt}", "### {prompt}")
+        ),
+    ],
+)
+def test_the_command_line_parses_and_dumps_options_as_meant(kind, option, typed, meant):
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_subclass_arguments(kind, "data")
+    config = parser.parse_args(
+        with_whole_templates(["--data", kind.__name__, "--data.seed=3", f"--data.{option}", typed])
+    )
+    assert config.data.init_args.seed == 3
+    assert config.data.init_args[option] == parser.parse_string(parser.dump(config)).data.init_args[option] == meant
