@@ -2,10 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import BinaryIO
 
-from lightning_lora.datamodules.readers import limits
 from lightning_lora.datamodules.readers.parts import ContentError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -18,6 +18,7 @@ _MARKS = (
 _MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
 _CHUNK_BYTES = 1 << 20
+_SAMPLE_CHUNKS = 64
 
 
 def marked_encoding(start: bytes) -> str | None:
@@ -31,21 +32,26 @@ def marked_encoding(start: bytes) -> str | None:
 
 
 def detect_encoding(file: BinaryIO, notes: list[str]) -> str:
-    """UTF-8, UTF-16 or UTF-32; or Windows-1252, with a note, where nothing speaks against it."""
+    """UTF-8, UTF-16 or UTF-32; or Windows-1252, with a note, where nothing in the file's start speaks against it."""
     if encoding := marked_encoding(file.read(4)):
         return encoding
-    if (bad := _first_bad_byte(file)) is None:
+    if (bad := _first_bad_byte(islice(_chunks(file), _SAMPLE_CHUNKS))) is None:
         return "utf-8-sig"
-    if any(_MULTIBYTE_UTF8.search(chunk) or _NOT_WINDOWS_1252.search(chunk) for chunk in _chunks(file)):
-        raise ContentError(f"is not UTF-8 text: {bad}. Save it as UTF-8.")
-    notes.append(f"{bad}, which is not UTF-8, so the file was read as Windows-1252")
-    return "cp1252"
+    sample = islice(_chunks(file), _SAMPLE_CHUNKS)
+    if not any(_MULTIBYTE_UTF8.search(chunk) or _NOT_WINDOWS_1252.search(chunk) for chunk in sample):
+        notes.append(f"{bad}, which is not UTF-8, so the file was read as Windows-1252")
+        return "cp1252"
+    raise not_utf8(file)
 
 
-def _first_bad_byte(file: BinaryIO) -> str | None:
+def not_utf8(file: BinaryIO) -> ContentError:
+    return ContentError(f"is not UTF-8 text: {_first_bad_byte(_chunks(file))}. Save it as UTF-8.")
+
+
+def _first_bad_byte(chunks: Iterable[bytes]) -> str | None:
     decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
     try:
-        for chunk in _chunks(file):
+        for chunk in chunks:
             decoder.decode(chunk, final=not chunk)
             line += chunk.count(b"\n")
     except UnicodeDecodeError as error:
@@ -55,11 +61,8 @@ def _first_bad_byte(file: BinaryIO) -> str | None:
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    """The file's bytes and then an empty chunk. A line too long for a row ends them early, as it may never end."""
+    """The file's bytes, and then an empty chunk."""
     file.seek(0)
-    unbroken = 0
-    while unbroken <= limits.ROW_CHARACTERS:
-        yield (chunk := file.read(_CHUNK_BYTES))
-        if not chunk:
-            return
-        unbroken = 0 if b"\n" in chunk else unbroken + len(chunk)
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk
+    yield b""

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 _QUOTED = r'"(?:[^"]++|"")*+"'
 _CELL = rf'(?:{_QUOTED}|[^"\t]*+)'
 _WRITTEN_LINE = re.compile(rf"{_CELL}(?:\t{_CELL})*+")
-# Excel also quotes a cell for its commas.
-_QUOTED_FOR_A_COMMA = re.compile(r'(?:^|\t)"[^"\t,]*+,')
 
 
 def is_quoted(lines: Iterable[str], width: int) -> bool:
@@ -35,6 +33,7 @@ def is_quoted(lines: Iterable[str], width: int) -> bool:
         elif spans_lines:
             votes += width == 1 and not continues
         else:
-            votes += bool(_QUOTED_FOR_A_COMMA.search(line))
+            # Excel also quotes a cell for its commas. No writer quotes the others.
+            votes += 1 if all("," in cell for cell in line.split("\t") if '"' in cell) else -1
         inside = continues
     return votes > 0

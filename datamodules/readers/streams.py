@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from lightning_lora.datamodules.readers import limits
-from lightning_lora.datamodules.readers.encoding import detect_encoding
+from lightning_lora.datamodules.readers.encoding import detect_encoding, not_utf8
 from lightning_lora.datamodules.readers.parts import ContentError
 from lightning_lora.errors import first_line
 
@@ -36,11 +36,14 @@ def open_text(path: Path, notes: list[str]) -> Iterator[TextIO]:
     with open_bytes(path) as file:
         encoding = detect_encoding(file, notes)
         file.seek(0)
-        try:
-            with io.TextIOWrapper(file, encoding) as text:
+        with io.TextIOWrapper(file, encoding) as text:
+            try:
                 yield text
-        except UnicodeError as error:
-            raise ContentError(f"starts as {encoding} text and then breaks off ({error}). Save it as UTF-8.") from error
+            except UnicodeError as error:
+                if encoding == "utf-8-sig":
+                    raise not_utf8(file) from error
+                problem = f"starts as {encoding} text and then breaks off ({error}). Save it as UTF-8."
+                raise ContentError(problem) from error
 
 
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:

@@ -47,7 +47,7 @@ def test_files_as_people_save_them(write, records, content):
     "texts",
     [
         ['"Open', "plain", 'shut"'],
-        ['"Whole"', "plain"],
+        ['"Whole"', '"With, a comma"'],
         ['"Yes," he said.', 'A 5" disk', '"All, of it"'],
         ['"Never closed', "plain"],
     ],

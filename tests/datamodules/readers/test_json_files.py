@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.readers import json_scanner, read
+from lightning_lora.datamodules.readers import encoding, json_scanner, read
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"prompt": "café?", "response": "007"}, {"prompt": "a\u2028b", "response": "null"}]
@@ -45,7 +45,7 @@ def test_round_trips_wherever_the_buffer_is_cut(write, records, expected, indent
         CLEAN.replace('"prompt"', '" Prompt "', 1),
         json.dumps(ROWS, indent=2),
         gzip.compress(CLEAN.encode("utf-16"), mtime=0),
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(CLEAN.encode(codec) for codec in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
     ],
 )
 def test_files_as_people_save_them(write, records, name, content):
@@ -55,6 +55,12 @@ def test_files_as_people_save_them(write, records, name, content):
 def test_windows_1252_is_read_with_a_warning(write, records):
     with pytest.warns(InputWarning, match="line 2 has the byte 0xe9.*Windows-1252"):
         assert records(write("rows.jsonl", '\n{"text": "café"}'.encode("cp1252"))) == [{"text": "café"}]
+
+
+def test_a_bad_byte_beyond_the_sample_is_found(write, records, monkeypatch):
+    monkeypatch.setattr(encoding, "_CHUNK_BYTES", 7)
+    with pytest.raises(InputError, match="line 201 has the byte 0xe9"):
+        records(write("rows.jsonl", CLEAN.encode() * 100 + b'{"text": "\xe9"}'))
 
 
 def test_cells_stay_as_typed_and_nested_numbers_stay_numbers(write, records):
