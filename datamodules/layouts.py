@@ -28,6 +28,7 @@ _EXCHANGES = (
 # The first group that has a match decides.
 _TEXTS = (("text", "sentence"), _PROMPTS, ("content", "review", "tweet", "utterance"))
 _LABELS = (("label", "labels"), ("category", "class", "intent", "sentiment", "score", "quality"), _RESPONSES)
+_IDS = ("id", "idx", "index")
 _PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -185,7 +186,7 @@ def label_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]
     if not columns.named.keys() & {"text", "text_pair"} and (pair := columns.pair(_PAIRS)):
         texts, seconds = [pair[0]], [pair[1]]
     # With one of two columns known, the other is no guess.
-    if len(rest := [name for name in columns.found if name not in texts + seconds + labels]) == 1:
+    if len(rest := [name for name in columns.found if name not in (*texts, *seconds, *labels, *_IDS)]) == 1:
         if labels and not texts:
             texts = rest
         elif texts and not labels and "label" not in optional:

@@ -10,7 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from lightning_lora.datamodules.encoders.base import Encoded
@@ -66,43 +65,41 @@ def saved_summary(path: Path) -> Mapping[str, Any] | None:
         return None
 
 
-def read_index(path: Path) -> tuple["array[int]", "array[int]"]:
-    """The rows' ids and their lengths."""
-    ids, lengths = array("q"), array("i")
-    # Not through the map, whose pages would stay resident.
-    with pa.OSFile(str(path)) as file:
-        reader = pa.ipc.open_file(file)
-        for index in range(reader.num_record_batches):
-            chunk = reader.get_batch(index)
-            ids.extend(chunk["row"].to_pylist())
-            lengths.extend(chunk["length"].to_pylist())
-    return ids, lengths
-
-
 class TokenFile:
-    """Gives a row's tokens by its id. A pickle of it holds the path alone."""
+    """Gives a row's tokens by its id. A pickle of it holds no tokens.
+
+    Attributes:
+        ids: The rows' ids, ascending.
+        lengths: Their lengths.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._map = pa.memory_map(str(path))  # At once, so that the rows outlast a clearing of the cache.
+        self.ids, self.lengths = array("q"), array("i")
+        self._chunk_starts: list[int] = []
+        # Read, not mapped: the pages of a mapped file would stay resident.
+        with pa.OSFile(str(path)) as file:
+            reader = pa.ipc.open_file(file)
+            for chunk in map(reader.get_batch, range(reader.num_record_batches)):
+                self._chunk_starts.append(len(self.ids))
+                self.ids.extend(chunk["row"].to_pylist())
+                self.lengths.extend(chunk["length"].to_pylist())
+        _ = self._mapped  # Once it is mapped, the file outlasts a clearing of the cache.
 
-    def __reduce__(self) -> tuple[type["TokenFile"], tuple[Path]]:
-        return TokenFile, (self._path,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mapped"}
 
     def __getitem__(self, row: int) -> Encoded:
-        chunks, firsts = self._chunks
-        chunk = chunks[bisect_right(firsts, row) - 1]
-        ids = np.from_dlpack(chunk["row"])
-        position = int(ids.searchsorted(row))
-        if position == len(ids) or ids[position] != row:
+        position = bisect_right(self.ids, row) - 1
+        if position < 0 or self.ids[position] != row:
             raise KeyError(row)
-        return Encoded(*(chunk[name][position].as_py() for name in Encoded._fields))
+        index = bisect_right(self._chunk_starts, position) - 1
+        chunk, offset = self._mapped.get_batch(index), position - self._chunk_starts[index]
+        return Encoded(*(chunk[name][offset].as_py() for name in Encoded._fields))
 
     @cached_property
-    def _chunks(self) -> tuple[list[pa.RecordBatch], list[int]]:
-        reader = pa.ipc.open_file(self._map)
-        chunks = [reader.get_batch(index) for index in range(reader.num_record_batches)]
-        return chunks, [chunk["row"][0].as_py() for chunk in chunks]
+    def _mapped(self) -> pa.RecordBatchFileReader:
+        return pa.ipc.open_file(pa.memory_map(str(self._path)))
 
 
 def _checksum(path: Path) -> int:

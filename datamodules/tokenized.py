@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.conversations import to_last_reply
-from lightning_lora.datamodules.token_file import TokenFile, read_index
+from lightning_lora.datamodules.token_file import TokenFile
 from lightning_lora.datamodules.tokenizing import Note, Tokenizing
 from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import fingerprint
@@ -42,8 +42,8 @@ class TokenizedRows(Rows):
         self.tokenizer, self.settings = tokenizer, settings
         self.template = None if work.layout.name == "text" else settings.template
         path, self.fingerprint, self.largest_token, self.notes = work.result(progress)
-        self.ids, self.lengths = read_index(path)
-        self.tokens, self.held_out = TokenFile(path), 0
+        self.tokens = TokenFile(path)
+        self.ids, self.lengths, self.held_out = self.tokens.ids, self.tokens.lengths, 0
         if not self.ids:
             raise InputError(f"{self.table.name} has no usable row; {'; '.join(map(self.sentence, self.notes))}.")
 

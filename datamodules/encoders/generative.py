@@ -39,8 +39,8 @@ class _PromptEncoder(ABC):
         outcomes = iter(self._encode(usable, needs_answers) if usable else ())
         merged = []
         for example, remarks in screened:
-            encoded, more = Outcome(None) if example is None else next(outcomes)
-            merged.append(Outcome(encoded, more if example and encoded is None else [*more, *remarks]))
+            encoded, more = Outcome(None, remarks) if example is None else next(outcomes)
+            merged.append(Outcome(encoded, more if encoded is None else [*more, *remarks]))
         return merged
 
     @abstractmethod

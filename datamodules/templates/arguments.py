@@ -19,6 +19,6 @@ def with_whole_templates(args: Sequence[str]) -> list[str]:
         if template is None:
             rewritten.append(arg)
         else:
-            setting = {"template": None if template == "null" else template}
+            setting = {"template": "auto" if template == "null" else template}
             rewritten += ["--data", json.dumps({"init_args": setting}, ensure_ascii=False)]
     return rewritten

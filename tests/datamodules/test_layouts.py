@@ -113,6 +113,7 @@ def test_labelled_layouts(texts, label, options):
     assert fields(loaded(records, StandIn("classifier"), **options).rows("train"))[0] == expected
 
 
-def test_an_unclear_label_is_refused():
-    with pytest.raises(InputError, match=r"columns 'text', 'a', 'b'.*Set data.label_column"):
-        loaded([{"text": "a", "a": 1, "b": 2}], StandIn("classifier"))
+@pytest.mark.parametrize("others", [{"a": 1, "b": 2}, {"id": 1}])
+def test_an_unclear_label_is_refused(others):
+    with pytest.raises(InputError, match=r"has the columns 'text', .*Set data.label_column"):
+        loaded([{"text": "a"} | others], StandIn("classifier"))

@@ -1,6 +1,8 @@
 import pytest
+import torch
 from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 from lightning_lora.datamodules.templates.arguments import with_whole_templates
@@ -51,12 +53,37 @@ def test_a_token_budget_replaces_the_batch_size():
         assert max(batch["input_ids"].numel() for batch in batches) <= 60
 
 
-def test_the_trainer_predicts_every_row_once(tmp_path):
-    class Naming(LightningModule):
-        def predict_step(self, batch):
-            return batch["rows"].tolist()
+class Recording(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(())), []
 
-    batches = tiny.trainer(tmp_path).predict(Naming(), PromptDataModule(test=ROWS, tokenizer=tiny.tokenizer()))
+    def training_step(self, batch):
+        self.seen.append(batch["rows"].tolist())
+        return self.weight + 1
+
+    def predict_step(self, batch):
+        return batch["rows"].tolist()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def test_a_token_budget_and_a_fraction_resume_in_the_middle_of_an_epoch(tmp_path):
+    def data(**options):
+        return PromptDataModule(ROWS, 0.25, tokenizer=tiny.tokenizer(), **({"tokens_per_batch": 50} | options))
+
+    whole, resumed = Recording(), Recording()
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    tiny.trainer(tmp_path, max_epochs=2, callbacks=[saving], enable_checkpointing=True).fit(whole, data(seed=7))
+    tiny.trainer(tmp_path, max_epochs=2).fit(resumed, data(), ckpt_path=tmp_path / "step=2.ckpt", weights_only=True)
+    assert resumed.seen == whole.seen[2:]
+    with pytest.raises(InputError, match=r"data\.tokens_per_batch"):
+        tiny.trainer(tmp_path).fit(Recording(), data(tokens_per_batch=40), ckpt_path=tmp_path / "step=2.ckpt")
+
+
+def test_the_trainer_predicts_every_row_once(tmp_path):
+    batches = tiny.trainer(tmp_path).predict(Recording(), PromptDataModule(test=ROWS, tokenizer=tiny.tokenizer()))
     assert sorted(row for batch in batches for row in batch) == list(range(40))
 
 
@@ -91,7 +118,7 @@ def test_bad_options_are_refused_without_a_model(options, needed, message):
         (PromptDataModule, "validation", "0.1.jsonl", "0.1.jsonl"),
         (PromptDataModule, "train", "[a.jsonl,b.jsonl]", ["a.jsonl", "b.jsonl"]),
         *((PromptDataModule, "train", glob, glob) for glob in ("*.jsonl", "[ab].jsonl")),
-        (PromptDataModule, "template", "null", None),
+        (PromptDataModule, "template", "null", "auto"),
         *(
             (PromptDataModule, "template", template, template)
             for template in (r"Q: {prompt}\nA: {response}", "Q: {prompt}\nA: {response}", "{prompt}", "### {prompt}")
