@@ -7,8 +7,11 @@ from torch.nn.functional import pad
 
 from lightning_lora.errors import InputWarning
 from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.modules.onednn import use_onednn
+from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
 from lightning_lora.modules.row_loss import Batch
-from lightning_lora.rows import IGNORED
+from lightning_lora.modules.sharding import is_sharded
+from lightning_lora.rows import IGNORED, RowLosses
 
 
 class LoRACausalLM(LanguageModel):
@@ -19,10 +22,22 @@ class LoRACausalLM(LanguageModel):
 
     kind = "causal"
 
+    def configure_model(self) -> None:
+        super().configure_model()
+        use_onednn(self.model)
+
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
         with self._autocast():
             return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+
+    def step_losses(self, batch: Batch) -> RowLosses:
+        tokens = tokens_per_pass(self.device)
+        # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
+        is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
+        if tokens is None or is_sharded(self.trainer) or is_scaled:
+            return self.row_losses(batch)
+        return losses_in_passes(self.row_losses, batch, self.parameters(), tokens)
 
     def on_fit_start(self) -> None:
         if self.trainer.is_global_zero and (token := self._unlearnt_terminator()) is not None:

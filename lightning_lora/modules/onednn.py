@@ -14,6 +14,8 @@ from torch.nn.functional import linear
 
 _FEWEST_POSITIONS = 32
 """Below this, as in generation, rearranging the weight for oneDNN takes longer than its product saves."""
+_FEWEST_MULTIPLICATIONS = 2**21
+"""Below this, the call does."""
 
 
 def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -60,6 +62,7 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
         and type(weight) in (Tensor, nn.Parameter)
         and inputs.dtype == weight.dtype == torch.float32
         and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
+        and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
         and torch.backends.mkldnn.enabled
         and _prepare_onednn()

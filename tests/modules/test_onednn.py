@@ -6,10 +6,17 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_lora.modules import onednn
 from lightning_lora.modules.onednn import OneDNNLinear, use_onednn
+from tests import tiny
 from tests.reference import assert_near
 
 needs_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
+
+
+@pytest.fixture(autouse=True)
+def _small_products_too(monkeypatch):
+    monkeypatch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 0)
 
 
 def twins(bias=True):
@@ -53,6 +60,23 @@ def test_both_directions_take_onednn_and_save_no_activation():
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         layer(torch.randn(40, 6, requires_grad=True))
     assert [tensor.data_ptr() for tensor in saved] == [layer.weight.data_ptr()]
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [("gpt_neox", {}), ("llama", {"lora": {"use_dora": True}}), ("llama", {"activation_checkpointing": True})],
+)
+def test_a_model_gets_the_gradients_that_it_would_without(bases, batch, monkeypatch, architecture, options):
+    module, gradients = tiny.built(bases[architecture], **options).cpu().train(), []
+    for enabled in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with OneDNNProducts() as seen:
+            module.row_losses({name: tensor.cpu() for name, tensor in batch.items()}).loss.sum().backward()
+        assert (seen.count > 10) == enabled
+        gradients.append({name: value.grad for name, value in module.named_parameters() if value.requires_grad})
+        module.zero_grad()
+    assert_near(*gradients)
 
 
 def test_other_cases_go_the_usual_way(monkeypatch):
