@@ -6,12 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import yaml
+from jsonargparse import Namespace, set_loader
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
-from lightning_lora.commands.arguments import expanded, implied_kind, read_checkpoint, require_one_source
+from lightning_lora.commands.arguments import expanded, implied_kind, load_value, read_checkpoint, require_one_source
 from lightning_lora.commands.messages import plain_errors, plain_warnings
 from lightning_lora.commands.presets import run_presets
 from lightning_lora.commands.recording import RunRecord
@@ -35,6 +37,8 @@ _CALLBACK_GROUPS: dict[str, type[Callback]] = {"gradients": GradientCapture, "in
 _NEEDED_SPLITS = {"fit": "train", "influence": "train", "validate": "validation", "test": "test", "predict": "predict"}
 _WITHOUT_A_RUN = ("preview", "generate", "export")
 _DEFAULT_EPOCHS = 3
+_MODE = "lightning_lora"
+_EPILOG = "One more command, presets, lists, shows and copies the presets of --config."
 
 
 class _Parser(LightningArgumentParser):
@@ -46,10 +50,11 @@ class _CLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
         self._args, self._kind = expanded(args), implied_kind(args)
         self._checkpoint: dict[str, Any] | None = None
+        set_loader(_MODE, load_value, (yaml.YAMLError,))
         super().__init__(
             trainer_class=CommandTrainer,
             parser_class=_Parser,
-            parser_kwargs={"prog": "lightning-lora", "epilog": "The presets command lists what --config takes."},
+            parser_kwargs={"prog": "lightning-lora", "parser_mode": _MODE, "epilog": _EPILOG},
             save_config_callback=RunRecord,
             seed_everything_default=0,
             auto_configure_optimizers=False,
@@ -93,9 +98,9 @@ class _CLI(LightningCLI):
             config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
         # A run's config.yaml brings along much that these commands have no use for.
         if self.subcommand in ("predict", *_WITHOUT_A_RUN):
-            config.update(dict.fromkeys(_CALLBACK_GROUPS))
+            config.update(Namespace(dict.fromkeys(_CALLBACK_GROUPS)))
         if self.subcommand in _WITHOUT_A_RUN:
-            config.trainer.update({"strategy": "auto", "devices": 1, "num_nodes": 1, "logger": False})
+            config.trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
         if self.subcommand in ("generate", "export"):
             for split in {"train", "validation", "test", "predict"} & set(config.data.get("init_args", {}).keys()):
                 config.data.init_args[split] = None

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import yaml
 from safetensors.torch import load_file
 
 from lightning_lora.cli import main
+from tests import tiny
 from tests.reference import assert_near
 
 RUN = Path("lightning_logs/version_0")
@@ -252,3 +254,44 @@ def test_scoring_needs_one_source_of_weights(run, base, data, capsys):
         with pytest.raises(SystemExit):
             main(["influence", *data, *args])
         assert message in capsys.readouterr().err
+
+
+def test_fit_starts_with_a_row_and_the_parameter_counts(fit, capsys):
+    main([*fit, "--influence", "null", "--trainer.limit_train_batches", "1"])
+    shown, first = capsys.readouterr().out, tiny.records(21)[0]
+    assert (
+        shown.index(first["prompt"]) < shown.index("Training 896 of 13,168 parameters (6.80%)") < shown.index("Epoch 0")
+    )
+
+
+def test_the_best_checkpoint_is_named_and_exports(fit, validation_file, capsys):
+    best = [
+        "--trainer.callbacks+=ModelCheckpoint",
+        "--trainer.callbacks.monitor",
+        "val/loss",
+        "--trainer.callbacks.mode",
+        "max",
+    ]
+    stop = [
+        "--trainer.callbacks+=EarlyStopping",
+        "--trainer.callbacks.monitor",
+        "val/loss",
+        "--trainer.callbacks.min_delta",
+        "9",
+    ]
+    main([*fit, *best, *stop, "--trainer.max_epochs", "20"])
+    loss, path = re.search(r"The best val/loss, (\S+), is that of (\S+)\. ", capsys.readouterr().out).groups()
+    assert "epoch=0" in path
+    assert (RUN / "influence/scores.safetensors").exists()
+    main(["export", "--ckpt_path", path, "--output", "best"])
+    main(["validate", "--model.adapter", "best", "--data.validation", validation_file, "--model.max_new_tokens", "3"])
+    found = json.loads((RUN.with_name("version_1") / "metrics.json").read_text())
+    assert found.keys() == {"val/loss", "val/rouge_l", "val/exact_match"}
+    assert found["val/loss"] == pytest.approx(float(loss), rel=1e-3)
+
+
+def test_the_qlora_preset_adds_to_others(fit):
+    pytest.importorskip("bitsandbytes")
+    main([*fit, "--config", "qlora"])
+    assert json.loads((RUN / "adapter/lightning_lora.json").read_text())["quantization"] == "4bit"
+    assert scores(RUN).shape == (5, 21)

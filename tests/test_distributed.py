@@ -2,6 +2,7 @@
 
 import json
 from datetime import timedelta
+from functools import partial
 
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -9,8 +10,10 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from peft import get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
+from transformers import AutoConfig
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.commands.predictions import PredictionWriter
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.influence.estimators import ESTIMATORS
@@ -53,6 +56,16 @@ def score(kind, folder, base, train, validation, tokens_per_batch, lora):
     callbacks = [GradientCapture(), InfluenceScoring(list(ESTIMATORS), tokens_per_batch=tokens_per_batch)]
     data = PromptDataModule(train, validation, batch_size=2, group_column="kind")
     trainer_for(kind, folder, callbacks=callbacks).validate(tiny.module(base, lora), data, verbose=False)
+
+
+def every_loop(strategy, folder, kind, train, validation):
+    """With activation checkpointing, and no dropout, which ranks draw apart."""
+    answers = {} if kind.preset == "classify" else {"answer_metrics": True, "max_new_tokens": 4}
+    module = tiny.module(kind.base, cls=kind.module, activation_checkpointing=True, learning_rate=0.01, **answers)
+    trainer = trainer_for(strategy, folder, callbacks=[InfluenceScoring(), PredictionWriter(None)])
+    data = kind.data(train, validation, validation, batch_size=4 // trainer.world_size)
+    trainer.fit(module, data)
+    trainer.predict(module, data)
 
 
 def adapter(folder):
@@ -102,6 +115,24 @@ def test_scores_equal_one_process(
         )
         assert_near(found, expected)
     assert metrics(two) == pytest.approx(metrics(one), abs=1e-5)
+
+
+def test_each_kind_trains_measures_scores_and_predicts_as_in_one_process(kind, train_file, validation_file, tmp_path):
+    dropouts = ("dropout_rate", "hidden_dropout_prob", "attention_probs_dropout_prob")
+    base = tiny.save_model(
+        tmp_path / "base", AutoConfig.from_pretrained(kind.base).model_type, **dict.fromkeys(dropouts, 0.0)
+    )
+    arguments, one = (kind._replace(base=base), train_file, validation_file), tmp_path / "one"
+    every_loop("one", one, *arguments)
+    for strategy in ("ddp", "fsdp2"):
+        on_two_ranks(every_loop, strategy, two := tmp_path / strategy, *arguments)
+        assert_near(adapter(two), adapter(one), 1e-3)
+        assert metrics(two) == pytest.approx(metrics(one), rel=1e-3)
+        assert_near(*(load_file(run / "version_0/influence/scores.safetensors") for run in (two, one)), 1e-2)
+        found, expected = ((run / "version_0/predictions.jsonl").read_bytes().splitlines() for run in (two, one))
+        rounded = partial(json.loads, parse_float=lambda number: round(float(number), 3))
+        assert list(map(rounded, found)) == list(map(rounded, expected))
+        assert len(found) == 5
 
 
 def test_tensor_parallelism_is_refused(base, train_file, tmp_path):

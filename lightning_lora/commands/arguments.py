@@ -1,11 +1,14 @@
 """What is done to the arguments before the parser sees them, and what they say about the kind of model."""
 
+import json
 import pickle
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from jsonargparse import get_loader
 
 from lightning_lora.configs import presets
 from lightning_lora.errors import InputError, suggestion
@@ -15,12 +18,21 @@ from lightning_lora.modules import saved
 from lightning_lora.text_model import Kind
 
 _SWITCHES = ("--json", "--merge")
+_TEXT_OPTION = re.compile(r"--data\.(?:init_args\.)?(template|\w+_column)")
+
+
+def load_value(text: str) -> Any:
+    """YAML, except that a value such as the column name ``#1 String`` is no comment."""
+    return text if text.startswith("#") and "\n" not in text else get_loader("yaml")(text)
 
 
 def expanded(args: list[str]) -> list[str]:
-    """With each preset's name replaced by its file, and a value for each switch that has none."""
-    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    """With each preset's name replaced by its file, a value for each bare switch, and text kept from YAML."""
+    args = [part for arg in args for part in (arg.split("=", 1) if _is_rewritten(arg.partition("=")[0]) else [arg])]
     for index, (flag, value) in enumerate(pairwise([*args, "--"])):
+        # jsonargparse reads a nested option as YAML before it looks at its type: `Q: {prompt}` would be a mapping.
+        if (option := _TEXT_OPTION.fullmatch(flag)) and value not in ("--", "null"):
+            args[index : index + 2] = "--data", json.dumps({"init_args": {option[1]: value}}, ensure_ascii=False)
         if flag in _SWITCHES and value.startswith("-"):
             args[index] = f"{flag}=true"
         if flag in ("--config", "-c") and value != "--" and not Path(value).is_file():
@@ -31,6 +43,10 @@ def expanded(args: list[str]) -> list[str]:
                 )
             args[index + 1] = str(presets()[value])
     return args
+
+
+def _is_rewritten(flag: str) -> bool:
+    return flag == "--config" or _TEXT_OPTION.fullmatch(flag) is not None
 
 
 def implied_kind(args: list[str]) -> Kind:

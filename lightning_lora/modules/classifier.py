@@ -182,7 +182,7 @@ class LoRAClassifier(AdaptedModel):
             raise InputError(
                 "The classes are not known. Give labelled rows as data.train, or set model.labels or model.regression."
             )
-        theirs = [config.id2label[index] for index in sorted(config.id2label)]
+        theirs = [name for _, name in sorted((config.id2label or {}).items())]
         if names and names != theirs and sorted(names) == sorted(theirs):
             raise InputError(
                 f"{self.model_name_or_path} has a head for these classes in another order. "

@@ -133,8 +133,13 @@ class LanguageModel(AdaptedModel):
         return self._answers(encoded, decoding)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
-        answers = zip(batch["rows"].tolist(), self.row_answers(batch), strict=True)
-        return [{"row": row, "prediction": answer} for row, answer in answers if row >= 0]
+        answers = self._answers_by_row(batch)
+        return [{"row": row, "prediction": answers.get(row)} for row in batch["rows"].tolist() if row >= 0]
+
+    def _answers_by_row(self, batch: Batch) -> dict[int, str]:
+        """An idle row has none, and nor has a conversation that was cut before its last reply."""
+        found = zip(batch["rows"].tolist(), self._prompts(batch), self.row_answers(batch), strict=True)
+        return {row: answer for row, prompt, answer in found if row >= 0 and prompt}
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         super()._evaluate(split, batch)
@@ -146,17 +151,17 @@ class LanguageModel(AdaptedModel):
         if "response" not in rows.describe(rows.ids[0]).fields:
             return
         scores = torch.zeros(3)
-        for row, answer in zip(batch["rows"].tolist(), self.row_answers(batch), strict=True):
-            if row >= 0:
-                references = [rows.describe(row).fields["response"]]
-                scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
+        for row, answer in self._answers_by_row(batch).items():
+            references = [rows.describe(row).fields["response"]]
+            scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
         self._totals["answers"] = self._totals.get("answers", 0) + scores
 
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
         if "answers" in self._totals:
             rouge, exact, rows = ranks_of(self.trainer).sum(self._totals.pop("answers"))
-            self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
+            if rows:
+                self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
     def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
         trainer = self._attached_trainer()

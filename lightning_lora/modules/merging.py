@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from typing import Any
 
 import torch
 from peft import PeftModel
@@ -21,13 +22,13 @@ def merged(model: PeftModel) -> PreTrainedModel:
             setattr(module, name, nn.Parameter(values, requires_grad=False))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        plain: PreTrainedModel = twin.merge_and_unload()
+        plain: Any = twin.merge_and_unload()
 
     embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
-    if head is not None and getattr(plain.config, "tie_word_embeddings", False):
-        if torch.equal(head.weight, embeddings.weight):
+    if head is not None and getattr(model.config, "tie_word_embeddings", False):
+        if is_tied := torch.equal(head.weight, embeddings.weight):
             head.weight = embeddings.weight
-        elif not plain.config.is_encoder_decoder:  # T5 reads the setting as a scale on its logits.
-            plain.config.tie_word_embeddings = False
+        # An encoder and a decoder still share their embeddings, and T5 takes the scale of its logits from this.
+        plain.config.tie_word_embeddings = is_tied or plain.config.is_encoder_decoder
     # Modules that were trained whole are in float32, whatever the base is in.
     return plain.to(embeddings.weight.dtype)

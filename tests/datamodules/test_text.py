@@ -1,11 +1,9 @@
 import pytest
 import torch
-from jsonargparse import ArgumentParser
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
-from lightning_lora.datamodules.templates.arguments import with_whole_templates
+from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
 from tests import tiny
 from tests.datamodules.stand_ins import loaded
@@ -108,28 +106,3 @@ def test_queries_are_made_as_the_splits_are(tmp_path):
 def test_bad_options_are_refused_without_a_model(options, needed, message):
     with pytest.raises(InputError, match=message):
         PromptDataModule(**options).check_sources(needed)
-
-
-@pytest.mark.parametrize(
-    ("kind", "option", "typed", "meant"),
-    [
-        (ClassificationDataModule, "validation", "0.1", 0.1),
-        (PromptDataModule, "validation", "0.1", 0.1),
-        (PromptDataModule, "validation", "0.1.jsonl", "0.1.jsonl"),
-        (PromptDataModule, "train", "[a.jsonl,b.jsonl]", ["a.jsonl", "b.jsonl"]),
-        *((PromptDataModule, "train", glob, glob) for glob in ("*.jsonl", "[ab].jsonl")),
-        (PromptDataModule, "template", "null", "auto"),
-        *(
-            (PromptDataModule, "template", template, template)
-            for template in (r"Q: {prompt}\nA: {response}", "Q: {prompt}\nA: {response}", "{prompt}", "### {prompt}")
-        ),
-    ],
-)
-def test_the_command_line_parses_and_dumps_options_as_meant(kind, option, typed, meant):
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_subclass_arguments(kind, "data")
-    config = parser.parse_args(
-        with_whole_templates(["--data", kind.__name__, "--data.seed=3", f"--data.{option}", typed])
-    )
-    assert config.data.init_args.seed == 3
-    assert config.data.init_args[option] == parser.parse_string(parser.dump(config)).data.init_args[option] == meant

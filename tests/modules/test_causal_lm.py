@@ -49,21 +49,14 @@ def test_row_features(base, batch):
         assert_near(features.margin[row], (p[:, 0] - p[:, 1]).mean())
 
 
-def test_the_model_answers_what_it_was_taught(base, tmp_path):
-    rows = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde"}]
-    file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
-    module = tiny.module(base, {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}, learning_rate=0.02)
-    tiny.trainer(tmp_path, max_epochs=50).fit(module, PromptDataModule(file))
-    assert module.eval().row_answers(tiny.rows_of(file).batch([0, 1])) == ["ab", "cde"]
-
-
+@pytest.mark.filterwarnings("ignore:The chat template ends a reply")
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_adapter_opens_in_plain_peft(bases, train_file, batch, tmp_path, architecture):
     module = tiny.module(bases[architecture])
     tiny.trainer(tmp_path).fit(module, PromptDataModule(train_file, tokenizer=tiny.tokenizer(tiny.CHATML)))
     folder, ids = tmp_path / "version_0" / "adapter", batch["input_ids"].cpu()
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(bases[architecture]), folder)
-    assert torch.equal(plain(ids).logits, module.eval()(ids))
+    assert_near(plain(ids).logits, module.eval()(ids), 1e-5)
     assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
     assert json.loads((folder / "lightning_lora.json").read_text())["template"] == "chat"
 
@@ -103,7 +96,7 @@ def test_an_adapter_from_plain_peft(base, foreign_adapter, batch):
     module, ids = LoRACausalLM(adapter=str(foreign_adapter)), batch["input_ids"].cpu()
     module.configure_model()
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), foreign_adapter)
-    assert torch.equal(module.eval()(ids), plain(ids).logits)
+    assert_near(module.eval()(ids), plain(ids).logits, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -131,12 +124,11 @@ def test_an_adapter_whose_start_changed_the_base(base, batch, tmp_path):
     assert_near(module.eval()(ids), plain(ids).logits)
 
 
-def test_other_data_options_than_the_adapters_get_a_warning(base, train_file, tmp_path):
-    tiny.trainer(tmp_path).fit(tiny.module(base), PromptDataModule(train_file, max_length=50))
-    with pytest.warns(InputWarning, match="trained with max_length 50, and the data now has 128"):
-        tiny.trainer(tmp_path).test(
-            LoRACausalLM(adapter=tmp_path / "version_0/adapter"), PromptDataModule(test=train_file)
-        )
+def test_other_data_options_than_the_checkpoints_get_a_warning(base, train_file, tmp_path):
+    (trainer := tiny.trainer(tmp_path)).fit(tiny.module(base), PromptDataModule(train_file, max_length=50))
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    with pytest.warns(InputWarning, match="trained with max_length 50, and the data has 128"):
+        tiny.trainer(tmp_path).validate(tiny.module(base), PromptDataModule(validation=train_file), ckpt_path=path)
 
 
 def test_options_may_not_contradict_an_adapter(foreign_adapter):

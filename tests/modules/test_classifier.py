@@ -64,12 +64,13 @@ def test_an_adapter_that_lost_its_random_pooler_is_refused(no_pooler, tmp_path):
 
 def evaluated(base, rows, folder):
     """The metrics of a test, and the predictions and labels that they are about."""
+    torch.manual_seed(0)
     path = tiny.write_jsonl(folder / "rows.jsonl", rows)
     data, module = (
-        ClassificationDataModule(path, test=path, batch_size=4),
-        tiny.module(base, cls=LoRAClassifier, learning_rate=0.01),
+        ClassificationDataModule(path, test=path, batch_size=8),
+        LoRAClassifier(base, lora={"target_modules": "all-linear"}, learning_rate=0.01),
     )
-    trainer = tiny.trainer(folder, max_epochs=6)
+    trainer = tiny.trainer(folder, max_epochs=15)
     trainer.fit(module, data)
     trainer.test(module, data, verbose=False)
     found = sorted((one for batch in trainer.predict(module, data) for one in batch), key=lambda one: one["row"])

@@ -36,16 +36,17 @@ def test_a_batch_equals_a_plain_loop_up_to_the_models_last_position(bases, archi
     assert len({len(answer) for answer in expected}) > 2
 
 
-@pytest.mark.filterwarnings("ignore:The chat template ends a reply")
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize(
     ("name", "template"),
     [("causal", "chat"), ("causal", "<{prompt}> says {response}"), ("seq2seq", "Q: {prompt}{response}")],
 )
 def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, tmp_path, name, template):
     kind, file = tiny.KINDS[name], tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
-    module = tiny.module(bases["llama" if name == "causal" else "mbart"], LEARNS, kind.module, learning_rate=0.02)
+    kind_base = bases["llama"] if name == "causal" else tiny.save_model(tmp_path / "t5", "t5", dropout_rate=0.0)
+    module = tiny.module(kind_base, LEARNS | {"modules_to_save": ["lm_head"]}, kind.module, learning_rate=0.02)
     data = PromptDataModule(file, template=template, tokenizer=tiny.tokenizer(tiny.CHATML))
-    tiny.trainer(tmp_path, max_steps=80, max_epochs=-1).fit(module, data)
+    tiny.trainer(tmp_path, max_steps=40, max_epochs=-1).fit(module, data)
     assert module.generate(["one?", [{"role": "user", "content": "and two?"}]]) == ["ab", "cde f"]
     assert module.training
 
