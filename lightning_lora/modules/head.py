@@ -42,7 +42,8 @@ class Head:
         """The cross-entropy of each of ``targets``, ``(positions,)``, from ``hidden``, ``(positions, width)``."""
         layer, size = self.layer, tile_shape(hidden.device)[0]
         is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        if type(layer) in (nn.Linear, OneDNNLinear) and is_frozen and self.scale == 1 and self.softcap is None:
+        is_plain = is_frozen and self.scale == 1 and self.softcap is None
+        if (type(layer) is nn.Linear or type(layer) is OneDNNLinear) and is_plain:
             return fused_cross_entropy(hidden, layer.weight, layer.bias, targets)
 
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
         and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and _prepare_onednn()
     )
 

@@ -14,7 +14,7 @@ from lightning_lora.rows import IGNORED, RowLosses
 
 _Batch = Mapping[str, Tensor]
 
-_TOKENS_PER_THREAD = 256
+_TOKENS_PER_THREAD = 128
 
 
 def tokens_per_pass(device: torch.device) -> int | None:
