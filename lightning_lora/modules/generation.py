@@ -38,13 +38,13 @@ def continue_prompts(
         if prompt and room > 0:
             groups.setdefault(room, []).append(index)
 
+    for _ in range(len(groups), max(in_step.gather(len(groups)))):
+        _generate(model, [stops[:1]], stops, 1, decoding, in_step)
     answers: list[list[int]] = [[] for _ in prompts]
     for room, indices in groups.items():
         outputs = _generate(model, [prompts[index] for index in indices], stops, room, decoding, in_step)
         for index, tokens in zip(indices, outputs, strict=True):
             answers[index] = tokens[: next((end for end, token in enumerate(tokens) if token in stops), None)]
-    for _ in range(len(groups), max(in_step.gather(len(groups)))):
-        _generate(model, [stops[:1]], stops, 1, decoding, in_step)
     return answers
 
 

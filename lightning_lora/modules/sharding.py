@@ -48,7 +48,8 @@ def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Ranks)
     if not model.config.is_encoder_decoder:
         units.append(model.get_decoder() if model.can_generate() else model.base_model)
     for unit in units:
-        fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], ignored_params=whole)
+        # The outermost would stay whole after a forward pass, until one rank's saving of the adapter shards it there.
+        fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
 
 
 def sum_gradients(parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
