@@ -9,11 +9,17 @@ from pathlib import Path
 
 import pytest
 
+from lightning_lora import answers
 from lightning_lora.cli import main
 from lightning_lora.influence import metrics, scoring
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M": "llama",
+    "google/flan-t5-small": "t5",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+}
 
 
 def test_the_wheel_holds_everything_under_one_name(tmp_path):
@@ -38,21 +44,26 @@ def test_the_method_packages_do_not_import_lightning(tmp_path):
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
 
 
-@pytest.mark.parametrize("module", [metrics, scoring])
+@pytest.mark.parametrize("module", [answers, metrics, scoring])
 def test_docstring_examples(module):
     result = doctest.testmod(module)
     assert result.attempted
     assert not result.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/fine-tuning.md", "docs/influence.md"])
-def test_the_examples_in_the_docs_run(page, base, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("data", "fine-tuning", "influence", "using-a-model"))]
+)
+def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
     """In order, on a tiny model. Commands that start further processes are left to the tests of those."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["lightning-lora"])
     for name, rows in (("train", 12), ("validation", 3), ("unwanted", 2)):
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", tiny.records(rows, seed=rows))
-    text = (ROOT / page).read_text(encoding="utf-8").replace("HuggingFaceTB/SmolLM2-135M", base).replace("\\\n", "")
+    Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
+    text = (ROOT / page).read_text(encoding="utf-8").replace("\\\n", "")
+    for name, architecture in STAND_INS.items():
+        text = text.replace(name, bases[architecture])
     ran, names = 0, {}
     for language, block in re.findall(r"```(bash|python)\n(.*?)```", text, re.DOTALL):
         if language == "python":
@@ -63,4 +74,4 @@ def test_the_examples_in_the_docs_run(page, base, tmp_path, monkeypatch):
                 main(shlex.split(line, comments=True)[1:])
                 ran += 1
     assert ran
-    assert Path("lightning_logs/version_0/adapter").is_dir()
+    assert Path("lightning_logs/version_0/adapter").is_dir() == (page != "docs/data.md")
