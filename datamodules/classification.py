@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.encoders import ClassifierEncoder, Encoder
 from lightning_lora.datamodules.labels import find_classes
@@ -10,7 +10,7 @@ from lightning_lora.datamodules.layouts import Layout, label_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.text import Source, TextDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.text_model import DataSettings, Kind
+from lightning_lora.text_model import DataSettings, Kind, head_classes
 
 
 class ClassificationDataModule(TextDataModule):
@@ -77,18 +77,34 @@ class ClassificationDataModule(TextDataModule):
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
         return label_layout(table, self._columns, optional)
 
+    def _reconciled(self, layout: Layout, trained_on: str | None, split: str) -> Layout:
+        if trained_on not in (None, layout.name):
+            theirs, ours = ("pairs", "single texts") if trained_on == "pair_label" else ("single texts", "pairs")
+            raise InputError(
+                f"The {split} rows are {ours} ({layout.origins}), and the model is trained on {theirs}. "
+                "Give them the training rows' columns."
+            )
+        return layout
+
     def _settings(
-        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, max_length: int, saved: DataSettings
+        self,
+        kind: Kind,
+        config: PreTrainedConfig | None,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
         regression = self._chosen("regression", self.regression, False if saved.labels else saved.regression, None)
-        classes = None if regression else saved.labels or self._classes_in_rows(regression)
+        classes = None if regression else saved.labels or self._classes(regression, head_classes(config))
         settings = DataSettings(max_length=max_length, labels=classes, regression=classes is None)
-        return settings, ClassifierEncoder(tokenizer, max_length, classes)
+        return settings, ClassifierEncoder(tokenizer, max_length, classes, bool(config and config.is_encoder_decoder))
 
-    def _classes_in_rows(self, regression: bool | None) -> list[str] | None:
-        """Those of the first split that has labels, which is the training one if there is any."""
+    def _classes(self, regression: bool | None, of_head: list[str] | None) -> list[str] | None:
+        """Those of the first split that has labels, which is the training one if there is any; else the head's."""
         for split in self.sources:
             table = self._table(split)
             if column := self._layout(table, split).columns.get("label"):
-                return find_classes(table, column, regression)
-        raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
+                return find_classes(table, column, regression, of_head or [])
+        if of_head is None:
+            raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
+        return of_head if len(of_head) > 1 else None

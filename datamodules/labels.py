@@ -14,6 +14,7 @@ MOST_CLASSES = 100_000
 
 _VERSION = 1
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d+")
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 _LARGEST_FLOAT32 = 3.4e38
 
@@ -27,8 +28,11 @@ def class_name(label: str) -> str:
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label.strip()
 
 
-def find_classes(table: Table, column: str, regression: bool | None) -> list[str] | None:
-    """The classes of a whole table, in order; or ``None`` for regression, which is recognised unless it is given."""
+def find_classes(table: Table, column: str, regression: bool | None, of_head: list[str]) -> list[str] | None:
+    """The classes of a whole table, in order; or ``None`` for regression, which is recognised unless it is given.
+
+    The classes of the base's own head are kept if the table has no others.
+    """
     if regression:
         return None
     classes = table.class_names.get(column)
@@ -36,9 +40,14 @@ def find_classes(table: Table, column: str, regression: bool | None) -> list[str
         found = _distinct_labels(table, column)
         numbers = {label: number for label in found if (number := number_in(label)) is not None}
         are_numbers = len(numbers) == len(found)
-        if regression is None and are_numbers and not all(number.is_integer() for number in numbers.values()):
+        is_fractional = are_numbers and not all(number.is_integer() for number in numbers.values())
+        # Scores with a stray N/A, or with decimal commas, are still no classes. Those rows are refused by line.
+        is_mostly_fractional = 2 * sum(bool(_FRACTION.fullmatch(label)) for label in found) > len(found)
+        if regression is None and (is_fractional or is_mostly_fractional or (are_numbers and len(of_head) == 1)):
             return None
         classes = sorted(found, key=lambda label: (numbers[label] if are_numbers else 0, label))
+    if len(of_head) > 1 and set(classes) <= set(of_head):
+        return of_head
     if not 2 <= len(classes) <= MOST_CLASSES:
         count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
         raise InputError(

@@ -28,7 +28,7 @@ _EXCHANGES = (
 # The first group that has a match decides.
 _TEXTS = (("text", "sentence"), _PROMPTS, ("content", "review", "tweet", "utterance"))
 _LABELS = (("label", "labels"), ("category", "class", "intent", "sentiment", "score", "quality"), _RESPONSES)
-_IDS = ("id", "idx", "index")
+_IDS = ("id", "idx", "index", "column 1", "unnamed: 0")  # The last two are the index that pandas writes.
 _PAIRS = (
     ("text", "text_pair"),
     ("sentence1", "sentence2"),
@@ -161,7 +161,7 @@ def prompt_layout(table: Table, named: Mapping[str, str], optional: Sequence[str
 
     prompts, responses = columns.candidates("prompt", _PROMPTS), columns.candidates("response", _RESPONSES)
     inputs = columns.candidates("input", _INPUTS)
-    if "prompt" in columns.named or len(set(prompts) - set(inputs)) != 1:
+    if len(set(prompts) - set(inputs)) != 1 or not set(prompts) <= set(_PROMPTS):
         inputs = []
     prompts = [name for name in prompts if name not in inputs]
     if len(prompts) == 1 and (len(responses) == 1 or (not responses and "response" in optional)):

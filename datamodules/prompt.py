@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from lightning_lora.datamodules.layouts import Layout, prompt_layout
@@ -94,8 +94,18 @@ class PromptDataModule(TextDataModule):
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
         return prompt_layout(table, self._columns, optional)
 
+    def _reconciled(self, layout: Layout, trained_on: str | None, split: str) -> Layout:
+        if split == "predict" and layout.name == "text" and trained_on not in (None, "text"):
+            return Layout("prompt_response", {"prompt": layout.columns["text"]}, layout.unused)
+        return layout
+
     def _settings(
-        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, max_length: int, saved: DataSettings
+        self,
+        kind: Kind,
+        config: PreTrainedConfig | None,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
         name = self._chosen("template", self.template, saved.template, default_template(tokenizer, kind))
         template = choose_template(tokenizer, name)

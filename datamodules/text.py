@@ -5,7 +5,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args
 
 from lightning.pytorch import LightningModule
@@ -109,8 +109,17 @@ class TextDataModule(RowDataModule, ABC):
         """The table may lack the columns of the ``optional`` roles."""
 
     @abstractmethod
+    def _reconciled(self, layout: Layout, trained_on: str | None, split: str) -> Layout:
+        """How to take rows of this layout, for a model that was trained on that one."""
+
+    @abstractmethod
     def _settings(
-        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, max_length: int, saved: DataSettings
+        self,
+        kind: Kind,
+        config: PreTrainedConfig | None,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
         """What the options and the model's ``saved`` settings come to, and the encoder that follows them."""
 
@@ -184,8 +193,10 @@ class TextDataModule(RowDataModule, ABC):
         limit = max_tokens(config) if config else None
         asked = self.max_length and min(self.max_length, limit or self.max_length)
         length = self._chosen("max_length", asked, saved.max_length, _MAX_LENGTH)
-        settings, encoder = self._settings(kind, tokenizer, min(length, limit or length), saved)
-        made_from = fingerprint(kind, json.dumps(settings.known()), tokenizer_fingerprint(tokenizer))
+        settings, encoder = self._settings(kind, config, tokenizer, min(length, limit or length), saved)
+        layout = self._layout(self._table("train"), "train").name if "train" in self.sources else saved.layout
+        settings, has_encoder = replace(settings, layout=layout), bool(config and config.is_encoder_decoder)
+        made_from = fingerprint(kind, json.dumps([settings.known(), has_encoder]), tokenizer_fingerprint(tokenizer))
         return _Recipe(tokenizer, settings, encoder, made_from, embeddings)
 
     def _chosen(self, option: str, given: T | None, saved: T | None, default: T) -> T:
@@ -208,7 +219,8 @@ class TextDataModule(RowDataModule, ABC):
 
     def _rows(self, table: Table, split: str, recipe: _Recipe) -> TokenizedRows:
         max_rows = self.max_rows if split == "train" else None
-        layout, needs_answers = self._layout(table, split), split != "predict"
+        layout = self._reconciled(self._layout(table, split), recipe.settings.layout, split)
+        needs_answers = split != "predict"
         work = Tokenizing(table, layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows)
         rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
         if recipe.embeddings is not None and rows.largest_token >= recipe.embeddings:

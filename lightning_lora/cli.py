@@ -1,6 +1,6 @@
 """The ``lightning-lora`` command."""
 
-import inspect
+import json
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.commands.arguments import expanded, implied_kind, load_value, read_checkpoint, require_one_source
+from lightning_lora.commands.checks import check_untrained, require_right_direction
 from lightning_lora.commands.messages import plain_errors, plain_warnings
 from lightning_lora.commands.presets import run_presets
 from lightning_lora.commands.recording import RunRecord
@@ -21,6 +22,7 @@ from lightning_lora.commands.trainer import CommandTrainer
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.modules import checkpoint as checkpoints
+from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretrained import how_to_run
@@ -50,6 +52,7 @@ class _CLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
         self._args, self._kind = expanded(args), implied_kind(args)
         self._checkpoint: dict[str, Any] | None = None
+        self._model_options: Namespace | None = None
         set_loader(_MODE, load_value, (yaml.YAMLError,))
         super().__init__(
             trainer_class=CommandTrainer,
@@ -74,24 +77,30 @@ class _CLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(self._args)
-        config = self.config[self.config.subcommand]
-        self._given_model = config.model.clone()
-        if config.ckpt_path is not None:
-            path, model_class = str(config.ckpt_path), pkgutil.resolve_name(config.model.class_path)
-            self._checkpoint = read_checkpoint(path)
-            require_one_source(self._checkpoint, path, config.model.get("init_args.adapter"))
-            if issubclass(model_class, AdaptedModel):
-                kind = checkpoints.notes(self._checkpoint).get("kind", "causal")
-                if kind != model_class.kind:
-                    raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
+        command = self.config.subcommand
+        config = self.config[command]
+        if config.ckpt_path is None:
+            return
+        path, model_class = str(config.ckpt_path), pkgutil.resolve_name(config.model.class_path)
+        self._checkpoint = read_checkpoint(path)
+        require_one_source(self._checkpoint, path, config.model.get("init_args.adapter"))
+        if issubclass(model_class, AdaptedModel):
+            if (kind := checkpoints.notes(self._checkpoint).get("kind", "causal")) != model_class.kind:
+                raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
+            # The checkpoint's options go first, so that each one that the user gives wins.
+            earlier = {"class_path": config.model.class_path, "init_args": dict(self._checkpoint["hyper_parameters"])}
+            at = self._args.index(command) + 1
+            again = parser.parse_args([*self._args[:at], "--model", json.dumps(earlier), *self._args[at:]])
+            self._model_options = again[command].model
 
     def before_instantiate_classes(self) -> None:
         config = self.config[self.subcommand]
-        # Lightning has laid the checkpoint's hyperparameters over the user's. Those that the user chose win.
-        defaults = inspect.signature(pkgutil.resolve_name(config.model.class_path)).parameters
-        for name, value in vars(self._given_model.get("init_args", {})).items():
-            if name in defaults and value != defaults[name].default:
-                config.model.init_args[name] = value
+        if self._model_options is not None:  # Lightning has laid the checkpoint's over the user's.
+            config.model = self._model_options
+        elif self.subcommand in ("influence", "export") and config.get("model.init_args.adapter") is None:
+            base = config.get("model.init_args.model_name_or_path")
+            if base is not None and saved.notes(base):  # A whole model that was trained here.
+                config.model.init_args.train_all_weights = True
         if self.subcommand == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
         if self.subcommand == "influence" and config.trainer.limit_val_batches == 0:
@@ -126,13 +135,9 @@ class _CLI(LightningCLI):
         command, model, data = self.config.subcommand, self.model, self.datamodule
         if isinstance(data, TextDataModule) and command in _NEEDED_SPLITS:
             data.check_sources(needed=_NEEDED_SPLITS[command])
-        if isinstance(model, AdaptedModel):
-            if self._checkpoint is not None:
-                model.follow_checkpoint(self._checkpoint)
-            elif (
-                command in ("influence", "export") and model.adapter is None and not model.hparams["train_all_weights"]
-            ):
-                raise InputError(f"There is nothing trained for {command}. Set --model.adapter or --ckpt_path.")
+        require_right_direction(self.trainer)
+        if isinstance(model, AdaptedModel) and self._checkpoint is not None:
+            model.follow_checkpoint(self._checkpoint)
         if isinstance(model, LanguageModel) and command == "validate" and model.answer_metrics is None:
             model.answer_metrics = True
         # A language model's options can be checked before the rows are read, and a classifier's only after.
@@ -144,6 +149,8 @@ class _CLI(LightningCLI):
             if (queries := self.config[command].get("influence.init_args.queries")) is not None:
                 data.read_queries(queries)
         if isinstance(model, AdaptedModel) and command != "preview":
+            if command != "fit" and self._checkpoint is None and model.adapter is None:
+                check_untrained(model, command)
             model.check_options()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -56,7 +57,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def spreadsheet_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula. An apostrophe in front keeps it text."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
 
 
 def require_version(what: str, found: int, newest: int) -> None:

@@ -17,6 +17,7 @@ class DataSettings:
 
     Attributes:
         template: ``chat``, ``alpaca``, ``plain``, or the user's own string.
+        layout: That of the training rows.
         labels: A classifier's classes, in the order of its logits.
     """
 
@@ -25,6 +26,7 @@ class DataSettings:
     max_length: int | None = None
     labels: list[str] | None = None
     regression: bool | None = None
+    layout: str | None = None
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "DataSettings":
@@ -49,6 +51,13 @@ class TextModel:
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         """Take note of how the rows were made. Raises ``InputError`` if the model cannot take them."""
         self.tokenizer, self.data_settings = tokenizer, settings
+
+
+def head_classes(config: PreTrainedConfig | None) -> list[str] | None:
+    """The outputs of a base that was saved as a classifier; a regressor has one. Those with no name are numbered."""
+    if config is None or not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return None
+    return [str(name).removeprefix("LABEL_") for _, name in sorted((config.id2label or {}).items())]
 
 
 def max_tokens(config: PreTrainedConfig) -> int | None:

@@ -46,7 +46,7 @@ class Encoder(Protocol):
         """How many tokens the model takes in."""
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        """Pad on the right. No rows give two tokens with no label."""
+        """Pad on the right. No rows give a short one with no label."""
 
 
 def padded(rows: Sequence[Sequence[int]], padding: int) -> Tensor:

@@ -16,9 +16,15 @@ from lightning_lora.rows import IGNORED
 
 
 class ClassifierEncoder:
-    """``classes`` is ``None`` for regression. Of a pair that is too long, the longer text is cut first."""
+    """``classes`` is ``None`` for regression. Of a pair that is too long, the longer text is cut first.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int, classes: Sequence[str] | None) -> None:
+    With ``is_literal``, the name of a special token stays text: an encoder-decoder counts a row's end tokens.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int, classes: Sequence[str] | None, is_literal: bool
+    ) -> None:
+        self._options = {"split_special_tokens": True} if is_literal else {}
         self._tokenizer, self._max_length = tokenizer, max_length
         self._indices = None if classes is None else {class_name(name): index for index, name in enumerate(classes)}
         self._padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -43,7 +49,9 @@ class ClassifierEncoder:
         return len(row.ids)
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        rows = rows or [Encoded([self._padding] * 2, second=[0] * 2)]
+        if not rows:
+            ((ids, types),) = self._tokenized([Example({"text": "a"})])
+            rows = [Encoded(ids, second=types)]
         batch = model_inputs(rows, self._padding)
         if self._has_types:
             batch["token_type_ids"] = padded([row.second for row in rows], self._tokenizer.pad_token_type_id)
@@ -58,21 +66,23 @@ class ClassifierEncoder:
         if len(ids) > self._max_length:
             ((ids, types),) = self._tokenized([example], truncation=True, max_length=self._max_length)
             remarks.append(cut_remark(self._max_length))
-        return Outcome(Encoded(ids, second=types, label=self._value(example.fields["label"])), remarks)
+        label = self._value(example.fields["label"]) if needs_answers else math.nan
+        return Outcome(Encoded(ids, second=types, label=label), remarks)
 
     def _tokenized(self, examples: Sequence[Example], **cutting: Any) -> list[tuple[list[int], list[int]]]:
         rows = [example.fields for example in examples]
         seconds = [self._separator + row["text_pair"] for row in rows] if "text_pair" in rows[0] else None
-        encoding = self._tokenizer([row["text"] for row in rows], seconds, verbose=False, **cutting)
+        encoding = self._tokenizer([row["text"] for row in rows], seconds, verbose=False, **self._options, **cutting)
         types = encoding["token_type_ids"] if self._has_types else [[]] * len(rows)
         return list(zip(encoding["input_ids"], types, strict=True))
 
     def _value(self, label: str) -> float:
-        if not label:
-            return math.nan
         if self._indices is None:
             if (number := number_in(label)) is None:
-                raise InputError(f"the label is {label!r}, and regression needs a number. Mend or remove the row.")
+                raise InputError(
+                    f"the label is {label!r}, and regression needs a number. Mend or remove the row, or set "
+                    "data.regression to false."
+                )
             return number
         if (index := self._indices.get(class_name(label))) is None:
             raise InputError(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.conversations import spoken, to_last_reply
 from lightning_lora.datamodules.encoders.base import Encoded, Outcome, cut_remark, model_inputs, padded
-from lightning_lora.datamodules.example import Example
+from lightning_lora.datamodules.example import Example, Turn
 from lightning_lora.datamodules.templates import Template
 from lightning_lora.datamodules.templates.base import (
     Dialogue,
@@ -50,6 +51,8 @@ class _PromptEncoder(ABC):
     def _screened(self, example: Example, needs_answers: bool) -> tuple[Example | None, list[str]]:
         if "text" in example.fields:
             return (example, []) if example.fields["text"].strip() else (None, ["dropped {} with no text"])
+        if not needs_answers and example.is_answered and not spoken(example.turns[-1]).strip():
+            example = replace(example, turns=example.turns[:-1])  # A blank for the answer.
         turns, replies, remarks = example.turns, example.replies, []
         asked = turns[: replies[-1]] if replies and (needs_answers or example.is_answered) else turns
         if not any(turn["content"].strip() for turn in asked):
@@ -103,7 +106,7 @@ class CausalEncoder(_PromptEncoder):
                     None, [f"dropped {{}} whose prompt fills all {self._max_length} tokens (data.max_length)"]
                 )
             return Outcome(Encoded(ids, prompt_length=len(ids)))
-        weights = (example.turns[index].get("weight", 1) for index in example.replies)
+        weights = (_weight(example.turns[index]) for index in example.replies)
         spans = [span for span, weight in zip(replies, weights, strict=True) if weight != 0]
         if not spans:
             return Outcome(None, ["dropped {} whose replies all have a weight of 0"])
@@ -122,6 +125,13 @@ class CausalEncoder(_PromptEncoder):
         if not bounds:
             return Outcome(None, [f"dropped {{}} with no target in the first {limit} tokens (data.max_length)"])
         return Outcome(Encoded(ids[:limit], bounds, prompt_length), [cut_remark(limit)] if spans[-1][1] > limit else [])
+
+
+def _weight(reply: Turn) -> int:
+    weight = reply.get("weight", 1)
+    if weight not in (0, 1, "0", "1"):
+        raise InputError(f"a reply has the weight {weight!r}. Give 1 to train it, or 0 not to.")
+    return int(weight)
 
 
 class Seq2SeqEncoder(_PromptEncoder):

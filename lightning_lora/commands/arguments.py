@@ -33,6 +33,8 @@ def expanded(args: list[str]) -> list[str]:
         # jsonargparse reads a nested option as YAML before it looks at its type: `Q: {prompt}` would be a mapping.
         if (option := _TEXT_OPTION.fullmatch(flag)) and value not in ("--", "null"):
             args[index : index + 2] = "--data", json.dumps({"init_args": {option[1]: value}}, ensure_ascii=False)
+        if flag == "--model.labels" and (names := re.fullmatch(r"\[([^'\"]*)\]", value)):  # Or `no` would be false.
+            args[index + 1] = json.dumps([name.strip() for name in names[1].split(",")], ensure_ascii=False)
         if flag in _SWITCHES and value.startswith("-"):
             args[index] = f"{flag}=true"
         if flag in ("--config", "-c") and value != "--" and not Path(value).is_file():
@@ -46,7 +48,7 @@ def expanded(args: list[str]) -> list[str]:
 
 
 def _is_rewritten(flag: str) -> bool:
-    return flag == "--config" or _TEXT_OPTION.fullmatch(flag) is not None
+    return flag in ("--config", "--model.labels") or _TEXT_OPTION.fullmatch(flag) is not None
 
 
 def implied_kind(args: list[str]) -> Kind:

@@ -19,8 +19,9 @@ from lightning_lora.files import set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
-from lightning_lora.modules.adapter import LoRAOptions, chosen_options
+from lightning_lora.modules.adapter import LoRAOptions, chosen_options, require_same_scale
 from lightning_lora.modules.merging import merged
+from lightning_lora.modules.onednn import use_onednn
 from lightning_lora.modules.pretrained import absolute_if_local, base_dtype
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
@@ -99,20 +100,17 @@ class AdaptedModel(RowLossModule, TextModel):
         """The adapter's tokenizer if it has one, else the base model's. A datamodule with its own replaces it."""
         if self.adapter is not None and (Path(self.adapter) / "tokenizer_config.json").is_file():
             return load_tokenizer(self.adapter, "model.adapter")
-        return self._base_tokenizer()
+        return self._base_tokenizer
 
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+        is_fixed = self.adapter is not None or hasattr(self, "model")
+        before = self._added_tokens() if is_fixed else ()
         super().use_data(tokenizer, settings)
-        if hasattr(self, "model") and self.vocabulary_size > self.model.config.get_text_config().vocab_size:
+        if is_fixed and len(self._added_tokens()) > len(before):
             raise InputError(
-                "data.tokenizer has added tokens, and the model was built without them. "
-                "Give the Trainer a new module together with this datamodule."
+                "data.tokenizer has added tokens that the adapter was made without, and cannot learn. Start a new "
+                "adapter; to keep what this one learnt, export it merged and give that as model.model_name_or_path."
             )
-
-    @property
-    def vocabulary_size(self) -> int:
-        """The number of embeddings, once those for added tokens are made."""
-        return self.config.get_text_config().vocab_size + len(self._added_tokens())
 
     def check_options(self) -> None:
         """Try the options on the bare architecture, so that a mistake shows before any weights are fetched."""
@@ -140,6 +138,7 @@ class AdaptedModel(RowLossModule, TextModel):
         self._autocast_dtype = base_dtype(trainer)
         device = trainer.strategy.root_device if trainer else self.device
         self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
+        use_onednn(self.model)
         self._check_model()
         self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
         if trainer is not None and sharding is not None:
@@ -192,13 +191,15 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
-            size = self.vocabulary_size
+            before = self._added_tokens()
             self.follow_checkpoint(checkpoint)
-            if size != self.vocabulary_size:
+            if before != self._added_tokens():
                 del self.model
             self.configure_model()
         else:
             self._compare_settings(DataSettings.of(checkpoints.notes(checkpoint)))
+        if self.adapter is None:
+            require_same_scale(checkpoint["hyper_parameters"]["lora"], self._recipe.lora)
         checkpoints.restore_frozen(checkpoint, self)
         super().on_load_checkpoint(checkpoint)
 
@@ -251,23 +252,21 @@ class AdaptedModel(RowLossModule, TextModel):
         recipe = {"kind": self.kind, "quantization": self._recipe.quantization}
         return {**recipe, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
 
+    @cached_property
     def _base_tokenizer(self) -> PreTrainedTokenizerBase:
         return load_tokenizer(self._recipe.base.name_or_path, "model.model_name_or_path", self._recipe.base.revision)
 
-    def _tokenizer_if_any(self) -> PreTrainedTokenizerBase | None:
+    def _tokenizer_if_any(self, name: str = "tokenizer") -> PreTrainedTokenizerBase | None:
         try:
-            return self.tokenizer
-        except InputError:  # The model has none, and the user brought token ids.
+            return getattr(self, name)
+        except InputError:  # The model has none, and the user brought one, or token ids.
             return None
 
     def _added_tokens(self) -> Sequence[int]:
         tokenizer = self._tokenizer_if_any()
-        if tokenizer is None or len(tokenizer) <= self.config.get_text_config().vocab_size:
-            return []
-        with suppress(InputError):  # Some models come with a few tokens that they have no use for.
-            if len(self._base_tokenizer()) == len(tokenizer):
-                return []
-        return added_tokens(tokenizer, self.config)
+        return (
+            [] if tokenizer is None else added_tokens(tokenizer, self._tokenizer_if_any("_base_tokenizer"), self.config)
+        )
 
     def _attached_trainer(self) -> Trainer | None:
         try:

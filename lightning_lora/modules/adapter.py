@@ -20,6 +20,7 @@ from lightning_lora.modules.vocabulary import token_layers
 from lightning_lora.text_model import Kind
 
 _TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
+_ALPHA = 16
 _WEIGHTS = "adapter_model.safetensors"
 
 
@@ -54,7 +55,7 @@ def new_config(
     options: Mapping[str, Any], base: PreTrainedModel, kind: Kind, new_modules: list[str], new_tokens: list[int]
 ) -> LoraConfig:
     """A configuration for a fresh adapter on ``base``, which need have no weights. What is new is trained whole."""
-    settings: dict[str, Any] = {"r": 8, "lora_alpha": 16, **options}
+    settings: dict[str, Any] = {"r": 8, "lora_alpha": _ALPHA, **options}
     require_positive("model.lora.r", settings["r"])
     require_positive("model.lora.lora_alpha", settings["lora_alpha"])
     require_between("model.lora.lora_dropout", settings.get("lora_dropout", 0), 0, 1)
@@ -97,11 +98,8 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
         raise InputError(f"model.adapter is {folder!r}, whose settings are damaged: {first_line(error)}") from error
     if not isinstance(config, LoraConfig):
         raise InputError(f"model.adapter is {folder!r}, a {type(config).__name__} adapter. Give a LoRA adapter.")
-    fixed = {name: options[name] for name in ("r", "lora_alpha", "use_rslora", "use_dora") if name in options}
-    if names := as_names(options.get("target_modules", [])):
-        fixed["target_modules"] = set(names)
-    for name, value in fixed.items():
-        if value != getattr(config, name):
+    for name, value in options.items():
+        if not _agrees(name, value, getattr(config, name)):
             raise InputError(
                 f"model.lora.{name} is {options[name]}, but the adapter {folder} was made with "
                 f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
@@ -109,6 +107,26 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
     config.inference_mode = False
     config.lora_dropout = options.get("lora_dropout", config.lora_dropout)
     return config
+
+
+def _agrees(name: str, given: Any, saved: Any) -> bool:
+    if name == "target_modules":  # peft saves a pattern such as all-linear as the layers that it matched.
+        return (names := as_names(given)) is None or set(names) == saved
+    if name == "exclude_modules":
+        return given == saved or set(given) == saved
+    if name in ("modules_to_save", "trainable_token_indices"):  # What is new has been added to these.
+        return set(given) <= (set().union(*saved.values()) if isinstance(saved, dict) else set(saved or ()))
+    return name in ("lora_dropout", "init_lora_weights") or given == saved
+
+
+def require_same_scale(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """These options leave every shape as it is, so a checkpoint would load and mean something else."""
+    for name, default in (("lora_alpha", _ALPHA), ("use_rslora", False), ("alpha_pattern", {})):
+        if then.get(name, default) != now.get(name, default):
+            raise InputError(
+                f"model.lora.{name} is {now.get(name, default)}, and the checkpoint was trained with "
+                f"{then.get(name, default)}. Set it to that."
+            )
 
 
 def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> PeftModel:
@@ -135,6 +153,8 @@ def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> Pef
         weights = _matching_weights(model, folder)
         if not is_empty:
             set_peft_model_state_dict(model, weights)
+            has_more = len(weights) > len(get_peft_model_state_dict(model, save_embedding_layers=False))
+            model.saves_embeddings = has_more  # type: ignore[assignment]
     return model
 
 

@@ -1,13 +1,16 @@
 """LoRA fine-tuning of a causal language model."""
 
 import warnings
+from pathlib import Path
+from typing import Any
 
+from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PreTrainedModel
 
 from lightning_lora.errors import InputWarning
 from lightning_lora.modules.language_model import LanguageModel
-from lightning_lora.modules.onednn import use_onednn
 from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
 from lightning_lora.modules.row_loss import Batch
 from lightning_lora.modules.sharding import is_sharded
@@ -21,10 +24,6 @@ class LoRACausalLM(LanguageModel):
     """
 
     kind = "causal"
-
-    def configure_model(self) -> None:
-        super().configure_model()
-        use_onednn(self.model)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """The full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
@@ -52,9 +51,16 @@ class LoRACausalLM(LanguageModel):
     def _unlearnt_terminator(self) -> int | None:
         if self.data_settings.template != "chat":
             return None
-        token, ends = self._prompter().stop_ids[0], self.model.generation_config.eos_token_id
+        token = self._prompter().stop_ids[0]
         is_trained = any(parameter.requires_grad for parameter in self.model.get_output_embeddings().parameters())
-        return None if is_trained or token in (ends if isinstance(ends, list) else [ends]) else token
+        return None if is_trained or token in _end_tokens(self.model) else token
+
+    def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
+        if isinstance(model, PreTrainedModel) and self.data_settings.template is not None:
+            # Or plain transformers would generate past the template's end token.
+            ends = dict.fromkeys([*self._prompter().stop_ids, *_end_tokens(model)])
+            model.generation_config.eos_token_id = list(ends)
+        super()._save(folder, model)
 
     def _inputs(self, batch: Batch) -> dict[str, Tensor]:
         return {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
@@ -68,3 +74,8 @@ class LoRACausalLM(LanguageModel):
     def _prompts(self, batch: Batch) -> list[list[int]]:
         lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (batch["labels"] != IGNORED).int().argmax(1)
         return [ids[:length] for ids, length in zip(batch["input_ids"].tolist(), lengths.tolist(), strict=True)]
+
+
+def _end_tokens(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or ())

@@ -21,7 +21,7 @@ from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
 from lightning_lora.run import ranks_of
-from lightning_lora.text_model import DataSettings
+from lightning_lora.text_model import DataSettings, head_classes
 
 
 class LoRAClassifier(AdaptedModel):
@@ -67,6 +67,9 @@ class LoRAClassifier(AdaptedModel):
             attn_implementation=attn_implementation,
         )
         self._outputs: list[tuple[Tensor, Tensor]] = []
+        self._has_named_labels = labels is not None
+        if self.adapter is None:  # A base's own classes are in its configuration, and bind no new training.
+            self.data_settings = replace(self.data_settings, labels=None, regression=None)
         if labels is not None and regression:
             raise InputError("model.labels is set together with model.regression, which has no classes. Drop one.")
         if labels is not None or regression:
@@ -80,6 +83,17 @@ class LoRAClassifier(AdaptedModel):
         self._use_task(settings)
         super().use_data(tokenizer, settings)
         self._remember_task()
+
+    def require_trained_head(self, fix: str) -> None:
+        """Refuse a base whose own head is not for these classes, since a new one is random."""
+        theirs, ours = head_classes(self.config), self.data_settings.labels
+        if theirs is None:
+            raise InputError(f"{self.model_name_or_path} has no trained head. {fix}")
+        if len(theirs) != (len(ours) if ours else 1) or not (ours in (None, theirs) or self._has_named_labels):
+            raise InputError(
+                f"The head of {self.model_name_or_path} is for {listing(theirs)}, and the rows have "
+                f"{listing(ours or ['numbers'])}. Name its classes, in its order, in --model.labels. {fix}"
+            )
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
@@ -177,17 +191,17 @@ class LoRAClassifier(AdaptedModel):
         self.save_hyperparameters({"labels": self.data_settings.labels, "regression": self.data_settings.regression})
 
     def _task_config(self) -> PreTrainedConfig:
+        if self.data_settings.labels is None and not self.data_settings.regression:
+            if (theirs := head_classes(self.config)) is None:
+                raise InputError(
+                    "The classes are not known. Give labelled rows as data.train, or set model.labels or "
+                    "model.regression."
+                )
+            is_regressor = len(theirs) == 1
+            self.data_settings = replace(
+                self.data_settings, labels=None if is_regressor else theirs, regression=is_regressor
+            )
         config, names = copy.deepcopy(self.config), self.data_settings.labels
-        if names is None and not self.data_settings.regression:
-            raise InputError(
-                "The classes are not known. Give labelled rows as data.train, or set model.labels or model.regression."
-            )
-        theirs = [name for _, name in sorted((config.id2label or {}).items())]
-        if names and names != theirs and sorted(names) == sorted(theirs):
-            raise InputError(
-                f"{self.model_name_or_path} has a head for these classes in another order. "
-                f"Set model.labels to [{', '.join(theirs)}]."
-            )
         config.id2label = dict(enumerate(names or ["value"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if names else "regression"

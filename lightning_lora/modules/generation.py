@@ -1,4 +1,4 @@
-"""Continuing prompts of unequal lengths in a batch, with nothing taken from the model's own generation settings."""
+"""Continuing prompts of unequal lengths in a batch, without the model's own beams and penalties."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,6 +63,7 @@ def _generate(
         max_new_tokens=room,
         min_length=0,
         num_beams=1,
+        num_return_sequences=1,
         no_repeat_ngram_size=0,
         repetition_penalty=1.0,
         do_sample=decoding.temperature > 0,

@@ -60,7 +60,7 @@ class Recipe:
                 f"model.train_all_weights is set together with {other}, which needs a frozen base. Drop one. "
                 "To go on from an adapter, export it merged and give that as model.model_name_or_path."
             )
-        if train_all_weights and lora:
+        if train_all_weights and lora not in ({}, {"target_modules": "all-linear"}):  # That is in the presets.
             message = f"model.train_all_weights is set, so model.lora ({listing(lora)}) is not used."
             warnings.warn(message, InputWarning, stacklevel=1)
         base = Pretrained(absolute_if_local(name_or_path), kind, revision, attn_implementation)
@@ -111,7 +111,7 @@ class Recipe:
         self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]
     ) -> PeftModel | PreTrainedModel:
         new_modules = self._new_modules(base, random_weights)
-        if added_tokens:
+        if added_tokens and added_tokens[-1] >= base.config.get_text_config().vocab_size:
             has_weights = base.device.type != "meta"
             base.resize_token_embeddings(added_tokens[-1] + 1, mean_resizing=has_weights)
         if self.activation_checkpointing:

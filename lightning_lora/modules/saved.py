@@ -24,7 +24,8 @@ def save(
     """Write the folder in place of what was there."""
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
-            model.save_pretrained(str(temporary), save_embedding_layers=False)
+            # An adapter that came with embeddings of its own has to pass them on.
+            model.save_pretrained(str(temporary), save_embedding_layers=getattr(model, "saves_embeddings", False))
             (temporary / "README.md").unlink(missing_ok=True)  # peft's blank model card.
         else:
             model.save_pretrained(temporary)

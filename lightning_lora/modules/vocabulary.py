@@ -5,16 +5,18 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from lightning_lora.errors import InputError
 
 
-def added_tokens(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[int]:
-    """The ids that the model has no embedding for. They have to be tokens that were added to its own tokenizer."""
-    size = config.get_text_config().vocab_size
-    beyond = list(range(size, len(tokenizer)))
-    if not set(beyond) <= tokenizer.added_tokens_decoder.keys():
+def added_tokens(
+    tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase | None, config: PreTrainedConfig
+) -> list[int]:
+    """The ids that were added to the model's ``own`` tokenizer. Many models have spare embeddings for the first few."""
+    size, added = config.get_text_config().vocab_size, tokenizer.added_tokens_decoder
+    known = size if own is None else len(own)
+    if any(token not in added for token in range(max(size, known), len(tokenizer))):
         raise InputError(
             f"The tokenizer of {tokenizer.name_or_path} has {len(tokenizer):,} tokens, and the model has {size:,} "
             "embeddings. Use the model's own tokenizer in data.tokenizer; tokens may be added to it."
         )
-    return beyond
+    return sorted(token for token in added if token >= known)
 
 
 def token_layers(base: PreTrainedModel, tokens: list[int], trained_whole: list[str]) -> dict[str, list[int]]:

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification
 
 from lightning_lora.cli import main
 from lightning_lora.configs import presets
@@ -114,7 +116,8 @@ def test_export(run, kind, sources, capsys):
     main(["export", *sources[0], "--merge", "--output", "merged"])
     assert Path("merged/model.safetensors").exists()
     assert "in use" in refusal(capsys, "export", *sources[0], "--output", "merged")
-    assert "nothing trained" in refusal(capsys, "export", "--model.model_name_or_path", kind.base, "--output", "new")
+    untrained = ["--config", kind.preset, "--model.model_name_or_path", kind.base]
+    assert "nothing trained" in refusal(capsys, "export", *untrained, "--output", "new")
 
 
 def test_preview_prints_one_object_and_needs_no_weights(kind, start, capsys):
@@ -146,3 +149,53 @@ def test_presets_are_listed_shown_and_copied(capsys):
     assert Path("qlora.yaml").read_text() == presets()["qlora"].read_text()
     assert "qlora.yaml exists" in refusal(capsys, "presets", "copy", "ddp", "qlora.yaml")
     assert "Did you mean 'qlora'" in refusal(capsys, "presets", "show", "lora")
+
+
+def test_a_checkpoints_options_give_way_one_by_one(kind, start, capsys):
+    options = ["--model.lora.lora_alpha", "64", "--model.weight_decay", "0.1", "--trainer.max_epochs", "1"]
+    main(["fit", *start, *options])
+    again = ["fit", *start, "--ckpt_path", str(next(Path().rglob("*.ckpt"))), "--trainer.max_epochs", "2"]
+    main([*again, "--model.lora.lora_dropout", "0.5", "--model.weight_decay", "0"])
+    used = yaml.safe_load(Path("lightning_logs/version_1/config.yaml").read_text())["model"]["init_args"]
+    assert (used["lora"]["lora_alpha"], used["lora"]["lora_dropout"], used["weight_decay"]) == (64, 0.5, 0)
+    assert "was trained with 64" in refusal(capsys, *again, "--model.lora.lora_alpha", "8")
+
+
+def test_a_runs_config_alone_is_not_taken_for_its_weights(run, kind, capsys):
+    args = ["validate", "--config", str(run / "config.yaml"), "--trainer.default_root_dir", ".", "--influence", "null"]
+    if kind.preset == "classify":
+        assert "has no trained head" in refusal(capsys, *args)
+    else:
+        main(args)
+        assert "warning: No adapter or checkpoint is given" in capsys.readouterr().err
+
+
+def test_a_whole_model_serves_later_commands(start):
+    main(["fit", *start, "--model.train_all_weights", "true", "--data.validation", "0.25", "--trainer.max_epochs", "1"])
+    whole = ["--model.model_name_or_path", "lightning_logs/version_0/model"]
+    main(["influence", *whole, "--data.train", start[-1], "--data.validation", "0.25", "--influence.estimator", "dot"])
+    trained, scored = (json.loads(Path(f"lightning_logs/version_{n}/metrics.json").read_text()) for n in (0, 1))
+    assert scored["val/loss"] == pytest.approx(trained["val/loss"])
+    main(["export", *whole, "--output", "copy"])
+    assert Path("copy/model.safetensors").exists()
+
+
+def test_a_classifier_from_elsewhere_keeps_its_head(bases, capsys):
+    plain = AutoModelForSequenceClassification.from_pretrained(bases["bert"], id2label={0: "yes", 1: "-1", 2: "no"})
+    plain.classifier.bias.data[1] = 50
+    plain.save_pretrained(shutil.copytree(bases["bert"], "theirs"))
+    start = ["--config", "classify", "--model.model_name_or_path", "theirs"]
+    Path("some.csv").write_text("text,label\na,-1\nb,no\n")
+    main(["test", *start, "--data.test", "some.csv"])
+    assert json.loads(Path("lightning_logs/version_0/metrics.json").read_text())["test/accuracy"] == 0.5
+    Path("new.txt").write_text("a\n")
+    for name, labels in (("-1", []), ("010", ["--model.labels", "[yes,010,no]"])):
+        main(["predict", *start, *labels, "--data.predict", "new.txt", "--output", f"out{name}.csv"])
+        assert Path(f"out{name}.csv").read_text().splitlines()[1].startswith(f"0,{name},")
+    Path("other.csv").write_text("text,label\na,x\nb,y\nc,z\n")
+    assert "is for yes, -1, no" in refusal(capsys, "test", *start, "--data.test", "other.csv")
+
+
+def test_looking_for_the_lowest_accuracy_is_refused(base, train_file, capsys):
+    best = ["--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.monitor", "val/accuracy"]
+    assert "mode max" in refusal(capsys, "fit", "--model.model_name_or_path", base, "--data.train", train_file, *best)

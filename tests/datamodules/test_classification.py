@@ -110,3 +110,15 @@ def test_bad_input(train, options, message):
 def test_a_language_model_is_refused():
     with pytest.raises(InputError, match=r"--config seq2seq.*--config classify"):
         ClassificationDataModule(labelled("a", "b")).load_for(StandIn("seq2seq"))
+
+
+@pytest.mark.parametrize(("labels", "bad"), [(["1.5", "2.5", "N/A", "3.7"], "N/A"), (["1,5", "2,5"], "1,5")])
+def test_scores_that_are_not_all_numbers_do_not_become_classes(labels, bad):
+    with pytest.raises(InputError, match=f"the label is '{bad}', and regression needs a number"):
+        loaded([{"text": "a", "label": label} for label in labels], StandIn("classifier"))
+
+
+def test_the_index_that_pandas_writes_is_no_label(tmp_path):
+    (path := tmp_path / "rows.csv").write_text(",text\n0,a\n1,b\n")
+    with pytest.raises(InputError, match=r"Set data\.label_column"):
+        loaded(path, StandIn("classifier"))

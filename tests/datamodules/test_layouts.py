@@ -117,3 +117,13 @@ def test_labelled_layouts(texts, label, options):
 def test_an_unclear_label_is_refused(others):
     with pytest.raises(InputError, match=r"has the columns 'text', .*Set data.label_column"):
         loaded([{"text": "a"} | others], StandIn("classifier"))
+
+
+def test_naming_the_instruction_keeps_its_input():
+    data = loaded([{"instruction": "a", "input": "b", "output": "c"}], prompt_column="instruction")
+    assert fields(data.rows("train")) == [{"prompt": "a\n\nb", "response": "c"}]
+
+
+def test_a_weight_is_0_or_1():
+    with pytest.raises(InputError, match=r"has the weight 0\.5"):
+        loaded([{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0.5}]}])

@@ -91,11 +91,11 @@ def test_rows_are_cut_to_what_the_model_can_take():
     model = StandIn(positions=16)
     with pytest.warns(InputWarning, match="cut 1 row to 16 tokens"):
         assert list(loaded([{"text": "a" * 30}], model).rows("train").lengths) == [16]
-    assert model.data_settings == DataSettings("plain", False, 16)
+    assert model.data_settings == DataSettings("plain", False, 16, layout="text")
 
 
 def test_options_follow_the_models_training_unless_they_are_given():
-    model = StandIn(template="{prompt}={response}", train_on_prompts=True, max_length=50)
+    model = StandIn(template="{prompt}={response}", train_on_prompts=True, max_length=50, layout="prompt_response")
     trained_with = model.data_settings
     assert marked(loaded(ROWS, model, test=[{"text": "abc"}]).rows("train")) == "a«=b</s>»"
     assert model.data_settings == trained_with

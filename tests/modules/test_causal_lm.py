@@ -136,6 +136,13 @@ def test_options_may_not_contradict_an_adapter(foreign_adapter):
         LoRACausalLM(adapter=str(foreign_adapter), lora={"r": 4})
     with pytest.raises(InputError, match="target_modules is k_proj, but"):
         LoRACausalLM(adapter=str(foreign_adapter), lora={"target_modules": "k_proj"})
+    for name, value in (
+        ("trainable_token_indices", [7]),
+        ("modules_to_save", ["lm_head"]),
+        ("layers_to_transform", [0]),
+    ):
+        with pytest.raises(InputError, match=f"model.lora.{name} is"):
+            LoRACausalLM(adapter=str(foreign_adapter), lora={name: value})
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from scipy import stats
 from sklearn import metrics
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification
 
 from lightning_lora import LoRAClassifier
@@ -107,8 +108,20 @@ def test_a_base_with_a_head(bases, train_file, tmp_path):
         plain.save_pretrained(shutil.copytree(bases["bert"], tmp_path / name))
     module, batch = tiny.built_for(tiny.LABELLED(train_file), tmp_path / "other", cls=LoRAClassifier)
     assert module(batch["input_ids"]).shape == (5, 3)
-    with pytest.raises(InputError, match=r"Set model.labels to \[c, a, b\]"):
-        tiny.built_for(tiny.LABELLED(train_file), tmp_path / "reordered", cls=LoRAClassifier)
+    module, _ = tiny.built_for(tiny.LABELLED(train_file), tmp_path / "reordered", cls=LoRAClassifier)
+    assert module.data_settings.labels == ["c", "a", "b"]
+
+
+@pytest.mark.parametrize("architecture", ["t5", "bart"])
+def test_an_encoder_decoder_takes_idle_batches_and_rows_that_name_its_end_token(bases, architecture):
+    rows = [{"text": "was <s>5</s>", "label": "a"}] + [{"text": "plain", "label": "b"}] * 4
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token, end = "<|start|>", [("</s>", tokenizer.eos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="$A </s>", special_tokens=end)
+    data = ClassificationDataModule(rows, tokenizer=tokenizer)
+    module, batch = tiny.built_for(data, bases[architecture], cls=LoRAClassifier)
+    assert_near(module.row_losses(batch).loss, [reference.row_loss(module, batch, row).item() for row in range(5)])
+    assert module.row_losses(tiny.on_device(data.rows("train").batch([]))).loss.tolist() == [0]
 
 
 def test_bad_classes(bases, train_file, tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from lightning_lora import LoRACausalLM
@@ -40,7 +40,8 @@ def test_exports_give_the_same_logits(kind, train_file, tmp_path, lora):
     module = tiny.module(kind.base, lora, kind.module, learning_rate=0.01)
     tiny.trainer(tmp_path).fit(module, kind.data(train_file))
     assert_exports_agree(module, kind.plain, kind.base, tmp_path)
-    assert kind.module(tmp_path / "merged").data_settings == module.data_settings
+    (merged := kind.module(tmp_path / "merged")).check_options()
+    assert merged.data_settings == module.data_settings
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
@@ -95,3 +96,37 @@ def test_an_export_overwrites_nothing(base, tmp_path):
         with pytest.raises(InputError, match="in use"):
             LoRACausalLM(base).export(target)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_added_token_is_trained_where_the_model_has_a_spare_embedding(base, train_file, tmp_path):
+    plain, tokenizer = AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer()
+    plain.resize_token_embeddings(272)
+    for part in (plain, tokenizer):
+        part.save_pretrained(tmp_path / "base")
+    LoRACausalLM(tmp_path / "base").export(tmp_path / "without")
+    tokenizer.add_tokens(["brandnew"])
+    module, _ = tiny.built_for(data := PromptDataModule(train_file, tokenizer=tokenizer), tmp_path / "base")
+    assert list(module.model.peft_config["default"].trainable_token_indices.values()) == [[261], [261]]
+    assert logits(module.model).shape[-1] == 272
+    with pytest.raises(InputError, match="added tokens that the adapter was made without"):
+        data.load_for(LoRACausalLM(adapter=tmp_path / "without"))
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers` to `True`")
+def test_an_adapter_from_plain_peft_passes_on_its_grown_embeddings(base, tmp_path):
+    plain, tokenizer, ids = AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer(), torch.tensor([[5, 261]])
+    tokenizer.add_tokens(["brandnew"])
+    plain.resize_token_embeddings(262, mean_resizing=False)
+    plain = get_peft_model(plain, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    for part in (plain, tokenizer):
+        part.save_pretrained(tmp_path / "foreign")
+    LoRACausalLM(adapter=tmp_path / "foreign").export(tmp_path / "ours")
+    (module := LoRACausalLM(adapter=tmp_path / "ours")).configure_model()
+    assert_near(logits(module.model, ids), logits(plain, ids))
+
+
+def test_a_merged_model_stops_at_the_templates_end_token(base, train_file, tmp_path):
+    tokenizer = tiny.tokenizer(tiny.CHATML)
+    tiny.built_for(PromptDataModule(train_file, tokenizer=tokenizer), base)[0].export(tmp_path, merge=True)
+    ends = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id
+    assert tokenizer.convert_ids_to_tokens(ends) == ["<|turn|>", "</s>"]

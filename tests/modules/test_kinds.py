@@ -130,7 +130,8 @@ def test_training_all_weights(kind, train_file, tmp_path):
     folder = tmp_path / "version_0/model"
     assert json.loads((folder / "lightning_lora.json").read_text())["format"] == "lightning_lora.model"
     assert_near(dict(kind.plain.from_pretrained(folder).named_parameters()), dict(module.model.named_parameters()), 0)
-    assert kind.module(folder).data_settings == module.data_settings
+    (reloaded := kind.module(folder)).check_options()
+    assert reloaded.data_settings == module.data_settings
     assert_near(*map(tiny.trained_weights, (kind.module.load_from_checkpoint(tmp_path / "last.ckpt"), module)), 0)
 
 

@@ -42,7 +42,7 @@ def test_equals_a_plain_loop_however_updates_are_split(base, train_file, tmp_pat
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_evaluation_gives_the_mean_over_all_targets(base, train_file, validation_file, tmp_path, batch_size):
-    module, trainer = tiny.built(base), tiny.trainer(tmp_path)
+    module, trainer = tiny.built(base, answer_metrics=False), tiny.trainer(tmp_path)
     expected = {}
     for name, file in (("val/loss", validation_file), ("test/loss", train_file)):
         rows = tiny.rows_of(file)

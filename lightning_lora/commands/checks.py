@@ -1,0 +1,37 @@
+"""Mistakes in a command that would otherwise run, and give a wrong result."""
+
+import warnings
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_lora.callbacks.extra_pass import callbacks_of
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.modules import LoRAClassifier, saved
+from lightning_lora.modules.adapted import AdaptedModel
+
+_SCORES = ("accuracy", "f1", "matthews", "pearson", "spearman", "rouge_l", "exact_match")
+
+
+def require_right_direction(trainer: Trainer) -> None:
+    for callback in callbacks_of(trainer):
+        if not isinstance(callback, EarlyStopping | ModelCheckpoint) or callback.mode != "min":
+            continue
+        if (callback.monitor or "").rpartition("/")[2] in _SCORES:
+            raise InputError(
+                f"{type(callback).__name__} looks for the lowest {callback.monitor}, and higher is better. "
+                "Add --trainer.callbacks.mode max after its monitor."
+            )
+
+
+def check_untrained(model: AdaptedModel, command: str) -> None:
+    """For a command other than ``fit``, that was given neither an adapter nor a checkpoint."""
+    is_ours = bool(saved.notes(model.model_name_or_path))
+    fix = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
+    if command in ("influence", "export") and not is_ours:
+        raise InputError(f"There is nothing trained for {command}. {fix}")
+    if isinstance(model, LoRAClassifier):
+        model.require_trained_head(fix)
+    if not is_ours:
+        message = f"No adapter or checkpoint is given, so this is {model.model_name_or_path} as it stands."
+        warnings.warn(message, InputWarning, stacklevel=1)
