@@ -34,6 +34,7 @@ CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "trl-8-padding-free": ("trl", {"padding_free": True}),
     "trl-8-checkpointing": ("trl", {"gradient_checkpointing": True}),
 }
+USUAL = ["ours", "trl-1", "trl-8-padding-free"]
 
 
 def call(script: str, **options: object) -> str:
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--rows", type=int, default=256, help="training rows of each set")
     parser.add_argument("--validation-rows", type=int, default=48)
-    parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS, "all"], default=["ours", "trl-2-grouped"])
+    parser.add_argument("--contenders", nargs="+", choices=[*CONTENDERS, "all"], default=USUAL)
     arguments = parser.parse_args()
     contenders = list(CONTENDERS) if "all" in arguments.contenders else arguments.contenders
     if all(CONTENDERS[contender][0] != "trl" for contender in contenders):

@@ -14,7 +14,7 @@ from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import Pretrained, absolute_if_local, how_to_run
 from lightning_lora.modules.quantization import Quantization, keep_differentiable, loading_options, require_available
-from lightning_lora.modules.targets import head_modules, is_inside
+from lightning_lora.modules.targets import head_modules, inner_poolers, is_inside
 from lightning_lora.text_model import Kind
 
 
@@ -137,11 +137,8 @@ class Recipe:
         return model
 
     def _new_modules(self, base: PreTrainedModel, random_weights: list[str]) -> list[str]:
-        """A classifier's head, and its pooler if that is new. No other weight may be missing."""
-        modules = []
-        if self.base.kind == "classifier":
-            poolers = {name.partition("pooler")[0] + "pooler" for name in random_weights if ".pooler." in name}
-            modules = [*head_modules(base), *sorted(poolers)]
+        """A classifier's head with its pooler. No other weight may be missing."""
+        modules = [*head_modules(base), *inner_poolers(base)] if self.base.kind == "classifier" else []
         if missing := [name for name in random_weights if not is_inside(name, modules)]:
             raise InputError(
                 f"model.model_name_or_path is {self.base.name_or_path!r}, whose files lack {listing(missing, 3)}. "

@@ -40,6 +40,12 @@ def head_modules(base: PreTrainedModel) -> list[str]:
     ]
 
 
+def inner_poolers(base: PreTrainedModel) -> list[str]:
+    """BERT keeps the first layer of its head in the backbone, often untrained. An adapter on it learns slowly."""
+    has_pooler = isinstance(getattr(base.base_model, "pooler", None), nn.Module)
+    return [f"{base.base_model_prefix}.pooler"] if has_pooler else []
+
+
 def is_inside(path: str, modules: Iterable[str]) -> bool:
     return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
