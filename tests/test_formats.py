@@ -5,9 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from lightning_lora import LoRACausalLM
+from lightning_lora import LoRACausalLM, LoRAClassifier
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
@@ -45,6 +46,15 @@ def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
         assert all(new[key] == old[key] for key in ("model_fingerprint", "data_fingerprint"))
     new, old = ((run / "influence/rows.csv").read_text().splitlines()[0].split(",") for run in runs)
     assert set(old) <= set(new)
+
+
+def test_a_classifiers_adapter_and_model_bring_their_classes(sample):
+    logits = []
+    for module in (LoRAClassifier(adapter=sample / "classifier_adapter"), LoRAClassifier(sample / "classifier_model")):
+        module.configure_model()
+        logits.append(module.eval()(torch.tensor([[5, 6, 7]])))
+        assert (module.data_settings.labels, module.data_settings.layout) == (["a", "b", "c"], "text_label")
+    assert_near(*logits)
 
 
 def test_a_newer_adapter_is_refused(sample):

@@ -87,6 +87,7 @@ class AdaptedModel(RowLossModule, TextModel):
         self.data_settings = DataSettings.of(self._recipe.notes())
         self._autocast_dtype = torch.float32
         self._checked: object = None
+        self._base_tokens: int | None = None
         optimization = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         self.save_hyperparameters(self._recipe.options() | optimization | {"warmup_fraction": warmup_fraction})
 
@@ -100,13 +101,13 @@ class AdaptedModel(RowLossModule, TextModel):
         """The adapter's tokenizer if it has one, else the base model's. A datamodule with its own replaces it."""
         if self.adapter is not None and (Path(self.adapter) / "tokenizer_config.json").is_file():
             return load_tokenizer(self.adapter, "model.adapter")
-        return self._base_tokenizer
+        return self._base_tokenizer()
 
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         is_fixed = self.adapter is not None or hasattr(self, "model")
-        before = self._added_tokens() if is_fixed else ()
+        before = self._tokenizer_if_any() if is_fixed else None
         super().use_data(tokenizer, settings)
-        if is_fixed and len(self._added_tokens()) > len(before):
+        if before is not None and len(tokenizer) > len(before) and self._added_tokens():
             raise InputError(
                 "data.tokenizer has added tokens that the adapter was made without, and cannot learn. Start a new "
                 "adapter; to keep what this one learnt, export it merged and give that as model.model_name_or_path."
@@ -210,12 +211,11 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def on_train_epoch_end(self) -> None:
         # Not only at the end: callbacks get `on_train_end` first, and a failure in one must not cost the adapter.
-        if (folder := self._folder()) is not None:
-            self._save(folder, self.model)
+        self._save_in_run()
 
     def on_train_end(self) -> None:
         super().on_train_end()
-        self.on_train_epoch_end()
+        self._save_in_run()
 
     def _task_config(self) -> PreTrainedConfig:
         """The configuration to build the model from."""
@@ -244,6 +244,10 @@ class AdaptedModel(RowLossModule, TextModel):
         folder = run_folder(self.trainer) / ("model" if self._recipe.train_all_weights else "adapter")
         return folder if self.trainer.is_global_zero else None
 
+    def _save_in_run(self) -> None:
+        if (folder := self._folder()) is not None:
+            self._save(folder, self.model)
+
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
         data = getattr(self._attached_trainer(), "datamodule", None)
         saved.save(folder, model, self._tokenizer_if_any(), getattr(data, "provenance", dict)() | self._notes())
@@ -252,21 +256,25 @@ class AdaptedModel(RowLossModule, TextModel):
         recipe = {"kind": self.kind, "quantization": self._recipe.quantization}
         return {**recipe, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
 
-    @cached_property
     def _base_tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(self._recipe.base.name_or_path, "model.model_name_or_path", self._recipe.base.revision)
+        base = self._recipe.base
+        tokenizer = load_tokenizer(base.name_or_path, "model.model_name_or_path", base.revision)
+        self._base_tokens = len(tokenizer)  # Now, since the user may add to it.
+        return tokenizer
 
-    def _tokenizer_if_any(self, name: str = "tokenizer") -> PreTrainedTokenizerBase | None:
+    def _tokenizer_if_any(self) -> PreTrainedTokenizerBase | None:
         try:
-            return getattr(self, name)
-        except InputError:  # The model has none, and the user brought one, or token ids.
+            return self.tokenizer
+        except InputError:  # The model has none, and the user brought token ids.
             return None
 
     def _added_tokens(self) -> Sequence[int]:
-        tokenizer = self._tokenizer_if_any()
-        return (
-            [] if tokenizer is None else added_tokens(tokenizer, self._tokenizer_if_any("_base_tokenizer"), self.config)
-        )
+        if (tokenizer := self._tokenizer_if_any()) is None:
+            return []
+        if self._base_tokens is None:
+            with suppress(InputError):
+                self._base_tokenizer()
+        return added_tokens(tokenizer, self._base_tokens, self.config)
 
     def _attached_trainer(self) -> Trainer | None:
         try:

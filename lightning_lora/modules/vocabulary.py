@@ -5,12 +5,10 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from lightning_lora.errors import InputError
 
 
-def added_tokens(
-    tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase | None, config: PreTrainedConfig
-) -> list[int]:
-    """The ids that were added to the model's ``own`` tokenizer. Many models have spare embeddings for the first few."""
+def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: PreTrainedConfig) -> list[int]:
+    """The ids that were added after the model's ``own`` so many tokens. Some may have spare embeddings waiting."""
     size, added = config.get_text_config().vocab_size, tokenizer.added_tokens_decoder
-    known = size if own is None else len(own)
+    known = size if own is None else own
     if any(token not in added for token in range(max(size, known), len(tokenizer))):
         raise InputError(
             f"The tokenizer of {tokenizer.name_or_path} has {len(tokenizer):,} tokens, and the model has {size:,} "

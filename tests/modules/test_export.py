@@ -130,3 +130,9 @@ def test_a_merged_model_stops_at_the_templates_end_token(base, train_file, tmp_p
     tiny.built_for(PromptDataModule(train_file, tokenizer=tokenizer), base)[0].export(tmp_path, merge=True)
     ends = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id
     assert tokenizer.convert_ids_to_tokens(ends) == ["<|turn|>", "</s>"]
+
+
+def test_tokens_may_be_added_to_the_modules_own_tokenizer(base, tmp_path):
+    (module := LoRACausalLM(base)).tokenizer.add_tokens(["brandnew"])
+    tiny.trainer(tmp_path).fit(module, PromptDataModule([{"text": "a brandnew"}]))
+    assert logits(module.model).shape[-1] == 262

@@ -5,9 +5,11 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from lightning.pytorch.callbacks import LambdaCallback
 
+from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from tests import tiny
@@ -21,16 +23,21 @@ def save_once(trainer, *_):
 
 
 def make(name):
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    # A module makes its base's path absolute, and a sample must hold no machine's path.
+    relative = mock.patch("lightning_lora.modules.recipe.absolute_if_local", str)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative:
         shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
         callbacks = [LambdaCallback(on_train_batch_end=save_once), GradientCapture(), InfluenceScoring()]
         trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks)
         module = tiny.module("base", {"r": 2})
-        # The module has made the base's path absolute, and a sample must hold no machine's path.
-        module.model_name_or_path = module.hparams["model_name_or_path"] = "base"
         trainer.fit(module, PromptDataModule("train.jsonl", "validation.jsonl", batch_size=2))
         shutil.copytree("version_0", SAMPLES / name)
         shutil.copy("mid_epoch.ckpt", SAMPLES / name)
+
+        classifier, data = tiny.module("base", {"r": 2}, LoRAClassifier), tiny.LABELLED("train.jsonl")
+        tiny.trainer(".", accelerator="cpu").fit(classifier, data)
+        classifier.export(SAMPLES / name / "classifier_adapter")
+        classifier.export(SAMPLES / name / "classifier_model", merge=True)
 
 
 if __name__ == "__main__":
