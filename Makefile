@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/lightning-lora fit --config demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy does not follow pyproject.toml's package-dir, so it gets the installed shape as a folder of links.
 lint: install

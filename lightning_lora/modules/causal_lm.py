@@ -31,10 +31,9 @@ class LoRACausalLM(LanguageModel):
             return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def step_losses(self, batch: Batch) -> RowLosses:
-        tokens = tokens_per_pass(self.device)
+        tokens, trainer = tokens_per_pass(self.device), self._attached_trainer()
         # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
-        is_scaled = getattr(self.trainer.precision_plugin, "scaler", None) is not None
-        if tokens is None or is_sharded(self.trainer) or is_scaled:
+        if tokens is None or (trainer and (is_sharded(trainer) or getattr(trainer.precision_plugin, "scaler", None))):
             return self.row_losses(batch)
         return losses_in_passes(self.row_losses, batch, self.parameters(), tokens)
 

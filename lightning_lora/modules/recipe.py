@@ -101,7 +101,8 @@ class Recipe:
         if self.train_all_weights:
             dtype = torch.promote_types(dtype, torch.float32)
         elif self.quantization != "none":
-            trained_whole = [*head_modules(self.base.empty(config)), "pooler", *self.lora.get("modules_to_save", [])]
+            empty = self.base.empty(config)
+            trained_whole = [*head_modules(empty), *inner_poolers(empty), *self.lora.get("modules_to_save", [])]
             options = loading_options(self.quantization, dtype, device, trained_whole)
         base, random_weights = self.base.load(config, dtype, **options)
         keep_differentiable(base)

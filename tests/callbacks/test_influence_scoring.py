@@ -169,7 +169,7 @@ def test_without_queries_harm_is_self_influence(base, train_file, tmp_path, caps
 
 
 def test_queries_from_the_training_file_get_a_warning(base, train_file, tmp_path):
-    with pytest.warns(InputWarning, match="share the training file's faults"):
+    with pytest.warns(InputWarning, match="come from the training file"):
         tiny.trainer(tmp_path, callbacks=[InfluenceScoring()]).fit(
             tiny.module(base), PromptDataModule(train_file, train_file)
         )

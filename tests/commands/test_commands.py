@@ -117,6 +117,7 @@ def test_export(run, kind, sources, capsys):
     assert Path("merged/model.safetensors").exists()
     assert "in use" in refusal(capsys, "export", *sources[0], "--output", "merged")
     untrained = ["--config", kind.preset, "--model.model_name_or_path", kind.base]
+    untrained += ["--model.labels", "[a,b]"] if kind.preset == "classify" else []
     assert "nothing trained" in refusal(capsys, "export", *untrained, "--output", "new")
 
 
