@@ -103,6 +103,8 @@ class _CLI(LightningCLI):
                 config.model.init_args.train_all_weights = True
         if self.subcommand == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
+        if config.trainer.enable_model_summary is None:  # `fit` gives the counts itself, rightly for 4-bit weights too.
+            config.trainer.enable_model_summary = False
         if self.subcommand == "influence" and config.trainer.limit_val_batches == 0:
             config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
         # A run's config.yaml brings along much that these commands have no use for.

@@ -28,9 +28,19 @@ class ScoredRows:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @cached_property
+    def files(self) -> list[str]:
+        return list(dict.fromkeys(text.file for text in self.texts if text.file))
+
+    def line(self, index: int) -> str:
+        """With its file in front, where there are several."""
+        text = self.texts[index]
+        parts = [text.file if len(self.files) > 1 else None, text.line]
+        return ":".join(str(part) for part in parts if part is not None)
+
     def place(self, index: int) -> str:
-        line = self.texts[index].line
-        return f"row {int(self.ids[index])}" + ("" if line is None else f" (line {line})")
+        line = self.line(index)
+        return f"row {int(self.ids[index])}" + (f" ({'line ' * line.isdigit()}{line})" if line else "")
 
 
 def notable_queries(losses: Tensor, kind: QueryKind, most: int = 5) -> list[int]:

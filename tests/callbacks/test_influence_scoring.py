@@ -257,3 +257,17 @@ def test_bad_settings(base, train_file, validation_file, tmp_path, callbacks, me
         tiny.trainer(tmp_path, callbacks=callbacks()).fit(
             tiny.module(base), PromptDataModule(train_file, validation_file)
         )
+
+
+def test_scores_lead_back_to_the_right_file_and_line(base, validation_file, tmp_path):
+    rows = tiny.records(8)
+    files = [tiny.write_jsonl(tmp_path / "a.jsonl", rows[:3]), tiny.write_jsonl(tmp_path / "b.jsonl", [{}, *rows[3:]])]
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring()])
+    with pytest.warns(InputWarning, match="dropped 1 row"):
+        trainer.fit(tiny.module(base, max_new_tokens=2), PromptDataModule(files, validation_file))
+    folder = tmp_path / "version_0/influence"
+    assert column(folder, "row", int) == [0, 1, 2, 4, 5, 6, 7, 8]
+    assert column(folder, "file", str) == [files[0]] * 3 + [files[1]] * 5
+    assert column(folder, "line", int) == [1, 2, 3, 2, 3, 4, 5, 6]
+    assert column(folder, "prompt", str) == [row["prompt"] for row in rows]
+    assert f"{files[1]}:" in (folder / "report.html").read_text()
