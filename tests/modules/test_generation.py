@@ -58,7 +58,7 @@ def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, t
     assert found["test/rouge_l"] == pytest.approx((100 + rouge_l("cde f", ["cde g h"])) / 2)
 
 
-@pytest.mark.parametrize(("setting", "expected"), [(None, {"test"}), (True, {"val", "test"}), (False, set())], ids=str)
+@pytest.mark.parametrize(("setting", "expected"), [(None, {"test"}), (True, {"val", "test"}), (False, set())])
 def test_when_answers_are_measured(base, validation_file, tmp_path, setting, expected):
     module, trainer = tiny.module(base, answer_metrics=setting, max_new_tokens=3), tiny.trainer(tmp_path)
     trainer.fit(module, data := PromptDataModule(*[validation_file] * 3))
