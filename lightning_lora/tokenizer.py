@@ -19,3 +19,8 @@ def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) 
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{option} is {name_or_path!r}, which has no tokenizer. {fix}")
     return tokenizer
+
+
+def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """What pads a classifier's rows. A decoder finds each row's last token by it, so model and data must agree."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id

@@ -13,6 +13,7 @@ from lightning_lora.datamodules.example import Example
 from lightning_lora.datamodules.labels import class_name, number_in
 from lightning_lora.errors import InputError, listing, suggestion
 from lightning_lora.rows import IGNORED
+from lightning_lora.tokenizer import padding_id
 
 
 class ClassifierEncoder:
@@ -27,11 +28,11 @@ class ClassifierEncoder:
         self._options = {"split_special_tokens": True} if is_literal else {}
         self._tokenizer, self._max_length = tokenizer, max_length
         self._indices = None if classes is None else {class_name(name): index for index, name in enumerate(classes)}
-        self._padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        if self._padding is None:
+        if (padding := padding_id(tokenizer)) is None:
             raise InputError(
                 f"The tokenizer of {tokenizer.name_or_path} has no padding token; name another in data.tokenizer."
             )
+        self._padding = padding
         single, pair = (tokenizer.num_special_tokens_to_add(pair=is_pair) for is_pair in (False, True))
         if max_length < pair + 2:
             raise InputError(

@@ -22,6 +22,7 @@ from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
 from lightning_lora.run import ranks_of
 from lightning_lora.text_model import DataSettings, head_classes
+from lightning_lora.tokenizer import padding_id
 
 
 class LoRAClassifier(AdaptedModel):
@@ -206,9 +207,7 @@ class LoRAClassifier(AdaptedModel):
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if names else "regression"
         if (tokenizer := self._tokenizer_if_any()) is not None:
-            # A decoder finds a row's last token by the id that pads it.
-            padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-            config.get_text_config().pad_token_id = padding
+            config.get_text_config().pad_token_id = padding_id(tokenizer)
         return config
 
 
