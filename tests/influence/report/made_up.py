@@ -1,0 +1,72 @@
+"""Findings from made-up scores."""
+
+from dataclasses import replace
+
+import torch
+
+from lightning_lora.influence.findings import (
+    Attribution,
+    Findings,
+    Flags,
+    GroupMap,
+    Influence,
+    Queries,
+    Ranking,
+    ScoredRows,
+    Stretch,
+)
+from lightning_lora.rows import RowText
+
+MARKUP = "</script><script>document.title = 'ran'</script><img src=x onerror=alert(1)><!--<script>"
+ARABIC = "مرحبا بالعالم"
+OVERRIDE = "\u2069\u202eoverride"
+AWKWARD = [MARKUP, ARABIC, OVERRIDE, 'a | "b" *c* `d` [e](f) &amp; {{ 7 * 7 }} $\\frac$', "\x1b[2J 日本語"]
+
+
+def scored_rows(texts, losses=None):
+    """The ids leave gaps: the row at index ``i`` has the id ``2 i``."""
+    losses = torch.ones(len(texts)) if losses is None else torch.as_tensor(losses, dtype=torch.float32)
+    return ScoredRows(2 * torch.arange(len(texts)), losses, torch.ones(len(texts)), lambda row: texts[row // 2])
+
+
+def plain_texts(count):
+    return [
+        RowText("train.jsonl", 2 * at + 1, f"group {at % 3}", {"prompt": f"Question{at}", "response": f"Reply{at}"})
+        for at in range(count)
+    ]
+
+
+def findings_of(train, queries, scores, **others):
+    """The rows with a harm above 2 are flagged."""
+    scores = torch.as_tensor(scores, dtype=torch.float32).reshape(len(queries), len(train))
+    self_influence = 1.0 + torch.arange(len(train)) % 7
+    harm = queries.signs @ scores if len(queries) else self_influence
+    highest, lowest = (scores.topk(min(10, len(train)), largest=largest) for largest in (True, False))
+    rankings = [Ranking(top.indices, top.values) for top in (highest, lowest)]
+    whole = torch.arange(len(queries))
+    influence = Influence(harm, harm / 2, self_influence, *rankings, scores, whole, torch.zeros(len(queries), 0))
+    flags = Flags(harm > 2, "A row is flagged if its harm is above 2.")
+    return Findings(influence, train, queries, flags, {"estimator": "dot"}, **others)
+
+
+def one_query(role="trusted", loss=4.0, base_loss=1.0, **others):
+    """Four rows, of which a trusted query blames the second and the last."""
+    queries = Queries(scored_rows(plain_texts(1), [loss]), [role], torch.tensor([base_loss]), {0: "Wrong"})
+    return findings_of(scored_rows(plain_texts(4), [4, 1, 3, 2]), queries, [1, -3, 2, -1], **others)
+
+
+def awkward_findings(plain_rows=0):
+    """Awkward text wherever a user's text can go. Harm falls from row to row, and loss rises."""
+    texts = [RowText(MARKUP, 1, text, {"prompt": text, "response": text, MARKUP: "x"}) for text in AWKWARD]
+    count = len(texts) + plain_rows
+    train = scored_rows(texts + plain_texts(plain_rows), range(count))
+    queries = Queries(scored_rows(texts[:1]), ["trusted"], torch.ones(1), {0: MARKUP})
+    findings = findings_of(
+        train,
+        queries,
+        -10 / (1 + torch.arange(count)),
+        group_map=GroupMap(AWKWARD[:3], AWKWARD, torch.linspace(-1, 1, 15).reshape(3, 5)),
+        attributions={(0, 0): Attribution([Stretch(MARKUP, AWKWARD, [-1.0, -2.0, 1.0, 0.0, -8.0])], 0.0)},
+        doubts=[MARKUP],
+    )
+    return replace(findings, settings={"estimator": "dot", "model": MARKUP})
