@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -31,14 +31,19 @@ def read_parquet(path: Path, reading: Reading) -> NumberedRecords:
 
 def read_arrow(path: Path, reading: Reading) -> NumberedRecords:
     with open_bytes(path) as file:
-        # Arrow's file format is its stream format between a mark of eight bytes and an index.
-        if not file.read(8).startswith(b"ARROW1"):
-            file.seek(0)
+        skip_file_mark(file)
         try:
             stream = pa.ipc.open_stream(file)
             yield from arrow_records(stream, _features(stream.schema), reading)
         except (pa.ArrowException, OSError) as error:
             raise ContentError(f"is not a whole Arrow file: {first_line(error)}. Copy or write it again.") from error
+
+
+def skip_file_mark(file: BinaryIO) -> bool:
+    """Arrow's file format is its stream format between a mark of eight bytes and an index. Whether there was one."""
+    if not (marked := file.read(8).startswith(b"ARROW1")):
+        file.seek(0)
+    return marked
 
 
 def arrow_records(batches: Iterable[pa.RecordBatch], features: dict[str, Any], reading: Reading) -> NumberedRecords:

@@ -27,9 +27,8 @@ class _Dialect:
 
 
 def read_csv(path: Path, reading: Reading, usual: str = ",") -> NumberedRecords:
-    with open_text(path, reading.notes) as text, _cells_of_any_length():
-        dialect = _detect(text, usual)
-        yield from grid_records(_rows(text, dialect), reading, dialect.delimiter)
+    with open_grid(path, reading, usual) as (rows, delimiter):
+        yield from grid_records(rows, reading, delimiter)
 
 
 def read_tsv(path: Path, reading: Reading) -> NumberedRecords:
@@ -37,11 +36,18 @@ def read_tsv(path: Path, reading: Reading) -> NumberedRecords:
 
 
 @contextmanager
-def _cells_of_any_length() -> Iterator[None]:
-    """The ``csv`` module has one limit for the whole process. The limit on a row takes its place."""
+def open_grid(path: Path, reading: Reading, usual: str) -> Iterator[tuple[Iterator[GridRow], str]]:
+    """Every row of cells, with the header and what is above it, and their delimiter."""
+    with open_text(path, reading.notes) as text:
+        dialect = _detect(text, usual)
+        yield _rows(text, dialect), dialect.delimiter
+
+
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    """``csv`` has one limit on a cell for the whole process. It is lifted row by row, as files may be read in turns."""
     before = csv.field_size_limit(2 * limits.ROW_CHARACTERS)
     try:
-        yield
+        return next(reader, None)
     finally:
         csv.field_size_limit(before)
 
@@ -65,7 +71,7 @@ def _rows(text: TextIO, dialect: _Dialect, strict: bool = True) -> Iterator[Grid
         strict=strict,
     )
     try:
-        for cells in reader:
+        while (cells := _next_cells(reader)) is not None:
             yield start, cells
             start, characters = reader.line_num + 1, 0
     except csv.Error as error:

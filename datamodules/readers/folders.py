@@ -21,14 +21,14 @@ def folder_parts(folder: Path, split: str, notes: list[str]) -> list[Part]:
         splits = sorted(state.parent.name for state in folder.glob("*/state.json"))
         fix = f"Name the split's own folder, such as {folder / next(iter(splits), split)}."
         return [_saved_part(folder / choose_split(splits, split, notes, fix))]
-    if _is_saved(folder):
+    if is_saved(folder):
         return [_saved_part(folder)]
-    if saved := sorted(entry.name for entry in folder.iterdir() if _is_saved(entry)):
+    if saved := sorted(entry.name for entry in folder.iterdir() if is_saved(entry)):
         return [_saved_part(folder / choose_split(saved, split, notes, "Name the split's own folder."))]
     return [file_part(folder / name) for name in _data_files(folder, split, notes)]
 
 
-def _is_saved(folder: Path) -> bool:
+def is_saved(folder: Path) -> bool:
     return (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
 
 
@@ -38,7 +38,7 @@ def _saved_part(folder: Path) -> Part:
     except (ValueError, KeyError, TypeError) as error:
         raise ContentError(f"has a damaged state.json: {first_line(error)}. Save it again.") from error
     digest = " ".join(file_digest(folder / name) for name in ("dataset_info.json", *shards))
-    return Part(str(folder), digest, partial(_read_saved, folder))
+    return Part(str(folder), digest, partial(_read_saved, folder), folder)
 
 
 def _read_saved(folder: Path, reading: Reading) -> NumberedRecords:

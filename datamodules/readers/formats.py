@@ -63,16 +63,20 @@ def refusal(path: Path) -> str | None:
 
 def file_part(path: Path) -> Part:
     stamp = _stamp(path)
-    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path, stamp))
+    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path, stamp), path)
 
 
-def _read(path: Path, stamp: tuple[int, int], reading: Reading) -> NumberedRecords:
+def reader_of(path: Path, reading: Reading) -> Reader:
     with open_bytes(path) as file:
         head = file.read(_HEAD_BYTES)
     for mark, problem in _REFUSED_MARKS.items():
         if head.startswith(mark):
             raise ContentError(problem)
-    yield from _choose_reader(head, format_suffix(path), reading)(path, reading)
+    return _choose_reader(head, format_suffix(path), reading)
+
+
+def _read(path: Path, stamp: tuple[int, int], reading: Reading) -> NumberedRecords:
+    yield from reader_of(path, reading)(path, reading)
     # The records would otherwise be stored under the digest of other content.
     if _stamp(path) != stamp:
         raise ContentError("changed while it was being read. Start again when it is complete.")

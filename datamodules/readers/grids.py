@@ -48,6 +48,7 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
         return
     start = _header_position(sample)
     header_line, header = sample[start]
+    reading.header_line = header_line
     titles, repeats, short = Tally(), Tally(), Tally()
     for line, _ in sample[:start]:
         titles.add(line)

@@ -69,8 +69,8 @@ def _lines(text: TextIO) -> NumberedRecords:
 
 def _document(text: TextIO, reading: Reading, named_jsonl: bool) -> NumberedRecords:
     scanner = Scanner(text)
-    shapes = {key: _skip(scanner) for key in scanner.members()}
-    key = None if scanner.peek() else _key_of_rows(shapes, reading, named_jsonl)
+    shapes = {key: skip_value(scanner) for key in scanner.members()}
+    key = reading.found_under = None if scanner.peek() else _key_of_rows(shapes, reading, named_jsonl)
     return _objects(text) if key is None else _array_under(key, text)
 
 
@@ -93,10 +93,10 @@ def _array_under(wanted: str, text: TextIO) -> NumberedRecords:
         if key == wanted:
             yield from _array(scanner)
         else:
-            _skip(scanner)
+            skip_value(scanner)
 
 
-def _skip(scanner: Scanner) -> _Shape:
+def skip_value(scanner: Scanner) -> _Shape:
     """Pass over a value that may be as large as the file."""
     if scanner.peek() == "{":
         for _ in scanner.members():

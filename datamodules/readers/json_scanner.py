@@ -9,7 +9,6 @@ from lightning_lora.datamodules.readers import limits
 from lightning_lora.datamodules.readers.json_values import DECODER, invalid_json
 from lightning_lora.datamodules.readers.parts import ContentError
 
-_CONTENT = re.compile(r"[^ \t\n\ufeff\x1a]")
 _CHUNK_CHARACTERS = 1 << 16
 # This close to the buffer's end, a number or an error may be the doing of the cut: `1.` of `1.5`, `tru` of `true`.
 _MARGIN = 16
@@ -18,14 +17,22 @@ _MARGIN = 16
 class Scanner:
     """Steps into the outer arrays and objects, and leaves whole values to the ``json`` module."""
 
+    content = re.compile(r"[^ \t\n\ufeff\x1a]")
+
     def __init__(self, text: TextIO) -> None:
         text.seek(0)
         self.line = 1
         self._text, self._buffer, self._position = text, "", 0
+        self._passed = 0
+
+    @property
+    def offset(self) -> int:
+        """The number of characters before the scanner's place."""
+        return self._passed + self._position
 
     def peek(self) -> str:
         """Move to the next character that is not white space, and return it. Empty at the end."""
-        while not (found := _CONTENT.search(self._buffer, self._position)):
+        while not (found := self.content.search(self._buffer, self._position)):
             self._move_to(len(self._buffer))
             if not self._read_more():
                 return ""
@@ -90,6 +97,7 @@ class Scanner:
         if room <= 0:
             raise limits.too_long(self.line, "Look for a quote or a bracket that is not closed.")
         if more := self._text.read(min(max(pending, _CHUNK_CHARACTERS), room)):
+            self._passed += self._position
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)
 

@@ -33,16 +33,16 @@ def object_part(source: Any, name: str, split: str, notes: list[str]) -> Part:
 
 def dataset_part(dataset: Any, name: str) -> Part:
     digest = hashlib.sha256(json.dumps(dataset.features.to_dict(), default=str).encode())
-    for batch in _batches(dataset):
+    for batch in dataset_batches(dataset):
         digest.update(batch.serialize())
-    return Part(name, digest.hexdigest(), partial(dataset_records, dataset))
+    return Part(name, digest.hexdigest(), partial(dataset_records, dataset), dataset)
 
 
 def dataset_records(dataset: Any, reading: Reading) -> NumberedRecords:
-    return arrow_records(_batches(dataset), dataset.features.to_dict(), reading)
+    return arrow_records(dataset_batches(dataset), dataset.features.to_dict(), reading)
 
 
-def _batches(dataset: Any) -> Iterator[pa.RecordBatch]:
+def dataset_batches(dataset: Any) -> Iterator[pa.RecordBatch]:
     # The Arrow format decodes no images, and sets aside any transform or choice of columns.
     for table in dataset.with_format("arrow").iter(BATCH_ROWS):
         yield from table.combine_chunks().to_batches()

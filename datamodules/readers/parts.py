@@ -20,6 +20,8 @@ class Reading:
         split: The split to take, if the part holds several.
         notes: What was passed over or guessed. They do not name the part, so they still hold after a file has moved.
         line_word: What the part's user calls a line.
+        found_under: The sheet, or the key of a JSON file's outer object, that holds the rows.
+        header_line: Where a grid's header is.
     """
 
     split: str
@@ -27,15 +29,22 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     class_names: dict[str, list[str]] = field(default_factory=dict)
     line_word: str = "line"
+    found_under: str | None = None
+    header_line: int = 0
 
 
 @dataclass(frozen=True)
 class Part:
-    """A file, or a data set. Parts with the same ``digest`` give the same records."""
+    """A file, or a data set. Parts with the same ``digest`` give the same records.
+
+    Attributes:
+        holder: The ``Path`` of the file or of the saved folder, or the ``datasets.Dataset``.
+    """
 
     name: str
     digest: str
     records: Callable[[Reading], NumberedRecords]
+    holder: Any = None
 
 
 class ContentError(Exception):

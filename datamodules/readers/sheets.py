@@ -31,7 +31,7 @@ def read_workbook(path: Path, reading: Reading) -> NumberedRecords:
         try:
             _require_bounded(file)
             with closing(_load(file, results=True)) as results, closing(_load(file, results=False)) as formulas:
-                name = _choose_sheet(results, reading)
+                name = reading.found_under = _choose_sheet(results, reading)
                 if name is not None:
                     yield from grid_records(_rows(results[name], formulas[name], reading), reading)
         except _DAMAGE as error:

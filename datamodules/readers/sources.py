@@ -36,9 +36,17 @@ def read(source: Any, option: str, text_unit: TextUnit = "line", progress: Progr
         progress: Shows the parsing.
     """
     require_choice("data.text_unit", text_unit, get_args(TextUnit))
-    split = SPLIT_OF_OPTION[option]
-    parts = [part for piece in _pieces(source, option) for part in _parts(piece, option, split)]
-    path, manifest = stored(parts, split, text_unit, progress)
+    parts = [part for _, parts in find_parts(source, option) for part in parts]
+    return read_parts(parts, source, option, text_unit, progress)
+
+
+def find_parts(source: Any, option: str) -> list[tuple[Any, list[Part]]]:
+    """Each path, hub name or object that ``source`` stands for, with the parts that are read of it."""
+    return [(piece, _parts(piece, option, SPLIT_OF_OPTION[option])) for piece in _pieces(source, option)]
+
+
+def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit, progress: Progress = silent) -> Table:
+    path, manifest = stored(parts, SPLIT_OF_OPTION[option], text_unit, progress)
 
     names = [part.name for part in parts]
     name = os.fspath(source) if len(parts) > 1 and isinstance(source, str | os.PathLike) else listing(names, 2)

@@ -12,6 +12,8 @@ SPLIT_OF_OPTION = {
     "data.test": "test",
     "data.predict": "test",
     "influence.queries": "validation",
+    "--data": "train",
+    "RUN": "train",
 }
 _NAMES = {
     "train": ("train", "training"),

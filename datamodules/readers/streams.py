@@ -17,10 +17,15 @@ from lightning_lora.errors import first_line
 _GZIP = b"\x1f\x8b"
 
 
+def is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_GZIP)) == _GZIP
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[BinaryIO]:
     with path.open("rb") as file:
-        if not file.peek().startswith(_GZIP):
+        if not is_gzip(path):
             yield file
             return
         try:

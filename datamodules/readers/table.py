@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,10 @@ class Table:
             reader = pa.ipc.open_file(file)
             for index in range(reader.num_record_batches):
                 yield from json.loads(f"[{','.join(reader.get_batch(index)['record'].to_pylist())}]")
+
+    def part_rows(self) -> list[range]:
+        """The ids of each part's rows."""
+        return [range(*ends) for ends in pairwise([*self._manifest.part_starts, len(self)])]
 
     def origin(self, row: int) -> tuple[str, int | None]:
         """The row's file, and its line or its row in a sheet, counted from 1, where there are such."""

@@ -1,0 +1,71 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_lora.datamodules.readers import read
+from lightning_lora.datamodules.writers import Written, write_rows
+from lightning_lora.errors import InputError, InputWarning
+
+FILES = {"parts/2.txt": "a\nb\n", "parts/10.txt": "c\n", "parts/more/2.txt": "d\ne\n"}
+
+
+def _files(folder="."):
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def _parts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("parts/more").mkdir(parents=True)
+    for name, text in FILES.items():
+        Path(name).write_text(text)
+
+
+@pytest.mark.parametrize("source", ["parts", "parts/**/*.txt", list(FILES)])
+def test_several_files_become_a_folder(source):
+    with pytest.warns(InputWarning, match="Left out 1 file of which no row stays: parts/10.txt"):
+        assert write_rows(source, lambda row: row in (1, 3, 4), Path("new")) == Written(3, 2, ["new"])
+    assert _files("new") == {"2.txt": "b\n", "more/2.txt": "d\ne\n"}
+
+
+def test_a_file_may_be_a_row():
+    with pytest.warns(InputWarning, match="Left out 2 files"):
+        write_rows("parts", lambda row: row == 2, Path("new"), "file")
+    assert _files("new") == {"more/2.txt": "d\ne\n"}
+
+
+def test_the_files_are_named_where_their_folder_would_give_another_order():
+    written = write_rows(["parts/10.txt", "parts/2.txt", "parts/2.txt"], lambda row: row in (0, 2, 3), Path("new"))
+    assert written.source == ["new/10.txt", "new/2.txt", "new/2_2.txt"]
+    assert [record["text"] for record in read(written.source, "data.train").records()] == ["c", "b", "a"]
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
+        ("parts/2.txt", "parts/10.txt", "which exists"),
+        ("parts/2.txt", "new.csv", r"in its own format\. Name it new\.txt"),
+        ("parts", "new.txt", r"as a folder\. Name one, such as new\."),
+        ("parts", "parts/new", "inside the source"),
+        ("parts/10.txt", "new.txt", "None of the 1 row"),
+        ("parts/2.txt", "parts/10.txt/new.txt", "could not be written"),
+        ([{"text": "a"}], "new.jsonl", "a Python object"),
+    ],
+)
+def test_a_refusal_changes_nothing(source, output, message):
+    with pytest.raises(InputError, match=message):
+        write_rows(source, bool, Path(output))
+    assert _files() == FILES
+
+
+def test_a_path_that_appears_meanwhile_is_not_overwritten():
+    with pytest.raises(InputError, match="which exists"):
+        write_rows("parts/2.txt", lambda _: Path("new.txt").write_text("mine"), Path("new.txt"))
+    assert _files() == FILES | {"new.txt": "mine"}
+
+
+def test_an_output_that_would_be_misread_is_not_kept():
+    Path("a.txt").write_text('prose\n{"text": "code"}\n')
+    with pytest.raises(InputError, match=r"a\.txt cannot be written with only these rows: .* at its row 0"):
+        write_rows("a.txt", bool, Path("new.txt"))
+    assert sorted(path.name for path in Path().iterdir()) == ["a.txt", "parts"]
