@@ -1,23 +1,19 @@
 """Passes over the model that training does not notice, and the moments at which callbacks make them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.files import set_aside
 from lightning_lora.modules.row_loss import evaluating
-from lightning_lora.rows import Rows
-from lightning_lora.run import is_dry_run, run_folder
+from lightning_lora.run import is_dry_run
 
 
 @contextmanager
@@ -28,43 +24,30 @@ def extra_pass(module: LightningModule) -> Iterator[None]:
         yield
 
 
-def load_batch(trainer: Trainer, rows: Rows, ids: Sequence[int]) -> Any:
-    """A batch as a step would get it: in the Trainer's precision, through the batch-transfer hooks, on the device."""
-    datamodule = row_datamodule(trainer)
-    before, transfer, after = (
-        getattr(datamodule if is_overridden(hook, datamodule) else trainer.lightning_module, hook)
-        for hook in TRANSFER_HOOKS
-    )
-    batch = before(trainer.precision_plugin.convert_input(rows.batch(ids)), 0)
-    return after(transfer(batch, trainer.strategy.root_device, 0), 0)
-
-
-def row_datamodule(trainer: Trainer) -> RowDataModule:
-    datamodule = getattr(trainer, "datamodule", None)
-    if not isinstance(datamodule, RowDataModule):
-        raise InputError(
-            "Gradient capture needs rows that keep their ids. Give the Trainer "
-            "datamodule=RowDataModule(dataset, collate_fn=...) or datamodule=RowDataModule.wrap(your_datamodule)."
-        )
-    return datamodule
-
-
 class PeriodicCallback(Callback, ABC):
-    """Runs when training ends, every n epochs before that, and after ``Trainer.validate`` and ``Trainer.test``."""
+    """Runs when training ends, every n epochs before that, and after ``Trainer.validate`` and ``Trainer.test``.
 
-    def __init__(self, folder_name: str, every_n_epochs: int | None) -> None:
-        require_positive(f"{folder_name}.every_n_epochs", every_n_epochs)
-        self.every_n_epochs = every_n_epochs
-        self._folder_name = folder_name
-        self._has_written = False
+    Attributes:
+        group: The name of its options, and of its folder in the run's.
+    """
 
-    @abstractmethod
-    def require_room(self, trainer: Trainer, module: LightningModule) -> None:
-        """Refuse, on every rank, work that will not fit in memory or on disk."""
+    def __init__(self, group: str, every_n_epochs: int | None) -> None:
+        require_positive(f"{group}.every_n_epochs", every_n_epochs)
+        self.group, self.every_n_epochs = group, every_n_epochs
 
     @abstractmethod
-    def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
-        """Do the work, on every rank, and leave its files in ``folder``."""
+    def _prepare(self, trainer: Trainer) -> None:
+        """Before training: refuse, on every rank, what is bound to fail, and work that will not fit."""
+
+    @abstractmethod
+    def _run(self, trainer: Trainer, subfolder: str) -> None:
+        """Do the work, on every rank. ``subfolder`` is ``epoch_<n>``, or empty for the last weights."""
+
+    def is_due(self, trainer: Trainer) -> bool:
+        """At the end of an epoch."""
+        epochs = trainer.current_epoch + 1
+        is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
+        return bool(self.every_n_epochs and epochs % self.every_n_epochs == 0 and not is_last)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if sum(isinstance(callback, type(self)) for callback in callbacks_of(trainer)) > 1:
@@ -72,17 +55,17 @@ class PeriodicCallback(Callback, ABC):
                 f"The Trainer has two {type(self).__name__} callbacks, which would write to one folder. Keep one; "
                 "influence.estimator takes a list."
             )
-        self._has_written = False
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not sooner: only now does the Trainer show loaders that were passed to `fit`.
         if not is_dry_run(trainer):
-            self.require_room(trainer, pl_module)
+            with extra_pass(pl_module):
+                self._prepare(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        epochs = trainer.current_epoch + 1
-        is_last = epochs == trainer.max_epochs or trainer.global_step == trainer.max_steps
-        if self.every_n_epochs and epochs % self.every_n_epochs == 0 and not is_last:
-            self._run(trainer, pl_module, self._folder(trainer) / f"epoch_{epochs}")
+        if self.is_due(trainer) and not is_dry_run(trainer):
+            with extra_pass(pl_module):
+                self._run(trainer, f"epoch_{trainer.current_epoch + 1}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run_last(trainer, pl_module)
@@ -95,20 +78,19 @@ class PeriodicCallback(Callback, ABC):
         self._run_last(trainer, pl_module)
 
     def _run_last(self, trainer: Trainer, module: LightningModule) -> None:
-        if is_dry_run(trainer):
-            return
-        if trainer.state.fn != TrainerFn.FITTING:
-            self.require_room(trainer, module)
-        self._run(trainer, module, self._folder(trainer))
+        if not is_dry_run(trainer):
+            with extra_pass(module):
+                if trainer.state.fn != TrainerFn.FITTING:
+                    self._prepare(trainer)
+                self._run(trainer, "")
 
-    def _folder(self, trainer: Trainer) -> Path:
-        folder = run_folder(trainer) / self._folder_name
-        if not self._has_written:
-            if trainer.is_global_zero:
-                set_aside(folder)
-            trainer.strategy.barrier()
-            self._has_written = True
-        return folder
+
+def make_way(trainer: Trainer, folder: Path) -> None:
+    """Set aside what an earlier run of this Trainer left there. All ranks must call this."""
+    trainer.strategy.barrier()
+    if trainer.is_global_zero:
+        set_aside(folder)
+    trainer.strategy.barrier()
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

@@ -1,42 +1,27 @@
-"""The callback that takes every training row's gradient."""
+"""The callback that keeps every training row's gradient."""
 
-import shutil
+import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, extra_pass, load_batch, row_datamodule
-from lightning_lora.datamodules.plans import evaluation_plan
-from lightning_lora.errors import InputError, InputWarning, counted, listing, require_choice, require_positive
-from lightning_lora.gradients.blocks import model_fingerprint, values_per_row
-from lightning_lora.gradients.capture import choose_method
-from lightning_lora.gradients.collection import PassTotals, Reduction, RowGradients, capture_rows
-from lightning_lora.gradients.store import GradientStore
-from lightning_lora.rows import RowLosses, Rows
-from lightning_lora.run import progress_of, ranks_of, run_folder
-
-LossFunction = Callable[[LightningModule, Any], Tensor]
-
-_PROBE_ROWS = 3
+from lightning_lora.callbacks.capture_options import CaptureOptions
+from lightning_lora.callbacks.capturing import CapturingCallback, Demand, sharing
+from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
+from lightning_lora.callbacks.step_capture import StepCapture, StepLoss
+from lightning_lora.errors import InputError, InputWarning, listing, require_choice
+from lightning_lora.gradients.collection import Reduction
+from lightning_lora.gradients.store import read_manifest
+from lightning_lora.influence.budget import Side, Storage
+from lightning_lora.influence.estimators import Estimator
+from lightning_lora.modules.inspection import Layers
 
 
-class Captured(NamedTuple):
-    """This rank's share of the training rows' gradients, and the fingerprint of the weights that gave them."""
-
-    store: GradientStore
-    totals: PassTotals
-    weights: str
-
-
-class GradientCapture(PeriodicCallback):
-    """Saves every training row's gradient of every trained matrix, in gradients/.
+class GradientCapture(CapturingCallback):
+    """Saves every training row's gradient in gradients/, from which queries can be answered later.
 
     InfluenceScoring does not need this callback. Where both are present they share one pass.
 
@@ -45,6 +30,16 @@ class GradientCapture(PeriodicCallback):
         every_n_epochs: Also capture after every n-th epoch, into gradients/epoch_<n>/.
         tokens_per_batch: Tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
         loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
+        store: A folder to use in place of gradients/. What it already holds is not captured again.
+        storage: float32 or bfloat16. auto takes the first that fits.
+        projection: The length to which a matrix's long sides are projected at random; none; or auto, which
+            projects as little as there is room for.
+        curvature_rows: How many rows, drawn at random, define the curvature. By default 4,096.
+        layers: trained takes the trainable parameters, and linear the model's own linear layers. auto takes those
+            for a Hugging Face model with no adapter.
+        during_training: Make no pass, and keep the gradients of training's own steps in step_gradients/.
+        step_loss: With during_training, for a module that is not ours: whether its training_step returns the mean
+            or the sum over the batch's targets.
     """
 
     def __init__(
@@ -53,135 +48,68 @@ class GradientCapture(PeriodicCallback):
         every_n_epochs: int | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
+        *,
+        store: str | None = None,
+        storage: Storage = "auto",
+        projection: Side = "auto",
+        curvature_rows: int | None = None,
+        layers: Layers = "auto",
+        during_training: bool = False,
+        step_loss: StepLoss = "mean",
     ) -> None:
-        super().__init__("gradients", every_n_epochs)
-        require_choice("reduction", reduction, get_args(Reduction))
-        require_positive("tokens_per_batch", tokens_per_batch)
-        if loss_fn is not None and reduction == "mean":
-            raise InputError("reduction is 'mean', but loss_fn gives no count of targets. Take the mean in loss_fn.")
-        self.reduction, self.tokens_per_batch, self.loss_fn = reduction, tokens_per_batch, loss_fn
-        self.with_factors = False
-        self._latest: Captured | None = None
+        kept = store and os.fspath(store), storage, projection, curvature_rows, layers
+        super().__init__(CaptureOptions("gradients", reduction, tokens_per_batch, loss_fn, *kept), every_n_epochs)
+        require_choice("gradients.step_loss", step_loss, get_args(StepLoss))
+        if during_training and every_n_epochs is not None:
+            raise InputError("gradients.every_n_epochs is set together with gradients.during_training. Drop one.")
+        self.during_training, self.step_loss = during_training, step_loss
+        self._steps: StepCapture | None = None
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        row_datamodule(trainer).rows("train")
-        if self.loss_fn is None and not hasattr(pl_module, "row_losses"):
-            raise InputError(
-                f"{type(pl_module).__name__} has no row_losses method. "
-                "Give the callback a loss_fn(module, batch) that returns a loss per row."
-            )
+    def takes_part(self) -> bool:
+        return not self.during_training
+
+    def demand(self, harness: TrainerHarness) -> Demand:
+        # On its own, it leaves what the default estimator will need.
+        return Demand([Estimator("ekfac")] if len(sharing(harness.trainer)) == 1 else [], needs_store=True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self.release()
+        if self._steps is not None:
+            self._steps.begin_batch()
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.release()
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._steps is not None:
+            self._steps.begin_backward()
 
-    def release(self) -> None:
-        """Forget the last capture, and delete its files unless they were saved."""
-        if self._latest is not None:
-            self._latest.store.close()
-        self._latest = None
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._steps is not None:
+            self._steps.end_batch(batch, batch_idx)
 
-    def require_room(self, trainer: Trainer, module: LightningModule) -> None:
-        values = values_per_row(module)
-        if values == 0:
-            raise InputError("The model has no trainable parameter. Load a peft adapter with is_trainable=True.")
-        rows, folder = len(row_datamodule(trainer).rows("train")), run_folder(trainer).absolute()
-        disk = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists()))
-        needed, free = 4 * values * rows, min(ranks_of(trainer).gather(disk.free))
-        if needed > free:
-            raise InputError(
-                f"The gradients of {counted(rows, 'row')}, of {values:,} values each, take {needed / 1e9:,.1f} GB on "
-                f"disk, and {folder} has {free / 1e9:,.1f} GB free. Move trainer.default_root_dir, lower "
-                "data.max_rows or model.lora.r, or name fewer model.lora.target_modules."
-            )
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._steps is not None:  # A run that resumes from here will not take the earlier steps again.
+            self._steps.flush()
 
-    def training_gradients(self, trainer: Trainer, module: LightningModule) -> Captured:
-        """The pass is made once for any number of callers. All ranks must call this."""
-        ranks, weights = ranks_of(trainer), model_fingerprint(module)
-        is_current = all(ranks.gather(self._latest is not None and self._latest.weights == weights))
-        if self._latest is None or not is_current:
-            self.release()
-            rows, store = row_datamodule(trainer).rows("train"), GradientStore(run_folder(trainer), ranks)
-            totals = self.capture(trainer, module, rows, "training rows", store.append, self.with_factors)
-            store.finish()
-            self._latest = Captured(store, totals, weights)
-        return self._latest
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._steps is not None:
+            self._steps.stop_listening()
+            self._steps = None
 
-    def capture(
-        self,
-        trainer: Trainer,
-        module: LightningModule,
-        rows: Rows,
-        noun: str,
-        keep: Callable[[RowGradients], None],
-        with_factors: bool = False,
-    ) -> PassTotals:
-        """Give this rank's share of any rows to ``keep``. All ranks must call this."""
-        row_losses = partial(self._row_losses, trainer, module)
+    def _prepare(self, trainer: Trainer) -> None:
+        if not self.during_training:
+            self._capturing(trainer)
+        elif trainer.state.fn == TrainerFn.FITTING:
+            self._steps = StepCapture(trainer, self.options, self.step_loss)
 
-        def loaded(batches: Sequence[list[int]]) -> Iterator[tuple[list[int], Any]]:
-            for ids in progress_of(trainer)(batches, f"Gradients of {noun}"):
-                yield ids, load_batch(trainer, rows, ids)
-
-        with extra_pass(module):
-            probe = load_batch(trainer, rows, [_shortest(rows)] * _PROBE_ROWS)
-            method = choose_method(module, partial(row_losses, probe), _PROBE_ROWS)
-            if method.obstacle:
-                rank_zero_info(f"Capturing {noun} one at a time, which is slower: {method.obstacle}.")
-            totals = capture_rows(
-                module,
-                method,
-                row_losses,
-                loaded(self._plan(trainer, rows, one_at_a_time=method.obstacle is not None)),
-                keep,
-                reduction=self.reduction,
-                with_factors=with_factors,
-                ranks=ranks_of(trainer),
-            )
-        if len(totals.non_finite) == len(rows):
-            raise InputError(f"None of the {noun} has a finite loss and gradient. Lower model.learning_rate.")
-        if totals.non_finite and trainer.is_global_zero:
-            message = f"Left out of the {noun}, for a non-finite loss or gradient: row {listing(totals.non_finite)}."
+    def _run(self, trainer: Trainer, subfolder: str) -> None:
+        if self._steps is not None:
+            self._steps.finish()
+            self._steps = None
+        if self.during_training:
+            return
+        capturing = self._capturing(trainer)
+        with capturing.source(capturing.gradients, subfolder):
+            left_out = (read_manifest(capturing.folder / subfolder) or {}).get("non_finite_rows")
+        if left_out and trainer.is_global_zero and len(sharing(trainer)) == 1:
+            message = f"Left out of the training rows, for a non-finite loss or gradient: row {listing(left_out)}."
             warnings.warn(message, InputWarning, stacklevel=1)
-        return totals
-
-    def provenance(self, trainer: Trainer, module: LightningModule) -> dict[str, Any]:
-        return {
-            "reduction": self.reduction,
-            "model": getattr(module, "model_name_or_path", type(module).__name__),
-            "model_fingerprint": model_fingerprint(module),
-            **row_datamodule(trainer).provenance(),
-        }
-
-    def _run(self, trainer: Trainer, module: LightningModule, folder: Path) -> None:
-        store, totals, _ = self.training_gradients(trainer, module)
-        store.save(folder, self.provenance(trainer, module) | {"non_finite_rows": totals.non_finite})
-
-    def _plan(self, trainer: Trainer, rows: Rows, one_at_a_time: bool) -> list[list[int]]:
-        tokens = self.tokens_per_batch or (256 if trainer.strategy.root_device.type == "cpu" else 4096)
-        batch_size = row_datamodule(trainer).batch_size if rows.lengths is None else None
-        plan = evaluation_plan(
-            rows.ids,
-            rows.lengths,
-            processes=trainer.world_size,
-            batch_size=1 if one_at_a_time else batch_size,
-            tokens_per_batch=tokens,
-        )
-        return plan[trainer.global_rank]
-
-    def _row_losses(self, trainer: Trainer, module: Any, batch: Any) -> RowLosses:
-        # The module is called directly: DDP's wrapper would expect the same calls on every rank.
-        with trainer.precision_plugin.forward_context():
-            if self.loss_fn is None:
-                return RowLosses(*module.row_losses(batch))
-            losses = self.loss_fn(module, batch)
-        if losses.ndim != 1:
-            raise InputError(f"loss_fn returned shape {tuple(losses.shape)}; return one loss per row, not reduced.")
-        return RowLosses(losses, torch.ones_like(losses, dtype=torch.int64))
-
-
-def _shortest(rows: Rows) -> int:
-    return rows.ids[0] if rows.lengths is None else min(zip(rows.lengths, rows.ids, strict=True))[1]

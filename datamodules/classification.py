@@ -41,6 +41,7 @@ class ClassificationDataModule(TextDataModule):
 
     _kinds = ("classifier",)
     _preset = "--config classify"
+    _typed_layout = Layout("text_label", {"text": "prompt", "label": "response"}, ())
 
     def __init__(
         self,

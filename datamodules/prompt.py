@@ -43,6 +43,7 @@ class PromptDataModule(TextDataModule):
 
     _kinds = ("causal", "seq2seq")
     _preset = "--config finetune or --config seq2seq"
+    _typed_layout = Layout("prompt_response", {"prompt": "prompt", "response": "response"}, ())
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class PromptDataModule(TextDataModule):
         return prompt_layout(table, self._columns, optional)
 
     def _reconciled(self, layout: Layout, trained_on: str | None, split: str) -> Layout:
-        if split == "predict" and layout.name == "text" and trained_on not in (None, "text"):
+        if split in ("predict", "query") and layout.name == "text" and trained_on not in (None, "text"):
             return Layout("prompt_response", {"prompt": layout.columns["text"]}, layout.unused)
         return layout
 

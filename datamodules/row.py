@@ -3,7 +3,8 @@
 import os
 import random
 import warnings
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -14,38 +15,17 @@ from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
-    IterableDataset,
     RandomSampler,
     SequentialSampler,
-    default_collate,
 )
 
+from lightning_lora.datamodules.loaders import Collate, DatasetRows
 from lightning_lora.datamodules.loading import plan_loader
 from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
-from lightning_lora.files import fingerprint
 from lightning_lora.rows import Rows
 
-Collate = Callable[[list[Any]], Any]
-
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-
-
-class DatasetRows(Rows):
-    """A map-style data set, whose indices are the ids. Its batches are what its collate function makes of them."""
-
-    def __init__(self, dataset: Dataset[Any] | Sequence[Any], collate_fn: Collate | None) -> None:
-        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or len(dataset) == 0:
-            raise InputError(
-                f"Cannot take rows from this {type(dataset).__name__}; give a map-style data set with rows."
-            )
-        self._dataset, self._collate = dataset, collate_fn or default_collate
-        self.ids, self.lengths = range(len(dataset)), None
-        self.fingerprint = fingerprint(type(dataset).__name__, str(len(dataset)))
-
-    def batch(self, ids: Sequence[int]) -> Any:
-        # There is no telling how to blank a foreign batch, so an idle one repeats a row, as DistributedSampler does.
-        return self._collate([self._dataset[row] for row in ids or [0]])
 
 
 class RowDataModule(LightningDataModule):
@@ -62,6 +42,7 @@ class RowDataModule(LightningDataModule):
     Attributes:
         splits: The rows of ``train``, ``validation``, ``test`` and ``predict``, as far as they were given.
         tokens_per_batch: A budget that replaces ``batch_size``, for subclasses whose rows have lengths.
+        skips_validation: Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks.
     """
 
     def __init__(
@@ -78,12 +59,14 @@ class RowDataModule(LightningDataModule):
         require_between("data.seed", seed or 0, 0, 2**32 - 1)
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
+        self.skips_validation = False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
             split: DatasetRows(dataset, collate_fn) for split, dataset in given.items() if dataset is not None
         }
         self._resumed: dict[str, Any] | None = None
+        self._chosen_rows: Sequence[int] | None = None
 
     @staticmethod
     def wrap(datamodule: LightningDataModule) -> "RowDataModule":
@@ -98,28 +81,29 @@ class RowDataModule(LightningDataModule):
             raise InputError(f"data.{split} is not set; give the {split} rows.")
         return self.splits[split]
 
-    def read_queries(self, source: str) -> Rows:
-        """Further rows from a file, read as the splits were."""
-        raise InputError(
-            f"influence.queries is {source!r}, but {type(self).__name__} reads no files. "
-            "Give the queries as its validation rows."
-        )
-
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
         return {"data_fingerprint": self.splits["train"].fingerprint} if "train" in self.splits else {}
 
+    @contextmanager
+    def training_on(self, ids: Sequence[int]) -> Iterator[None]:
+        """Within the block, plans have only these of the training rows."""
+        self._chosen_rows = ids
+        try:
+            yield
+        finally:
+            self._chosen_rows = None
+
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
         rows, trainer = self.rows("train"), self.trainer
+        ids, lengths = (rows.ids, rows.lengths) if self._chosen_rows is None else rows.among(self._chosen_rows)
         processes = trainer.world_size if trainer else 1
-        if (tokens := self.tokens_per_batch) and rows.lengths is not None:
-            return budget_plan(
-                rows.ids, rows.lengths, tokens_per_batch=tokens, processes=processes, seed=self.seed, epoch=epoch
-            )
+        if (tokens := self.tokens_per_batch) and lengths is not None:
+            return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=self.seed, epoch=epoch)
         return training_plan(
-            rows.ids,
-            rows.lengths,
+            ids,
+            lengths,
             batch_size=self.batch_size,
             processes=processes,
             accumulation=trainer.accumulate_grad_batches if trainer else 1,
@@ -134,11 +118,12 @@ class RowDataModule(LightningDataModule):
         return plan_loader(self.rows("train"), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        if "validation" not in self.splits and self.trainer is not None:
+        if (self.skips_validation or "validation" not in self.splits) and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []
             # Lightning calls no hook of an empty loop, and scoring needs no validation rows.
-            rank_zero_info("There are no validation rows, so there is no validation loss.")
+            if not self.skips_validation:
+                rank_zero_info("There are no validation rows, so there is no validation loss.")
             return plan_loader(self.rows("train"), lambda _: [[]], 1)
         return self._evaluation_loader("validation")
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from lightning_lora.datamodules import readers
 from lightning_lora.datamodules.encoders import Encoder
 from lightning_lora.datamodules.layouts import Layout
+from lightning_lora.datamodules.queries import QueryTable, query_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenized import TokenizedRows
@@ -66,6 +67,7 @@ class TextDataModule(RowDataModule, ABC):
 
     _kinds: Sequence[Kind]
     _preset: str
+    _typed_layout: Layout
 
     def __init__(
         self,
@@ -102,7 +104,7 @@ class TextDataModule(RowDataModule, ABC):
         self._recipe: _Recipe | None = None
         self._tables: dict[str, Table] = {}
         self._undivided: TokenizedRows | None = None
-        self._queries: dict[str, TokenizedRows] = {}
+        self._queries: dict[str | int, QueryTable] = {}
 
     @abstractmethod
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
@@ -151,12 +153,28 @@ class TextDataModule(RowDataModule, ABC):
         if isinstance(module, TextModel):
             module.use_data(recipe.tokenizer, recipe.settings)
 
-    def read_queries(self, source: str) -> TokenizedRows:
-        if source not in self._queries:
+    def read_queries(self, source: Source) -> QueryTable:
+        """Further rows, read as the splits were, which need no answers and may have corrections."""
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        if key not in self._queries:
             table = readers.read(source, "influence.queries", self.text_unit, self._progress)
-            self._queries[source] = self._rows(table, "queries", self._recipe or self._recipe_for(None))
-            self._report(self._queries[source])
-        return self._queries[source]
+            self._queries[key] = self._query_table(table, query_layout(table, self._recognize, self._is_first))
+        return self._queries[key]
+
+    def typed_query(self, texts: Mapping[str, str]) -> QueryTable:
+        """A ``prompt``, and perhaps its ``response`` and a ``correction``."""
+        if (key := json.dumps(texts)) not in self._queries:
+            table = readers.read([texts], "influence.queries")
+            self._queries[key] = self._query_table(table, self._typed_layout)
+        return self._queries[key]
+
+    def training_source(self) -> dict[str, Any]:
+        """How to find the training rows again, so that their files can be written back."""
+        source = self.sources["train"]
+        names = source if isinstance(source, list | tuple) else [source]
+        is_named = all(isinstance(name, str | os.PathLike) for name in names)
+        found = {"text_unit": self.text_unit, "fingerprint": self._table("train").fingerprint}
+        return {"source": {"train": list(map(os.fspath, names)) if is_named else None, **found}}
 
     def provenance(self) -> dict[str, Any]:
         return super().provenance() | (self._recipe.settings.known() if self._recipe else {})
@@ -172,6 +190,17 @@ class TextDataModule(RowDataModule, ABC):
     @property
     def _progress(self) -> Progress:
         return progress_of(self.trainer) if self.trainer else silent
+
+    @property
+    def _is_first(self) -> bool:
+        return self.trainer is None or self.trainer.is_global_zero
+
+    def _query_table(self, table: Table, layout: Layout) -> QueryTable:
+        recipe = self._recipe or self._recipe_for(None)
+        layout = self._reconciled(layout, recipe.settings.layout, "query")
+        queries = QueryTable(table, layout, recipe.encoder, self._is_first)
+        rank_zero_info(queries.summary())
+        return queries
 
     def _recipe_for(self, module: LightningModule | TextModel | None) -> _Recipe:
         config = getattr(module, "config", None)
@@ -203,7 +232,7 @@ class TextDataModule(RowDataModule, ABC):
         """The user's value, else the one that the model was trained with, else the default."""
         if given is None:
             return default if saved is None else saved
-        if saved not in (None, given) and (self.trainer is None or self.trainer.is_global_zero):
+        if saved not in (None, given) and self._is_first:
             message = f"data.{option} is {given!r}, and the model was trained with {saved!r}. Unset it to use that."
             warnings.warn(message, InputWarning, stacklevel=1)
         return given
@@ -232,7 +261,7 @@ class TextDataModule(RowDataModule, ABC):
 
     def _report(self, rows: TokenizedRows) -> None:
         rank_zero_info(rows.summary())
-        if self.trainer is None or self.trainer.is_global_zero:
+        if self._is_first:
             rows.warn()
 
     def _require_rows_to_divide(self) -> None:

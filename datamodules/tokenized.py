@@ -37,7 +37,7 @@ class TokenizedRows(Rows):
     def __init__(
         self, work: Tokenizing, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, progress: Progress
     ) -> None:
-        self.table, self.layout = work.table, work.layout
+        self.table, self.layout, self.has_groups = work.table, work.layout, "group" in work.layout.columns
         self._encoder, self._needs_answers = work.encoder, work.needs_answers
         self.tokenizer, self.settings = tokenizer, settings
         self.template = None if work.layout.name == "text" else settings.template

@@ -4,20 +4,25 @@ import json
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import yaml
 from jsonargparse import Namespace, set_loader
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of
 from lightning_lora.commands.arguments import expanded, implied_kind, load_value, read_checkpoint, require_one_source
 from lightning_lora.commands.checks import check_untrained, require_right_direction
+from lightning_lora.commands.filtering import run_filter
 from lightning_lora.commands.messages import plain_errors, plain_warnings
 from lightning_lora.commands.presets import run_presets
 from lightning_lora.commands.recording import RunRecord
+from lightning_lora.commands.retraining import FOLDER as RETRAINING
+from lightning_lora.commands.shorthands import ask_arguments, retrain_arguments
 from lightning_lora.commands.trainer import CommandTrainer
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
@@ -36,11 +41,18 @@ _CLASSES: dict[Kind, tuple[str, str]] = {
     "classifier": ("lightning_lora.LoRAClassifier", "lightning_lora.datamodules.ClassificationDataModule"),
 }
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {"gradients": GradientCapture, "influence": InfluenceScoring}
-_NEEDED_SPLITS = {"fit": "train", "influence": "train", "validate": "validation", "test": "test", "predict": "predict"}
+_TRAINING = ("fit", "retrain")
+_NEEDED_SPLITS = dict.fromkeys((*_TRAINING, "influence"), "train")
+_NEEDED_SPLITS |= {"validate": "validation", "test": "test", "predict": "predict"}
 _WITHOUT_A_RUN = ("preview", "generate", "export")
 _DEFAULT_EPOCHS = 3
 _MODE = "lightning_lora"
-_EPILOG = "One more command, presets, lists, shows and copies the presets of --config."
+_EPILOG = (
+    "More commands: ask answers new queries from a run's stored gradients; filter writes its training data back "
+    "without the flagged rows; presets lists, shows and copies the presets of --config."
+)
+_SHORTHANDS = {"ask": ask_arguments, "retrain": retrain_arguments}
+_WITHOUT_A_TRAINER = {"presets": run_presets, "filter": run_filter}
 
 
 class _Parser(LightningArgumentParser):
@@ -66,7 +78,7 @@ class _CLI(LightningCLI):
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        ours = ("predict", "influence", *_WITHOUT_A_RUN)
+        ours = ("predict", "influence", "retrain", *_WITHOUT_A_RUN)
         return LightningCLI.subcommands() | {command: {"model", "datamodule"} for command in ours}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -99,17 +111,21 @@ class _CLI(LightningCLI):
             config.model = self._model_options
         elif self.subcommand in ("influence", "export") and config.get("model.init_args.adapter") is None:
             base = config.get("model.init_args.model_name_or_path")
-            if base is not None and saved.notes(base):  # A whole model that was trained here.
+            # A whole model: one that was trained here, or any that is to be scored through its own layers.
+            if base is not None and (self.subcommand == "influence" or saved.notes(base)):
                 config.model.init_args.train_all_weights = True
-        if self.subcommand == "fit" and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
+        if self.subcommand in _TRAINING and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
         if config.trainer.enable_model_summary is None:  # `fit` gives the counts itself, rightly for 4-bit weights too.
             config.trainer.enable_model_summary = False
         if self.subcommand == "influence" and config.trainer.limit_val_batches == 0:
             config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
         # A run's config.yaml brings along much that these commands have no use for.
-        if self.subcommand in ("predict", *_WITHOUT_A_RUN):
+        if self.subcommand in ("predict", "retrain", *_WITHOUT_A_RUN):
             config.update(Namespace(dict.fromkeys(_CALLBACK_GROUPS)))
+        if self.subcommand == "retrain":
+            self.save_config_callback = None  # No options would say which rows a run lacks.
+            config.trainer.update(Namespace(default_root_dir=str(Path(config.run, RETRAINING)), logger=True))
         if self.subcommand in _WITHOUT_A_RUN:
             config.trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
         if self.subcommand in ("generate", "export"):
@@ -148,19 +164,32 @@ class _CLI(LightningCLI):
         if isinstance(data, TextDataModule):
             data.trainer = self.trainer
             data.load_for(model)
-            if (queries := self.config[command].get("influence.init_args.queries")) is not None:
-                data.read_queries(queries)
+        for callback in callbacks_of(self.trainer):
+            if isinstance(callback, InfluenceScoring) and command not in ("predict", "retrain", *_WITHOUT_A_RUN):
+                callback.queries.table(data)
+                callback.options.following_store()
         if isinstance(model, AdaptedModel) and command != "preview":
-            if command != "fit" and self._checkpoint is None and model.adapter is None:
+            if command not in _TRAINING and self._checkpoint is None and model.adapter is None:
                 check_untrained(model, command)
             model.check_options()
+
+    def before_retrain(self) -> None:
+        def new_run() -> tuple[Trainer, LightningModule]:
+            self.instantiate_classes()
+            callbacks = callbacks_of(self.trainer)
+            # They would write over the run's own files, or score again.
+            callbacks[:] = [found for found in callbacks if not isinstance(found, Checkpoint | PeriodicCallback)]
+            return self.trainer, self.model
+
+        cast(CommandTrainer, self.trainer).new_run = new_run
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line on ``args``, by default the process's own."""
     given = sys.argv[1:] if args is None else list(args)
     with plain_errors(), plain_warnings():
-        if given[:1] == ["presets"]:
-            run_presets(given[1:])
+        command = next(iter(given), "")
+        if command in _WITHOUT_A_TRAINER:
+            _WITHOUT_A_TRAINER[command](given[1:])
         else:
-            _CLI(given)
+            _CLI(_SHORTHANDS[command](given[1:]) if command in _SHORTHANDS else given)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 IGNORED = -100
@@ -61,14 +62,22 @@ class Rows(ABC):
         ids: The rows' ids, ascending. Dropped rows leave gaps.
         lengths: Each row's number of tokens, in the order of ``ids``; ``None`` where that is not known.
         fingerprint: Changes when the rows do.
+        has_groups: Whether the user has said where each row's group is.
     """
 
     ids: Sequence[int]
     lengths: Sequence[int] | None
     fingerprint: str
+    has_groups = False
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
+        """Those of ``ids`` that are here, ascending, and their lengths."""
+        is_in = np.isin(self.ids, ids)
+        lengths = None if self.lengths is None else np.asarray(self.lengths)[is_in].tolist()
+        return np.asarray(self.ids)[is_in].tolist(), lengths
 
     @abstractmethod
     def batch(self, ids: Sequence[int]) -> Any:

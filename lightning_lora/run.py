@@ -2,8 +2,10 @@
 
 import json
 import math
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_CGROUP = Path("/sys/fs/cgroup")
+
 _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
 
 
@@ -31,21 +35,25 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks(trainer.global_rank, trainer.world_size, with_float64(trainer.strategy.root_device))
 
 
-def memory_shortfall(trainer: Trainer, on_device: int, on_host: int) -> str | None:
-    """What is lacking if each process takes so many more bytes, or ``None``. All ranks must call this."""
-    device, needs = trainer.strategy.root_device, {}
+def free_bytes(trainer: Trainer, folder: Path) -> tuple[int, int, int | None]:
+    """The least that any rank has: on ``folder``'s disk, in memory, and on its GPU if it has one. A collective."""
+    device, folder, on_device = trainer.strategy.root_device, folder.absolute(), None
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        needs["GPU memory"] = on_device, torch.cuda.mem_get_info(device)[0] + cached
-    else:
-        on_host += on_device
-    needs["memory"] = on_host * trainer.num_devices, psutil.virtual_memory().available
-    lacks = [
-        f"about {needed / 1e9:,.1f} GB of {kind}, and {free / 1e9:,.1f} GB is free"
-        for kind, (needed, free) in needs.items()
-        if needed > free
-    ]
-    return next((lack for part in ranks_of(trainer).gather(lacks) for lack in part), None)
+        on_device = torch.cuda.mem_get_info(device)[0] + cached
+    disk = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+    disks, hosts, devices = zip(
+        *ranks_of(trainer).gather((disk, _free_memory() // trainer.num_devices, on_device)), strict=True
+    )
+    return min(disks), min(hosts), None if on_device is None else min(devices)
+
+
+def _free_memory() -> int:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):  # There is no container, or it has no limit.
+        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used))
+    return free
 
 
 def progress_of(trainer: Trainer) -> Progress:

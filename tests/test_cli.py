@@ -148,7 +148,7 @@ def test_without_a_logger_each_run_gets_a_new_folder(fit):
     for number in range(2):
         main([*fit, "--trainer.logger", "false"])
         names = {path.name for path in Path(f"version_{number}").iterdir()}
-        assert names == {"adapter", "checkpoints", "config.yaml", "influence", "metrics.json"}
+        assert names == {"adapter", "checkpoints", "config.yaml", "gradients", "influence", "metrics.json"}
 
 
 def test_a_folder_that_holds_a_run_is_refused(fit, capsys):
@@ -245,15 +245,10 @@ def test_bad_input_ends_in_one_message_before_any_work(fit, capsys, args, messag
     assert not RUN.parent.exists()
 
 
-def test_scoring_needs_one_source_of_weights(run, base, data, capsys):
-    both = ["--model.adapter", str(run / "adapter"), "--ckpt_path", checkpoint(run)]
-    for args, message in (
-        (["--model.model_name_or_path", base], "nothing trained"),
-        (both, "would replace its weights"),
-    ):
-        with pytest.raises(SystemExit):
-            main(["influence", *data, *args])
-        assert message in capsys.readouterr().err
+def test_scoring_takes_one_source_of_weights(run, data, capsys):
+    with pytest.raises(SystemExit):
+        main(["influence", *data, "--model.adapter", str(run / "adapter"), "--ckpt_path", checkpoint(run)])
+    assert "would replace its weights" in capsys.readouterr().err
 
 
 def test_fit_starts_with_a_row_and_the_parameter_counts(fit, capsys):

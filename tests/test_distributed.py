@@ -16,7 +16,7 @@ from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.commands.predictions import PredictionWriter
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.influence.estimators import ESTIMATORS
+from lightning_lora.influence.estimators import OF_GRADIENTS, SIMILARITIES
 from tests import tiny
 from tests.processes import on_two_ranks
 from tests.reference import assert_near
@@ -53,7 +53,7 @@ def fit(kind, folder, base, train, validation, scoring=False, checkpoint=None):
 
 
 def score(kind, folder, base, train, validation, tokens_per_batch, lora):
-    callbacks = [GradientCapture(), InfluenceScoring(list(ESTIMATORS), tokens_per_batch=tokens_per_batch)]
+    callbacks = [GradientCapture(), InfluenceScoring([*OF_GRADIENTS, *SIMILARITIES], tokens_per_batch=tokens_per_batch)]
     data = PromptDataModule(train, validation, batch_size=2, group_column="kind")
     trainer_for(kind, folder, callbacks=callbacks).validate(tiny.module(base, lora), data, verbose=False)
 
@@ -109,7 +109,7 @@ def test_scores_equal_one_process(
     on_two_ranks(score, kind, two, *arguments)
     assert gradients(two)["rows"].tolist() == list(range(21))
     assert_near(gradients(two), gradients(one), 1e-5)
-    for estimator in ("", *ESTIMATORS[1:]):
+    for estimator in ("", *OF_GRADIENTS[1:], *SIMILARITIES):
         found, expected = (
             load_file(run / "version_0/influence" / estimator / "scores.safetensors") for run in (two, one)
         )

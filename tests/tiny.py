@@ -21,6 +21,7 @@ from transformers import (
 
 from lightning_lora import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
+from lightning_lora.gradients.collection import Features
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 CHATML = (
@@ -171,6 +172,18 @@ def trainer(folder, **options):
 
 def trained_weights(model):
     return {name: value.detach().cpu().clone() for name, value in model.named_parameters() if value.requires_grad}
+
+
+def watch_passes(monkeypatch):
+    """A list that gets the name and the number of rows of each pass of the model."""
+    passes, batches = [], Features.batches
+
+    def watched(self, rows, ids, description):
+        passes.append((description, len(ids)))
+        return batches(self, rows, ids, description)
+
+    monkeypatch.setattr(Features, "batches", watched)
+    return passes
 
 
 def saved_gradients(folder):

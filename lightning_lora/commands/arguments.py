@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from jsonargparse import get_loader
 
+from lightning_lora.commands.shorthands import SCORING
 from lightning_lora.configs import presets
 from lightning_lora.errors import InputError, suggestion
 from lightning_lora.modules import adapter as adapters
@@ -18,7 +19,7 @@ from lightning_lora.modules import saved
 from lightning_lora.text_model import Kind
 
 _SWITCHES = ("--json", "--merge")
-_TEXT_OPTION = re.compile(r"--data\.(?:init_args\.)?(template|\w+_column)")
+_TEXT_OPTION = re.compile(r"--(data|influence)\.(?:init_args\.)?(template|\w+_column|prompt|response|correction)")
 
 
 def load_value(text: str) -> Any:
@@ -32,7 +33,9 @@ def expanded(args: list[str]) -> list[str]:
     for index, (flag, value) in enumerate(pairwise([*args, "--"])):
         # jsonargparse reads a nested option as YAML before it looks at its type: `Q: {prompt}` would be a mapping.
         if (option := _TEXT_OPTION.fullmatch(flag)) and value not in ("--", "null"):
-            args[index : index + 2] = "--data", json.dumps({"init_args": {option[1]: value}}, ensure_ascii=False)
+            group = {"class_path": SCORING} if option[1] == "influence" else {}
+            text = json.dumps(group | {"init_args": {option[2]: value}}, ensure_ascii=False)
+            args[index : index + 2] = f"--{option[1]}", text
         if flag == "--model.labels" and (names := re.fullmatch(r"\[([^'\"]*)\]", value)):  # Or `no` would be false.
             args[index + 1] = json.dumps([name.strip() for name in names[1].split(",")], ensure_ascii=False)
         if flag in _SWITCHES and value.startswith("-"):

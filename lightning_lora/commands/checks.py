@@ -28,7 +28,7 @@ def check_untrained(model: AdaptedModel, command: str) -> None:
     """For a command other than ``fit``, that was given neither an adapter nor a checkpoint."""
     is_ours = bool(saved.notes(model.model_name_or_path))
     fix = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
-    if command in ("influence", "export") and not is_ours:
+    if command == "export" and not is_ours:
         raise InputError(f"There is nothing trained for {command}. {fix}")
     if isinstance(model, LoRAClassifier):
         model.require_trained_head(fix)

@@ -8,7 +8,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_lora.callbacks.extra_pass import row_datamodule
 from lightning_lora.errors import InputError, counted
 from lightning_lora.files import atomic_path, spreadsheet_text
 from lightning_lora.run import announce, ranks_of, run_folder
@@ -41,7 +40,7 @@ class PredictionWriter(Callback):
         found = [prediction for part in ranks_of(trainer).gather(self._predictions) for prediction in part]
         if not trainer.is_global_zero:
             return
-        rows, records = row_datamodule(trainer).rows("predict"), []
+        rows, records = trainer.datamodule.rows("predict"), []  # type: ignore[attr-defined]
         for prediction in sorted(found, key=lambda prediction: prediction["row"]):
             text = rows.describe(prediction["row"])
             finite = {name: None if _is_not_finite(value) else value for name, value in prediction.items()}

@@ -10,7 +10,7 @@ from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.files import write_text
-from lightning_lora.gradients.blocks import values_per_row
+from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.modules.quantization import parameter_count
 from lightning_lora.run import announce, run_folder
 
@@ -41,7 +41,8 @@ class RunRecord(SaveConfigCallback):
         if isinstance(data := getattr(trainer, "datamodule", None), TextDataModule):
             rows = data.rows("train")
             announce(show_row(rows, rows.ids[0], color=sys.stdout.isatty()))
-        trained, total = values_per_row(pl_module), parameter_count(pl_module)
+        trained = sum(parameter.numel() for parameter in trainable_parameters(pl_module).values())
+        total = parameter_count(pl_module)
         announce(f"Training {trained:,} of {total:,} parameters ({trained / total:.2%}).\n")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

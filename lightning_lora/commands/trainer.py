@@ -4,23 +4,31 @@ Each takes ``ckpt_path`` and ``weights_only``, so that it accepts the ``config.y
 """
 
 import json as json_format
+import os
 import sys
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
+from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.commands.arguments import read_checkpoint
 from lightning_lora.commands.predictions import PredictionWriter
+from lightning_lora.commands.retraining import run_retrain
 from lightning_lora.datamodules.preview import preview
+from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError, require_between, require_choice
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.generation import Decoding
 from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.retraining import NewRun
 from lightning_lora.run import show
 
 
 class CommandTrainer(Trainer):
+    new_run: NewRun
+    """The command line sets this for ``retrain``."""
+
     def predict(  # type: ignore[override]
         self,
         model: LightningModule,
@@ -48,7 +56,7 @@ class CommandTrainer(Trainer):
         ckpt_path: str | None = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Score every training row's influence on an adapter that is already trained.
+        """Score every training row's influence on an adapter or a model that is already trained.
 
         Args:
             model: The model.
@@ -56,7 +64,33 @@ class CommandTrainer(Trainer):
             ckpt_path: A checkpoint to score, instead of --model.adapter.
             weights_only: Passed to torch.load.
         """
+        scoring = next(found for found in callbacks_of(self) if isinstance(found, InfluenceScoring))
+        if isinstance(datamodule, RowDataModule) and scoring.options.store and not scoring.queries.is_validation:
+            datamodule.skips_validation = True  # It could take far longer than the answer.
         self.validate(model, datamodule=datamodule, ckpt_path=ckpt_path, verbose=False, weights_only=weights_only)
+
+    def retrain(
+        self,
+        model: LightningModule,
+        run: str,
+        datamodule: LightningDataModule | None = None,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        count: int | None = None,
+    ) -> None:
+        """Train as a run did: on all rows, without its flagged rows, and without as many random ones.
+
+        Args:
+            model: The model, untrained.
+            run: The folder of a run that scored influence.
+            datamodule: The rows.
+            ckpt_path: Refused: each training starts afresh.
+            weights_only: Not used.
+            count: Take this many rows of highest harm for the flagged ones.
+        """
+        if ckpt_path is not None:
+            raise InputError("--ckpt_path is set, and retrain has to start afresh. Drop it.")
+        run_retrain(self.new_run, datamodule, run, count, seed=int(os.environ.get("PL_GLOBAL_SEED", "0")))
 
     def preview(
         self,

@@ -1,3 +1,5 @@
 """Per-row gradients: which blocks a model has, how one backward pass gives every row's gradient, and their files."""
 
-__all__: list[str] = []
+from lightning_lora.gradients.store import read_gradients
+
+__all__ = ["read_gradients"]

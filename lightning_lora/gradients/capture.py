@@ -5,6 +5,7 @@ With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradien
 ``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,16 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from lightning_lora.errors import InputError, listing
-from lightning_lora.gradients.blocks import Factors, block_shapes, finite_rows, linear_layers, trainable_parameters
+from lightning_lora.gradients.blocks import (
+    Blocks,
+    Factors,
+    Parameters,
+    block_shapes,
+    finite_rows,
+    is_transposed,
+    linear_layers,
+)
+from lightning_lora.gradients.projection import WHOLE, Projection, Shape
 from lightning_lora.rows import RowLosses
 
 Forward = Callable[[], RowLosses]
@@ -30,18 +40,41 @@ class _Call(NamedTuple):
     output: GradientEdge
 
 
+class Term(NamedTuple):
+    """One call of a layer adds ``left^T right`` to each row's block. Both are ``(rows, tokens, side)``."""
+
+    block: str
+    left: Tensor
+    right: Tensor
+
+
 @dataclass(frozen=True)
 class Method:
-    """How a model's per-row gradients can be had.
+    """How the per-row gradients of some of a model's ``parameters`` can be had.
 
     Attributes:
-        layers: The layer of every block, to be hooked. Empty if some block is not an ordinary linear layer:
-            autograd then differentiates the parameters themselves.
+        layers: The layer of each block that is an ordinary linear one, to be hooked.
         obstacle: Why rows have to go one at a time, or ``None`` if they can share a batch.
     """
 
-    layers: Mapping[str, nn.Linear]
+    parameters: Parameters
+    layers: Mapping[str, nn.Module]
     obstacle: str | None = None
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether every block has such a layer. If not, autograd differentiates the parameters themselves."""
+        return len(self.layers) == len(self.parameters)
+
+    def term(self, block: str, inputs: Tensor, deltas: Tensor, rows: int, projection: Projection) -> Term:
+        """From a layer's inputs and output gradients, in float32 at least."""
+        dtype, layer = torch.promote_types(deltas.dtype, torch.float32), self.layers[block]
+        if self.parameters[block].ndim == 1:  # A bias is a weight on an input that is always 1.
+            inputs = torch.ones_like(inputs[..., :1])
+        elif is_transposed(layer):
+            inputs, deltas = deltas, inputs
+        sides = (side.reshape(rows, -1, side.shape[-1]).to(dtype) for side in (deltas, inputs))
+        return Term(block, *(projection.vectors(side, block, axis) for axis, side in enumerate(sides)))
 
 
 @dataclass(frozen=True)
@@ -54,80 +87,132 @@ class BatchGradients:
     finite: Tensor
 
 
-def choose_method(model: nn.Module, forward: Forward, rows: int) -> Method:
+@torch.enable_grad()
+def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> Method:
     """Watch one forward pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
-    layers = linear_layers(model)
+    layers = linear_layers(model, parameters)
     with _recorded(layers) as calls:
         forward()
     # A layer that was not called may still have had its weight read directly.
     called = {call.block for call in calls}
-    parameters = trainable_parameters(model)
+    layers = {block: layer for block, layer in layers.items() if block in called}
     if others := [name for name in parameters if name not in called]:
         if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
             raise InputError(
                 f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
                 "Pass them to fully_shard as ignored_params."
             )
-        return Method({}, f"some trained parameters do not belong to linear layers ({listing(others, 2)})")
+        obstacle = f"some trained parameters do not belong to linear layers ({listing(others, 2)})"
+        return Method(parameters, layers, obstacle)
     if mixed := _blocks_that_mix_rows(calls, rows):
-        return Method(layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
-    return Method(layers)
+        return Method(parameters, layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
+    return Method(parameters, layers)
 
 
+@torch.enable_grad()
 def batch_gradients(
-    model: nn.Module,
     method: Method,
     forward: Forward,
+    projection: Projection = WHOLE,
     factors: Mapping[str, Factors] | None = None,
     token_masks: Sequence[Tensor] = (),
+    change: Callable[[str, Tensor], Tensor] | None = None,
 ) -> BatchGradients:
     """Run one forward and one backward pass, and return every row's gradient of every block.
 
     Args:
-        model: Holds the blocks.
         method: From :func:`choose_method`. If it names an obstacle, the batch must have one row.
         forward: Gives the losses to differentiate.
+        projection: Of the gradients, and of the factors with them.
         factors: Running sums, to which the real tokens of the finite rows are added in place.
         token_masks: Each ``(rows, tokens)``, false on padding. A layer takes the one that is as wide as its input.
+        change: Takes a block's name and its whole gradients, which are then formed one block at a time, and gives
+            what is to be projected in their place.
     """
-    # The hooks are gone before the backward pass, so what activation checkpointing recomputes is not recorded.
-    with _recorded(method.layers) as calls:
-        losses, targets = forward()
-    rows, shapes = len(losses), block_shapes(model)
-    dtype = torch.promote_types(losses.dtype, torch.float32)
-    blocks = {name: losses.new_zeros(rows, *shape, dtype=dtype) for name, shape in shapes.items()}
-
-    terms = []
-    if method.layers:
-        for block, inputs, deltas in _backward(calls, losses):
-            inputs, deltas = (tensor.reshape(rows, -1, tensor.shape[-1]).to(dtype) for tensor in (inputs, deltas))
-            blocks[block].baddbmm_(deltas.mT, inputs)
-            terms.append((block, inputs, deltas))
+    early = projection if change is None and method.is_hooked else WHOLE
+    if method.is_hooked:
+        (losses, targets), terms = _terms(method, forward, early)
+        formed = _products(terms, block_shapes(method.parameters, early), losses)
     else:
-        parameters = list(trainable_parameters(model).values())
-        gradients = torch.autograd.grad(losses.squeeze(0), parameters, materialize_grads=True)
-        for stored, gradient in zip(blocks.values(), gradients, strict=True):
-            stored.copy_(gradient.reshape(stored.shape))
+        (losses, targets), whole = _of_parameters(method.parameters, forward)
+        formed, terms = iter(whole.items()), []
+    # A side that is already short is not projected again.
+    blocks = {name: projection.matrices(change(name, block) if change else block, name) for name, block in formed}
 
     finite = losses.isfinite() & finite_rows(blocks)
     if factors:
-        for block, inputs, deltas in terms:
-            _add_tokens(factors[block], deltas, inputs, finite, token_masks)
+        for term in terms:
+            _add_tokens(factors[term.block], term, finite, token_masks)
     return BatchGradients(losses.detach(), targets, blocks, finite)
 
 
+@torch.enable_grad()
+def token_shares(method: Method, forward: Forward, directions: Blocks, projection: Projection) -> dict[int, Tensor]:
+    """For a batch of one row: each position's part of its gradient's inner product with one row of ``directions``.
+
+    Layers that see sequences of the same length add up, under that length. Blocks that are not hooked are left out.
+    """
+    shares: dict[int, Tensor] = {}
+    for block, left, right in _terms(method, forward, projection)[1] if method.layers else ():
+        if block in directions:
+            share = ((left[0] @ directions[block][0].to(left)) * right[0]).sum(1).cpu()
+            shares[len(share)] = shares.get(len(share), 0) + share
+    return shares
+
+
+def _terms(method: Method, forward: Forward, projection: Projection) -> tuple[RowLosses, list[Term]]:
+    # The hooks are gone before the backward pass, so what activation checkpointing recomputes is not recorded.
+    with _recorded(method.layers) as calls:
+        found = forward()
+    rows = len(found.loss)
+    if rows > 1 and (mixed := _blocks_that_mix_rows(calls, rows)):
+        raise InputError(
+            f"{listing(mixed, 2)} flattened or routed the batch axis in one batch and not in another. "
+            "Set tokens_per_batch to 1, which captures one row at a time."
+        )
+    deltas = torch.autograd.grad(found.loss.sum(), [call.output for call in calls], allow_unused=True)
+    return found, [
+        method.term(call.block, call.inputs, delta, rows, projection)
+        for call, delta in zip(calls, deltas, strict=True)
+        if delta is not None and delta.numel()
+    ]
+
+
+def _products(terms: Sequence[Term], shapes: Mapping[str, Shape], losses: Tensor) -> Iterator[tuple[str, Tensor]]:
+    dtype, by_block = torch.promote_types(losses.dtype, torch.float32), defaultdict(list)
+    for term in terms:
+        by_block[term.block].append(term)
+    for name, shape in shapes.items():
+        block = losses.new_zeros(len(losses), *shape, dtype=dtype)
+        for _, left, right in by_block[name]:
+            block.baddbmm_(left.mT.to(dtype), right.to(dtype))
+        yield name, block
+
+
+def _of_parameters(parameters: Parameters, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
+    with ExitStack() as frozen:
+        for parameter in parameters.values():
+            frozen.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_()
+        found = forward()
+        gradients = torch.autograd.grad(found.loss.squeeze(0), list(parameters.values()), materialize_grads=True)
+    return found, {
+        name: gradient.reshape(1, *shape).to(torch.promote_types(gradient.dtype, torch.float32))
+        for (name, shape), gradient in zip(block_shapes(parameters).items(), gradients, strict=True)
+    }
+
+
 @contextmanager
-def _recorded(layers: Mapping[str, nn.Linear]) -> Iterator[list[_Call]]:
+def _recorded(layers: Mapping[str, nn.Module]) -> Iterator[list[_Call]]:
     calls: list[_Call] = []
 
     def record(block: str, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not output.requires_grad:
+        if not torch.is_grad_enabled():
             return output
         # An in-place operation on a view, which a linear layer may return, would route gradients around its edge.
-        output = output.clone()
-        # A bias is a weight on an input that is always 1.
-        inputs = torch.ones_like(args[0][..., :1]) if block.rpartition(".")[2] == "bias" else args[0].detach()
-        calls.append(_Call(block, inputs, get_gradient_edge(output)))
+        # A frozen layer's output may be the first to need a gradient.
+        output = (output if output.requires_grad else output.detach().requires_grad_()).clone()
+        calls.append(_Call(block, args[0].detach(), get_gradient_edge(output)))
         return output
 
     with ExitStack() as hooks:
@@ -140,23 +225,10 @@ def _blocks_that_mix_rows(calls: list[_Call], rows: int) -> list[str]:
     return [call.block for call in calls if call.inputs.ndim < 2 or len(call.inputs) != rows]
 
 
-def _backward(calls: list[_Call], losses: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each call's block, inputs and output gradients."""
-    if len(losses) > 1 and (mixed := _blocks_that_mix_rows(calls, len(losses))):
-        raise InputError(
-            f"{listing(mixed, 2)} flattened or routed the batch axis in one batch and not in another. "
-            "Set tokens_per_batch to 1, which captures one row at a time."
-        )
-    deltas = torch.autograd.grad(losses.sum(), [call.output for call in calls], allow_unused=True)
-    for call, delta in zip(calls, deltas, strict=True):
-        if delta is not None and delta.numel():
-            yield call.block, call.inputs, delta
-
-
-def _add_tokens(factors: Factors, deltas: Tensor, inputs: Tensor, rows: Tensor, masks: Sequence[Tensor]) -> None:
-    kept = rows[:, None].expand(inputs.shape[:2])
+def _add_tokens(factors: Factors, term: Term, rows: Tensor, masks: Sequence[Tensor]) -> None:
+    kept = rows[:, None].expand(term.left.shape[:2])
     for mask in masks:
         if mask.shape == kept.shape:
             kept = kept & mask.bool()
-    for total, vectors in zip(factors, (deltas[kept], inputs[kept]), strict=True):
+    for total, vectors in zip(factors, (term.left[kept], term.right[kept]), strict=True):
         total += (vectors.T @ vectors).to(total.device)

@@ -1,93 +1,174 @@
-"""One rank's gradients on disk, as safetensors shards, so that memory does not grow with the number of rows."""
+"""Gradients on disk, as safetensors shards, so that memory does not grow with the number of rows.
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+Each rank writes shards of its own, each whole or absent, so a pass that was killed can go on from what is there.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Literal
 
-from safetensors import safe_open
-from safetensors.torch import save_file
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_lora.files import write_json
-from lightning_lora.gradients.blocks import Blocks
-from lightning_lora.gradients.collection import RowGradients
-from lightning_lora.ranks import Ranks
+from lightning_lora.errors import InputError, first_line
+from lightning_lora.files import atomic_path, require_version, write_json
+from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.ranks import ALONE, Ranks
 
 VERSION = 1
+Precision = Literal["float32", "bfloat16"]
+
 _FORMAT = "lightning_lora.gradients"
-_SHARD_BYTES = 2**25
+_SHARD = re.compile(r"shard_(\d+)_(\d+)\.safetensors")
+_COLUMNS = ("rows", "losses", "targets")
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / "manifest.json"
+    if not path.is_file():
+        return None
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        kind, version = manifest["format"], int(manifest["version"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again, or name a new folder.") from error
+    if kind != _FORMAT:
+        raise InputError(f"{folder} holds {kind}, and not gradients. Give a run's gradients/ folder.")
+    require_version(str(folder), version, VERSION)
+    return manifest
+
+
+def read_gradients(folder: str | os.PathLike[str]) -> list[RowGradients]:
+    """A store's shards. Each has ``rows``, ``losses``, ``targets``, ``blocks`` and ``columns``.
+
+    ``blocks`` maps a parameter's name to float32 ``(rows, out, in)``, which is read when it is asked for.
+    """
+    if (manifest := read_manifest(Path(folder))) is None:
+        raise InputError(f"{folder} has no manifest.json. Give a run's gradients/ folder.")
+    return GradientStore(Path(folder), manifest).read()
 
 
 class GradientStore:
-    """Filled by :meth:`append` and :meth:`finish`, and then a stream of gradients, a shard at a time.
+    """A folder of shards, of which this rank reads its share. Methods that write are for all ranks to call.
 
-    The shards lie in a temporary folder under ``parent``, which :meth:`close` removes. :meth:`save` keeps them.
+    Attributes:
+        manifest: What made the gradients, with ``blocks``, their shapes, and ``dtype``.
     """
 
-    def __init__(self, parent: Path, ranks: Ranks) -> None:
-        parent.mkdir(parents=True, exist_ok=True)
-        self._scratch = TemporaryDirectory(prefix=".gradients.", suffix=".part", dir=parent)
-        self._folder, self._ranks = Path(self._scratch.name), ranks
-        self._waiting: list[RowGradients] = []
-        self._shards: dict[str, RowGradients] = {}
-        self._shapes: dict[str, list[int]] = {}
+    def __init__(self, folder: Path, manifest: Mapping[str, Any], ranks: Ranks = ALONE) -> None:
+        self.folder, self.ranks = folder, ranks
+        self.manifest = {"format": _FORMAT, "version": VERSION, "complete": False, **manifest}
+        found = sorted((int(m[1]), int(m[2])) for path in folder.glob("*") if (m := _SHARD.fullmatch(path.name)))
+        # A rank reads what it wrote, so that machines need not share a file system.
+        names = (
+            f"shard_{writer}_{number}.safetensors" for writer, number in found if writer % ranks.size == ranks.index
+        )
+        self._shards = {name: self._rows_of(name) for name in names}
+        self._next = 1 + max((number for writer, number in found if writer == ranks.index), default=-1)
 
-    def append(self, gradients: RowGradients) -> None:
-        self._waiting.append(gradients)
-        if sum(block.nbytes for part in self._waiting for block in part.blocks.values()) >= _SHARD_BYTES:
-            self.finish()
+    def held(self) -> Tensor:
+        """The ids of all ranks' rows, ascending."""
+        own = torch.cat([torch.empty(0, dtype=torch.int64), *self._shards.values()])
+        return self.ranks.concatenate(own).sort().values
 
-    def finish(self) -> None:
-        """Write what is waiting as one more shard."""
-        if not self._waiting:
-            return
-        shard, self._waiting = RowGradients.joined(self._waiting), []
-        name = f"shard_{self._ranks.index}_{len(self._shards)}.safetensors"
-        tensors = {"rows": shard.rows, "losses": shard.losses, "targets": shard.targets}
-        tensors |= {f"blocks/{block}": values for block, values in shard.blocks.items()}
-        save_file(tensors, self._folder / name, {"format": _FORMAT, "version": str(VERSION)})
-        self._shards[name] = replace(shard, blocks={})
-        self._shapes = {block: list(values.shape[1:]) for block, values in shard.blocks.items()}
+    def begin(self) -> None:
+        self._write_manifest(complete=False)
 
-    def index(self) -> RowGradients:
-        """The rows in the order of the stream, without their blocks."""
-        return RowGradients.joined(list(self._shards.values()))
+    def write(self, chunk: RowGradients) -> None:
+        name, dtype = f"shard_{self.ranks.index}_{self._next}.safetensors", getattr(torch, self.manifest["dtype"])
+        tensors = {column: getattr(chunk, column) for column in _COLUMNS} | dict(chunk.columns)
+        _save(self.folder / name, tensors | {f"blocks/{key}": block.to(dtype) for key, block in chunk.blocks.items()})
+        self._shards[name], self._next = chunk.rows, self._next + 1
 
-    def __len__(self) -> int:
-        return len(self._shards)
+    def finish(self, non_finite: Sequence[int]) -> None:
+        parts = self.ranks.gather([{"file": name, "rows": len(rows)} for name, rows in self._shards.items()])
+        shards = [shard for part in parts for shard in part]
+        self._write_manifest(complete=True, non_finite_rows=list(non_finite), shards=shards)
 
-    def __iter__(self) -> Iterator[Blocks]:
-        return (_Shard(self._folder / name, list(self._shapes)) for name in self._shards)
+    def read(self, among: Tensor | None = None) -> list[RowGradients]:
+        """This rank's shards, or just their rows that are ``among`` these ids. Their blocks stay on disk."""
+        shards = []
+        for name, rows in self._shards.items():
+            is_in = torch.ones_like(rows, dtype=torch.bool) if among is None else torch.isin(rows, among)
+            if is_in.any():
+                with self._opened(name) as file:
+                    names = [key for key in file.keys() if not key.startswith("blocks/")]  # noqa: SIM118 (no mapping)
+                    columns = {key: file.get_tensor(key)[is_in] for key in names}
+                known = {column: columns.pop(column) for column in _COLUMNS}
+                blocks = _MappedBlocks(
+                    self.folder / name, self.manifest["blocks"], slice(None) if is_in.all() else is_in
+                )
+                shards.append(RowGradients(**known, blocks=blocks, columns=columns))
+        return shards
 
-    def save(self, folder: Path, notes: Mapping[str, Any]) -> None:
-        """Move the shards to ``folder``, and write its manifest last. All ranks must call this."""
-        folder.mkdir(parents=True, exist_ok=True)
-        for name in self._shards:
-            (self._folder / name).rename(folder / name)
-        self._folder = folder
-        parts = self._ranks.gather([{"file": name, "rows": len(shard.rows)} for name, shard in self._shards.items()])
-        if self._ranks.index == 0:
-            contents = {"blocks": self._shapes, "shards": [shard for part in parts for shard in part]}
-            write_json(folder / "manifest.json", {"format": _FORMAT, "version": VERSION, **notes, **contents})
+    def recall(self, name: str) -> dict[str, Tensor] | None:
+        """What was kept under this name, if every rank can see it."""
+        path = self.folder / f"{name}.safetensors"
+        if not all(self.ranks.gather(path.is_file())):
+            return None
+        with _naming_damage(path):
+            return load_file(path)
 
-    def close(self) -> None:
-        self._scratch.cleanup()
+    def keep(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        """Keep what was worked out from the gradients, unless the folder can only be read."""
+        if self.ranks.index == 0 and os.access(self.folder, os.W_OK):
+            _save(self.folder / f"{name}.safetensors", tensors)
+        self.ranks.gather(None)
+
+    def discard(self, name: str) -> None:
+        if self.ranks.index == 0 and os.access(self.folder, os.W_OK):
+            (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
+
+    def _write_manifest(self, **state: Any) -> None:
+        self.manifest |= state
+        if self.ranks.index == 0:
+            write_json(self.folder / "manifest.json", self.manifest)
+        self.ranks.gather(None)
+
+    def _rows_of(self, name: str) -> Tensor:
+        with self._opened(name) as file:
+            return file.get_tensor("rows").clone()
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[Any]:
+        with _naming_damage(self.folder / name), safe_open(self.folder / name, "pt") as file:
+            yield file
 
 
-class _Shard(Mapping[str, Tensor]):
+class _MappedBlocks(Mapping[str, Tensor]):
     """Maps a block only when it is asked for, and only for as long as it is used."""
 
-    def __init__(self, path: Path, names: list[str]) -> None:
-        self._path, self._names = path, names
+    def __init__(self, path: Path, shapes: Mapping[str, Any], rows: Tensor | slice) -> None:
+        self._path, self._shapes, self._rows = path, shapes, rows
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._path, "pt") as file:
-            return file.get_tensor(f"blocks/{name}")
+        if name not in self._shapes:
+            raise KeyError(name)
+        with _naming_damage(self._path), safe_open(self._path, "pt") as file:
+            return file.get_tensor(f"blocks/{name}")[self._rows].float()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self._shapes)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self._shapes)
+
+
+def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    with atomic_path(path) as temporary:
+        contiguous = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        save_file(contiguous, temporary, {"format": _FORMAT, "version": str(VERSION)})
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}). Delete it, and what it held is computed again.") from error

@@ -6,13 +6,17 @@ while the gradients are captured, and the diagonal comes from the kept gradients
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from lightning_lora.gradients.blocks import Factors, GradientStream, row_count
+from lightning_lora.gradients.blocks import Blocks, Factors
+from lightning_lora.gradients.sources import Source
 from lightning_lora.progress import Progress
 from lightning_lora.ranks import Ranks
+
+_PARTS = ("outputs", "inputs", "eigenvalues")
 
 
 @dataclass(frozen=True)
@@ -46,40 +50,48 @@ class EKFAC:
         return (self.basis.rotate(gradients).square() * self.inverse_eigenvalues).sum((1, 2))
 
 
-def fit_ekfac(
-    train: GradientStream, factors: Mapping[str, Factors], damping: float, ranks: Ranks, progress: Progress
-) -> dict[str, EKFAC]:
-    """Fit every block whose gradients are not all zero. ``train`` holds this rank's rows; ``factors`` are global."""
-    first = next(iter(train))
-    dtype = next(iter(first.values())).dtype
-    factors = {**_gradient_factors(train, [name for name in first if name not in factors], ranks), **factors}
-    bases = _eigenbases({name: factors[name] for name in first}, dtype, ranks, progress)
-
-    sums = {name: torch.zeros(first[name].shape[1:], dtype=torch.float64, device=ranks.device) for name in first}
-    rows = 0
-    for chunk in progress(train, "Fitting eigenvalues"):
-        rows += row_count(chunk)
-        for name, basis in bases.items():
-            sums[name] += basis.rotate(chunk[name].to(ranks.device)).double().square_().sum(0)
-    rows = sum(ranks.gather(rows))
-
+def fit_ekfac(train: Source, like: Blocks, damping: float, ranks: Ranks, progress: Progress) -> dict[str, EKFAC]:
+    """Fit every block whose gradients are not all zero. ``like`` has the blocks' shapes and type."""
+    found = train.recall("ekfac")
+    if found is None:
+        found = _decompose(train, like, ranks, progress)
+        train.keep("ekfac", found, replaces="factors")
     fitted = {}
-    for name, basis in bases.items():
-        eigenvalues = ranks.sum(sums[name]) / rows
+    for name in like:
+        outputs, inputs, eigenvalues = (found[f"{part}/{name}"].to(ranks.device) for part in _PARTS)
         if eigenvalues.any():
-            fitted[name] = EKFAC(basis, (eigenvalues + damping * eigenvalues.mean()).reciprocal().to(dtype))
+            inverse = (eigenvalues + damping * eigenvalues.mean()).reciprocal()
+            fitted[name] = EKFAC(Eigenbasis(outputs, inputs), inverse.to(outputs.dtype))
     return fitted
 
 
-def _gradient_factors(train: GradientStream, names: list[str], ranks: Ranks) -> dict[str, Factors]:
+def _decompose(train: Source, like: Blocks, ranks: Ranks, progress: Progress) -> dict[str, Tensor]:
+    """The two eigenbases of each block, and the mean of its sample's squared gradients in them."""
+    dtype = next(iter(like.values())).dtype
+    bases = _eigenbases(train.factors() or _gradient_factors(train, like, ranks), dtype, ranks, progress)
+    sums = {name: torch.zeros(like[name].shape[1:], dtype=torch.float64, device=ranks.device) for name in like}
+    rows = 0
+    for chunk in train.sample("Fitting eigenvalues"):
+        rows += len(chunk)
+        for name, basis in bases.items():
+            sums[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
+    rows = max(1, sum(ranks.gather(rows)))
+    return {
+        f"{part}/{name}": tensor
+        for name, basis in bases.items()
+        for part, tensor in zip(_PARTS, (basis.outputs, basis.inputs, ranks.sum(sums[name]) / rows), strict=True)
+    }
+
+
+def _gradient_factors(train: Source, like: Blocks, ranks: Ranks) -> dict[str, Factors]:
     """``sum G G^T`` and ``sum G^T G``, which stand in where no factors were summed over tokens."""
-    sums: dict[str, Factors] = {}
-    for chunk in train if names else ():
-        for name in names:
-            block = chunk[name].to(ranks.device, torch.float64)
-            outputs, inputs = torch.einsum("noi,npi->op", block, block), torch.einsum("noi,noj->ij", block, block)
-            earlier_outputs, earlier_inputs = sums.get(name, (0, 0))
-            sums[name] = Factors(outputs + earlier_outputs, inputs + earlier_inputs)
+    zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
+    sums = {name: Factors(*(zeros(side, side) for side in like[name].shape[1:])) for name in like}
+    for chunk in train.sample("Summing factors"):
+        for name, (outputs, inputs) in sums.items():
+            block = chunk.blocks[name].to(ranks.device, torch.float64)
+            outputs += torch.einsum("noi,npi->op", block, block)
+            inputs += torch.einsum("noi,noj->ij", block, block)
     return {name: Factors(*(ranks.sum(side) for side in pair)) for name, pair in sums.items()}
 
 

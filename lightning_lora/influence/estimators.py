@@ -1,4 +1,4 @@
-"""The estimators by name, their settings, and the memory that each needs."""
+"""The estimators by name, their settings, and the memory and work that each needs."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -6,17 +6,26 @@ from dataclasses import dataclass
 import torch
 
 from lightning_lora.errors import InputError, require_choice, require_positive
-from lightning_lora.gradients.blocks import Factors, GradientStream
+from lightning_lora.gradients.blocks import Blocks
+from lightning_lora.gradients.projection import Shape
+from lightning_lora.gradients.sources import Source
 from lightning_lora.influence.ekfac import fit_ekfac
 from lightning_lora.influence.fisher import fit_datainf, fit_exact, fit_lissa
 from lightning_lora.influence.preconditioner import Identity, Preconditioner
 from lightning_lora.progress import Progress
 from lightning_lora.ranks import Ranks
 
-ESTIMATORS = ("ekfac", "dot", "datainf", "exact", "lissa")
+OF_GRADIENTS = ("ekfac", "dot", "datainf", "exact", "lissa")
+"""Those that need nothing but the gradients at one set of weights."""
+TRACIN = ("tracin", "tracin_adam")
+SIMILARITIES = ("repsim", "lexical")
+ESTIMATORS = (*OF_GRADIENTS, *TRACIN, *SIMILARITIES)
+
 DAMPING = 0.1
 LISSA_STEPS = 2**30
 LISSA_TOLERANCE = 1e-6
+
+_FISHER = ("datainf", "exact", "lissa")
 
 
 @dataclass(frozen=True)
@@ -36,33 +45,37 @@ class Estimator:
             raise InputError(f"influence.lissa_tolerance is {self.lissa_tolerance}; give a number between 0 and 1.")
 
     @property
-    def uses_factors(self) -> bool:
-        return self.name == "ekfac"
+    def features(self) -> str | None:
+        """The name of the features that it compares. ``lexical`` has the texts alone."""
+        others = {"repsim": "representations", "lexical": None}
+        return "gradients" if self.name in OF_GRADIENTS else others.get(self.name, self.name)
+
+    @property
+    def has_curvature(self) -> bool:
+        return self.name == "ekfac" or self.name in _FISHER
 
     def settings(self) -> dict[str, str | float]:
         """The name, and those settings that bear on the result."""
-        damping = {} if self.name == "dot" else {"damping": self.damping}
+        damping = {"damping": self.damping} if self.has_curvature else {}
         lissa = (
             {"lissa_steps": self.lissa_steps, "lissa_tolerance": self.lissa_tolerance} if self.name == "lissa" else {}
         )
         return {"estimator": self.name, **damping, **lissa}
 
-    def fit(
-        self, train: GradientStream, factors: Mapping[str, Factors], ranks: Ranks, progress: Progress
-    ) -> Mapping[str, Preconditioner]:
-        """Fit the curvature of all ranks' rows, of which ``train`` holds this rank's.
+    def fit(self, train: Source, like: Blocks, ranks: Ranks, progress: Progress) -> Mapping[str, Preconditioner]:
+        """Fit the curvature of all ranks' sample. ``like`` has the blocks' shapes and type.
 
         A block whose gradients are all zero has no curvature to invert. It is left out, and so contributes 0.
         """
-        names = list(next(iter(train)))
-        if self.name == "dot":
-            return dict.fromkeys(names, Identity())
+        if not self.has_curvature:
+            return dict.fromkeys(like, Identity())
         if self.name == "ekfac":
-            return fit_ekfac(train, factors, self.damping, ranks, progress)
+            return fit_ekfac(train, like, self.damping, ranks, progress)
 
         fitted: dict[str, Preconditioner] = {}
-        for name in progress(names, f"Fitting {self.name}"):
-            rows = ranks.concatenate(torch.cat([chunk[name].flatten(1) for chunk in train]))
+        sample = [chunk.blocks for chunk in train.sample("Reading the sample")]
+        for name in progress(list(like), f"Fitting {self.name}"):
+            rows = ranks.concatenate(torch.cat([like[name][:0], *(chunk[name] for chunk in sample)]).flatten(1))
             damping = self.damping * float(torch.linalg.vector_norm(rows, dtype=torch.float64)) ** 2 / rows.numel()
             if damping == 0:
                 continue
@@ -72,12 +85,18 @@ class Estimator:
                 fitted[name] = (fit_exact if self.name == "exact" else fit_datainf)(rows, damping, ranks.device)
         return fitted
 
-    def curvature_bytes(self, shapes: Iterable[tuple[int, int]], rows: int) -> tuple[int, int]:
+    def curvature_bytes(self, shapes: Iterable[Shape], sample: int) -> tuple[int, int]:
         """About how much memory :meth:`fit` takes in each process, on its device and on the host."""
-        if self.name == "dot":
+        if not self.has_curvature:
             return 0, 0
         if self.name == "ekfac":  # Factors in float64, eigenvectors in float32.
             return 12 * sum(outputs**2 + inputs**2 for outputs, inputs in shapes), 0
-        sizes = [outputs * inputs for outputs, inputs in shapes]
-        cores = {"datainf": 0, "exact": 1, "lissa": 2}[self.name]
-        return 8 * cores * sum(min(rows, size) ** 2 for size in sizes) + 16 * rows * max(sizes), 4 * rows * sum(sizes)
+        sizes, cores = [outputs * inputs for outputs, inputs in shapes], _FISHER.index(self.name)
+        on_device = 8 * cores * sum(min(sample, size) ** 2 for size in sizes) + 16 * sample * max(sizes)
+        return on_device, 8 * sample * sum(sizes)
+
+    def multiplications(self, shapes: Iterable[Shape], sample: int) -> int:
+        """About how many it takes to precondition one row."""
+        if self.name == "ekfac":
+            return sum(outputs * inputs * (outputs + inputs) for outputs, inputs in shapes)
+        return sum(2 * outputs * inputs * sample for outputs, inputs in shapes) if self.has_curvature else 0

@@ -1,61 +1,71 @@
 """The files of ``influence/``."""
 
 import csv
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
+from torch import Tensor
 
 from lightning_lora.files import atomic_path, spreadsheet_text, write_json, write_text
-from lightning_lora.influence.findings import SIGN, Findings
+from lightning_lora.influence.findings import SIGN, Findings, ScoredRows
 from lightning_lora.influence.report import render_report
 
 VERSION = 1
 
 
-def save_findings(folder: Path, findings: Findings) -> None:
-    """Write the four files. The manifest comes last, so a folder that has one is whole."""
+def save_findings(folder: Path, findings: Findings, notes: Mapping[str, Any]) -> None:
+    """The manifest, which gets the ``notes``, comes last. So a folder that has one is whole."""
     header = {"format": "lightning_lora.influence", "version": VERSION, "sign": SIGN, **findings.settings}
-    tensors = {
-        "scores": findings.scores.contiguous(),
-        "train_rows": findings.train.ids,
-        "query_rows": findings.queries.ids,
-    }
+    influence, train, queries = findings.influence, findings.train, findings.queries
     with atomic_path(folder / "scores.safetensors") as temporary:
-        save_file(tensors, temporary, {name: str(value) for name, value in header.items()})
-    with atomic_path(folder / "rows.csv") as temporary:
-        _write_rows(temporary, findings)
+        save_file(_tensors(findings), temporary, {name: str(value) for name, value in header.items()})
+    of_rows = {"harm": influence.harm, "loss": train.losses, "self_influence": influence.self_influence}
+    of_rows |= {"flagged": findings.flags.is_flagged.long(), "agreement": influence.agreement}
+    _write_rows(folder / "rows.csv", train, {name: column.tolist() for name, column in of_rows.items()})
+    if count := len(queries):
+        of_queries = {
+            "kind": queries.roles,
+            "loss": queries.rows.losses.tolist(),
+            "base_loss": [None] * count if queries.base_losses is None else queries.base_losses.tolist(),
+            "answer": [queries.answers.get(index) for index in range(count)],
+        }
+        more = ["correction"] * ("corrected" in queries.roles)
+        _write_rows(folder / "queries.csv", queries.rows, of_queries, more)
     write_text(folder / "report.html", render_report(findings))
     outcome = {
         "harm": findings.harm_meaning,
+        "flagged": int(findings.flags.is_flagged.sum()),
+        "flagging_rule": findings.flags.rule,
         "metrics": findings.metrics,
-        "non_finite_rows": findings.train.non_finite,
-        "non_finite_queries": findings.queries.non_finite,
+        "doubts": findings.doubts,
+        "non_finite_rows": train.non_finite,
+        "non_finite_queries": queries.rows.non_finite,
     }
-    write_json(folder / "manifest.json", header | outcome)
+    write_json(folder / "manifest.json", {**header, **notes, **outcome})
 
 
-def _write_rows(path: Path, findings: Findings) -> None:
-    train = findings.train
-    numbers = (findings.harm, train.losses, findings.influence.self_influence)
-    with path.open("w", encoding="utf-8", newline="") as file:
+def _tensors(findings: Findings) -> dict[str, Tensor]:
+    influence = findings.influence
+    tensors = {"scores": influence.scores, "train_rows": findings.train.ids, "query_rows": findings.queries.rows.ids}
+    if len(influence.whole_queries) < len(findings.queries):
+        tensors |= influence.highest._asdict()
+        tensors |= {f"lowest_{name}": part for name, part in influence.lowest._asdict().items()}
+    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+def _write_rows(
+    path: Path, rows: ScoredRows, columns: Mapping[str, Sequence[Any]], more_fields: Sequence[str] = ()
+) -> None:
+    fields = list(dict.fromkeys([*rows.text(0).fields, *more_fields]))
+    header = ["row", *columns, "targets", "file", "line", "group"]
+    # A foreign data set may call its texts anything.
+    header += [f"text_{name}" if name.casefold() in header else name for name in fields]
+    with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            ["row", "harm", "loss", "self_influence", "targets", "file", "line", "group", *train.texts[0].fields]
-        )
-        for row, targets, text, *values in zip(
-            train.ids.tolist(),
-            train.targets.tolist(),
-            train.texts,
-            *(column.tolist() for column in numbers),
-            strict=True,
-        ):
-            place = [spreadsheet_text(text.file), text.line, spreadsheet_text(text.group)]
-            writer.writerow(
-                [
-                    row,
-                    *(f"{value:.9g}" for value in values),
-                    targets,
-                    *place,
-                    *map(spreadsheet_text, text.fields.values()),
-                ]
-            )
+        writer.writerow(map(spreadsheet_text, header))
+        for row, *values in zip(rows.ids.tolist(), *columns.values(), rows.targets.tolist(), strict=True):
+            text = rows.describe(row)
+            cells = (row, *values, text.file, text.line, text.group, *map(text.fields.get, fields))
+            writer.writerow(f"{cell:.9g}" if isinstance(cell, float) else spreadsheet_text(cell) for cell in cells)

@@ -1,116 +1,86 @@
 """Influence in three steps: fit the curvature, precondition the queries, stream the training rows past them."""
 
+import json
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import reduce
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from lightning_lora.errors import InputError, InputWarning, listing, require_choice
-from lightning_lora.gradients.blocks import Blocks, Factors, GradientStream, finite_rows, in_chunks, row_count
-from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator
+from lightning_lora.files import fingerprint
+from lightning_lora.gradients.blocks import Blocks, finite_rows, row_count
+from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.gradients.sources import InMemory, Source
+from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, OF_GRADIENTS, Estimator
 from lightning_lora.influence.fisher import LiSSA
+from lightning_lora.influence.tally import Normalization, Tally, normalized
 from lightning_lora.progress import Progress, silent
 from lightning_lora.ranks import ALONE, Ranks, with_float64
 
-Normalization = Literal["none", "train", "cosine"]
-QueryKind = Literal["trusted", "unwanted"]
 
-
-@dataclass(frozen=True)
-class Influence:
-    """One estimator's result, in float64 on the CPU.
+class Scorer:
+    """One estimator's curvature and preconditioned queries. Every rank passes its own rows, and all the queries.
 
     Attributes:
-        scores: ``(queries, train)``, preconditioned and not normalised.
-        self_influence: ``x^T P x`` of each training row.
+        directions: ``P q`` for each block that has curvature, ``(queries, out, in)``.
         query_self_influence: ``q^T P q`` of each query.
         residual: LiSSA's largest relative residual over queries and blocks; ``None`` for the other estimators.
     """
 
-    scores: Tensor
-    self_influence: Tensor
-    query_self_influence: Tensor
-    residual: float | None
+    @torch.no_grad()
+    def __init__(
+        self, estimator: Estimator, train: Source, queries: Blocks, ranks: Ranks = ALONE, progress: Progress = silent
+    ) -> None:
+        self.estimator, self._device = estimator, ranks.device
+        self._curvature = estimator.fit(train, queries, ranks, progress)
+        self.directions: dict[str, Tensor] = {}
+        self.query_self_influence, residuals = torch.zeros(row_count(queries), dtype=torch.float64), []
+        for name, preconditioner in self._curvature.items():
+            block = queries[name].to(ranks.device)
+            self.directions[name] = preconditioner.apply(block).contiguous()
+            self.query_self_influence += (self.directions[name] * block).sum((1, 2)).cpu()
+            if isinstance(preconditioner, LiSSA):
+                # With no queries, the training rows are what the result rests on.
+                residuals.append(
+                    preconditioner.residual(block if len(block) else preconditioner.basis.to(ranks.device))
+                )
+        self.residual = max(residuals, default=None)
+        if self.residual is not None and self.residual > 2 * estimator.lissa_tolerance and ranks.index == 0:
+            warnings.warn(
+                f"LiSSA has not converged in {estimator.lissa_steps:,} steps: its relative residual is "
+                f"{self.residual:.2g}. Raise influence.lissa_steps or influence.damping, or use the estimator 'exact'.",
+                InputWarning,
+                stacklevel=3,
+            )
 
-    def normalized(self, normalize: Normalization) -> Tensor:
-        """The scores, over the root of the row's self-influence (``train``) and of the query's too (``cosine``)."""
-        scores = self.scores
-        if normalize != "none":
-            scores = scores * _inverse_root(self.self_influence)
-        if normalize == "cosine":
-            scores = scores * _inverse_root(self.query_self_influence)[:, None]
-        return scores
-
-    def harm(self, query_kind: QueryKind) -> Tensor:
-        """How suspect each row is: it raises the loss of trusted answers, or lowers that of unwanted ones.
-
-        With no queries, self-influence stands in.
-        """
-        if len(self.scores) == 0:
-            return self.self_influence
-        return self.scores.sum(0) * (-1 if query_kind == "trusted" else 1)
-
-    def reordered(self, order: Tensor) -> "Influence":
-        """The same result with the training rows taken in this order."""
-        return Influence(self.scores[:, order], self.self_influence[order], self.query_self_influence, self.residual)
+    @torch.no_grad()
+    def __call__(self, chunk: RowGradients, self_influence: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The unnormalised scores, ``(queries, rows)``, and the rows' self-influence unless it is known. In float64."""
+        scores = torch.zeros(len(chunk), len(self.query_self_influence), dtype=torch.float64, device=self._device)
+        own = scores.new_zeros(len(chunk))
+        for name, preconditioner in self._curvature.items():
+            block, directions = chunk.blocks[name].to(self._device), self.directions[name]
+            scores += block.flatten(1).to(directions.dtype) @ directions.flatten(1).T
+            if self_influence is None:
+                own += preconditioner.self_influence(block)
+        return scores.T.cpu(), own.cpu() if self_influence is None else self_influence
 
 
-def _inverse_root(values: Tensor) -> Tensor:
-    return torch.where(values > 0, values.rsqrt(), 0)
-
-
-@torch.no_grad()
-def compute_influence(
-    train: GradientStream,
-    queries: Blocks,
-    estimator: Estimator,
-    factors: Mapping[str, Factors],
-    ranks: Ranks = ALONE,
-    progress: Progress = silent,
-) -> Influence:
-    """Score all ranks' training rows, in rank order. Each rank passes its own rows, and all the queries."""
-    curvature = estimator.fit(train, factors, ranks, progress)
-
-    def zeros(*shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.float64, device=ranks.device)
-
-    directions, residuals, query_self_influence = {}, [], zeros(row_count(queries))
-    for name, preconditioner in curvature.items():
-        block = queries[name].to(ranks.device)
-        directions[name] = preconditioner.apply(block).flatten(1)
-        query_self_influence += (directions[name] * block.flatten(1)).sum(1)
-        if isinstance(preconditioner, LiSSA):
-            # With no queries, the training rows are what the result rests on.
-            residuals.append(preconditioner.residual(block if len(block) else next(iter(train))[name].to(block.device)))
-
-    scores, self_influence = [], []
-    for chunk in progress(train, f"Scoring with {estimator.name}"):
-        chunk_scores, chunk_self_influence = zeros(row_count(chunk), row_count(queries)), zeros(row_count(chunk))
-        for name, preconditioner in curvature.items():
-            block = chunk[name].to(ranks.device)
-            chunk_scores += block.flatten(1).to(directions[name].dtype) @ directions[name].T
-            chunk_self_influence += preconditioner.self_influence(block)
-        scores.append(chunk_scores.cpu())
-        self_influence.append(chunk_self_influence.cpu())
-
-    residual = max(residuals, default=None)
-    if residual is not None and residual > 2 * estimator.lissa_tolerance and ranks.index == 0:
-        warnings.warn(
-            f"LiSSA has not converged in {estimator.lissa_steps:,} steps: its relative residual is {residual:.2g}. "
-            "Raise influence.lissa_steps or influence.damping, or use the estimator 'exact'.",
-            InputWarning,
-            stacklevel=2,
-        )
-    return Influence(
-        ranks.concatenate(torch.cat(scores)).T,
-        ranks.concatenate(torch.cat(self_influence)),
-        query_self_influence.cpu(),
-        residual,
-    )
+def stream_scores(train: Source, scorers: Sequence[Scorer], tallies: Sequence[Tally], ranks: Ranks = ALONE) -> None:
+    """One pass over the training rows, for any number of estimators. Self-influence is worked out once for a store."""
+    names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
+    kept = [train.recall(name) for name in names]
+    for chunk in train.everything(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
+        for scorer, tally, known in zip(scorers, tallies, kept, strict=True):
+            own = None if known is None else known["values"][torch.searchsorted(known["rows"], chunk.rows)]
+            tally.add(chunk, *scorer(chunk, own), scorer.query_self_influence)
+    for name, tally, known in zip(names, tallies, kept, strict=True):
+        tally.gather(ranks)
+        if known is None:
+            train.keep(name, {"rows": tally.ids, "values": tally.self_influence})
 
 
 def score(
@@ -147,6 +117,7 @@ def score(
         >>> score(train, {"layer": torch.tensor([[[3.0, -1.0]]])}, "dot", normalize="none")
         tensor([[ 3., -2.]])
     """
+    require_choice("estimator", estimator, OF_GRADIENTS)
     settings = Estimator(estimator, damping, lissa_steps, lissa_tolerance)
     require_choice("normalize", normalize, get_args(Normalization))
     _require_matching_blocks(train, queries)
@@ -157,9 +128,11 @@ def score(
     if not kept_rows.any():
         raise InputError("train has no row with finite gradients; give at least one.")
 
-    influence = compute_influence(in_chunks(train), queries, settings, {}, Ranks(device=with_float64(device)))
+    source = InMemory(train)
+    scorer = Scorer(settings, source, queries, Ranks(device=with_float64(device)))
+    found = [normalized(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.everything("")]
     scores = torch.full((len(kept_queries), len(kept_rows)), torch.nan, dtype=dtype)
-    scores[kept_queries[:, None] & kept_rows] = influence.normalized(normalize).flatten().to(dtype)
+    scores[kept_queries[:, None] & kept_rows] = torch.cat(found, 1).flatten().to(dtype)
     return scores.to(device)
 
 

@@ -34,8 +34,10 @@ class LoRACausalLM(LanguageModel):
         tokens, trainer = tokens_per_pass(self.device), self._attached_trainer()
         # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
         if tokens is None or (trainer and (is_sharded(trainer) or getattr(trainer.precision_plugin, "scaler", None))):
-            return self.row_losses(batch)
-        return losses_in_passes(self.row_losses, batch, self.parameters(), tokens)
+            return super().step_losses(batch)
+        return losses_in_passes(
+            lambda part, positions: self._passed(positions, self.row_losses(part)), batch, self.parameters(), tokens
+        )
 
     def on_fit_start(self) -> None:
         if self.trainer.is_global_zero and (token := self._unlearnt_terminator()) is not None:

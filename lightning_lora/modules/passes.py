@@ -23,22 +23,24 @@ def tokens_per_pass(device: torch.device) -> int | None:
 
 
 def losses_in_passes(
-    row_losses: Callable[[_Batch], RowLosses], batch: _Batch, parameters: Iterable[nn.Parameter], tokens: int
+    row_losses: Callable[[_Batch, list[int]], RowLosses], batch: _Batch, parameters: Iterable[nn.Parameter], tokens: int
 ) -> RowLosses:
     """``row_losses(batch)``, in passes of at most ``tokens`` tokens with their padding, and at least one row.
 
-    The losses may be scaled before the backward pass, but only all by the same factor.
+    ``row_losses`` gets a part of the batch, and the positions that its rows had. The losses may be scaled before the
+    backward pass, but only all by the same factor.
     """
     lengths = _lengths(batch["labels"])
     passes = _group(lengths.tolist(), tokens)
     if len(passes) == 1:
-        return row_losses(_cut(batch, lengths, list(range(len(lengths)))))
+        rows = list(range(len(lengths)))
+        return row_losses(_cut(batch, lengths, rows), rows)
 
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     gradients: dict[Tensor, Tensor] = {}
     results = []
     for rows in passes:
-        loss, targets = row_losses(_cut(batch, lengths, rows))
+        loss, targets = row_losses(_cut(batch, lengths, rows), rows)
         if loss.requires_grad:
             _add_gradients(gradients, loss.sum(), trained)
         results.append((loss.detach(), targets))

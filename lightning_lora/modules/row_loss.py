@@ -3,7 +3,7 @@
 import math
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,6 +47,7 @@ class RowLossModule(LightningModule, ABC):
 
     Attributes:
         local_updates: Set this where each process trains its own weights, to count this process's targets alone.
+        on_pass: Told, after each forward pass of a step, which positions of the batch it had, and their losses.
     """
 
     def __init__(self, learning_rate: float, weight_decay: float, warmup_fraction: float) -> None:
@@ -56,6 +57,7 @@ class RowLossModule(LightningModule, ABC):
         require_between("model.warmup_fraction", warmup_fraction, 0, 1)
         self.learning_rate, self.weight_decay, self.warmup_fraction = learning_rate, weight_decay, warmup_fraction
         self.local_updates = False
+        self.on_pass: Callable[[Sequence[int], RowLosses], None] | None = None
         self._schedule = WarmupCosine(1, warmup_fraction)
         self._totals: dict[str, Tensor] = {}
         self._seed = 0
@@ -70,7 +72,7 @@ class RowLossModule(LightningModule, ABC):
 
     def step_losses(self, batch: Batch) -> RowLosses:
         """``row_losses`` for the training and evaluation steps, which may arrange a batch in any way."""
-        return self.row_losses(batch)
+        return self._passed(None, self.row_losses(batch))
 
     def configure_optimizers(self) -> OptimizerLRSchedulerConfig:
         steps = self.trainer.estimated_stepping_batches
@@ -163,6 +165,11 @@ class RowLossModule(LightningModule, ABC):
         rate = self.learning_rate * self._schedule(self._scheduler.last_epoch)
         (group,) = self.trainer.optimizers[0].param_groups
         group.update(lr=rate, initial_lr=self.learning_rate, weight_decay=self.weight_decay)
+
+    def _passed(self, positions: Sequence[int] | None, losses: RowLosses) -> RowLosses:
+        if self.on_pass is not None:
+            self.on_pass(positions or range(len(losses.loss)), losses)
+        return losses
 
     def _add(self, split: str, losses: RowLosses) -> Tensor:
         """Count a batch into its split's totals, and return its summed loss."""

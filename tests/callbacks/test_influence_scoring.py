@@ -14,7 +14,7 @@ from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence import Cover, Top1
-from lightning_lora.influence.estimators import ESTIMATORS
+from lightning_lora.influence.estimators import OF_GRADIENTS
 from tests import reference, tiny
 from tests.reference import assert_near
 
@@ -37,10 +37,10 @@ def whole_batch(file):
 def run(base, train_file, validation_file, tmp_path_factory):
     """A fit with every estimator, and the gradients of its final weights by a loop."""
     folder, module = tmp_path_factory.mktemp("run"), tiny.module(base)
-    callbacks = [InfluenceScoring(list(ESTIMATORS), tokens_per_batch=50), GradientCapture()]
+    callbacks = [InfluenceScoring(list(OF_GRADIENTS), tokens_per_batch=50), GradientCapture()]
     trainer = tiny.trainer(folder, callbacks=callbacks, logger=True, log_every_n_steps=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_lora.gradients.store._SHARD_BYTES", 8000)
+        patch.setattr("lightning_lora.gradients.chunks._MOST_BYTES", 8000)
         trainer.fit(module, PromptDataModule(train_file, validation_file, group_column="kind"))
     module.to(tiny.DEVICE).eval()
     train, queries = whole_batch(train_file), whole_batch(validation_file)
@@ -53,7 +53,7 @@ def run(base, train_file, validation_file, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("estimator", OF_GRADIENTS)
 def test_the_files_equal_a_loop_and_dense_matrices(run, estimator):
     folder = run.folder / "influence" / ("" if estimator == "ekfac" else estimator)
     raw, self_influence = reference.scores(run.train, run.queries, estimator, factors=run.factors)
@@ -125,11 +125,10 @@ def test_the_callbacks_leave_training_bit_for_bit_the_same(bases, train_file, va
 def test_one_pass_serves_both_callbacks_and_every_estimator(
     base, train_file, validation_file, tmp_path, monkeypatch, order
 ):
-    passes, capture = [], GradientCapture.capture
-    monkeypatch.setattr(GradientCapture, "capture", lambda *args: passes.append(args[4]) or capture(*args))
+    passes = tiny.watch_passes(monkeypatch)
     trainer = tiny.trainer(tmp_path, callbacks=[GradientCapture(), InfluenceScoring("dot,ekfac,datainf")][::order])
     trainer.fit(tiny.module(base), PromptDataModule(train_file, validation_file))
-    assert passes == ["training rows", "queries"]
+    assert passes == [("Gradients of training rows", 21), ("Gradients of queries", 5)]
 
 
 def test_under_validate_and_test_and_nothing_is_overwritten(base, train_file, validation_file, tmp_path):
@@ -227,15 +226,18 @@ def test_long_passes_show_a_bar(base, train_file, validation_file, tmp_path, cap
 @pytest.mark.parametrize(
     ("gauge", "message"),
     [
-        ("psutil.virtual_memory", "21 rows for 5 queries with ekfac takes about"),
-        ("shutil.disk_usage", "21 rows, of 336 values each"),
+        (
+            "psutil.virtual_memory",
+            r"21 rows, of 336 values each for 5 queries, take about .* of memory.* fewer influence.queries",
+        ),
+        ("shutil.disk_usage", r"21 rows, of 336 values each .* of disk.*default_root_dir"),
     ],
 )
 def test_too_little_room_is_refused_before_training(
     base, train_file, validation_file, tmp_path, monkeypatch, gauge, message
 ):
     monkeypatch.setattr(gauge, lambda *path: SimpleNamespace(available=1000, free=1000))
-    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring()])
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring(), GradientCapture()])
     with pytest.raises(InputError, match=message):
         trainer.fit(tiny.module(base), PromptDataModule(train_file, validation_file))
     assert trainer.global_step == 0

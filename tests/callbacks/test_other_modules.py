@@ -75,7 +75,6 @@ def test_scores_equal_a_loop(tmp_path, bias):
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (Data, {"loss_fn": loss_fn}, "RowDataModule.wrap"),
         (lambda: RowDataModule.wrap(Data()), {}, "Network has no row_losses method"),
         (lambda: RowDataModule.wrap(Data()), {"loss_fn": lambda *args: loss_fn(*args).mean()}, "one loss per row"),
     ],

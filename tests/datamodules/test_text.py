@@ -88,7 +88,9 @@ def test_the_trainer_predicts_every_row_once(tmp_path):
 def test_queries_are_made_as_the_splits_are(tmp_path):
     data, path = loaded(ROWS, template="alpaca"), tiny.write_jsonl(tmp_path / "queries.jsonl", ROWS)
     assert data.read_queries(path) is data.read_queries(path)
-    assert data.read_queries(path).fingerprint == data.rows("train").fingerprint
+    queries, rows = data.read_queries(path).completed({}), data.rows("train")
+    assert (queries.ids, queries.lengths) == (list(rows.ids), list(rows.lengths))
+    torch.testing.assert_close(queries.batch(rows.ids), rows.batch(rows.ids))
 
 
 @pytest.mark.parametrize(

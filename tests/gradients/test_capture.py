@@ -5,10 +5,13 @@ import pytest
 import torch
 from torch import nn
 
+from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError
+from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import batch_gradients, choose_method
-from lightning_lora.gradients.collection import RowGradients, capture_rows
-from lightning_lora.ranks import Ranks
+from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.gradients.collection import Gradients, probe_method
+from lightning_lora.gradients.projection import Projection
 from lightning_lora.rows import RowLosses
 from tests import reference, tiny
 from tests.reference import assert_near
@@ -22,16 +25,24 @@ def rows(tmp_path_factory):
     return tiny.rows_of(tiny.write_jsonl(tmp_path_factory.mktemp("five") / "rows.jsonl", tiny.records(21)[:5]))
 
 
-def capture(module, rows, batch_size, reduction="sum", row_losses=None):
-    row_losses = row_losses or module.row_losses
-    method = choose_method(module, partial(row_losses, tiny.on_device(rows.batch([0, 0, 0]))), 3)
-    size = 1 if method.obstacle else batch_size
-    plan = [rows.ids[start : start + size] for start in range(0, len(rows), size)] + [[]]
-    batches = [(ids, tiny.on_device(rows.batch(ids))) for ids in plan]
-    options = {"reduction": reduction, "with_factors": True, "ranks": Ranks(device=tiny.DEVICE)}
-    parts = []
-    totals = capture_rows(module, method, row_losses, batches, parts.append, **options)
-    return method, SimpleNamespace(**vars(RowGradients.joined(parts)), **totals._asdict())
+def method_for(model, forward, rows):
+    return choose_method(model, trainable_parameters(model), forward, rows)
+
+
+def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=None):
+    """With an idle batch at the end."""
+    trainer = tiny.trainer(None)
+    trainer.strategy.connect(module)
+    harness = TrainerHarness(trainer, row_losses and (lambda _, batch: row_losses(batch).loss), reduction)
+
+    def plan(rows, ids, one_at_a_time):
+        size = 1 if one_at_a_time else batch_size
+        return [ids[start : start + size] for start in range(0, len(ids), size)] + [[]]
+
+    harness.plan, factors = plan, {}
+    gradients = Gradients(harness, probe_method(harness, trainable_parameters(module), rows), Projection(side))
+    found = RowGradients.joined(list(gradients.summing_factors(rows, rows.ids, factors)))
+    return gradients.method, SimpleNamespace(**vars(found), factors=factors)
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
@@ -66,6 +77,15 @@ def test_awkward_layers_go_one_row_at_a_time(bases, rows, batch, architecture, l
     assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
 
 
+@pytest.mark.parametrize("lora", [ALL_LINEAR, {"use_dora": True}], ids=["hooked", "one row at a time"])
+def test_projecting_inputs_and_output_gradients_equals_projecting_the_gradient(base, rows, batch, lora):
+    module = tiny.built(base, lora)
+    _, found = capture(module, rows, batch_size=5, side=4)
+    whole = reference.row_gradients(module, batch)
+    assert {block.shape[1:] for block in found.blocks.values()} <= {(3, 4), (4, 3), (4, 1)}
+    assert_near(found.blocks, {name: Projection(4).matrices(block, name) for name, block in whole.items()}, 1e-5)
+
+
 def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
     module = tiny.built(base)
     _, found = capture(module, rows, batch_size=5, reduction="mean")
@@ -91,7 +111,7 @@ def test_a_non_finite_row_reaches_neither_gradients_nor_factors(base, rows):
 
     _, found = capture(module, rows, batch_size=5, row_losses=spoilt)
     others = tiny.on_device(rows.batch([0, 1, 3, 4]))
-    assert (found.rows.tolist(), found.non_finite) == ([0, 1, 3, 4], [2])
+    assert found.rows.tolist() == [0, 1, 3, 4]
     assert_near(found.blocks, reference.row_gradients(module, others), 1e-5)
     for name, (outputs, inputs) in reference.token_factors(module, others).items():
         assert_near(found.factors[name].outputs, outputs, 1e-5)
@@ -114,7 +134,7 @@ def test_a_layer_called_twice_adds_both_terms():
     torch.manual_seed(0)
     model, inputs = Twice(), torch.randn(4, 2, 3)
     forward = partial(model, inputs)
-    found = batch_gradients(model, choose_method(model, forward, 4), forward)
+    found = batch_gradients(method_for(model, forward, 4), forward)
     expected = [torch.autograd.grad(model(row[None]).loss.sum(), model.layer.weight)[0] for row in inputs]
     assert_near(found.blocks["layer.weight"], torch.stack(expected), 1e-6)
 
@@ -125,19 +145,17 @@ def test_a_weight_that_is_read_without_calling_its_layer_is_not_missed():
     def forward(rows):
         return RowLosses((rows @ layer.weight.T).sum(1), torch.ones(len(rows)))
 
-    method = choose_method(layer, partial(forward, inputs), 3)
+    method = method_for(layer, partial(forward, inputs), 3)
     assert method.obstacle is not None
-    assert_near(
-        batch_gradients(layer, method, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3)
-    )
+    assert_near(batch_gradients(method, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3))
 
 
 def test_rows_that_mix_after_the_probe_are_refused():
     model, inputs = Twice(), torch.randn(4, 2, 3)
-    method = choose_method(model, partial(model, inputs), 4)
+    method = method_for(model, partial(model, inputs), 4)
 
     def flattened():
         return RowLosses(model.layer(inputs.flatten(0, 1)).view(4, -1).sum(1), torch.ones(4))
 
     with pytest.raises(InputError, match="tokens_per_batch"):
-        batch_gradients(model, method, flattened)
+        batch_gradients(method, flattened)

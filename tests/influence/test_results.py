@@ -1,59 +1,60 @@
 import csv
-from html.parser import HTMLParser
 
-import pytest
 import torch
+from safetensors.torch import load_file
 
-from lightning_lora.influence.findings import Findings, ScoredRows
-from lightning_lora.influence.report import summarize
+from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.influence.findings import Findings, Queries, ScoredRows
+from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.results import save_findings
-from lightning_lora.influence.scoring import Influence
+from lightning_lora.influence.tally import Keeping, Tally
 from lightning_lora.rows import RowText
 
-TEXTS = ["<script>alert(1)</script>", "=HYPERLINK(1)", 'a, "b"\nc {{ 7 * 7 }}', "مرحبا \x1b[2J"]
+TEXTS = {0: "<script>alert(1)</script>", 2: "=HYPERLINK(1)", 3: 'a, "b"\nc {{ 7 * 7 }}', 7: "مرحبا \x1b[2J"}
 
 
-@pytest.fixture
 def findings():
     def rows(ids):
-        texts = [
-            RowText("<b>.jsonl", row + 1, "@group", {"prompt": text, "response": text})
-            for row, text in zip(ids, TEXTS, strict=False)
-        ]
-        return ScoredRows(torch.tensor(ids), torch.ones(len(ids)), torch.ones(len(ids), dtype=torch.int64), texts, [])
+        def describe(row):
+            return RowText("<b>.jsonl", row + 1, "@group", {"prompt": TEXTS[row], "loss": "high"})
 
-    influence = Influence(torch.tensor([[1.0, -3.0, 2.0, -1.0]]), torch.ones(4), torch.ones(1), None)
-    settings = {"estimator": "dot", "model": "<i>"}
-    return Findings(influence, rows([0, 2, 3, 7]), rows([0]), {0: "<img src=x>"}, "cosine", "trusted", settings)
+        return ScoredRows(torch.tensor(ids), torch.ones(len(ids)), torch.ones(len(ids), dtype=torch.int64), describe)
 
-
-def test_the_page_keeps_text_as_text(findings, tmp_path):
-    save_findings(tmp_path, findings)
-    tags, texts = set(), []
-    parser = HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
-    parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
-    assert not tags & {"script", "img", "link", "b", "i"}
-    assert {*TEXTS, "<img src=x>", "<b>.jsonl", "<i>"} <= set(texts)
+    train, queries = rows(list(TEXTS)), Queries(rows([0]), ["trusted"], torch.tensor([2.5]), {0: "=1+1"})
+    tally, scores = Tally(train.ids, queries.signs, Keeping(top_k=2)), torch.tensor([[1.0, -3.0, 2.0, -1.0]]).double()
+    tally.add(RowGradients(train.ids, train.losses, train.targets, {}), scores, torch.ones(4), torch.ones(1))
+    influence = tally.influence()
+    return Findings(influence, train, queries, flag_rows(influence, 1, 1, True), {"estimator": "dot"})
 
 
-def test_the_csv_keeps_text_as_text(findings, tmp_path):
-    save_findings(tmp_path, findings)
-    with (tmp_path / "rows.csv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert [row["prompt"] for row in rows] == [TEXTS[0], "'" + TEXTS[1], *TEXTS[2:]]
-    assert {row["group"] for row in rows} == {"'@group"}
-    assert [(row["row"], row["line"], row["harm"]) for row in rows] == [
-        ("0", "1", "-1"),
-        ("2", "3", "3"),
-        ("3", "4", "-2"),
-        ("7", "8", "1"),
+def read(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_files_keep_text_as_text(tmp_path):
+    save_findings(tmp_path, findings(), {})
+    rows = read(tmp_path / "rows.csv")
+    assert [row["prompt"] for row in rows] == [TEXTS[0], "'" + TEXTS[2], TEXTS[3], TEXTS[7]]
+    assert {(row["group"], row["loss"], row["text_loss"]) for row in rows} == {("'@group", "1", "high")}
+    assert [(row["row"], row["line"], row["harm"], row["flagged"]) for row in rows] == [
+        ("0", "1", "-1", "0"),
+        ("2", "3", "3", "1"),
+        ("3", "4", "-2", "0"),
+        ("7", "8", "1", "0"),
     ]
+    (query,) = read(tmp_path / "queries.csv")
+    assert (query["kind"], query["base_loss"], query["answer"]) == ("trusted", "2.5", "'=1+1")
 
 
-def test_the_summary_leads_with_the_most_harmful_row_and_has_no_control_characters(findings):
-    summary = summarize(findings)
-    assert summary.split("suspect training rows:\n")[1].startswith("  row 2 (line 3), harm 3:")
-    assert "row 7 (line 8), harm 1:" in summary
-    assert "harm -" not in summary
-    assert "\x1b" not in summary
+def test_a_matrix_that_is_too_large_is_saved_as_its_two_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_lora.influence.tally.MATRIX_VALUES", 3)
+    save_findings(tmp_path, findings(), {})
+    assert {name: tensor.tolist() for name, tensor in load_file(tmp_path / "scores.safetensors").items()} == {
+        "scores": [[2, 1]],
+        "indices": [[2, 0]],
+        "lowest_scores": [[-3, -1]],
+        "lowest_indices": [[1, 3]],
+        "train_rows": [0, 2, 3, 7],
+        "query_rows": [0],
+    }

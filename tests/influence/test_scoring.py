@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.gradients.sources import InMemory
 from lightning_lora.influence import score
-from lightning_lora.influence.estimators import ESTIMATORS, Estimator
+from lightning_lora.influence.estimators import OF_GRADIENTS, Estimator
 from lightning_lora.influence.fisher import _largest_eigenvalue, fit_lissa
-from lightning_lora.influence.scoring import compute_influence
+from lightning_lora.influence.scoring import Scorer
 from tests import reference
 from tests.reference import assert_near
 from tests.tiny import DEVICE
@@ -31,6 +32,13 @@ def gradients(rows, seed=0, dtype=torch.float64):
     }
 
 
+def streamed(train, queries, estimator, chunk_rows=None):
+    """The unnormalised scores, and the rows' self-influence."""
+    source = InMemory(train, chunk_rows)
+    scores, own = zip(*map(Scorer(Estimator(estimator), source, queries), source.everything("")), strict=True)
+    return torch.cat(scores, 1), torch.cat(own)
+
+
 @pytest.mark.parametrize("estimator", ["dot", "datainf", "exact", "lissa"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_reference_values(case, estimator):
@@ -38,12 +46,12 @@ def test_reference_values(case, estimator):
     name = "exact" if estimator == "lissa" else estimator
     found = score(train, queries, estimator, normalize="none").cpu()
     torch.testing.assert_close(found, torch.tensor(case["scores"][name]), rtol=1e-5, atol=1e-5)
-    self_influence = compute_influence([train], queries, Estimator(estimator), {}).self_influence
+    _, self_influence = streamed(train, queries, estimator)
     torch.testing.assert_close(self_influence.float(), torch.tensor(case["self_influence"][name]), rtol=1e-5, atol=1e-5)
 
 
 @given(
-    estimator=st.sampled_from(ESTIMATORS),
+    estimator=st.sampled_from(OF_GRADIENTS),
     normalize=st.sampled_from(["none", "train", "cosine"]),
     rows=st.integers(3, 30),
     damping=st.sampled_from([0.01, 0.1, 10]),
@@ -55,13 +63,13 @@ def test_equals_dense_matrices(estimator, normalize, rows, damping, seed):
     assert_near(score(train, queries, estimator, normalize, damping=damping), expected, 1e-5)
 
 
-@given(estimator=st.sampled_from(ESTIMATORS), size=st.integers(1, 12))
+@given(estimator=st.sampled_from(OF_GRADIENTS), size=st.integers(1, 12))
 def test_chunks_of_the_stream_do_not_matter(estimator, size):
     train, queries = gradients(11), gradients(2, seed=1)
-    chunks = [{name: block[start : start + size] for name, block in train.items()} for start in range(0, 11, size)]
-    whole, parts = (compute_influence(stream, queries, Estimator(estimator), {}) for stream in ([train], chunks))
-    assert_near(parts.scores, whole.scores, 1e-9)
-    assert_near(parts.self_influence, whole.self_influence, 1e-9)
+    for parts, whole in zip(
+        streamed(train, queries, estimator, size), streamed(train, queries, estimator), strict=True
+    ):
+        assert_near(parts, whole, 1e-9)
 
 
 @pytest.mark.parametrize("rows", [4, 20])
@@ -88,14 +96,14 @@ def test_lissa_warns_when_it_has_not_converged():
         score(gradients(6), gradients(2), "lissa", lissa_steps=3)
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("estimator", OF_GRADIENTS)
 def test_an_all_zero_block_contributes_nothing(estimator):
     train, queries = gradients(7), gradients(2, seed=1)
     with_zeros = score(train | {"z": 0 * train["a"]}, queries | {"z": 0 * queries["a"]}, estimator)
     assert_near(with_zeros, score(train, queries, estimator), 1e-12)
 
 
-@pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.parametrize("estimator", OF_GRADIENTS)
 def test_a_row_with_no_gradient_scores_zero(estimator):
     train = gradients(7)
     for block in train.values():
@@ -114,13 +122,6 @@ def test_a_non_finite_row_is_named_and_spoils_no_other():
         found = score(train, queries)
     assert found[:, 3].isnan().all()
     assert_near(found[:, others], expected, 1e-12)
-
-
-def test_harm_changes_sign_with_the_kind_of_query():
-    train = {"w": torch.tensor([[[1.0, 0.0]], [[-2.0, 0.0]]])}
-    influence = compute_influence([train], {"w": torch.tensor([[[1.0, 0.0]], [[3.0, 0.0]]])}, Estimator("dot"), {})
-    assert influence.harm("trusted").tolist() == [-4, 8]
-    assert influence.harm("unwanted").tolist() == [4, -8]
 
 
 def test_half_precision_gradients_are_scored_in_float32():

@@ -29,7 +29,7 @@ UNUSUAL = {
 
 
 def in_passes(module, batch, tokens=30):
-    return losses_in_passes(module.row_losses, batch, module.parameters(), tokens)
+    return losses_in_passes(lambda part, _: module.row_losses(part), batch, module.parameters(), tokens)
 
 
 def gradients(module, loss):
@@ -93,7 +93,8 @@ def test_every_row_is_in_one_pass_within_the_budget(lengths, tokens):
     weight, ids = torch.nn.Parameter(torch.ones(())), torch.arange(len(lengths))
     unused = torch.nn.Parameter(torch.ones(()))
 
-    def row_losses(part):
+    def row_losses(part, positions):
+        assert part["rows"].tolist() == positions
         assert len(part["rows"]) == 1 or part["labels"].numel() <= tokens
         return RowLosses(weight * part["rows"], (part["labels"] != IGNORED).sum(1))
 

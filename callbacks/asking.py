@@ -1,0 +1,136 @@
+"""Where the queries come from, and what the model has to say to them."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from torch.utils.data import DataLoader
+
+from lightning_lora.callbacks.harness import TrainerHarness
+from lightning_lora.datamodules.loaders import loader_rows
+from lightning_lora.datamodules.queries import QueryTable
+from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.errors import InputError, InputWarning, require_choice
+from lightning_lora.gradients.collection import row_losses
+from lightning_lora.influence.findings import Findings, QueryRole
+from lightning_lora.influence.study import EXPLAINED_QUERIES, Asked
+from lightning_lora.modules.inspection import adapter_off, has_base
+from lightning_lora.rows import Rows
+
+QueryKind = Literal["trusted", "unwanted"]
+
+
+@dataclass(frozen=True)
+class QuerySource:
+    """``given`` is a source of rows or a ``DataLoader``, and ``typed`` one query. With neither: the validation rows."""
+
+    given: Any
+    typed: Mapping[str, str]
+    kind: QueryKind
+
+    def __post_init__(self) -> None:
+        require_choice("influence.query_kind", self.kind, get_args(QueryKind))
+        if self.typed and not self.typed.get("prompt", "").strip():
+            raise InputError("influence.prompt is empty or not set, and a typed query needs one. Set it.")
+        if self.typed and self.given is not None:
+            raise InputError("influence.prompt is set together with influence.queries. Drop one.")
+        if self.kind == "unwanted" and self.is_validation:
+            raise InputError(
+                "influence.query_kind is 'unwanted', and influence.queries is not set. "
+                "Give a file of the unwanted answers: validation rows are right ones."
+            )
+
+    @property
+    def is_validation(self) -> bool:
+        return self.given is None and not self.typed
+
+    def table(self, datamodule: Any) -> QueryTable | None:
+        """Those that have to be read."""
+        if isinstance(self.given, DataLoader) or self.is_validation:
+            return None
+        if not isinstance(datamodule, TextDataModule):
+            option = "prompt is set" if self.typed else f"queries is {self.given!r:.80}"
+            raise InputError(
+                f"influence.{option}, but the Trainer has no datamodule of ours that reads text. Give the queries as "
+                "the validation rows, or as a DataLoader."
+            )
+        return datamodule.typed_query(self.typed) if self.typed else datamodule.read_queries(self.given)
+
+    def count(self, harness: TrainerHarness) -> int:
+        table = self.table(harness.datamodule)
+        if table is not None and len(table.unanswered) and not hasattr(harness.module, "row_answers"):
+            raise InputError(
+                f"{table.table.name} has a query with no answer, and {type(harness.module).__name__} has no "
+                "row_answers method to give one. Add the response."
+            )
+        return len(table or self._ready(harness) or ())
+
+    def doubt(self, harness: TrainerHarness) -> str | None:
+        """What is known to be amiss before any work."""
+        table, train = self.table(harness.datamodule), harness.train
+        if table is not None:
+            first = table.describe(0)
+        elif (rows := self._ready(harness)) is not None:
+            first = rows.describe(rows.ids[0])
+        else:
+            return (
+                "There are no queries, so rows are ranked by self-influence, which misses a consistent fault. "
+                "Set data.validation or influence.queries to rows that you trust."
+            )
+        file = train.describe(train.ids[0]).file
+        if self.kind == "trusted" and None not in (file, first.file) and _is_same(str(file), str(first.file)):
+            return (
+                "The queries come from the training file. They share its faults, and can make a consistent "
+                "fault look helpful. Set influence.queries to rows that you trust."
+            )
+        if first.group is None and train.has_groups and table is None:
+            return "The first query has no group. top1, cover and auc count only queries with a data.group_column."
+        return None
+
+    def warn(self, harness: TrainerHarness) -> None:
+        if (doubt := self.doubt(harness)) and harness.trainer.is_global_zero:
+            warnings.warn(doubt, InputWarning, stacklevel=1)
+
+    def ask(self, harness: TrainerHarness) -> Asked:
+        """At the present weights. All ranks must call this."""
+        table, answers, corrections = self.table(harness.datamodule), {}, None
+        if table is None:
+            rows = self._ready(harness)
+        else:
+            answers = harness.answers(table.unanswered, table.unanswered.ids) if len(table.unanswered) else {}
+            rows, corrections = table.completed(answers), table.corrections
+        if rows is None:
+            return Asked()
+        roles: dict[int, QueryRole] = {row: "own" if row in answers else self.kind for row in rows.ids}
+        roles |= dict.fromkeys(corrections.ids if corrections else (), "corrected")
+        base_losses = None
+        if has_base(harness.module):
+            with adapter_off(harness.module):
+                base_losses = row_losses(harness, rows, rows.ids, "Queries with the adapter off")
+        return Asked(rows, roles, corrections, answers, base_losses)
+
+    def _ready(self, harness: TrainerHarness) -> Rows | None:
+        if self.given is None:
+            return harness.validation
+        return loader_rows(self.given, "influence.queries", harness.tokenizer)
+
+
+def with_answers(findings: Findings, asked: Asked, harness: TrainerHarness, known: dict[int, str]) -> Findings:
+    """What the model itself says: to every query if it classifies, else to the worst. ``known`` gets them by id."""
+    queries = findings.queries
+    field = queries.rows.text(0).answer_field if len(queries) else None
+    if asked.rows is None or field is None or not hasattr(harness.module, "row_answers"):
+        return findings
+    ids = queries.rows.ids.tolist()
+    wanted = ids if field == "label" else [ids[index] for index in queries.worst_first()[:EXPLAINED_QUERIES]]
+    known |= asked.answers
+    if wanted := [row for row in wanted if row not in known]:
+        known |= harness.answers(asked.rows, wanted)
+    answers = {index: known[row] for index, row in enumerate(ids) if row in known}
+    return replace(findings, queries=replace(queries, answers=answers))
+
+
+def _is_same(first: str, second: str) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)

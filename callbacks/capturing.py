@@ -1,0 +1,203 @@
+"""The capture that a Trainer's callbacks share: what it will take, the way that it is done, and where it is kept."""
+
+import shutil
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_lora.callbacks.capture_options import CaptureOptions
+from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, make_way
+from lightning_lora.callbacks.harness import TrainerHarness
+from lightning_lora.errors import InputError, counted
+from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
+from lightning_lora.gradients.collection import Features, Gradients, probe_method
+from lightning_lora.gradients.projection import Projection
+from lightning_lora.gradients.sources import Source, Streamed, curvature_sample, disagreement, stored
+from lightning_lora.gradients.store import read_manifest
+from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration, size
+from lightning_lora.influence.estimators import Estimator
+from lightning_lora.modules.inspection import scored_parameters
+from lightning_lora.run import free_bytes, run_folder
+
+_GRADIENTS = "gradients"
+
+
+class Demand(NamedTuple):
+    """What a callback wants of the capture."""
+
+    estimators: Sequence[Estimator]
+    queries: int = 0
+    snapshots: int = 0
+    needs_store: bool = False
+
+
+class Capturing:
+    """Chooses the way when it is made, which is before training, and says what that will take."""
+
+    def __init__(self, harness: TrainerHarness, options: CaptureOptions, demands: Sequence[Demand]) -> None:
+        self.harness, self.options = harness, options
+        rows, scored = harness.train, scored_parameters(harness.model, options.layers)
+        self.folder = Path(options.store).expanduser() if options.store else run_folder(harness.trainer) / _GRADIENTS
+        self._work = Workload(
+            list(block_shapes(scored.parameters).values()),
+            len(rows),
+            sum(demand.queries for demand in demands),
+            list({found.name: found for demand in demands for found in demand.estimators}.values()),
+            min(options.curvature_rows or CURVATURE_ROWS, len(rows)),
+            sum(demand.snapshots for demand in demands),
+            scored.is_whole_model,
+            options.store is not None or any(demand.needs_store for demand in demands),
+        )
+        held = _bytes_in(self.folder) if options.store else 0
+        disk, host, device = free_bytes(harness.trainer, self.folder)
+        self.way = choose_way(
+            self._work, options.projection, options.storage, Room(disk + held, host, device), options.group
+        )
+        self.gradients = Gradients(harness, probe_method(harness, scored.parameters, rows), Projection(self.way.side))
+        self._layers = "linear" if scored.is_whole_model else "trained"
+        if self._work.passes and not (options.store and (read_manifest(self.folder) or {}).get("complete")):
+            self._announce()
+
+    def provenance(self) -> dict[str, Any]:
+        """What a result should record about the present weights and the rows."""
+        module, rows = self.harness.module, self.harness.train
+        return {
+            "reduction": self.options.reduction,
+            "layers": self._layers,
+            "model": getattr(module, "model_name_or_path", type(module).__name__),
+            "model_fingerprint": model_fingerprint(module, self.gradients.method.parameters),
+            "data_fingerprint": rows.fingerprint,
+            **getattr(self.harness.datamodule, "provenance", dict)(),
+        }
+
+    def settings(self, features: Features) -> dict[str, Any]:
+        """How those features are taken and kept."""
+        sample = {"curvature_rows": self._work.sample} if features is self.gradients else {}
+        return {**features.identity(), **sample, "storage": self.way.storage}
+
+    @contextmanager
+    def source(self, features: Features, subfolder: str, keep: bool = True) -> Iterator[Source]:
+        """The training rows' features at the present weights. What a store already has is not captured again."""
+        rows, provenance, is_gradients = self.harness.train, self.provenance(), features is self.gradients
+        if self.way.storage == "none" or not (keep or is_gradients):
+            yield Streamed(features, rows, curvature_sample(rows.ids, self._work.sample))
+            return
+        folder = self.folder / (subfolder if keep else f".{subfolder}.part") / ("" if is_gradients else features.name)
+        if reason := disagreement(folder, features, rows, provenance):
+            if self.options.store is not None and keep:
+                raise InputError(
+                    f"{self.options.group}.store is {self.options.store!r}, which was made with {reason}. Give the "
+                    "adapter and the data of its run, or name a new folder."
+                )
+            make_way(self.harness.trainer, folder)
+        with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
+        try:
+            yield stored(
+                folder,
+                features,
+                rows,
+                provenance,
+                dtype=self.way.storage if self.way.storage == "bfloat16" else "float32",
+                curvature_rows=self._work.sample,
+                with_factors=with_factors,
+            )
+            self.harness.ranks.gather(None)  # All have read it.
+        finally:
+            if not keep and self.harness.trainer.is_global_zero:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _announce(self) -> None:
+        work, way, needs = self._work, self.way, self._work.needs(self.way)
+        what = f"{counted(work.rows, 'row')} of {work.values(way.side):,} values"
+        what += " from the model's linear layers" if work.is_whole_model else ""
+        what += "" if way.side is None else f", projected to sides of {way.side}"
+        kept = "scored as they pass and not stored" if way.storage == "none" else f"stored in {way.storage}"
+        rank_zero_info(
+            f"Gradients: {what}, {kept}. That takes about {size(needs.disk)} of disk, "
+            f"{size(needs.host + (needs.device or 0))} of memory and {duration(self._seconds())}."
+        )
+        if obstacle := self.gradients.method.obstacle:
+            rank_zero_info(f"Rows are captured one at a time, which is slower: {obstacle}.")
+
+    def _seconds(self) -> float:
+        """From one batch of middling length, and one product."""
+        harness, work = self.harness, self._work
+        plan = harness.plan(harness.train, harness.train.ids, self.gradients.one_at_a_time)
+        batch, square = (
+            harness.load(harness.train, plan[len(plan) // 2]),
+            torch.ones(256, 256, device=harness.ranks.device),
+        )
+        began = time.perf_counter()
+        self.gradients.of_rows(batch).finite.cpu()
+        middle = time.perf_counter()
+        (square @ square).cpu()
+        per_batch, per_multiplication = middle - began, (time.perf_counter() - middle) / len(square) ** 3
+        refits = (
+            2 * work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
+        )
+        passes = sum(work.passes.values()) * (1 + work.queries / work.rows) + refits / work.rows
+        return per_batch * len(plan) * passes + per_multiplication * work.multiplications(self.way) / harness.ranks.size
+
+
+class CapturingCallback(PeriodicCallback):
+    """The first of a Trainer's such callbacks makes the ``Capturing`` for them all."""
+
+    def __init__(self, options: CaptureOptions, every_n_epochs: int | None) -> None:
+        super().__init__(options.group, every_n_epochs)
+        self.options = options
+        self._shared: Capturing | None = None
+
+    @abstractmethod
+    def demand(self, harness: TrainerHarness) -> Demand: ...
+
+    def takes_part(self) -> bool:
+        return True
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._shared = None
+        if self.takes_part():
+            _shared_options(trainer).harness(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._shared = None
+
+    def _capturing(self, trainer: Trainer) -> Capturing:
+        first = sharing(trainer)[0]
+        if first._shared is None:
+            options = _shared_options(trainer)
+            harness = options.harness(trainer)
+            if trainer.state.fn == TrainerFn.FITTING:
+                _require_new_store(options)
+                make_way(trainer, run_folder(trainer) / _GRADIENTS)
+            first._shared = Capturing(harness, options, [callback.demand(harness) for callback in sharing(trainer)])
+        return first._shared
+
+
+def sharing(trainer: Trainer) -> list[CapturingCallback]:
+    return [found for found in callbacks_of(trainer) if isinstance(found, CapturingCallback) and found.takes_part()]
+
+
+def _shared_options(trainer: Trainer) -> CaptureOptions:
+    return reduce(CaptureOptions.merged, (callback.options for callback in sharing(trainer))).following_store()
+
+
+def _require_new_store(options: CaptureOptions) -> None:
+    if options.store is not None and read_manifest(Path(options.store).expanduser()) is not None:
+        raise InputError(
+            f"{options.group}.store is {options.store!r}, which has the gradients of other weights than training will "
+            "end on. Name a new folder; or, to use that one, run the influence command."
+        )
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))

@@ -1,0 +1,109 @@
+"""Where TracIn's snapshots come from: the training under way, checkpoints, or a store that was scored with them."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from safetensors.torch import load_file
+from torch.optim import Optimizer
+
+from lightning_lora.callbacks.checkpoint_snapshots import checkpoint_files, read_snapshots
+from lightning_lora.callbacks.harness import TrainerHarness
+from lightning_lora.errors import InputError, require_positive
+from lightning_lora.gradients.blocks import trainable_parameters
+from lightning_lora.gradients.sources import Source
+from lightning_lora.influence.estimators import TRACIN
+from lightning_lora.influence.tracin import Snapshot, optimizer_parts
+
+
+class Snapshots:
+    """Takes ``count`` of them at even intervals; or one after each epoch, if training has no known end."""
+
+    def __init__(self, count: int, checkpoints: Sequence[str] | str | None, is_wanted: bool) -> None:
+        require_positive("influence.snapshots", count)
+        given = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints or []
+        if given and not is_wanted:
+            raise InputError("influence.checkpoints is set, and only tracin uses it. Add that to influence.estimator.")
+        self._count, self._files = count, checkpoint_files(given)
+        self._is_wanted, self._is_recording = is_wanted, is_wanted and not given
+        self.forget()
+
+    def forget(self) -> None:
+        self._taken: list[Snapshot] = []
+        self._rates: dict[str, float] = {}
+        self._steps: Counter[str] = Counter()
+
+    def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+        if not self._is_recording:
+            return
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        for group in optimizer.param_groups:
+            for name in filter(None, map(names.get, group["params"])):
+                self._rates[name] = self._rates.get(name, 0) + float(group["lr"])
+                self._steps[name] += 1
+
+    def take_if_due(self, trainer: Trainer) -> None:
+        if not self._steps:
+            return
+        steps = trainer.estimated_stepping_batches
+        is_due = trainer.global_step * self._count >= (len(self._taken) + 1) * steps
+        if is_due if 0 < steps < math.inf else trainer.is_last_batch:
+            self._taken, self._rates, self._steps = self._until_now(trainer), {}, Counter()
+
+    def expected(self, harness: TrainerHarness, store: str | None) -> int:
+        """How many there will be."""
+        if self._is_recording and harness.trainer.state.fn == TrainerFn.FITTING:
+            return self._count
+        return len(self.at_hand(harness, store)) if self._is_wanted else 0
+
+    def at_hand(self, harness: TrainerHarness, store: str | None) -> list[Snapshot]:
+        found = read_snapshots(self._files, harness.module) if self._files else self._until_now(harness.trainer)
+        for path in (Path(store).expanduser() / name / "snapshots.safetensors" for name in TRACIN if store):
+            if not found and path.is_file():
+                numbered: dict[int, Snapshot] = defaultdict(dict)
+                for key, tensor in load_file(path).items():
+                    number, _, part = key.partition("/")
+                    numbered[int(number)][part] = tensor
+                found = [numbered[number] for number in sorted(numbered)]
+        if not found:
+            raise InputError(
+                "influence.estimator has tracin, which needs snapshots of the training. Score during fit, or set "
+                "influence.checkpoints to the run's checkpoints/ folder."
+            )
+        return found
+
+    @staticmethod
+    def keep_in(source: Source, snapshots: Sequence[Snapshot]) -> None:
+        if source.recall("snapshots") is None:
+            source.keep("snapshots", {f"{t}/{key}": part[key] for t, part in enumerate(snapshots) for key in part})
+
+    def state_dict(self) -> dict[str, Any]:
+        return (
+            {"snapshots": self._taken, "rates": self._rates, "steps": dict(self._steps)} if self._is_recording else {}
+        )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._is_recording:
+            self._taken, self._rates = list(state["snapshots"]), dict(state["rates"])
+            self._steps = Counter(state["steps"])
+
+    def _until_now(self, trainer: Trainer) -> list[Snapshot]:
+        """Those taken, and one of the present if there have been steps since."""
+        if not self._steps or not trainer.optimizers:
+            return self._taken
+        module = trainer.lightning_module
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        trained = trainable_parameters(module)
+        snapshot = {f"weights/{name}": weights.detach().to("cpu", copy=True) for name, weights in trained.items()}
+        snapshot |= {f"rate/{name}": torch.tensor(total / self._steps[name]) for name, total in self._rates.items()}
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in filter(names.__contains__, group["params"]):
+                    snapshot |= optimizer_parts(names[parameter], group, optimizer.state.get(parameter, {}))
+        return [*self._taken, snapshot]

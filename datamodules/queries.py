@@ -1,0 +1,136 @@
+"""Queries: rows to ask about, which may lack their answer or come with a correction. They are few, and in memory."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lightning_lora.datamodules.encoders import Encoded, Encoder
+from lightning_lora.datamodules.example import Example, cell_text, fault_in
+from lightning_lora.datamodules.layouts import Layout
+from lightning_lora.datamodules.readers import Table
+from lightning_lora.errors import InputError, InputWarning, counted, listing
+from lightning_lora.files import fingerprint
+from lightning_lora.rows import Rows, RowText
+
+CORRECTION = "correction"
+"""The column that has the right answer to a row whose own answer is unwanted."""
+
+
+def query_layout(table: Table, recognize: Callable[[Table, Sequence[str]], Layout], is_loud: bool) -> Layout:
+    """That of training rows if it fits, which may guess a column from the others; else one that needs no answers."""
+    with suppress(InputError):
+        if CORRECTION not in (layout := recognize(table, ("group",))).columns.values():
+            return layout
+    layout = recognize(table, ("group", "response", "label"))
+    if is_loud and (unused := [name for name in layout.unused if name != CORRECTION]):
+        message = f"{table.name} has no column of answers, so the queries are about the model's own."
+        warnings.warn(f"{message} Not used: {listing(map(repr, unused))}.", InputWarning, stacklevel=1)
+    return layout
+
+
+class QueryRows(Rows):
+    def __init__(self, encoder: Encoder, tokens: Mapping[int, Encoded], texts: Mapping[int, RowText]) -> None:
+        self._encoder, self._tokens, self._texts = encoder, tokens, texts
+        self.ids = sorted(tokens)
+        self.lengths = [encoder.length(tokens[row]) for row in self.ids]
+        self.fingerprint = fingerprint(*(f"{row} {tokens[row]}" for row in self.ids))
+
+    def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
+        return self._encoder.collate([self._tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
+
+    def describe(self, row: int) -> RowText:
+        return self._texts[row]
+
+
+class QueryTable:
+    """A table of queries, checked and tokenised as far as that can be done without the model's answers.
+
+    Attributes:
+        unanswered: The prompts of the rows that have no answer.
+        corrections: The rows that have a correction, with that as their answer.
+    """
+
+    def __init__(self, table: Table, layout: Layout, encoder: Encoder, is_loud: bool) -> None:
+        self.table, self._encoder, self._is_loud = table, encoder, is_loud
+        self._examples: dict[int, Example] = {}
+        self._texts: dict[int, RowText] = {}
+        for row, record in enumerate(table.records()):
+            try:
+                self._read(row, record, layout)
+            except InputError as error:
+                raise fault_in(table, row, error) from error
+        lacking = {row: example for row, example in self._examples.items() if self._lacks_answer(row)}
+        self._given = self._tokenized({row: found for row, found in self._examples.items() if row not in lacking})
+        self.unanswered = QueryRows(encoder, self._tokenized(lacking, needs_answers=False), self._texts)
+        usable = (row for row in (*self._given, *self.unanswered.ids) if CORRECTION in self._texts[row].fields)
+        right = {row: _with_answer(self._examples[row], self._texts[row].fields[CORRECTION]) for row in usable}
+        self.corrections = QueryRows(encoder, self._tokenized(right), self._texts)
+        self._spoilt = right.keys() - set(self.corrections.ids)
+        if not len(self):
+            raise InputError(f"{table.name} has no usable query. Give each a prompt that fits in data.max_length.")
+
+    def __len__(self) -> int:
+        return len(self._given) + len(self.unanswered) - len(self._spoilt)
+
+    def describe(self, row: int) -> RowText:
+        return self._texts[row]
+
+    def summary(self) -> str:
+        own = f"; the model answers {len(self.unanswered):,} itself" if len(self.unanswered) else ""
+        corrected = f"; {len(self.corrections):,} with a correction" if len(self.corrections) else ""
+        return f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}{own}{corrected}"
+
+    def completed(self, answers: Mapping[int, str]) -> QueryRows:
+        """All the queries, with these answers to the :attr:`unanswered` ones."""
+        own = {row: _with_answer(self._examples[row], answer) for row, answer in answers.items()}
+        tokens = {row: found for row, found in (self._given | self._tokenized(own)).items() if row not in self._spoilt}
+        if not tokens:
+            raise InputError(
+                f"The model's answer to {self.table.name} is empty or too long. Give the query a response."
+            )
+        texts = {row: replace(self._texts[row], fields={**self._texts[row].fields, **own[row].fields}) for row in own}
+        return QueryRows(self._encoder, tokens, self._texts | texts)
+
+    def _read(self, row: int, record: Mapping[str, object], layout: Layout) -> None:
+        example, correction = layout.example(record), cell_text(record, CORRECTION).strip()
+        text = RowText(*self.table.origin(row), layout.group(record), example.fields)
+        if correction and text.answer_field is None:
+            raise InputError("there is a correction, and a plain text has no answer. Give a prompt and a response.")
+        self._examples[row] = example
+        self._texts[row] = replace(text, fields={**text.fields, CORRECTION: correction}) if correction else text
+
+    def _lacks_answer(self, row: int) -> bool:
+        text = self._texts[row]
+        return text.answer_field is not None and not text.fields[text.answer_field].strip()
+
+    def _tokenized(self, examples: Mapping[int, Example], needs_answers: bool = True) -> dict[int, Encoded]:
+        tokens, noted = {}, defaultdict(list)
+        for row, example in examples.items():
+            try:
+                ((encoded, remarks),) = self._encoder.encode([example], needs_answers)
+            except InputError as error:
+                raise fault_in(self.table, row, error) from error
+            for remark in remarks:
+                noted[remark].append(self.table.place(row))
+            if encoded is not None:
+                tokens[row] = encoded
+        for remark, places in noted.items() if self._is_loud else ():
+            message = f"{self.table.name}: {remark.format(counted(len(places), 'row'))}: {listing(places, 3)}."
+            warnings.warn(message, InputWarning, stacklevel=1)
+        return tokens
+
+
+def _with_answer(example: Example, answer: str) -> Example:
+    """The answer takes the place of the last reply, or follows the last turn."""
+    if "label" in example.fields:
+        return replace(example, fields={**example.fields, "label": answer})
+    turns = example.turns[:-1] if example.is_answered else example.turns
+    if not example.fields["response"].strip():  # The question is about this answer, and not about earlier replies.
+        turns = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+    reply = {"role": "assistant", "content": answer}
+    return replace(example, fields={**example.fields, "response": answer}, turns=[*turns, reply])

@@ -1,0 +1,54 @@
+"""The ``retrain`` command."""
+
+import math
+import warnings
+from pathlib import Path
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+
+from lightning_lora.commands.filtering import flagged_rows
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.errors import InputError, InputWarning, counted
+from lightning_lora.files import set_aside, write_json
+from lightning_lora.retraining import NewRun, removal_check
+from lightning_lora.run import announce, run_folder
+
+FOLDER = "retraining"
+
+_HEADINGS = {"all_rows": "All rows", "without_flagged": "Without flagged", "without_random": "Without random"}
+
+
+def run_retrain(new_run: NewRun, data: LightningDataModule | None, run: str, count: int | None, seed: int) -> None:
+    flagged, manifest = flagged_rows(run, count)
+    if not isinstance(data, RowDataModule) or data.rows("train").fingerprint != manifest.get("data_fingerprint"):
+        raise InputError(
+            f"{run} scored other rows than these, so its ids may point elsewhere. Give its --data options."
+        )
+    if not flagged:
+        raise InputError(f"{run} flags no row. Put 1 in the column flagged of its rows.csv, or give --count.")
+    if "test" not in data.splits and "validation" in data.splits:
+        message = "The models are measured on the validation rows. If those chose the flagged rows, they flatter them."
+        warnings.warn(f"{message} Set data.test to other rows.", InputWarning, stacklevel=1)
+    trainers: list[Trainer] = []
+
+    def noted_run() -> tuple[Trainer, LightningModule]:
+        del trainers[:]  # Each holds its model.
+        trainer, module = new_run()
+        trainers.append(trainer)
+        return trainer, module
+
+    results = removal_check(noted_run, data, flagged, seed=seed)
+    if not trainers[0].is_global_zero:
+        return
+    path = Path(run) / FOLDER / "check.json"
+    finite = {
+        name: {metric: value if math.isfinite(value) else None for metric, value in metrics.items()}
+        for name, metrics in results.items()
+    }
+    set_aside(path)
+    write_json(path, {"format": "lightning_lora.retraining", "version": 1, "left_out": len(flagged), **finite})
+    lines = [f"{'':<20}" + "".join(f"{heading:>17}" for heading in _HEADINGS.values())]
+    for metric in results["all_rows"]:
+        lines.append(f"{metric:<20}" + "".join(f"{results[name][metric]:>17.4g}" for name in _HEADINGS))
+    announce("\n".join([f"Left out {counted(len(flagged), 'row')}, in one training each:", *lines]))
+    announce(f"The three runs are, in that order, those up to {run_folder(trainers[0])}. The figures are in {path}")

@@ -1,0 +1,197 @@
+"""Where an estimator's training rows come from: memory, a store, or the model. It cannot tell which."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lora.errors import InputError, listing
+from lightning_lora.gradients.blocks import Blocks, Factors, row_count
+from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
+from lightning_lora.gradients.collection import Features, Gradients, row_losses
+from lightning_lora.gradients.store import GradientStore, Precision, read_manifest
+from lightning_lora.progress import Progress, silent
+from lightning_lora.rows import Rows
+
+_CHECKED_ROWS = 4
+_LOSS_TOLERANCE = 0.05
+_MEANINGS = {
+    "model_fingerprint": "other weights",
+    "data_fingerprint": "other training rows",
+    "snapshots_fingerprint": "other snapshots of the training",
+    "blocks": "other layers",
+}
+
+
+def curvature_sample(ids: Sequence[int], size: int) -> Tensor:
+    """The ids, ascending, of the rows that define the curvature."""
+    # The legacy generator's stream is frozen, and stores depend on it.
+    chosen = np.random.RandomState(0).permutation(len(ids))[:size]
+    return torch.from_numpy(np.sort(np.asarray(ids, dtype=np.int64)[chosen]))
+
+
+class Source(ABC):
+    """This rank's share of the training rows' features. All ranks must make the same calls."""
+
+    @abstractmethod
+    def everything(self, description: str) -> Iterable[RowGradients]: ...
+
+    @abstractmethod
+    def sample(self, description: str) -> Iterable[RowGradients]:
+        """The rows that define the curvature."""
+
+    @abstractmethod
+    def factors(self) -> dict[str, Factors]:
+        """EK-FAC's sums over the tokens of the whole sample, for the blocks that have them."""
+
+    def recall(self, name: str) -> dict[str, Tensor] | None:
+        return None
+
+    def keep(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:  # noqa: B027
+        """Spare a later query the work, where there is a place to keep it."""
+
+
+class InMemory(Source):
+    """Gradients that are at hand. They all define the curvature, and their ids are their positions."""
+
+    def __init__(self, blocks: Blocks, chunk_rows: int | None = None) -> None:
+        rows = torch.arange(row_count(blocks))
+        self._whole = RowGradients(rows, torch.zeros(len(rows)), torch.ones_like(rows), blocks)
+        self._step = chunk_rows or rows_per_chunk(sum(block.shape[1:].numel() for block in blocks.values()))
+
+    def everything(self, description: str) -> Iterator[RowGradients]:
+        return (self._whole.select(slice(at, at + self._step)) for at in range(0, len(self._whole), self._step))
+
+    def sample(self, description: str) -> Iterator[RowGradients]:
+        return self.everything(description)
+
+    def factors(self) -> dict[str, Factors]:
+        return {}
+
+
+class Streamed(Source):
+    """Nothing is kept: the model runs over the sample for each statistic, and then once over all rows."""
+
+    def __init__(self, features: Features, rows: Rows, sample: Tensor) -> None:
+        self._features, self._rows, self._sample = features, rows, sample.tolist()
+
+    def everything(self, description: str) -> Iterator[RowGradients]:
+        return in_large_chunks(self._features.stream(self._rows, self._rows.ids))
+
+    def sample(self, description: str) -> Iterator[RowGradients]:
+        return in_large_chunks(self._features.stream(self._rows, self._sample))
+
+    def factors(self) -> dict[str, Factors]:
+        factors: dict[str, Factors] = {}
+        if isinstance(self._features, Gradients) and self._features.method.is_hooked:
+            for _ in self._features.summing_factors(self._rows, self._sample, factors):
+                pass
+        return factors
+
+
+class Stored(Source):
+    def __init__(self, store: GradientStore, sample: Tensor, progress: Progress = silent) -> None:
+        self.store, self._sample, self._progress = store, sample, progress
+        self._factors: dict[str, Factors] | None = None
+
+    def everything(self, description: str) -> Iterable[RowGradients]:
+        return self._progress(self.store.read(), description)
+
+    def sample(self, description: str) -> Iterable[RowGradients]:
+        return self._progress(self.store.read(self._sample), description)
+
+    def factors(self) -> dict[str, Factors]:
+        factors, self._factors = self._factors, None  # They can be larger than the model.
+        if factors is None:
+            kept = self.store.recall("factors") or {}
+            names = (key.removeprefix("outputs/") for key in kept if key.startswith("outputs/"))
+            factors = {name: Factors(kept[f"outputs/{name}"], kept[f"inputs/{name}"]) for name in names}
+        return factors
+
+    def recall(self, name: str) -> dict[str, Tensor] | None:
+        return self.store.recall(name)
+
+    def keep(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:
+        self.store.keep(name, tensors)
+        if replaces is not None:
+            self.store.discard(replaces)
+
+    def fill(self, features: Features, rows: Rows, with_factors: bool) -> None:
+        """Capture whatever the store lacks. The sample comes first, so that its factors are soon safe."""
+        store, held = self.store, self.store.held()
+        if len(twice := held[1:][held[1:] == held[:-1]]):
+            raise InputError(f"{store.folder} has row {listing(twice.tolist())} twice. Delete the folder.")
+        known = np.concatenate([held.numpy(), np.array(store.manifest.get("non_finite_rows", []), dtype=np.int64)])
+        missing = np.setdiff1d(rows.ids, known)
+        with_factors = with_factors and not any(store.recall(name) is not None for name in ("ekfac", "factors"))
+        if store.manifest["complete"] and not len(missing) and not with_factors:
+            return
+        if len(missing):
+            store.begin()
+        if with_factors and isinstance(features, Gradients):
+            self._factors, wanted = {}, torch.from_numpy(missing)
+            parts = features.summing_factors(rows, self._sample.tolist(), self._factors)
+            self._write(part.among(wanted) for part in parts)
+            sides = {
+                f"{side}/{name}": sums for name, pair in self._factors.items() for side, sums in pair._asdict().items()
+            }
+            store.keep("factors", sides)
+            missing = np.setdiff1d(missing, self._sample)
+        if len(missing):
+            self._write(features.stream(rows, missing.tolist()))
+        if not store.manifest["complete"]:
+            store.finish(np.setdiff1d(rows.ids, store.held()).tolist())
+
+    def _write(self, parts: Iterable[RowGradients]) -> None:
+        for chunk in in_large_chunks(parts):
+            self.store.write(chunk)
+
+
+def identity_of(features: Features, provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """What a store has to agree on to be used."""
+    blocks = {name: list(shape) for name, shape in features.shapes.items()}
+    shared = {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction")}
+    return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
+
+
+def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
+    """Why the store in ``folder``, if there is one, is not of these features and rows."""
+    if (manifest := read_manifest(folder)) is None:
+        return None
+    for name, ours in identity_of(features, provenance).items():
+        if manifest.get(name) != ours:
+            return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
+    # Fingerprints cover neither the frozen weights, nor a loss_fn, nor what a foreign data set holds.
+    ranks = features.harness.ranks
+    first = next(iter(GradientStore(folder, manifest, ranks).read()), RowGradients.empty({}))
+    some = RowGradients(first.rows, first.losses, first.targets, {}).gathered(ranks)
+    some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
+    now = row_losses(features.harness, rows, some.rows.tolist()) if len(some) else some.losses
+    for row, then, loss in zip(some.rows.tolist(), some.losses.tolist(), now.tolist(), strict=True):
+        if not abs(loss - then) <= _LOSS_TOLERANCE * (abs(then) + 1):
+            return f"another base model, precision, loss or data: row {row} had the loss {then:.3g}, and has {loss:.3g}"
+    return None
+
+
+def stored(
+    folder: Path,
+    features: Features,
+    rows: Rows,
+    provenance: Mapping[str, Any],
+    *,
+    dtype: Precision,
+    curvature_rows: int,
+    with_factors: bool,
+) -> Stored:
+    """Make, finish or just open the store in ``folder``, which must be free of any :func:`disagreement`."""
+    harness, settings = features.harness, {"dtype": dtype, "curvature_rows": min(curvature_rows, len(rows))}
+    manifest = harness.ranks.gather(read_manifest(folder))[0]
+    manifest = manifest or {**provenance, **settings, **identity_of(features, provenance)}
+    sample = curvature_sample(rows.ids, manifest["curvature_rows"])
+    source = Stored(GradientStore(folder, manifest, harness.ranks), sample, harness.progress)
+    source.fill(features, rows, with_factors)
+    return source
