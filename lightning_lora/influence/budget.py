@@ -79,7 +79,7 @@ class Workload:
         if way.storage != "none" and any(estimator.name == "ekfac" for estimator in self.estimators):
             disk += Estimator("ekfac").curvature_bytes(shapes, self.sample)[0]
         chunk = 12 * widest * min(self.rows, rows_per_chunk(widest))
-        tallies = 56 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
+        tallies = 48 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
         # Each estimator's preconditioned queries, some in float64; and their gradients, twice while they are joined.
         on_device += chunk + 8 * self.queries * widest * len(self.estimators)
         return Room(disk, on_host + chunk + 8 * self.queries * widest + tallies * len(self.estimators), on_device)

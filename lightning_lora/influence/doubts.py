@@ -25,7 +25,7 @@ def doubts(findings: Findings) -> Iterator[str]:
     if rows >= _LEADERS and leaders > 0.5:
         yield (
             f"1% of the rows have {leaders:.0%} of all self-influence. Such rows lead harm whatever the queries are; "
-            "agreement, and so the flagging rule, does not depend on a gradient's size."
+            "cosine harm, and so the flagging rule, does not depend on a gradient's size."
         )
     if settings.get("projection") is not None:
         yield f"Gradients were projected at random, to sides of {settings['projection']}, which adds noise."

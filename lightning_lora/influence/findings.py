@@ -94,9 +94,8 @@ class Influence:
     Attributes:
         harm: For each row, the sum over queries of its unnormalised score times the query's sign. With no queries,
             its self-influence.
-        agreement: For each row, how far the queries agree that it does harm, in standard errors. 0 with no queries.
+        cosine_harm: The same sum, of cosines. 0 with no queries.
         self_influence: ``x^T P x`` of each row.
-        lean: For each row, the sum over queries of its cosine times the query's sign.
         highest: Each query's best-scored rows, the best first.
         lowest: Its worst-scored rows, the worst first.
         scores: The normalised scores of all rows for the queries ``whole_queries``: all queries, unless too many.
@@ -105,8 +104,7 @@ class Influence:
     """
 
     harm: Tensor
-    lean: Tensor
-    agreement: Tensor
+    cosine_harm: Tensor
     self_influence: Tensor
     highest: Ranking
     lowest: Ranking

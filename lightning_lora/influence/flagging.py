@@ -1,13 +1,11 @@
-"""Which rows to flag: those that the queries agree on, or as many as the user asks for."""
+"""Which rows to flag: those whose harm stands out, or as many as the user asks for."""
 
 import torch
 
 from lightning_lora.influence.findings import Flags, Influence
 
-AGREEMENT = 1.5
-LEAN = 1.0
-
-_FEWEST_QUERIES = 3
+_DEVIATIONS = 1.25
+_SHARE_OF_HIGHEST = 0.1
 _MAD_PER_DEVIATION = 0.6745
 
 
@@ -17,9 +15,14 @@ def flag_rows(influence: Influence, queries: int, count: int | None, tells_harm:
     if count is not None:
         is_flagged[influence.harm.argsort(descending=True, stable=True)[:count]] = True
         return Flags(is_flagged, "They are those of the highest harm, as many as influence.flag asks for.")
-    if queries < _FEWEST_QUERIES or not tells_harm:
-        need = f"at least {_FEWEST_QUERIES} queries" if tells_harm else "an estimator that takes gradients"
+    if not queries or not tells_harm:
+        need = "queries" if tells_harm else "an estimator that takes gradients"
         return Flags(is_flagged, f"The rule needs {need}; influence.flag takes a count instead.")
-    lean = influence.lean - influence.lean.median()
-    is_flagged = (influence.agreement > AGREEMENT) & (lean > LEAN * lean.abs().median() / _MAD_PER_DEVIATION)
-    return Flags(is_flagged, "TODO")
+    harm = influence.cosine_harm
+    deviation = (harm - harm.median()).abs().median() / _MAD_PER_DEVIATION
+    threshold = max(0, float(harm.median() + _DEVIATIONS * deviation), float(_SHARE_OF_HIGHEST * harm.max()))
+    rule = (
+        f"A row is flagged if its cosine harm is above {threshold:.3g}: {_DEVIATIONS} robust deviations over the "
+        f"median, and at least {_SHARE_OF_HIGHEST:.0%} of the highest."
+    )
+    return Flags(harm > threshold, rule)

@@ -22,7 +22,7 @@ def save_findings(folder: Path, findings: Findings, notes: Mapping[str, Any]) ->
     with atomic_path(folder / "scores.safetensors") as temporary:
         save_file(_tensors(findings), temporary, {name: str(value) for name, value in header.items()})
     of_rows = {"harm": influence.harm, "loss": train.losses, "self_influence": influence.self_influence}
-    of_rows |= {"flagged": findings.flags.is_flagged.long(), "agreement": influence.agreement}
+    of_rows |= {"flagged": findings.flags.is_flagged.long(), "cosine_harm": influence.cosine_harm}
     _write_rows(folder / "rows.csv", train, {name: column.tolist() for name, column in of_rows.items()})
     if count := len(queries):
         of_queries = {

@@ -50,7 +50,7 @@ class Tally:
     def __init__(self, ids: Tensor, signs: Tensor, keeping: Keeping) -> None:
         self.ids, self._signs, self._keeping = ids, signs.double(), keeping
         rows, queries, groups = len(ids), len(signs), keeping.groups
-        self._columns = torch.zeros(7, rows, dtype=torch.float64)
+        self._columns = torch.zeros(6, rows, dtype=torch.float64)
         self._is_seen, self._losses, self._targets, self.self_influence, *self._sums = self._columns
         # Beyond the limit, some queries are still kept whole for the metrics of groups, which rank every row.
         whole = queries if queries * rows <= MATRIX_VALUES else 0 if groups is None else MATRIX_VALUES // rows
@@ -64,7 +64,7 @@ class Tally:
         at, keeping = torch.searchsorted(self.ids, chunk.rows), self._keeping
         cosines = normalized(scores, self_influence, query_self_influence, "cosine")
         facts = (torch.ones(len(at)), chunk.losses, chunk.targets, self_influence)
-        sums = (self._signs @ scores, self._signs @ cosines, cosines.square().sum(0))
+        sums = (self._signs @ scores, self._signs @ cosines)
         self._columns[:, at] = torch.stack([column.double() for column in (*facts, *sums)])
 
         shown = normalized(scores, self_influence, query_self_influence, keeping.normalize)
@@ -95,13 +95,12 @@ class Tally:
 
     def influence(self, residual: float | None = None) -> Influence:
         is_seen, groups = self._is_seen > 0, self._keeping.groups
-        harm, lean, squares = (column[is_seen] for column in self._sums)
+        harm, cosine_harm = (column[is_seen] for column in self._sums)
         self_influence, indices = self.self_influence[is_seen], is_seen.cumsum(0) - 1
         codes = torch.empty(0, dtype=torch.int64) if groups is None else groups[is_seen & (groups >= 0)]
         return Influence(
             harm=harm if len(self._signs) else self_influence,
-            lean=lean,
-            agreement=lean * _inverse_root(squares),
+            cosine_harm=cosine_harm,
             self_influence=self_influence,
             highest=Ranking(indices[self._highest.indices], self._highest.scores),
             lowest=Ranking(indices[self._lowest.indices], self._lowest.scores),

@@ -40,7 +40,7 @@ def _rows(findings: Findings, rows: list[int]) -> dict[str, Any]:
     return _texts(train, rows, [train.describe(row).fields for row in train.ids[rows].tolist()]) | {
         "harm": _numbers(influence.harm[rows]),
         "self": _numbers(influence.self_influence[rows]),
-        "agreement": _numbers(influence.agreement[rows]),
+        "cosine": _numbers(influence.cosine_harm[rows]),
         "flagged": findings.flags.is_flagged[rows].int().tolist(),
     }
 

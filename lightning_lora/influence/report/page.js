@@ -196,7 +196,7 @@ function mapReadout(map, readout) {
 const hasQueries = queries.id.length > 0;
 browser(document.getElementById("rows"), rows, {
   noun: "rows",
-  columns: { Harm: rows.harm, Loss: rows.loss, "Self-influence": rows.self, ...(hasQueries && { Agreement: rows.agreement }) },
+  columns: { Harm: rows.harm, Loss: rows.loss, "Self-influence": rows.self, ...(hasQueries && { "Cosine harm": rows.cosine }) },
   sortedBy: "Harm",
 });
 if (hasQueries) {

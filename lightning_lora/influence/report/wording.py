@@ -67,6 +67,8 @@ def base_note(queries: Queries, index: int) -> str:
     # Below log 2 the trusted answer is the likeliest one, and there is no fault to explain.
     if loss < math.log(2) or base < loss - slack:
         return ""
+    if base > 2 * loss:  # Training has made this answer its own.
+        return ""
     if base > loss + slack:
-        return "The base model is worse here: training helped on the whole, and the data may not be the only cause."
+        return "The base model is worse here: training helped a little, and the data may not be the cause."
     return "The base model is about as bad here, so the fault may be its own and not the data's."

@@ -44,7 +44,7 @@ def findings_of(train, queries, scores, **others):
     highest, lowest = (scores.topk(min(10, len(train)), largest=largest) for largest in (True, False))
     rankings = [Ranking(top.indices, top.values) for top in (highest, lowest)]
     whole = torch.arange(len(queries))
-    influence = Influence(harm, harm, harm / 2, self_influence, *rankings, scores, whole, torch.zeros(len(queries), 0))
+    influence = Influence(harm, harm / 2, self_influence, *rankings, scores, whole, torch.zeros(len(queries), 0))
     flags = Flags(harm > 2, "A row is flagged if its harm is above 2.")
     return Findings(influence, train, queries, flags, {"estimator": "dot"}, **others)
 

@@ -28,7 +28,8 @@ def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
 @pytest.mark.parametrize(
     ("role", "loss", "base_loss", "note"),
     [
-        ("trusted", 4, 30, "is worse"),
+        ("trusted", 4, 6, "is worse"),
+        ("trusted", 4, 30, None),
         ("trusted", 4, 3.9, "is about as bad"),
         ("trusted", 4, 1, None),
         ("trusted", 0.01, 30, None),
