@@ -8,12 +8,11 @@
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
+
+from command import metrics, run
 
 TASKS = {
     "banking77": ("classify", "sentence-transformers/all-MiniLM-L6-v2", "csv"),
@@ -21,18 +20,8 @@ TASKS = {
 }
 
 
-def run(root: Path, *args: str) -> Path:
-    """The folder of a finished command."""
-    command = [sys.executable, "-m", "lightning_lora", *args, f"--trainer.default_root_dir={root}"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return root / "lightning_logs" / "version_0"
-
-
 def measured(root: Path, *args: str) -> str:
-    metrics = json.loads((run(root, "test", *args) / "metrics.json").read_text())
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics(run(root, "test", *args)).items())
 
 
 def main() -> None:

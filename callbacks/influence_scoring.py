@@ -92,9 +92,9 @@ class InfluenceScoring(CapturingCallback):
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
         *,
-        prompt: str | None = None,
-        response: str | None = None,
-        correction: str | None = None,
+        prompt: str = "",  # If None were allowed, jsonargparse would read "### Question" as that.
+        response: str = "",
+        correction: str = "",
         store: str | None = None,
         storage: Storage = "auto",
         projection: Side = "auto",
@@ -115,9 +115,7 @@ class InfluenceScoring(CapturingCallback):
         require_positive("influence.top_k", top_k)
         require_positive("influence.flag", flag)
         typed = {"prompt": prompt, "response": response, "correction": correction}
-        self.queries = QuerySource(
-            queries, {name: text for name, text in typed.items() if text is not None}, query_kind
-        )
+        self.queries = QuerySource(queries, {name: text for name, text in typed.items() if text}, query_kind)
         self._keeping, self._flag = Keeping(normalize, top_k), flag
         self._snapshots = Snapshots(snapshots, checkpoints, is_wanted=not set(names).isdisjoint(TRACIN))
         self._summary: str | None = None

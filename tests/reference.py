@@ -72,11 +72,11 @@ def dense_inverse(gradients, estimator, damping=0.1, factors=None):
     return basis @ torch.diag(1 / (eigenvalues + damping * eigenvalues.mean())) @ basis.T
 
 
-def scores(train, queries, estimator, normalize="none", damping=0.1, factors=None):
+def scores(train, queries, estimator, normalize="none", damping=0.1, factors=None, sample=None):
     """The scores, and the training rows' self-influence."""
     total = train_self = query_self = 0
     for name in train:
-        inverse = dense_inverse(train[name], estimator, damping, factors and factors[name])
+        inverse = dense_inverse((sample or train)[name], estimator, damping, factors and factors[name])
         x, q = (blocks[name].double().cpu().flatten(1) for blocks in (train, queries))
         total = total + q @ inverse @ x.T
         train_self = train_self + (x @ inverse @ x.T).diagonal()

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import re
@@ -290,3 +291,48 @@ def test_the_qlora_preset_adds_to_others(fit):
     main([*fit, "--config", "qlora"])
     assert json.loads((RUN / "adapter/lightning_lora.json").read_text())["quantization"] == "4bit"
     assert scores(RUN).shape == (5, 21)
+
+
+def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, capsys):
+    passes, here = tiny.watch_passes(monkeypatch), ["--trainer.default_root_dir", ".", "--model.max_new_tokens", "2"]
+    main(["ask", str(run), "--queries", validation_file, *here])
+    assert_near(scores(RUN), scores(run), 1e-6)
+    main(
+        [
+            "ask",
+            str(RUN),
+            "--prompt",
+            "## k: [no]",
+            "--response",
+            "null",
+            "--correction",
+            "1.0",
+            *here,
+            "--model.adapter",
+            str(run / "adapter"),
+        ]
+    )
+    assert [rows for _, rows in passes] == [5, 1, 1]
+    assert re.search(r"prompt: +## k: \[no\]\n.*: +null\n(.*\n)*.*correction: +1.0\n", capsys.readouterr().out)
+    assert "val/loss" not in (RUN / "metrics.json").read_text()
+
+
+def test_filter_and_retrain_act_on_the_flagged_rows(fit, train_file, capsys):
+    main([*fit, "--influence.flag", "4", "--model.max_new_tokens", "1", "--data.test", train_file])
+    main(["filter", str(RUN), "--output", "kept.jsonl"])
+    with (RUN / "influence/rows.csv").open(encoding="utf-8") as file:
+        flags = [row["flagged"] == "1" for row in csv.DictReader(file)]
+    lines = Path(train_file).read_text().splitlines()
+    assert sum(flags) == 4
+    assert Path("kept.jsonl").read_text().splitlines() == [
+        line for line, flag in zip(lines, flags, strict=True) if not flag
+    ]
+
+    main(["retrain", str(RUN)])
+    check = json.loads((RUN / "retraining/check.json").read_text())
+    assert len({check[name]["test/loss"] for name in ("all_rows", "without_flagged", "without_random")}) == 3
+    assert_near(*(load_file(run / "adapter/adapter_model.safetensors") for run in (RUN / "retraining" / RUN, RUN)), 0)
+    assert "Without flagged" in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["retrain", str(RUN), "--data.train", "kept.jsonl"])
+    assert "scored other rows" in capsys.readouterr().err

@@ -11,10 +11,11 @@ import pytest
 
 from lightning_lora import answers
 from lightning_lora.cli import main
-from lightning_lora.influence import metrics, scoring
+from lightning_lora.influence import datamodeling, metrics, scoring
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
+PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "google/flan-t5-small": "t5",
@@ -44,21 +45,19 @@ def test_the_method_packages_do_not_import_lightning(tmp_path):
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
 
 
-@pytest.mark.parametrize("module", [answers, metrics, scoring])
+@pytest.mark.parametrize("module", [answers, datamodeling, metrics, scoring])
 def test_docstring_examples(module):
     result = doctest.testmod(module)
     assert result.attempted
     assert not result.failed
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("data", "fine-tuning", "influence", "using-a-model"))]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
     """In order, on a tiny model. Commands that start further processes are left to the tests of those."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["lightning-lora"])
-    for name, rows in (("train", 12), ("validation", 3), ("unwanted", 2)):
+    for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", tiny.records(rows, seed=rows))
     Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
     text = (ROOT / page).read_text(encoding="utf-8").replace("\\\n", "")
@@ -74,4 +73,4 @@ def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
                 main(shlex.split(line, comments=True)[1:])
                 ran += 1
     assert ran
-    assert Path("lightning_logs/version_0/adapter").is_dir() == (page != "docs/data.md")
+    assert Path("lightning_logs/version_0/adapter").is_dir() == (Path(page).stem not in ("data", "your-own-trainer"))

@@ -35,7 +35,9 @@ def new_trainer(folder: Path, **options: Any) -> Trainer:
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    return Trainer(max_epochs=EPOCHS, gradient_clip_val=1.0, default_root_dir=folder, **quiet, **options)
+    return Trainer(
+        max_epochs=EPOCHS, limit_val_batches=0, gradient_clip_val=1.0, default_root_dir=folder, **quiet, **options
+    )
 
 
 def new_module() -> LoRAClassifier:

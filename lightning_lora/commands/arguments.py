@@ -32,7 +32,7 @@ def expanded(args: list[str]) -> list[str]:
     args = [part for arg in args for part in (arg.split("=", 1) if _is_rewritten(arg.partition("=")[0]) else [arg])]
     for index, (flag, value) in enumerate(pairwise([*args, "--"])):
         # jsonargparse reads a nested option as YAML before it looks at its type: `Q: {prompt}` would be a mapping.
-        if (option := _TEXT_OPTION.fullmatch(flag)) and value not in ("--", "null"):
+        if (option := _TEXT_OPTION.fullmatch(flag)) and value != "--" and (option[1], value) != ("data", "null"):
             group = {"class_path": SCORING} if option[1] == "influence" else {}
             text = json.dumps(group | {"init_args": {option[2]: value}}, ensure_ascii=False)
             args[index : index + 2] = f"--{option[1]}", text

@@ -17,8 +17,8 @@ from lightning_lora.datamodules.readers import Table, read
 from lightning_lora.datamodules.writers import require_unused, write_rows
 from lightning_lora.errors import InputError, InputWarning, counted, first_line, listing, require_positive
 from lightning_lora.files import require_version
+from lightning_lora.influence.results import FORMAT, VERSION
 
-_FORMAT, _VERSION = "lightning_lora.influence", 1
 # Spreadsheets save TRUE and FALSE in their user's language.
 _YES = {"1", "true", "t", "yes", "y", "x", "✓", "✔", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
 _NO = {"", "0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
@@ -122,9 +122,9 @@ def _manifest(path: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
     except ValueError as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Score the rows again.") from error
-    if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT or type(manifest.get("version")) is not int:
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT or type(manifest.get("version")) is not int:
         raise InputError(f"{path} is not the manifest of influence results. Give a run's folder as RUN.")
-    require_version(str(path), manifest["version"], _VERSION)
+    require_version(str(path), manifest["version"], VERSION)
     return manifest
 
 

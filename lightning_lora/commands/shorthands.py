@@ -22,13 +22,13 @@ def ask_arguments(args: list[str]) -> list[str]:
         allow_abbrev=False,
     )
     parser.add_argument("run", metavar="RUN", help=_RUN)
-    parser.add_argument("--prompt", help="A prompt, or a classifier's text.")
-    parser.add_argument("--response", help="Its response or label. By default the model's own.")
-    parser.add_argument("--correction", help="What that answer should have been.")
+    parser.add_argument("--prompt", default="", help="A prompt, or a classifier's text.")
+    parser.add_argument("--response", default="", help="Its response or label. By default the model's own.")
+    parser.add_argument("--correction", default="", help="What that answer should have been.")
     parser.add_argument("--queries", metavar="FILE", help="A file of queries, in place of those.")
     parser.add_argument("--unwanted", action="store_true", help="The responses are not right answers.")
     chosen, rest = parser.parse_known_args(args)
-    if chosen.prompt is None and chosen.queries is None:
+    if not chosen.prompt and chosen.queries is None:
         raise InputError("There is nothing to ask. Give --prompt or --queries.")
     run = Path(chosen.run).expanduser()
     config = _config(run)

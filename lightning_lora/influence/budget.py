@@ -80,8 +80,9 @@ class Workload:
             disk += Estimator("ekfac").curvature_bytes(shapes, self.sample)[0]
         chunk = 12 * widest * min(self.rows, rows_per_chunk(widest))
         tallies = 48 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
-        # Each estimator's preconditioned queries, some in float64; and their gradients, twice while they are joined.
-        on_device += chunk + 8 * self.queries * widest * len(self.estimators)
+        # The preconditioned queries of estimators that share a pass; and their gradients, twice while they are joined.
+        sharing = sum(estimator.direction_bytes for estimator in self.estimators if estimator.features == "gradients")
+        on_device += chunk + self.queries * max(sharing * values, 4 * widest)
         return Room(disk, on_host + chunk + 8 * self.queries * widest + tallies * len(self.estimators), on_device)
 
     def multiplications(self, way: Way) -> int:

@@ -54,6 +54,11 @@ class Estimator:
     def has_curvature(self) -> bool:
         return self.name == "ekfac" or self.name in _FISHER
 
+    @property
+    def direction_bytes(self) -> int:
+        """For each value of a preconditioned query."""
+        return 8 if self.name in _FISHER else 4
+
     def settings(self) -> dict[str, str | float]:
         """The name, and those settings that bear on the result."""
         damping = {"damping": self.damping} if self.has_curvature else {}

@@ -12,12 +12,12 @@ from lightning_lora.files import atomic_path, spreadsheet_text, write_json, writ
 from lightning_lora.influence.findings import SIGN, Findings, ScoredRows
 from lightning_lora.influence.report import render_report
 
-VERSION = 1
+FORMAT, VERSION = "lightning_lora.influence", 1
 
 
 def save_findings(folder: Path, findings: Findings, notes: Mapping[str, Any]) -> None:
     """The manifest, which gets the ``notes``, comes last. So a folder that has one is whole."""
-    header = {"format": "lightning_lora.influence", "version": VERSION, "sign": SIGN, **findings.settings}
+    header = {"format": FORMAT, "version": VERSION, "sign": SIGN, **findings.settings}
     influence, train, queries = findings.influence, findings.train, findings.queries
     with atomic_path(folder / "scores.safetensors") as temporary:
         save_file(_tensors(findings), temporary, {name: str(value) for name, value in header.items()})

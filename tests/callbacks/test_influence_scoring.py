@@ -91,6 +91,9 @@ def test_metrics_and_tensorboard(run):
     assert metrics["influence/lissa/residual"] < 1e-6
     tags = EventAccumulator(str(run.folder)).Reload().Tags()
     assert {"train/loss", "train/learning_rate", "val/loss", "influence/auc"} <= set(tags["scalars"]) & set(metrics)
+    assert {"influence/lexical/cover"} <= set(tags["scalars"]) & set(metrics)
+    assert "influence/group_map" in tags["images"]
+    assert "influence/top_rows/text_summary" in tags["tensors"]
     assert {"influence/scores", "influence/harm", "influence/dot/self_influence"} <= set(tags["histograms"])
 
 

@@ -1,0 +1,46 @@
+"""Running the command line, as a user does, for the benchmarks of quality."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def lightning_lora(*args: str | Path) -> None:
+    done = subprocess.run(
+        [sys.executable, "-m", "lightning_lora", *map(str, args)], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def run(root: Path, *args: str | Path) -> Path:
+    """The folder of a finished command. One that has already finished under `root` is not run again."""
+    if not (root / "finished").exists():
+        shutil.rmtree(root, ignore_errors=True)
+        lightning_lora(*args, f"--trainer.default_root_dir={root}")
+        (root / "finished").touch()
+    return root / "lightning_logs" / "version_0"
+
+
+def metrics(folder: Path) -> dict[str, float]:
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def table_row(*cells: Any) -> None:
+    print(
+        "| " + " | ".join(f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
+
+
+def table_head(*names: str) -> None:
+    table_row(*names)
+    print("|---" * len(names) + "|")

@@ -1,0 +1,42 @@
+import pytest
+
+from lightning_lora.errors import InputError
+from lightning_lora.influence.budget import Room, Way, Workload, choose_way
+from lightning_lora.influence.estimators import Estimator
+
+GB = 10**9
+SMALL = Workload([(8, 512), (1536, 8)] * 6, 10_000, 100, [Estimator("ekfac")], 4096)
+# Rank 16 on every linear layer of a 7B model: 40 million values.
+SIDES = [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)]
+LARGE = Workload([s for out, into in SIDES for s in ((16, into), (out, 16))] * 32, 200_000, 100, SMALL.estimators, 4096)
+
+
+@pytest.mark.parametrize(
+    ("work", "free", "way"),
+    [
+        (SMALL, Room(100 * GB, 16 * GB), Way(None, "float32")),
+        (SMALL, Room(5 * GB, 16 * GB), Way(None, "bfloat16")),
+        (SMALL, Room(1 * GB, 16 * GB), Way(None, "none")),
+        (Workload(**vars(SMALL) | {"needs_store": True}), Room(1 * GB, 16 * GB), Way(128, "float32")),
+        (LARGE, Room(1000 * GB, 128 * GB, 60 * GB), Way(1024, "none")),
+        (
+            Workload([(2048, 512)] * 24, 900, 10, [], 900, is_whole_model=True),
+            Room(GB * GB, GB * GB),
+            Way(128, "float32"),
+        ),
+    ],
+)
+def test_the_most_exact_way_that_fits_is_chosen(work, free, way):
+    assert choose_way(work, "auto", "auto", free, "influence") == way
+
+
+@pytest.mark.parametrize(
+    ("side", "storage", "message"),
+    [
+        ("none", "auto", r"39,976,960 values each .* GB of GPU memory, and 60.0 GB is free. Set influence.projection"),
+        (512, "float32", r"GB of disk, and 1,000.0 GB is free.* influence.storage to auto"),
+    ],
+)
+def test_what_the_user_asked_for_is_refused_if_it_does_not_fit(side, storage, message):
+    with pytest.raises(InputError, match=message):
+        choose_way(LARGE, side, storage, Room(1000 * GB, 128 * GB, 60 * GB), "influence")
