@@ -1,6 +1,7 @@
 """A Trainer's module and rows, in the form that the method packages take. Neither has to know of this package."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,19 +10,17 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 
-from lightning_lora.datamodules.loaders import loader_rows
+from lightning_lora.datamodules.loaders import JoinedRows, Split, find_loaders, loader_rows
 from lightning_lora.datamodules.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction
-from lightning_lora.modules.foreign import LOSS_FN_ADVICE, labelled_losses, last_hidden, target_counts
-from lightning_lora.modules.inspection import hugging_face_models
-from lightning_lora.rows import RowLosses, Rows
+from lightning_lora.modules.foreign import LOSS_FN_ADVICE, labelled_losses, last_hidden, padded_right, target_counts
+from lightning_lora.modules.inspection import tuned_model
+from lightning_lora.rows import IGNORED, RowLosses, Rows
 from lightning_lora.run import progress_of, ranks_of
 
 LossFunction = Callable[[LightningModule, Any], Tensor]
-
-_LOADERS = {"train": ("train_dataloader", "train_dataloader"), "validation": ("val_dataloaders", "val_dataloader")}
 
 
 class TrainerHarness:
@@ -40,14 +39,22 @@ class TrainerHarness:
         self.datamodule: Any = getattr(trainer, "datamodule", None)
         self._loss_fn, self._reduction = loss_fn, reduction
         self._tokens = tokens_per_batch or (256 if trainer.strategy.root_device.type == "cpu" else 4096)
-        models = hugging_face_models(self.module)
-        self._wrapped = models[0] if len(models) == 1 else None
-        self.has_encoder = bool(self._wrapped is not None and self._wrapped.config.is_encoder_decoder)
-        if loss_fn is None and not hasattr(self.module, "row_losses") and self._wrapped is None:
-            raise InputError(
-                f"{type(self.module).__name__} has no row_losses method, and does not wrap exactly one Hugging Face "
-                f"model. {LOSS_FN_ADVICE}"
-            )
+        self._reads_labels = loss_fn is None and not hasattr(self.module, "row_losses")
+        # Callbacks are set up before a module that builds its model in a hook has done so.
+        if not any(is_overridden(hook, self.module) for hook in ("setup", "configure_model")):
+            self._require_losses()
+
+    @cached_property
+    def _wrapped(self) -> Any:
+        return tuned_model(self.module)
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return any(isinstance(layer, nn.RNNBase) for layer in self.model.modules())
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self._wrapped is not None and self._wrapped.config.is_encoder_decoder)
 
     @cached_property
     def train(self) -> Rows:
@@ -69,31 +76,39 @@ class TrainerHarness:
     @cached_property
     def tokenizer(self) -> Any:
         """The one that made the rows, if it can be found."""
-        owners = (getattr(self.datamodule, "splits", {}).get("train"), self.module, self.datamodule)
+        train = self.datamodule.splits.get("train") if isinstance(self.datamodule, RowDataModule) else self.train
+        owners = (train, self.module, self.datamodule)
         return next((found for owner in owners if (found := getattr(owner, "tokenizer", None)) is not None), None)
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
         ids, lengths = rows.among(ids)
-        batch_size = getattr(rows, "batch_size", None) or getattr(self.datamodule, "batch_size", 8)
-        return evaluation_plan(
-            ids,
-            lengths,
+        batch_size = getattr(rows, "batch_size", None) or getattr(self.datamodule, "batch_size", None) or 8
+        plan = partial(
+            evaluation_plan,
             processes=self.ranks.size,
             batch_size=1 if one_at_a_time else batch_size if lengths is None else None,
             tokens_per_batch=self._tokens,
-        )[self.ranks.index]
+        )
+        parts = rows.by_loader(ids) if isinstance(rows, JoinedRows) else [ids]
+        return [batch for part in parts for batch in plan(part, lengths)[self.ranks.index]]
 
     def load(self, rows: Rows, ids: Sequence[int]) -> Any:
         """In the Trainer's precision, through the batch-transfer hooks, on the device."""
+        data = self.datamodule
         before, transfer, after = (
-            getattr(self.datamodule if self.datamodule and is_overridden(hook, self.datamodule) else self.module, hook)
+            getattr(data if data is not None and is_overridden(hook, data) else self.module, hook)
             for hook in TRANSFER_HOOKS
         )
-        batch = before(self.trainer.precision_plugin.convert_input(rows.batch(ids)), 0)
-        return after(transfer(batch, self.trainer.strategy.root_device, 0), 0)
+        index = rows.loader_of(ids[0]) if isinstance(rows, JoinedRows) and ids else 0
+        batch = before(self.trainer.precision_plugin.convert_input(rows.batch(ids)), index)
+        batch = after(transfer(batch, self.trainer.strategy.root_device, index), index)
+        return padded_right(batch, self.has_encoder) if self._reads_labels else batch
 
     def losses(self, batch: Any) -> RowLosses:
-        with self.trainer.precision_plugin.forward_context():
+        self._require_losses()
+        # cuDNN cannot differentiate a recurrent layer in evaluation mode.
+        kernels = torch.backends.cudnn.flags(enabled=False) if self._is_recurrent else nullcontext()
+        with self.trainer.precision_plugin.forward_context(), kernels:
             if self._loss_fn is not None:
                 loss = self._loss_fn(self.module, batch)
                 if loss.ndim != 1:
@@ -127,17 +142,25 @@ class TrainerHarness:
     def token_masks(self, batch: Any) -> Sequence[Tensor]:
         if hasattr(self.module, "token_masks"):
             return self.module.token_masks(batch)
-        return [batch["attention_mask"]] if isinstance(batch, Mapping) and "attention_mask" in batch else []
+        entries = batch if isinstance(batch, Mapping) else {}
+        masks = [entries["attention_mask"]] if "attention_mask" in entries else []
+        if self.has_encoder and "labels" in entries and entries["labels"].ndim == 2:
+            masks.append(entries["labels"] != IGNORED)
+        return masks
 
-    def _from_loader(self, split: str) -> Rows | None:
-        """The loader that the Trainer has set up; else the one that it would, since it does so only when it is due."""
-        attribute, hook = _LOADERS[split]
-        loader = getattr(self.trainer, attribute)
-        for owner in (self.datamodule, self.module):
-            if loader is None and owner is not None and is_overridden(hook, owner):
-                if owner is self.datamodule and self.trainer.state.fn != "fit":
-                    owner.setup("fit")
-                loader = getattr(owner, hook)()
-        if loader is None or (isinstance(loader, list | tuple) and not loader):
-            return None
-        return loader_rows(loader, f"The {split} loader", self.tokenizer)
+    def _require_losses(self) -> None:
+        if self._reads_labels and self._wrapped is None:
+            raise InputError(
+                f"{type(self.module).__name__} has no row_losses method, and does not wrap exactly one Hugging Face "
+                f"model that is tuned. {LOSS_FN_ADVICE}"
+            )
+
+    def _from_loader(self, split: Split) -> Rows | None:
+        loaders = find_loaders(self.trainer, split)
+        if split == "train" and len(loaders) > 1:
+            raise InputError(
+                f"There are {len(loaders)} training loaders, whose batches make one step, so a row has no loss of "
+                "its own. Score in a Trainer that has one of them as its training loader."
+            )
+        tokenizer = getattr(self.module, "tokenizer", None) or getattr(self.datamodule, "tokenizer", None)
+        return loader_rows(loaders, f"The {split} loader", tokenizer, self.ranks) if loaders else None

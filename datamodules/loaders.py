@@ -1,9 +1,16 @@
 """Rows from other people's data sets and loaders, whose indices are the ids."""
 
+import copy
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any
+from itertools import accumulate, groupby, islice
+from typing import Any, Literal, cast
 
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import (
     DataLoader,
@@ -18,9 +25,14 @@ from torch.utils.data import (
 
 from lightning_lora.errors import InputError
 from lightning_lora.files import fingerprint
+from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import Rows, RowText
 
 Collate = Callable[[list[Any]], Any]
+Split = Literal["train", "validation"]
+
+_HOOKS = {"train": "train_dataloader", "validation": "val_dataloader"}
+_MOST_DRAWS = 30
 
 
 class DatasetRows(Rows):
@@ -28,6 +40,8 @@ class DatasetRows(Rows):
 
     Attributes:
         batch_size: That of the loader that it came from, if it did.
+        tokenizer: The one that was given, else the collate function's, if it has one.
+        span: The length of the data set, which no id reaches.
     """
 
     def __init__(
@@ -42,7 +56,8 @@ class DatasetRows(Rows):
             raise InputError(
                 f"Cannot take rows from this {type(dataset).__name__}; give a map-style data set with rows."
             )
-        self._dataset, self._collate, self._tokenizer = dataset, collate_fn or default_collate, tokenizer
+        self._dataset, self._collate, self.span = dataset, collate_fn or default_collate, len(dataset)
+        self.tokenizer: Any = getattr(collate_fn, "tokenizer", None) if tokenizer is None else tokenizer
         self.ids, self.lengths, self.batch_size = ids or range(len(dataset)), None, batch_size
         chosen = [torch.tensor(ids)] if ids else []
         self.fingerprint = fingerprint(type(dataset).__name__, str(len(dataset)), *chosen)
@@ -58,34 +73,117 @@ class DatasetRows(Rows):
             item = {f"item_{index}": value for index, value in enumerate(item[:8])}
         entries = item if isinstance(item, Mapping) else {"text": item}
         fields = {str(name): value for name, value in entries.items() if isinstance(value, str)}
-        if not fields and self._tokenizer is not None and "input_ids" in entries:
-            fields = {"text": self._tokenizer.decode(entries["input_ids"], skip_special_tokens=True)}
+        if not fields and hasattr(self.tokenizer, "decode") and "input_ids" in entries:
+            fields = {"text": self.tokenizer.decode(entries["input_ids"], skip_special_tokens=True)}
         return RowText(fields=fields)
 
 
-def loader_rows(loader: Any, name: str, tokenizer: Any = None) -> DatasetRows:
-    """The rows that a ``DataLoader`` draws from, each once."""
-    if isinstance(loader, list | tuple) and len(loader) == 1:
-        (loader,) = loader
-    if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
-        raise InputError(
-            f"{name} is not one DataLoader that collates rows into batches, so its rows have no ids. Give the "
-            "Trainer datamodule=RowDataModule(train, validation, collate_fn=...)."
-        )
-    ids, batch_size = None, loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    if not isinstance(loader.dataset, IterableDataset):
-        with isolate_rng(include_cuda=False):
-            ids = _drawn(loader.batch_sampler)
-    return DatasetRows(loader.dataset, loader.collate_fn, ids, batch_size, tokenizer)
+class JoinedRows(Rows):
+    """The rows of several loaders. Each one's ids go on from the end of the data set before, and none share a batch."""
+
+    def __init__(self, parts: Sequence[DatasetRows]) -> None:
+        self._parts, self._starts = parts, list(accumulate((part.span for part in parts[:-1]), initial=0))
+        self.ids = [start + row for start, part in zip(self._starts, parts, strict=True) for row in part.ids]
+        self.lengths, self.fingerprint = None, fingerprint(*(part.fingerprint for part in parts))
+        self.batch_size = min((part.batch_size for part in parts if part.batch_size), default=None)
+
+    def loader_of(self, row: int) -> int:
+        return bisect_right(self._starts, row) - 1
+
+    def by_loader(self, ids: Sequence[int]) -> list[list[int]]:
+        return [list(run) for _, run in groupby(ids, self.loader_of)]
+
+    def batch(self, ids: Sequence[int]) -> Any:
+        index = self.loader_of(ids[0]) if ids else 0
+        return self._parts[index].batch([row - self._starts[index] for row in ids])
+
+    def describe(self, row: int) -> RowText:
+        index = self.loader_of(row)
+        return self._parts[index].describe(row - self._starts[index])
 
 
-def _drawn(batch_sampler: Any) -> list[int] | None:
-    """The ids that all ranks draw from, or ``None`` for the whole data set."""
-    sampler = getattr(batch_sampler, "sampler", None)
-    if sampler is None:
-        return sorted({int(row) for batch in batch_sampler for row in batch})
+def find_loaders(trainer: Trainer, split: Split) -> list[Any]:
+    """Those in use; else those that ``fit`` was given, the datamodule's, or the module's own."""
+    found = trainer.train_dataloader if split == "train" else trainer.val_dataloaders
+    module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
+    # Lightning forgets the arguments of `fit` at the next call, and has no public name for them before they are due.
+    loop = trainer.fit_loop if split == "train" else trainer.fit_loop.epoch_loop.val_loop
+    given = vars(trainer).setdefault("_lightning_lora_loaders", {})
+    if trainer.state.fn == TrainerFn.FITTING:
+        source = loop._data_source
+        given[split] = None if source.is_module() else source.instance
+    if found is None:
+        found = given.get(split)
+    for owner in (datamodule, module):
+        if found is None and owner is not None and is_overridden(_HOOKS[split], owner):
+            found = _from_hook(trainer, owner, _HOOKS[split])
+    return [] if found is None else _each_loader(found)
+
+
+def _from_hook(trainer: Trainer, owner: Any, hook: str) -> Any:
+    """``setup("fit")`` is the last resort: a second one may split the rows anew."""
+    if trainer.state.fn == TrainerFn.FITTING:
+        return getattr(owner, hook)()
+    try:
+        found = getattr(owner, hook)()
+        if all(getattr(loader, "dataset", loader) is not None for loader in _each_loader(found)):
+            return found
+    except (AttributeError, LookupError, TypeError, ValueError, AssertionError):
+        pass  # If a missing setup was not the cause, the second call raises it again.
+    networks = dict(trainer.lightning_module.named_children())
+    owner.setup("fit")
+    for name, network in networks.items():  # A module may build its network there too.
+        setattr(trainer.lightning_module, name, network)
+    return getattr(owner, hook)()
+
+
+def _each_loader(loaders: Any) -> list[Any]:
+    """Lightning takes one loader, or any nest of lists and dictionaries of them."""
+    return (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened
+
+
+def loader_rows(loaders: Any, name: str, tokenizer: Any = None, ranks: Ranks = ALONE) -> Rows:
+    """The rows that one ``DataLoader`` or several draw from on any of ``ranks``, each once."""
+    parts = []
+    for loader in _each_loader(loaders):
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            raise InputError(
+                f"{name} is not a DataLoader that collates rows into batches, so its rows have no ids. Give the "
+                "Trainer datamodule=RowDataModule(train, validation, collate_fn=...)."
+            )
+        ids, batch_size = None, loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        dataset: Any = loader.dataset
+        if hasattr(dataset, "__len__") and not isinstance(loader.dataset, IterableDataset):
+            drawn = _drawn(loader.batch_sampler, dataset)
+            if not (ids := sorted(set[int]().union(*ranks.gather(drawn)))):
+                raise InputError(f"{name} draws no rows. Give it a data set and a sampler that have some.")
+            ids = None if len(ids) == len(dataset) else ids
+        parts.append(DatasetRows(dataset, loader.collate_fn, ids, batch_size, tokenizer))
+    return parts[0] if len(parts) == 1 else JoinedRows(parts)
+
+
+def _drawn(batch_sampler: Any, dataset: Sized) -> Sequence[int]:
+    """The ids that this rank may be served."""
+    sampler = getattr(batch_sampler, "sampler", batch_sampler)
     if type(sampler).__name__.endswith("DistributedSamplerWrapper"):  # Lightning's, around the user's own.
-        sampler = [sampler.dataset[index] for index in range(len(sampler.dataset))]
-    elif isinstance(sampler, SequentialSampler | RandomSampler | WeightedRandomSampler | DistributedSampler):
-        return None
-    return sorted(set(map(int, sampler)))
+        sampler = sampler.dataset._sampler
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is DistributedSampler:
+        return range(len(cast(Sized, sampler.dataset)))
+    if type(sampler) is WeightedRandomSampler:
+        return sampler.weights.nonzero().flatten().tolist()
+
+    # Any other is asked for epochs until one has all rows so far. A copy is, since it may have a state of its own.
+    is_batched, found = sampler is batch_sampler, set[int]()
+    sampler = copy.deepcopy(sampler, {id(dataset): dataset})
+    most = len(sampler) if isinstance(sampler, Sized) else len(dataset)  # It may have no end.
+    with isolate_rng(include_cuda=False):
+        for epoch in range(_MOST_DRAWS):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            drawn = {int(row) for item in islice(sampler, most) for row in (item if is_batched else [item])}
+            is_settled, found = drawn == found, found | drawn
+            if is_settled or len(found) == len(dataset):
+                break
+    return sorted(found)

@@ -37,7 +37,9 @@ def block_shapes(parameters: Parameters, projection: Projection = WHOLE) -> dict
 
 
 def is_linear(layer: nn.Module) -> bool:
-    return is_transposed(layer) or (isinstance(layer, nn.Linear) and type(layer).forward is nn.Linear.forward)
+    """A subclass with a ``forward`` of its own may compute anything, unless it says ``is_plain_linear``."""
+    is_plain = type(layer).forward is nn.Linear.forward or "is_plain_linear" in vars(type(layer))
+    return is_transposed(layer) or (isinstance(layer, nn.Linear) and is_plain)
 
 
 def is_transposed(layer: nn.Module) -> bool:

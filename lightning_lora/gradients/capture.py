@@ -6,16 +6,18 @@ With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradien
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from lightning_lora.errors import InputError, listing
 from lightning_lora.gradients.blocks import (
@@ -89,22 +91,29 @@ class BatchGradients:
 
 @torch.enable_grad()
 def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> Method:
-    """Watch one forward pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
+    """Watch one pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
     layers = linear_layers(model, parameters)
-    with _recorded(layers) as calls:
-        forward()
-    # A layer that was not called may still have had its weight read directly.
-    called = {call.block for call in calls}
-    layers = {block: layer for block, layer in layers.items() if block in called}
-    if others := [name for name in parameters if name not in called]:
-        if any(isinstance(parameter, DTensor) for parameter in parameters.values()):
+    local = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
+    with _only_outside_layers(local, layers), _recording(layers) as record:
+        found, calls = record(forward)
+        # The first row's loss alone shows whether it reaches the others' places in a layer.
+        gradients = _gradients(found.loss[0], [*(call.output for call in calls), *local.values()])
+    deltas, direct = gradients[: len(calls)], dict(zip(local, gradients[len(calls) :], strict=True))
+    layers = {call.block: layers[call.block] for call in calls if direct.get(call.block) is None}
+    if others := [name for name in parameters if name not in layers]:
+        if len(local) < len(parameters):
             raise InputError(
                 f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
                 "Pass them to fully_shard as ignored_params."
             )
         obstacle = f"some trained parameters do not belong to linear layers ({listing(others, 2)})"
         return Method(parameters, layers, obstacle)
-    if mixed := _blocks_that_mix_rows(calls, rows):
+    mixed = _blocks_that_mix_rows(calls, rows) or [
+        call.block
+        for call, delta in zip(calls, deltas, strict=True)
+        if delta is not None and (delta[1:].abs() > 0).any()
+    ]
+    if mixed:
         return Method(parameters, layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
     return Method(parameters, layers)
 
@@ -161,16 +170,15 @@ def token_shares(method: Method, forward: Forward, directions: Blocks, projectio
 
 
 def _terms(method: Method, forward: Forward, projection: Projection) -> tuple[RowLosses, list[Term]]:
-    # The hooks are gone before the backward pass, so what activation checkpointing recomputes is not recorded.
-    with _recorded(method.layers) as calls:
-        found = forward()
-    rows = len(found.loss)
-    if rows > 1 and (mixed := _blocks_that_mix_rows(calls, rows)):
-        raise InputError(
-            f"{listing(mixed, 2)} flattened or routed the batch axis in one batch and not in another. "
-            "Set tokens_per_batch to 1, which captures one row at a time."
-        )
-    deltas = torch.autograd.grad(found.loss.sum(), [call.output for call in calls], allow_unused=True)
+    with _recording(method.layers) as record:
+        found, calls = record(forward)
+        rows = len(found.loss)
+        if rows > 1 and (mixed := _blocks_that_mix_rows(calls, rows)):
+            raise InputError(
+                f"{listing(mixed, 2)} flattened or routed the batch axis in one batch and not in another. "
+                "Set tokens_per_batch to 1, which captures one row at a time."
+            )
+        deltas = _gradients(found.loss.sum(), [call.output for call in calls])
     return found, [
         method.term(call.block, call.inputs, delta, rows, projection)
         for call, delta in zip(calls, deltas, strict=True)
@@ -190,35 +198,90 @@ def _products(terms: Sequence[Term], shapes: Mapping[str, Shape], losses: Tensor
 
 
 def _of_parameters(parameters: Parameters, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
-    with ExitStack() as frozen:
-        for parameter in parameters.values():
-            frozen.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_()
+    with _differentiable(parameters.values()), _without_reentry():
         found = forward()
-        gradients = torch.autograd.grad(found.loss.squeeze(0), list(parameters.values()), materialize_grads=True)
-    return found, {
-        name: gradient.reshape(1, *shape).to(torch.promote_types(gradient.dtype, torch.float32))
-        for (name, shape), gradient in zip(block_shapes(parameters).items(), gradients, strict=True)
-    }
+        gradients = _gradients(found.loss.squeeze(0), list(parameters.values()))
+    blocks, shapes = {}, block_shapes(parameters)
+    for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
+        whole = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        blocks[name] = whole.reshape(1, *shapes[name]).to(torch.promote_types(whole.dtype, torch.float32))
+    return found, blocks
+
+
+def _gradients(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
+    if not loss.requires_grad or not inputs:
+        raise InputError(
+            "A row's loss does not depend on the parameters that are scored. Do not detach it in loss_fn, and "
+            "unfreeze the layers that it comes from."
+        )
+    return torch.autograd.grad(loss, inputs, allow_unused=True)
 
 
 @contextmanager
-def _recorded(layers: Mapping[str, nn.Module]) -> Iterator[list[_Call]]:
-    calls: list[_Call] = []
+def _differentiable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    with ExitStack() as flags:
+        for parameter in parameters:
+            flags.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_()
+        yield
 
-    def record(block: str, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+
+@contextmanager
+def _only_outside_layers(parameters: Parameters, layers: Mapping[str, nn.Module]) -> Iterator[None]:
+    """A parameter then has a gradient only if something reads it besides its own layer, which no hook would see."""
+
+    def switch(parameter: nn.Parameter, is_on: bool, *_: Any) -> None:
+        parameter.requires_grad_(is_on)
+
+    with _differentiable(parameters.values()), ExitStack() as hooks:
+        for name in parameters.keys() & layers.keys():
+            hooks.enter_context(layers[name].register_forward_pre_hook(partial(switch, parameters[name], False)))
+            # Also when activation checkpointing stops a recomputation early.
+            after = partial(switch, parameters[name], True)
+            hooks.enter_context(layers[name].register_forward_hook(after, always_call=True))
+        yield
+
+
+@contextmanager
+def _without_reentry() -> Iterator[None]:
+    """Reentrant checkpointing hides its layers from ``torch.autograd.grad``, so the other kind stands in for it."""
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    with patch.object(CheckpointFunction, "apply", apply):
+        yield
+
+
+@contextmanager
+def _recording(layers: Mapping[str, nn.Module]) -> Iterator[Callable[[Forward], tuple[RowLosses, list[_Call]]]]:
+    """Gives a function that runs a forward pass and lists its calls. The backward pass belongs in the block too.
+
+    What activation checkpointing recomputes there has to build the same graph, and is not listed.
+    """
+    listening: list[list[_Call]] = []
+
+    def hook(block: str, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return output
         # An in-place operation on a view, which a linear layer may return, would route gradients around its edge.
-        # A frozen layer's output may be the first to need a gradient.
+        # A frozen layer's output may be the first to need a gradient, and its input may be overwritten.
         output = (output if output.requires_grad else output.detach().requires_grad_()).clone()
-        calls.append(_Call(block, args[0].detach(), get_gradient_edge(output)))
+        for calls in listening:
+            inputs = (*args, *kwargs.values())[0].detach()
+            calls.append(
+                _Call(block, inputs if layer.weight.requires_grad else inputs.clone(), get_gradient_edge(output))
+            )
         return output
 
-    with ExitStack() as hooks:
+    def record(forward: Forward) -> tuple[RowLosses, list[_Call]]:
+        listening.append([])
+        return forward(), listening.pop()
+
+    with _without_reentry(), ExitStack() as hooks:
         for block, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(record, block)))
-        yield calls
+            hooks.enter_context(layer.register_forward_hook(partial(hook, block), with_kwargs=True, prepend=True))
+        yield record
 
 
 def _blocks_that_mix_rows(calls: list[_Call], rows: int) -> list[str]:

@@ -19,7 +19,7 @@ from lightning_lora.files import set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
-from lightning_lora.modules.adapter import LoRAOptions, chosen_options, require_same_scale
+from lightning_lora.modules.adapter import LoRAOptions, chosen_options, method_of, require_gradients, require_same_scale
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
 from lightning_lora.modules.pretrained import absolute_if_local, base_dtype
@@ -38,7 +38,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     Args:
         model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's.
-        adapter: A peft adapter folder to start from.
+        adapter: A peft adapter folder to start from: LoRA, or another of peft's methods.
         lora: Options of a new adapter, under peft's names. By default r is 8, lora_alpha is 16, and target_modules
             suits the architecture.
         learning_rate: AdamW's peak rate. By default 0.001 for an adapter, and 0.00002 for all weights.
@@ -140,6 +140,9 @@ class AdaptedModel(RowLossModule, TextModel):
         device = trainer.strategy.root_device if trainer else self.device
         self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
         use_onednn(self.model)
+        if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
+            with self._autocast(), torch.enable_grad():
+                require_gradients(self.model, self.adapter)
         self._check_model()
         self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
         if trainer is not None and sharding is not None:

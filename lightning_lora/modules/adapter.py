@@ -1,4 +1,4 @@
-"""Putting a LoRA adapter on a base model, new or from a peft folder."""
+"""Putting an adapter on a base model: a new LoRA, or any from a peft folder."""
 
 import re
 import warnings
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.models.auto import modeling_auto
 
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_choice, require_positive
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
@@ -20,6 +22,16 @@ from lightning_lora.modules.vocabulary import token_layers
 from lightning_lora.text_model import Kind
 
 _TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
+_CLASSES: dict[Kind, Mapping[str, str]] = {
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "classifier": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+}
+_REFUSED = {
+    "POLY": "needs a task id for each row",
+    "MULTITASK_PROMPT_TUNING": "needs a task id for each row",
+    "XLORA": "mixes adapters from other folders",
+}
+_OWN_MODULE = "Load it in a LightningModule of your own, and give its Trainer InfluenceScoring."
 _ALPHA = 16
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -79,11 +91,19 @@ def new_config(
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
 
 
-def kind_of(config: LoraConfig) -> Kind | None:
+def kind_of(config: PeftConfig) -> Kind | None:
+    """From its task_type. Without one, peft records the class of the model."""
+    if config.task_type is None:
+        name = (config.auto_mapping or {}).get("base_model_class")
+        return next((kind for kind, classes in _CLASSES.items() if name in classes.values()), None)
     return next((kind for kind, task in _TASKS.items() if task == config.task_type), None)
 
 
-def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
+def method_of(config: PeftConfig) -> str:
+    return str(getattr(config.peft_type, "value", config.peft_type))
+
+
+def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     """The configuration of an adapter folder. ``options`` may repeat its settings, and may not contradict them."""
     for name in ("adapter_config.json", _WEIGHTS):
         if not (Path(folder) / name).is_file():
@@ -93,18 +113,23 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> LoraConfig:
                 "in the safetensors format, such as a run's adapter/."
             )
     try:
-        config = LoraConfig.from_pretrained(folder)
+        config = PeftConfig.from_pretrained(folder)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"model.adapter is {folder!r}, whose settings are damaged: {first_line(error)}") from error
+    if reason := _REFUSED.get(method_of(config)):
+        raise InputError(f"model.adapter is {folder!r}, a {method_of(config)} adapter, which {reason}. {_OWN_MODULE}")
+    if config.task_type not in (None, *_TASKS.values()):
+        raise InputError(f"model.adapter is {folder!r}, whose task_type is {config.task_type}. {_OWN_MODULE}")
+    # Of a prompt encoder peft saves only the output, which it uses only in inference mode.
+    config.inference_mode = config.is_prompt_learning
     if not isinstance(config, LoraConfig):
-        raise InputError(f"model.adapter is {folder!r}, a {type(config).__name__} adapter. Give a LoRA adapter.")
+        return config
     for name, value in options.items():
         if not _agrees(name, value, getattr(config, name)):
             raise InputError(
                 f"model.lora.{name} is {options[name]}, but the adapter {folder} was made with "
                 f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
             )
-    config.inference_mode = False
     config.lora_dropout = options.get("lora_dropout", config.lora_dropout)
     return config
 
@@ -129,16 +154,20 @@ def require_same_scale(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> PeftModel:
+def attach(base: PreTrainedModel, config: Any, kind: Kind, folder: str | None) -> PeftModel:
     """``base`` with a trainable adapter, whose weights come from ``folder`` if one is given."""
     layers, is_empty = choices(base), base.device.type == "meta"
     if is_empty:
         config.init_lora_weights = True  # PiSSA and its like would read the base's weights.
+    if config.is_prompt_learning:  # peft applies a prompt only for a task.
+        config.task_type = _TASKS[kind]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")  # peft corrects it by itself.
             model = get_peft_model(base, config)
     except (ValueError, re.error) as error:
+        if not isinstance(config, LoraConfig):
+            raise unusable(folder, config, error) from error
         option = "model.lora.target_modules" if folder is None else f"In the adapter {folder}, target_modules"
         raise InputError(
             f"{option} is {config.target_modules!r}, which does not fit the model. {layers} "
@@ -146,6 +175,10 @@ def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> Pef
         ) from error
     if not isinstance(model, PeftModel):
         raise TypeError(f"peft returned a {type(model).__name__}.")
+    if config.is_prompt_learning:
+        heads = [layer.modules_to_save for layer in model.modules() if isinstance(layer, ModulesToSaveWrapper)]
+        for part in (model.prompt_encoder, *heads):
+            part.requires_grad_()
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a module that is trained whole in the base's type.
             parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
@@ -156,6 +189,31 @@ def attach(base: PreTrainedModel, config: LoraConfig, folder: str | None) -> Pef
             has_more = len(weights) > len(get_peft_model_state_dict(model, save_embedding_layers=False))
             model.saves_embeddings = has_more  # type: ignore[assignment]
     return model
+
+
+def unusable(folder: str | None, config: PeftConfig, error: Exception) -> InputError:
+    return InputError(
+        f"model.adapter is {folder!r}, a {method_of(config)} adapter, which cannot be run and differentiated on this "
+        f"model ({first_line(error)}). Set model.model_name_or_path to the model that it was trained on. If it is "
+        "that, load the adapter in a LightningModule of your own, and give its Trainer InfluenceScoring."
+    )
+
+
+def require_gradients(model: PeftModel, folder: str | None) -> None:
+    """peft builds some adapters that then need more inputs than tokens, or fail on this architecture."""
+    if torch.is_inference_mode_enabled():  # Nothing that is built there can be differentiated.
+        return
+    ids = torch.arange(4, device=model.device)[None]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder and model.can_generate():
+        inputs["decoder_input_ids"] = ids
+    elif model.config.is_encoder_decoder:  # Its classifier reads the end token.
+        ids[0, -1] = model.config.eos_token_id
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    try:
+        torch.autograd.grad(model(**inputs).logits.sum(), trained, allow_unused=True)
+    except (ValueError, TypeError, AttributeError, LookupError, RuntimeError) as error:
+        raise unusable(folder, model.active_peft_config, error) from error
 
 
 def _matching_weights(model: PeftModel, folder: str) -> dict[str, Tensor]:

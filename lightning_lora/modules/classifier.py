@@ -116,8 +116,9 @@ class LoRAClassifier(AdaptedModel):
             output = self._run(*_inputs(batch), output_hidden_states=True)
         hidden, mask = inputs[-1], batch["attention_mask"]
         if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
-            hidden = hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1]
+            hidden = hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1 - mask.shape[1]]
         states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
+        states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
         doubt = logits.new_full((len(logits), 3), torch.nan) if self.data_settings.regression else uncertainty(logits)

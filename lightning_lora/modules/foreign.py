@@ -11,11 +11,44 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.blocks import is_linear
 from lightning_lora.modules.cross_entropy import at_least_float32
+from lightning_lora.modules.inspection import own_linear_layers
 from lightning_lora.rows import IGNORED, RowLosses
 
 LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss per row."
+
+_NEEDED = ("attention_mask", "labels")
+
+
+def padded_right(batch: Any, has_encoder: bool) -> Any:
+    """A batch in which each row has the loss that it has alone: padding comes last, and is never a target."""
+    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in _NEEDED):
+        return batch
+    batch, mask, labels = dict(batch), batch["attention_mask"], batch["labels"]
+    if mask.ndim != 2 or "input_ids" not in batch:
+        return batch
+    has_token_labels = labels.shape == mask.shape and not labels.is_floating_point()
+    names = ["input_ids", "attention_mask", "token_type_ids", "position_ids"]
+    if has_token_labels and not has_encoder:
+        batch["labels"] = labels.masked_fill(mask == 0, IGNORED)
+        names.append("labels")
+    _move_left(batch, names, mask != 0)
+    if has_encoder and labels.ndim == 2 and not labels.is_floating_point():
+        if (labels[:, 0] == IGNORED).any() and "decoder_attention_mask" not in batch:
+            _move_left(batch, ["labels"], labels != IGNORED)
+            batch.pop("decoder_input_ids", None)  # The model makes them from the labels.
+        if has_token_labels:  # Capture tells a layer's side by the width of its input, so a tie has to be broken.
+            fillers = {"labels": IGNORED, "decoder_input_ids": 0, "decoder_attention_mask": 0}
+            batch |= {name: pad(batch[name], (0, 1), value=fillers[name]) for name in fillers.keys() & batch.keys()}
+    return batch
+
+
+def _move_left(batch: dict[str, Any], names: list[str], is_real: Tensor) -> None:
+    width = is_real.shape[1]
+    order = (torch.arange(width, device=is_real.device) + is_real.int().argmax(1, keepdim=True)) % width
+    batch |= {
+        name: batch[name].gather(1, order) for name in names if name in batch and batch[name].shape == order.shape
+    }
 
 
 def labelled_losses(model: Any, batch: Any) -> RowLosses:
@@ -28,28 +61,33 @@ def labelled_losses(model: Any, batch: Any) -> RowLosses:
     logits = getattr(model(**{name: batch[name] for name in batch if name in taken} | options), "logits", None)
     if logits is None:
         raise InputError(f"{type(base).__name__} gives no logits. {LOSS_FN_ADVICE}")
-    logits, labels = at_least_float32(logits), aligned_labels(model, batch)
-    if logits.ndim == 3:
+    logits, labels = at_least_float32(logits), batch["labels"]
+    if logits.ndim == 3 and labels.ndim == 2:
         # Prompt tuning puts positions of its own in front.
-        losses = cross_entropy(logits[:, -labels.shape[1] :].flatten(0, 1), labels.flatten(), reduction="none")
+        labels = _aligned(model, pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORED))
+        losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+    elif logits.ndim != 2:
+        raise InputError(f"{type(base).__name__} gives logits of shape {tuple(logits.shape)}. {LOSS_FN_ADVICE}")
     elif logits.shape[1] == 1 or model.config.problem_type == "regression":
         losses = (logits - labels.view_as(logits)).square()
-    elif labels.is_floating_point():
-        losses = binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    elif labels.shape == logits.shape:
+        losses = binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
     else:
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
-    return RowLosses(losses.view(len(labels), -1).sum(1), target_counts(model, batch))
+    return RowLosses(losses.view(len(labels), -1).sum(1), _counts(labels))
 
 
-def aligned_labels(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+def target_counts(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
+    return _counts(_aligned(model, batch["labels"]))
+
+
+def _aligned(model: Any, labels: Tensor) -> Tensor:
     """What each position of the logits should predict."""
-    labels = batch["labels"]
     is_causal = model.can_generate() and not model.config.is_encoder_decoder and labels.ndim == 2
     return pad(labels[:, 1:], (0, 1), value=IGNORED) if is_causal else labels
 
 
-def target_counts(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    labels = aligned_labels(model, batch)
+def _counts(labels: Tensor) -> Tensor:
     return (labels != IGNORED).view(len(labels), -1).sum(1)
 
 
@@ -61,9 +99,8 @@ def last_hidden(module: nn.Module, forward: Callable[[], RowLosses], model: Any,
         given[:] = args[:1]
 
     with ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            if is_linear(layer) and "lora_" not in name:
-                hooks.enter_context(layer.register_forward_pre_hook(keep))
+        for layer in own_linear_layers(module):
+            hooks.enter_context(layer.register_forward_pre_hook(keep))
         rows = len(forward().loss)
     if not given or len(given[0]) != rows:
         raise InputError(
@@ -73,7 +110,7 @@ def last_hidden(module: nn.Module, forward: Callable[[], RowLosses], model: Any,
     hidden = given[0].reshape(rows, -1, given[0].shape[-1])
     entries = batch if isinstance(batch, Mapping) else {}
     if model is not None and "labels" in entries and entries["labels"].ndim == 2 and hidden.shape[1] > 1:
-        is_target = aligned_labels(model, batch) != IGNORED
+        is_target = _aligned(model, entries["labels"]) != IGNORED
         positions = is_target.int().argmax(1) - is_target.shape[1]
     elif "attention_mask" in entries and hidden.shape[1] > 1:
         positions = -1 - entries["attention_mask"].flip(1).int().argmax(1)

@@ -32,8 +32,9 @@ def continue_prompts(
     """Each prompt's new tokens, up to the first of ``stops``. ``in_step`` are the ranks that share a sharded model."""
     # Padding takes up positions, so only prompts with equal room left for an answer share a batch.
     limit, groups = max_tokens(model.config), dict[int, list[int]]()
+    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
     for index, prompt in enumerate(prompts):
-        used = 1 if model.config.is_encoder_decoder else len(prompt)
+        used = virtual + (1 if model.config.is_encoder_decoder else len(prompt))
         room = decoding.max_new_tokens if limit is None else min(decoding.max_new_tokens, limit - used)
         if prompt and room > 0:
             groups.setdefault(room, []).append(index)

@@ -189,7 +189,8 @@ class LanguageModel(AdaptedModel):
 
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
             self(**inputs)
-        return taken[0]
+        # Prompt tuning puts positions of its own in front.
+        return taken[-1][:, -inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1] :]
 
     @torch.no_grad()
     def _check_model(self) -> None:
@@ -198,6 +199,7 @@ class LanguageModel(AdaptedModel):
         inputs = self._inputs({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
         with self._autocast():
             ours, theirs = self._head(self._hidden_states(inputs)), self(**inputs)
+        theirs = theirs[:, -ours.shape[1] :]
         if ours.shape != theirs.shape or (ours - theirs).norm() > 0.02 * theirs.norm():
             raise InputError(
                 f"model.model_name_or_path is {self.model_name_or_path!r}. Its architecture, {self.config.model_type}, "

@@ -10,9 +10,16 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel
 
+from lightning_lora.errors import InputError
+from lightning_lora.modules.adapter import method_of
+
 
 def merged(model: PeftModel) -> PreTrainedModel:
     """A plain model with the same logits. ``model`` is left as it is, and shares the weights that do not change."""
+    method = method_of(model.active_peft_config)
+    refusal = InputError(f"model.adapter is a {method} adapter, which peft cannot merge. Export it without merge.")
+    if not hasattr(model, "merge_and_unload"):
+        raise refusal
     twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     # peft merges in place. With a copy for each layer, an adapter on the embeddings does not reach a tied head either.
     changed = {layer.get_base_layer() for layer in twin.modules() if isinstance(layer, BaseTunerLayer)}
@@ -22,7 +29,10 @@ def merged(model: PeftModel) -> PreTrainedModel:
             setattr(module, name, nn.Parameter(values, requires_grad=False))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        plain: Any = twin.merge_and_unload()
+        try:
+            plain: Any = twin.merge_and_unload()
+        except NotImplementedError as error:
+            raise refusal from error
 
     embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
     if head is not None and getattr(model.config, "tie_word_embeddings", False):

@@ -29,6 +29,8 @@ def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 class OneDNNLinear(nn.Linear):
     """An ``nn.Linear`` that takes oneDNN while it is frozen and its input suits, and the usual way otherwise."""
 
+    is_plain_linear = True
+
     def forward(self, input: Tensor) -> Tensor:
         is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
         if is_trained or not _suits(input, self.weight):

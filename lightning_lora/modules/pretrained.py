@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lightning_lora.errors import InputError, first_line
-from lightning_lora.text_model import Kind
+from lightning_lora.text_model import Kind, head_classes
 
 _OPTION = "model.model_name_or_path"
 _LOADERS: dict[Kind, Any] = {
@@ -101,6 +101,17 @@ class Pretrained:
 def how_to_run(kind: Kind) -> str:
     """What a model of this kind is called, and the preset and class that take it."""
     return "{}. Use {}".format(*_NAMES[kind])
+
+
+def saved_kind(name_or_path: str) -> Kind:
+    """What a whole model was saved as. One that cannot be read counts as causal, and loading it will say why."""
+    try:
+        config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
+    except (OSError, ValueError):
+        return "causal"
+    if head_classes(config) is not None:
+        return "classifier"
+    return "seq2seq" if "seq2seq" in _kinds_of(config) else "causal"
 
 
 def base_dtype(trainer: Trainer | None) -> torch.dtype:

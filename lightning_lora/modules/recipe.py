@@ -122,14 +122,17 @@ class Recipe:
         if self.train_all_weights:
             return base
 
+        config: Any
         if self.adapter is None:
             config = adapters.new_config(self.lora, base, self.base.kind, new_modules, list(added_tokens))
         else:
             config = adapters.saved_config(self.adapter, self.lora)
+        if base.device.type == "meta" and adapters.method_of(config) != "LORA":
+            return base  # Many of the other methods compute with the base's weights as they start.
         config.base_model_name_or_path = None  # peft fills it in, and warns if it named another place.
         config.revision = self.base.revision
-        model = adapters.attach(base, config, self.adapter)
-        saved_whole = config.modules_to_save or []
+        model = adapters.attach(base, config, self.base.kind, self.adapter)
+        saved_whole = getattr(config, "modules_to_save", None) or []
         if lost := [name for name in random_weights if not any(f".{part}." in f".{name}" for part in saved_whole)]:
             raise InputError(
                 f"Neither {self.base.name_or_path} nor the adapter {self.adapter} has {listing(lost, 3)}, so the "

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError
@@ -148,6 +149,50 @@ def test_a_weight_that_is_read_without_calling_its_layer_is_not_missed():
     method = method_for(layer, partial(forward, inputs), 3)
     assert method.obstacle is not None
     assert_near(batch_gradients(method, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3))
+
+
+def _tied(layer, inputs):
+    return layer(inputs) @ layer.weight
+
+
+def _sequence_first(layer, inputs):
+    return layer(inputs.transpose(0, 1)).transpose(0, 1)
+
+
+def _checkpointed(layer, inputs, reentrant):
+    return checkpoint(lambda x: layer(layer(x).tanh()).tanh(), inputs, use_reentrant=reentrant)
+
+
+def _overwritten(layer, inputs):
+    hidden = inputs.clone()
+    return hidden.add_(layer(input=hidden))
+
+
+@pytest.mark.parametrize(
+    ("run", "plain", "is_frozen", "is_batched"),
+    [
+        (_tied, _tied, False, False),
+        (_sequence_first, _sequence_first, False, False),
+        (partial(_checkpointed, reentrant=True), partial(_checkpointed, reentrant=False), False, True),
+        (partial(_checkpointed, reentrant=False), partial(_checkpointed, reentrant=False), True, True),
+        (_overwritten, lambda layer, inputs: inputs + layer(inputs), True, True),
+    ],
+    ids=["also read directly", "as many tokens as rows", "reentrant", "frozen and recomputed", "input overwritten"],
+)
+def test_unusual_uses_of_a_layer(run, plain, is_frozen, is_batched):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(3, 3, bias=False), torch.randn(3, 3, 3)
+    expected = [torch.autograd.grad(plain(layer, row[None]).square().sum(), layer.weight)[0] for row in inputs]
+    layer.requires_grad_(not is_frozen)
+
+    def forward(rows):
+        return RowLosses(run(layer, rows).square().sum((1, 2)), torch.ones(len(rows)))
+
+    method = choose_method(layer, {"weight": layer.weight}, partial(forward, inputs), 3)
+    assert (method.obstacle is None) == is_batched
+    found = [batch_gradients(method, partial(forward, rows)) for rows in inputs.split(3 if is_batched else 1)]
+    assert_near(torch.cat([part.blocks["weight"] for part in found]), torch.stack(expected), 1e-5)
+    assert layer.weight.requires_grad != is_frozen
 
 
 def test_rows_that_mix_after_the_probe_are_refused():
