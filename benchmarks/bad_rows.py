@@ -20,6 +20,7 @@ from sklearn.metrics import roc_auc_score
 
 FIT = ("fit", "--config=classify", "--model.model_name_or_path=sentence-transformers/all-MiniLM-L6-v2")
 EPOCHS, QUERIES_PER_INTENT, INTENTS, SHARE, NEIGHBOURS = 2, 10, 8, 0.6, 5
+DROPS = ("flagged", "loss", "random")
 
 Rows = list[dict[str, str]]
 
@@ -70,6 +71,7 @@ def main() -> None:
     parser.add_argument("fault", choices=("consistent", "random"))
     parser.add_argument("--data", type=Path, required=True, help="the folder with train.csv and test.csv")
     parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, 20 GB, so that it can go on")
+    parser.add_argument("--without", nargs="*", choices=DROPS, default=DROPS, help="the retrainings to make")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     scratch, draw = arguments.scratch.resolve() / f"seed_{arguments.seed}", random.Random(arguments.seed)
@@ -119,7 +121,8 @@ def main() -> None:
     table_head("Trained on", "Rows dropped", "Wrong among them", "Test accuracy", "Share won back")
     table_row("right labels", "", "", best, "")
     table_row("all rows", "", "", faulty, "")
-    for name, dropped in (("flagged", flagged), ("loss", by_loss), ("random", at_random)):
+    for name in arguments.without:
+        dropped = {"flagged": flagged, "loss": by_loss, "random": at_random}[name]
         after = accuracy(folder / name, folder / "filtered.csv") if name == "flagged" else without(name, dropped)
         table_row(
             f"without {name}", len(dropped), len(dropped & wrong.keys()), after, (after - faulty) / (best - faulty)

@@ -114,7 +114,7 @@ class QuerySource:
     def _ready(self, harness: TrainerHarness) -> Rows | None:
         if self.given is None:
             return harness.validation
-        return loader_rows(self.given, "influence.queries", harness.tokenizer)
+        return loader_rows(self.given, "influence.queries", harness.tokenizer, harness.ranks)
 
 
 def with_answers(findings: Findings, asked: Asked, harness: TrainerHarness, known: dict[int, str]) -> Findings:

@@ -83,7 +83,7 @@ def _by_parameter(file: str, states: Sequence[Any], module: LightningModule) -> 
     ]
 
 
-def _optimized(module: LightningModule) -> list[torch.Tensor]:
+def _optimized(module: LightningModule) -> list[torch.nn.Parameter]:
     if isinstance(module, RowLossModule):  # Its schedule needs a Trainer that is about to train.
         return list(trainable_parameters(module).values())
 

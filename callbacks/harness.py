@@ -56,6 +56,10 @@ class TrainerHarness:
     def has_encoder(self) -> bool:
         return bool(self._wrapped is not None and self._wrapped.config.is_encoder_decoder)
 
+    @property
+    def generates(self) -> bool:
+        return self._wrapped is None or self._wrapped.can_generate()
+
     @cached_property
     def train(self) -> Rows:
         if isinstance(self.datamodule, RowDataModule):

@@ -171,14 +171,14 @@ class InfluenceScoring(CapturingCallback):
     def _run(self, trainer: Trainer, subfolder: str) -> None:
         capturing, folder = self._capturing(trainer), run_folder(trainer) / self.group / subfolder
         harness, first = capturing.harness, self._estimators[0].name
-        asked, answers, doubt = self.queries.ask(harness), {}, self.queries.doubt(harness)
+        asked, answers, doubt = self.queries.ask(harness), dict[int, str](), self.queries.doubt(harness)
         for findings in self._findings(capturing, asked, subfolder):
             findings = with_answers(findings, asked, harness, answers)
             findings = replace(findings, doubts=[*filter(None, [doubt]), *findings.doubts])
             name = findings.settings["estimator"]
             log_findings(trainer, findings, self.group if name == first else f"{self.group}/{name}")
             if trainer.is_global_zero:
-                notes = getattr(harness.datamodule, "training_source", dict)()
+                notes: Mapping[str, Any] = getattr(harness.datamodule, "training_source", dict)()
                 save_findings(folder if name == first else folder / name, findings, notes)
                 if name == first:
                     self._summary = _summary(findings, folder, capturing.folder)
@@ -219,7 +219,7 @@ def _explainer(harness: TrainerHarness) -> Explain | None:
     if harness.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return None
     decode = partial(harness.tokenizer.decode, clean_up_tokenization_spaces=False)
-    return partial(attribution, decode=decode, has_encoder=harness.has_encoder)
+    return partial(attribution, decode=decode, has_encoder=harness.has_encoder, generates=harness.generates)
 
 
 def _summary(findings: Findings, folder: Path, store: Path) -> str:

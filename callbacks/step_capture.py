@@ -62,7 +62,12 @@ class StepCapture:
         self._tap, self._hooks, self._batcher = StepTap(method, Projection(way.side)), ExitStack(), Batcher()
         if not options.store:
             make_way(trainer, folder)
-        manifest = {"features": "steps", "reduction": options.reduction, "projection": way.side, "dtype": way.storage}
+        manifest: dict[str, Any] = {
+            "features": "steps",
+            "reduction": options.reduction,
+            "projection": way.side,
+            "dtype": way.storage,
+        }
         manifest |= data.provenance() | {"blocks": {name: list(shape) for name, shape in self._tap.shapes.items()}}
         self._store = GradientStore(folder, manifest, self._harness.ranks)
         self._store.begin()

@@ -109,8 +109,7 @@ def find_loaders(trainer: Trainer, split: Split) -> list[Any]:
     # Lightning forgets the arguments of `fit` at the next call, and has no public name for them before they are due.
     loop = trainer.fit_loop if split == "train" else trainer.fit_loop.epoch_loop.val_loop
     given = vars(trainer).setdefault("_lightning_lora_loaders", {})
-    if trainer.state.fn == TrainerFn.FITTING:
-        source = loop._data_source
+    if trainer.state.fn == TrainerFn.FITTING and (source := getattr(loop, "_data_source", None)) is not None:
         given[split] = None if source.is_module() else source.instance
     if found is None:
         found = given.get(split)

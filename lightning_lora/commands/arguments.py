@@ -16,6 +16,7 @@ from lightning_lora.errors import InputError, suggestion
 from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
+from lightning_lora.modules.pretrained import saved_kind
 from lightning_lora.text_model import Kind
 
 _SWITCHES = ("--json", "--merge")
@@ -63,7 +64,8 @@ def implied_kind(args: list[str]) -> Kind:
     if "--model.adapter" in given:
         return adapters.kind_of(adapters.saved_config(given["--model.adapter"], {})) or "causal"
     if "--model.model_name_or_path" in given:
-        return saved.notes(given["--model.model_name_or_path"]).get("kind", "causal")
+        base = given["--model.model_name_or_path"]
+        return saved.notes(base).get("kind") or saved_kind(base)
     return "causal"
 
 

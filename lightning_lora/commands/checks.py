@@ -4,6 +4,7 @@ import warnings
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.errors import InputError, InputWarning
@@ -32,6 +33,8 @@ def check_untrained(model: AdaptedModel, command: str) -> None:
         raise InputError(f"There is nothing trained for {command}. {fix}")
     if isinstance(model, LoRAClassifier):
         model.require_trained_head(fix)
-    if not is_ours:
-        message = f"No adapter or checkpoint is given, so this is {model.model_name_or_path} as it stands."
+    message = f"No adapter or checkpoint is given, so this is {model.model_name_or_path} as it stands."
+    if not is_ours and command == "influence":
+        rank_zero_info(f"{message} It is taken to have been trained on these rows.")
+    elif not is_ours:
         warnings.warn(message, InputWarning, stacklevel=1)

@@ -15,7 +15,12 @@ _CONTEXT = 8
 
 
 def attribution(
-    batch: Mapping[str, Tensor], shares: Mapping[int, Tensor], score: float, decode: Decode, has_encoder: bool
+    batch: Mapping[str, Tensor],
+    shares: Mapping[int, Tensor],
+    score: float,
+    decode: Decode,
+    has_encoder: bool,
+    generates: bool = True,
 ) -> Attribution:
     """``batch`` has one row, and ``shares`` its parts of ``score`` for each length of sequence that a layer saw.
 
@@ -25,7 +30,7 @@ def attribution(
     is_real = batch["attention_mask"][0].cpu().bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
     labels = batch["labels"].cpu().flatten() if "labels" in batch else torch.empty(0)
     scores = shares.get(len(ids), torch.zeros(len(ids)))
-    if batch.get("labels", ids).ndim < 2:
+    if not generates or batch.get("labels", ids).ndim < 2:
         turns = [("text", ids[is_real], scores[is_real])]
     elif has_encoder:
         widths = (width for width in (len(labels), len(labels) + 1) if width != len(ids) and width in shares)

@@ -1,5 +1,6 @@
 """What holds for causal, sequence-to-sequence and classification models alike."""
 
+import html
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.errors import InputError
+from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import choose_method
 from tests import reference, tiny
 from tests.reference import assert_near
@@ -45,7 +47,8 @@ def test_features_and_answers_do_not_depend_on_the_batch(kind, train_file):
 def test_captured_gradients_equal_a_loop(kind, tmp_path, lora):
     module, batch = tiny.built_for(data := kind.data(tiny.records(5)), kind.base, lora, cls=kind.module)
     expected = reference.row_gradients(module, batch)
-    assert (choose_method(module, lambda: module.row_losses(batch), 5).obstacle is None) == ("use_dora" not in lora)
+    method = choose_method(module, trainable_parameters(module), lambda: module.row_losses(batch), 5)
+    assert (method.obstacle is None) == ("use_dora" not in lora)
     with pytest.warns(UserWarning, match="no queries"):
         tiny.trainer(tmp_path, callbacks=[GradientCapture(), InfluenceScoring()]).validate(module, data, verbose=False)
     found = tiny.saved_gradients(tmp_path / "version_0/gradients")
@@ -66,7 +69,7 @@ def test_influence_does_not_depend_on_padding(kind, train_file, validation_file,
         trainer.validate(module, kind.data(train_file, validation_file), verbose=False)
         scores.append(load_file(tmp_path / f"version_{number}/influence/scores.safetensors")["scores"])
         assert_near(scores[-1], scores[0], 1e-3)
-    assert "Model's answer" in (tmp_path / "version_0/influence/report.html").read_text()
+    assert "Model's answer" in html.unescape((tmp_path / "version_0/influence/report.html").read_text())
 
 
 @pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
