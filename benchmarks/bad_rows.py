@@ -70,8 +70,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("fault", choices=("consistent", "random"))
     parser.add_argument("--data", type=Path, required=True, help="the folder with train.csv and test.csv")
-    parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, 20 GB, so that it can go on")
+    parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, so that it can go on")
     parser.add_argument("--without", nargs="*", choices=DROPS, default=DROPS, help="the retrainings to make")
+    parser.add_argument("--others", nargs="*", default=[], help="estimators besides the default, such as ekfac")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     scratch, draw = arguments.scratch.resolve() / f"seed_{arguments.seed}", random.Random(arguments.seed)
@@ -100,11 +101,16 @@ def main() -> None:
         f"--model.adapter={trained(folder / 'all', file)}",
         f"--data.train={file}",
         f"--data.validation={write(folder / 'queries.csv', queries)}",
-        "--influence.estimator=ekfac,dot,repsim,lexical",
+        f"--influence.estimator={','.join(['auto', 'repsim', 'lexical', *arguments.others])}",
+        "--influence.storage=none",
     )
     found, is_wrong = read_csv(scored / "influence/rows.csv"), [index in wrong for index in range(len(rows))]
     rankings = {name: [float(row[name]) for row in found] for name in ("harm", "cosine_harm", "loss", "self_influence")}
-    rankings["harm by dot"] = [float(row["harm"]) for row in read_csv(scored / "influence/dot/rows.csv")]
+    for name in arguments.others:
+        theirs = read_csv(scored / "influence" / name / "rows.csv")
+        rankings |= {
+            f"{column} by {name}": [float(row[column]) for row in theirs] for column in ("harm", "cosine_harm")
+        }
     rankings |= {name: disagreement(scored / "influence" / name, rows, queries) for name in ("repsim", "lexical")}
     table_head("Ranking", "AUC", f"Wrong among the first {len(wrong)}")
     for name, values in rankings.items():

@@ -25,6 +25,7 @@ from lightning_lora.gradients.sources import Source, Streamed, curvature_sample,
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration, size
 from lightning_lora.influence.estimators import Estimator
+from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.inspection import scored_parameters
 from lightning_lora.run import free_bytes, run_folder
 
@@ -181,6 +182,11 @@ class CapturingCallback(PeriodicCallback):
                 make_way(trainer, run_folder(trainer) / _GRADIENTS)
             first._shared = Capturing(harness, options, [callback.demand(harness) for callback in sharing(trainer)])
         return first._shared
+
+
+def default_estimator(module: LightningModule | None) -> str:
+    """On our classifiers, plain products find wrong labels and predict retraining better than EK-FAC does."""
+    return "dot" if isinstance(module, LoRAClassifier) else "ekfac"
 
 
 def sharing(trainer: Trainer) -> list[CapturingCallback]:

@@ -9,7 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_lora.callbacks.capture_options import CaptureOptions
-from lightning_lora.callbacks.capturing import CapturingCallback, Demand, sharing
+from lightning_lora.callbacks.capturing import CapturingCallback, Demand, default_estimator, sharing
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.callbacks.step_capture import StepCapture, StepLoss
 from lightning_lora.errors import InputError, InputWarning, listing, require_choice
@@ -70,7 +70,8 @@ class GradientCapture(CapturingCallback):
 
     def demand(self, harness: TrainerHarness) -> Demand:
         # On its own, it leaves what the default estimator will need.
-        return Demand([Estimator("ekfac")] if len(sharing(harness.trainer)) == 1 else [], needs_store=True)
+        is_alone = len(sharing(harness.trainer)) == 1
+        return Demand([Estimator(default_estimator(harness.module))] * is_alone, needs_store=True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._steps is not None:

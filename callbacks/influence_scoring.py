@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from lightning_lora.callbacks.asking import QueryKind, QuerySource, with_answers
 from lightning_lora.callbacks.boards import log_findings
 from lightning_lora.callbacks.capture_options import CaptureOptions
-from lightning_lora.callbacks.capturing import Capturing, CapturingCallback, Demand, sharing
+from lightning_lora.callbacks.capturing import Capturing, CapturingCallback, Demand, default_estimator, sharing
 from lightning_lora.callbacks.extra_pass import make_way
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.callbacks.snapshots import Snapshots
@@ -50,7 +50,8 @@ class InfluenceScoring(CapturingCallback):
 
     Args:
         estimator: ekfac, dot, datainf, exact, lissa, tracin, tracin_adam, repsim or lexical; or a list of them. The
-            first is the run's own, and the others go to influence/<estimator>/.
+            first is the run's own, and the others go to influence/<estimator>/. auto is dot for a LoRAClassifier, and
+            ekfac for any other module.
         normalize: none; train divides scores by the root of the row's self-influence; cosine by the query's too.
         reduction: Whether a row's loss is the sum or the mean over its targets.
         queries: A file of queries, laid out like the data; from Python, also a DataLoader. By default the validation
@@ -80,7 +81,7 @@ class InfluenceScoring(CapturingCallback):
 
     def __init__(
         self,
-        estimator: list[str] | str = "ekfac",
+        estimator: list[str] | str = "auto",
         normalize: Normalization = "cosine",
         reduction: Reduction = "sum",
         queries: QueriesOption | None = None,
@@ -108,9 +109,8 @@ class InfluenceScoring(CapturingCallback):
         kept = store and os.fspath(store), storage, projection, curvature_rows, layers
         super().__init__(CaptureOptions("influence", reduction, tokens_per_batch, loss_fn, *kept), every_n_epochs)
         names = [name.strip() for name in estimator.split(",")] if isinstance(estimator, str) else estimator
-        self._estimators = [
-            Estimator(name, damping, lissa_steps, lissa_tolerance) for name in dict.fromkeys(names or [""])
-        ]
+        self._names, self._settings = names or [""], (damping, lissa_steps, lissa_tolerance)
+        self._choose_estimators(None)
         require_choice("influence.normalize", normalize, get_args(Normalization))
         require_positive("influence.top_k", top_k)
         require_positive("influence.flag", flag)
@@ -127,6 +127,7 @@ class InfluenceScoring(CapturingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
+        self._choose_estimators(pl_module)
         self.queries.table(getattr(trainer, "datamodule", None))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -140,8 +141,7 @@ class InfluenceScoring(CapturingCallback):
     @property
     def state_key(self) -> str:
         # Only snapshots are saved, for either tracin. Equal keys would draw Lightning's error in place of ours.
-        names = [estimator.name for estimator in self._estimators]
-        return f"InfluenceScoring[{'snapshots' if set(names) & set(TRACIN) else ','.join(names)}]"
+        return f"InfluenceScoring[{'snapshots' if set(self._names) & set(TRACIN) else ','.join(self._names)}]"
 
     def state_dict(self) -> dict[str, Any]:
         return self._snapshots.state_dict()
@@ -155,6 +155,10 @@ class InfluenceScoring(CapturingCallback):
         if self._summary is not None:
             announce(self._summary)
         self._summary = None
+
+    def _choose_estimators(self, module: LightningModule | None) -> None:
+        names = (default_estimator(module) if name == "auto" else name for name in self._names)
+        self._estimators = [Estimator(name, *self._settings) for name in dict.fromkeys(names)]
 
     def _prepare(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING and trainer.global_step == 0:

@@ -62,7 +62,7 @@ def every_loop(strategy, folder, kind, train, validation):
     """With activation checkpointing, and no dropout, which ranks draw apart."""
     answers = {} if kind.preset == "classify" else {"answer_metrics": True, "max_new_tokens": 4}
     module = tiny.module(kind.base, cls=kind.module, activation_checkpointing=True, learning_rate=0.01, **answers)
-    trainer = trainer_for(strategy, folder, callbacks=[InfluenceScoring(), PredictionWriter(None)])
+    trainer = trainer_for(strategy, folder, callbacks=[InfluenceScoring("ekfac"), PredictionWriter(None)])
     data = kind.data(train, validation, validation, batch_size=4 // trainer.world_size)
     trainer.fit(module, data)
     trainer.predict(module, data)

@@ -19,7 +19,7 @@ from lightning_lora.gradients import read_gradients
 from lightning_lora.influence import Retrainings, linear_datamodeling_score
 from lightning_lora.retraining import retrain_on_subsets
 
-OTHERS = ("dot", "repsim", "lexical")
+OTHERS = ("ekfac", "repsim", "lexical")
 
 
 def main() -> None:
@@ -50,11 +50,11 @@ def main() -> None:
             print(f"| {name} | {' | '.join(f'{half:.3f}' for half in halves)} |", flush=True)
 
         seed_everything(0)
-        trainer, module = job.new_trainer(scratch, callbacks=[InfluenceScoring(["ekfac", *OTHERS])]), job.new_module()
+        trainer, module = job.new_trainer(scratch, callbacks=[InfluenceScoring(["auto", *OTHERS])]), job.new_module()
         trainer.fit(module, data)
         print(f"\n{len(retrainings.losses)} retrainings\n| Scores | Held-out queries | Test queries |\n|---|---|---|")
         run = scratch / "version_0"
-        show("`ekfac`, the default", load_file(run / "influence/scores.safetensors")["scores"])
+        show("The default", load_file(run / "influence/scores.safetensors")["scores"])
         for estimator in OTHERS:
             show(f"`{estimator}`", load_file(run / "influence" / estimator / "scores.safetensors")["scores"])
         losses = retrainings.losses.new_empty(job.ROWS)

@@ -61,6 +61,7 @@ def test_a_typed_query_equals_its_row_and_its_tokens_add_up(kind, train_file, tm
     typed, _, (line,) = ask(tmp_path, module, data, prompt="kl?", response="a", query_kind="unwanted")
     row = [{"prompt": "kl?", "response": "a", "kind": "a"}]
     assert_near(typed, ask(tmp_path, module, data, queries=row, query_kind="unwanted")[0], 1e-6)
+    assert kept[0].settings["estimator"] == ("dot" if kind.preset == "classify" else "ekfac")
     assert (line["base_loss"] == "") == (kind.preset == "classify")  # Its head is new.
 
     assert {row for _, row in kept[0].attributions} == set(typed[0].topk(3).indices.tolist())

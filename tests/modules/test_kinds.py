@@ -63,7 +63,9 @@ def test_captured_gradients_equal_a_loop(kind, tmp_path, lora):
 def test_influence_does_not_depend_on_padding(kind, train_file, validation_file, tmp_path):
     scores = []
     for number, tokens in enumerate((1, 50, 10_000)):
-        trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring(tokens_per_batch=tokens)], precision="64-true")
+        trainer = tiny.trainer(
+            tmp_path, callbacks=[InfluenceScoring("ekfac", tokens_per_batch=tokens)], precision="64-true"
+        )
         module = tiny.module(kind.base, cls=kind.module)
         module.max_new_tokens = 4
         trainer.validate(module, kind.data(train_file, validation_file), verbose=False)
