@@ -143,7 +143,7 @@ class Capturing:
         (square @ square).cpu()
         per_batch, per_multiplication = middle - began, (time.perf_counter() - middle) / len(square) ** 3
         refits = (
-            2 * work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
+            work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
         )
         passes = sum(work.passes.values()) * (1 + work.queries / work.rows) + refits / work.rows
         return per_batch * len(plan) * passes + per_multiplication * work.multiplications(self.way) / harness.ranks.size

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -27,11 +27,22 @@ _MEANINGS = {
 }
 
 
-def curvature_sample(ids: Sequence[int], size: int) -> Tensor:
-    """The ids, ascending, of the rows that define the curvature."""
+Part = Literal["whole", "bases", "eigenvalues"]
+Sample = Mapping[Part, Tensor]
+"""The ids, ascending, of the rows that define the curvature, and of those that EK-FAC takes each of its parts from."""
+
+
+def curvature_sample(ids: Sequence[int], size: int) -> Sample:
+    """Short of all rows, EK-FAC's parts get a half each.
+
+    In bases that were fitted to them, rows look smaller than other rows do along the last directions, which their own
+    eigenvalues would then blow up.
+    """
     # The legacy generator's stream is frozen, and stores depend on it.
-    chosen = np.random.RandomState(0).permutation(len(ids))[:size]
-    return torch.from_numpy(np.sort(np.asarray(ids, dtype=np.int64)[chosen]))
+    whole = np.asarray(ids, dtype=np.int64)[np.random.RandomState(0).permutation(len(ids))[:size]]
+    bases, eigenvalues = np.array_split(whole, 2) if 1 < size < len(ids) else (whole, whole)
+    parts: Mapping[Part, Any] = {"whole": whole, "bases": bases, "eigenvalues": eigenvalues}
+    return {name: torch.from_numpy(np.sort(part)) for name, part in parts.items()}
 
 
 class Source(ABC):
@@ -41,12 +52,12 @@ class Source(ABC):
     def everything(self, description: str) -> Iterable[RowGradients]: ...
 
     @abstractmethod
-    def sample(self, description: str) -> Iterable[RowGradients]:
+    def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
         """The rows that define the curvature."""
 
     @abstractmethod
     def factors(self) -> dict[str, Factors]:
-        """EK-FAC's sums over the tokens of the whole sample, for the blocks that have them."""
+        """EK-FAC's sums over the tokens of all ranks' rows for the bases, for the blocks that have them."""
 
     def recall(self, name: str) -> dict[str, Tensor] | None:
         return None
@@ -66,7 +77,7 @@ class InMemory(Source):
     def everything(self, description: str) -> Iterator[RowGradients]:
         return (self._whole.select(slice(at, at + self._step)) for at in range(0, len(self._whole), self._step))
 
-    def sample(self, description: str) -> Iterator[RowGradients]:
+    def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
         return self.everything(description)
 
     def factors(self) -> dict[str, Factors]:
@@ -74,35 +85,35 @@ class InMemory(Source):
 
 
 class Streamed(Source):
-    """Nothing is kept: the model runs over the sample for each statistic, and then once over all rows."""
+    """Nothing is kept: the model runs over the sample, and then once over all rows."""
 
-    def __init__(self, features: Features, rows: Rows, sample: Tensor) -> None:
-        self._features, self._rows, self._sample = features, rows, sample.tolist()
+    def __init__(self, features: Features, rows: Rows, sample: Sample) -> None:
+        self._features, self._rows, self._sample = features, rows, sample
 
     def everything(self, description: str) -> Iterator[RowGradients]:
         return in_large_chunks(self._features.stream(self._rows, self._rows.ids))
 
-    def sample(self, description: str) -> Iterator[RowGradients]:
-        return in_large_chunks(self._features.stream(self._rows, self._sample))
+    def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
+        return in_large_chunks(self._features.stream(self._rows, self._sample[part].tolist()))
 
     def factors(self) -> dict[str, Factors]:
         factors: dict[str, Factors] = {}
         if isinstance(self._features, Gradients) and self._features.method.is_hooked:
-            for _ in self._features.summing_factors(self._rows, self._sample, factors):
+            for _ in self._features.summing_factors(self._rows, self._sample["bases"].tolist(), factors):
                 pass
         return factors
 
 
 class Stored(Source):
-    def __init__(self, store: GradientStore, sample: Tensor, progress: Progress = silent) -> None:
+    def __init__(self, store: GradientStore, sample: Sample, progress: Progress = silent) -> None:
         self.store, self._sample, self._progress = store, sample, progress
         self._factors: dict[str, Factors] | None = None
 
     def everything(self, description: str) -> Iterable[RowGradients]:
         return self._progress(self.store.read(), description)
 
-    def sample(self, description: str) -> Iterable[RowGradients]:
-        return self._progress(self.store.read(self._sample), description)
+    def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
+        return self._progress(self.store.read(self._sample[part]), description)
 
     def factors(self) -> dict[str, Factors]:
         factors, self._factors = self._factors, None  # They can be larger than the model.
@@ -134,13 +145,13 @@ class Stored(Source):
             store.begin()
         if with_factors and isinstance(features, Gradients):
             self._factors, wanted = {}, torch.from_numpy(missing)
-            parts = features.summing_factors(rows, self._sample.tolist(), self._factors)
+            parts = features.summing_factors(rows, self._sample["bases"].tolist(), self._factors)
             self._write(part.among(wanted) for part in parts)
             sides = {
                 f"{side}/{name}": sums for name, pair in self._factors.items() for side, sums in pair._asdict().items()
             }
             store.keep("factors", sides)
-            missing = np.setdiff1d(missing, self._sample)
+            missing = np.setdiff1d(missing, self._sample["bases"])
         if len(missing):
             self._write(features.stream(rows, missing.tolist()))
         if not store.manifest["complete"]:

@@ -71,7 +71,7 @@ def _decompose(train: Source, like: Blocks, ranks: Ranks, progress: Progress) ->
     bases = _eigenbases(train.factors() or _gradient_factors(train, like, ranks), dtype, ranks, progress)
     sums = {name: torch.zeros(like[name].shape[1:], dtype=torch.float64, device=ranks.device) for name in like}
     rows = 0
-    for chunk in train.sample("Fitting eigenvalues"):
+    for chunk in train.sample("eigenvalues", "Fitting eigenvalues"):
         rows += len(chunk)
         for name, basis in bases.items():
             sums[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
@@ -87,7 +87,7 @@ def _gradient_factors(train: Source, like: Blocks, ranks: Ranks) -> dict[str, Fa
     """``sum G G^T`` and ``sum G^T G``, which stand in where no factors were summed over tokens."""
     zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
     sums = {name: Factors(*(zeros(side, side) for side in like[name].shape[1:])) for name in like}
-    for chunk in train.sample("Summing factors"):
+    for chunk in train.sample("bases", "Summing factors"):
         for name, (outputs, inputs) in sums.items():
             block = chunk.blocks[name].to(ranks.device, torch.float64)
             outputs += torch.einsum("noi,npi->op", block, block)

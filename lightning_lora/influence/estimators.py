@@ -78,7 +78,7 @@ class Estimator:
             return fit_ekfac(train, like, self.damping, ranks, progress)
 
         fitted: dict[str, Preconditioner] = {}
-        sample = [chunk.blocks for chunk in train.sample("Reading the sample")]
+        sample = [chunk.blocks for chunk in train.sample("whole", "Reading the sample")]
         for name in progress(list(like), f"Fitting {self.name}"):
             rows = ranks.concatenate(torch.cat([like[name][:0], *(chunk[name] for chunk in sample)]).flatten(1))
             damping = self.damping * float(torch.linalg.vector_norm(rows, dtype=torch.float64)) ** 2 / rows.numel()

@@ -55,10 +55,13 @@ def whole(files, tmp_path_factory):
 
 def test_the_curvature_is_that_of_the_sample(files, whole):
     module, rows, queries = tiny.built(files[0]), *map(tiny.rows_of, files[1:])
-    sample = tiny.on_device(rows.batch(curvature_sample(rows.ids, 8).tolist()))
-    fitted_on, factors = reference.row_gradients(module, sample), reference.token_factors(module, sample)
+    ids = {part: rows.tolist() for part, rows in curvature_sample(rows.ids, 8).items()}
+    assert (len(ids["bases"]), sorted(ids["bases"] + ids["eigenvalues"])) == (4, ids["whole"])
+    sample = {part: tiny.on_device(rows.batch(chosen)) for part, chosen in ids.items()}
+    factors = reference.token_factors(module, sample["bases"])
     train, asked = (reference.row_gradients(module, tiny.on_device(part.batch(part.ids))) for part in (rows, queries))
     for name in ESTIMATORS:
+        fitted_on = reference.row_gradients(module, sample["eigenvalues" if name == "ekfac" else "whole"])
         assert_near(whole[1][name], reference.scores(train, asked, name, "cosine", 0.1, factors, fitted_on)[0], 1e-3)
 
 
@@ -88,7 +91,7 @@ def test_a_store_answers_with_no_pass_over_the_training_rows(files, whole, tmp_p
     assert passes == [("Gradients of queries", 5)]
 
 
-@pytest.mark.parametrize(("shards", "left"), [(1, [8, 13]), (5, None)], ids=["within the sample", "after it"])
+@pytest.mark.parametrize(("shards", "left"), [(1, [4, 17]), (5, None)], ids=["within the sample", "after it"])
 def test_a_killed_capture_goes_on_from_its_shards(files, whole, tmp_path, monkeypatch, shards, left):
     store, write = tmp_path / "store", GradientStore.write
 
