@@ -57,6 +57,7 @@ class QueryTable:
 
     def __init__(self, table: Table, layout: Layout, encoder: Encoder, is_loud: bool) -> None:
         self.table, self._encoder, self._is_loud = table, encoder, is_loud
+        self._unused = [name for name in layout.unused if name != CORRECTION]
         self._examples: dict[int, Example] = {}
         self._texts: dict[int, RowText] = {}
         for row, record in enumerate(table.records()):
@@ -83,7 +84,8 @@ class QueryTable:
     def summary(self) -> str:
         own = f"; the model answers {len(self.unanswered):,} itself" if len(self.unanswered) else ""
         corrected = f"; {len(self.corrections):,} with a correction" if len(self.corrections) else ""
-        return f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}{own}{corrected}"
+        unused = f"; unused: {listing(map(repr, self._unused))}" if self._unused else ""
+        return f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}{own}{corrected}{unused}"
 
     def completed(self, answers: Mapping[int, str]) -> QueryRows:
         """All the queries, with these answers to the :attr:`unanswered` ones."""

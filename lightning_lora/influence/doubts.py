@@ -29,5 +29,5 @@ def doubts(findings: Findings) -> Iterator[str]:
         )
     if settings.get("projection") is not None:
         yield f"Gradients were projected at random, to sides of {settings['projection']}, which adds noise."
-    if settings.get("curvature_rows", rows) < rows:
+    if "damping" in settings and settings.get("curvature_rows", rows) < rows:
         yield f"The curvature is from a sample of {counted(settings['curvature_rows'], 'row')}."
