@@ -7,11 +7,12 @@ from typing import Any, get_args
 from lightning.pytorch import Trainer
 
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
-from lightning_lora.errors import InputError, require_choice, require_positive
+from lightning_lora.errors import InputError, listing, require_choice, require_positive
 from lightning_lora.gradients.collection import Reduction
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.modules.inspection import Layers
+from lightning_lora.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,12 @@ class CaptureOptions:
             chosen[option.name] = theirs if ours == option.default else ours
         return replace(self, **chosen)
 
-    def following_store(self) -> "CaptureOptions":
+    def following_store(self, ranks: Ranks = ALONE) -> "CaptureOptions":
         """With the settings of the store that is named, if it has been begun."""
         if self.store is None:
             return self
         folder = Path(self.store).expanduser()
-        manifest = read_manifest(folder) if folder.is_dir() else None
+        manifest = read_manifest(folder, ranks)
         if manifest is None:
             if folder.exists() and not (folder.is_dir() and all(map(_is_of_a_store, folder.iterdir()))):
                 raise InputError(
@@ -75,10 +76,13 @@ class CaptureOptions:
                 f"{self.group}.store is {self.store!r}, whose gradients were taken during training, at changing "
                 "weights. Give a store of one set of weights, or a new folder."
             )
+        if lacking := {"dtype", "reduction", "curvature_rows", "layers", "asked"} - manifest.keys():
+            raise InputError(f"The manifest of {self.store} lacks {listing(sorted(lacking))}. Name a new folder.")
         theirs: dict[str, Any] = {"storage": manifest["dtype"], "projection": manifest.get("projection") or "none"}
         theirs |= {name: manifest[name] for name in ("reduction", "curvature_rows", "layers")}
         for option in fields(self):
-            if (ours := getattr(self, option.name)) not in (option.default, theirs.get(option.name, ours)):
+            ours, asked = getattr(self, option.name), manifest["asked"].get(option.name, option.default)
+            if ours not in (option.default, asked, theirs.get(option.name, ours)):
                 raise InputError(
                     f"{self.group}.{option.name} is {ours!r}, and the store {self.store} was made with "
                     f"{theirs[option.name]!r}. Leave the option out, or name a new folder."

@@ -27,7 +27,8 @@ from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choo
 from lightning_lora.influence.estimators import Estimator
 from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.inspection import scored_parameters
-from lightning_lora.run import free_bytes, run_folder
+from lightning_lora.ranks import Ranks
+from lightning_lora.run import free_bytes, ranks_of, run_folder
 
 _GRADIENTS = "gradients"
 
@@ -45,7 +46,7 @@ class Capturing:
     """Chooses the way when it is made, which is before training, and says what that will take."""
 
     def __init__(self, harness: TrainerHarness, options: CaptureOptions, demands: Sequence[Demand]) -> None:
-        self.harness, self.options = harness, options
+        self.harness, self.options, self.epoch = harness, options, harness.trainer.current_epoch
         rows, scored = harness.train, scored_parameters(harness.model, options.layers)
         self.folder = Path(options.store).expanduser() if options.store else run_folder(harness.trainer) / _GRADIENTS
         self._work = Workload(
@@ -65,7 +66,9 @@ class Capturing:
         )
         self.gradients = Gradients(harness, probe_method(harness, scored.parameters, rows), Projection(self.way.side))
         self._layers = "linear" if scored.is_whole_model else "trained"
-        if self._work.passes and not (options.store and (read_manifest(self.folder) or {}).get("complete")):
+        if self._work.passes and not (
+            options.store and (read_manifest(self.folder, harness.ranks) or {}).get("complete")
+        ):
             self._announce()
 
     def provenance(self) -> dict[str, Any]:
@@ -74,7 +77,7 @@ class Capturing:
         return {
             "reduction": self.options.reduction,
             "layers": self._layers,
-            "model": getattr(module, "model_name_or_path", type(module).__name__),
+            "model": str(getattr(module, "model_name_or_path", type(module).__name__)),
             "model_fingerprint": model_fingerprint(module, self.gradients.method.parameters),
             "data_fingerprint": rows.fingerprint,
             **getattr(self.harness.datamodule, "provenance", dict)(),
@@ -93,6 +96,11 @@ class Capturing:
             yield Streamed(features, rows, curvature_sample(rows.ids, self._work.sample))
             return
         folder = self.folder / (subfolder if keep else f".{subfolder}.part") / ("" if is_gradients else features.name)
+        provenance |= {
+            "dtype": self.way.storage,
+            "curvature_rows": self._work.sample,
+            "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
+        }
         if reason := disagreement(folder, features, rows, provenance):
             if self.options.store is not None and keep:
                 raise InputError(
@@ -102,15 +110,7 @@ class Capturing:
             make_way(self.harness.trainer, folder)
         with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
         try:
-            yield stored(
-                folder,
-                features,
-                rows,
-                provenance,
-                dtype=self.way.storage if self.way.storage == "bfloat16" else "float32",
-                curvature_rows=self._work.sample,
-                with_factors=with_factors,
-            )
+            yield stored(folder, features, rows, provenance, with_factors)
             self.harness.ranks.gather(None)  # All have read it.
         finally:
             if not keep and self.harness.trainer.is_global_zero:
@@ -142,9 +142,7 @@ class Capturing:
         middle = time.perf_counter()
         (square @ square).cpu()
         per_batch, per_multiplication = middle - began, (time.perf_counter() - middle) / len(square) ** 3
-        refits = (
-            work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
-        )
+        refits = work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
         passes = sum(work.passes.values()) * (1 + work.queries / work.rows) + refits / work.rows
         return per_batch * len(plan) * passes + per_multiplication * work.multiplications(self.way) / harness.ranks.size
 
@@ -174,11 +172,13 @@ class CapturingCallback(PeriodicCallback):
 
     def _capturing(self, trainer: Trainer) -> Capturing:
         first = sharing(trainer)[0]
-        if first._shared is None:
+        if first._shared is None or (
+            getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and first._shared.epoch != trainer.current_epoch
+        ):
             options = _shared_options(trainer)
             harness = options.harness(trainer)
-            if trainer.state.fn == TrainerFn.FITTING:
-                _require_new_store(options)
+            if trainer.state.fn == TrainerFn.FITTING and first._shared is None:
+                _require_new_store(options, harness.ranks)
                 make_way(trainer, run_folder(trainer) / _GRADIENTS)
             first._shared = Capturing(harness, options, [callback.demand(harness) for callback in sharing(trainer)])
         return first._shared
@@ -194,11 +194,12 @@ def sharing(trainer: Trainer) -> list[CapturingCallback]:
 
 
 def _shared_options(trainer: Trainer) -> CaptureOptions:
-    return reduce(CaptureOptions.merged, (callback.options for callback in sharing(trainer))).following_store()
+    merged = reduce(CaptureOptions.merged, (callback.options for callback in sharing(trainer)))
+    return merged.following_store(ranks_of(trainer))
 
 
-def _require_new_store(options: CaptureOptions) -> None:
-    if options.store is not None and read_manifest(Path(options.store).expanduser()) is not None:
+def _require_new_store(options: CaptureOptions, ranks: Ranks) -> None:
+    if options.store is not None and any(ranks.gather(any(Path(options.store).expanduser().rglob("manifest.json")))):
         raise InputError(
             f"{options.group}.store is {options.store!r}, which has the gradients of other weights than training will "
             "end on. Name a new folder; or, to use that one, run the influence command."

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_lora.errors import InputError, first_line, listing
 from lightning_lora.gradients.blocks import trainable_parameters
-from lightning_lora.influence.tracin import Snapshot, optimizer_parts
+from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
 from lightning_lora.modules.row_loss import RowLossModule
 
 
@@ -46,7 +46,7 @@ def read_snapshots(files: Sequence[str], module: LightningModule) -> list[Snapsh
             snapshot |= optimizer_parts(name, group, state)
             earlier[name] = rate
         snapshots.append(snapshot)
-    return snapshots
+    return weighted_by_span(snapshots, sorted(checkpoints))
 
 
 def _read(file: str) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Passes over the model that training does not notice, and the moments at which callbacks make them."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -83,6 +84,17 @@ class PeriodicCallback(Callback, ABC):
                 if trainer.state.fn != TrainerFn.FITTING:
                     self._prepare(trainer)
                 self._run(trainer, "")
+
+
+def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
+    """After a batch: whether it ends one of ``count`` even parts of the training, or an epoch if there is no end.
+
+    ``earlier`` are the steps at which that was so before.
+    """
+    steps, last = trainer.estimated_stepping_batches, max(earlier, default=0)
+    if 0 < steps < math.inf:
+        return trainer.global_step * count // steps > last * count // steps
+    return trainer.is_last_batch and trainer.global_step > last
 
 
 def make_way(trainer: Trainer, folder: Path) -> None:

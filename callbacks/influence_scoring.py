@@ -163,8 +163,13 @@ class InfluenceScoring(CapturingCallback):
     def _prepare(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING and trainer.global_step == 0:
             self._snapshots.forget()
-        harness = self._capturing(trainer).harness
-        names = {estimator.name for estimator in self._estimators}
+        capturing, names = self._capturing(trainer), {estimator.name for estimator in self._estimators}
+        harness, scored = capturing.harness, capturing.gradients.method.parameters.values()
+        if not names.isdisjoint(TRACIN) and not any(parameter.requires_grad for parameter in scored):
+            raise InputError(
+                "influence.estimator has tracin, and none of the scored layers is trained, so they have no learning "
+                "rate. Set influence.layers to trained, with an adapter that is not frozen."
+            )
         if "lexical" in names and not harness.train.describe(harness.train.ids[0]).fields:
             raise InputError("influence.estimator has lexical, and the rows have no text. Choose another.")
         if "repsim" in names:
@@ -198,8 +203,9 @@ class InfluenceScoring(CapturingCallback):
         keep = not subfolder or any(
             other.is_due(harness.trainer) for other in sharing(harness.trainer) if other is not self
         )
-        # lexical alone still needs the rows' losses, and repsim's is the cheapest pass that gives them.
-        passing = [estimator for estimator in self._estimators if estimator.features] or [Estimator("repsim")]
+        # lexical alone still needs the rows' losses. Stored gradients have them; else repsim's is the cheapest pass.
+        cheapest = Estimator("dot" if read_manifest(capturing.folder, harness.ranks) else "repsim")
+        passing = [estimator for estimator in self._estimators if estimator.features] or [cheapest]
         for kind in dict.fromkeys(estimator.features for estimator in passing):
             features, chosen = self._features(kind, capturing), [found for found in passing if found.features == kind]
             with capturing.source(features, subfolder, keep) as source:

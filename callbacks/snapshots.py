@@ -1,6 +1,5 @@
 """Where TracIn's snapshots come from: the training under way, checkpoints, or a store that was scored with them."""
 
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,12 +13,60 @@ from safetensors.torch import load_file
 from torch.optim import Optimizer
 
 from lightning_lora.callbacks.checkpoint_snapshots import checkpoint_files, read_snapshots
+from lightning_lora.callbacks.extra_pass import is_due
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.sources import Source
 from lightning_lora.influence.estimators import TRACIN
-from lightning_lora.influence.tracin import Snapshot, optimizer_parts
+from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
+
+
+class Recorder:
+    """Snapshots of the training under way.
+
+    Attributes:
+        ends: For each snapshot that was taken, the number of updates before it.
+    """
+
+    def __init__(self) -> None:
+        self.ends: list[int] = []
+        self._taken: list[Snapshot] = []
+        self._rates: dict[str, float] = {}
+        self._steps: Counter[str] = Counter()
+
+    def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        for group in optimizer.param_groups:
+            for name in filter(None, map(names.get, group["params"])):
+                self._rates[name] = self._rates.get(name, 0) + float(group["lr"])
+                self._steps[name] += 1
+
+    def take(self, trainer: Trainer) -> None:
+        self._taken, self.ends = self.until_now(trainer)
+        self._rates, self._steps = {}, Counter()
+
+    def until_now(self, trainer: Trainer) -> tuple[list[Snapshot], list[int]]:
+        """Those taken, and one of the present if there have been steps since; and their :attr:`ends`."""
+        if not self._steps or not trainer.optimizers:
+            return self._taken, self.ends
+        module = trainer.lightning_module
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        trained = trainable_parameters(module)
+        snapshot = {f"weights/{name}": weights.detach().to("cpu", copy=True) for name, weights in trained.items()}
+        snapshot |= {f"rate/{name}": torch.tensor(total / self._steps[name]) for name, total in self._rates.items()}
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in filter(names.__contains__, group["params"]):
+                    snapshot |= optimizer_parts(names[parameter], group, optimizer.state.get(parameter, {}))
+        return [*self._taken, snapshot], [*self.ends, trainer.global_step]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"snapshots": self._taken, "ends": self.ends, "rates": self._rates, "steps": dict(self._steps)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._taken, self.ends = list(state["snapshots"]), list(state["ends"])
+        self._rates, self._steps = dict(state["rates"]), Counter(state["steps"])
 
 
 class Snapshots:
@@ -31,39 +78,31 @@ class Snapshots:
         if given and not is_wanted:
             raise InputError("influence.checkpoints is set, and only tracin uses it. Add that to influence.estimator.")
         self._count, self._files = count, checkpoint_files(given)
-        self._is_wanted, self._is_recording = is_wanted, is_wanted and not given
+        self._is_wanted, self.is_recording = is_wanted, is_wanted and not given
         self.forget()
 
     def forget(self) -> None:
-        self._taken: list[Snapshot] = []
-        self._rates: dict[str, float] = {}
-        self._steps: Counter[str] = Counter()
+        self._recorder = Recorder()
 
     def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
-        if not self._is_recording:
-            return
-        names = {parameter: name for name, parameter in module.named_parameters()}
-        for group in optimizer.param_groups:
-            for name in filter(None, map(names.get, group["params"])):
-                self._rates[name] = self._rates.get(name, 0) + float(group["lr"])
-                self._steps[name] += 1
+        if self.is_recording:
+            self._recorder.note_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
-        if not self._steps:
-            return
-        steps = trainer.estimated_stepping_batches
-        is_due = trainer.global_step * self._count >= (len(self._taken) + 1) * steps
-        if is_due if 0 < steps < math.inf else trainer.is_last_batch:
-            self._taken, self._rates, self._steps = self._until_now(trainer), {}, Counter()
+        if self.is_recording and is_due(trainer, self._count, self._recorder.ends):
+            self._recorder.take(trainer)
 
     def expected(self, harness: TrainerHarness, store: str | None) -> int:
         """How many there will be."""
-        if self._is_recording and harness.trainer.state.fn == TrainerFn.FITTING:
+        if self.is_recording and harness.trainer.state.fn == TrainerFn.FITTING:
             return self._count
         return len(self.at_hand(harness, store)) if self._is_wanted else 0
 
     def at_hand(self, harness: TrainerHarness, store: str | None) -> list[Snapshot]:
-        found = read_snapshots(self._files, harness.module) if self._files else self._until_now(harness.trainer)
+        if self._files:
+            found = read_snapshots(self._files, harness.module)
+        else:
+            found = weighted_by_span(*self._recorder.until_now(harness.trainer))
         for path in (Path(store).expanduser() / name / "snapshots.safetensors" for name in TRACIN if store):
             if not found and path.is_file():
                 numbered: dict[int, Snapshot] = defaultdict(dict)
@@ -84,26 +123,8 @@ class Snapshots:
             source.keep("snapshots", {f"{t}/{key}": part[key] for t, part in enumerate(snapshots) for key in part})
 
     def state_dict(self) -> dict[str, Any]:
-        return (
-            {"snapshots": self._taken, "rates": self._rates, "steps": dict(self._steps)} if self._is_recording else {}
-        )
+        return self._recorder.state_dict() if self.is_recording else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._is_recording:
-            self._taken, self._rates = list(state["snapshots"]), dict(state["rates"])
-            self._steps = Counter(state["steps"])
-
-    def _until_now(self, trainer: Trainer) -> list[Snapshot]:
-        """Those taken, and one of the present if there have been steps since."""
-        if not self._steps or not trainer.optimizers:
-            return self._taken
-        module = trainer.lightning_module
-        names = {parameter: name for name, parameter in module.named_parameters()}
-        trained = trainable_parameters(module)
-        snapshot = {f"weights/{name}": weights.detach().to("cpu", copy=True) for name, weights in trained.items()}
-        snapshot |= {f"rate/{name}": torch.tensor(total / self._steps[name]) for name, total in self._rates.items()}
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                for parameter in filter(names.__contains__, group["params"]):
-                    snapshot |= optimizer_parts(names[parameter], group, optimizer.state.get(parameter, {}))
-        return [*self._taken, snapshot]
+        if self.is_recording:
+            self._recorder.load_state_dict(state)

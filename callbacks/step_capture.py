@@ -59,7 +59,11 @@ class StepCapture:
             f"Gradients during training: {work.values(way.side):,} values for each row of each step, in "
             f"{way.storage}. That takes about {size(work.needs(way).disk)} of disk."
         )
-        self._tap, self._hooks, self._batcher = StepTap(method, Projection(way.side)), ExitStack(), Batcher()
+        self._tap, self._hooks, self._batcher = (
+            StepTap(method, Projection(way.side)),
+            ExitStack(),
+            Batcher(is_eager=True),
+        )
         if not options.store:
             make_way(trainer, folder)
         manifest: dict[str, Any] = {

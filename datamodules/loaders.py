@@ -1,11 +1,14 @@
 """Rows from other people's data sets and loaders, whose indices are the ids."""
 
 import copy
+import random
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from functools import cached_property
 from itertools import accumulate, groupby, islice
 from typing import Any, Literal, cast
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
@@ -62,6 +65,16 @@ class DatasetRows(Rows):
         chosen = [torch.tensor(ids)] if ids else []
         self.fingerprint = fingerprint(type(dataset).__name__, str(len(dataset)), *chosen)
 
+    @cached_property
+    def checksum(self) -> str:
+        digest = self.fingerprint
+        with isolate_rng(include_cuda=False):  # Items may be changed at random as they are served.
+            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                seed(0)
+            for row in self.ids:
+                digest = fingerprint(digest, *_content(self._dataset[row]))
+        return digest
+
     def batch(self, ids: Sequence[int]) -> Any:
         # There is no telling how to blank a foreign batch, so an idle one repeats a row, as DistributedSampler does.
         return self._collate([self._dataset[row] for row in ids or self.ids[:1]])
@@ -76,6 +89,22 @@ class DatasetRows(Rows):
         if not fields and hasattr(self.tokenizer, "decode") and "input_ids" in entries:
             fields = {"text": self.tokenizer.decode(entries["input_ids"], skip_special_tokens=True)}
         return RowText(fields=fields)
+
+
+def _content(item: Any) -> Iterator[str | torch.Tensor]:
+    """Of an object of an unknown kind, only the kind."""
+    if isinstance(item, torch.Tensor):
+        yield item.to_dense()
+    elif isinstance(item, Mapping):
+        yield from _content(list(item.items()))
+    elif isinstance(item, np.ndarray) and item.dtype == object:
+        yield from _content(item.tolist())
+    elif isinstance(item, list | tuple) and not all(isinstance(part, int | float) for part in item):
+        yield from (content for part in item for content in _content(part))
+    elif hasattr(item, "tobytes"):
+        yield item.tobytes().hex()
+    else:
+        yield ascii(item if isinstance(item, str | bytes | int | float | list | tuple) else type(item).__name__)
 
 
 class JoinedRows(Rows):
@@ -103,14 +132,18 @@ class JoinedRows(Rows):
 
 
 def find_loaders(trainer: Trainer, split: Split) -> list[Any]:
-    """Those in use; else those that ``fit`` was given, the datamodule's, or the module's own."""
+    """Those in use, or a new datamodule's; else those that ``fit`` was given, the datamodule's, or the module's."""
     found = trainer.train_dataloader if split == "train" else trainer.val_dataloaders
     module, datamodule = trainer.lightning_module, getattr(trainer, "datamodule", None)
     # Lightning forgets the arguments of `fit` at the next call, and has no public name for them before they are due.
     loop = trainer.fit_loop if split == "train" else trainer.fit_loop.epoch_loop.val_loop
     given = vars(trainer).setdefault("_lightning_lora_loaders", {})
     if trainer.state.fn == TrainerFn.FITTING and (source := getattr(loop, "_data_source", None)) is not None:
-        given[split] = None if source.is_module() else source.instance
+        given[split], given["datamodule"] = None if source.is_module() else source.instance, datamodule
+    is_in_use = split == "validation" and trainer.state.fn == TrainerFn.VALIDATING
+    is_new = datamodule is not None and datamodule is not given.get("datamodule")
+    if is_new and not is_in_use and is_overridden(_HOOKS[split], datamodule):
+        found = _from_hook(trainer, datamodule, _HOOKS[split])
     if found is None:
         found = given.get(split)
     for owner in (datamodule, module):

@@ -35,13 +35,13 @@ def query_layout(table: Table, recognize: Callable[[Table, Sequence[str]], Layou
 
 class QueryRows(Rows):
     def __init__(self, encoder: Encoder, tokens: Mapping[int, Encoded], texts: Mapping[int, RowText]) -> None:
-        self._encoder, self._tokens, self._texts = encoder, tokens, texts
+        self._encoder, self.tokens, self._texts = encoder, tokens, texts
         self.ids = sorted(tokens)
         self.lengths = [encoder.length(tokens[row]) for row in self.ids]
         self.fingerprint = fingerprint(*(f"{row} {tokens[row]}" for row in self.ids))
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        return self._encoder.collate([self._tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
+        return self._encoder.collate([self.tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
 
     def describe(self, row: int) -> RowText:
         return self._texts[row]
@@ -91,6 +91,14 @@ class QueryTable:
         """All the queries, with these answers to the :attr:`unanswered` ones."""
         own = {row: _with_answer(self._examples[row], answer) for row, answer in answers.items()}
         tokens = {row: found for row, found in (self._given | self._tokenized(own)).items() if row not in self._spoilt}
+        if same := [row for row in self.corrections.ids if tokens.get(row) == self.corrections.tokens[row]]:
+            places = listing(map(self.table.place, same))
+            message = f"{self.table.name}: the answer already equals its correction, which leaves nothing to ask"
+            if len(same) == len(tokens):
+                raise InputError(f"{message}. Ask without the correction.")
+            if self._is_loud:
+                warnings.warn(f"{message}. Left out: {places}.", InputWarning, stacklevel=1)
+            tokens = {row: found for row, found in tokens.items() if row not in same}
         if not tokens:
             raise InputError(
                 f"The model's answer to {self.table.name} is empty or too long. Give the query a response."

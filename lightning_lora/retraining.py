@@ -1,5 +1,6 @@
 """Checking influence the slow way: by training again on some of the rows."""
 
+import os
 import random
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -87,8 +88,12 @@ def removal_check(
     for name, dropped in left_out.items():
         trainer, module = _fit(new_run, datamodule, [row for row in ids if row not in dropped], seed)
         measure = trainer.test if "test" in datamodule.splits else trainer.validate
-        (metrics,) = measure(module, datamodule=datamodule, verbose=False)
-        results[name] = dict(metrics)
+        trainer.limit_val_batches, trainer.limit_test_batches = (
+            limit or 1.0 for limit in (trainer.limit_val_batches, trainer.limit_test_batches)
+        )
+        results[name] = {
+            key: value for part in measure(module, datamodule=datamodule, verbose=False) for key, value in part.items()
+        }
     return results
 
 
@@ -115,10 +120,12 @@ def _fit(
 
 class _QueryLosses(Callback):
     def __init__(self, queries: Rows, loss_fn: LossFunction | None) -> None:
-        self._queries, self._loss_fn = queries, loss_fn
+        self._queries, self._loss_fn, self._process = queries, loss_fn, os.getpid()
         self.losses: list[Tensor] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if os.getpid() != self._process:
+            raise InputError("Spawned processes cannot hand the losses back. Set the Trainer's strategy to ddp.")
         self._harness = TrainerHarness(trainer, self._loss_fn)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -73,6 +73,11 @@ class Rows(ABC):
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def checksum(self) -> str:
+        """Changes when any row's content does, also where finding that out takes a pass over the rows."""
+        return self.fingerprint
+
     def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
         """Those of ``ids`` that are here, ascending, and their lengths."""
         is_in = np.isin(self.ids, ids)

@@ -72,6 +72,9 @@ def test_the_influence_command_gives_the_runs_own_scores(run, data, source, caps
     *_, report, _, last = capsys.readouterr().out.splitlines()
     assert report.endswith(f"{RUN}/influence/report.html")
     assert last.endswith(str(RUN))
+    if source == "checkpoint":
+        main(["ask", str(RUN), "--queries", data[3]])
+        assert_near(scores(RUN.with_name("version_1")), scores(run), 1e-6)
 
 
 def test_the_influence_command_needs_no_validation_rows(run, train_file, capsys):

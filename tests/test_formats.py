@@ -48,6 +48,12 @@ def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
     assert set(old) <= set(new)
 
 
+def test_the_store_answers_queries(sample):
+    trainer = tiny.trainer(".", callbacks=[InfluenceScoring(store=sample / "gradients")])
+    trainer.validate(LoRACausalLM(adapter=sample / "adapter"), data(), verbose=False)
+    assert_near(*(load_file(Path(run, "influence/scores.safetensors")) for run in ("version_0", sample)), 1e-3)
+
+
 def test_a_classifiers_adapter_and_model_bring_their_classes(sample):
     logits = []
     for module in (LoRAClassifier(adapter=sample / "classifier_adapter"), LoRAClassifier(sample / "classifier_model")):

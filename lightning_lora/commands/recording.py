@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
+from lightning_lora.commands.shorthands import LOADED
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
@@ -32,7 +33,7 @@ class RunRecord(SaveConfigCallback):
             # Given back as --config, the file must not bring along the weights from before this run.
             config = self.config.clone()
             config.ckpt_path, loaded = None, self.config.ckpt_path
-            note = "" if loaded is None else f"# Loaded the checkpoint {str(loaded)!r}.\n"
+            note = "" if loaded is None else f"{LOADED} '{loaded}'.\n"
             write_text(path, note + self.parser.dump(config, skip_none=False))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,6 +1,7 @@
 """``ask RUN`` and ``retrain RUN``, which take their options from the run, written out as arguments of the parser."""
 
 import json
+import re
 from argparse import ArgumentParser
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from lightning_lora.errors import InputError, first_line
 from lightning_lora.gradients.store import read_manifest
 
 SCORING = "lightning_lora.callbacks.InfluenceScoring"
+LOADED = "# Loaded the checkpoint"
+"""How a run's ``config.yaml`` begins, if it did."""
 
 _RUN = "A run's folder, such as lightning_logs/version_0."
 
@@ -47,6 +50,8 @@ def ask_arguments(args: list[str]) -> list[str]:
         weights = ["--model.adapter", str(run / "adapter")]
     elif (run / "model").is_dir():
         weights = ["--model.model_name_or_path", str(run / "model")]
+    elif loaded := re.match(f"{LOADED} (.+)\\.\n", config.read_text("utf-8")):
+        weights = ["--ckpt_path", loaded[1][1:-1]]
     scoring = json.dumps({"class_path": SCORING, "init_args": options}, ensure_ascii=False)
     return ["influence", "--config", str(config), *weights, "--gradients", "null", "--influence", scoring, *rest]
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -65,10 +66,24 @@ def row_count(blocks: Blocks) -> int:
 
 def finite_rows(blocks: Blocks) -> Tensor:
     """Which rows have no NaN or infinity in any block."""
-    first, *rest = (block.flatten(1).isfinite().all(1) for block in blocks.values())
-    for finite in rest:
-        first &= finite
-    return first
+    # A sum keeps either, and is many times faster than a test of each value.
+    return torch.stack([block.flatten(1).sum(1) for block in blocks.values()]).isfinite().all(0)
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that training changes, as in batch normalisation."""
+    return {
+        f"{name}.{key}": buffer
+        for name, layer in model.named_modules()
+        if getattr(layer, "track_running_stats", False)
+        for key, buffer in layer.named_buffers(recurse=False)
+    }
+
+
+def scale_fingerprint(model: nn.Module) -> str:
+    """A digest of what is no parameter and changes the gradients: adapters' scales, and running statistics."""
+    scales = [scale for layer in model.modules() if isinstance(scale := vars(layer).get("scaling"), dict)]
+    return fingerprint(str([list(scale.values()) for scale in scales]), *running_statistics(model).values())
 
 
 def model_fingerprint(model: nn.Module, scored: Parameters | None = None) -> str:

@@ -70,20 +70,22 @@ def rows_per_chunk(values: int) -> int:
 
 
 class Batcher:
-    """Joins small parts into chunks of a size that suits a shard and a product."""
+    """Joins small parts into chunks of a size that suits a shard; and a product too, unless ``is_eager``."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_eager: bool = False) -> None:
+        self._is_eager = is_eager
         self._parts: list[RowGradients] = []
 
     def add(self, part: RowGradients) -> list[RowGradients]:
         """The chunk that ``part`` completes, if it does."""
         self._parts += [part] if len(part) else []
         values = sum(block.shape[1:].numel() for block in part.blocks.values())
-        return self.rest() if sum(map(len, self._parts)) >= rows_per_chunk(values) else []
+        is_large = self._is_eager and 4 * values * len(part) >= _FEWEST_BYTES // 4
+        return self.rest() if is_large or sum(map(len, self._parts)) >= rows_per_chunk(values) else []
 
     def rest(self) -> list[RowGradients]:
         parts, self._parts = self._parts, []
-        return [RowGradients.joined(parts)] if parts else []
+        return [RowGradients.joined(parts)] if len(parts) > 1 else parts
 
 
 def in_large_chunks(parts: Iterable[RowGradients]) -> Iterator[RowGradients]:

@@ -149,7 +149,8 @@ def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
     """In float32, on the CPU. An idle batch has no ids, and gives no rows."""
     blocks = {name: block.float() for name, block in found.blocks.items()}
     whole = RowGradients(torch.tensor(ids, dtype=torch.int64), found.losses.float(), found.targets, blocks)
-    return whole.map(Tensor.cpu).select(torch.where(found.finite[: len(ids)].cpu())[0])
+    whole, (kept,) = whole.map(Tensor.cpu), torch.where(found.finite[: len(ids)].cpu())
+    return whole if len(kept) == len(found.finite) else whole.select(kept)
 
 
 @torch.no_grad()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from lightning_lora.errors import InputError, listing
-from lightning_lora.gradients.blocks import Blocks, Factors, row_count
+from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
 from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
-from lightning_lora.gradients.store import GradientStore, Precision, read_manifest
+from lightning_lora.gradients.store import GradientStore, read_manifest
 from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows
 
@@ -21,7 +21,9 @@ _CHECKED_ROWS = 4
 _LOSS_TOLERANCE = 0.05
 _MEANINGS = {
     "model_fingerprint": "other weights",
+    "scale_fingerprint": "another lora_alpha, or other running statistics",
     "data_fingerprint": "other training rows",
+    "data_checksum": "other training rows",
     "snapshots_fingerprint": "other snapshots of the training",
     "blocks": "other layers",
 }
@@ -162,22 +164,25 @@ class Stored(Source):
             self.store.write(chunk)
 
 
-def identity_of(features: Features, provenance: Mapping[str, Any]) -> dict[str, Any]:
+def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -> dict[str, Any]:
     """What a store has to agree on to be used."""
     blocks = {name: list(shape) for name, shape in features.shapes.items()}
-    shared = {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction")}
+    shared = {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction", "dtype")}
+    shared |= {"scale_fingerprint": scale_fingerprint(features.harness.model), "data_checksum": rows.checksum}
+    if isinstance(features, Gradients):
+        shared["curvature_rows"] = provenance["curvature_rows"]
     return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
 
 
 def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
     """Why the store in ``folder``, if there is one, is not of these features and rows."""
-    if (manifest := read_manifest(folder)) is None:
+    ranks = features.harness.ranks
+    if (manifest := read_manifest(folder, ranks)) is None:
         return None
-    for name, ours in identity_of(features, provenance).items():
+    for name, ours in identity_of(features, rows, provenance).items():
         if manifest.get(name) != ours:
             return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
-    # Fingerprints cover neither the frozen weights, nor a loss_fn, nor what a foreign data set holds.
-    ranks = features.harness.ranks
+    # Fingerprints cover neither the frozen weights, nor a loss_fn or a collate function.
     first = next(iter(GradientStore(folder, manifest, ranks).read()), RowGradients.empty({}))
     some = RowGradients(first.rows, first.losses, first.targets, {}).gathered(ranks)
     some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
@@ -188,20 +193,13 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     return None
 
 
-def stored(
-    folder: Path,
-    features: Features,
-    rows: Rows,
-    provenance: Mapping[str, Any],
-    *,
-    dtype: Precision,
-    curvature_rows: int,
-    with_factors: bool,
-) -> Stored:
-    """Make, finish or just open the store in ``folder``, which must be free of any :func:`disagreement`."""
-    harness, settings = features.harness, {"dtype": dtype, "curvature_rows": min(curvature_rows, len(rows))}
-    manifest = harness.ranks.gather(read_manifest(folder))[0]
-    manifest = manifest or {**provenance, **settings, **identity_of(features, provenance)}
+def stored(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any], with_factors: bool) -> Stored:
+    """Make, finish or just open the store in ``folder``, which must be free of any :func:`disagreement`.
+
+    ``provenance`` also has its ``dtype`` and its number of ``curvature_rows``.
+    """
+    harness = features.harness
+    manifest = read_manifest(folder, harness.ranks) or {**provenance, **identity_of(features, rows, provenance)}
     sample = curvature_sample(rows.ids, manifest["curvature_rows"])
     source = Stored(GradientStore(folder, manifest, harness.ranks), sample, harness.progress)
     source.fill(features, rows, with_factors)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,14 +22,18 @@ from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.ranks import ALONE, Ranks
 
 VERSION = 1
-Precision = Literal["float32", "bfloat16"]
 
 _FORMAT = "lightning_lora.gradients"
 _SHARD = re.compile(r"shard_(\d+)_(\d+)\.safetensors")
 _COLUMNS = ("rows", "losses", "targets")
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path, ranks: Ranks = ALONE) -> dict[str, Any] | None:
+    """The first rank's, which is the only one where machines do not share a file system."""
+    return ranks.gather(_own_manifest(folder))[0]
+
+
+def _own_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / "manifest.json"
     if not path.is_file():
         return None

@@ -30,7 +30,8 @@ def attribution(
     is_real = batch["attention_mask"][0].cpu().bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
     labels = batch["labels"].cpu().flatten() if "labels" in batch else torch.empty(0)
     scores = shares.get(len(ids), torch.zeros(len(ids)))
-    if not generates or batch.get("labels", ids).ndim < 2:
+    are_tokens = not labels.is_floating_point() and (has_encoder or len(labels) == len(ids))
+    if not generates or batch.get("labels", ids).ndim < 2 or not are_tokens:
         turns = [("text", ids[is_real], scores[is_real])]
     elif has_encoder:
         widths = (width for width in (len(labels), len(labels) + 1) if width != len(ids) and width in shares)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -27,6 +28,15 @@ Snapshot = dict[str, Tensor]
 ``weights``; ``rate``, the mean learning rate since the snapshot before; and from Adam, ``first`` and ``second``, its
 moments, and ``betas``.
 """
+
+
+def weighted_by_span(snapshots: Sequence[Snapshot], steps: Sequence[int]) -> list[Snapshot]:
+    """Scale each rate by the updates since the snapshot before, over their mean. ``steps`` count from the start."""
+    shares = [(stop - start) * len(steps) / steps[-1] for start, stop in pairwise([0, *steps])]
+    return [
+        {key: part * share if key.startswith("rate/") else part for key, part in snapshot.items()}
+        for snapshot, share in zip(snapshots, shares, strict=True)
+    ]
 
 
 def optimizer_parts(name: str, group: Mapping[str, Any], state: Mapping[str, Any]) -> Snapshot:

@@ -103,3 +103,13 @@ def test_a_misspelt_column_of_answers_is_named(train_file):
 def test_bad_settings(options, message):
     with pytest.raises(InputError, match=message):
         InfluenceScoring(**options)
+
+
+def test_a_correction_that_equals_the_answer_is_left_out(train_file):
+    data = PromptDataModule(train_file, tokenizer=tiny.tokenizer())
+    data.setup()
+    table = data.read_queries([{"prompt": "k", "correction": "a"}, {"prompt": "l", "correction": "a"}])
+    with pytest.warns(InputWarning, match="equals its correction.*row 0"):
+        assert table.completed({0: "a", 1: "b"}).ids == [1]
+    with pytest.raises(InputError, match="Ask without the correction"):
+        table.completed({0: "a", 1: "a"})

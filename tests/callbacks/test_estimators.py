@@ -15,6 +15,7 @@ from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule, RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.projection import Projection
+from lightning_lora.influence.tracin import weighted_by_span
 from tests import reference, tiny
 from tests.reference import assert_near
 
@@ -151,3 +152,15 @@ def test_repsim_and_lexical_and_the_floor(base, train_file, validation_file, tmp
     assert {name: found["metrics"][f"lexical/{name}"] for name in ("top1", "cover", "auc")} == floor
     assert "measures likeness" in found["doubts"][0]
     assert "lexical floor" in capsys.readouterr().out
+
+
+def test_unevenly_spaced_snapshots_count_by_their_updates():
+    snapshots = weighted_by_span([{"rate/a": torch.tensor(0.1), "weights/a": torch.tensor(1.0)}] * 2, [1, 10])
+    assert_near([[float(part) for part in snapshot.values()] for snapshot in snapshots], [[0.02, 1], [0.18, 1]])
+
+
+def test_tracin_refuses_layers_that_are_not_trained(base, train_file, tmp_path):
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("tracin", layers="linear")])
+    with pytest.raises(InputError, match="none of the scored layers is trained"):
+        trainer.fit(tiny.module(base), PromptDataModule(train_file))
+    assert trainer.global_step == 0

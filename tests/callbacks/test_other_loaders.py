@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, SequentialSampler, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.datamodules import RowDataModule
 from lightning_lora.datamodules.loaders import loader_rows
 from lightning_lora.errors import InputError
 from tests import reference, tiny
@@ -164,3 +165,31 @@ def test_the_rows_are_those_that_can_be_drawn(sampler, ids):
 def test_several_training_loaders_are_refused(tmp_path):
     with pytest.raises(InputError, match="2 training loaders"):
         scoring(tmp_path, DataLoader(IMAGES)).fit(ConvNet(), {"a": DataLoader(IMAGES), "b": DataLoader(IMAGES)})
+
+
+def test_a_later_datamodule_wins_over_the_loaders_of_fit(tmp_path):
+    module, trainer = ConvNet(), scoring(tmp_path)
+    trainer.fit(module, DataLoader(IMAGES, 4), DataLoader(IMAGES, 4))
+    trainer.test(module, Data(), verbose=False)
+    check(tmp_path, module.network)
+
+
+def test_reloaded_loaders_are_scored_as_training_left_them(tmp_path):
+    module, data = ConvNet(), Data()
+    data.train_dataloader = lambda: DataLoader(IMAGES, 4, sampler=TRAIN[: 4 + 3 * data.trainer.current_epoch])
+    scoring(tmp_path, max_epochs=2, reload_dataloaders_every_n_epochs=1).fit(module, data)
+    check(tmp_path, module.network)
+
+
+def test_a_store_is_refused_after_any_label_has_changed(tmp_path):
+    def validate(labels):
+        data = RowDataModule(TensorDataset(IMAGES.tensors[0], labels), IMAGES)
+        callback = InfluenceScoring("dot", loss_fn=loss_fn, store=tmp_path / "store")
+        tiny.trainer(tmp_path, callbacks=[callback]).validate(ConvNet(), data, verbose=False)
+
+    labels = IMAGES.tensors[1].clone()
+    validate(labels)
+    validate(labels)
+    labels[1] = 0
+    with pytest.raises(InputError, match="other training rows"):
+        validate(labels)

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import pytest
 import torch
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from safetensors.torch import load_file
 
@@ -146,10 +147,12 @@ def test_a_store_of_anything_else_is_refused_and_left_as_it_is(files, whole, tmp
     other_adapter, other_base = tiny.built(base), tiny.built(base)
     next(p for p in other_adapter.parameters() if p.requires_grad).data[0, 0] += 1e-4
     other_base.model.get_output_embeddings().weight.data *= 3
+    other_scale = tiny.built(base, {"lora_alpha": 17})
     other_rows = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records(21)[::-1])
     for message, arguments in {
         "made with other weights": {"module": other_adapter},
         "made with another base model.* had the loss": {"module": other_base},
+        "made with another lora_alpha": {"module": other_scale},
         "made with other training rows": {"files": (base, other_rows, validation)},
         "projection is 4, and the store .* was made with 'none'": {"projection": 4},
         "holds something else": {"store": tmp_path},
@@ -165,3 +168,18 @@ def test_a_store_of_anything_else_is_refused_and_left_as_it_is(files, whole, tmp
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(InputError, match=r"shard_0_0.safetensors is damaged.* Delete it"):
         score(tmp_path, files, store=store)
+
+
+def test_a_runs_own_store_is_made_again_for_other_settings(files, whole, tmp_path):
+    for options in ({"curvature_rows": 4, "storage": "bfloat16"}, {"curvature_rows": 8}):
+        found = score(tmp_path, files, trainer={"logger": CSVLogger(tmp_path, "", 0)}, **options)
+    assert_near(found, whole[1], 1e-6)
+
+
+def test_a_store_takes_the_options_that_made_it_and_gives_lexical_its_losses(files, tmp_path, monkeypatch):
+    options = {"store": tmp_path / "store", "curvature_rows": 100, "projection": 500}
+    first, passes = score(tmp_path, files, **options), tiny.watch_passes(monkeypatch)
+    assert_near(score(tmp_path, files, **options), first, 1e-6)
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("lexical", **options)])
+    trainer.validate(tiny.module(files[0], max_new_tokens=1), PromptDataModule(*files[1:]), verbose=False)
+    assert [rows for _, rows in passes] == [5, 5]
