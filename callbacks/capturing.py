@@ -172,9 +172,8 @@ class CapturingCallback(PeriodicCallback):
 
     def _capturing(self, trainer: Trainer) -> Capturing:
         first = sharing(trainer)[0]
-        if first._shared is None or (
-            getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and first._shared.epoch != trainer.current_epoch
-        ):
+        may_have_changed = vars(trainer)["reload_dataloaders_every_n_epochs"]
+        if first._shared is None or (may_have_changed and first._shared.epoch != trainer.current_epoch):
             options = _shared_options(trainer)
             harness = options.harness(trainer)
             if trainer.state.fn == TrainerFn.FITTING and first._shared is None:

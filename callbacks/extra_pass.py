@@ -51,11 +51,7 @@ class PeriodicCallback(Callback, ABC):
         return bool(self.every_n_epochs and epochs % self.every_n_epochs == 0 and not is_last)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if sum(isinstance(callback, type(self)) for callback in callbacks_of(trainer)) > 1:
-            raise InputError(
-                f"The Trainer has two {type(self).__name__} callbacks, which would write to one folder. Keep one; "
-                "influence.estimator takes a list."
-            )
+        require_only(trainer, self, "Keep one; influence.estimator takes a list.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not sooner: only now does the Trainer show loaders that were passed to `fit`.
@@ -95,6 +91,13 @@ def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     if 0 < steps < math.inf:
         return trainer.global_step * count // steps > last * count // steps
     return trainer.is_last_batch and trainer.global_step > last
+
+
+def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
+    if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
+        raise InputError(
+            f"The Trainer has two {type(callback).__name__} callbacks, which would write to one folder. {fix}"
+        )
 
 
 def make_way(trainer: Trainer, folder: Path) -> None:

@@ -65,6 +65,10 @@ class GradientCapture(CapturingCallback):
         self.during_training, self.step_loss = during_training, step_loss
         self._steps: StepCapture | None = None
 
+    @property
+    def follows_training(self) -> str | None:
+        return "gradients.during_training" if self.during_training else None
+
     def takes_part(self) -> bool:
         return not self.during_training
 

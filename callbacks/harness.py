@@ -15,12 +15,15 @@ from lightning_lora.datamodules.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction
-from lightning_lora.modules.foreign import LOSS_FN_ADVICE, labelled_losses, last_hidden, padded_right, target_counts
+from lightning_lora.modules.foreign import LOSS_FN_ADVICE, labelled_losses, padded_right, self_answered, target_counts
+from lightning_lora.modules.foreign_features import Overheard
 from lightning_lora.modules.inspection import tuned_model
-from lightning_lora.rows import IGNORED, RowLosses, Rows
+from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses, Rows
 from lightning_lora.run import progress_of, ranks_of
 
 LossFunction = Callable[[LightningModule, Any], Tensor]
+
+_MAX_NEW_TOKENS = 256
 
 
 class TrainerHarness:
@@ -59,6 +62,10 @@ class TrainerHarness:
     @property
     def generates(self) -> bool:
         return self._wrapped is None or self._wrapped.can_generate()
+
+    @property
+    def is_language_model(self) -> bool:
+        return self._wrapped is not None and self.generates
 
     @cached_property
     def train(self) -> Rows:
@@ -131,9 +138,30 @@ class TrainerHarness:
 
     def hidden(self, batch: Any) -> Tensor:
         if not hasattr(self.module, "row_features"):
-            return last_hidden(self.module, partial(self.losses, batch), self._wrapped, batch)
+            return self._overheard(batch).hidden()
+        return self.features(batch).hidden
+
+    def features(self, batch: Any) -> RowFeatures:
+        if not hasattr(self.module, "row_features"):
+            return self._overheard(batch).features()
         with self.trainer.precision_plugin.forward_context():
-            return self.module.row_features(batch).hidden
+            return self.module.row_features(batch)
+
+    def logits(self, batch: Any) -> RowLogits:
+        if not hasattr(self.module, "row_logits"):
+            return self._overheard(batch).logits()
+        with self.trainer.precision_plugin.forward_context():
+            return self.module.row_logits(batch)
+
+    def self_answered(self, batch: Any) -> Any:
+        """With a language model's own answers in place of the rows'. Other models' features need none."""
+        with self.trainer.precision_plugin.forward_context():
+            if hasattr(self.module, "self_answered"):
+                return self.module.self_answered(batch)
+            if not (self.is_language_model and isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()):
+                return batch
+            most = getattr(self.module, "max_new_tokens", _MAX_NEW_TOKENS)
+            return self_answered(self._wrapped, padded_right(batch, self.has_encoder), most)
 
     def answers(self, rows: Rows, ids: Sequence[int]) -> dict[int, str]:
         """The model's own, by id, on every rank."""
@@ -151,6 +179,9 @@ class TrainerHarness:
         if self.has_encoder and "labels" in entries and entries["labels"].ndim == 2:
             masks.append(entries["labels"] != IGNORED)
         return masks
+
+    def _overheard(self, batch: Any) -> Overheard:
+        return Overheard(self.module, partial(self.losses, batch), self._wrapped, batch)
 
     def _require_losses(self) -> None:
         if self._reads_labels and self._wrapped is None:

@@ -120,6 +120,10 @@ class InfluenceScoring(CapturingCallback):
         self._snapshots = Snapshots(snapshots, checkpoints, is_wanted=not set(names).isdisjoint(TRACIN))
         self._summary: str | None = None
 
+    @property
+    def follows_training(self) -> str | None:
+        return "tracin, in influence.estimator," if self._snapshots.is_recording else None
+
     def demand(self, harness: TrainerHarness) -> Demand:
         return Demand(
             self._estimators, self.queries.count(harness), self._snapshots.expected(harness, self.options.store)

@@ -101,11 +101,15 @@ class ClassificationDataModule(TextDataModule):
         return settings, ClassifierEncoder(tokenizer, max_length, classes, bool(config and config.is_encoder_decoder))
 
     def _classes(self, regression: bool | None, of_head: list[str] | None) -> list[str] | None:
-        """Those of the first split that has labels, which is the training one if there is any; else the head's."""
-        for split in self.sources:
-            table = self._table(split)
-            if column := self._layout(table, split).columns.get("label"):
-                return find_classes(table, column, regression, of_head or [])
+        """Those of the first split that has labels; else the head's. A pool may lack some, so then all splits count."""
+        tables = ((self._table(split), split) for split in self.sources)
+        labelled = [
+            (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
+        ]
+        if labelled:
+            return find_classes(labelled if self._is_pool else labelled[:1], regression, of_head or [])
+        if of_head is None and "train" in self.sources:
+            raise InputError("The rows have no labels yet, so the classes are not known. Name them in model.labels.")
         if of_head is None:
             raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
         return of_head if len(of_head) > 1 else None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_lora.datamodules.readers import Table
@@ -35,6 +35,20 @@ class Example:
     @property
     def is_answered(self) -> bool:
         return bool(self.turns) and self.turns[-1]["role"] == "assistant"
+
+    def with_answer(self, answer: str) -> "Example":
+        """The answer takes the place of the label or of the last reply, or follows the last turn."""
+        if "label" in self.fields:
+            return replace(self, fields={**self.fields, "label": answer})
+        turns = self.without_answer().turns
+        if not self.fields["response"].strip():  # It is this answer that matters, and not the earlier replies.
+            turns = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+        reply = {"role": "assistant", "content": answer}
+        return replace(self, fields={**self.fields, "response": answer}, turns=[*turns, reply])
+
+    def without_answer(self) -> "Example":
+        fields = {name: "" if name in ("label", "response") else text for name, text in self.fields.items()}
+        return replace(self, fields=fields, turns=self.turns[:-1] if self.is_answered else self.turns)
 
 
 def cell_text(record: Mapping[str, Any], column: str | None) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from lightning_lora.datamodules.cache import cache_folder
@@ -28,16 +29,17 @@ def class_name(label: str) -> str:
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label.strip()
 
 
-def find_classes(table: Table, column: str, regression: bool | None, of_head: list[str]) -> list[str] | None:
-    """The classes of a whole table, in order; or ``None`` for regression, which is recognised unless it is given.
+def find_classes(columns: Sequence[tuple[Table, str]], regression: bool | None, of_head: list[str]) -> list[str] | None:
+    """The classes of these columns, in order; or ``None`` for regression, which is recognised unless it is given.
 
-    The classes of the base's own head are kept if the table has no others.
+    The classes of the base's own head are kept if the tables have no others.
     """
     if regression:
         return None
+    table, column = columns[0]
     classes = table.class_names.get(column)
     if classes is None:
-        found = _distinct_labels(table, column)
+        found = {label for pair in columns for label in _distinct_labels(*pair)}
         numbers = {label: number for label in found if (number := number_in(label)) is not None}
         are_numbers = len(numbers) == len(found)
         is_fractional = are_numbers and not all(number.is_integer() for number in numbers.values())
@@ -52,7 +54,7 @@ def find_classes(table: Table, column: str, regression: bool | None, of_head: li
         count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
         raise InputError(
             f"{table.name} has {count} classes in the column {column!r}: {listing(map(repr, classes)) or 'none'}. "
-            "Name another data.label_column, or set data.regression for numbers."
+            "Name another data.label_column, or all the classes in model.labels, or set data.regression for numbers."
         )
     return list(classes)
 

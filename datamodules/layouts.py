@@ -108,6 +108,8 @@ class _Columns:
         self.found = table.columns
         self.has = f"{table.name} has the columns {listing(map(repr, self.found), 20)}"
         self.named = {role: column_key(name) for role, name in named.items() if column_key(name) in self.found}
+        if column_key(named.get("group", "")) == "field" and "topic" in self.found:  # As S2L's own code has it.
+            self.named.setdefault("group", "topic")
         for role, name in named.items():
             if role not in self.named and role not in optional:
                 fix = f"Name one of them.{suggestion(name, self.found)}"

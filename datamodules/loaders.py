@@ -1,9 +1,11 @@
 """Rows from other people's data sets and loaders, whose indices are the ids."""
 
 import copy
+import json
 import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, groupby, islice
 from typing import Any, Literal, cast
@@ -44,7 +46,6 @@ class DatasetRows(Rows):
     Attributes:
         batch_size: That of the loader that it came from, if it did.
         tokenizer: The one that was given, else the collate function's, if it has one.
-        span: The length of the data set, which no id reaches.
     """
 
     def __init__(
@@ -89,6 +90,11 @@ class DatasetRows(Rows):
         if not fields and hasattr(self.tokenizer, "decode") and "input_ids" in entries:
             fields = {"text": self.tokenizer.decode(entries["input_ids"], skip_special_tokens=True)}
         return RowText(fields=fields)
+
+    def record(self, row: int) -> dict[str, Any]:
+        with suppress(TypeError, ValueError):
+            return {**json.loads(json.dumps(self._dataset[row], allow_nan=False))}
+        return super().record(row)
 
 
 def _content(item: Any) -> Iterator[str | torch.Tensor]:

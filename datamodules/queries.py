@@ -69,7 +69,7 @@ class QueryTable:
         self._given = self._tokenized({row: found for row, found in self._examples.items() if row not in lacking})
         self.unanswered = QueryRows(encoder, self._tokenized(lacking, needs_answers=False), self._texts)
         usable = (row for row in (*self._given, *self.unanswered.ids) if CORRECTION in self._texts[row].fields)
-        right = {row: _with_answer(self._examples[row], self._texts[row].fields[CORRECTION]) for row in usable}
+        right = {row: self._examples[row].with_answer(self._texts[row].fields[CORRECTION]) for row in usable}
         self.corrections = QueryRows(encoder, self._tokenized(right), self._texts)
         self._spoilt = right.keys() - set(self.corrections.ids)
         if not len(self):
@@ -89,7 +89,7 @@ class QueryTable:
 
     def completed(self, answers: Mapping[int, str]) -> QueryRows:
         """All the queries, with these answers to the :attr:`unanswered` ones."""
-        own = {row: _with_answer(self._examples[row], answer) for row, answer in answers.items()}
+        own = {row: self._examples[row].with_answer(answer) for row, answer in answers.items()}
         tokens = {row: found for row, found in (self._given | self._tokenized(own)).items() if row not in self._spoilt}
         if same := [row for row in self.corrections.ids if tokens.get(row) == self.corrections.tokens[row]]:
             places = listing(map(self.table.place, same))
@@ -133,14 +133,3 @@ class QueryTable:
             message = f"{self.table.name}: {remark.format(counted(len(places), 'row'))}: {listing(places, 3)}."
             warnings.warn(message, InputWarning, stacklevel=1)
         return tokens
-
-
-def _with_answer(example: Example, answer: str) -> Example:
-    """The answer takes the place of the last reply, or follows the last turn."""
-    if "label" in example.fields:
-        return replace(example, fields={**example.fields, "label": answer})
-    turns = example.turns[:-1] if example.is_answered else example.turns
-    if not example.fields["response"].strip():  # The question is about this answer, and not about earlier replies.
-        turns = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
-    reply = {"role": "assistant", "content": answer}
-    return replace(example, fields={**example.fields, "response": answer}, turns=[*turns, reply])

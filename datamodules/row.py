@@ -3,8 +3,9 @@
 import os
 import random
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -42,6 +43,8 @@ class RowDataModule(LightningDataModule):
     Attributes:
         splits: The rows of ``train``, ``validation``, ``test`` and ``predict``, as far as they were given.
         tokens_per_batch: A budget that replaces ``batch_size``, for subclasses whose rows have lengths.
+        narrowing: Set while only some of the training rows are trained on. It gives those of an epoch, or for
+            ``None`` those that the present weights were trained on.
         skips_validation: Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks.
     """
 
@@ -59,6 +62,7 @@ class RowDataModule(LightningDataModule):
         require_between("data.seed", seed or 0, 0, 2**32 - 1)
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
+        self.narrowing: Callable[[int | None], Rows] | None = None
         self.skips_validation = False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
@@ -66,15 +70,16 @@ class RowDataModule(LightningDataModule):
             split: DatasetRows(dataset, collate_fn) for split, dataset in given.items() if dataset is not None
         }
         self._resumed: dict[str, Any] | None = None
-        self._chosen_rows: Sequence[int] | None = None
 
     @staticmethod
     def wrap(datamodule: LightningDataModule) -> "RowDataModule":
         """Take over a datamodule's data sets, collate functions, batch size and batch-transfer hooks."""
         return _Wrapper(datamodule)
 
-    def rows(self, split: str) -> Rows:
-        """The rows of a split that has to be there. The test rows stand in for ``predict``."""
+    def rows(self, split: str, epoch: int | None = None) -> Rows:
+        """The rows in use of a split that has to be there. The test rows stand in for ``predict``."""
+        if split == "train" and self.narrowing is not None:
+            return self.narrowing(epoch)
         if split == "predict" and split not in self.splits and "test" in self.splits:
             split = "test"
         if split not in self.splits:
@@ -83,22 +88,23 @@ class RowDataModule(LightningDataModule):
 
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
-        return {"data_fingerprint": self.splits["train"].fingerprint} if "train" in self.splits else {}
+        return {"data_fingerprint": self.rows("train").fingerprint} if "train" in self.splits else {}
 
     @contextmanager
     def training_on(self, ids: Sequence[int]) -> Iterator[None]:
-        """Within the block, plans have only these of the training rows."""
-        self._chosen_rows = ids
+        """Within the block, only these of the training rows are in use."""
+        # Not at once: a datamodule that reads text may only get its rows, or get them again, when a Trainer starts.
+        subset = lru_cache(1)(lambda rows: rows.subset(ids))
+        self.narrowing = lambda _: subset(self.splits["train"])
         try:
             yield
         finally:
-            self._chosen_rows = None
+            self.narrowing = None
 
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
-        rows, trainer = self.rows("train"), self.trainer
-        ids, lengths = (rows.ids, rows.lengths) if self._chosen_rows is None else rows.among(self._chosen_rows)
-        processes = trainer.world_size if trainer else 1
+        rows, trainer = self.rows("train", epoch), self.trainer
+        ids, lengths, processes = rows.ids, rows.lengths, trainer.world_size if trainer else 1
         if (tokens := self.tokens_per_batch) and lengths is not None:
             return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=self.seed, epoch=epoch)
         return training_plan(
@@ -115,7 +121,7 @@ class RowDataModule(LightningDataModule):
         if getattr(self.trainer, "overfit_batches", 0):
             raise InputError("trainer.overfit_batches is not supported. Train on a few rows, as data.max_rows does.")
         epoch = self.trainer.current_epoch if self.trainer else 0
-        return plan_loader(self.rows("train"), self._batches_left, len(self.plan(epoch)[self._rank]))
+        return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         if (self.skips_validation or "validation" not in self.splits) and self.trainer is not None:
@@ -135,10 +141,10 @@ class RowDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """What the plan depends on."""
-        trainer, train = self.trainer, self.splits.get("train")
+        trainer, rows = self.trainer, self.rows("train").fingerprint if "train" in self.splits else None
         split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
         budget = {"tokens_per_batch": self.tokens_per_batch} if self.tokens_per_batch else {}
-        return {"seed": self.seed, "data_fingerprint": train and train.fingerprint, "update": split} | budget
+        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:

@@ -1,12 +1,14 @@
 """What the datamodules that read and tokenise the user's text have in common."""
 
+import copy
 import json
 import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, get_args
 
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
@@ -145,19 +147,26 @@ class TextDataModule(RowDataModule, ABC):
             made = {split: self._rows(self._table(split), split, recipe) for split in self.sources}
             self.splits, self._undivided, self._queries = dict(made), made.get("train"), {}
             self._hold_out()
-            for rows in made.values():
-                self._report(rows)
+            for split, rows in made.items():
+                self._report(rows, is_pool=split == "train" and self._is_pool)
             if self._fraction is not None:
                 rank_zero_info(f"Held out {len(self.splits['validation']):,} of the training rows for validation.")
         self._recipe = recipe
         if isinstance(module, TextModel):
             module.use_data(recipe.tokenizer, recipe.settings)
 
-    def read_queries(self, source: Source) -> QueryTable:
+    def for_another_model(self) -> Self:
+        """The same training rows and no others, to be tokenised for whatever model they are given to."""
+        other = copy.copy(self)
+        other.sources, other.splits, other.narrowing = {"train": self.sources["train"]}, {}, None
+        other._fraction = other._own_tokenizer = other._recipe = other._resumed = None
+        return other
+
+    def read_queries(self, source: Source, option: str = "influence.queries") -> QueryTable:
         """Further rows, read as the splits were, which need no answers and may have corrections."""
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
         if key not in self._queries:
-            table = readers.read(source, "influence.queries", self.text_unit, self._progress)
+            table = readers.read(source, option, self.text_unit, self._progress)
             self._queries[key] = self._query_table(table, query_layout(table, self._recognize, self._is_first))
         return self._queries[key]
 
@@ -190,6 +199,11 @@ class TextDataModule(RowDataModule, ABC):
     @property
     def _progress(self) -> Progress:
         return progress_of(self.trainer) if self.trainer else silent
+
+    @property
+    def _is_pool(self) -> bool:
+        """Whether a callback selects from the training rows, which may then lack their labels."""
+        return any(getattr(callback, "selects_rows", False) for callback in getattr(self.trainer, "callbacks", ()))
 
     @property
     def _is_first(self) -> bool:
@@ -243,6 +257,10 @@ class TextDataModule(RowDataModule, ABC):
         return self._tables[split]
 
     def _layout(self, table: Table, split: str) -> Layout:
+        if split == "train" and self._is_pool:
+            with suppress(InputError):
+                return self._recognize(table, ())
+            return self._recognize(table, ("response", "label"))
         optional = {"train": (), "predict": ("group", "response", "label")}.get(split, ("group",))
         return self._recognize(table, optional)
 
@@ -252,6 +270,8 @@ class TextDataModule(RowDataModule, ABC):
         needs_answers = split != "predict"
         work = Tokenizing(table, layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows)
         rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
+        if not (split == "train" and self._is_pool and any(note.is_about_answers for note in rows.notes)):
+            rows.require_rows()
         if recipe.embeddings is not None and rows.largest_token >= recipe.embeddings:
             raise InputError(
                 f"The tokenizer of {recipe.tokenizer.name_or_path} gives the token id {rows.largest_token}, and the "
@@ -259,10 +279,10 @@ class TextDataModule(RowDataModule, ABC):
             )
         return rows
 
-    def _report(self, rows: TokenizedRows) -> None:
+    def _report(self, rows: TokenizedRows, is_pool: bool) -> None:
         rank_zero_info(rows.summary())
         if self._is_first:
-            rows.warn()
+            rows.warn(note for note in rows.notes if not (is_pool and note.is_about_answers))
 
     def _require_rows_to_divide(self) -> None:
         if self._fraction is not None and "train" not in self.sources:

@@ -1,9 +1,15 @@
 """A split's rows as token ids, with the way back to their file, line and text."""
 
 import copy
+import hashlib
+import json
 import warnings
 from array import array
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,11 +18,13 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.conversations import to_last_reply
+from lightning_lora.datamodules.encoders import Encoded
+from lightning_lora.datamodules.example import Example
 from lightning_lora.datamodules.token_file import TokenFile
 from lightning_lora.datamodules.tokenizing import Note, Tokenizing
 from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import fingerprint
-from lightning_lora.progress import Progress
+from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows, RowText
 from lightning_lora.text_model import DataSettings
 
@@ -31,37 +39,75 @@ class TokenizedRows(Rows):
         held_out: How many usable rows of the same input are in the other split.
     """
 
-    ids: "array[int]"
-    lengths: "array[int]"
+    lengths: Sequence[int]
 
     def __init__(
         self, work: Tokenizing, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, progress: Progress
     ) -> None:
         self.table, self.layout, self.has_groups = work.table, work.layout, "group" in work.layout.columns
-        self._encoder, self._needs_answers = work.encoder, work.needs_answers
+        self._work, self._answers = work, dict[int, str]()
         self.tokenizer, self.settings = tokenizer, settings
         self.template = None if work.layout.name == "text" else settings.template
         path, self.fingerprint, self.largest_token, self.notes = work.result(progress)
-        self.tokens = TokenFile(path)
-        self.ids, self.lengths, self.held_out = self.tokens.ids, self.tokens.lengths, 0
+        file = TokenFile(path)
+        self.tokens: TokenFile | ChainMap[int, Encoded] = file
+        self.ids, self.lengths, self.span, self.held_out = file.ids, file.lengths, len(self.table), 0
+
+    @cached_property
+    def input_fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for record in self.table.records():
+            digest.update(json.dumps(record, sort_keys=True).encode())
+        return digest.hexdigest()[:16]
+
+    def require_rows(self) -> None:
         if not self.ids:
             raise InputError(f"{self.table.name} has no usable row; {'; '.join(map(self.sentence, self.notes))}.")
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
         """What the model takes, padded on the right, and the ids as ``rows``. An idle batch's row is -1."""
-        return self._encoder.collate([self.tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
+        return self._work.encoder.collate([self.tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
 
     def describe(self, row: int) -> RowText:
         record = self.table.record(row)
         example = self.layout.example(record)
-        fields = (to_last_reply(example) if self._needs_answers else example).fields
+        example = example.with_answer(self._answers[row]) if row in self._answers else example
+        fields = (to_last_reply(example) if self._work.needs_answers else example).fields
         return RowText(*self.table.origin(row), self.layout.group(record), fields)
+
+    def encode(self, example: Example) -> Encoded:
+        """One more row, as these were made. Errors go on from its place."""
+        ((encoded, remarks),) = self._work.encoder.encode([example], True)
+        if encoded is None:
+            raise InputError(f"that cannot be trained on; it would have {remarks[0].format('a row')}. Leave it blank.")
+        return encoded
+
+    def with_answers(self, answers: Mapping[int, str], tokens: Mapping[int, Encoded]) -> "TokenizedRows":
+        """These rows, and those that had no answer in the input and have one now."""
+        if not answers:
+            return self
+        rows = copy.copy(self)
+        rows._answers, rows.tokens = dict(answers), ChainMap(dict(tokens), cast(Any, self.tokens))
+        lengths = dict(zip(self.ids, self.lengths, strict=True))
+        lengths |= {row: self._work.encoder.length(encoded) for row, encoded in tokens.items()}
+        rows.ids, rows.lengths = sorted(lengths), [lengths[row] for row in sorted(lengths)]
+        rows.fingerprint = fingerprint(self.fingerprint, json.dumps(sorted(answers.items())))
+        return rows
+
+    def without_answers(self, only_as_far: bool) -> "TokenizedRows":
+        """The input's rows, tokenised as if none had an answer; perhaps ``only_as_far`` as these go."""
+        most = self.ids[-1] + 1 if only_as_far and self._work.max_rows else self._work.max_rows
+        work = replace(self._work, needs_answers=False, hides_answers=True, max_rows=most)
+        rows = TokenizedRows(work, self.tokenizer, self.settings, silent)
+        rows.require_rows()
+        return rows
 
     def divided(self, fraction: float, seed: int) -> tuple["TokenizedRows", "TokenizedRows"]:
         """The rows that stay, and a random ``fraction`` that is held out. Each gets at least one."""
         if len(self) < 2:
             raise InputError(
-                f"data.validation is {fraction}, and {self.table.name} has only one usable row. Give more rows."
+                f"data.validation is {fraction}, and {self.table.name} has fewer than two usable rows. Give more "
+                "rows, or a validation file."
             )
         # A draw for each id, so that dropping some rows hardly changes the fate of the others.
         draws = np.random.default_rng(seed).random(self.ids[-1] + 1)[np.asarray(self.ids)]
@@ -80,15 +126,14 @@ class TokenizedRows(Rows):
         rest = f" and {note.number - len(note.first):,} more" if note.number > len(note.first) else ""
         return f"{note.remark.format(counted(note.number, 'row'))}: {listing(map(self.table.place, note.first))}{rest}"
 
-    def warn(self) -> None:
-        for note in self.notes:
+    def warn(self, notes: Iterable[Note]) -> None:
+        for note in notes:
             warnings.warn(f"{self.table.name}: {self.sentence(note)}.", InputWarning, stacklevel=1)
 
     def _subset(self, is_in: NDArray[np.bool_]) -> "TokenizedRows":
         part = copy.copy(self)
-        part.ids, part.lengths = (
-            array(values.typecode, np.asarray(values)[is_in].tobytes()) for values in (self.ids, self.lengths)
-        )
+        columns = (np.asarray(values)[is_in] for values in (self.ids, self.lengths))
+        part.ids, part.lengths = (array(values.dtype.char, values.tobytes()) for values in columns)
         part.fingerprint = fingerprint(self.fingerprint, torch.from_numpy(np.packbits(is_in)))
         part.held_out = len(self) - len(part)
         return part

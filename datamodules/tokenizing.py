@@ -35,6 +35,10 @@ class Note(NamedTuple):
     number: int
     first: list[int]
 
+    @property
+    def is_about_answers(self) -> bool:
+        return self.remark in ("dropped {} with no label", "dropped {} with no response")
+
 
 class Tokenized(NamedTuple):
     """``fingerprint`` covers the rows' ids, tokens and targets."""
@@ -55,9 +59,11 @@ class Tokenizing:
     recipe: str
     needs_answers: bool
     max_rows: int | None
+    hides_answers: bool = False
 
     def result(self, progress: Progress) -> Tokenized:
-        options = json.dumps([_VERSION, self.layout.name, self.layout.columns, self.needs_answers, self.max_rows])
+        answers = self.needs_answers, self.hides_answers
+        options = json.dumps([_VERSION, self.layout.name, self.layout.columns, answers, self.max_rows])
         path = cache_folder() / "tokens" / f"{fingerprint(self.table.fingerprint, self.recipe, options)}.arrow"
         summary = saved_summary(path)
         if summary is None:
@@ -99,9 +105,10 @@ class Tokenizing:
         for row, record in records:
             try:
                 self.layout.group(record)  # A bad cell is refused now, and not when the scores are written.
-                examples.append(self.layout.example(record))
+                example = self.layout.example(record)
             except InputError as error:
                 raise fault_in(self.table, row, error) from error
+            examples.append(example.without_answer() if self.hides_answers else example)
             characters += sum(map(len, examples[-1].fields.values()))
             if characters > _CHUNK_CHARACTERS:
                 break

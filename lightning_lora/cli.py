@@ -13,7 +13,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring, LossTrajectories
 from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of
 from lightning_lora.commands.arguments import expanded, implied_kind, load_value, read_checkpoint, require_one_source
 from lightning_lora.commands.checks import check_untrained, require_right_direction
@@ -40,7 +40,12 @@ _CLASSES: dict[Kind, tuple[str, str]] = {
     "seq2seq": ("lightning_lora.LoRASeq2SeqLM", "lightning_lora.datamodules.PromptDataModule"),
     "classifier": ("lightning_lora.LoRAClassifier", "lightning_lora.datamodules.ClassificationDataModule"),
 }
-_CALLBACK_GROUPS: dict[str, type[Callback]] = {"gradients": GradientCapture, "influence": InfluenceScoring}
+_CALLBACK_GROUPS: dict[str, type[Callback]] = {
+    "active_learning": ActiveLearning,
+    "trajectories": LossTrajectories,
+    "gradients": GradientCapture,
+    "influence": InfluenceScoring,
+}
 _TRAINING = ("fit", "retrain")
 _NEEDED_SPLITS = dict.fromkeys((*_TRAINING, "influence"), "train")
 _NEEDED_SPLITS |= {"validate": "validation", "test": "test", "predict": "predict"}
@@ -122,8 +127,10 @@ class _CLI(LightningCLI):
             config.trainer.limit_val_batches = None  # Scoring follows the validation loop, which has to run.
         # A run's config.yaml brings along much that these commands have no use for.
         if self.subcommand in ("predict", "retrain", *_WITHOUT_A_RUN):
-            config.update(Namespace(dict.fromkeys(_CALLBACK_GROUPS)))
+            config.update(Namespace(trajectories=None, gradients=None, influence=None))
         if self.subcommand == "retrain":
+            if config.active_learning is not None:
+                raise InputError("retrain takes a run on all of its rows. Fit on this one's selection/labeled.json.")
             self.save_config_callback = None  # No options would say which rows a run lacks.
             config.trainer.update(Namespace(default_root_dir=str(Path(config.run, RETRAINING)), logger=True))
         if self.subcommand in _WITHOUT_A_RUN:

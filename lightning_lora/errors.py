@@ -38,6 +38,12 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def one_line(text: str, width: int) -> str:
+    """The user's text without what a terminal would act on."""
+    text = "".join(character if character.isprintable() else " " for character in " ".join(text.split())[: width + 1])
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def require_choice(option: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise InputError(f"{option} is {value!r}; choose from {', '.join(choices)}.{suggestion(str(value), choices)}")

@@ -3,13 +3,17 @@
 A row's id is its position in the user's input, counted from 0 before any drop, split, shuffle or shard.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from lightning_lora.files import fingerprint
 
 IGNORED = -100
 """The label of a position that carries no loss."""
@@ -35,6 +39,15 @@ class RowFeatures(NamedTuple):
     """The highest probability."""
     margin: Tensor
     """The highest probability less the second highest."""
+    residual: Tensor
+    """``(rows, classes)``: the probabilities, less 1 at the highest. Over 1,024 classes are folded into as many."""
+
+
+class RowLogits(NamedTuple):
+    """The logits ``(targets, classes)`` at the true entries of ``mask``, which is ``(rows, positions)``."""
+
+    logits: Tensor
+    mask: Tensor
 
 
 @dataclass(frozen=True)
@@ -62,12 +75,14 @@ class Rows(ABC):
         ids: The rows' ids, ascending. Dropped rows leave gaps.
         lengths: Each row's number of tokens, in the order of ``ids``; ``None`` where that is not known.
         fingerprint: Changes when the rows do.
+        span: How many rows the input has, which no id reaches.
         has_groups: Whether the user has said where each row's group is.
     """
 
     ids: Sequence[int]
     lengths: Sequence[int] | None
     fingerprint: str
+    span: int
     has_groups = False
 
     def __len__(self) -> int:
@@ -77,6 +92,18 @@ class Rows(ABC):
     def checksum(self) -> str:
         """Changes when any row's content does, also where finding that out takes a pass over the rows."""
         return self.fingerprint
+
+    @property
+    def input_fingerprint(self) -> str:
+        """Of what the ids point into, whatever model the rows were made for."""
+        return self.checksum
+
+    def subset(self, ids: Sequence[int]) -> Self:
+        """Those of ``ids`` that are here."""
+        part = copy.copy(self)
+        part.ids, part.lengths = self.among(ids)
+        part.fingerprint = fingerprint(self.fingerprint, torch.tensor(part.ids))
+        return part
 
     def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
         """Those of ``ids`` that are here, ascending, and their lengths."""
@@ -90,3 +117,7 @@ class Rows(ABC):
 
     def describe(self, row: int) -> RowText:
         return RowText()
+
+    def record(self, row: int) -> dict[str, Any]:
+        """The row as the user gave it, as far as JSON can hold that."""
+        return {"row": row, **self.describe(row).fields}

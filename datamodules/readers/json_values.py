@@ -5,20 +5,16 @@ from typing import Any
 
 from lightning_lora.datamodules.readers import limits
 from lightning_lora.datamodules.readers.parts import ContentError, Record
-from lightning_lora.datamodules.readers.records import make_record
+from lightning_lora.datamodules.readers.records import Number, make_record
 
 
-class _Number(str):
-    __slots__ = ()
-
-
-def _constant(name: str) -> _Number | None:
+def _constant(name: str) -> Number | None:
     """Python writes a missing value as ``NaN``."""
-    return None if name == "NaN" else _Number(name)
+    return None if name == "NaN" else Number(name)
 
 
 DECODER = json.JSONDecoder(
-    parse_int=_Number, parse_float=_Number, parse_constant=_constant, object_pairs_hook=tuple, strict=False
+    parse_int=Number, parse_float=Number, parse_constant=_constant, object_pairs_hook=tuple, strict=False
 )
 """Gives an object as a tuple of pairs, so that a repeated key is seen."""
 
@@ -44,7 +40,7 @@ def _nested(value: Any, depth: int, line: int) -> Any:
         return {key: item if type(item) is str else _nested(item, depth + 1, line) for key, item in value}
     if type(value) is list:
         return [_nested(item, depth + 1, line) for item in value]
-    if type(value) is _Number:
+    if type(value) is Number:
         try:
             return int(value)
         except ValueError:

@@ -20,10 +20,25 @@ _MISSING_IN_PANDAS = {"NAType", "NaTType"}
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-@lru_cache(maxsize=limits.COLUMNS)
+class Number(str):
+    """The text of a cell that was a number."""
+
+    __slots__ = ()
+
+
+class Key(str):
+    """A column's key, where that is not the name as it was ``written``."""
+
+    written: str
+
+
+@lru_cache(maxsize=limits.COLUMNS, typed=True)
 def column_key(name: str) -> str:
     """Columns are matched without regard to case or to spaces around their names."""
-    return name.strip().casefold()
+    if (key := Key(name.strip().casefold())) == name:
+        return name
+    key.written = name
+    return key
 
 
 def make_record(cells: Iterable[tuple[str, Any]], line: int | None = None) -> Record:
@@ -54,7 +69,7 @@ def cell(value: Any) -> Any:
     value = value if type(value) is str else _plain(value, depth=1)
     if isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT_INTEGER:
         value = int(value)
-    return str(value) if type(value) in (int, float) else value
+    return Number(value) if type(value) in (int, float) else value
 
 
 def _plain(value: Any, depth: int, padded: bool = False) -> Any:

@@ -12,6 +12,8 @@ SPLIT_OF_OPTION = {
     "data.test": "test",
     "data.predict": "test",
     "influence.queries": "validation",
+    "active_learning.targets": "validation",
+    "active_learning.labels": "train",
     "--data": "train",
     "RUN": "train",
 }

@@ -17,6 +17,7 @@ from lightning_lora.datamodules.readers.parts import (
     TextUnit,
     file_digest,
 )
+from lightning_lora.datamodules.readers.records import Key, Number
 from lightning_lora.datamodules.readers.table import SCHEMA, Manifest
 from lightning_lora.errors import InputError, first_line
 from lightning_lora.files import atomic_path, fingerprint, write_text
@@ -62,6 +63,7 @@ class _Collector:
         self._split, self._text_unit = split, text_unit
         self._rows = 0
         self._columns: dict[str, object] = {}
+        self._kinds: set[tuple[str, type]] = set()
         self._readings: list[Reading] = []
         self._starts: list[int] = []
 
@@ -89,6 +91,7 @@ class _Collector:
             ):
                 raise limits.too_long(line, row=row)
             self._columns |= dict.fromkeys(record)
+            self._kinds.update(zip(record, map(type, record.values()), strict=True))
             if len(self._columns) > limits.COLUMNS:
                 problem = f"brings the columns to more than {limits.COLUMNS:,}. Give every row the same keys."
                 raise ContentError(problem, line, row=row)
@@ -102,7 +105,10 @@ class _Collector:
                 classes[column] = list(dict.fromkeys(classes.get(column, []) + names))
         line_words = [reading.line_word for reading in self._readings]
         notes = [reading.notes for reading in self._readings]
-        return Manifest(self._rows, list(self._columns), classes, batch_starts, self._starts, line_words, notes)
+        written = {str(key): key.written for key in self._columns if isinstance(key, Key)}
+        columns = list(map(str, self._columns))
+        numbers = [key for key in columns if (key, Number) in self._kinds and (key, str) not in self._kinds]
+        return Manifest(self._rows, columns, written, numbers, classes, batch_starts, self._starts, line_words, notes)
 
 
 def _write(path: Path, collector: _Collector, parts: Sequence[Part], progress: Progress) -> Manifest:

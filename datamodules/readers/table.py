@@ -1,8 +1,10 @@
 """A source's rows, as they lie in the cache."""
 
 import json
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -24,12 +26,16 @@ class Manifest:
     """What is known about an Arrow file of rows.
 
     Attributes:
+        names: The columns' names as they were written, where those are not their keys.
+        numbers: The columns whose texts were all numbers.
         batch_starts: The first row of each of the file's batches.
         part_starts: The first row of each part. ``line_words`` and ``notes`` also go by part.
     """
 
     rows: int
     columns: list[str]
+    names: dict[str, str]
+    numbers: list[str]
     class_names: dict[str, list[str]]
     batch_starts: list[int]
     part_starts: list[int]
@@ -69,6 +75,14 @@ class Table:
             reader = pa.ipc.open_file(file)
             for index in range(reader.num_record_batches):
                 yield from json.loads(f"[{','.join(reader.get_batch(index)['record'].to_pylist())}]")
+
+    def as_written(self, record: Record) -> Record:
+        """With the columns' own names, and with numbers as numbers."""
+        cells = dict(record)
+        for key in cells.keys() & self._manifest.numbers:
+            with suppress(TypeError, ValueError, OverflowError):
+                cells[key] = number if math.isfinite(number := json.loads(cells[key])) else cells[key]
+        return {self._manifest.names.get(key, key): cell for key, cell in cells.items()}
 
     def part_rows(self) -> list[range]:
         """The ids of each part's rows."""

@@ -60,6 +60,7 @@ def plain_warnings() -> Iterator[None]:
         warnings.filterwarnings("ignore", ".*does not have many workers", PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec")
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # No validation rows.
+        warnings.filterwarnings("ignore", "Total length of `(Data|Combined)Loader` across")  # No labels yet.
         warnings.filterwarnings("ignore", ".*resuming from a checkpoint that ended before")  # Our plans go on exactly.
         yield
 

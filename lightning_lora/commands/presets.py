@@ -21,7 +21,7 @@ def run_presets(args: Sequence[str]) -> None:
     texts = {name: path.read_text(encoding="utf-8") for name, path in presets().items()}
     if chosen.action in (None, "list"):
         for name, text in texts.items():
-            print(f"{name:<12}{text.splitlines()[0].removeprefix('# ')}")
+            print(f"{name:<17}{text.splitlines()[0].removeprefix('# ')}")
         return
     require_choice("The preset", chosen.name, list(texts))
     if chosen.action == "show":

@@ -37,10 +37,9 @@ class RunRecord(SaveConfigCallback):
             write_text(path, note + self.parser.dump(config, skip_none=False))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not trainer.is_global_zero:
+        if not trainer.is_global_zero or trainer.should_stop:
             return
-        if isinstance(data := getattr(trainer, "datamodule", None), TextDataModule):
-            rows = data.rows("train")
+        if isinstance(data := getattr(trainer, "datamodule", None), TextDataModule) and (rows := data.rows("train")):
             announce(show_row(rows, rows.ids[0], color=sys.stdout.isatty()))
         trained = sum(parameter.numel() for parameter in trainable_parameters(pl_module).values())
         total = parameter_count(pl_module)
@@ -50,10 +49,10 @@ class RunRecord(SaveConfigCallback):
         self._has_trained = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._has_trained:
+        if not self._has_trained and not trainer.should_stop:
             raise InputError(
-                f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs or "
-                "--trainer.max_steps; or, to score a checkpoint, use the influence command."
+                f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs, "
+                "--trainer.max_steps or the number of rounds; or, to score a checkpoint, use the influence command."
             )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

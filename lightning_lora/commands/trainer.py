@@ -26,6 +26,8 @@ from lightning_lora.run import show
 
 
 class CommandTrainer(Trainer):
+    command = "lightning-lora"
+    """For callbacks that tell the user how to go on."""
     new_run: NewRun
     """The command line sets this for ``retrain``."""
 

@@ -1,7 +1,7 @@
 """Passes over a set of rows, which turn each row into blocks of numbers: its gradient, or what stands in for that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Protocol
 
@@ -17,6 +17,8 @@ from lightning_lora.ranks import Ranks
 from lightning_lora.rows import RowLosses, Rows
 
 Reduction = Literal["sum", "mean"]
+Measure = Callable[[Sequence[int], Any], Sequence[Tensor]]
+"""Some ids and their batch -> tensors with a line for each row."""
 
 _PROBE_ROWS = 3
 
@@ -49,12 +51,14 @@ class Features(ABC):
 
     Attributes:
         name: Tells these from other kinds of features.
+        noun: What progress bars call them.
         shapes: Of the blocks.
         one_at_a_time: Whether rows cannot share a batch.
         sees_answers: Whether they depend on a row's answer, so that a correction's can be taken off.
     """
 
     name: str
+    noun = "Gradients"
     shapes: Mapping[str, Shape]
     one_at_a_time, sees_answers = False, True
 
@@ -78,12 +82,12 @@ class Features(ABC):
 
     def stream(self, rows: Rows, ids: Sequence[int]) -> Iterator[RowGradients]:
         """This rank's share of these training rows, without those that are not finite."""
-        for batch_ids, batch in self.batches(rows, ids, f"{self.name.capitalize()} of training rows"):
+        for batch_ids, batch in self.batches(rows, ids, f"{self.noun} of training rows"):
             yield finite_part(batch_ids, self.of_rows(batch))
 
     def queries(self, rows: Rows) -> RowGradients:
         """The finite ones of all these rows, on every rank, by ascending id."""
-        batches = self.batches(rows, rows.ids, f"{self.name.capitalize()} of queries")
+        batches = self.batches(rows, rows.ids, f"{self.noun} of queries")
         joined = RowGradients.joined([finite_part(ids, self.of_queries(batch)) for ids, batch in batches])
         return joined.gathered(self.harness.ranks)
 
@@ -120,7 +124,7 @@ class Gradients(Features):
 class Representations(Features):
     """Each row's last hidden state, at unit length, so that inner products are cosines."""
 
-    name, sees_answers = "representations", False
+    name, noun, sees_answers = "representations", "Representations", False
 
     def __init__(self, harness: Harness, rows: Rows) -> None:
         super().__init__(harness)
@@ -154,12 +158,38 @@ def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
 
 
 @torch.no_grad()
-def row_losses(harness: Harness, rows: Rows, ids: Sequence[int], description: str | None = None) -> Tensor:
-    """The losses of these rows, by ascending id, on every rank."""
-    plan: Iterable[list[int]] = harness.plan(rows, ids)
+def row_values(
+    harness: Harness, rows: Rows, ids: Sequence[int], measure: Measure, description: str | None = None
+) -> list[Tensor]:
+    """What ``measure`` gives for these rows, in their order, on every rank. An id that is no row's gets NaN."""
+    plan: Iterable[list[int]] = harness.plan(rows, ids) or [[]]
     parts = [
-        (torch.tensor(batch, dtype=torch.int64), harness.losses(harness.load(rows, batch)).loss[: len(batch)].cpu())
+        [
+            torch.tensor(batch).long(),
+            *(v[: len(batch)].float().cpu() for v in measure(batch, harness.load(rows, batch))),
+        ]
         for batch in (plan if description is None else harness.progress(plan, description))
     ]
-    found, losses = (harness.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-    return losses[found.argsort()].float()
+    found, *columns = (harness.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
+    return [by_id(found, column, torch.tensor(ids).long()) for column in columns]
+
+
+def by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
+    """The ``values`` of the ``wanted`` ids, and NaN for those that are not among ``ids``."""
+    if not len(ids):
+        return values.new_full((len(wanted), *values.shape[1:]), torch.nan)
+    order = ids.argsort()
+    positions = order[torch.searchsorted(ids[order], wanted).clamp(max=len(ids) - 1)]
+    found = values[positions]
+    found[ids[positions] != wanted] = torch.nan
+    return found
+
+
+def row_losses(harness: Harness, rows: Rows, ids: Sequence[int], description: str | None = None) -> Tensor:
+    """The losses of these rows, on every rank. A row with no target has none, and gets NaN."""
+
+    def measure(_: Sequence[int], batch: Any) -> list[Tensor]:
+        loss, targets = harness.losses(batch)
+        return [loss.where(targets > 0, torch.nan)]
+
+    return row_values(harness, rows, ids, measure, description)[0]

@@ -41,14 +41,14 @@ class Projection:
     def _cached(self, seed: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
         key = seed, like.device, like.dtype
         if key not in self._signs:
-            self._signs[key] = _random_signs(seed, math.prod(shape)).view(shape).to(like)
+            self._signs[key] = random_signs(seed, math.prod(shape)).view(shape).to(like)
         return self._signs[key]
 
 
 WHOLE = Projection()
 
 
-def _random_signs(seed: str, count: int) -> Tensor:
+def random_signs(seed: str, count: int) -> Tensor:
     """From a hash, which unlike a library's generator is the same in every version: stores depend on it."""
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(seed.encode()).digest(-(-count // 8)), np.uint8), count=count)
     return torch.from_numpy(bits).float() * 2 - 1

@@ -188,7 +188,7 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
     now = row_losses(features.harness, rows, some.rows.tolist()) if len(some) else some.losses
     for row, then, loss in zip(some.rows.tolist(), some.losses.tolist(), now.tolist(), strict=True):
-        if not abs(loss - then) <= _LOSS_TOLERANCE * (abs(then) + 1):
+        if not abs(np.nan_to_num(loss) - then) <= _LOSS_TOLERANCE * (abs(then) + 1):
             return f"another base model, precision, loss or data: row {row} had the loss {then:.3g}, and has {loss:.3g}"
     return None
 

@@ -2,7 +2,6 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from lightning_lora.errors import InputWarning
+from lightning_lora.modules.generation import end_tokens
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
 from lightning_lora.modules.row_loss import Batch
@@ -54,12 +54,12 @@ class LoRACausalLM(LanguageModel):
             return None
         token = self._prompter().stop_ids[0]
         is_trained = any(parameter.requires_grad for parameter in self.model.get_output_embeddings().parameters())
-        return None if is_trained or token in _end_tokens(self.model) else token
+        return None if is_trained or token in end_tokens(self.model) else token
 
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
         if isinstance(model, PreTrainedModel) and self.data_settings.template is not None:
             # Or plain transformers would generate past the template's end token.
-            ends = dict.fromkeys([*self._prompter().stop_ids, *_end_tokens(model)])
+            ends = dict.fromkeys([*self._prompter().stop_ids, *end_tokens(model)])
             model.generation_config.eos_token_id = list(ends)
         super()._save(folder, model)
 
@@ -75,8 +75,3 @@ class LoRACausalLM(LanguageModel):
     def _prompts(self, batch: Batch) -> list[list[int]]:
         lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (batch["labels"] != IGNORED).int().argmax(1)
         return [ids[:length] for ids, length in zip(batch["input_ids"].tolist(), lengths.tolist(), strict=True)]
-
-
-def _end_tokens(model: Any) -> list[int]:
-    ends = model.generation_config.eos_token_id
-    return [ends] if isinstance(ends, int) else list(ends or ())

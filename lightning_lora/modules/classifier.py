@@ -16,10 +16,10 @@ from lightning_lora.errors import InputError, listing
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.adapter import LoRAOptions
 from lightning_lora.modules.cross_entropy import at_least_float32
-from lightning_lora.modules.head import uncertainty
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
+from lightning_lora.modules.uncertainty import features_of, uncertainty
+from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
 from lightning_lora.run import ranks_of
 from lightning_lora.text_model import DataSettings, head_classes
 from lightning_lora.tokenizer import padding_id
@@ -121,8 +121,11 @@ class LoRAClassifier(AdaptedModel):
         states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
-        doubt = logits.new_full((len(logits), 3), torch.nan) if self.data_settings.regression else uncertainty(logits)
-        return RowFeatures(hidden, pooled, *doubt.unbind(1))
+        return features_of(hidden, pooled, uncertainty(logits), mask[:, :1].bool())
+
+    @torch.no_grad()
+    def row_logits(self, batch: Batch) -> RowLogits:
+        return RowLogits(self._logits(batch), batch["attention_mask"][:, :1].bool())
 
     def row_answers(self, batch: Batch) -> list[str]:
         """Each row's likeliest class, or its predicted number."""

@@ -1,18 +1,17 @@
-"""A loss and a hidden state for each row, from a module that knows nothing of this package."""
+"""A loss for each row, and own answers, from a module that knows nothing of this package."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from lightning_lora.errors import InputError
 from lightning_lora.modules.cross_entropy import at_least_float32
-from lightning_lora.modules.inspection import own_linear_layers
+from lightning_lora.modules.generation import answered_batch, end_tokens
 from lightning_lora.rows import IGNORED, RowLosses
 
 LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss per row."
@@ -64,7 +63,7 @@ def labelled_losses(model: Any, batch: Any) -> RowLosses:
     logits, labels = at_least_float32(logits), batch["labels"]
     if logits.ndim == 3 and labels.ndim == 2:
         # Prompt tuning puts positions of its own in front.
-        labels = _aligned(model, pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORED))
+        labels = aligned(model, pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORED))
         losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     elif logits.ndim != 2:
         raise InputError(f"{type(base).__name__} gives logits of shape {tuple(logits.shape)}. {LOSS_FN_ADVICE}")
@@ -78,10 +77,10 @@ def labelled_losses(model: Any, batch: Any) -> RowLosses:
 
 
 def target_counts(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    return _counts(_aligned(model, batch["labels"]))
+    return _counts(aligned(model, batch["labels"]))
 
 
-def _aligned(model: Any, labels: Tensor) -> Tensor:
+def aligned(model: Any, labels: Tensor) -> Tensor:
     """What each position of the logits should predict."""
     is_causal = model.can_generate() and not model.config.is_encoder_decoder and labels.ndim == 2
     return pad(labels[:, 1:], (0, 1), value=IGNORED) if is_causal else labels
@@ -91,29 +90,17 @@ def _counts(labels: Tensor) -> Tensor:
     return (labels != IGNORED).view(len(labels), -1).sum(1)
 
 
-def last_hidden(module: nn.Module, forward: Callable[[], RowLosses], model: Any, batch: Any) -> Tensor:
-    """What the last linear layer is given. Of a sequence: at the first target, else the last token, else the mean."""
-    given: list[Tensor] = []
+def self_answered(model: Any, batch: Mapping[str, Tensor], max_new_tokens: int) -> Mapping[str, Tensor]:
+    """A batch that is padded on the right, with the model's greedy answers in place of its labels.
 
-    def keep(_layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        given[:] = args[:1]
-
-    with ExitStack() as hooks:
-        for layer in own_linear_layers(module):
-            hooks.enter_context(layer.register_forward_pre_hook(keep))
-        rows = len(forward().loss)
-    if not given or len(given[0]) != rows:
-        raise InputError(
-            f"repsim finds no linear layer in {type(module).__name__} that takes the rows last. Give the module a "
-            "row_features method, or choose another influence.estimator."
-        )
-    hidden = given[0].reshape(rows, -1, given[0].shape[-1])
-    entries = batch if isinstance(batch, Mapping) else {}
-    if model is not None and "labels" in entries and entries["labels"].ndim == 2 and hidden.shape[1] > 1:
-        is_target = _aligned(model, entries["labels"]) != IGNORED
-        positions = is_target.int().argmax(1) - is_target.shape[1]
-    elif "attention_mask" in entries and hidden.shape[1] > 1:
-        positions = -1 - entries["attention_mask"].flip(1).int().argmax(1)
-    else:
-        return hidden.mean(1)
-    return hidden[torch.arange(rows, device=hidden.device), positions]
+    Where all of a row is its target, as in a plain text, there is no answer to hide.
+    """
+    ids, is_target = batch["input_ids"], batch["labels"] != IGNORED
+    if model.config.is_encoder_decoder:
+        lengths = batch.get("attention_mask", torch.ones_like(ids)).sum(1)
+    elif (lengths := is_target.int().argmax(1)).max() == 0:
+        return batch
+    if not (stops := end_tokens(model)):
+        raise InputError(f"{type(model).__name__} cannot end an answer. Set its generation_config.eos_token_id.")
+    prompts = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
+    return answered_batch(model, prompts, stops, max_new_tokens)

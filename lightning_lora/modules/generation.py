@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from lightning_lora.errors import require_between, require_positive
 from lightning_lora.ranks import ALONE, Ranks
+from lightning_lora.rows import IGNORED
 from lightning_lora.text_model import max_tokens
 
 
@@ -24,6 +26,11 @@ class Decoding:
         require_positive("max_new_tokens", self.max_new_tokens)
         require_between("temperature", self.temperature, 0, 100)
         require_between("top_p", self.top_p, 0, 1)
+
+
+def end_tokens(model: Any) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    return [ends] if isinstance(ends, int) else list(ends or ())
 
 
 def continue_prompts(
@@ -47,6 +54,26 @@ def continue_prompts(
         for index, tokens in zip(indices, outputs, strict=True):
             answers[index] = tokens[: next((end for end, token in enumerate(tokens) if token in stops), None)]
     return answers
+
+
+@torch.no_grad()
+def answered_batch(
+    model: Any, prompts: Sequence[list[int]], stops: list[int], max_new_tokens: int, in_step: Ranks = ALONE
+) -> dict[str, torch.Tensor]:
+    """A training batch of the prompts with their greedy answers, and an end token where an answer has ended."""
+    prompts = [prompt or stops[:1] for prompt in prompts]
+    answers = continue_prompts(model, prompts, stops, Decoding(max_new_tokens), in_step)
+    inputs, labels = list(prompts), [[*answer, stops[0]][:max_new_tokens] for answer in answers]
+    if not model.config.is_encoder_decoder:
+        inputs = [prompt + answer for prompt, answer in zip(prompts, labels, strict=True)]
+        labels = [[IGNORED] * len(prompt) + answer for prompt, answer in zip(prompts, labels, strict=True)]
+
+    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
+        cut = [torch.tensor(row[: max_tokens(model.config)]) for row in rows]
+        return pad_sequence(cut, batch_first=True, padding_value=filler).to(model.device)
+
+    mask = padded([[1] * len(row) for row in inputs], 0)
+    return {"input_ids": padded(inputs, stops[0]), "attention_mask": mask, "labels": padded(labels, IGNORED)}
 
 
 def _generate(

@@ -55,10 +55,3 @@ class Head:
     def reduce_logits(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """``reduce(logits)``, which must keep the first axis, chunk by chunk."""
         return torch.cat([reduce(self(chunk)) for chunk in hidden.split(tile_shape(hidden.device)[0])])
-
-
-def uncertainty(logits: Tensor) -> Tensor:
-    """``(positions, 3)``: the entropy, the highest probability, and its lead over the second highest."""
-    probabilities = logits.softmax(-1)
-    first, second = probabilities.topk(2).values.unbind(-1)
-    return torch.stack([torch.special.entr(probabilities).sum(-1), first, first - second], dim=-1)

@@ -13,13 +13,14 @@ from lightning_lora.datamodules.templates import Prompter, prompter
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.adapter import LoRAOptions
-from lightning_lora.modules.generation import Decoding, continue_prompts
-from lightning_lora.modules.head import Head, uncertainty
+from lightning_lora.modules.generation import Decoding, answered_batch, continue_prompts
+from lightning_lora.modules.head import Head
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.sharding import is_sharded
-from lightning_lora.ranks import ALONE
-from lightning_lora.rows import IGNORED, RowFeatures, RowLosses
+from lightning_lora.modules.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
+from lightning_lora.ranks import ALONE, Ranks
+from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
 from lightning_lora.run import ranks_of
 from lightning_lora.text_model import max_tokens
 
@@ -96,11 +97,23 @@ class LanguageModel(AdaptedModel):
         hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORED
         first_targets = hidden[torch.arange(len(hidden), device=hidden.device), has_target.int().argmax(1)]
         is_real = self._positions(batch)
-        pooled = sum_by_row(hidden[is_real], is_real) / is_real.sum(1, keepdim=True)
         with self._autocast():
             per_token = self._head.reduce_logits(hidden[has_target], uncertainty)
-        means = sum_by_row(per_token, has_target) / has_target.sum(1, keepdim=True).clamp(min=1)
-        return RowFeatures(first_targets, pooled, *means.unbind(1))
+        return features_of(first_targets, mean_by_row(hidden[is_real], is_real), per_token, has_target)
+
+    @torch.no_grad()
+    def row_logits(self, batch: Batch) -> RowLogits:
+        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORED
+        with self._autocast():
+            return RowLogits(self._head(hidden[has_target]), has_target)
+
+    def self_answered(self, batch: Batch) -> Batch:
+        """The batch with the model's greedy answers as its targets. A plain text has no answer, and stays."""
+        if self.data_settings.layout == "text":
+            return batch
+        with evaluating(self), self._autocast():
+            stops = self._prompter().stop_ids
+            return answered_batch(self.model, self._prompts(batch), stops, self.max_new_tokens, self._in_step)
 
     def row_answers(self, batch: Batch) -> list[str]:
         """The model's greedy answer to each row's prompt."""
@@ -164,16 +177,19 @@ class LanguageModel(AdaptedModel):
                 self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
     def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
-        trainer = self._attached_trainer()
-        in_step = ranks_of(trainer) if trainer is not None and is_sharded(trainer) else ALONE
         with evaluating(self), torch.no_grad(), self._autocast():
-            answers = continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, in_step)
+            answers = continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._in_step)
         # Other special tokens stay: a tool call may be made of them.
         framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
         return [str(self.tokenizer.decode([t for t in tokens if t not in framing])).strip() for tokens in answers]
 
     def _prompter(self) -> Prompter:
         return prompter(self.tokenizer, self.data_settings.template, self.kind)
+
+    @property
+    def _in_step(self) -> Ranks:
+        trainer = self._attached_trainer()
+        return ranks_of(trainer) if trainer is not None and is_sharded(trainer) else ALONE
 
     @property
     def _head(self) -> Head:
@@ -205,10 +221,3 @@ class LanguageModel(AdaptedModel):
                 f"model.model_name_or_path is {self.model_name_or_path!r}. Its architecture, {self.config.model_type}, "
                 "changes its logits after the output head in a way that is not supported. Choose another model."
             )
-
-
-def sum_by_row(values: Tensor, mask: Tensor) -> Tensor:
-    """Sum ``values``, one for each true entry of ``mask``, over each row, in an order that never varies."""
-    spread = values.new_zeros(*mask.shape, *values.shape[1:])
-    spread[mask] = values
-    return spread.sum(1)

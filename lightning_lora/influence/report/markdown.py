@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from string import punctuation
 
+from lightning_lora.errors import one_line
 from lightning_lora.influence.findings import Findings
-from lightning_lora.influence.report.wording import figure, one_line
+from lightning_lora.influence.report.wording import figure
 
 _ROWS = 20
 # Markdown has no backslash escape for "<" or "&", and acts on no character reference.

@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from lightning_lora.errors import counted, listing
+from lightning_lora.errors import counted, listing, one_line
 from lightning_lora.influence.findings import SIGN, Findings, Ranking
 from lightning_lora.influence.report import comparison, shading, wording
 from lightning_lora.influence.report.duplicates import group_near_duplicates
@@ -84,6 +84,7 @@ def _template() -> Template:
         optimized=False,
     )
     environment.filters.update(figure=wording.figure, counted=counted, listing=listing, thousands="{:,}".format)
+    environment.filters.update(one_line=one_line)
     environment.filters["cut"] = lambda text: cut(text, ROW_CHARACTERS)
     style, script = ((files(_PACKAGE) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     policy = (

@@ -1,9 +1,9 @@
 """A few lines for the terminal."""
 
-from lightning_lora.errors import counted
+from lightning_lora.errors import counted, one_line
 from lightning_lora.influence.findings import Findings, ScoredRows
 from lightning_lora.influence.report import wording
-from lightning_lora.influence.report.wording import figure, one_line
+from lightning_lora.influence.report.wording import figure
 
 
 def summarize(findings: Findings) -> str:

@@ -29,12 +29,6 @@ def figure(value: SupportsFloat) -> str:
     return f"{number:,.0f}" if 100 <= abs(number) < 1e9 else f"{number:.3g}"
 
 
-def one_line(text: str, width: int) -> str:
-    """The user's text without what a terminal would act on."""
-    text = "".join(character if character.isprintable() else " " for character in " ".join(text.split())[: width + 1])
-    return text if len(text) <= width else text[: width - 3] + "..."
-
-
 def query_count(queries: Queries) -> str:
     return f"{len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
 

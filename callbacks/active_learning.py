@@ -1,0 +1,209 @@
+"""The callback that trains on some of the rows, and chooses more round by round."""
+
+import os
+from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from lightning_lora.callbacks.choosing import Chooser, Sizes
+from lightning_lora.callbacks.extra_pass import callbacks_of, require_only
+from lightning_lora.callbacks.harness import LossFunction
+from lightning_lora.callbacks.labeling import Labeling
+from lightning_lora.callbacks.selecting import Selecting, Settings
+from lightning_lora.callbacks.small_to_large import SmallToLarge
+from lightning_lora.callbacks.targeting import Targeting
+from lightning_lora.datamodules.annotations import Format
+from lightning_lora.datamodules.pool import pool_rows
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.errors import InputError, require_between, require_choice, require_positive
+from lightning_lora.run import announce
+from lightning_lora.selection.less import VALUES
+from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE
+from lightning_lora.selection.strategies import Choose, find_strategy
+
+if TYPE_CHECKING:
+    from lightning_lora.datamodules.text import Source
+
+    StrategyOption: TypeAlias = str | Choose
+    TargetsOption: TypeAlias = Source | DataLoader[Any]
+else:
+    StrategyOption = TargetsOption = str  # What a command line can give.
+
+
+class ActiveLearning(Callback):
+    """Trains on a part of the training rows, chooses more, and trains again, into selection/.
+
+    Where rows have no labels, it writes those to label and stops. Sizes are rows, or a share of the pool such as 0.1.
+
+    Args:
+        strategy: margin, least_confidence, entropy, bald, badge, k_center or random, which read no label; loss, less
+            or s2l, which do; or a function of (candidates, count), or its import path.
+        rounds: How many trainings, the first included. They set the Trainer's epochs.
+        initial_size: The first round's rows, drawn at random or by s2l. By default those that have a label, where
+            others lack one; else query_size.
+        query_size: The rows that each later round adds.
+        epochs_per_round: By default 5; for a single round, as the Trainer says.
+        budget: The most rows in all.
+        restart: Whether each round starts from the first weights, or goes on from the last.
+        max_candidates: Score only a random sample of so many rows in each round.
+        pool: An earlier run, whose labelled rows are to be the first round's.
+        labels: A filled-in file of rows to label, or Label Studio's export of it.
+        label_format: Of the rows to label: csv or jsonl.
+        annotate: Whether people give the labels. By default if over 1% of the rows have none.
+        proxy: For s2l: the small model whose losses are recorded. By default the target's base.
+        proxy_options: For s2l: the proxy's options, as for the model. By default LoRA on all linear layers.
+        proxy_epochs: For s2l: how long the proxy trains.
+        trajectories: For s2l, in place of a proxy: a run that has them, or a folder of checkpoint-<step>/losses.pt.
+        clusters: For s2l: in each source. By default 100, or the source's quota if that is less.
+        min_cluster_size: For s2l: smaller clusters give rows only when the others run out.
+        snapshots: How many of a training: by default 12 for s2l, and for less 4, at the ends of epochs.
+        targets: For less: rows like those that the model should get right. By default the validation rows.
+        gradient_values: For less: the most values that a gradient is projected to.
+        store: For less: a folder that keeps the candidates' gradients, for other targets or after a kill.
+        dropout_passes: For bald.
+        seed: Of the draws. By default the datamodule's.
+        tokens_per_batch: Tokens in a batch of scoring. By default 256 on a CPU and 4,096 elsewhere.
+        loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
+    """
+
+    selects_rows = True
+    """Tells our datamodules to keep training rows that have no label."""
+
+    def __init__(
+        self,
+        strategy: StrategyOption = "margin",
+        rounds: int = 5,
+        initial_size: int | float | None = None,
+        query_size: int | float = 100,
+        epochs_per_round: int | None = None,
+        *,
+        budget: int | float | None = None,
+        restart: bool = True,
+        max_candidates: int | None = None,
+        pool: str | None = None,
+        labels: str | None = None,
+        label_format: Format = "csv",
+        annotate: bool | None = None,
+        proxy: str | None = None,
+        proxy_options: dict[str, Any] | None = None,
+        proxy_epochs: int = 3,
+        trajectories: str | None = None,
+        clusters: int | None = None,
+        min_cluster_size: int = MIN_CLUSTER_SIZE,
+        snapshots: int | None = None,
+        targets: TargetsOption | None = None,
+        gradient_values: int = VALUES,
+        store: str | None = None,
+        dropout_passes: int = 10,
+        seed: int | None = None,
+        tokens_per_batch: int | None = None,
+        loss_fn: LossFunction | None = None,
+    ) -> None:
+        for name, value in (("rounds", rounds), ("epochs_per_round", epochs_per_round), ("snapshots", snapshots)):
+            require_positive(f"active_learning.{name}", value)
+        require_choice("active_learning.label_format", label_format, get_args(Format))
+        require_between("active_learning.seed", seed or 0, 0, 2**32 - 1)
+        found = find_strategy(strategy)
+        own: dict[str, dict[str, Any]] = {
+            "s2l": {"proxy": proxy, "proxy_options": proxy_options, "trajectories": trajectories, "clusters": clusters},
+            "less": {"targets": targets, "store": store},
+        }
+        for owner, options in own.items():
+            if (given := [name for name, value in options.items() if value is not None]) and found.name != owner:
+                raise InputError(f"active_learning.{given[0]} is set, and only the strategy {owner} uses it. Drop one.")
+        self._chooser = Chooser(
+            found,
+            Sizes(initial_size, query_size, budget, max_candidates),
+            SmallToLarge(proxy, proxy_options, proxy_epochs, trajectories, snapshots, clusters, min_cluster_size),
+            Targeting(targets, snapshots, gradient_values, store),
+            dropout_passes,
+            tokens_per_batch,
+            loss_fn,
+        )
+        pool, labels = (path and os.fspath(path) for path in (pool, labels))
+        self._settings = Settings(rounds, epochs_per_round, restart, pool, labels, label_format, annotate, seed)
+        self._selecting: Selecting | None = None
+        self._last_state: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_only(trainer, self)
+        data, settings = getattr(trainer, "datamodule", None), self._settings
+        if stage == TrainerFn.FITTING:
+            if not isinstance(data, RowDataModule):
+                raise InputError(
+                    "ActiveLearning has to choose what is served. Give the Trainer datamodule=RowDataModule(train, "
+                    "validation, collate_fn=...), or RowDataModule.wrap(your_datamodule)."
+                )
+            self._require_fit_company(trainer)
+            self._selecting = Selecting(trainer, data, settings, self._chooser)
+        elif settings.pool is not None and isinstance(data, RowDataModule) and "train" in data.splits:
+            labeling = Labeling(pool_rows(data, settings.annotate), trainer.is_global_zero)
+            labeling.take_pool(settings.pool)
+            rows = labeling.rows.labeled([*labeling.pool.labeled, *labeling.unused])
+            data.narrowing = lambda _: rows
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.start()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.start_epoch()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._fit.note_step(optimizer)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._fit.end_batch()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
+            self._fit.end_validation()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.end_epoch()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._fit.end_training()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._release(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Not sooner, or progress bars would come after it.
+        if stage == TrainerFn.FITTING and trainer.is_global_zero and (text := self._fit.summary()):
+            announce(text)
+        self._release(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._last_state if self._selecting is None else self._selecting.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._selecting is not None:
+            self._selecting.saved = state_dict
+
+    @property
+    def _fit(self) -> Selecting:
+        if self._selecting is None:
+            raise RuntimeError("ActiveLearning was not set up for fit.")
+        return self._selecting
+
+    def _release(self, trainer: Trainer) -> None:
+        if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
+            data.narrowing = None
+        if self._selecting is not None:
+            self._last_state = self._selecting.close()
+            self._selecting = None
+
+    def _require_fit_company(self, trainer: Trainer) -> None:
+        if trainer.global_step:
+            raise InputError("This Trainer has trained already. Make a new one, and give its fit a round's ckpt_path.")
+        for callback in callbacks_of(trainer) if self._settings.rounds > 1 else ():
+            if option := getattr(callback, "follows_training", None):
+                raise InputError(
+                    f"{option} follows one training from start to end, and active_learning.rounds is "
+                    f"{self._settings.rounds}. Drop it, or set the rounds to 1."
+                )

@@ -1,0 +1,106 @@
+"""Several trainings inside one ``fit``: the Trainer's epochs in rounds, each with a new optimiser and schedule."""
+
+import math
+import random
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+from lightning_lora.errors import InputError
+from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
+
+
+class Rounds:
+    """Sets the Trainer up for ``count`` rounds, until :meth:`close`. A single round may keep the Trainer's own length.
+
+    Attributes:
+        epochs: In each round; ``None`` for a single round that only ``max_steps`` or a callback ends.
+    """
+
+    def __init__(self, trainer: Trainer, group: str, count: int, epochs: int | None) -> None:
+        self._trainer, self.count, self._changes = trainer, count, ExitStack()
+        if count > 1:
+            _require_whole_rounds(trainer, group)
+            self._set(trainer, "reload_dataloaders_every_n_epochs", 1)
+        if epochs is not None:
+            self._set(trainer.fit_loop, "max_epochs", count * epochs)
+        self.epochs = epochs or (trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None)
+
+    def validate_once_a_round(self) -> None:
+        if self.count > 1 and self._trainer.enable_validation:
+            self._set(self._trainer, "check_val_every_n_epoch", self.epochs)
+
+    def close(self) -> None:
+        self._changes.close()
+
+    def of_epoch(self, epoch: int) -> int:
+        return min(epoch // self.epochs, self.count - 1) if self.epochs else 0
+
+    @property
+    def current(self) -> int:
+        return self.of_epoch(self._trainer.current_epoch)
+
+    @property
+    def is_first_epoch(self) -> bool:
+        return self._trainer.current_epoch == self.current * (self.epochs or 0)
+
+    @property
+    def is_last_epoch(self) -> bool:
+        return self._trainer.current_epoch + 1 == (self.current + 1) * (self.epochs or 0)
+
+    def begin(self, seed: int) -> None:
+        """At the start of a round's first epoch. Lightning restores no random state, so each round has its own."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        state = int(np.random.SeedSequence([seed, self.current, trainer.global_rank]).generate_state(1)[0])
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(state)
+        if self.count == 1 or self.epochs is None:
+            return
+        if (restart := getattr(module, "restart_optimization", None)) is not None:
+            restart(self.epochs * math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches))
+            return
+        # A schedule that asks for `estimated_stepping_batches` is then told this round's.
+        whole, trainer.fit_loop.max_epochs = trainer.max_epochs, self.epochs
+        trainer.strategy.setup_optimizers(trainer)
+        trainer.fit_loop.max_epochs = whole
+        for optimizer in trainer.optimizers:  # The module may have kept them.
+            optimizer.state.clear()
+
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        self._changes.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+
+def learnt_state(module: LightningModule) -> dict[str, Tensor]:
+    """A copy of all that training changes."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _learnt(module).items()}
+
+
+@torch.no_grad()
+def restore_learnt_state(module: LightningModule, state: Mapping[str, Tensor]) -> None:
+    for name, tensor in _learnt(module).items():
+        tensor.copy_(state[name])
+
+
+def _learnt(module: LightningModule) -> dict[str, Tensor]:
+    return {**trainable_parameters(module), **running_statistics(module)}
+
+
+def _require_whole_rounds(trainer: Trainer, group: str) -> None:
+    interval = getattr(trainer, "val_check_interval", 1.0)
+    cuts = {
+        "max_steps": trainer.max_steps != -1,
+        "min_steps": bool(trainer.min_steps),
+        "min_epochs": bool(trainer.min_epochs),
+        "val_check_interval": not isinstance(interval, float) or interval != 1,
+    }
+    if option := next((name for name, is_set in cuts.items() if is_set), None):
+        raise InputError(
+            f"trainer.{option} is set, and would cut into the rounds. Unset it; {group}.rounds and "
+            f"{group}.epochs_per_round say how long to train."
+        )

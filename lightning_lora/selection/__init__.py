@@ -1,0 +1,8 @@
+"""Choosing the rows to train on or to label. Everything here takes and returns row ids, never positions."""
+
+from lightning_lora.selection.candidates import Candidates
+from lightning_lora.selection.files import read_pool
+from lightning_lora.selection.s2l import select_s2l
+from lightning_lora.selection.trajectories import read_trajectories
+
+__all__ = ["Candidates", "read_pool", "read_trajectories", "select_s2l"]

@@ -1,0 +1,78 @@
+"""The files of ``selection/``: the pool, its manifest and the learning curve."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lightning_lora.errors import InputError, first_line
+from lightning_lora.files import atomic_path, require_version, spreadsheet_text, write_json, write_text
+from lightning_lora.selection.pool import Ids, Pool
+
+VERSION = 1
+FOLDER = "selection"
+
+_FORMAT = "lightning_lora.pool"
+
+Point = dict[str, float]
+"""A round's ``round``, its number of ``labels``, and its metrics."""
+
+
+def save_pool(folder: Path, pool: Pool, record: Callable[[int], Mapping[str, Any]], notes: Mapping[str, Any]) -> None:
+    """The manifest comes last, and alone says what the pool is."""
+    labeled = pool.labeled
+    for name, ids in (("labeled", labeled), ("unlabeled", pool.unlabeled)):
+        _write_records(folder / f"{name}.json", ids, record)
+    with atomic_path(folder / "labeled_idx.npy") as temporary, temporary.open("wb") as file:
+        np.save(file, labeled, allow_pickle=False)
+    span = int(pool.rows[-1]) + 1
+    manifest = {"format": _FORMAT, "version": VERSION, "pool_fingerprint": pool.fingerprint, **notes}
+    manifest |= {"round": len(pool.rounds), "labeled": len(labeled), "unlabeled": len(pool.rows) - len(labeled)}
+    manifest |= {"span": span, "excluded": np.setdiff1d(np.arange(span), pool.rows).tolist()}
+    write_json(folder / "manifest.json", manifest | {"chosen": [ids.tolist() for ids in pool.rounds]})
+
+
+def pool_folder(path: str | os.PathLike[str]) -> Path:
+    """``selection/``, from itself or from its run."""
+    place = Path(path).expanduser()
+    return place / FOLDER if (place / FOLDER).is_dir() else place
+
+
+def read_pool(folder: str | os.PathLike[str]) -> Pool:
+    """From a run's folder or its ``selection/``. The pool has ``labeled``, ``unlabeled`` and ``rounds``, as ids."""
+    if not (path := pool_folder(folder) / "manifest.json").is_file():
+        raise InputError(f"{os.fspath(folder)!r} has no saved pool. Give a run that has {FOLDER}/manifest.json.")
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        if manifest["format"] != _FORMAT:
+            raise InputError(f"{path} is of {manifest['format']}, and no pool. Give a run's {FOLDER}/.")
+        require_version(str(path), manifest["version"], VERSION)
+        pool = Pool(np.setdiff1d(np.arange(manifest["span"]), manifest["excluded"]), manifest["pool_fingerprint"])
+        for chosen in manifest["chosen"]:
+            pool.add(chosen, str(path))
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again.") from error
+    return pool
+
+
+def save_curve(path: Path, curve: Sequence[Point]) -> None:
+    names, text = list(dict.fromkeys(name for point in curve for name in point)), io.StringIO()
+    csv.writer(text).writerows([map(spreadsheet_text, names), *([point.get(n) for n in names] for point in curve)])
+    write_text(path, text.getvalue())
+
+
+def _write_records(path: Path, ids: Ids, record: Callable[[int], Mapping[str, Any]]) -> None:
+    """What ``json.dump`` would write with an indent of 4, a record at a time."""
+    encode = json.JSONEncoder(indent=4, ensure_ascii=False).encode
+    # Half a surrogate pair, in a column that is not used, becomes its JSON escape again.
+    with atomic_path(path) as part, part.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        for index, row in enumerate(ids.tolist()):
+            file.write(("," if index else "[") + f"\n{encode(record(row))}".replace("\n", "\n    "))
+        file.write("\n]\n" if len(ids) else "[]\n")

@@ -1,0 +1,77 @@
+"""The strategies that ask the model. Each takes the candidates and a count, and returns ids."""
+
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from lightning_lora.errors import InputError, first_line, require_choice
+from lightning_lora.selection import acquisition
+from lightning_lora.selection.candidates import Candidates
+
+Choose = Callable[[Candidates, int], Iterable[Any]]
+
+
+class Strategy(NamedTuple):
+    """One that ``needs_labels`` can choose what to train on, and not what to label. S2L asks no model."""
+
+    name: str
+    choose: Choose | None
+    needs_labels: bool = False
+    needs_classes: bool = False
+
+
+def at_random(candidates: Candidates, count: int) -> Tensor:
+    return candidates.rows[candidates.random.permutation(len(candidates.rows))[:count]]
+
+
+def _k_center(candidates: Candidates, count: int) -> Tensor:
+    hidden, labeled = (candidates.features("hidden", rows=rows)[0] for rows in (candidates.rows, candidates.labeled))
+    return candidates.rows[acquisition.k_center(hidden, labeled, count, candidates.random)]
+
+
+def _badge(candidates: Candidates, count: int) -> Tensor:
+    residuals, hidden = candidates.features("residual", "hidden")
+    return candidates.rows[acquisition.badge(residuals, hidden, count, candidates.random)]
+
+
+def _by(score: Callable[[Candidates], Tensor]) -> Choose:
+    return lambda candidates, count: candidates.highest(score(candidates), count)
+
+
+STRATEGIES = {
+    strategy.name: strategy
+    for strategy in (
+        Strategy("margin", _by(lambda found: -found.features("margin")[0]), needs_classes=True),
+        Strategy("least_confidence", _by(lambda found: -found.features("confidence")[0]), needs_classes=True),
+        Strategy("entropy", _by(lambda found: found.features("entropy")[0]), needs_classes=True),
+        Strategy("bald", _by(Candidates.disagreement), needs_classes=True),
+        Strategy("badge", _badge, needs_classes=True),
+        Strategy("k_center", _k_center),
+        Strategy("random", at_random),
+        Strategy("loss", _by(Candidates.losses), needs_labels=True),
+        Strategy("less", _by(Candidates.influence), needs_labels=True),
+        Strategy("s2l", None, needs_labels=True),
+    )
+}
+_OTHER_NAMES = {"influence": "less", "kcenter": "k_center"}
+
+
+def find_strategy(given: str | Choose) -> Strategy:
+    """By its name; or the user's function, or its import path."""
+    if isinstance(given, str) and not {".", ":"} & set(given):
+        name = given.lower().replace("-", "_")
+        require_choice("active_learning.strategy", name := _OTHER_NAMES.get(name, name), list(STRATEGIES))
+        return STRATEGIES[name]
+    try:
+        function = pkgutil.resolve_name(given) if isinstance(given, str) else given
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"active_learning.strategy is {given!r}, which cannot be imported: {first_line(error)}. Put its folder "
+            "on PYTHONPATH."
+        ) from error
+    if not callable(function):
+        raise InputError(f"active_learning.strategy is {given!r}; give a name, or a function of (candidates, count).")
+    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', type(function).__name__)}"
+    return Strategy(name, function, bool(getattr(function, "needs_labels", False)))
