@@ -46,7 +46,7 @@ def default(arguments: argparse.Namespace) -> None:
         ours.append(curve(arguments, "default", data, seed, query_size=200, rounds=round(SHARE * RANDOM_LABELS / 200)))
         # As each round starts afresh, random selection needs only the rounds that are compared.
         theirs.append(
-            curve(arguments, "random", data, seed, strategy="random", initial_size=800, query_size=600, rounds=3)
+            curve(arguments, "random", data, seed, strategy="random", initial_size=1400, query_size=600, rounds=2)
         )
     labels = sorted({*ours[0], *theirs[0]})
     table_head("Seed", "Strategy", *(f"{count:,}" for count in labels), "Labels to match random's last")
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--strategies", nargs="+", default=list(STRATEGIES))
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--learning_rate", type=float, default=0.002)
     parser.add_argument("--precision", default="bf16-mixed")
     arguments = parser.parse_args()

@@ -50,7 +50,10 @@ def fit(arguments: argparse.Namespace, turns: Turns, capture: bool) -> float:
             Trainer(
                 max_steps=WARM_UP + arguments.steps,
                 gradient_clip_val=1.0,
-                callbacks=[turns, *[GradientCapture(during_training=True, storage=arguments.storage)] * capture],
+                callbacks=[
+                    turns,
+                    *[GradientCapture(during_training=True, projection=arguments.projection or "auto")] * capture,
+                ],
                 default_root_dir=folder,
                 logger=False,
                 enable_checkpointing=False,
@@ -67,7 +70,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--classify", action="store_true", help="as the classify preset, and not as finetune")
-    parser.add_argument("--storage", default="auto")
+    parser.add_argument("--projection", type=int)
     parser.add_argument("--steps", type=int, default=60)
     arguments = parser.parse_args()
     first, second = threading.Semaphore(1), threading.Semaphore(0)

@@ -1,8 +1,8 @@
 """S2L and LESS beside random selection, on a lopsided pool of 1,500 short rows from five public sets.
 
-`--data` holds `emotion/`, `grammars/` and `math/` (Li et al., github.com/plumprc/Failures-of-Influence-Functions-in-LLMs,
-`datasets/`) as `train.jsonl` and `test.jsonl`; `banking77/` (Casanueva et al.,
-github.com/PolyAI-LDN/task-specific-datasets) as `train.csv` and `test.csv`; and `dolly/train.jsonl`
+`--data` holds `emotion/`, `grammars/` and `math/` as `train.jsonl` and `test.jsonl` (Li et al.,
+github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/`); `banking77/` as `train.csv` and `test.csv`
+(Casanueva et al., github.com/PolyAI-LDN/task-specific-datasets); and `dolly/train.jsonl`
 (databricks-dolly-15k). Every model is trained for the same number of updates, but for LESS's warm-up.
 """
 

@@ -1,6 +1,7 @@
 """The callback that trains on some of the rows, and chooses more round by round."""
 
 import os
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,17 +9,19 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_lora.callbacks.choosing import Chooser, Sizes
 from lightning_lora.callbacks.extra_pass import callbacks_of, require_only
 from lightning_lora.callbacks.harness import LossFunction
-from lightning_lora.callbacks.labeling import Labeling
-from lightning_lora.callbacks.selecting import Selecting, Settings
-from lightning_lora.callbacks.small_to_large import SmallToLarge
-from lightning_lora.callbacks.targeting import Targeting
+from lightning_lora.callbacks.loss_trajectories import LossTrajectories
+from lightning_lora.callbacks.selection.choosing import Chooser, Sizes
+from lightning_lora.callbacks.selection.labeling import Labeling
+from lightning_lora.callbacks.selection.selecting import Selecting, Settings
+from lightning_lora.callbacks.selection.small_to_large import SmallToLarge
+from lightning_lora.callbacks.selection.targeting import Targeting
 from lightning_lora.datamodules.annotations import Format
 from lightning_lora.datamodules.pool import pool_rows
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
+from lightning_lora.rows import Rows
 from lightning_lora.run import announce
 from lightning_lora.selection.less import VALUES
 from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE
@@ -139,11 +142,9 @@ class ActiveLearning(Callback):
                 )
             self._require_fit_company(trainer)
             self._selecting = Selecting(trainer, data, settings, self._chooser)
-        elif settings.pool is not None and isinstance(data, RowDataModule) and "train" in data.splits:
-            labeling = Labeling(pool_rows(data, settings.annotate), trainer.is_global_zero)
-            labeling.take_pool(settings.pool)
-            rows = labeling.rows.labeled([*labeling.pool.labeled, *labeling.unused])
-            data.narrowing = lambda _: rows
+        elif (self._last_state or settings.pool) and isinstance(data, RowDataModule):
+            rows = cache(partial(self._trained_rows, trainer, data))  # Only influence asks for them.
+            data.narrowing = lambda _: rows()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit.start()
@@ -183,13 +184,22 @@ class ActiveLearning(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._selecting is not None:
-            self._selecting.saved = state_dict
+            self._selecting.resume(state_dict)
 
     @property
     def _fit(self) -> Selecting:
         if self._selecting is None:
             raise RuntimeError("ActiveLearning was not set up for fit.")
         return self._selecting
+
+    def _trained_rows(self, trainer: Trainer, data: RowDataModule) -> Rows:
+        """Outside ``fit``: those of this callback's last round, else of the saved pool."""
+        labeling = Labeling(pool_rows(data, self._settings.annotate), trainer.is_global_zero)
+        if self._last_state:
+            labeling.load_state_dict(self._last_state)
+            return labeling.rows.labeled(labeling.pool.labeled_in(self._last_state["begun"]).tolist())
+        labeling.take_pool(self._settings.pool or "")
+        return labeling.rows.labeled([*labeling.pool.labeled, *labeling.unused])
 
     def _release(self, trainer: Trainer) -> None:
         if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
@@ -201,8 +211,13 @@ class ActiveLearning(Callback):
     def _require_fit_company(self, trainer: Trainer) -> None:
         if trainer.global_step:
             raise InputError("This Trainer has trained already. Make a new one, and give its fit a round's ckpt_path.")
-        for callback in callbacks_of(trainer) if self._settings.rounds > 1 else ():
-            if option := getattr(callback, "follows_training", None):
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, LossTrajectories) and not callback.output and self._chooser.strategy.name == "s2l":
+                raise InputError(
+                    "LossTrajectories would write over the proxy's. Drop it, and set active_learning.snapshots; or set "
+                    "trajectories.output."
+                )
+            if self._settings.rounds > 1 and (option := getattr(callback, "follows_training", None)):
                 raise InputError(
                     f"{option} follows one training from start to end, and active_learning.rounds is "
                     f"{self._settings.rounds}. Drop it, or set the rounds to 1."

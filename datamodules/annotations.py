@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,7 +13,7 @@ from lightning_lora.datamodules.example import cell_text, fault_in
 from lightning_lora.datamodules.labels import class_name
 from lightning_lora.datamodules.pool import TextPoolRows
 from lightning_lora.datamodules.readers import Table, column_key
-from lightning_lora.errors import InputError, counted, listing, one_line
+from lightning_lora.errors import InputError, listing, one_line
 from lightning_lora.files import atomic_path, spreadsheet_text
 
 Format = Literal["csv", "jsonl"]
@@ -36,7 +37,7 @@ class _Entry(NamedTuple):
     position: int
     row: int
     label: str
-    text: str
+    texts: Mapping[str, str]
 
 
 def write_rows_to_label(path: Path, rows: TextPoolRows, ids: Sequence[int]) -> None:
@@ -58,8 +59,8 @@ def read_labels(source: str, rows: TextPoolRows) -> Returned:
     _require_own_texts(table, entries, rows)
     first: dict[int, _Entry] = {}
     for entry in (entry for entry in entries if entry.label):
-        if earlier := rows.label(entry.row):
-            if _as_class(earlier, rows) != entry.label:
+        if earlier := rows.label(entry.row).strip():
+            if _as_class(earlier, rows) != entry.label.strip():
                 where = table.place(first[entry.row].position) if entry.row in first else "the pool"
                 problem = f"row {entry.row} has the label {entry.label!r}, and {earlier!r} in {where}. Keep one."
                 raise fault_in(table, entry.position, InputError(problem))
@@ -75,12 +76,12 @@ def read_labels(source: str, rows: TextPoolRows) -> Returned:
 
 def _entries(table: Table, rows: TextPoolRows) -> Iterator[_Entry]:
     is_tasks = "data" in table.columns and "row" not in table.columns
-    columns = [] if is_tasks else _label_columns(table, rows.answer_field)
+    columns = [] if is_tasks else [_label_column(table, rows.answer_field)]
     known = set(rows.ids.tolist())
     for position, record in enumerate(table.records()):
         try:
             if is_tasks:
-                labels, data = _results(record), record.get("data")
+                labels, data = _results(record, rows.answer_field), record.get("data")
                 record = {column_key(key): cell for key, cell in data.items()} if isinstance(data, dict) else {}
                 labels = labels or [record.get(rows.answer_field)]
             else:
@@ -88,32 +89,39 @@ def _entries(table: Table, rows: TextPoolRows) -> Iterator[_Entry]:
             given = re.fullmatch(r"(\d{1,18})(\.0*)?", cell := cell_text(record, "row").strip())
             if given is None or int(given[1]) not in known:
                 raise InputError(f"the row is {cell!r}, which is no id in the pool. Leave the column row as it was.")
-            text = cell_text(record, "text" if rows.answer_field == "label" else "prompt")
+            texts = {name: text for name in _TEXTS if _gist(text := cell_text(record, name))}
             found = [_as_class(_label_text(label), rows) for label in labels]
         except InputError as error:
             raise fault_in(table, position, error) from error
-        yield from (_Entry(position, int(given[1]), label, text) for label in found)
+        yield from (_Entry(position, int(given[1]), label, texts) for label in found)
 
 
-def _label_columns(table: Table, field: str) -> list[str]:
-    """Label Studio's flat exports name the label's column after their own control."""
+def _label_column(table: Table, field: str) -> str:
+    """Label Studio's flat exports name it after their own control, and leave ours blank."""
     others = [name for name in table.columns if name not in ("row", field, *_TEXTS, *_LABEL_STUDIO)]
-    columns = [field] * (field in table.columns) + others * ("annotation_id" in table.columns and len(others) == 1)
-    if "row" not in table.columns or not columns:
-        raise InputError(
-            f"{table.name} has the columns {listing(map(repr, table.columns), 20)}. Give the file that was written "
-            f"to be labelled, with its columns row and {field}, or Label Studio's JSON export of it."
-        )
-    return columns
+    if "row" in table.columns:
+        if "annotation_id" in table.columns and len(others) == 1 and not any(r.get(field) for r in table.records()):
+            return others[0]
+        if field in table.columns:
+            return field
+    raise InputError(
+        f"{table.name} has the columns {listing(map(repr, table.columns), 20)}. Give the file that was written to be "
+        f"labelled, with its columns row and {field}, or Label Studio's JSON export of it."
+    )
 
 
-def _results(task: Mapping[str, Any]) -> list[Any]:
-    """The values of a Label Studio task's annotations. Those that were skipped, and predictions, do not count."""
+def _results(task: Mapping[str, Any], field: str) -> list[Any]:
+    """The values of a Label Studio task's annotations: texts for a response, and anything else for a label.
+
+    Annotations that were skipped, and predictions, do not count.
+    """
     try:
         annotations = (found for found in task.get("annotations") or () if not found.get("was_cancelled"))
-        return [dict(result["value"]) for found in annotations for result in found.get("result") or ()]
+        values = [dict(result["value"]) for found in annotations for result in found.get("result") or ()]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError("the annotations are not in the form of Label Studio's JSON export. Export again.") from error
+    texts, others = ([value for value in values if (value.keys() == {"text"}) == is_text] for is_text in (True, False))
+    return texts if field == "response" else others or texts
 
 
 def _label_text(label: Any) -> str:
@@ -126,31 +134,47 @@ def _label_text(label: Any) -> str:
         if len(label) > 1:
             raise InputError(f"there are several labels, {listing(map(repr, label))}. Keep one.")
         return _label_text(next(iter(label), None))
-    return cell_text({"label": label}, "label").strip()
+    return text if (text := cell_text({"label": label}, "label")).strip() else ""
 
 
 def _as_class(label: str, rows: TextPoolRows) -> str:
     """A spreadsheet may change the case of a class, as of ``true``, and adds or drops a point."""
     classes = rows.answered.settings.labels or []
-    if label in classes:
+    if rows.answer_field == "response" or (label := label.strip()) in classes:
         return label
-    alike = [name for name in classes if class_name(name).casefold() == class_name(label).casefold()]
+    alike = [name for name in classes if _folded(class_name(name)) == _folded(class_name(label))]
     return alike[0] if len(alike) == 1 else label
 
 
 def _require_own_texts(table: Table, entries: Sequence[_Entry], rows: TextPoolRows) -> None:
     """A spreadsheet may mangle a text. If it is another row's, or most differ, the ids are not these rows'."""
-
-    def gist(text: str) -> str:
-        return re.sub(r"[^a-z0-9]", "", text.lower()) or re.sub(r"\W", "", text)
-
-    own = {entry.row: gist(next(iter(rows.example(entry.row).fields.values()))) for entry in entries}
-    others, changed = set(own.values()), [e for e in entries if gist(e.text) not in ("", own[e.row])]
-    swapped = [entry for entry in changed if gist(entry.text) in others]
-    if swapped or 2 * len(changed) > max(len(entries), 2):
-        first = (swapped or changed)[0]
+    changed = [
+        (entry, name, own)
+        for entry in entries
+        for name, own in rows.example(entry.row).fields.items()
+        if name in entry.texts and _gist(entry.texts[name]) != _gist(own)
+    ]
+    pool = (rows.example(row).fields.items() for row in rows.ids.tolist()) if changed else ()
+    known = {hash((name, _gist(text))) for fields in pool for name, text in fields}
+    wrong = [(entry, name) for entry, name, _ in changed if hash((name, _gist(entry.texts[name]))) in known]
+    # A file that was saved in another encoding keeps only its ASCII.
+    unlike = [(entry, name) for entry, name, own in changed if _ascii(entry.texts[name]) != _ascii(own)]
+    if wrong or 2 * len(unlike) > max(len(entries), 2):
+        entry, name = (wrong or unlike)[0]
         problem = (
-            f"the text is {one_line(first.text, 40)!r}, which is not that of row {first.row} "
-            f"({counted(len(changed), 'such line')}). Sort whole lines, not one column, and give this pool's file."
+            f"the {name} is {one_line(entry.texts[name], 40)!r}, which is not that of row {entry.row}. Sort whole "
+            "lines, leave the column row as it was, and give this pool's file."
         )
-        raise fault_in(table, first.position, InputError(problem))
+        raise fault_in(table, entry.position, InputError(problem))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def _gist(text: str) -> str:
+    return re.sub(r"\W", "", _folded(text))
+
+
+def _ascii(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", _folded(text))

@@ -89,7 +89,7 @@ class TextPoolRows(PoolRows):
 
     def label(self, row: int) -> str:
         """The one that the row has so far, or an empty one."""
-        return self.labels.get(row) or self.example(row).fields[self.answer_field].strip()
+        return self.labels.get(row) or self.example(row).fields[self.answer_field]
 
     def add_label(self, row: int, label: str) -> None:
         """Errors go on from the place of the label."""

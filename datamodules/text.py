@@ -22,7 +22,7 @@ from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
-from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive
+from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive, suggestion
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress, silent
 from lightning_lora.run import progress_of
@@ -258,11 +258,25 @@ class TextDataModule(RowDataModule, ABC):
 
     def _layout(self, table: Table, split: str) -> Layout:
         if split == "train" and self._is_pool:
-            with suppress(InputError):
-                return self._recognize(table, ())
-            return self._recognize(table, ("response", "label"))
+            return self._pool_layout(table)
         optional = {"train": (), "predict": ("group", "response", "label")}.get(split, ("group",))
         return self._recognize(table, optional)
+
+    def _pool_layout(self, table: Table) -> Layout:
+        """A pool may have no column of answers, so none is guessed, and a misspelt one must not pass for none."""
+        layout = self._recognize(table, ("response", "label"))
+        for role in {"response", "label"} - layout.columns.keys():
+            if (name := self._columns.get(role)) and (hint := suggestion(name, layout.unused)):
+                raise InputError(f"data.{role}_column is {name!r}, which {table.name} does not have.{hint}")
+            guess = None
+            with suppress(InputError):
+                guess = self._recognize(table, ()).columns.get(role)
+            if guess:
+                raise InputError(
+                    f"It is not clear whether the column {guess!r} of {table.name} has the {role}s. If so, set "
+                    f"data.{role}_column to it; if they are yet to be given, set that to {role}."
+                )
+        return layout
 
     def _rows(self, table: Table, split: str, recipe: _Recipe) -> TokenizedRows:
         max_rows = self.max_rows if split == "train" else None

@@ -106,8 +106,8 @@ class TokenizedRows(Rows):
         """The rows that stay, and a random ``fraction`` that is held out. Each gets at least one."""
         if len(self) < 2:
             raise InputError(
-                f"data.validation is {fraction}, and {self.table.name} has fewer than two usable rows. Give more "
-                "rows, or a validation file."
+                f"data.validation is {fraction}, and {self.table.name} has fewer than two usable rows with an answer. "
+                "Give more, or a validation file."
             )
         # A draw for each id, so that dropping some rows hardly changes the fate of the others.
         draws = np.random.default_rng(seed).random(self.ids[-1] + 1)[np.asarray(self.ids)]

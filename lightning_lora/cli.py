@@ -15,7 +15,14 @@ from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCL
 
 from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring, LossTrajectories
 from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of
-from lightning_lora.commands.arguments import expanded, implied_kind, load_value, read_checkpoint, require_one_source
+from lightning_lora.commands.arguments import (
+    expanded,
+    implied_kind,
+    load_value,
+    name_trained_pool,
+    read_checkpoint,
+    require_one_source,
+)
 from lightning_lora.commands.checks import check_untrained, require_right_direction
 from lightning_lora.commands.filtering import run_filter
 from lightning_lora.commands.messages import plain_errors, plain_warnings
@@ -128,6 +135,9 @@ class _CLI(LightningCLI):
         # A run's config.yaml brings along much that these commands have no use for.
         if self.subcommand in ("predict", "retrain", *_WITHOUT_A_RUN):
             config.update(Namespace(trajectories=None, gradients=None, influence=None))
+        is_scoring = self.subcommand == "influence" or config.influence is not None or config.gradients is not None
+        if config.active_learning is not None and is_scoring and self.subcommand not in _TRAINING:
+            name_trained_pool(config)
         if self.subcommand == "retrain":
             if config.active_learning is not None:
                 raise InputError("retrain takes a run on all of its rows. Fit on this one's selection/labeled.json.")

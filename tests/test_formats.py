@@ -4,14 +4,16 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM, LoRAClassifier
-from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
+from lightning_lora.selection import read_pool, read_trajectories
 from tests import tiny
 from tests.reference import assert_near
 
@@ -52,6 +54,19 @@ def test_the_store_answers_queries(sample):
     trainer = tiny.trainer(".", callbacks=[InfluenceScoring(store=sample / "gradients")])
     trainer.validate(LoRACausalLM(adapter=sample / "adapter"), data(), verbose=False)
     assert_near(*(load_file(Path(run, "influence/scores.safetensors")) for run in ("version_0", sample)), 1e-3)
+
+
+def test_the_pool_resumes_and_its_trajectories_select_again(sample):
+    def fit(checkpoint=None, **options):
+        learning = ActiveLearning("s2l", 2, 2, 1, 1, **options)
+        tiny.trainer(".", callbacks=[learning]).fit(tiny.module("base", {"r": 2}), data(), ckpt_path=checkpoint)
+
+    fit(sample / "selection/round.ckpt")
+    fit(pool=sample, trajectories=sample)
+    for run in ("version_0", "version_1"):
+        first, second = read_pool(run).rounds
+        assert (first.tolist(), len(second)) == (np.load(sample / "selection/labeled_idx.npy").tolist(), 1)
+        assert read_trajectories(run).losses.equal(load_file(sample / "selection/trajectories.safetensors")["losses"])
 
 
 def test_a_classifiers_adapter_and_model_bring_their_classes(sample):

@@ -12,12 +12,15 @@ import pytest
 from lightning_lora import answers
 from lightning_lora.cli import main
 from lightning_lora.influence import datamodeling, metrics, scoring
+from lightning_lora.selection import s2l
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
+PAGES += ("selection", "active-learning")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
+    "EleutherAI/pythia-70m": "gpt_neox",
     "google/flan-t5-small": "t5",
     "sentence-transformers/all-MiniLM-L6-v2": "bert",
 }
@@ -39,13 +42,13 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
 
 def test_the_method_packages_do_not_import_lightning(tmp_path):
     code = (
-        "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, json;"
+        "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, lightning_lora.selection, json;"
         "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
 
 
-@pytest.mark.parametrize("module", [answers, datamodeling, metrics, scoring])
+@pytest.mark.parametrize("module", [answers, datamodeling, metrics, s2l, scoring])
 def test_docstring_examples(module):
     result = doctest.testmod(module)
     assert result.attempted

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jsonargparse import get_loader
+from jsonargparse import Namespace, get_loader
 
 from lightning_lora.commands.shorthands import SCORING
 from lightning_lora.configs import presets
@@ -67,6 +67,17 @@ def implied_kind(args: list[str]) -> Kind:
         base = given["--model.model_name_or_path"]
         return saved.notes(base).get("kind") or saved_kind(base)
     return "causal"
+
+
+def name_trained_pool(config: Namespace) -> None:
+    """A model that was trained on a selection is scored on those rows, which the run of its weights has."""
+    weights = config.get("model.init_args.adapter") or config.get("model.init_args.model_name_or_path")
+    if config.ckpt_path is None and weights and (Path(weights).parent / "selection/manifest.json").is_file():
+        config.active_learning.init_args.pool = str(Path(weights).parent)
+    if config.active_learning.init_args.pool is None:
+        raise InputError(
+            "It is not known which rows these weights were trained on. Set --active_learning.pool to their run."
+        )
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:

@@ -52,8 +52,6 @@ def ask_arguments(args: list[str]) -> list[str]:
         weights = ["--model.model_name_or_path", str(run / "model")]
     elif loaded := re.match(f"{LOADED} (.+)\\.\n", config.read_text("utf-8")):
         weights = ["--ckpt_path", loaded[1][1:-1]]
-    if (run / "selection" / "manifest.json").is_file():
-        weights += ["--active_learning.pool", str(run)]
     scoring = json.dumps({"class_path": SCORING, "init_args": options}, ensure_ascii=False)
     return ["influence", "--config", str(config), *weights, "--gradients", "null", "--influence", scoring, *rest]
 

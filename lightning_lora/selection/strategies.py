@@ -2,28 +2,25 @@
 
 import pkgutil
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lightning_lora.errors import InputError, first_line, require_choice
 from lightning_lora.selection import acquisition
-from lightning_lora.selection.candidates import Candidates
+from lightning_lora.selection.candidates import Candidates, Feature
 
 Choose = Callable[[Candidates, int], Iterable[Any]]
 
 
 class Strategy(NamedTuple):
-    """One that ``needs_labels`` can choose what to train on, and not what to label. S2L asks no model."""
+    """One that ``needs_labels`` can choose what to train on, and not what to label. S2L and random ask no model."""
 
     name: str
     choose: Choose | None
     needs_labels: bool = False
     needs_classes: bool = False
-
-
-def at_random(candidates: Candidates, count: int) -> Tensor:
-    return candidates.rows[candidates.random.permutation(len(candidates.rows))[:count]]
 
 
 def _k_center(candidates: Candidates, count: int) -> Tensor:
@@ -36,22 +33,26 @@ def _badge(candidates: Candidates, count: int) -> Tensor:
     return candidates.rows[acquisition.badge(residuals, hidden, count, candidates.random)]
 
 
-def _by(score: Callable[[Candidates], Tensor]) -> Choose:
-    return lambda candidates, count: candidates.highest(score(candidates), count)
+def _by_feature(name: Feature, sign: int, candidates: Candidates, count: int) -> Tensor:
+    return candidates.highest(sign * candidates.features(name)[0], count)
+
+
+def _by_score(score: Callable[[Candidates], Tensor], candidates: Candidates, count: int) -> Tensor:
+    return candidates.highest(score(candidates), count)
 
 
 STRATEGIES = {
     strategy.name: strategy
     for strategy in (
-        Strategy("margin", _by(lambda found: -found.features("margin")[0]), needs_classes=True),
-        Strategy("least_confidence", _by(lambda found: -found.features("confidence")[0]), needs_classes=True),
-        Strategy("entropy", _by(lambda found: found.features("entropy")[0]), needs_classes=True),
-        Strategy("bald", _by(Candidates.disagreement), needs_classes=True),
+        Strategy("margin", partial(_by_feature, "margin", -1), needs_classes=True),
+        Strategy("least_confidence", partial(_by_feature, "confidence", -1), needs_classes=True),
+        Strategy("entropy", partial(_by_feature, "entropy", 1), needs_classes=True),
+        Strategy("bald", partial(_by_score, Candidates.disagreement), needs_classes=True),
         Strategy("badge", _badge, needs_classes=True),
         Strategy("k_center", _k_center),
-        Strategy("random", at_random),
-        Strategy("loss", _by(Candidates.losses), needs_labels=True),
-        Strategy("less", _by(Candidates.influence), needs_labels=True),
+        Strategy("random", None),
+        Strategy("loss", partial(_by_score, Candidates.losses), needs_labels=True),
+        Strategy("less", partial(_by_score, Candidates.influence), needs_labels=True),
         Strategy("s2l", None, needs_labels=True),
     )
 }

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 from datetime import timedelta
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -17,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import PromptDataModule, RowDataModule
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.selection import read_pool
 from tests import tiny
 from tests.processes import on_two_ranks
@@ -226,6 +227,7 @@ def test_two_ranks_choose_as_one_does(base, train_file, validation_file, tmp_pat
         ({"strategy": "absent.choose"}, {}, "cannot be imported"),
         ({"initial_size": 0}, {}, "initial_size is 0"),
         ({"query_size": 1.5}, {}, "query_size is 1.5"),
+        ({"rounds": 1, "query_size": 3, "budget": 9}, {}, "come to only 3 rows"),
         ({"rounds": 0}, {}, "rounds is 0"),
         ({"strategy": "s2l", "clusters": -1}, {}, "clusters is -1"),
         ({"proxy": "small"}, {}, "only the strategy s2l"),
@@ -249,3 +251,22 @@ def test_a_dry_run_writes_nothing(tmp_path):
     trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning(initial_size=6, loss_fn=loss_fn)], fast_dev_run=True)
     trainer.fit(Plain(), plain_data())
     assert (trainer.global_step, list(tmp_path.iterdir())) == (1, [])
+
+
+class LoadsLate(SingleDeviceStrategy):
+    """As a sharding strategy does."""
+
+    restore_checkpoint_after_setup = True
+
+
+def test_a_round_that_is_cut_short_is_named_and_resumes_where_checkpoints_load_late(tmp_path):
+    def fit(*callbacks, checkpoint=None, **options):
+        learning = pickle.loads(pickle.dumps(ActiveLearning(**SIZES, loss_fn=loss_fn)))  # As for spawned processes.
+        trainer = tiny.trainer(tmp_path, callbacks=[learning, *callbacks], accelerator="cpu", **options)
+        trainer.fit(Plain(), plain_data(), ckpt_path=checkpoint)
+        return chosen(tmp_path)
+
+    stop = LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", t.current_epoch == 4))
+    with pytest.warns(InputWarning, match=r"stopped within round 3.*round\.ckpt"):
+        fit(stop)
+    assert fit(checkpoint=tmp_path / "version_0/selection/round.ckpt", strategy=LoadsLate()) == fit()

@@ -11,6 +11,7 @@ import pytest
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning
 from lightning_lora.cli import main
+from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool
 from tests import tiny
@@ -43,6 +44,8 @@ def test_from_no_labels_to_a_model(kind, capsys):
     command = ["fit", f"--config={kind.preset}", "--config=active-learning", "--model.model_name_or_path", kind.base]
     command += [*model, "--data.train=pool.jsonl", "--active_learning.query_size=4", "--active_learning.rounds=2"]
     command += ["--active_learning.epochs_per_round=1"]
+    main(["preview", *command[1:]])
+    assert "14 kept" in capsys.readouterr().out
     given = {}
     for number in range(2):
         main(command)
@@ -98,3 +101,10 @@ def test_a_first_set_of_one_class_needs_the_classes_named(bases):
     lines = list(map(json.loads, Path("version_0/selection/to_label_2.jsonl").read_text().splitlines()))
     assert lines == [{"row": line["row"], "text": RECORDS[line["row"]]["prompt"], "label": ""} for line in lines]
     assert (len(lines), min(line["row"] for line in lines) >= 2) == (3, True)
+
+
+@pytest.mark.parametrize(("column", "message"), [(None, "whether the column 'kind'"), ("knid", "Did you mean 'kind'")])
+def test_a_pools_column_of_labels_is_never_guessed(bases, column, message):
+    data = ClassificationDataModule([{"text": "k", "kind": kind} for kind in "ab"], label_column=column)
+    with pytest.raises(InputError, match=message):
+        tiny.trainer(".", callbacks=[ActiveLearning()]).fit(tiny.module(bases["bert"], cls=LoRAClassifier), data)

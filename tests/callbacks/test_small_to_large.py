@@ -100,13 +100,17 @@ def test_one_command_with_another_tokenizer_and_then_another_budget(bases, tmp_p
     for folder, base in (("selection/proxy/adapter", proxy), ("adapter", target)):
         assert json.loads((run / folder / "adapter_config.json").read_text())["base_model_name_or_path"] == base
 
-    monkeypatch.setattr("lightning_lora.callbacks.small_to_large._trainer_like", None)
     main([*fit, reuse])
+    assert not (run.with_name("version_1") / "selection/proxy").exists()
     assert len({path.read_bytes() for path in run.parent.glob("*/adapter/*.safetensors")}) == 1
     main([*fit, reuse, "--active_learning.initial_size=0.5", "--config=influence", "--influence.queries=pool.json"])
     assert len(read_pool(run.with_name("version_2")).labeled) == 15
     main(["ask", str(run.with_name("version_2")), "--prompt=k", "--response=a", "--model.max_new_tokens=1"])
     assert len((run.with_name("version_3") / "influence/rows.csv").read_text().splitlines()) == 16
+    for option in ("proxy_options={learning_rate: fast}", "proxy=./absent"):
+        with pytest.raises(SystemExit):
+            main([*fit, f"--active_learning.{option}"])
+        assert "For the model of active_learning.proxy" in capsys.readouterr().err
     (tmp_path / "pool.json").write_text(json.dumps(records[::-1]))
     with pytest.raises(SystemExit):
         main([*fit, reuse])

@@ -69,6 +69,7 @@ def test_label_studios_exports(rows, tmp_path):
             [{"row": 5, "text": "last", "label": "2"}, {"row": 6, "text": "1/2", "label": ""}],
             "line 1.*Sort whole lines",
         ),
+        ([{"row": 5, "text": "שלום", "label": "2"}], "line 1: the text is 'שלום', which is not that of row 5"),
         ([{"id": 2, "label": "2"}], "with its columns row and label"),
         ([task(6), task(2, {"choices": ["2"]}, {"choices": ["true"]})], "line 2: row 2 has the label 'true'"),
         ([task(2, {"choices": ["2", "true"]})], "line 1: there are several labels"),
@@ -84,11 +85,14 @@ def test_what_cannot_be_taken_is_refused_by_line(rows, tmp_path, lines, message)
 @pytest.mark.parametrize("blank", [{"prompt": "l?"}, {"messages": [{"role": "user", "content": "l?"}]}])
 def test_a_written_response_trains_as_one_in_the_file_does(tmp_path, blank):
     first = {"prompt": "k", "response": "a"} if "prompt" in blank else {"messages": ["k", "a"]}
-    data, answer = PromptDataModule([first, blank], tokenizer=tiny.tokenizer(tiny.CHATML)), "=b,\n{c}"
+    data, answer = PromptDataModule([first, blank], tokenizer=tiny.tokenizer(tiny.CHATML)), "  =b,\n{c}"
     with pytest.warns(match="no response"):
         data.setup()
     rows = pool_rows(data, None)
-    read_labels(tiny.write_jsonl(tmp_path / "labels.jsonl", [{"row": 1, "response": answer}]), rows)
+    results = [{"value": {"choices": ["Hard"]}}, {"value": {"text": [answer]}}]
+    read_labels(
+        tiny.write_jsonl(tmp_path / "tasks.jsonl", [{"data": {"row": 1}, "annotations": [{"result": results}]}]), rows
+    )
     again = tiny.rows_of([rows.record(0), rows.record(1)], tokenizer=tiny.tokenizer(tiny.CHATML))
     assert again.describe(1).fields["response"] == answer
     assert rows.labeled([0, 1]).batch([0, 1])["labels"].tolist() == again.batch([0, 1])["labels"].tolist()

@@ -10,7 +10,7 @@ from unittest import mock
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_lora import LoRAClassifier
-from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from tests import tiny
 
@@ -38,6 +38,14 @@ def make(name):
         tiny.trainer(".", accelerator="cpu").fit(classifier, data)
         classifier.export(SAMPLES / name / "classifier_adapter")
         classifier.export(SAMPLES / name / "classifier_model", merge=True)
+
+        learning = ActiveLearning("s2l", 1, 2, 1, 1, proxy_epochs=1, snapshots=1)
+        tiny.trainer(".", accelerator="cpu", callbacks=[learning]).fit(
+            tiny.module("base", {"r": 2}), PromptDataModule("train.jsonl")
+        )
+        shutil.copytree(
+            "version_2/selection", SAMPLES / name / "selection", ignore=shutil.ignore_patterns("proxy", "*.png")
+        )
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_lora.callbacks.harness import TrainerHarness
-from lightning_lora.callbacks.targeting import Targeting
+from lightning_lora.callbacks.selection.targeting import Targeting
 from lightning_lora.datamodules.pool import PoolRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import probe_batch, row_losses, row_values

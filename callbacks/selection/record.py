@@ -99,7 +99,9 @@ class SelectionRecord:
             cells = (f"{point.get(name, math.nan):>{width}.4g}" for name, width in widths.items())
             lines.append(f"{point['round']:>5}{point['labels']:>10,}{''.join(cells)}")
         used = f"Trained on {int(curve[-1]['labels']):,} of {counted(len(self._pool.rows), 'row')}"
-        return "\n".join([*lines, "", f"{used}, by {self._notes['strategy']}. They and the curve are in {self.folder}"])
+        strategy = self._notes["strategy"]
+        how = f", by {strategy}" if len(curve) > 1 or strategy in ("s2l", "random") else f"; {strategy} chose none yet"
+        return "\n".join([*lines, "", f"{used}{how}. They and the curve are in {self.folder}"])
 
     def _sources(self, ids: Ids) -> dict[str, int]:
         return dict(Counter(filter(None, map(self._rows.source, ids.tolist()))).most_common())

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from lightning.pytorch import Trainer
 
 from lightning_lora.callbacks.extra_pass import extra_pass
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
-from lightning_lora.callbacks.labeling import Labeling
-from lightning_lora.callbacks.observing import ModelObserver
-from lightning_lora.callbacks.selection_record import SelectionRecord
-from lightning_lora.callbacks.small_to_large import SmallToLarge
-from lightning_lora.callbacks.targeting import Targeting
+from lightning_lora.callbacks.selection.labeling import Labeling
+from lightning_lora.callbacks.selection.observing import ModelObserver
+from lightning_lora.callbacks.selection.record import SelectionRecord
+from lightning_lora.callbacks.selection.small_to_large import SmallToLarge
+from lightning_lora.callbacks.selection.targeting import Targeting
 from lightning_lora.errors import InputError, InputWarning, counted, require_positive
 from lightning_lora.run import is_dry_run
 from lightning_lora.selection.candidates import Candidates
@@ -23,6 +24,10 @@ from lightning_lora.selection.strategies import Strategy
 
 Size = int | float
 """A number of rows, or a share of the pool."""
+
+
+def _rows(size: Size, pool: int) -> int:
+    return size if isinstance(size, int) else max(1, round(size * pool))
 
 
 @dataclass(frozen=True)
@@ -40,13 +45,18 @@ class Sizes:
                     "and up to 1.0."
                 )
 
+    def require_reach(self, pool: int, rounds: int) -> None:
+        most = _rows(self.initial_size or self.query_size, pool) + (rounds - 1) * _rows(self.query_size, pool)
+        if self.budget is not None and most < min(pool, _rows(self.budget, pool)):
+            raise InputError(
+                f"active_learning.budget is {self.budget}, a cap, and the rounds come to only {counted(most, 'row')}. "
+                "Raise active_learning.initial_size, query_size or rounds."
+            )
+
     def next_count(self, labeling: Labeling) -> int:
         """How many rows the next round is to get."""
         pool, known, free = labeling.pool, len(labeling.unused), len(labeling.candidates)
-
-        def rows(size: Size) -> int:
-            return size if isinstance(size, int) else max(1, round(size * len(pool.rows)))
-
+        rows = partial(_rows, pool=len(pool.rows))
         wanted = rows(self.query_size) if pool.rounds or not known else 0
         if not pool.rounds and self.initial_size is not None:
             wanted = rows(self.initial_size) - known
@@ -75,7 +85,7 @@ class Chooser:
             raise InputError(f"active_learning.dropout_passes is {self.dropout_passes}; give 2 or more.")
 
     def check(self, trainer: Trainer, labeling: Labeling) -> None:
-        if self.strategy.name not in ("random", "s2l"):
+        if self.strategy.choose is not None:
             with extra_pass(trainer.lightning_module):
                 self._observer(trainer, labeling, 0).check(self.strategy)
 
@@ -90,7 +100,7 @@ class Chooser:
             selection, steps = self.s2l.select(trainer, labeling.rows, ids, count, random, record.folder)
             record.save_clusters(selection.clusters, steps)
             chosen = selection.rows
-        elif name == "random" or self.strategy.choose is None or not pool.rounds:
+        elif self.strategy.choose is None or not pool.rounds:
             chosen = random.choice(ids, count, replace=False)
         else:
             if (most := max(self.sizes.max_candidates or len(ids), count)) < len(ids):

@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Mapping
-from inspect import signature
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -19,7 +20,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from lightning_lora.callbacks.loss_trajectories import LossTrajectories
 from lightning_lora.datamodules.pool import PoolRows
 from lightning_lora.datamodules.text import TextDataModule
-from lightning_lora.errors import InputError, InputWarning, counted, listing, require_choice, require_positive
+from lightning_lora.errors import InputError, InputWarning, counted, listing, require_positive
 from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.selection.pool import Ids
@@ -89,26 +90,39 @@ class SmallToLarge:
                 "S2L trains its own proxy only for our modules and datamodules. Fit a small model with "
                 "LossTrajectories(), and give its run as active_learning.trajectories."
             )
-        proxy, data = self._proxy_for(target), data.for_another_model()
+        with _naming_the_proxy():
+            proxy, data = self._proxy_for(target), data.for_another_model()
         own = "" if self._proxy else ", which is the target itself; active_learning.proxy names a smaller one"
         rank_zero_info(f"S2L's proxy is {proxy.model_name_or_path}{own}.")
         recorder = LossTrajectories(self._snapshots or SNAPSHOTS, str(folder / FILE))
         seeding = LambdaCallback(setup=lambda *_, **__: torch.manual_seed(seed))  # Not sooner: DDP sets its own.
-        with isolate_rng(), data.training_on(rows.ids.tolist()):
+        with _naming_the_proxy(), isolate_rng(), data.training_on(rows.ids.tolist()):
             _trainer_like(trainer, self._epochs, [seeding, recorder], folder).fit(proxy, data)
         found: Any = read_trajectories(folder) if trainer.is_global_zero else None
         return trainer.strategy.broadcast(found)
 
     def _proxy_for(self, target: AdaptedModel) -> AdaptedModel:
         cls = _MODULES[target.kind]
-        for name in self._options:
-            require_choice("A key of active_learning.proxy_options", name, list(signature(cls).parameters)[1:])
+        parser = ArgumentParser(exit_on_error=False)
+        parser.add_class_arguments(cls, skip={"model_name_or_path"})
+        try:
+            parser.parse_object(self._options)
+        except ArgumentError as error:
+            raise InputError(" ".join(str(error).split())[:300]) from error
         options: dict[str, Any] = {"lora": {"target_modules": "all-linear"}}
         if self._proxy is None:
             options |= {name: target.hparams[name] for name in ("quantization", "activation_checkpointing", "revision")}
         if target.kind == "classifier":
             options |= {"labels": target.data_settings.labels, "regression": target.data_settings.regression}
         return cls(self._proxy or target.model_name_or_path, **options | self._options)
+
+
+@contextmanager
+def _naming_the_proxy() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"For the model of active_learning.proxy and proxy_options: {error}") from error
 
 
 def _trainer_like(trainer: Trainer, epochs: int, callbacks: list[Callback], folder: Path) -> Trainer:

@@ -38,7 +38,7 @@ class Targeting:
 
     def __init__(self, targets: Any, snapshots: int | None, values: int, store: str | None) -> None:
         require_positive("active_learning.gradient_values", values)
-        self._targets, self._values, self._store = targets, values, store and os.fspath(store)
+        self._targets, self._values, self.store = targets, values, store and os.fspath(store)
         self._snapshots, self.recorder = snapshots or SNAPSHOTS, Recorder()
 
     def check(self, harness: TrainerHarness, rows: PoolRows) -> None:
@@ -46,10 +46,10 @@ class Targeting:
         values = sum(map(math.prod, self._gradients(harness, rows).shapes.values()))
         if not any("betas" in optimizer.defaults for optimizer in harness.trainer.optimizers):
             raise InputError("active_learning.strategy is 'less', which takes Adam's steps. Train with Adam or AdamW.")
-        if self._store is None or (folder := Path(self._store).expanduser()).is_dir():
+        if self.store is None or (folder := Path(self.store).expanduser()).is_dir():
             return
         if folder.exists():
-            raise InputError(f"active_learning.store is {self._store!r}, a file. Name a folder.")
+            raise InputError(f"active_learning.store is {self.store!r}, a file. Name a folder.")
         needed, free = 4 * len(rows.ids) * self._snapshots * values, free_bytes(harness.trainer, folder)[0]
         if needed > free:
             raise InputError(
@@ -85,15 +85,15 @@ class Targeting:
 
     def _stream(self, features: Trajectory, pool: PoolRows, ids: Ids) -> Iterable[RowGradients]:
         rows, harness = pool.answered.subset(ids.tolist()), features.harness
-        if self._store is None:
+        if self.store is None:
             return features.stream(rows, rows.ids)
-        folder = Path(self._store).expanduser() / f"{len(ids)}_candidates"
+        folder = Path(self.store).expanduser() / f"step_{self.recorder.ends[-1]}"
         made_from = {"model_fingerprint": model_fingerprint(harness.model), "data_fingerprint": rows.fingerprint}
         provenance = {**made_from, "reduction": "mean", "dtype": "float32", "curvature_rows": 1}
         if reason := disagreement(folder, features, rows, provenance):
             raise InputError(
-                f"active_learning.store is {self._store!r}, which was made with {reason}. Resume from the checkpoint "
-                "of its round, or name a new folder."
+                f"active_learning.store is {self.store!r}, which was made with {reason}. Resume from its run's "
+                "selection/round_<n>.ckpt, or name a new folder."
             )
         return stored(folder, features, rows, provenance, with_factors=False).everything("Scoring the pool")
 

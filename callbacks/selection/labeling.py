@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_lora.callbacks.selection_record import LABELS
+from lightning_lora.callbacks.selection.record import LABELS
 from lightning_lora.datamodules.annotations import OPTION, read_labels
 from lightning_lora.datamodules.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError, InputWarning, counted, listing

@@ -1,5 +1,6 @@
 """The course of a ``fit`` with ``ActiveLearning``: train a round, measure it, save it, and get the next one's rows."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -10,15 +11,15 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.callbacks.choosing import Chooser
-from lightning_lora.callbacks.labeling import Labeling
 from lightning_lora.callbacks.rounds import Rounds, learnt_state, restore_learnt_state
-from lightning_lora.callbacks.selection_record import CHECKPOINT, SelectionRecord
+from lightning_lora.callbacks.selection.choosing import Chooser
+from lightning_lora.callbacks.selection.labeling import Labeling
+from lightning_lora.callbacks.selection.record import CHECKPOINT, SelectionRecord
 from lightning_lora.callbacks.snapshots import Recorder
 from lightning_lora.datamodules.annotations import Format
 from lightning_lora.datamodules.pool import pool_rows
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError, counted
+from lightning_lora.errors import InputError, InputWarning, counted
 from lightning_lora.files import require_version
 from lightning_lora.rows import Rows
 from lightning_lora.run import is_dry_run
@@ -64,6 +65,13 @@ class Selecting:
         self._labeled = lru_cache(2)(self._labeled_in)
         chooser.s2l.trajectories, chooser.targeting.recorder = None, Recorder()
         data.narrowing = self._rows
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Take a checkpoint's state. A sharding strategy loads it so late that a first round has been drawn."""
+        self.saved = saved
+        for name in ("_labeling", "_seed"):
+            vars(self).pop(name, None)
+        self._labeled.cache_clear()
 
     def start(self) -> None:
         trainer, labeling = self._trainer, self._labeling
@@ -115,12 +123,18 @@ class Selecting:
             # Before the choice, which may take long, and which a resumed run makes again.
             self._checkpoint = str(self._record.folder / CHECKPOINT)
             self._trainer.save_checkpoint(self._checkpoint)
+            if self._chooser.targeting.store is not None:  # Its gradients are of no use without these weights.
+                self._trainer.save_checkpoint(self._record.folder / f"round_{self._begun}.ckpt")
             if not self._trainer.should_stop:
                 self._advance()
 
     def end_training(self) -> None:
         if self._rounds.count == 1 and not self._is_between_rounds:  # It was ended by its steps, or by a callback.
             self._add_point()
+        elif not self._is_between_rounds and self._trainer.is_global_zero:
+            last = f" The last whole round is in {self._checkpoint}." if self._checkpoint else ""
+            message = f"Training was stopped within round {self._begun}, so the weights are only partly trained.{last}"
+            warnings.warn(message, InputWarning, stacklevel=1)
 
     def summary(self) -> str:
         has_curve = self._curve and not is_dry_run(self._trainer)
@@ -170,6 +184,8 @@ class Selecting:
             self._chooser.s2l.read(self._trainer, labeling.rows)
 
         pool, is_given = labeling.pool, bool(self.saved or settings.pool or settings.labels)
+        if not is_given and not labeling.rows.is_annotated and not is_dry_run(self._trainer):
+            self._chooser.sizes.require_reach(len(pool.rows), self._rounds.count)
         count = 0 if is_given else self._chooser.sizes.next_count(labeling)
         notes = {"strategy": strategy.name, "seed": self._seed, "checkpoint": CHECKPOINT}
         self._record = SelectionRecord(self._trainer, labeling.rows, pool, notes)
