@@ -1,10 +1,11 @@
-"""Running the command line, as a user does, for the benchmarks of quality."""
+"""What the benchmarks share: running the command line or a Trainer, keeping results, and tables."""
 
 import csv
 import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,22 @@ def run(root: Path, *args: str | Path) -> Path:
         lightning_lora(*args, f"--trainer.default_root_dir={root}")
         (root / "finished").touch()
     return root / "lightning_logs" / "version_0"
+
+
+def quiet_trainer(root: Path, **options: Any) -> Any:
+    """It clips as the presets do."""
+    from lightning.pytorch import Trainer  # Not at the top, where it would count towards every benchmark's memory.
+
+    silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return Trainer(default_root_dir=root, gradient_clip_val=1.0, num_sanity_val_steps=0, **silent, **options)
+
+
+def kept(path: Path, work: Callable[[], Any]) -> Any:
+    """The result of ``work``, which is done only if ``path`` does not have it."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(work()))
+    return json.loads(path.read_text())
 
 
 def metrics(folder: Path) -> dict[str, float]:

@@ -7,15 +7,14 @@ github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/`); `banki
 """
 
 import argparse
-import json
 import random
 from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from command import read_csv, read_jsonl, table_head, table_row
-from lightning.pytorch import Trainer, seed_everything
+from command import kept, quiet_trainer, read_csv, read_jsonl, table_head, table_row
+from lightning.pytorch import seed_everything
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning
@@ -59,24 +58,13 @@ class Bench:
     def fit(self, name: str, model: str, seed: int, learning: ActiveLearning, **options: Any) -> tuple[Any, Any, Path]:
         seed_everything(seed, verbose=False)
         module = LoRACausalLM(model)
-        trainer = Trainer(
-            callbacks=[learning],
-            default_root_dir=self.arguments.scratch / name,
-            precision=self.arguments.precision if model != SMALL else "32-true",
-            gradient_clip_val=1.0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **options,
-        )
+        precision = self.arguments.precision if model != SMALL else "32-true"
+        trainer = quiet_trainer(self.arguments.scratch / name, callbacks=[learning], precision=precision, **options)
         trainer.fit(module, PromptDataModule(self.pool))
         return trainer, module, max((self.arguments.scratch / name).glob("version_*"))
 
     def kept(self, name: str, work: Callable[[], Any]) -> Any:
-        if not (path := self.arguments.scratch / f"{name}.json").exists():
-            path.write_text(json.dumps(work()))
-        return json.loads(path.read_text())
+        return kept(self.arguments.scratch / f"{name}.json", work)
 
     def losses(self, name: str, model: str, seed: int, sources: list[str], **options: Any) -> dict[str, float]:
         """Of each source's measured rows, after one training on a selection."""

@@ -1,13 +1,29 @@
-"""Findings for the Trainer's loggers."""
+"""Findings and pictures for the Trainer's loggers."""
+
+from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_lora.figures import Image, save_image
 from lightning_lora.influence.findings import Findings
 from lightning_lora.influence.report import map_image, top_rows_markdown
 
 _HISTOGRAM_VALUES = 2**20
+
+
+def boards_of(trainer: Trainer) -> list[Any]:
+    """TensorBoard's writers."""
+    return [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def show_image(trainer: Trainer, path: Path, image: Image, step: int) -> None:
+    """Save it, and give it to TensorBoard under its folder's name and its own."""
+    save_image(path, image)
+    for board in boards_of(trainer):
+        board.add_image(f"{path.parent.name}/{path.stem}", image, step, dataformats="HWC")
 
 
 def log_findings(trainer: Trainer, findings: Findings, prefix: str) -> None:

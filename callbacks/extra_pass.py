@@ -93,6 +93,12 @@ def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     return trainer.is_last_batch and trainer.global_step > last
 
 
+def validation_metrics(trainer: Trainer) -> dict[str, float]:
+    """The last values of all that was logged, other than by training and by our own callbacks."""
+    others = ("train", "lr-", "influence/", "federated/", "local/", "personalised/", "global/")
+    return {name: float(value) for name, value in trainer.callback_metrics.items() if not name.startswith(others)}
+
+
 def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
     if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
         raise InputError(

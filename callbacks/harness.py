@@ -9,10 +9,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from lightning_lora.datamodules.loaders import JoinedRows, Split, find_loaders, loader_rows
 from lightning_lora.datamodules.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
+from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction
 from lightning_lora.modules.foreign import LOSS_FN_ADVICE, labelled_losses, padded_right, self_answered, target_counts
@@ -90,6 +92,18 @@ class TrainerHarness:
         train = self.datamodule.splits.get("train") if isinstance(self.datamodule, RowDataModule) else self.train
         owners = (train, self.module, self.datamodule)
         return next((found for owner in owners if (found := getattr(owner, "tokenizer", None)) is not None), None)
+
+    def answered_rows(self, given: Any, option: str) -> Rows:
+        """Further rows, from a ``DataLoader`` or from what the datamodule reads."""
+        if isinstance(given, DataLoader):
+            return loader_rows(given, option, self.tokenizer, self.ranks)
+        if not isinstance(self.datamodule, TextDataModule):
+            raise InputError(f"{option} is a file, and the datamodule reads none. Give a DataLoader.")
+        table = self.datamodule.read_queries(given, option)
+        if len(table.unanswered):
+            place = table.table.place(table.unanswered.ids[0])
+            raise InputError(f"{table.table.name}, {place}: the row has no answer. Add it, or remove the row.")
+        return table.completed({})
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
         ids, lengths = rows.among(ids)

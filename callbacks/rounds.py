@@ -16,24 +16,30 @@ from lightning_lora.gradients.blocks import running_statistics, trainable_parame
 
 
 class Rounds:
-    """Sets the Trainer up for ``count`` rounds, until :meth:`close`. A single round may keep the Trainer's own length.
+    """Sets the Trainer up for ``count`` rounds, until :meth:`close`. A single round may keep the Trainer's own length,
+    unless that ``is_strict``.
 
     Attributes:
         epochs: In each round; ``None`` for a single round that only ``max_steps`` or a callback ends.
     """
 
-    def __init__(self, trainer: Trainer, group: str, count: int, epochs: int | None) -> None:
+    def __init__(self, trainer: Trainer, group: str, count: int, epochs: int | None, is_strict: bool = False) -> None:
         self._trainer, self.count, self._changes = trainer, count, ExitStack()
-        if count > 1:
+        if count > 1 or is_strict:
             _require_whole_rounds(trainer, group)
-            self._set(trainer, "reload_dataloaders_every_n_epochs", 1)
+            self.set(trainer, "reload_dataloaders_every_n_epochs", 1)
         if epochs is not None:
-            self._set(trainer.fit_loop, "max_epochs", count * epochs)
+            self.set(trainer.fit_loop, "max_epochs", count * epochs)
         self.epochs = epochs or (trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None)
 
     def validate_once_a_round(self) -> None:
         if self.count > 1 and self._trainer.enable_validation:
-            self._set(self._trainer, "check_val_every_n_epoch", self.epochs)
+            self.set(self._trainer, "check_val_every_n_epoch", self.epochs)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Until :meth:`close`."""
+        self._changes.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
     def close(self) -> None:
         self._changes.close()
@@ -56,9 +62,7 @@ class Rounds:
     def begin(self, seed: int) -> None:
         """At the start of a round's first epoch. Lightning restores no random state, so each round has its own."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        state = int(np.random.SeedSequence([seed, self.current, trainer.global_rank]).generate_state(1)[0])
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
-            set_seed(state)
+        seed_all(seed, self.current, trainer.global_rank)
         if self.count == 1 or self.epochs is None:
             return
         if (restart := getattr(module, "restart_optimization", None)) is not None:
@@ -71,9 +75,11 @@ class Rounds:
         for optimizer in trainer.optimizers:  # The module may have kept them.
             optimizer.state.clear()
 
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._changes.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+
+def seed_all(*parts: int) -> None:
+    state = int(np.random.SeedSequence(parts).generate_state(1)[0])
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(state)
 
 
 def learnt_state(module: LightningModule) -> dict[str, Tensor]:
@@ -100,7 +106,4 @@ def _require_whole_rounds(trainer: Trainer, group: str) -> None:
         "val_check_interval": not isinstance(interval, float) or interval != 1,
     }
     if option := next((name for name, is_set in cuts.items() if is_set), None):
-        raise InputError(
-            f"trainer.{option} is set, and would cut into the rounds. Unset it; {group}.rounds and "
-            f"{group}.epochs_per_round say how long to train."
-        )
+        raise InputError(f"trainer.{option} is set, and would cut into the rounds. Unset it, and set {group}.rounds.")

@@ -102,14 +102,16 @@ class ClassificationDataModule(TextDataModule):
 
     def _classes(self, regression: bool | None, of_head: list[str] | None) -> list[str] | None:
         """Those of the first split that has labels; else the head's. A pool may lack some, so then all splits count."""
-        tables = ((self._table(split), split) for split in self.sources)
+        is_apart = self.private and self.trainer is not None and self.trainer.world_size > 1
+        tables = ((self._table(split), split) for split in self.sources if not (is_apart and split in self.private))
         labelled = [
             (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
         ]
         if labelled:
             return find_classes(labelled if self._is_pool else labelled[:1], regression, of_head or [])
         if of_head is None and "train" in self.sources:
-            raise InputError("The rows have no labels yet, so the classes are not known. Name them in model.labels.")
+            reason = "Each process reads only its own files" if is_apart else "The rows have no labels yet"
+            raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")
         if of_head is None:
             raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
         return of_head if len(of_head) > 1 else None

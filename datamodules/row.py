@@ -45,6 +45,8 @@ class RowDataModule(LightningDataModule):
         tokens_per_batch: A budget that replaces ``batch_size``, for subclasses whose rows have lengths.
         narrowing: Set while only some of the training rows are trained on. It gives those of an epoch, or for
             ``None`` those that the present weights were trained on.
+        planner: Gives an epoch's plan in place of the usual one.
+        private: The splits of which each process has other rows.
         skips_validation: Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks.
     """
 
@@ -63,6 +65,8 @@ class RowDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
         self.narrowing: Callable[[int | None], Rows] | None = None
+        self.planner: Callable[[int], Plan] | None = None
+        self.private: set[str] = set()
         self.skips_validation = False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
@@ -103,17 +107,21 @@ class RowDataModule(LightningDataModule):
 
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
-        rows, trainer = self.rows("train", epoch), self.trainer
-        ids, lengths, processes = rows.ids, rows.lengths, trainer.world_size if trainer else 1
+        if self.planner is not None:
+            return self.planner(epoch)
+        return self.plan_of(self.rows("train", epoch), self.seed, epoch, self.trainer.world_size if self.trainer else 1)
+
+    def plan_of(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
+        ids, lengths, trainer = rows.ids, rows.lengths, self.trainer
         if (tokens := self.tokens_per_batch) and lengths is not None:
-            return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=self.seed, epoch=epoch)
+            return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=seed, epoch=epoch)
         return training_plan(
             ids,
             lengths,
             batch_size=self.batch_size,
             processes=processes,
             accumulation=trainer.accumulate_grad_batches if trainer else 1,
-            seed=self.seed,
+            seed=seed,
             epoch=epoch,
         )
 
@@ -124,6 +132,11 @@ class RowDataModule(LightningDataModule):
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        if "validation" in self.private and self.trainer is not None:
+            if self.trainer.state.fn == TrainerFn.FITTING:
+                return []
+            if self.trainer.world_size > 1:
+                raise InputError("Each process has its own clients' validation rows. Set trainer.devices to 1.")
         if (self.skips_validation or "validation" not in self.splits) and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, get_args
 
 from lightning.pytorch import LightningModule
@@ -20,6 +21,7 @@ from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.queries import QueryTable, query_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.sites import sites_of
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
 from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive, suggestion
@@ -142,6 +144,8 @@ class TextDataModule(RowDataModule, ABC):
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
         self._require_rows_to_divide()
+        if sites := self.sites():
+            self.private = {*sites, *["validation"] * (self._fraction is not None)}
         recipe, before = self._recipe_for(module), self._recipe
         if before is None or (recipe.fingerprint, recipe.embeddings) != (before.fingerprint, before.embeddings):
             made = {split: self._rows(self._table(split), split, recipe) for split in self.sources}
@@ -161,6 +165,14 @@ class TextDataModule(RowDataModule, ABC):
         other.sources, other.splits, other.narrowing = {"train": self.sources["train"]}, {}, None
         other._fraction = other._own_tokenizer = other._recipe = other._resumed = None
         return other
+
+    def sites(self) -> dict[str, list[Path]]:
+        """If a callback takes each file for a client: the files of each split that has one for every client."""
+        if self.trainer is None or "train" not in self.sources or not self._is_wanted("splits_by_file"):
+            return {}
+        if self.max_rows is not None:
+            raise InputError("data.max_rows is set, and would cut the last clients' files. Unset it.")
+        return sites_of(self.sources, self.trainer.world_size)
 
     def read_queries(self, source: Source, option: str = "influence.queries") -> QueryTable:
         """Further rows, read as the splits were, which need no answers and may have corrections."""
@@ -203,11 +215,14 @@ class TextDataModule(RowDataModule, ABC):
     @property
     def _is_pool(self) -> bool:
         """Whether a callback selects from the training rows, which may then lack their labels."""
-        return any(getattr(callback, "selects_rows", False) for callback in getattr(self.trainer, "callbacks", ()))
+        return self._is_wanted("selects_rows")
 
     @property
     def _is_first(self) -> bool:
         return self.trainer is None or self.trainer.is_global_zero
+
+    def _is_wanted(self, wish: str) -> bool:
+        return any(getattr(callback, wish, False) for callback in getattr(self.trainer, "callbacks", ()))
 
     def _query_table(self, table: Table, layout: Layout) -> QueryTable:
         recipe = self._recipe or self._recipe_for(None)
@@ -253,7 +268,10 @@ class TextDataModule(RowDataModule, ABC):
 
     def _table(self, split: str) -> Table:
         if split not in self._tables:
-            self._tables[split] = readers.read(self.sources[split], f"data.{split}", self.text_unit, self._progress)
+            source = self.sources[split]
+            if self.trainer is not None and (files := self.sites().get(split)):
+                source = files[self.trainer.global_rank :: self.trainer.world_size]
+            self._tables[split] = readers.read(source, f"data.{split}", self.text_unit, self._progress)
         return self._tables[split]
 
     def _layout(self, table: Table, split: str) -> Layout:
@@ -295,7 +313,7 @@ class TextDataModule(RowDataModule, ABC):
 
     def _report(self, rows: TokenizedRows, is_pool: bool) -> None:
         rank_zero_info(rows.summary())
-        if self._is_first:
+        if self._is_first or self.private:
             rows.warn(note for note in rows.notes if not (is_pool and note.is_about_answers))
 
     def _require_rows_to_divide(self) -> None:
@@ -307,5 +325,5 @@ class TextDataModule(RowDataModule, ABC):
     def _hold_out(self) -> None:
         if self._fraction is not None and self._undivided is not None:
             self.splits["train"], self.splits["validation"] = self._undivided.divided(
-                self._fraction, self._holdout_seed
+                self._fraction, self._holdout_seed, by_file=bool(self.private)
             )

@@ -102,17 +102,20 @@ class TokenizedRows(Rows):
         rows.require_rows()
         return rows
 
-    def divided(self, fraction: float, seed: int) -> tuple["TokenizedRows", "TokenizedRows"]:
-        """The rows that stay, and a random ``fraction`` that is held out. Each gets at least one."""
+    def divided(self, fraction: float, seed: int, by_file: bool) -> tuple["TokenizedRows", "TokenizedRows"]:
+        """The rows that stay, and a random ``fraction`` of all, or of each file, that is held out. Each has some."""
         if len(self) < 2:
             raise InputError(
                 f"data.validation is {fraction}, and {self.table.name} has fewer than two usable rows with an answer. "
                 "Give more, or a validation file."
             )
-        # A draw for each id, so that dropping some rows hardly changes the fate of the others.
-        draws = np.random.default_rng(seed).random(self.ids[-1] + 1)[np.asarray(self.ids)]
-        count = min(max(1, round(fraction * len(self))), len(self) - 1)
-        is_held = draws < np.partition(draws, count)[count]
+        ids, is_held = np.asarray(self.ids), np.zeros(len(self), dtype=bool)
+        for span in self.table.part_rows() if by_file else [range(self.ids[-1] + 1)]:
+            own = slice(*np.searchsorted(ids, [span.start, span.stop]))
+            # A draw for each id, so that dropping some rows hardly changes the fate of the others.
+            if len(draws := np.random.default_rng(seed).random(len(span))[ids[own] - span.start]):
+                count = min(max(1, round(fraction * len(draws))), len(draws) - 1)
+                is_held[own] = draws < np.partition(draws, count)[count]
         return self._subset(~is_held), self._subset(is_held)
 
     def summary(self) -> str:

@@ -13,7 +13,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 
-from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring, LossTrajectories
+from lightning_lora.callbacks import (
+    ActiveLearning,
+    FederatedRounds,
+    GradientCapture,
+    InfluenceScoring,
+    LossTrajectories,
+)
 from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of
 from lightning_lora.commands.arguments import (
     expanded,
@@ -49,6 +55,7 @@ _CLASSES: dict[Kind, tuple[str, str]] = {
 }
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {
     "active_learning": ActiveLearning,
+    "federated": FederatedRounds,
     "trajectories": LossTrajectories,
     "gradients": GradientCapture,
     "influence": InfluenceScoring,
@@ -139,8 +146,8 @@ class _CLI(LightningCLI):
         if config.active_learning is not None and is_scoring and self.subcommand not in _TRAINING:
             name_trained_pool(config)
         if self.subcommand == "retrain":
-            if config.active_learning is not None:
-                raise InputError("retrain takes a run on all of its rows. Fit on this one's selection/labeled.json.")
+            if config.active_learning is not None or config.federated is not None:
+                raise InputError("retrain takes one plain training on all the rows, and this run had rounds.")
             self.save_config_callback = None  # No options would say which rows a run lacks.
             config.trainer.update(Namespace(default_root_dir=str(Path(config.run, RETRAINING)), logger=True))
         if self.subcommand in _WITHOUT_A_RUN:

@@ -1,11 +1,13 @@
 """Writing results so that each is whole or absent, with a format version and fingerprints."""
 
+import csv
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -53,6 +55,14 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def write_csv(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    """With a column for every key that any line has."""
+    names, text = list(dict.fromkeys(name for line in lines for name in line)), io.StringIO()
+    rows = [names, *(map(line.get, names) for line in lines)]
+    csv.writer(text).writerows(map(spreadsheet_text, row) for row in rows)
+    write_text(path, text.getvalue())
 
 
 def spreadsheet_text(cell: Any) -> Any:

@@ -1,6 +1,5 @@
 """Checking influence the slow way: by training again on some of the rows."""
 
-import os
 import random
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from lightning_lora.errors import InputError, listing, require_between
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.datamodeling import Retrainings, random_subsets
 from lightning_lora.rows import Rows
+from lightning_lora.run import is_spawned
 
 __all__ = ["removal_check", "retrain_on_subsets"]
 
@@ -120,11 +120,11 @@ def _fit(
 
 class _QueryLosses(Callback):
     def __init__(self, queries: Rows, loss_fn: LossFunction | None) -> None:
-        self._queries, self._loss_fn, self._process = queries, loss_fn, os.getpid()
+        self._queries, self._loss_fn = queries, loss_fn
         self.losses: list[Tensor] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if os.getpid() != self._process:
+        if is_spawned(trainer):
             raise InputError("Spawned processes cannot hand the losses back. Set the Trainer's strategy to ddp.")
         self._harness = TrainerHarness(trainer, self._loss_fn)
 

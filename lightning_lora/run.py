@@ -96,6 +96,11 @@ def is_dry_run(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "fast_dev_run", False))
 
 
+def is_spawned(trainer: Trainer) -> bool:
+    """Whether the work is done in processes that end with it, and hand back only the weights."""
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
 def run_folder(trainer: Trainer) -> Path:
     """The logger's folder, or a new numbered one if it has none. The first call is a collective."""
     if trainer not in _folders:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM, LoRAClassifier
-from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool, read_trajectories
@@ -67,6 +67,16 @@ def test_the_pool_resumes_and_its_trajectories_select_again(sample):
         first, second = read_pool(run).rounds
         assert (first.tolist(), len(second)) == (np.load(sample / "selection/labeled_idx.npy").tolist(), 1)
         assert read_trajectories(run).losses.equal(load_file(sample / "selection/trajectories.safetensors")["losses"])
+
+
+def test_federated_rounds_export_and_go_on(sample):
+    checkpoint, module = sample / "federated/round.ckpt", tiny.module("base", {"r": 2})
+    FederatedRounds.of_checkpoint(torch.load(checkpoint, weights_only=True)).export(module, "cluster", cluster=1)
+    assert_near(*(load_file(Path(f, "adapter_model.safetensors")) for f in ("cluster", sample / "federated/cluster_1")))
+    rounds = FederatedRounds("fedhft", 3, 2, clusters=2, warmup_rounds=0, keep_ratios=0.5)
+    tiny.trainer(".", callbacks=[rounds]).fit(module, PromptDataModule("train.jsonl"), ckpt_path=checkpoint)
+    old, new = (Path(run, "federated/rounds.csv").read_text().splitlines() for run in (sample, "version_0"))
+    assert (new[:2], len(new)) == (old, 3)
 
 
 def test_a_classifiers_adapter_and_model_bring_their_classes(sample):

@@ -17,7 +17,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
-PAGES += ("selection", "active-learning")
+PAGES += ("selection", "active-learning", "federated")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
@@ -43,6 +43,7 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
 def test_the_method_packages_do_not_import_lightning(tmp_path):
     code = (
         "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, lightning_lora.selection, json;"
+        "import lightning_lora.federated;"
         "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
     )
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []

@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_lora.callbacks.boards import boards_of, show_image
 from lightning_lora.callbacks.extra_pass import make_way
 from lightning_lora.datamodules.annotations import Format, write_rows_to_label
 from lightning_lora.datamodules.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError, counted, one_line
-from lightning_lora.figures import Image, save_image
-from lightning_lora.files import set_aside
+from lightning_lora.files import set_aside, write_csv
 from lightning_lora.run import is_dry_run, run_folder
 from lightning_lora.selection.figures import clusters_image, curve_image
-from lightning_lora.selection.files import FOLDER, Point, read_pool, save_curve, save_pool
+from lightning_lora.selection.files import FOLDER, Point, read_pool, save_pool
 from lightning_lora.selection.pool import Ids, Pool
 from lightning_lora.selection.s2l import Clusters
 
@@ -57,14 +56,16 @@ class SelectionRecord:
     def save_curve(self, curve: Sequence[Point]) -> None:
         if not self._writes:
             return
-        save_curve(self.folder / "curve.csv", curve)
+        write_csv(self.folder / "curve.csv", curve)
         if any(point.keys() - {"round", "labels"} for point in curve):
-            self._show("curve", curve_image(curve, self._notes["strategy"]), len(curve))
+            show_image(
+                self._trainer, self.folder / "curve.png", curve_image(curve, self._notes["strategy"]), len(curve)
+            )
         for number, point in list(enumerate(curve))[self._points_drawn :]:
             counts = list(self._sources(self._pool.labeled_in(number + 1)).items())[:_MOST_SOURCES]
             scalars = {f"selection/{name}": value for name, value in point.items() if name != "labels"}
             scalars |= {f"selection_sources/{one_line(source, 60)}": count for source, count in counts}
-            for board in self._boards():
+            for board in boards_of(self._trainer):
                 for name, value in scalars.items():
                     board.add_scalar(name, value, int(point["labels"]))
         self._points_drawn = len(curve)
@@ -74,7 +75,9 @@ class SelectionRecord:
 
     def save_clusters(self, clusters: Sequence[Clusters], steps: Sequence[int]) -> None:
         if self._writes and clusters:
-            self._show("clusters", clusters_image(clusters, steps), len(self._pool.rounds) + 1)
+            show_image(
+                self._trainer, self.folder / "clusters.png", clusters_image(clusters, steps), len(self._pool.rounds) + 1
+            )
 
     def ask_for_labels(self, ids: Ids, form: Format, checkpoint: str | None) -> str:
         """Write the rows to label, and return what to tell the user."""
@@ -105,11 +108,3 @@ class SelectionRecord:
 
     def _sources(self, ids: Ids) -> dict[str, int]:
         return dict(Counter(filter(None, map(self._rows.source, ids.tolist()))).most_common())
-
-    def _show(self, name: str, image: Image, step: int) -> None:
-        save_image(self.folder / f"{name}.png", image)
-        for board in self._boards():
-            board.add_image(f"selection/{name}", image, step, dataformats="HWC")
-
-    def _boards(self) -> list[Any]:
-        return [logger.experiment for logger in self._trainer.loggers if isinstance(logger, TensorBoardLogger)]

@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_lora.callbacks.extra_pass import validation_metrics
 from lightning_lora.callbacks.rounds import Rounds, learnt_state, restore_learnt_state
 from lightning_lora.callbacks.selection.choosing import Chooser
 from lightning_lora.callbacks.selection.labeling import Labeling
@@ -27,7 +28,6 @@ from lightning_lora.selection.files import FOLDER, VERSION, Point
 from lightning_lora.selection.trajectories import Trajectories
 
 _EPOCHS = 5
-_NOT_OF_VALIDATION = ("train", "influence", "lr-")
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,14 @@ class Selecting:
         data.narrowing = self._rows
 
     def resume(self, saved: Mapping[str, Any]) -> None:
-        """Take a checkpoint's state. A sharding strategy loads it so late that a first round has been drawn."""
+        """Take a checkpoint's state. A sharding strategy loads it after the start, which is then made again."""
         self.saved = saved
         for name in ("_labeling", "_seed"):
             vars(self).pop(name, None)
         self._labeled.cache_clear()
+        if self._trainer.strategy.restore_checkpoint_after_setup:
+            self._trainer.should_stop, self._request = False, ""
+            self.start()
 
     def start(self) -> None:
         trainer, labeling = self._trainer, self._labeling
@@ -228,8 +231,7 @@ class Selecting:
         self._add_point()
 
     def _add_point(self) -> None:
-        metrics = self._trainer.callback_metrics.items()
-        measured = {name: float(value) for name, value in metrics if not name.startswith(_NOT_OF_VALIDATION)}
+        measured = validation_metrics(self._trainer)
         self._curve[self._begun - 1 :] = [{"round": self._begun, "labels": len(self._rows(None)), **measured}]
         self._record.save_curve(self._curve)
 

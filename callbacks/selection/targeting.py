@@ -9,13 +9,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.callbacks.snapshots import Recorder
-from lightning_lora.datamodules.loaders import loader_rows
 from lightning_lora.datamodules.pool import PoolRows
-from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint, trainable_parameters
 from lightning_lora.gradients.chunks import RowGradients
@@ -104,16 +101,8 @@ class Targeting:
         return Gradients(harness, method, projection_to(self._values, block_shapes(parameters).values()))
 
     def _target_rows(self, harness: TrainerHarness) -> Rows:
-        if isinstance(self._targets, DataLoader):
-            return loader_rows(self._targets, "active_learning.targets", harness.tokenizer, harness.ranks)
-        if self._targets is None:
-            if harness.validation is None:
-                raise InputError("LESS has no rows to aim at. Set active_learning.targets, or data.validation.")
-            return harness.validation
-        if not isinstance(harness.datamodule, TextDataModule):
-            raise InputError("active_learning.targets is a file, and the datamodule reads none. Give a DataLoader.")
-        table = harness.datamodule.read_queries(self._targets, "active_learning.targets")
-        if len(table.unanswered):
-            place = table.table.place(table.unanswered.ids[0])
-            raise InputError(f"{table.table.name}, {place}: a target has no answer. Add it, or remove the row.")
-        return table.completed({})
+        if self._targets is not None:
+            return harness.answered_rows(self._targets, "active_learning.targets")
+        if harness.validation is None:
+            raise InputError("LESS has no rows to aim at. Set active_learning.targets, or data.validation.")
+        return harness.validation

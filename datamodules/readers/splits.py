@@ -14,6 +14,7 @@ SPLIT_OF_OPTION = {
     "influence.queries": "validation",
     "active_learning.targets": "validation",
     "active_learning.labels": "train",
+    "federated.trusted": "validation",
     "--data": "train",
     "RUN": "train",
 }

@@ -9,7 +9,7 @@ import sys
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
-from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
 from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.commands.arguments import read_checkpoint
 from lightning_lora.commands.predictions import PredictionWriter
@@ -162,6 +162,8 @@ class CommandTrainer(Trainer):
         ckpt_path: str | None = None,
         weights_only: bool | None = None,
         merge: bool = False,
+        client: str | None = None,
+        cluster: int | None = None,
     ) -> None:
         """Write an adapter for plain peft, or a merged model for plain transformers.
 
@@ -172,12 +174,22 @@ class CommandTrainer(Trainer):
             ckpt_path: A checkpoint to export, instead of --model.adapter.
             weights_only: Not used: nothing but weights is loaded.
             merge: Fold the adapter into its base, in the type that --trainer.precision implies.
+            client: Of a federated checkpoint: this client's model, and not the global one.
+            cluster: The same for a cluster, counted from 0.
         """
         if not isinstance(model, AdaptedModel):
             raise InputError(f"model is a {type(model).__name__}, which cannot be exported.")
         model.check_export(output, merge)
-        self._load(model, ckpt_path)
-        model.export(output, merge)
+        if client is None and cluster is None:
+            self._load(model, ckpt_path)
+            model.export(output, merge)
+        elif ckpt_path is None:
+            raise InputError("A client or a cluster comes from a checkpoint. Set --ckpt_path to federated/round.ckpt.")
+        else:
+            given = next((found for found in callbacks_of(self) if isinstance(found, FederatedRounds)), None)
+            rounds = FederatedRounds.of_checkpoint(read_checkpoint(ckpt_path), given)
+            model.trainer = self
+            rounds.export(model, output, client=client, cluster=cluster, merge=merge)
         show(f"Wrote {output}")
 
     def _load(self, model: AdaptedModel, ckpt_path: str | None) -> None:

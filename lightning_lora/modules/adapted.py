@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -20,6 +21,7 @@ from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapter import LoRAOptions, chosen_options, method_of, require_gradients, require_same_scale
+from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
 from lightning_lora.modules.pretrained import absolute_if_local, base_dtype
@@ -53,6 +55,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     model: Any
     """A ``PeftModel``, or with ``train_all_weights`` a ``PreTrainedModel``."""
+    saves_each_epoch = True
 
     def __init__(
         self,
@@ -206,6 +209,8 @@ class AdaptedModel(RowLossModule, TextModel):
             require_same_scale(checkpoint["hyper_parameters"]["lora"], self._recipe.lora)
         checkpoints.restore_frozen(checkpoint, self)
         super().on_load_checkpoint(checkpoint)
+        if checkpoints.CORRECTIONS in checkpoint and not self.local_updates:
+            self._take_corrections(checkpoint)
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -214,11 +219,21 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def on_train_epoch_end(self) -> None:
         # Not only at the end: callbacks get `on_train_end` first, and a failure in one must not cost the adapter.
-        self._save_in_run()
+        if self.saves_each_epoch:
+            self._save_in_run()
 
     def on_train_end(self) -> None:
         super().on_train_end()
         self._save_in_run()
+
+    def _take_corrections(self, checkpoint: dict[str, Any]) -> None:
+        """Into the adapter, whose rank grows."""
+        if (trainer := self._attached_trainer()) is not None and trainer.state.fn == TrainerFn.FITTING:
+            raise InputError("The checkpoint is from federated rounds. Go on with those, or from its run's adapter/.")
+        self.load_state_dict(checkpoint["state_dict"], strict=self.strict_loading)
+        view = LoRAView(self)
+        view.settle(view.read() | checkpoint[checkpoints.CORRECTIONS], view.scales)
+        checkpoint["state_dict"] = self.state_dict()
 
     def _task_config(self) -> PreTrainedConfig:
         """The configuration to build the model from."""

@@ -11,6 +11,9 @@ from lightning_lora.files import require_version
 from lightning_lora.gradients.blocks import trainable_parameters
 
 VERSION = 1
+CORRECTIONS = "base_corrections"
+"""The entry with what federated rounds have added to the frozen weights, as low-rank factors."""
+
 _KEY = "lightning_lora"
 
 

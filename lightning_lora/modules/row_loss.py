@@ -47,6 +47,8 @@ class RowLossModule(LightningModule, ABC):
 
     Attributes:
         local_updates: Set this where each process trains its own weights, to count this process's targets alone.
+            Dropout then draws from the global random state.
+        on_gradients: Called before an update is clipped, once its gradients are those of the mean loss.
         on_pass: Told, after each forward pass of a step, which positions of the batch it had, and their losses.
     """
 
@@ -58,6 +60,7 @@ class RowLossModule(LightningModule, ABC):
         self.learning_rate, self.weight_decay, self.warmup_fraction = learning_rate, weight_decay, warmup_fraction
         self.local_updates = False
         self.on_pass: Callable[[Sequence[int], RowLosses], None] | None = None
+        self.on_gradients: Callable[[], None] | None = None
         self._schedule = WarmupCosine(1, warmup_fraction)
         self._totals: dict[str, Tensor] = {}
         self._seed = 0
@@ -111,6 +114,8 @@ class RowLossModule(LightningModule, ABC):
             self._apply_settings()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.local_updates:
+            return self._add("train", self.step_losses(batch))
         # Lightning does not restore random states, so dropout draws from the position in the run instead.
         position = np.random.SeedSequence([self._seed, self.current_epoch, batch_idx, self.global_rank])
         accelerators = [] if self.device.type == "cpu" else [self.device]
@@ -131,6 +136,8 @@ class RowLossModule(LightningModule, ABC):
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(scale)
+        if self.on_gradients is not None:
+            self.on_gradients()
         self.log("train/loss", loss / targets.clamp(min=1), prog_bar=True)
         self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
 

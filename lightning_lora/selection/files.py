@@ -1,17 +1,15 @@
-"""The files of ``selection/``: the pool, its manifest and the learning curve."""
+"""The files of ``selection/``: the pool and its manifest."""
 
-import csv
-import io
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import atomic_path, require_version, spreadsheet_text, write_json, write_text
+from lightning_lora.files import atomic_path, require_version, write_json
 from lightning_lora.selection.pool import Ids, Pool
 
 VERSION = 1
@@ -60,12 +58,6 @@ def read_pool(folder: str | os.PathLike[str]) -> Pool:
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again.") from error
     return pool
-
-
-def save_curve(path: Path, curve: Sequence[Point]) -> None:
-    names, text = list(dict.fromkeys(name for point in curve for name in point)), io.StringIO()
-    csv.writer(text).writerows([map(spreadsheet_text, names), *([point.get(n) for n in names] for point in curve)])
-    write_text(path, text.getvalue())
 
 
 def _write_records(path: Path, ids: Ids, record: Callable[[int], Mapping[str, Any]]) -> None:

@@ -10,7 +10,7 @@ from unittest import mock
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_lora import LoRAClassifier
-from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from tests import tiny
 
@@ -46,6 +46,13 @@ def make(name):
         shutil.copytree(
             "version_2/selection", SAMPLES / name / "selection", ignore=shutil.ignore_patterns("proxy", "*.png")
         )
+
+        rounds = FederatedRounds("fedhft", 3, 1, clusters=2, warmup_rounds=0, keep_ratios=0.5)
+        tiny.trainer(".", accelerator="cpu", callbacks=[rounds]).fit(
+            tiny.module("base", {"r": 2}), PromptDataModule("train.jsonl")
+        )
+        unwanted = shutil.ignore_patterns("*.png", "cluster_0", "tokenizer*")
+        shutil.copytree("version_3/federated", SAMPLES / name / "federated", ignore=unwanted)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,334 @@
+"""The course of a ``fit`` with ``FederatedRounds``. An epoch is a round."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightning_lora.callbacks.extra_pass import make_way, validation_metrics
+from lightning_lora.callbacks.federated.clients import Clients, Partitioning
+from lightning_lora.callbacks.federated.exporting import export, peft_model
+from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
+from lightning_lora.callbacks.federated.measuring import Measuring
+from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord
+from lightning_lora.callbacks.federated.serving import Outcome, model_of, restore_server, serve, server_state
+from lightning_lora.callbacks.harness import LossFunction
+from lightning_lora.callbacks.rounds import Rounds
+from lightning_lora.datamodules.plans import Plan
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.errors import InputError, InputWarning, listing
+from lightning_lora.federated.aggregator import Aggregator
+from lightning_lora.federated.arrays import Arrays, Client, Upload
+from lightning_lora.federated.measures import Sums, metrics_of, pooled
+from lightning_lora.federated.partition import participants
+from lightning_lora.federated.registry import name_of
+from lightning_lora.federated.shelf import Shelf
+from lightning_lora.files import require_version, set_aside
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.lora_view import LoRAView
+from lightning_lora.modules.row_loss import RowLossModule
+from lightning_lora.rows import Rows
+from lightning_lora.run import ranks_of, save_metrics
+
+
+@dataclass(frozen=True)
+class Settings:
+    rounds: int
+    partitioning: Partitioning
+    local: LocalSettings
+    sample_rate: float
+    client_ranks: Sequence[int] | None
+    evaluate_every: int
+    monitor: str | None
+    mode: str | None
+    trusted: Any
+    contribution: bool
+    loss_fn: LossFunction | None
+
+
+class Federating:
+    """All ranks must make the same calls.
+
+    Attributes:
+        saved: A checkpoint's state.
+    """
+
+    def __init__(self, trainer: Trainer, data: RowDataModule, aggregator: Aggregator, settings: Settings) -> None:
+        self._trainer, self._data, self._aggregator, self._settings = trainer, data, aggregator, settings
+        self._ranks, self._module = ranks_of(trainer), trainer.lightning_module
+        self._rounds = Rounds(trainer, "federated", settings.rounds, 1, is_strict=True)
+        self._rounds.set(trainer, "check_val_every_n_epoch", settings.evaluate_every)
+        self._rounds.set(data, "planner", self._plan)
+        if isinstance(self._module, RowLossModule):
+            self._rounds.set(self._module, "local_updates", True)
+        self.saved: Mapping[str, Any] | None = None
+        self._turns: dict[int, Turns] = {}
+        self._uploads: dict[int, Arrays] = {}
+        self._local_sums: dict[int, Sums] = {}
+        self._outcome: Outcome | None = None
+        self._best: dict[str, Any] | None = None
+        self._is_between_rounds, self._is_idle, self._is_settled, self._held = True, False, False, ExitStack()
+
+    def start(self) -> None:
+        trainer, aggregator, self._view = self._trainer, self._aggregator, LoRAView(self._module)
+        self._held.callback(self._view.release)
+        aggregator.setup(self._view.read(), *self._described_clients(), self._data.seed)
+        self._record = FederationRecord(trainer, self._clients, self._identity)
+        if self.saved is not None:
+            self._restore(self.saved)
+        elif trainer.ckpt_path is not None:
+            raise InputError(f"The checkpoint {trainer.ckpt_path} is not federated. Name its adapter in model.adapter.")
+        self._local = LocalTraining(trainer, self._view, aggregator, self._settings.local)
+        self._shelf = Shelf(self._record.folder.parent)
+        self._held.callback(self._shelf.clear)
+        self._trusted = self._trusted_rows()
+        if (probe := self._trusted or self._data.splits.get("validation")) is not None:
+            self._measuring.sums(probe, probe.ids[:1])  # A bad loss_fn shows now.
+        if isinstance(self._module, RowLossModule):
+            self._rounds.set(self._module, "on_gradients", self._local.adjust_gradients)
+        if isinstance(self._module, AdaptedModel):  # Between rounds, its adapter alone may not be the model.
+            self._rounds.set(self._module, "saves_each_epoch", False)
+        if (no_sync := getattr(trainer.model, "no_sync", None)) is not None:
+            self._held.enter_context(no_sync())
+        self._load(aggregator.everyone)
+        if self.saved is None:
+            make_way(trainer, self._record.folder)
+        self._record.save_partition()
+
+    def start_round(self) -> None:
+        trainer, self._is_between_rounds = self._trainer, False
+        trainer.strategy.lr_scheduler_configs = []  # The rates follow each client's own steps.
+        if trainer.current_epoch + 1 == self._settings.rounds:
+            self._rounds.set(trainer, "check_val_every_n_epoch", 1)
+
+    def start_batch(self, index: int) -> None:
+        round_ = self._trainer.current_epoch
+        place, self._is_idle = self._turns[round_].place(index), not self._turns[round_].batches[index]
+        if place is not None:
+            if place.position == 0:
+                self._local.begin(self._aggregator.clients[place.client], round_)
+            self._local.set_rate(place, round_)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._is_idle:  # A foreign idle batch has a real row.
+            loss.register_hook(lambda gradient: 0 * gradient)
+
+    def before_step(self) -> None:
+        if not isinstance(self._module, RowLossModule):
+            self._local.adjust_gradients()
+
+    def end_batch(self, index: int) -> None:
+        aggregator, place = self._aggregator, self._turns[self._trainer.current_epoch].place(index)
+        if place is not None and place.position + 1 == place.length:
+            client = aggregator.clients[place.client]
+            sent = aggregator.upload(client, aggregator.sliced(self._view.read(), client))
+            self._uploads[place.client] = self._shelf.put(sent)
+            if self._is_measured:
+                self._local_sums |= self._sums(place.client)
+        if self._trainer.is_last_batch:  # The end of the epoch is too late: validation comes before it.
+            self._aggregate()
+
+    def end_validation(self) -> None:
+        """A checkpoint that is saved now has the round's figures, and can be resumed."""
+        self._close_round(validation_metrics(self._trainer))
+
+    def end_round(self) -> None:
+        self._close_round({})
+        if self._is_between_rounds:
+            is_best = self._best is not None and self._best["round"] == len(self._record.rounds)
+            for name in [BEST] * is_best + [LAST]:
+                self._trainer.save_checkpoint(self._record.folder / name)
+
+    def end_training(self) -> None:
+        """The module becomes the global model, as an ordinary peft one."""
+        trainer, aggregator, done = self._trainer, self._aggregator, len(self._record.rounds)
+        if not self._is_between_rounds and trainer.is_global_zero:
+            message = f"Training was stopped within round {done + 1}. The model is that of the {done} before it."
+            warnings.warn(message, InputWarning, stacklevel=1)
+        self._held.close()
+        self._view.settle(*model_of(aggregator, None, None))
+        self._is_settled = True
+        if trainer.is_global_zero and peft_model(self._module) is not None:
+            clusters = getattr(aggregator, "clusters", 1)
+            models: dict[str, int | None] = {f"cluster_{k}": k for k in range(clusters if clusters > 1 else 0)}
+            for name, cluster in (
+                models | ({} if isinstance(self._module, AdaptedModel) else {"global": None})
+            ).items():
+                set_aside(self._record.folder / name)
+                export(self._module, *model_of(aggregator, None, cluster), self._record.folder / name)
+        save_metrics(trainer)
+
+    def corrections(self) -> dict[str, Tensor]:
+        """What the module's own weights lack of the global model."""
+        model = {} if self._is_settled else self._aggregator.model(self._aggregator.everyone)
+        return {name: array for name, array in model.items() if name.endswith(("/left", "/right"))}
+
+    def summary(self) -> str:
+        return self._record.summary(self._best) if self._record.rounds else ""
+
+    def close(self) -> None:
+        self._held.close()
+        self._rounds.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "identity": self._identity,
+            "is_between_rounds": self._is_between_rounds,
+            "server": server_state(self._aggregator),
+            "rounds": list(self._record.rounds),
+            "lines": list(self._record.lines),
+            "best": self._best,
+        }
+
+    @cached_property
+    def _measuring(self) -> Measuring:
+        return Measuring(self._trainer, self._settings.loss_fn)
+
+    @cached_property
+    def _clients(self) -> Clients:
+        """Not before a checkpoint has given the datamodule its seed."""
+        return self._settings.partitioning.clients(self._data, self._ranks)
+
+    @property
+    def _identity(self) -> dict[str, Any]:
+        return {"aggregator": name_of(self._aggregator), "partition_fingerprint": self._clients.fingerprint}
+
+    @property
+    def _is_measured(self) -> bool:
+        number = self._trainer.current_epoch + 1
+        return number % self._settings.evaluate_every == 0 or number == self._settings.rounds
+
+    def _owners(self, round_: int) -> dict[int, int]:
+        drawn = participants(len(self._clients.names), self._settings.sample_rate, self._data.seed, round_)
+        return self._clients.owners(drawn, self._ranks.size)
+
+    def _plan(self, round_: int) -> Plan:
+        """Only this process's part is filled in. The first call for a round is a collective."""
+        if round_ not in self._turns:
+            window, local = self._trainer.accumulate_grad_batches, self._settings.local
+            own = (index for index, owner in self._owners(round_).items() if owner == self._ranks.index)
+            batches = {i: local.batches(self._data, self._clients.train[i], i, round_, window) for i in own}
+            self._turns = {round_: Turns(batches, max(self._ranks.gather(sum(map(len, batches.values())))))}
+        return [self._turns[round_].batches if rank == self._ranks.index else [] for rank in range(self._ranks.size)]
+
+    def _described_clients(self) -> tuple[list[Client], Client]:
+        view, names, sizes = self._view, self._clients.names, self._clients.sizes
+        most = max(view.ranks.values())
+        wanted = self._settings.client_ranks or [most]
+        if not 0 < min(wanted) <= max(wanted) <= most or len(wanted) > len(names):
+            raise InputError(
+                f"federated.client_ranks is {wanted}; give ranks from 1 to the adapter's {most} (model.lora.r), for at "
+                f"most the {len(names)} clients."
+            )
+        ranks = [{layer: min(own, rank) for layer, own in view.ranks.items()} for rank in wanted]
+        scales = [view.scales if self._aggregator.shares_scale else view.scales_at(own) for own in ranks]
+        clients = [
+            Client(i, names[i], sizes[i], ranks[i % len(ranks)], scales[i % len(ranks)]) for i in range(len(names))
+        ]
+        return clients, Client(None, "global", sum(sizes), view.ranks, view.scales)
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        require_version("The checkpoint's federated state", saved["version"], VERSION)
+        if not saved["is_between_rounds"]:
+            raise InputError(f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST}.")
+        ours, theirs = server_state(self._aggregator), saved["server"]
+        kinds = (
+            {name: array.shape for name, array in s["arrays"].items() if name == "memberships"} for s in (ours, theirs)
+        )
+        if saved["identity"] != self._identity or theirs["clients"] != ours["clients"] or next(kinds) != next(kinds):
+            raise InputError(
+                f"The checkpoint has {saved['identity']['aggregator']} with {len(theirs['clients']) - 1} clients, "
+                "and this run has another aggregator, or other clients, clusters or rows. Give its run's config.yaml."
+            )
+        restore_server(self._aggregator, theirs, self._view.read())
+        self._record.rounds, self._record.lines = list(saved["rounds"]), list(saved["lines"])
+        self._best = saved["best"]
+
+    def _trusted_rows(self) -> Rows | None:
+        """Only the first process has them."""
+        given = self._settings.trusted
+        if not self._settings.contribution or not self._trainer.is_global_zero:
+            return None
+        if given is not None:
+            return self._measuring.harness.answered_rows(given, "federated.trusted")
+        return None if "validation" in self._data.private else self._data.splits.get("validation")
+
+    def _load(self, client: Client) -> None:
+        self._view.write(self._aggregator.model(client), client.scales)
+
+    def _sums(self, index: int) -> dict[int, Sums]:
+        ids = self._clients.validation.get(index)
+        return {index: self._measuring.sums(self._data.splits["validation"], ids)} if ids else {}
+
+    def _gains(self, model: Arrays, updates: Sequence[Arrays]) -> list[float]:
+        self._view.write(model, self._view.scales)
+        return self._measuring.gains(self._view, self._trusted, updates, self._data.seed) if self._trusted else []
+
+    def _aggregate(self) -> None:
+        trainer, aggregator, round_ = self._trainer, self._aggregator, self._trainer.current_epoch
+        uploads, outcome = [], None
+        for index, owner in self._owners(round_).items():
+            arrays = self._uploads.pop(index, {})
+            arrays = trainer.strategy.broadcast(dict(arrays), owner) if owner else arrays
+            if trainer.is_global_zero:
+                uploads.append(Upload(aggregator.clients[index], self._shelf.put(arrays) if owner else arrays))
+        if trainer.is_global_zero:
+            outcome = serve(aggregator, uploads, round_, self._shelf, self._gains if self._trusted else None)
+            for index, fault in ((index, own["rejected"]) for index, own in outcome.clients.items() if own["rejected"]):
+                message = f"Round {round_ + 1} went on without client {self._clients.names[index]}'s upload: {fault}."
+                warnings.warn(message, InputWarning, stacklevel=1)
+        aggregator.state, (overall, clients) = trainer.strategy.broadcast((aggregator.state, outcome or ({}, {})))
+        del uploads
+        self._shelf.clear()
+        self._outcome = Outcome({f"federated/{name}": value for name, value in overall.items()}, clients)
+        if self._is_measured:
+            self._measure(self._outcome)
+        self._load(aggregator.everyone)
+
+    def _measure(self, outcome: Outcome) -> None:
+        local = {index: sums for index, sums in self._local_sums.items() if not outcome.clients[index]["rejected"]}
+        kinds: dict[str, dict[int, Sums]] = {"local": local, "personalised": {}, "global": {}}
+        owners, self._local_sums = self._clients.owners(range(len(self._clients.names)), self._ranks.size), {}
+        own = [i for i, owner in owners.items() if owner == self._ranks.index and self._clients.validation.get(i)]
+        for index in own:
+            self._load(self._aggregator.clients[index])
+            kinds["personalised"] |= self._sums(index)
+        if "validation" in self._data.private:  # Otherwise the Trainer's own validation measures the global model.
+            self._load(self._aggregator.everyone)
+            kinds["global"] = {index: self._sums(index)[index] for index in own}
+        for kind, parts in kinds.items():
+            sums = {index: found for part in self._ranks.gather(parts) for index, found in part.items()}
+            metrics = {index: metrics_of(found) for index, found in sums.items()}
+            outcome.overall.update({f"{kind}/{name}": value for name, value in pooled(sums, metrics).items()})
+            for index, found in metrics.items():
+                outcome.clients.setdefault(index, {}).update({f"{kind}/{name}": v for name, v in found.items()})
+
+    def _close_round(self, validation: Mapping[str, float]) -> None:
+        if self._outcome is None:
+            return
+        (overall, clients), self._outcome, self._is_between_rounds = self._outcome, None, True
+        overall |= {f"global/{name.removeprefix('val/')}": value for name, value in validation.items()}
+        self._record.add(overall, clients)
+        if self._is_measured:
+            self._note_best({**overall, **validation})
+        memberships = self._aggregator.state.get("memberships")
+        self._record.save(self._best, memberships if memberships is not None and memberships.shape[1] > 1 else None)
+
+    def _note_best(self, figures: Mapping[str, float]) -> None:
+        usual = (name for name in ("personalised/loss", "global/loss") if name in figures)
+        if (monitor := self._settings.monitor or next(usual, None)) is None:
+            return
+        if monitor not in figures:
+            raise InputError(f"federated.monitor is {monitor!r}; choose from {listing(figures, 30)}.")
+        mode = self._settings.mode or ("min" if any(word in monitor for word in ("loss", "error", "spread")) else "max")
+        score, best, sign = figures[monitor], self._best, 1 if mode == "max" else -1
+        if math.isfinite(score) and (best is None or best["monitor"] != monitor or sign * score > sign * best["score"]):
+            path = str(self._record.folder / BEST)
+            self._best = {"monitor": monitor, "score": score, "round": len(self._record.rounds), "path": path}

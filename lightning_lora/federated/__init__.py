@@ -1,0 +1,22 @@
+"""Federated LoRA: aggregators over named arrays, which know neither Lightning nor how the arrays travel."""
+
+from lightning_lora.federated.aggregator import Aggregator
+from lightning_lora.federated.arrays import Client, Upload
+from lightning_lora.federated.averaging import FedAdam, FedAvg, FedExLoRA, FedProx, FFALoRA, HetLoRA
+from lightning_lora.federated.fedhft import FedHFT
+from lightning_lora.federated.stacking import FlexLoRA, FLoRA
+
+__all__ = [
+    "Aggregator",
+    "Client",
+    "FFALoRA",
+    "FLoRA",
+    "FedAdam",
+    "FedAvg",
+    "FedExLoRA",
+    "FedHFT",
+    "FedProx",
+    "FlexLoRA",
+    "HetLoRA",
+    "Upload",
+]
