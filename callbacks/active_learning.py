@@ -160,6 +160,10 @@ class ActiveLearning(Callback):
     ) -> None:
         self._fit.end_batch()
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._selecting is not None:
+            self._selecting.validation.start()
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self._fit.end_validation()

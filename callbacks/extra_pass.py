@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -93,10 +94,20 @@ def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     return trainer.is_last_batch and trainer.global_step > last
 
 
-def validation_metrics(trainer: Trainer) -> dict[str, float]:
-    """The last values of all that was logged, other than by training and by our own callbacks."""
-    others = ("train", "lr-", "influence/", "federated/", "local/", "personalised/", "global/")
-    return {name: float(value) for name, value in trainer.callback_metrics.items() if not name.startswith(others)}
+class ValidationWatch:
+    """Tells what a validation loop logged, under whatever names, from what was there before."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._before = trainer, dict[str, Any]()
+
+    def start(self) -> None:
+        self._before = dict(self._trainer.callback_metrics)
+
+    def metrics(self) -> dict[str, float]:
+        """The first rank's, on every rank: a module need not average them."""
+        logged = self._trainer.callback_metrics.items()
+        own = {name: float(value) for name, value in logged if value is not self._before.get(name)}
+        return self._trainer.strategy.broadcast(own)
 
 
 def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:

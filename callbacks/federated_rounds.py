@@ -23,7 +23,6 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
-from lightning_lora.modules.checkpoint import CORRECTIONS
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.run import announce, is_dry_run, is_spawned
 
@@ -214,6 +213,10 @@ class FederatedRounds(Callback):
         if self._federating is not None:
             self._federating.end_batch(batch_idx)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._federating is not None:
+            self._federating.start_validation()
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._federating is not None:
             self._federating.end_validation()
@@ -236,8 +239,8 @@ class FederatedRounds(Callback):
         self._release()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._federating is not None and (corrections := self._federating.corrections()):
-            checkpoint[CORRECTIONS] = corrections
+        if self._federating is not None:
+            checkpoint |= self._federating.notes_on_weights()
 
     def state_dict(self) -> dict[str, Any]:
         if self._federating is None:

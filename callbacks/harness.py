@@ -72,6 +72,8 @@ class TrainerHarness:
     @cached_property
     def train(self) -> Rows:
         if isinstance(self.datamodule, RowDataModule):
+            if self.datamodule.private and self.ranks.size > 1:
+                raise InputError("Each process has only its own clients' files. Set trainer.devices to 1.")
             return self.datamodule.rows("train")
         if (rows := self._from_loader("train")) is None:
             raise InputError(

@@ -191,7 +191,7 @@ class TextDataModule(RowDataModule, ABC):
 
     def training_source(self) -> dict[str, Any]:
         """How to find the training rows again, so that their files can be written back."""
-        source = self.sources["train"]
+        source = self.sites().get("train", self.sources["train"])
         names = source if isinstance(source, list | tuple) else [source]
         is_named = all(isinstance(name, str | os.PathLike) for name in names)
         found = {"text_unit": self.text_unit, "fingerprint": self._table("train").fingerprint}

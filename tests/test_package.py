@@ -40,12 +40,13 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
     assert files(site / "lightning_lora") == files(ROOT / "lightning_lora") | inner
 
 
-def test_the_method_packages_do_not_import_lightning(tmp_path):
+def test_the_method_packages_import_no_lightning_and_set_no_start_method(tmp_path):
     code = (
         "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, lightning_lora.selection, json;"
         "import lightning_lora.federated;"
         "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
     )
+    code += "; import multiprocessing; assert multiprocessing.get_start_method(allow_none=True) is None"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
 
 

@@ -100,11 +100,11 @@ class Partitioning:
         train, kind = splits["train"], self._kind
         if kind == "auto":
             kind = "dirichlet" if self.beta else "column" if train.has_groups and not self.num_clients else "iid"
-        labels = [_label(rows, row, kind == "dirichlet") for rows in splits.values() for row in rows.ids]
-        classes, numbers = _classes(labels)
+        ids = np.concatenate([np.asarray(rows.ids) for rows in splits.values()])
+        classes, numbers = _classes(list(splits.values()) if kind == "dirichlet" else [train], kind == "dirichlet")
         if kind in ("iid", "dirichlet"):
             names = list(map(str, range(self.num_clients or _CLIENTS)))
-            owners = self._drawn(kind, numbers, len(train), len(labels), len(names), data.seed)
+            owners = self._drawn(kind, numbers, len(train), len(ids), len(names), data.seed)
         else:
             cells = [self._named(split, rows, row) for split, rows in splits.items() for row in rows.ids]
             names = sorted(
@@ -112,7 +112,6 @@ class Partitioning:
             )
             indices = {name: index for index, name in enumerate(names)}
             owners = np.array([indices.get(cell or "", -1) for cell in cells], dtype=np.int64)
-        ids = np.concatenate([np.asarray(rows.ids) for rows in splits.values()])
         own, other = (
             {index: ids[part][owners[part] == index].tolist() for index in range(len(names))}
             for part in (slice(len(train)), slice(len(train), None))
@@ -133,7 +132,8 @@ class Partitioning:
             return np.concatenate([partition.iid(part, count, seed) for part in (training, rows - training)])
         if classes is None:
             raise InputError(
-                "A Dirichlet split needs a class for every row. Set data.group_column, or drop federated.beta."
+                "A Dirichlet split needs a class for every training and validation row. Give both a data.group_column, "
+                "or drop federated.beta."
             )
         return partition.dirichlet(classes, training, count, self.beta or _BETA, self.min_client_rows, seed)
 
@@ -168,17 +168,16 @@ def _of_files(data: RowDataModule, ranks: Ranks) -> Clients:
     return Clients(names, sizes, parts["train"], parts["validation"], fingerprint(str([names, sizes])), is_bound=True)
 
 
-def _label(rows: Rows, row: int, is_needed: bool) -> str | float | None:
-    """A row's class, or its number. A foreign row is only loaded for that if it ``is_needed``."""
+def _label(rows: Rows, row: int, by_group: bool) -> str | float | None:
+    """A row's class, or its number."""
     if isinstance(rows, TokenizedRows):
-        if not rows.layout.name.endswith("_label") and not rows.has_groups:
+        if by_group:
+            return rows.describe(row).group
+        if not rows.layout.name.endswith("_label"):
             return None
-        text = rows.describe(row)
-        if rows.has_groups and (is_needed or "label" not in text.fields):
-            return text.group
         label = rows.tokens[row].label
         return label if rows.settings.labels is None else rows.settings.labels[int(label)]
-    batch = rows.batch([row]) if is_needed else None
+    batch = rows.batch([row])
     found = batch[-1] if isinstance(batch, list | tuple) else None
     found = batch.get("labels", batch.get("label")) if isinstance(batch, Mapping) else found
     if not isinstance(found, torch.Tensor) or found.numel() != 1:
@@ -186,7 +185,13 @@ def _label(rows: Rows, row: int, is_needed: bool) -> str | float | None:
     return float(found) if found.is_floating_point() else str(int(found))
 
 
-def _classes(labels: Sequence[Any]) -> tuple[list[str], Integers | None]:
+def _classes(splits: Sequence[Rows], is_needed: bool) -> tuple[list[str], Integers | None]:
+    """Their names, and each row's. Foreign rows are loaded for that only if it ``is_needed``."""
+    train = splits[0]
+    if not is_needed and not isinstance(train, TokenizedRows):
+        return [], None
+    by_group = train.has_groups and (is_needed or _label(train, train.ids[0], False) is None)
+    labels: list[Any] = [_label(rows, row, by_group) for rows in splits for row in rows.ids]
     if None in labels:
         return [], None
     if isinstance(labels[0], float):

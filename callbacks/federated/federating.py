@@ -1,6 +1,7 @@
 """The course of a ``fit`` with ``FederatedRounds``. An epoch is a round."""
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,7 +12,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import make_way, validation_metrics
+from lightning_lora.callbacks.extra_pass import ValidationWatch, make_way
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
 from lightning_lora.callbacks.federated.exporting import export, peft_model
 from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
@@ -19,7 +20,7 @@ from lightning_lora.callbacks.federated.measuring import Measuring
 from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord
 from lightning_lora.callbacks.federated.serving import Outcome, model_of, restore_server, serve, server_state
 from lightning_lora.callbacks.harness import LossFunction
-from lightning_lora.callbacks.rounds import Rounds
+from lightning_lora.callbacks.rounds import Rounds, seed_all
 from lightning_lora.datamodules.plans import Plan
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning, listing
@@ -31,8 +32,9 @@ from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.shelf import Shelf
 from lightning_lora.files import require_version, set_aside
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
-from lightning_lora.modules.row_loss import RowLossModule
+from lightning_lora.modules.row_loss import RowLossModule, evaluating
 from lightning_lora.rows import Rows
 from lightning_lora.run import ranks_of, save_metrics
 
@@ -68,6 +70,8 @@ class Federating:
         if isinstance(self._module, RowLossModule):
             self._rounds.set(self._module, "local_updates", True)
         self.saved: Mapping[str, Any] | None = None
+        self._validation, self._batch, self._has_client = ValidationWatch(trainer), ExitStack(), False
+        self._fault: InputError | None = None
         self._turns: dict[int, Turns] = {}
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
@@ -106,6 +110,7 @@ class Federating:
         trainer.strategy.lr_scheduler_configs = []  # The rates follow each client's own steps.
         if trainer.current_epoch + 1 == self._settings.rounds:
             self._rounds.set(trainer, "check_val_every_n_epoch", 1)
+        self._seed_for(0)
 
     def start_batch(self, index: int) -> None:
         round_ = self._trainer.current_epoch
@@ -113,10 +118,14 @@ class Federating:
         if place is not None:
             if place.position == 0:
                 self._local.begin(self._aggregator.clients[place.client], round_)
+                self._has_client = True
             self._local.set_rate(place, round_)
+        for layer in self._module.modules() if self._is_idle else ():  # A foreign idle batch has a real row.
+            if getattr(layer, "track_running_stats", False):
+                self._batch.enter_context(evaluating(layer))
 
     def before_backward(self, loss: Tensor) -> None:
-        if self._is_idle:  # A foreign idle batch has a real row.
+        if self._is_idle:
             loss.register_hook(lambda gradient: 0 * gradient)
 
     def before_step(self) -> None:
@@ -125,25 +134,34 @@ class Federating:
 
     def end_batch(self, index: int) -> None:
         aggregator, place = self._aggregator, self._turns[self._trainer.current_epoch].place(index)
+        self._batch.close()
         if place is not None and place.position + 1 == place.length:
             client = aggregator.clients[place.client]
             sent = aggregator.upload(client, aggregator.sliced(self._view.read(), client))
             self._uploads[place.client] = self._shelf.put(sent)
             if self._is_measured:
                 self._local_sums |= self._sums(place.client)
+        self._seed_for(index + 1)
         if self._trainer.is_last_batch:  # The end of the epoch is too late: validation comes before it.
             self._aggregate()
 
+    def start_validation(self) -> None:
+        self._load_global()
+        self._validation.start()
+
     def end_validation(self) -> None:
         """A checkpoint that is saved now has the round's figures, and can be resumed."""
-        self._close_round(validation_metrics(self._trainer))
+        self._close_round(self._validation.metrics())
 
     def end_round(self) -> None:
+        self._load_global()
         self._close_round({})
         if self._is_between_rounds:
             is_best = self._best is not None and self._best["round"] == len(self._record.rounds)
             for name in [BEST] * is_best + [LAST]:
                 self._trainer.save_checkpoint(self._record.folder / name)
+        if self._fault is not None:  # Only now, so that the round is not lost.
+            raise self._fault
 
     def end_training(self) -> None:
         """The module becomes the global model, as an ordinary peft one."""
@@ -152,7 +170,9 @@ class Federating:
             message = f"Training was stopped within round {done + 1}. The model is that of the {done} before it."
             warnings.warn(message, InputWarning, stacklevel=1)
         self._held.close()
-        self._view.settle(*model_of(aggregator, None, None))
+        undo = self._view.settle(*model_of(aggregator, None, None))
+        if isinstance(self._module, AdaptedModel):
+            self._module.undo_settling = undo
         self._is_settled = True
         if trainer.is_global_zero and peft_model(self._module) is not None:
             clusters = getattr(aggregator, "clusters", 1)
@@ -164,10 +184,13 @@ class Federating:
                 export(self._module, *model_of(aggregator, None, cluster), self._record.folder / name)
         save_metrics(trainer)
 
-    def corrections(self) -> dict[str, Tensor]:
-        """What the module's own weights lack of the global model."""
+    def notes_on_weights(self) -> dict[str, Any]:
+        """For a checkpoint: how the module's own weights fall short of the global model."""
+        if self._has_client:
+            return {OF_A_CLIENT: True}
         model = {} if self._is_settled else self._aggregator.model(self._aggregator.everyone)
-        return {name: array for name, array in model.items() if name.endswith(("/left", "/right"))}
+        corrections = {name: array for name, array in model.items() if name.endswith(("/left", "/right"))}
+        return {CORRECTIONS: corrections} if corrections else {}
 
     def summary(self) -> str:
         return self._record.summary(self._best) if self._record.rounds else ""
@@ -238,6 +261,8 @@ class Federating:
         require_version("The checkpoint's federated state", saved["version"], VERSION)
         if not saved["is_between_rounds"]:
             raise InputError(f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST}.")
+        if len(saved["rounds"]) >= self._settings.rounds:
+            raise InputError(f"The checkpoint has {len(saved['rounds'])} rounds behind it. Raise federated.rounds.")
         ours, theirs = server_state(self._aggregator), saved["server"]
         kinds = (
             {name: array.shape for name, array in s["arrays"].items() if name == "memberships"} for s in (ours, theirs)
@@ -262,6 +287,18 @@ class Federating:
 
     def _load(self, client: Client) -> None:
         self._view.write(self._aggregator.model(client), client.scales)
+
+    def _load_global(self) -> None:
+        """Also where a round is cut short, so that no client's weights pass for the model."""
+        if self._has_client:
+            self._load(self._aggregator.everyone)
+        self._has_client = False
+
+    def _seed_for(self, batch: int) -> None:
+        """Each client has a random state of its own, from before its first batch is collated."""
+        round_ = self._trainer.current_epoch
+        if (place := self._turns[round_].place(batch)) is not None and place.position == 0:
+            seed_all(self._data.seed, round_, place.client)
 
     def _sums(self, index: int) -> dict[int, Sums]:
         ids = self._clients.validation.get(index)
@@ -290,7 +327,8 @@ class Federating:
         self._outcome = Outcome({f"federated/{name}": value for name, value in overall.items()}, clients)
         if self._is_measured:
             self._measure(self._outcome)
-        self._load(aggregator.everyone)
+        self._has_client = True
+        self._load_global()
 
     def _measure(self, outcome: Outcome) -> None:
         local = {index: sums for index, sums in self._local_sums.items() if not outcome.clients[index]["rejected"]}
@@ -314,7 +352,7 @@ class Federating:
         if self._outcome is None:
             return
         (overall, clients), self._outcome, self._is_between_rounds = self._outcome, None, True
-        overall |= {f"global/{name.removeprefix('val/')}": value for name, value in validation.items()}
+        overall |= {f"global/{re.sub('^val[/_]', '', name)}": value for name, value in validation.items()}
         self._record.add(overall, clients)
         if self._is_measured:
             self._note_best({**overall, **validation})
@@ -326,7 +364,8 @@ class Federating:
         if (monitor := self._settings.monitor or next(usual, None)) is None:
             return
         if monitor not in figures:
-            raise InputError(f"federated.monitor is {monitor!r}; choose from {listing(figures, 30)}.")
+            self._fault = InputError(f"federated.monitor is {monitor!r}; choose from {listing(figures, 30)}.")
+            return
         mode = self._settings.mode or ("min" if any(word in monitor for word in ("loss", "error", "spread")) else "max")
         score, best, sign = figures[monitor], self._best, 1 if mode == "max" else -1
         if math.isfinite(score) and (best is None or best["monitor"] != monitor or sign * score > sign * best["score"]):

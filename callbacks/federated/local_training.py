@@ -11,7 +11,6 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lora.callbacks.rounds import seed_all
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator
@@ -65,7 +64,7 @@ class Turns:
 
 
 class LocalTraining:
-    """Each client gets the aggregator's weights, a new optimiser, and a random state of its own."""
+    """Each client gets the aggregator's weights and a new optimiser."""
 
     def __init__(self, trainer: Trainer, view: LoRAView, aggregator: Aggregator, settings: LocalSettings) -> None:
         self._trainer, self._view, self._aggregator, self._settings = trainer, view, aggregator, settings
@@ -79,7 +78,6 @@ class LocalTraining:
         self._view.write(aggregator.start(client, round_), client.scales)
         for optimizer in self._trainer.optimizers:
             optimizer.state.clear()
-        seed_all(aggregator.seed, round_, client.index or 0)
         trained = (tensor for tensor in self._view.tensors.values() if tensor.requires_grad)
         self._anchors = [(tensor, tensor.detach().clone()) for tensor in trained] if aggregator.proximal else ()
 

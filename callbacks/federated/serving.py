@@ -57,7 +57,7 @@ def restore_server(aggregator: Aggregator, state: Mapping[str, Any], like: Array
     """``like`` has the shapes of the adapter as it is trained."""
     *clients, everyone = (Client(**client) for client in state["clients"])
     aggregator.setup(like, clients, everyone, state["seed"])
-    aggregator.state = dict(state["arrays"])
+    aggregator.state = {name: array.cpu() for name, array in state["arrays"].items()}
 
 
 def model_of(

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.callbacks.extra_pass import validation_metrics
+from lightning_lora.callbacks.extra_pass import ValidationWatch
 from lightning_lora.callbacks.rounds import Rounds, learnt_state, restore_learnt_state
 from lightning_lora.callbacks.selection.choosing import Chooser
 from lightning_lora.callbacks.selection.labeling import Labeling
@@ -61,7 +61,7 @@ class Selecting:
         self._initial: dict[str, Tensor] = {}
         self._begun, self._is_between_rounds = 1, True
         self._checkpoint: str | None = None
-        self._request = ""
+        self._request, self._measured, self.validation = "", dict[str, float](), ValidationWatch(trainer)
         self._labeled = lru_cache(2)(self._labeled_in)
         chooser.s2l.trajectories, chooser.targeting.recorder = None, Recorder()
         data.narrowing = self._rows
@@ -93,7 +93,7 @@ class Selecting:
 
     def start_epoch(self) -> None:
         rounds = self._rounds
-        self._begun, self._is_between_rounds = rounds.current + 1, False
+        self._begun, self._is_between_rounds, self._measured = rounds.current + 1, False, {}
         if not rounds.is_first_epoch:
             return
         if self._settings.restart and rounds.current:
@@ -114,7 +114,8 @@ class Selecting:
 
     def end_validation(self) -> None:
         """A checkpoint that is saved now has the round's metrics, and can be resumed."""
-        if self._rounds.is_last_epoch and self._trainer.is_last_batch:
+        self._measured = self.validation.metrics()
+        if self._rounds.is_last_epoch and self._trainer.is_last_batch and not self._is_between_rounds:
             self._close_round()
 
     def end_epoch(self) -> None:
@@ -231,8 +232,7 @@ class Selecting:
         self._add_point()
 
     def _add_point(self) -> None:
-        measured = validation_metrics(self._trainer)
-        self._curve[self._begun - 1 :] = [{"round": self._begun, "labels": len(self._rows(None)), **measured}]
+        self._curve[self._begun - 1 :] = [{"round": self._begun, "labels": len(self._rows(None)), **self._measured}]
         self._record.save_curve(self._curve)
 
     def _advance(self) -> None:

@@ -188,7 +188,7 @@ class CommandTrainer(Trainer):
         else:
             given = next((found for found in callbacks_of(self) if isinstance(found, FederatedRounds)), None)
             rounds = FederatedRounds.of_checkpoint(read_checkpoint(ckpt_path), given)
-            model.trainer = self
+            self._load(model, ckpt_path)
             rounds.export(model, output, client=client, cluster=cluster, merge=merge)
         show(f"Wrote {output}")
 

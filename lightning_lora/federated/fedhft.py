@@ -60,7 +60,10 @@ class FedHFT(Aggregator):
         if shares is not None and (len(shares) != len(self._ratios) or min(shares) < 0 or abs(sum(shares) - 1) > 0.011):
             raise InputError(f"federated.level_shares is {shares}; give one for each keep ratio, which sum to 1.")
         self.clusters, self.warmup_rounds, self._shares = clusters, warmup_rounds, shares
-        self._has_own_rank, self._state_rank = state_rank is not None, state_rank_of(state_rank or "exact")
+        self._has_own_rank, self._state_rank = (
+            state_rank is not None,
+            None if state_rank is None else state_rank_of(state_rank),
+        )
 
     def setup(self, initial: Arrays, clients: Sequence[Client], everyone: Client, seed: int = 0) -> None:
         super().setup(initial, clients, everyone, seed)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,8 @@ class AdaptedModel(RowLossModule, TextModel):
     model: Any
     """A ``PeftModel``, or with ``train_all_weights`` a ``PreTrainedModel``."""
     saves_each_epoch = True
+    undo_settling: ExitStack | None = None
+    """Gives the adapter back the rank that it had before it took in a federated correction."""
 
     def __init__(
         self,
@@ -158,6 +160,9 @@ class AdaptedModel(RowLossModule, TextModel):
         self.configure_model()
         return super().load_state_dict(state_dict, strict, assign)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"undo_settling": None}
+
     def export(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
         """Write the adapter for plain peft, or a whole model for plain transformers, with its tokenizer and template.
 
@@ -197,6 +202,12 @@ class AdaptedModel(RowLossModule, TextModel):
         checkpoints.drop_frozen(checkpoint, self, notes)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoints.OF_A_CLIENT in checkpoint:
+            raise InputError(
+                "The checkpoint is from within a round, with one client's weights. Give federated/round.ckpt."
+            )
+        if self.undo_settling is not None:
+            self.undo_settling.close()
         if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
             before = self._added_tokens()
             self.follow_checkpoint(checkpoint)
@@ -232,7 +243,8 @@ class AdaptedModel(RowLossModule, TextModel):
             raise InputError("The checkpoint is from federated rounds. Go on with those, or from its run's adapter/.")
         self.load_state_dict(checkpoint["state_dict"], strict=self.strict_loading)
         view = LoRAView(self)
-        view.settle(view.read() | checkpoint[checkpoints.CORRECTIONS], view.scales)
+        corrections = {name: array.cpu() for name, array in checkpoint[checkpoints.CORRECTIONS].items()}
+        self.undo_settling = view.settle(view.read() | corrections, view.scales)
         checkpoint["state_dict"] = self.state_dict()
 
     def _task_config(self) -> PreTrainedConfig:

@@ -13,6 +13,8 @@ from lightning_lora.gradients.blocks import trainable_parameters
 VERSION = 1
 CORRECTIONS = "base_corrections"
 """The entry with what federated rounds have added to the frozen weights, as low-rank factors."""
+OF_A_CLIENT = "within_a_round"
+"""The entry of one whose weights are those of a federated client, half way through its turn."""
 
 _KEY = "lightning_lora"
 

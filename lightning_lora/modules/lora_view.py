@@ -14,6 +14,10 @@ from lightning_lora.federated.arrays import Arrays, change_of, correction_of
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 
+_INDIRECT = ("MultiheadAttention", "ParamWrapper")
+"""peft's layers whose output is not that of the adapted weight."""
+_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal")
+
 
 class LoRAView:
     """Writes arrays into the module in place. A correction becomes a frozen branch, so the base is never changed.
@@ -39,11 +43,15 @@ class LoRAView:
         self._adapter = next(iter(self.layers.values())).active_adapters[0]
         for name, layer in self.layers.items():
             is_linear = self._adapter in layer.lora_A and isinstance(layer.lora_A[self._adapter], nn.Linear)
-            if not is_linear or layer.lora_variant or layer.merged or len(layer.active_adapters) > 1:
+            is_plain = is_linear and not layer.lora_variant and not layer.lora_bias[self._adapter]
+            if not is_plain or type(layer).__name__ in _INDIRECT or layer.merged or len(layer.active_adapters) > 1:
                 raise InputError(
                     f"The adapter on {name} is not one plain, unmerged LoRA on a linear layer, so its updates do not "
-                    "add up. Leave out DoRA, embeddings and convolutions."
+                    "add up. Leave out DoRA, lora_bias, embeddings and convolutions."
                 )
+        for start in (config.init_lora_weights for config in self._configs()):
+            if isinstance(start, str) and start not in _STARTS_THAT_KEEP_THE_BASE:
+                raise InputError(f"The adapter's init_lora_weights is {start!r}, which changes the base. Unset it.")
         self.ranks = {name: int(layer.r[self._adapter]) for name, layer in self.layers.items()}
         self.scales = {name: float(layer.scaling[self._adapter]) for name, layer in self.layers.items()}
         factors = {f"{name}/{side}": self._factor(name, side).weight for name in self.layers for side in "AB"}
@@ -112,10 +120,13 @@ class LoRAView:
             put(b, weight=nn.Parameter(b.weight.new_zeros(b.out_features, rank)), in_features=rank)
             own = {"r": rank, "lora_alpha": rank, "scaling": 1.0, "use_rslora": False}
             put(layer, **{key: {**getattr(layer, key), self._adapter: value} for key, value in own.items()})
-        configs = (vars(part).get("peft_config", {}).get(self._adapter) for part in self._module.modules())
-        for config in filter(None, configs):
+        for config in self._configs():
             put(config, r=rank, lora_alpha=rank, use_rslora=False, rank_pattern={}, alpha_pattern={})
         return undo
+
+    def _configs(self) -> list[Any]:
+        found = (vars(part).get("peft_config", {}).get(self._adapter) for part in self._module.modules())
+        return list(filter(None, found))
 
     def _factor(self, layer: str, side: str) -> Any:
         return getattr(self.layers[layer], f"lora_{side}")[self._adapter]

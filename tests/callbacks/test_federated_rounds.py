@@ -25,6 +25,7 @@ from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule, RowDataModule
 from lightning_lora.datamodules.plans import training_plan
 from lightning_lora.datamodules.readers import formats
+from lightning_lora.datamodules.sites import sites_of
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.federated import Aggregator, FedAvg
 from lightning_lora.federated.partition import participants
@@ -327,3 +328,53 @@ def test_corrections_of_transposed_layers_are_in_the_adapter_and_the_checkpoint(
     for logits in (plain.merge_and_unload()(batch["input_ids"]).logits, loaded.eval()(batch["input_ids"])):
         assert_near(logits, before[-1])
     assert_near(module.eval()(batch["input_ids"].to(module.device)), before[-1])
+
+
+def test_a_stop_within_a_round_leaves_the_round_before_and_our_checkpoints_resume(base, train_file, tmp_path):
+    def run(rounds, *callbacks, checkpoint=None):
+        module, data = tiny.module(base, {"lora_dropout": 0.2}), PromptDataModule(train_file, train_file)
+        callbacks = [FederatedRounds("flora", 2, rounds), *callbacks]
+        trainer = tiny.trainer(tmp_path, callbacks=callbacks, enable_checkpointing=True)
+        trainer.fit(module, data, ckpt_path=checkpoint)
+        return trainer, module, data
+
+    def stop(trainer, *_):
+        if trainer.current_epoch == 1:
+            trainer.save_checkpoint(tmp_path / "step.ckpt")
+            trainer.should_stop = True
+
+    with pytest.warns(InputWarning, match="stopped within round 2"):
+        trainer, module, data = run(2, LambdaCallback(on_train_batch_end=stop))
+    folder = tmp_path / "version_0/federated"
+    for checkpoint in (None, folder / "round.ckpt", trainer.checkpoint_callback.best_model_path):
+        (found,) = tiny.trainer(tmp_path / "later").validate(module, data, checkpoint, verbose=False)
+        assert found["val/loss"] == pytest.approx(float(table(folder / "rounds.csv")[0]["global/loss"]))
+    with pytest.raises(InputError, match="within a round"):
+        LoRACausalLM.load_from_checkpoint(tmp_path / "step.ckpt")
+    with pytest.raises(InputError, match=r"Raise federated\.rounds"):
+        run(1, checkpoint=folder / "round.ckpt")
+    assert_near(*(tiny.trained_weights(run(2, checkpoint=c)[1]) for c in (None, folder / "round.ckpt")), 0)
+
+
+def test_only_what_validation_logs_is_global(tmp_path):
+    module = Theirs()
+    module.on_train_batch_end = lambda *_: module.log("loss", 99.0)
+    assert float(table(fit(tmp_path, rounds=1, module=module)[2] / "rounds.csv")[0]["global/loss"]) < 2
+
+
+def test_validation_files_go_to_their_own_clients(tmp_path):
+    def pairs(train, validation):
+        sources = {"train": train, "validation": validation}
+        sources = {
+            k: str(tmp_path / v) if isinstance(v, str) else [tmp_path / name for name in v] for k, v in sources.items()
+        }
+        return [(a.stem, b.stem) for a, b in zip(*sites_of(sources, 1).values(), strict=True)]
+
+    for name in ("t/paris", "t/berlin", "v/paris", "v/berlin", "v1", "v2", "v3"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert pairs(["t/paris", "t/berlin"], ["v1", "v2"]) == [("berlin", "v2"), ("paris", "v1")]
+    assert pairs("t/*", ["v/paris", "v/berlin"]) == [("berlin", "berlin"), ("paris", "paris")]
+    for validation in ("v[12]", ["v1", "v2", "v3"]):
+        with pytest.raises(InputError, match="not clear which"):
+            pairs("t/*", validation)
