@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from lightning_lora.callbacks.extra_pass import callbacks_of, require_only
 from lightning_lora.callbacks.harness import LossFunction
 from lightning_lora.callbacks.loss_trajectories import LossTrajectories
+from lightning_lora.callbacks.rounds import data_for_rounds
 from lightning_lora.callbacks.selection.choosing import Chooser, Sizes
 from lightning_lora.callbacks.selection.labeling import Labeling
 from lightning_lora.callbacks.selection.selecting import Selecting, Settings
@@ -135,13 +136,8 @@ class ActiveLearning(Callback):
         require_only(trainer, self)
         data, settings = getattr(trainer, "datamodule", None), self._settings
         if stage == TrainerFn.FITTING:
-            if not isinstance(data, RowDataModule):
-                raise InputError(
-                    "ActiveLearning has to choose what is served. Give the Trainer datamodule=RowDataModule(train, "
-                    "validation, collate_fn=...), or RowDataModule.wrap(your_datamodule)."
-                )
             self._require_fit_company(trainer)
-            self._selecting = Selecting(trainer, data, settings, self._chooser)
+            self._selecting = Selecting(trainer, data_for_rounds(trainer, self), settings, self._chooser)
         elif (self._last_state or settings.pool) and isinstance(data, RowDataModule):
             rows = cache(partial(self._trained_rows, trainer, data))  # Only influence asks for them.
             data.narrowing = lambda _: rows()
@@ -213,8 +209,6 @@ class ActiveLearning(Callback):
             self._selecting = None
 
     def _require_fit_company(self, trainer: Trainer) -> None:
-        if trainer.global_step:
-            raise InputError("This Trainer has trained already. Make a new one, and give its fit a round's ckpt_path.")
         for callback in callbacks_of(trainer):
             if isinstance(callback, LossTrajectories) and not callback.output and self._chooser.strategy.name == "s2l":
                 raise InputError(

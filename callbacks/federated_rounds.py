@@ -19,7 +19,7 @@ from lightning_lora.callbacks.federated.federating import Federating, Settings
 from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
 from lightning_lora.callbacks.federated.serving import model_of, restore_server
 from lightning_lora.callbacks.harness import LossFunction
-from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.callbacks.rounds import data_for_rounds
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
@@ -177,13 +177,8 @@ class FederatedRounds(Callback):
         require_only(trainer, self)
         if stage != TrainerFn.FITTING or is_dry_run(trainer):
             return
-        if not isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
-            raise InputError(
-                "FederatedRounds has to choose what is served. Give the Trainer datamodule=RowDataModule(train, "
-                "validation, collate_fn=...), or RowDataModule.wrap(your_datamodule)."
-            )
         _require_suitable(trainer, pl_module)
-        self._federating = Federating(trainer, data, self._aggregator, self._settings)
+        self._federating = Federating(trainer, data_for_rounds(trainer, self), self._aggregator, self._settings)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._federating is not None:
@@ -258,8 +253,6 @@ class FederatedRounds(Callback):
 
 
 def _require_suitable(trainer: Trainer, module: LightningModule) -> None:
-    if trainer.global_step:
-        raise InputError("This Trainer has trained already. Make a new one, and give its fit a round's ckpt_path.")
     if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy) or is_spawned(trainer):
         raise InputError(
             "Federated rounds need processes that last, each with a whole model. Set trainer.strategy to ddp."

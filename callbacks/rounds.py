@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 
@@ -74,6 +75,18 @@ class Rounds:
         trainer.fit_loop.max_epochs = whole
         for optimizer in trainer.optimizers:  # The module may have kept them.
             optimizer.state.clear()
+
+
+def data_for_rounds(trainer: Trainer, callback: Callback) -> RowDataModule:
+    """That of a Trainer that can take them."""
+    if trainer.global_step:
+        raise InputError("This Trainer has trained already. Make a new one, and give its fit a round's ckpt_path.")
+    if not isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
+        raise InputError(
+            f"{type(callback).__name__} has to choose what is served. Give the Trainer datamodule=RowDataModule(train, "
+            "validation, collate_fn=...), or RowDataModule.wrap(your_datamodule)."
+        )
+    return data
 
 
 def seed_all(*parts: int) -> None:

@@ -1,8 +1,10 @@
 """How bad input is reported: the option or the file and line, the value, and the fix."""
 
 import math
+import pkgutil
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 __all__ = ["InputError", "InputWarning"]
 
@@ -42,6 +44,16 @@ def one_line(text: str, width: int) -> str:
     """The user's text without what a terminal would act on."""
     text = "".join(character if character.isprintable() else " " for character in " ".join(text.split())[: width + 1])
     return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def imported(option: str, path: str) -> Any:
+    """What an option names by its import path."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{option} is {path!r}, which cannot be imported: {first_line(error)}. Put its folder on PYTHONPATH."
+        ) from error
 
 
 def require_choice(option: str, value: str, choices: Sequence[str]) -> None:

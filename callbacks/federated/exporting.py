@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays
+from lightning_lora.files import require_new_folder
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
@@ -25,8 +26,7 @@ def export(
     module: LightningModule, arrays: Arrays, scales: Mapping[str, float], folder: Path, merge: bool = False
 ) -> None:
     """The module is as it was afterwards."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"Cannot export to {folder}, which is in use. Name a new folder.")
+    require_new_folder(folder)
     if (model := peft_model(module)) is None:
         raise InputError(f"{type(module).__name__} does not wrap one PeftModel, so there is no peft folder to write.")
     with LoRAView(module).settle(arrays, scales):

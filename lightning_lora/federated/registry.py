@@ -1,11 +1,10 @@
 """Aggregators by name."""
 
-import pkgutil
 from collections.abc import Mapping
 from inspect import isabstract, signature
 from typing import Any
 
-from lightning_lora.errors import InputError, first_line, listing, require_choice
+from lightning_lora.errors import InputError, imported, listing, require_choice
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.averaging import FedAdam, FedAvg, FedExLoRA, FedProx, FFALoRA, HetLoRA
 from lightning_lora.federated.fedhft import FedHFT
@@ -51,13 +50,7 @@ def _class_of(name: str) -> type[Aggregator]:
         known = next((key for key in AGGREGATORS if key.replace("_", "") in (plain, f"{plain}lora")), name)
         require_choice("federated.aggregator", known, list(AGGREGATORS))
         return AGGREGATORS[known]
-    try:
-        cls = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"federated.aggregator is {name!r}, which cannot be imported: {first_line(error)}. Put its folder on "
-            "PYTHONPATH."
-        ) from error
+    cls = imported("federated.aggregator", name)
     if not (isinstance(cls, type) and issubclass(cls, Aggregator)) or isabstract(cls):
         raise InputError(f"federated.aggregator is {name!r}; give a subclass of Aggregator that has aggregate.")
     return cls

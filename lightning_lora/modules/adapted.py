@@ -16,7 +16,7 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.files import set_aside
+from lightning_lora.files import require_new_folder, set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
@@ -176,9 +176,7 @@ class AdaptedModel(RowLossModule, TextModel):
         self._save(Path(folder).expanduser().resolve(), model)
 
     def check_export(self, folder: str | os.PathLike[str], merge: bool) -> None:
-        path = Path(folder).expanduser()
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"Cannot export to {folder}, which is in use. Name a new folder.")
+        require_new_folder(folder)
         if merge and self._recipe.is_quantized(self.config):
             raise InputError(
                 "A quantised base cannot take an adapter's weights and keep its logits. Export the adapter; or set "

@@ -1,13 +1,12 @@
 """The strategies that ask the model. Each takes the candidates and a count, and returns ids."""
 
-import pkgutil
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_lora.errors import InputError, first_line, require_choice
+from lightning_lora.errors import InputError, imported, require_choice
 from lightning_lora.selection import acquisition
 from lightning_lora.selection.candidates import Candidates, Feature
 
@@ -65,13 +64,7 @@ def find_strategy(given: str | Choose) -> Strategy:
         name = given.lower().replace("-", "_")
         require_choice("active_learning.strategy", name := _OTHER_NAMES.get(name, name), list(STRATEGIES))
         return STRATEGIES[name]
-    try:
-        function = pkgutil.resolve_name(given) if isinstance(given, str) else given
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"active_learning.strategy is {given!r}, which cannot be imported: {first_line(error)}. Put its folder "
-            "on PYTHONPATH."
-        ) from error
+    function = imported("active_learning.strategy", given) if isinstance(given, str) else given
     if not callable(function):
         raise InputError(f"active_learning.strategy is {given!r}; give a name, or a function of (candidates, count).")
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', type(function).__name__)}"
