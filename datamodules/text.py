@@ -312,7 +312,8 @@ class TextDataModule(RowDataModule, ABC):
         return rows
 
     def _report(self, rows: TokenizedRows, is_pool: bool) -> None:
-        rank_zero_info(rows.summary())
+        lacking = sum(note.number for note in rows.notes if is_pool and note.is_about_answers)
+        rank_zero_info(rows.summary() + f"; {lacking:,} more have no label yet" * bool(lacking))
         if self._is_first or self.private:
             rows.warn(note for note in rows.notes if not (is_pool and note.is_about_answers))
 

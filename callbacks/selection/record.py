@@ -103,7 +103,11 @@ class SelectionRecord:
             lines.append(f"{point['round']:>5}{point['labels']:>10,}{''.join(cells)}")
         used = f"Trained on {int(curve[-1]['labels']):,} of {counted(len(self._pool.rows), 'row')}"
         strategy = self._notes["strategy"]
-        how = f", by {strategy}" if len(curve) > 1 or strategy in ("s2l", "random") else f"; {strategy} chose none yet"
+        how = (
+            f", by {strategy}"
+            if len(curve) > 1 or strategy in ("s2l", "random")
+            else f"; {strategy} chooses from round 2 on"
+        )
         return "\n".join([*lines, "", f"{used}{how}. They and the curve are in {self.folder}"])
 
     def _sources(self, ids: Ids) -> dict[str, int]:
