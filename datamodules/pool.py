@@ -64,7 +64,7 @@ class TextPoolRows(PoolRows):
     def __init__(self, answered: TokenizedRows, held_out: Sequence[int], annotate: bool | None) -> None:
         super().__init__(answered)
         self._held_out, self._layout = held_out, answered.layout
-        lacking = sum(note.number for note in answered.notes if note.is_about_answers)
+        lacking = answered.unanswered
         self.is_annotated = lacking > _STRAY_SHARE * (lacking + len(answered)) if annotate is None else annotate
         if not (lacking if self.is_annotated else len(answered)):
             problem = "has a label in every row" if self.is_annotated else "has no labels"

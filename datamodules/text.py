@@ -302,7 +302,7 @@ class TextDataModule(RowDataModule, ABC):
         needs_answers = split != "predict"
         work = Tokenizing(table, layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows)
         rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
-        if not (split == "train" and self._is_pool and any(note.is_about_answers for note in rows.notes)):
+        if not (split == "train" and self._is_pool and rows.unanswered):
             rows.require_rows()
         if recipe.embeddings is not None and rows.largest_token >= recipe.embeddings:
             raise InputError(
@@ -312,7 +312,7 @@ class TextDataModule(RowDataModule, ABC):
         return rows
 
     def _report(self, rows: TokenizedRows, is_pool: bool) -> None:
-        lacking = sum(note.number for note in rows.notes if is_pool and note.is_about_answers)
+        lacking = rows.unanswered if is_pool else 0
         rank_zero_info(rows.summary() + f"; {lacking:,} more have no label yet" * bool(lacking))
         if self._is_first or self.private:
             rows.warn(note for note in rows.notes if not (is_pool and note.is_about_answers))

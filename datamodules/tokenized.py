@@ -60,6 +60,11 @@ class TokenizedRows(Rows):
             digest.update(json.dumps(record, sort_keys=True).encode())
         return digest.hexdigest()[:16]
 
+    @property
+    def unanswered(self) -> int:
+        """How many rows were dropped for lack of a label or a response."""
+        return sum(note.number for note in self.notes if note.is_about_answers)
+
     def require_rows(self) -> None:
         if not self.ids:
             raise InputError(f"{self.table.name} has no usable row; {'; '.join(map(self.sentence, self.notes))}.")
