@@ -55,6 +55,7 @@ class Bench:
             group = "client" if "client" in train[0] else None
             data = ClassificationDataModule(train, measured, group_column=group, batch_size=16)
             options = {"rounds": ROUNDS, "evaluate_every": ROUNDS, "contribution": False} | federated
+            options |= {"local_schedule": self.arguments.local_schedule, "round_decay": self.arguments.round_decay}
             trainer = quiet_trainer(
                 root,
                 callbacks=[FederatedRounds(**options)] if federated else [],
@@ -141,7 +142,9 @@ def main() -> None:
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--ways", nargs="+", choices=(ways := ["central", "alone", *WAYS]), default=ways)
-    parser.add_argument("--learning_rate", type=float, default=0.002)
+    parser.add_argument("--learning_rate", type=float, default=0.003)
+    parser.add_argument("--local_schedule", default="constant")
+    parser.add_argument("--round_decay", type=float, default=0.85)
     parser.add_argument("--precision", default="bf16-mixed")
     arguments = parser.parse_args()
     getattr(Bench(arguments), arguments.task)()

@@ -1,6 +1,5 @@
 """The course of a ``fit`` with ``FederatedRounds``. An epoch is a round."""
 
-import math
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,17 +12,25 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_lora.callbacks.extra_pass import ValidationWatch, make_way
+from lightning_lora.callbacks.federated.best import BestRound
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
 from lightning_lora.callbacks.federated.exporting import export, peft_model
 from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
 from lightning_lora.callbacks.federated.measuring import Measuring
 from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord
-from lightning_lora.callbacks.federated.serving import Outcome, model_of, restore_server, serve, server_state
+from lightning_lora.callbacks.federated.serving import (
+    Outcome,
+    described_clients,
+    model_of,
+    restore_server,
+    serve,
+    server_state,
+)
 from lightning_lora.callbacks.harness import LossFunction
 from lightning_lora.callbacks.rounds import Rounds, seed_all
 from lightning_lora.datamodules.plans import Plan
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError, InputWarning, listing
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload
 from lightning_lora.federated.measures import Sums, metrics_of, pooled
@@ -71,18 +78,18 @@ class Federating:
             self._rounds.set(self._module, "local_updates", True)
         self.saved: Mapping[str, Any] | None = None
         self._validation, self._batch, self._has_client = ValidationWatch(trainer), ExitStack(), False
-        self._fault: InputError | None = None
         self._turns: dict[int, Turns] = {}
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
         self._outcome: Outcome | None = None
-        self._best: dict[str, Any] | None = None
+        self._best = BestRound(settings.monitor, settings.mode)
         self._is_between_rounds, self._is_idle, self._is_settled, self._held = True, False, False, ExitStack()
 
     def start(self) -> None:
         trainer, aggregator, self._view = self._trainer, self._aggregator, LoRAView(self._module)
         self._held.callback(self._view.release)
-        aggregator.setup(self._view.read(), *self._described_clients(), self._data.seed)
+        described = described_clients(self._clients, self._view, self._settings.client_ranks, aggregator.shares_scale)
+        aggregator.setup(self._view.read(), *described, self._data.seed)
         self._record = FederationRecord(trainer, self._clients, self._identity)
         if self.saved is not None:
             self._restore(self.saved)
@@ -157,11 +164,11 @@ class Federating:
         self._load_global()
         self._close_round({})
         if self._is_between_rounds:
-            is_best = self._best is not None and self._best["round"] == len(self._record.rounds)
+            is_best = self._best.is_round(len(self._record.rounds))
             for name in [BEST] * is_best + [LAST]:
-                self._trainer.save_checkpoint(self._record.folder / name)
-        if self._fault is not None:  # Only now, so that the round is not lost.
-            raise self._fault
+                self._trainer.save_checkpoint(self._record.folder / name, weights_only=False)
+        if self._best.fault is not None:  # Only now, so that the round is not lost.
+            raise self._best.fault
 
     def end_training(self) -> None:
         """The module becomes the global model, as an ordinary peft one."""
@@ -193,7 +200,7 @@ class Federating:
         return {CORRECTIONS: corrections} if corrections else {}
 
     def summary(self) -> str:
-        return self._record.summary(self._best) if self._record.rounds else ""
+        return self._record.summary(self._best.found) if self._record.rounds else ""
 
     def close(self) -> None:
         self._held.close()
@@ -207,7 +214,7 @@ class Federating:
             "server": server_state(self._aggregator),
             "rounds": list(self._record.rounds),
             "lines": list(self._record.lines),
-            "best": self._best,
+            "best": self._best.found,
         }
 
     @cached_property
@@ -241,22 +248,6 @@ class Federating:
             self._turns = {round_: Turns(batches, max(self._ranks.gather(sum(map(len, batches.values())))))}
         return [self._turns[round_].batches if rank == self._ranks.index else [] for rank in range(self._ranks.size)]
 
-    def _described_clients(self) -> tuple[list[Client], Client]:
-        view, names, sizes = self._view, self._clients.names, self._clients.sizes
-        most = max(view.ranks.values())
-        wanted = self._settings.client_ranks or [most]
-        if not 0 < min(wanted) <= max(wanted) <= most or len(wanted) > len(names):
-            raise InputError(
-                f"federated.client_ranks is {wanted}; give ranks from 1 to the adapter's {most} (model.lora.r), for at "
-                f"most the {len(names)} clients."
-            )
-        ranks = [{layer: min(own, rank) for layer, own in view.ranks.items()} for rank in wanted]
-        scales = [view.scales if self._aggregator.shares_scale else view.scales_at(own) for own in ranks]
-        clients = [
-            Client(i, names[i], sizes[i], ranks[i % len(ranks)], scales[i % len(ranks)]) for i in range(len(names))
-        ]
-        return clients, Client(None, "global", sum(sizes), view.ranks, view.scales)
-
     def _restore(self, saved: Mapping[str, Any]) -> None:
         require_version("The checkpoint's federated state", saved["version"], VERSION)
         if not saved["is_between_rounds"]:
@@ -274,7 +265,7 @@ class Federating:
             )
         restore_server(self._aggregator, theirs, self._view.read())
         self._record.rounds, self._record.lines = list(saved["rounds"]), list(saved["lines"])
-        self._best = saved["best"]
+        self._best.found = saved["best"]
 
     def _trusted_rows(self) -> Rows | None:
         """Only the first process has them."""
@@ -355,19 +346,8 @@ class Federating:
         overall |= {f"global/{re.sub('^val[/_]', '', name)}": value for name, value in validation.items()}
         self._record.add(overall, clients)
         if self._is_measured:
-            self._note_best({**overall, **validation})
+            self._best.note({**overall, **validation}, len(self._record.rounds), self._record.folder / BEST)
         memberships = self._aggregator.state.get("memberships")
-        self._record.save(self._best, memberships if memberships is not None and memberships.shape[1] > 1 else None)
-
-    def _note_best(self, figures: Mapping[str, float]) -> None:
-        usual = (name for name in ("personalised/loss", "global/loss") if name in figures)
-        if (monitor := self._settings.monitor or next(usual, None)) is None:
-            return
-        if monitor not in figures:
-            self._fault = InputError(f"federated.monitor is {monitor!r}; choose from {listing(figures, 30)}.")
-            return
-        mode = self._settings.mode or ("min" if any(word in monitor for word in ("loss", "error", "spread")) else "max")
-        score, best, sign = figures[monitor], self._best, 1 if mode == "max" else -1
-        if math.isfinite(score) and (best is None or best["monitor"] != monitor or sign * score > sign * best["score"]):
-            path = str(self._record.folder / BEST)
-            self._best = {"monitor": monitor, "score": score, "round": len(self._record.rounds), "path": path}
+        self._record.save(
+            self._best.found, memberships if memberships is not None and memberships.shape[1] > 1 else None
+        )

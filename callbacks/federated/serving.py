@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from lightning_lora.callbacks.federated.clients import Clients
 from lightning_lora.errors import InputError, listing
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload, byte_count
 from lightning_lora.federated.fedhft import FedHFT
 from lightning_lora.federated.shelf import Shelf
 from lightning_lora.federated.updates import aggregation_error, length_of, update_of
+from lightning_lora.modules.lora_view import LoRAView
 
 Figures = dict[str, Any]
 Gains = Callable[[Arrays, Sequence[Arrays]], list[float]]
@@ -22,6 +24,23 @@ class Outcome(NamedTuple):
 
     overall: Figures
     clients: dict[int, Figures]
+
+
+def described_clients(
+    clients: Clients, view: LoRAView, client_ranks: Sequence[int] | None, shares_scale: bool
+) -> tuple[list[Client], Client]:
+    """As an aggregator knows them; and one that stands for them all."""
+    names, sizes, most = clients.names, clients.sizes, max(view.ranks.values())
+    wanted = client_ranks or [most]
+    if not 0 < min(wanted) <= max(wanted) <= most or len(wanted) > len(names):
+        raise InputError(
+            f"federated.client_ranks is {wanted}; give ranks from 1 to the adapter's {most} (model.lora.r), for at "
+            f"most the {len(names)} clients."
+        )
+    ranks = [{layer: min(own, rank) for layer, own in view.ranks.items()} for rank in wanted]
+    scales = [view.scales if shares_scale else view.scales_at(own) for own in ranks]
+    each = [Client(i, names[i], sizes[i], ranks[i % len(ranks)], scales[i % len(ranks)]) for i in range(len(names))]
+    return each, Client(None, "global", sum(sizes), view.ranks, view.scales)
 
 
 def serve(aggregator: Aggregator, uploads: Sequence[Upload], round_: int, shelf: Shelf, gains: Gains | None) -> Outcome:

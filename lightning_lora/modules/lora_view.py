@@ -134,5 +134,6 @@ class LoRAView:
 
 def add_branch(branch: LowRank, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """A forward hook."""
-    thin = nn.functional.linear(args[0].to(branch.right.dtype), branch.right)
-    return output + nn.functional.linear(thin, branch.left).to(output.dtype)
+    thin = nn.functional.linear(args[0].to(branch.right.dtype), branch.right).to(output.dtype)
+    flat = output.reshape(-1, output.shape[-1])
+    return flat.addmm(thin.reshape(-1, branch.rank), branch.left.T.to(output.dtype)).view_as(output).to(output.dtype)
