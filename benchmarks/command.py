@@ -2,10 +2,12 @@
 
 import csv
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +43,12 @@ def kept(path: Path, work: Callable[[], Any]) -> Any:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(work()))
     return json.loads(path.read_text())
+
+
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process, whose peak memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
 def metrics(folder: Path) -> dict[str, float]:

@@ -9,19 +9,17 @@ github.com/PolyAI-LDN/task-specific-datasets). 2,000 of its rows are used.
 """
 
 import argparse
-import multiprocessing
 import random
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from command import quiet_trainer, read_csv, table_head, table_row
+from command import apart, quiet_trainer, read_csv, table_head, table_row
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_lora import LoRAClassifier
@@ -62,11 +60,6 @@ def fit(data: Path, rounds: int, federated: dict[str, Any]) -> tuple[list[float]
     return seconds, resident[1:], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def apart(*arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(fit, *arguments).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=("merge", "round", "memory"))
@@ -80,15 +73,15 @@ def main() -> None:
         parser.error(f"{arguments.task} needs --data")
     elif arguments.task == "round":
         table_head("Training", "Seconds a step, in the best epoch after the first", "Added")
-        table_row("plain", plain := min(apart(arguments.data, arguments.rounds, {})[0][1:]), "")
+        table_row("plain", plain := min(apart(fit, arguments.data, arguments.rounds, {})[0][1:]), "")
         for name in arguments.aggregators:
-            seconds = min(apart(arguments.data, arguments.rounds, {"aggregator": name})[0][1:])
+            seconds = min(apart(fit, arguments.data, arguments.rounds, {"aggregator": name})[0][1:])
             table_row(name, seconds, f"{seconds / plain - 1:.1%}")
     else:
         table_head("Clients", "Peak GB", "GB after each round")
         for clients in (10, 100):
             options = {"aggregator": arguments.aggregators[0], "num_clients": clients}
-            _, resident, peak = apart(arguments.data, arguments.rounds, options)
+            _, resident, peak = apart(fit, arguments.data, arguments.rounds, options)
             table_row(clients, peak, ", ".join(f"{value:.2f}" for value in resident))
 
 

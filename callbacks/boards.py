@@ -1,7 +1,6 @@
 """Findings and pictures for the Trainer's loggers."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,13 +9,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_lora.figures import Image, save_image
 from lightning_lora.influence.findings import Findings
 from lightning_lora.influence.report import map_image, top_rows_markdown
+from lightning_lora.run import boards_of
 
 _HISTOGRAM_VALUES = 2**20
-
-
-def boards_of(trainer: Trainer) -> list[Any]:
-    """TensorBoard's writers."""
-    return [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
 def show_image(trainer: Trainer, path: Path, image: Image, step: int) -> None:

@@ -42,6 +42,11 @@ class StepCapture:
                 "gradients.during_training has to know which rows a batch holds. Give the Trainer "
                 "datamodule=RowDataModule(dataset, collate_fn=...) or datamodule=RowDataModule.wrap(your_datamodule)."
             )
+        if isinstance(module, RowLossModule) and not module.steps_take_their_rows:
+            raise InputError(
+                "gradients.during_training is set, and the steps also learn from other text than their rows. Unset "
+                "it, and set gradients.every_n_epochs."
+            )
         scored = scored_parameters(module, options.layers)
         method = probe_method(self._harness, scored.parameters, self._harness.train)
         if method.obstacle or not module.automatic_optimization:

@@ -41,7 +41,7 @@ class PromptDataModule(TextDataModule):
             fraction; by default 0.
     """
 
-    _kinds = ("causal", "seq2seq")
+    _kinds: Sequence[Kind] = ("causal", "seq2seq")
     _preset = "--config finetune or --config seq2seq"
     _typed_layout = Layout("prompt_response", {"prompt": "prompt", "response": "response"}, ())
 

@@ -52,7 +52,7 @@ _USES: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     """How rows are made for one model. ``embeddings`` is set if the model cannot grow any."""
 
     tokenizer: PreTrainedTokenizerBase
@@ -105,7 +105,7 @@ class TextDataModule(RowDataModule, ABC):
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
         self._own_tokenizer = tokenizer
-        self._recipe: _Recipe | None = None
+        self._recipe: Recipe | None = None
         self._tables: dict[str, Table] = {}
         self._undivided: TokenizedRows | None = None
         self._queries: dict[str | int, QueryTable] = {}
@@ -134,8 +134,7 @@ class TextDataModule(RowDataModule, ABC):
 
     def check_sources(self, needed: str) -> None:
         """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
-        given = {*self.sources, *["validation"] * (self._fraction is not None), *["predict"] * ("test" in self.sources)}
-        if needed not in given:
+        if not {needed, needed.replace("predict", "test")} & self._given_splits:
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         self._require_rows_to_divide()
         for split, source in self.sources.items():
@@ -209,6 +208,14 @@ class TextDataModule(RowDataModule, ABC):
         self._hold_out()
 
     @property
+    def _given_splits(self) -> set[str]:
+        return {*self.sources, *["validation"] * (self._fraction is not None)}
+
+    @property
+    def _made_recipe(self) -> Recipe:
+        return self._recipe or self._recipe_for(None)
+
+    @property
     def _progress(self) -> Progress:
         return progress_of(self.trainer) if self.trainer else silent
 
@@ -225,13 +232,13 @@ class TextDataModule(RowDataModule, ABC):
         return any(getattr(callback, wish, False) for callback in getattr(self.trainer, "callbacks", ()))
 
     def _query_table(self, table: Table, layout: Layout) -> QueryTable:
-        recipe = self._recipe or self._recipe_for(None)
+        recipe = self._made_recipe
         layout = self._reconciled(layout, recipe.settings.layout, "query")
         queries = QueryTable(table, layout, recipe.encoder, self._is_first)
         rank_zero_info(queries.summary())
         return queries
 
-    def _recipe_for(self, module: LightningModule | TextModel | None) -> _Recipe:
+    def _recipe_for(self, module: LightningModule | TextModel | None) -> Recipe:
         config = getattr(module, "config", None)
         config = config if isinstance(config, PreTrainedConfig) else None
         if isinstance(module, TextModel):
@@ -255,7 +262,7 @@ class TextDataModule(RowDataModule, ABC):
         layout = self._layout(self._table("train"), "train").name if "train" in self.sources else saved.layout
         settings, has_encoder = replace(settings, layout=layout), bool(config and config.is_encoder_decoder)
         made_from = fingerprint(kind, json.dumps([settings.known(), has_encoder]), tokenizer_fingerprint(tokenizer))
-        return _Recipe(tokenizer, settings, encoder, made_from, embeddings)
+        return Recipe(tokenizer, settings, encoder, made_from, embeddings)
 
     def _chosen(self, option: str, given: T | None, saved: T | None, default: T) -> T:
         """The user's value, else the one that the model was trained with, else the default."""
@@ -296,7 +303,7 @@ class TextDataModule(RowDataModule, ABC):
                 )
         return layout
 
-    def _rows(self, table: Table, split: str, recipe: _Recipe) -> TokenizedRows:
+    def _rows(self, table: Table, split: str, recipe: Recipe) -> TokenizedRows:
         max_rows = self.max_rows if split == "train" else None
         layout = self._reconciled(self._layout(table, split), recipe.settings.layout, split)
         needs_answers = split != "predict"

@@ -39,19 +39,20 @@ from lightning_lora.commands.shorthands import ask_arguments, retrain_arguments
 from lightning_lora.commands.trainer import CommandTrainer
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
+from lightning_lora.modules import Distiller, saved
 from lightning_lora.modules import checkpoint as checkpoints
-from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretrained import how_to_run
-from lightning_lora.text_model import Kind
 
 __all__ = ["main"]
 
-_CLASSES: dict[Kind, tuple[str, str]] = {
+_CLASSES: dict[str, tuple[str, str]] = {
     "causal": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"),
     "seq2seq": ("lightning_lora.LoRASeq2SeqLM", "lightning_lora.datamodules.PromptDataModule"),
     "classifier": ("lightning_lora.LoRAClassifier", "lightning_lora.datamodules.ClassificationDataModule"),
+    "distill": ("lightning_lora.Distiller", "lightning_lora.datamodules.DistillationDataModule"),
+    "tokenize": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.DistillationDataModule"),
 }
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {
     "active_learning": ActiveLearning,
@@ -63,7 +64,7 @@ _CALLBACK_GROUPS: dict[str, type[Callback]] = {
 _TRAINING = ("fit", "retrain")
 _NEEDED_SPLITS = dict.fromkeys((*_TRAINING, "influence"), "train")
 _NEEDED_SPLITS |= {"validate": "validation", "test": "test", "predict": "predict"}
-_WITHOUT_A_RUN = ("preview", "generate", "export")
+_WITHOUT_A_RUN = ("preview", "generate", "export", "tokenize")
 _DEFAULT_EPOCHS = 3
 _MODE = "lightning_lora"
 _EPILOG = (
@@ -118,6 +119,8 @@ class _CLI(LightningCLI):
         if issubclass(model_class, AdaptedModel):
             if (kind := checkpoints.notes(self._checkpoint).get("kind", "causal")) != model_class.kind:
                 raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
+            if "teacher" in self._checkpoint["hyper_parameters"] and not issubclass(model_class, Distiller):
+                raise InputError(f"--ckpt_path is {path!r}, which is from distillation. Use --config distill.")
             # The checkpoint's options go first, so that each one that the user gives wins.
             earlier = {"class_path": config.model.class_path, "init_args": dict(self._checkpoint["hyper_parameters"])}
             at = self._args.index(command) + 1
@@ -133,6 +136,8 @@ class _CLI(LightningCLI):
             # A whole model: one that was trained here, or any that is to be scored through its own layers.
             if base is not None and (self.subcommand == "influence" or saved.notes(base)):
                 config.model.init_args.train_all_weights = True
+        if self.subcommand == "tokenize" and config.get("model.init_args.model_name_or_path", "") is None:
+            config.model.init_args.model_name_or_path = config.get("data.init_args.tokenizer")  # It is never loaded.
         if self.subcommand in _TRAINING and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
         if config.trainer.enable_model_summary is None:  # `fit` gives the counts itself, rightly for 4-bit weights too.
@@ -153,7 +158,9 @@ class _CLI(LightningCLI):
         if self.subcommand in _WITHOUT_A_RUN:
             config.trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
         if self.subcommand in ("generate", "export"):
-            for split in {"train", "validation", "test", "predict"} & set(config.data.get("init_args", {}).keys()):
+            for split in {"train", "validation", "test", "predict", "plain"} & set(
+                config.data.get("init_args", {}).keys()
+            ):
                 config.data.init_args[split] = None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -175,6 +182,8 @@ class _CLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         """Find bad input in one process, before others are started and a folder is made."""
         command, model, data = self.config.subcommand, self.model, self.datamodule
+        if command == "tokenize":
+            return
         if isinstance(data, TextDataModule) and command in _NEEDED_SPLITS:
             data.check_sources(needed=_NEEDED_SPLITS[command])
         require_right_direction(self.trainer)
@@ -196,6 +205,8 @@ class _CLI(LightningCLI):
             if command not in _TRAINING and self._checkpoint is None and model.adapter is None:
                 check_untrained(model, command)
             model.check_options()
+        if isinstance(model, Distiller) and command not in ("predict", *_WITHOUT_A_RUN):
+            model.check_teacher()
 
     def before_retrain(self) -> None:
         def new_run() -> tuple[Trainer, LightningModule]:

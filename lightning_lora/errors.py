@@ -56,6 +56,14 @@ def imported(option: str, path: str) -> Any:
         ) from error
 
 
+def chosen_options(options: Any, kind: type, option: str) -> dict[str, Any]:
+    """Those that were set, of a dataclass of this ``kind`` or of a mapping with its fields' names."""
+    given = dict(vars(options) if isinstance(options, kind) else options or {})
+    for name in given:
+        require_choice(f"An option of {option}", name, list(kind.__annotations__))
+    return {name: value for name, value in given.items() if value is not None}
+
+
 def require_choice(option: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise InputError(f"{option} is {value!r}; choose from {', '.join(choices)}.{suggestion(str(value), choices)}")

@@ -51,7 +51,7 @@ def set_aside(path: Path) -> None:
 def require_new_folder(folder: str | os.PathLike[str]) -> None:
     path = Path(folder).expanduser()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"Cannot export to {folder}, which is in use. Name a new folder.")
+        raise InputError(f"Cannot write to {folder}, which is in use. Name a new folder.")
 
 
 def write_text(path: Path, text: str) -> None:

@@ -118,6 +118,14 @@ class Rows(ABC):
     def describe(self, row: int) -> RowText:
         return RowText()
 
+    @property
+    def has_references(self) -> bool:
+        return "response" in self.describe(self.ids[0]).fields
+
+    def references(self, row: int) -> Sequence[str]:
+        """The answers that count as right."""
+        return [self.describe(row).fields["response"]]
+
     def record(self, row: int) -> dict[str, Any]:
         """The row as the user gave it, as far as JSON can hold that."""
         return {"row": row, **self.describe(row).fields}

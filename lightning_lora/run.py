@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.loggers import TensorBoardLogger
 from tqdm.auto import tqdm
 
 from lightning_lora.files import write_json
@@ -78,6 +79,11 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
             display.update(task, advance=1, refresh=True)
     finally:
         display.remove_task(task)
+
+
+def boards_of(trainer: Trainer) -> list[Any]:
+    """TensorBoard's writers."""
+    return [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
 def announce(text: str) -> None:

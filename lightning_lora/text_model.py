@@ -27,6 +27,7 @@ class DataSettings:
     labels: list[str] | None = None
     regression: bool | None = None
     layout: str | None = None
+    max_prompt_length: int | None = None
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "DataSettings":

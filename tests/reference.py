@@ -97,3 +97,21 @@ def assert_near(found, expected, tolerance=1e-4):
         return
     found, expected = (torch.as_tensor(value).detach().double().cpu() for value in (found, expected))
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * float(expected.abs().max()))
+
+
+def divergence(name, student, teacher, mix=None, temperature=1, detached=False):
+    """The textbook's formulas, in float64, for each position."""
+    q, p = ((logits.double() / temperature).softmax(-1) for logits in (student, teacher))
+
+    def kl(a, b):
+        return (a * (a.log() - b.log())).sum(-1)
+
+    return {
+        "forward_kl": lambda: kl(p, q),
+        "reverse_kl": lambda: kl(q, p),
+        "symmetric_kl": lambda: (1 - mix) * kl(p, q) + mix * kl(q, p),
+        "jsd": lambda: mix * kl(p, mix * p + (1 - mix) * q) + (1 - mix) * kl(q, mix * p + (1 - mix) * q),
+        "tvd": lambda: (p - q).abs().sum(-1) / 2,
+        "skew_kl": lambda: kl(p, mix * p + (1 - mix) * q),
+        "skew_reverse_kl": lambda: kl(q, (1 - mix) * p + mix * (q.detach() if detached else q)),
+    }[name]()

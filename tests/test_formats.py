@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_lora import LoRACausalLM, LoRAClassifier
+from lightning_lora import Distiller, LoRACausalLM, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
-from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool, read_trajectories
 from tests import tiny
@@ -48,6 +48,20 @@ def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
         assert all(new[key] == old[key] for key in ("model_fingerprint", "data_fingerprint"))
     new, old = ((run / "influence/rows.csv").read_text().splitlines()[0].split(",") for run in runs)
     assert set(old) <= set(new)
+
+
+@pytest.mark.parametrize("schedule", ["distillm", "distillm2"])
+def test_distillation_resumes_with_its_samples_on_its_token_files(sample, schedule):
+    path, rows = sample / f"{schedule}.ckpt", DistillationDataModule(sample / "tokens", batch_size=2)
+    module, trainer = Distiller.load_from_checkpoint(path, weights_only=True), tiny.trainer(".")
+    trainer.fit(module, rows, ckpt_path=path, weights_only=True)
+    trainer.save_checkpoint("later.ckpt")
+    then, now = (torch.load(file)["distillation"]["schedule"] for file in (path, "later.ckpt"))
+    then, now = ((state.get("buffers") or [state["samples"]["student"]])[0]["tokens"] for state in (then, now))
+    assert now[: len(then)].tolist() == then.tolist() != []
+    text = DistillationDataModule("train.jsonl", max_length=32)
+    text.load_for(module)
+    torch.testing.assert_close(*(own.rows("train").batch(own.rows("train").ids) for own in (rows, text)))
 
 
 def test_the_store_answers_queries(sample):

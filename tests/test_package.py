@@ -17,10 +17,12 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
-PAGES += ("selection", "active-learning", "federated")
+PAGES += ("selection", "active-learning", "federated", "distillation")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
+    "openai-community/gpt2": "gpt2",
+    "distilbert/distilgpt2": "llama",
     "google/flan-t5-small": "t5",
     "sentence-transformers/all-MiniLM-L6-v2": "bert",
 }
@@ -43,7 +45,7 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
 def test_the_method_packages_import_no_lightning_and_set_no_start_method(tmp_path):
     code = (
         "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, lightning_lora.selection, json;"
-        "import lightning_lora.federated;"
+        "import lightning_lora.federated, lightning_lora.distillation.schedules;"
         "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
     )
     code += "; import multiprocessing; assert multiprocessing.get_start_method(allow_none=True) is None"

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_lora.callbacks.boards import boards_of, show_image
+from lightning_lora.callbacks.boards import show_image
 from lightning_lora.callbacks.federated.clients import Clients
 from lightning_lora.callbacks.federated.serving import Figures
 from lightning_lora.errors import counted, one_line
 from lightning_lora.federated.figures import memberships_image, partition_image
 from lightning_lora.files import write_csv, write_json
-from lightning_lora.run import run_folder
+from lightning_lora.run import boards_of, run_folder
 
 VERSION = 1
 FOLDER, LAST, BEST = "federated", "round.ckpt", "best.ckpt"

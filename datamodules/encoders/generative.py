@@ -72,31 +72,41 @@ class CausalEncoder(_PromptEncoder):
     """Rows are cut on the right. One that is left without a target is dropped. The first token is never a target."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: Template, max_length: int, train_on_prompts: bool
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: Template,
+        max_length: int,
+        train_on_prompts: bool,
+        max_prompt_length: int | None = None,
     ) -> None:
         super().__init__(tokenizer, template, max_length)
+        self._max_prompt_length = max_prompt_length
         self._train_on_prompts, self._start = train_on_prompts, start_ids(tokenizer)
 
     def length(self, row: Encoded) -> int:
         return len(row.ids)
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        padding = self._tokenizer.eos_token_id
-        rows = rows or [Encoded([padding] * 2)]
-        batch = model_inputs(rows, padding)
-        is_trained = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
-        for index, row in enumerate(rows):
-            for start, stop in row.spans:
-                is_trained[index, start:stop] = True
-        labels = batch["input_ids"].where(is_trained, IGNORED)
-        return batch | {"labels": labels, "prompt_lengths": torch.tensor([row.prompt_length for row in rows])}
+        return causal_batch(rows, self._tokenizer.eos_token_id)
 
     def _encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
         if "text" not in examples[0].fields:
-            return list(map(self._of_dialogue, examples, self._template.dialogues(examples)))
+            return list(map(self._with_short_prompt, examples, self._template.dialogues(examples)))
         texts = bare_ids(self._tokenizer, [without(example.fields["text"], self._end) for example in examples])
         rows = ([*started(ids, self._start), self._tokenizer.eos_token_id] for ids in texts)
         return [self._cut(ids, [(1, len(ids))], min(len(ids) - 1, self._max_length)) for ids in rows]
+
+    def _with_short_prompt(self, example: Example, dialogue: Dialogue) -> Outcome:
+        ids, replies, is_whole = dialogue
+        most, length = self._max_prompt_length, replies[-1][0] if example.is_answered else len(ids)
+        if most is None or length <= most:
+            return self._of_dialogue(example, dialogue)
+        excess, first = length - most, min(len(self._start), most - 1)
+        replies = [(max(start - excess, first), stop - excess) for start, stop in replies]
+        encoded, remarks = self._of_dialogue(
+            example, Dialogue(shortened(ids, most, excess, self._start), replies, is_whole)
+        )
+        return Outcome(encoded, remarks if encoded is None else [shortened_remark(most), *remarks])
 
     def _of_dialogue(self, example: Example, dialogue: Dialogue) -> Outcome:
         ids, replies, is_whole = dialogue
@@ -125,6 +135,27 @@ class CausalEncoder(_PromptEncoder):
         if not bounds:
             return Outcome(None, [f"dropped {{}} with no target in the first {limit} tokens (data.max_length)"])
         return Outcome(Encoded(ids[:limit], bounds, prompt_length), [cut_remark(limit)] if spans[-1][1] > limit else [])
+
+
+def causal_batch(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
+    rows = rows or [Encoded([padding] * 2)]
+    batch = model_inputs(rows, padding)
+    is_trained = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    for index, row in enumerate(rows):
+        for start, stop in row.spans:
+            is_trained[index, start:stop] = True
+    labels = batch["input_ids"].where(is_trained, IGNORED)
+    return batch | {"labels": labels, "prompt_lengths": torch.tensor([row.prompt_length for row in rows])}
+
+
+def shortened(ids: list[int], most: int, excess: int, start: list[int]) -> list[int]:
+    """Without the first ``excess`` tokens of a prompt that may have ``most``. The tokenizer's ``start`` stays."""
+    kept = min(len(start), most - 1) if ids[: len(start)] == start else 0
+    return ids[:kept] + ids[kept + max(excess, 0) :]
+
+
+def shortened_remark(most: int) -> str:
+    return f"shortened the prompt of {{}} from the left, to {most} tokens (data.max_prompt_length)"
 
 
 def _weight(reply: Turn) -> int:

@@ -11,6 +11,7 @@ SPLIT_OF_OPTION = {
     "data.validation": "validation",
     "data.test": "test",
     "data.predict": "test",
+    "data.plain": "train",
     "influence.queries": "validation",
     "active_learning.targets": "validation",
     "active_learning.labels": "train",

@@ -17,7 +17,6 @@ from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import saved_kind
-from lightning_lora.text_model import Kind
 
 _SWITCHES = ("--json", "--merge")
 _TEXT_OPTION = re.compile(r"--(data|influence)\.(?:init_args\.)?(template|\w+_column|prompt|response|correction)")
@@ -55,12 +54,18 @@ def _is_rewritten(flag: str) -> bool:
     return flag in ("--config", "--model.labels") or _TEXT_OPTION.fullmatch(flag) is not None
 
 
-def implied_kind(args: list[str]) -> Kind:
-    """The kind of model that the weights named in ``args`` were trained as, so that they need no preset."""
+def implied_kind(args: list[str]) -> str:
+    """The kind of model or of work that ``args`` point to, so that they need no preset."""
     parts = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]
     given = {flag.replace(".init_args", ""): value for flag, value in pairwise(parts) if value != "null"}
     if "--ckpt_path" in given:
-        return checkpoints.notes(read_checkpoint(given["--ckpt_path"])).get("kind", "causal")
+        checkpoint = read_checkpoint(given["--ckpt_path"])
+        kind = checkpoints.notes(checkpoint).get("kind", "causal")
+        return "distill" if "teacher" in checkpoint["hyper_parameters"] else kind
+    if "--model.teacher" in given:
+        return "distill"
+    if args[:1] == ["tokenize"]:
+        return "tokenize"
     if "--model.adapter" in given:
         return adapters.kind_of(adapters.saved_config(given["--model.adapter"], {})) or "causal"
     if "--model.model_name_or_path" in given:

@@ -9,6 +9,7 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning_lora.commands.shorthands import LOADED
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.files import write_text
 from lightning_lora.gradients.blocks import trainable_parameters
@@ -39,7 +40,8 @@ class RunRecord(SaveConfigCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.should_stop:
             return
-        if isinstance(data := getattr(trainer, "datamodule", None), TextDataModule) and (rows := data.rows("train")):
+        data = getattr(trainer, "datamodule", None)
+        if isinstance(data, TextDataModule) and isinstance(rows := data.rows("train"), TokenizedRows) and rows:
             announce(show_row(rows, rows.ids[0], color=sys.stdout.isatty()))
         trained = sum(parameter.numel() for parameter in trainable_parameters(pl_module).values())
         total = parameter_count(pl_module)

@@ -14,6 +14,7 @@ from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.commands.arguments import read_checkpoint
 from lightning_lora.commands.predictions import PredictionWriter
 from lightning_lora.commands.retraining import run_retrain
+from lightning_lora.datamodules.indexed.files import SHARD_TOKENS
 from lightning_lora.datamodules.preview import preview
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
@@ -122,6 +123,31 @@ class CommandTrainer(Trainer):
         require_choice("--split", split, ["train", "validation", "test", "predict"])
         found = preview(datamodule, split, examples)
         show(json_format.dumps(found.as_json(), indent=2) if json else found.as_text(color=sys.stdout.isatty()))
+
+    def tokenize(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule,
+        output: str,
+        ckpt_path: str | None = None,
+        weights_only: bool | None = None,
+        shard_tokens: int = SHARD_TOKENS,
+    ) -> None:
+        """Write the rows as indexed token files, without loading any weights.
+
+        Args:
+            model: Gives the tokenizer and the limits, if --data.tokenizer is not set.
+            datamodule: The rows.
+            output: A new folder.
+            ckpt_path: Not used.
+            weights_only: Not used.
+            shard_tokens: A shard ends once it has so many.
+        """
+        if not hasattr(datamodule, "write_tokens"):
+            raise InputError(f"data is a {type(datamodule).__name__}, which writes no token files. Drop --config.")
+        datamodule.trainer = self
+        datamodule.write_tokens(output, model, shard_tokens)
+        show(f"Wrote {output}")
 
     def generate(
         self,

@@ -45,7 +45,8 @@ def is_linear(layer: nn.Module) -> bool:
 
 def is_transposed(layer: nn.Module) -> bool:
     """transformers' ``Conv1D``, as in GPT-2, is a linear layer whose weight is ``(in, out)``."""
-    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+    cls = type(layer).__bases__[0] if "is_plain_linear" in vars(type(layer)) else type(layer)
+    return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
 def linear_layers(model: nn.Module, parameters: Parameters) -> dict[str, nn.Module]:

@@ -15,12 +15,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, InputWarning, chosen_options
 from lightning_lora.files import require_new_folder, set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
-from lightning_lora.modules.adapter import LoRAOptions, chosen_options, method_of, require_gradients, require_same_scale
+from lightning_lora.modules.adapter import LoRAOptions, method_of, require_gradients, require_same_scale
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
@@ -81,7 +81,7 @@ class AdaptedModel(RowLossModule, TextModel):
             self.kind,
             model_name_or_path and os.fspath(model_name_or_path),
             adapter and os.fspath(adapter),
-            chosen_options(lora),
+            chosen_options(lora, LoRAOptions, "model.lora"),
             train_all_weights=train_all_weights,
             quantization=quantization,
             activation_checkpointing=activation_checkpointing,
@@ -135,8 +135,7 @@ class AdaptedModel(RowLossModule, TextModel):
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        trainer = self._attached_trainer()
-        sharding = trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
+        trainer, sharding = self._attached_trainer(), self._sharding
         is_quantized = self._recipe.is_quantized(self.config)
         if sharding is not None and (is_quantized or self._recipe.train_all_weights):
             option = "model.quantization" if is_quantized else "model.train_all_weights"
@@ -234,6 +233,11 @@ class AdaptedModel(RowLossModule, TextModel):
     def on_train_end(self) -> None:
         super().on_train_end()
         self._save_in_run()
+
+    @property
+    def _sharding(self) -> ModelParallelStrategy | None:
+        trainer = self._attached_trainer()
+        return trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
 
     def _take_corrections(self, checkpoint: dict[str, Any]) -> None:
         """Into the adapter, whose rank grows."""

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from lightning_lora.errors import InputError, first_line, listing, require_between, require_choice, require_positive
+from lightning_lora.errors import InputError, first_line, listing, require_between, require_positive
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
 from lightning_lora.modules.vocabulary import token_layers
 from lightning_lora.text_model import Kind
@@ -33,7 +33,7 @@ _REFUSED = {
 }
 _OWN_MODULE = "Load it in a LightningModule of your own, and give its Trainer InfluenceScoring."
 _ALPHA = 16
-_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 
 
 @dataclass
@@ -53,14 +53,6 @@ class LoRAOptions:
     use_rslora: bool | None = None
     use_dora: bool | None = None
     init_lora_weights: bool | Literal["gaussian"] | None = None
-
-
-def chosen_options(options: LoRAOptions | Mapping[str, Any] | None) -> dict[str, Any]:
-    """Those that were set."""
-    given = asdict(options) if isinstance(options, LoRAOptions) else options or {}
-    for name in given:
-        require_choice("An option of model.lora", name, list(LoRAOptions.__annotations__))
-    return {name: value for name, value in given.items() if value is not None}
 
 
 def new_config(
@@ -105,7 +97,7 @@ def method_of(config: PeftConfig) -> str:
 
 def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     """The configuration of an adapter folder. ``options`` may repeat its settings, and may not contradict them."""
-    for name in ("adapter_config.json", _WEIGHTS):
+    for name in ("adapter_config.json", WEIGHTS):
         if not (Path(folder) / name).is_file():
             problem = f"has no {name}" if Path(folder).is_dir() else "is not a folder"
             raise InputError(
@@ -219,9 +211,9 @@ def require_gradients(model: PeftModel, folder: str | None) -> None:
 def _matching_weights(model: PeftModel, folder: str) -> dict[str, Tensor]:
     """peft only warns about weights that it could not place, and would leave the adapter partly untrained."""
     try:
-        saved = load_file(Path(folder) / _WEIGHTS)
+        saved = load_file(Path(folder) / WEIGHTS)
     except SafetensorError as error:
-        raise InputError(f"{Path(folder) / _WEIGHTS} is damaged ({error}). Copy or export it again.") from error
+        raise InputError(f"{Path(folder) / WEIGHTS} is damaged ({error}). Copy or export it again.") from error
     needed = get_peft_model_state_dict(model, save_embedding_layers=False)
     allowed = get_peft_model_state_dict(model, save_embedding_layers=True)
     problems = {

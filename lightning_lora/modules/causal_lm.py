@@ -1,6 +1,7 @@
 """LoRA fine-tuning of a causal language model."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from peft import PeftModel
@@ -31,12 +32,15 @@ class LoRACausalLM(LanguageModel):
             return self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
 
     def step_losses(self, batch: Batch) -> RowLosses:
+        return self._in_passes(self.row_losses, batch)
+
+    def _in_passes(self, row_losses: Callable[[Batch], RowLosses], batch: Batch) -> RowLosses:
         tokens, trainer = tokens_per_pass(self.device), self._attached_trainer()
         # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
         if tokens is None or (trainer and (is_sharded(trainer) or getattr(trainer.precision_plugin, "scaler", None))):
-            return super().step_losses(batch)
+            return self._passed(None, row_losses(batch))
         return losses_in_passes(
-            lambda part, positions: self._passed(positions, self.row_losses(part)), batch, self.parameters(), tokens
+            lambda part, positions: self._passed(positions, row_losses(part)), batch, self.parameters(), tokens
         )
 
     def on_fit_start(self) -> None:

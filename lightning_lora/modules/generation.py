@@ -16,11 +16,13 @@ from lightning_lora.text_model import max_tokens
 
 @dataclass(frozen=True)
 class Decoding:
-    """A ``temperature`` of 0 takes the likeliest token."""
+    """A ``temperature`` of 0 takes the likeliest token. No id reaches ``vocabulary``, though a head may be wider."""
 
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
+    vocabulary: int | None = None
+    keeps_stop: bool = False
 
     def __post_init__(self) -> None:
         require_positive("max_new_tokens", self.max_new_tokens)
@@ -52,7 +54,8 @@ def continue_prompts(
     for room, indices in groups.items():
         outputs = _generate(model, [prompts[index] for index in indices], stops, room, decoding, in_step)
         for index, tokens in zip(indices, outputs, strict=True):
-            answers[index] = tokens[: next((end for end, token in enumerate(tokens) if token in stops), None)]
+            ends = (end + decoding.keeps_stop for end, token in enumerate(tokens) if token in stops)
+            answers[index] = tokens[: next(ends, None)]
     return answers
 
 
@@ -86,8 +89,10 @@ def _generate(
         joined = [row + pad if is_seq2seq else pad + row for row, pad in zip(rows, padding, strict=True)]
         return torch.tensor(joined, device=model.device)
 
-    sampling = {"temperature": decoding.temperature, "top_p": decoding.top_p, "top_k": 0}
+    sampling = {"temperature": float(decoding.temperature), "top_p": decoding.top_p, "top_k": 0}
+    outputs = model.config.get_text_config().vocab_size
     settings = GenerationConfig(
+        suppress_tokens=list(range(decoding.vocabulary or outputs, outputs)) or None,
         max_new_tokens=room,
         min_length=0,
         num_beams=1,

@@ -1,6 +1,7 @@
 """A language model's output head, applied to a few hundred positions at a time so that full logits are never held."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
+from lightning_lora.errors import InputWarning
 from lightning_lora.modules.cross_entropy import at_least_float32, fused_cross_entropy, tile_shape
 from lightning_lora.modules.onednn import OneDNNLinear
 
@@ -32,26 +34,75 @@ class Head:
         scale = (setting("logit_scale") or setting("lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
         return cls(layer, scale, setting("final_logit_softcapping") or setting("logits_soft_cap"))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the logits are just those of a linear layer."""
+        return type(self.layer) in (nn.Linear, OneDNNLinear) and self.scale == 1 and self.softcap is None
+
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = at_least_float32(self.layer(hidden))
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
-    def token_losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """The cross-entropy of each of ``targets``, ``(positions,)``, from ``hidden``, ``(positions, width)``."""
-        layer, size = self.layer, tile_shape(hidden.device)[0]
-        is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        is_plain = is_frozen and self.scale == 1 and self.softcap is None
-        if (type(layer) is nn.Linear or type(layer) is OneDNNLinear) and is_plain:
-            return fused_cross_entropy(hidden, layer.weight, layer.bias, targets)
+    def token_losses(self, hidden: Tensor, targets: Tensor, vocabulary: int | None = None) -> Tensor:
+        """The cross-entropy of each of ``targets``, ``(positions,)``, from ``hidden``, ``(positions, width)``.
+
+        Logits beyond ``vocabulary`` are left out.
+        """
+        layer: Any = self.layer
+        if self.is_plain and not any(parameter.requires_grad for parameter in layer.parameters()):
+            bias = None if layer.bias is None else layer.bias[:vocabulary]
+            return fused_cross_entropy(hidden, layer.weight[:vocabulary], bias, targets)
 
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:
-            return cross_entropy(self(hidden), targets, reduction="none")
+            return cross_entropy(self(hidden)[:, :vocabulary], targets, reduction="none")
 
+        size, _ = tile_shape(hidden.device)
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
     def reduce_logits(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """``reduce(logits)``, which must keep the first axis, chunk by chunk."""
         return torch.cat([reduce(self(chunk)) for chunk in hidden.split(tile_shape(hidden.device)[0])])
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A model's forward pass, cut in two before its head. One that cannot be cut has its logits for hidden states."""
+
+    is_cut: bool = True
+
+    @classmethod
+    @torch.no_grad()
+    def tried(cls, model: Any, forward: Callable[..., Tensor], inputs: Mapping[str, Tensor]) -> "Readout":
+        """Cut, if :class:`Head` then gives the model's own logits but for rounding."""
+        ours, theirs = (cut.head(model)(cut.hidden_states(model, forward, inputs)) for cut in (cls(), cls(False)))
+        if ours.shape == theirs.shape and not (ours - theirs).norm() > 0.02 * theirs.norm():
+            return cls()
+        warnings.warn(
+            f"The architecture {model.config.model_type} changes its logits after the output head in a way that is not "
+            "known here. Its whole logits are formed instead, which takes more memory, and stand in for hidden states.",
+            InputWarning,
+            stacklevel=1,
+        )
+        return cls(False)
+
+    def head(self, model: Any) -> Head:
+        return Head.of(model.get_output_embeddings(), model.config) if self.is_cut else Head(nn.Identity())
+
+    def hidden_states(self, model: Any, forward: Callable[..., Tensor], inputs: Mapping[str, Tensor]) -> Tensor:
+        """What ``forward`` hands to the model's head, ``(rows, tokens, width)``. The head is given no position."""
+        taken = []
+
+        def intercept(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            taken.append(args[0])
+            return args[0][:, :0]
+
+        if self.is_cut:
+            with model.get_output_embeddings().register_forward_pre_hook(intercept):
+                forward(**inputs)
+        else:
+            taken.append(forward(**inputs))
+        # Prompt tuning puts positions of its own in front.
+        return taken[-1][:, -inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1] :]

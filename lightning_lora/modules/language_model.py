@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_lora.answers import exact_match, rouge_l
 from lightning_lora.datamodules.templates import Prompter, prompter
@@ -14,10 +14,9 @@ from lightning_lora.errors import InputError, require_positive
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.adapter import LoRAOptions
 from lightning_lora.modules.generation import Decoding, answered_batch, continue_prompts
-from lightning_lora.modules.head import Head
+from lightning_lora.modules.head import Head, Readout
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.modules.sharding import is_sharded
 from lightning_lora.modules.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
 from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
@@ -35,6 +34,8 @@ class LanguageModel(AdaptedModel):
         answer_metrics: Whether validation and testing generate answers, for ROUGE-L and exact match. By default
             testing does, and so does the validate command.
     """
+
+    _readout = Readout()
 
     def __init__(
         self,
@@ -156,16 +157,19 @@ class LanguageModel(AdaptedModel):
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         super()._evaluate(split, batch)
+        self._score_answers(split, batch)
+
+    def _score_answers(self, split: str, batch: Batch) -> None:
         data = getattr(self.trainer, "datamodule", None)
         is_wanted = self.trainer.state.fn == TrainerFn.TESTING if self.answer_metrics is None else self.answer_metrics
         rows = getattr(data, "splits", {}).get("validation" if split == "val" else split)
         if not is_wanted or self.trainer.sanity_checking or rows is None:
             return
-        if "response" not in rows.describe(rows.ids[0]).fields:
+        if not rows.has_references:
             return
         scores = torch.zeros(3)
         for row, answer in self._answers_by_row(batch).items():
-            references = [rows.describe(row).fields["response"]]
+            references = rows.references(row)
             scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
         self._totals["answers"] = self._totals.get("answers", 0) + scores
 
@@ -179,6 +183,9 @@ class LanguageModel(AdaptedModel):
     def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
         with evaluating(self), torch.no_grad(), self._autocast():
             answers = continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._in_step)
+        return self._decoded(answers)
+
+    def _decoded(self, answers: Sequence[list[int]]) -> list[str]:
         # Other special tokens stay: a tool call may be made of them.
         framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
         return [str(self.tokenizer.decode([t for t in tokens if t not in framing])).strip() for tokens in answers]
@@ -188,36 +195,17 @@ class LanguageModel(AdaptedModel):
 
     @property
     def _in_step(self) -> Ranks:
-        trainer = self._attached_trainer()
-        return ranks_of(trainer) if trainer is not None and is_sharded(trainer) else ALONE
+        return ALONE if self._sharding is None else ranks_of(self.trainer)
 
     @property
     def _head(self) -> Head:
-        return Head.of(self.model.get_output_embeddings(), self.config)
+        return self._readout.head(self.model)
 
     def _hidden_states(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        """What the model hands to its output head, ``(rows, tokens, width)``. The head is given no position."""
-        taken = []
+        return self._readout.hidden_states(self.model, self, inputs)
 
-        def intercept(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            taken.append(args[0])
-            return args[0][:, :0]
-
-        with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
-            self(**inputs)
-        # Prompt tuning puts positions of its own in front.
-        return taken[-1][:, -inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1] :]
-
-    @torch.no_grad()
     def _check_model(self) -> None:
-        """Refuse an architecture that does something to its logits which ``Head`` would leave out."""
         ids = torch.arange(4, device=self.model.device)[None]
         inputs = self._inputs({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
         with self._autocast():
-            ours, theirs = self._head(self._hidden_states(inputs)), self(**inputs)
-        theirs = theirs[:, -ours.shape[1] :]
-        if ours.shape != theirs.shape or (ours - theirs).norm() > 0.02 * theirs.norm():
-            raise InputError(
-                f"model.model_name_or_path is {self.model_name_or_path!r}. Its architecture, {self.config.model_type}, "
-                "changes its logits after the output head in a way that is not supported. Choose another model."
-            )
+            self._readout = Readout.tried(self.model, self, inputs)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
 
 _FEWEST_POSITIONS = 32
 """Below this, as in generation, rearranging the weight for oneDNN takes longer than its product saves."""
@@ -38,11 +39,23 @@ class OneDNNLinear(nn.Linear):
         return _FrozenLinear.apply(input, self.weight, self.bias)
 
 
+class OneDNNConv1D(Conv1D):
+    """The same for GPT-2's linear layer, whose weight is transposed."""
+
+    is_plain_linear = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.requires_grad or self.bias.requires_grad or not _suits(x, self.weight.T):
+            return super().forward(x)
+        return _FrozenLinear.apply(x, self.weight.T, self.bias)
+
+
 def use_onednn(model: nn.Module) -> None:
-    """Make every plain, frozen linear layer a :class:`OneDNNLinear`. Its parameters, names and hooks stay."""
+    """Give every plain, frozen linear layer one of these classes. Its parameters, names and hooks stay."""
+    classes: dict[type, type] = {nn.Linear: OneDNNLinear, Conv1D: OneDNNConv1D}
     for layer in model.modules():
-        if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            layer.__class__ = OneDNNLinear
+        if type(layer) in classes and not layer.weight.requires_grad:
+            layer.__class__ = classes[type(layer)]
 
 
 class _FrozenLinear(torch.autograd.Function):

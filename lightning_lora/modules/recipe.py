@@ -37,11 +37,11 @@ class Recipe:
         adapter: str | None,
         lora: dict[str, Any],
         *,
-        train_all_weights: bool,
-        quantization: Quantization | None,
-        activation_checkpointing: bool,
-        revision: str | None,
-        attn_implementation: str | None,
+        train_all_weights: bool = False,
+        quantization: Quantization | None = None,
+        activation_checkpointing: bool = False,
+        revision: str | None = None,
+        attn_implementation: str | None = None,
     ) -> "Recipe":
         if adapter is not None:
             config = adapters.saved_config(adapter, lora)
@@ -97,6 +97,20 @@ class Recipe:
         self, config: PreTrainedConfig, added_tokens: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> PeftModel | PreTrainedModel:
         """Frozen weights are in ``dtype``, and trained ones in float32 at least."""
+        return self._complete(*self.load_base(config, dtype, device), added_tokens)
+
+    def frozen(
+        self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]
+    ) -> PeftModel | PreTrainedModel:
+        """What :meth:`load_base` gave, with the saved adapter if there is one, for evaluation alone."""
+        self._new_modules(base, random_weights)
+        model = base if self.adapter is None else self._complete(base, random_weights, added_tokens)
+        return model.requires_grad_(False).eval()
+
+    def load_base(
+        self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
+    ) -> tuple[PreTrainedModel, list[str]]:
+        """Also the names of the weights that its files lack."""
         options = {}
         if self.train_all_weights:
             dtype = torch.promote_types(dtype, torch.float32)
@@ -106,7 +120,7 @@ class Recipe:
             options = loading_options(self.quantization, dtype, device, trained_whole)
         base, random_weights = self.base.load(config, dtype, **options)
         keep_differentiable(base)
-        return self._complete(base, random_weights, added_tokens)
+        return base, random_weights
 
     def _complete(
         self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]

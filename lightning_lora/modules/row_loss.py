@@ -4,7 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from lightning_lora.errors import InputError, InputWarning, require_between, req
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.modules.schedule import WarmupCosine
 from lightning_lora.modules.sharding import is_sharded, sum_gradients
-from lightning_lora.ranks import ALONE
+from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import RowFeatures, RowLosses
 from lightning_lora.run import ranks_of, save_metrics
 
@@ -73,6 +73,11 @@ class RowLossModule(LightningModule, ABC):
     def row_features(self, batch: Batch) -> RowFeatures:
         """Each row's hidden states and predictive uncertainty."""
 
+    @property
+    def steps_take_their_rows(self) -> bool:
+        """Whether a training step's loss is the ``row_losses`` of its batch, and nothing else."""
+        return True
+
     def step_losses(self, batch: Batch) -> RowLosses:
         """``row_losses`` for the training and evaluation steps, which may arrange a batch in any way."""
         return self._passed(None, self.row_losses(batch))
@@ -114,17 +119,12 @@ class RowLossModule(LightningModule, ABC):
             self._apply_settings()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self.local_updates:
-            return self._add("train", self.step_losses(batch))
         # Lightning does not restore random states, so dropout draws from the position in the run instead.
-        position = np.random.SeedSequence([self._seed, self.current_epoch, batch_idx, self.global_rank])
-        accelerators = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(accelerators, device_type=self.device.type):
-            torch.manual_seed(int(position.generate_state(1)[0]))
-            return self._add("train", self.step_losses(batch))
+        with nullcontext() if self.local_updates else self._seeded(self.current_epoch, batch_idx, self.global_rank):
+            return self._add("train", self._training_losses(batch, batch_idx))
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
-        ranks = ALONE if self.local_updates else ranks_of(self.trainer)
+        ranks = self._updating_ranks
         loss, targets = ranks.sum(self._totals.pop("train"))
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         # Lightning has divided by the accumulation count, and DDP by the number of ranks.
@@ -136,6 +136,7 @@ class RowLossModule(LightningModule, ABC):
         for parameter in parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(scale)
+        self._complete_gradients(parameters)
         if self.on_gradients is not None:
             self.on_gradients()
         self.log("train/loss", loss / targets.clamp(min=1), prog_bar=True)
@@ -166,6 +167,24 @@ class RowLossModule(LightningModule, ABC):
     @property
     def _scheduler(self) -> Any:
         return self.trainer.lr_scheduler_configs[0].scheduler
+
+    @property
+    def _updating_ranks(self) -> Ranks:
+        return ALONE if self.local_updates else ranks_of(self.trainer)
+
+    @contextmanager
+    def _seeded(self, *position: int) -> Iterator[None]:
+        """A random state that depends on the run's seed and on ``position`` alone, and leaves the global one be."""
+        accelerators = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(accelerators, device_type=self.device.type):
+            torch.manual_seed(int(np.random.SeedSequence([self._seed, *position]).generate_state(1)[0]))
+            yield
+
+    def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
+        return self.step_losses(batch)
+
+    def _complete_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Add any further term's, to those of the mean loss."""
 
     def _apply_settings(self) -> None:
         self._schedule.warmup_fraction, self._scheduler.base_lrs = self.warmup_fraction, [self.learning_rate]

@@ -198,7 +198,9 @@ def test_code_that_comes_with_a_model_is_not_run(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_unknown_change_to_the_logits_is_refused(bases, monkeypatch):
+def test_after_an_unknown_change_to_the_logits_the_models_own_are_used(bases, monkeypatch, batch):
+    expected = tiny.built(bases["granite"]).row_losses(batch).loss
     monkeypatch.setattr(Head, "of", lambda layer, config: Head(layer))
-    with pytest.raises(InputError, match="changes its logits"):
-        tiny.built(bases["granite"])
+    with pytest.warns(InputWarning, match="changes its logits"):
+        model = tiny.built(bases["granite"])
+    torch.testing.assert_close(model.row_losses(batch).loss, expected)

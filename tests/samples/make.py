@@ -9,9 +9,9 @@ from unittest import mock
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_lora import LoRAClassifier
+from lightning_lora import Distiller, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
-from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
 from tests import tiny
 
 SAMPLES = Path(__file__).parent
@@ -53,6 +53,18 @@ def make(name):
         )
         unwanted = shutil.ignore_patterns("*.png", "cluster_0", "tokenizer*")
         shutil.copytree("version_3/federated", SAMPLES / name / "federated", ignore=unwanted)
+
+        DistillationDataModule("train.jsonl", "validation.jsonl", tokenizer="base", max_length=32).write_tokens(
+            "tokens"
+        )
+        for schedule, sampling in (("distillm", {"student_share": 1}), ("distillm2", {"skew_curriculum": True})):
+            options = {"teacher": "base", "schedule": schedule, "sampling": sampling, "max_new_tokens": 3}
+            trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks[:1])
+            trainer.fit(
+                tiny.module("base", {"r": 2}, Distiller, **options), DistillationDataModule("tokens", batch_size=2)
+            )
+            shutil.copy("mid_epoch.ckpt", SAMPLES / name / f"{schedule}.ckpt")
+        shutil.copytree("tokens", SAMPLES / name / "tokens")
 
 
 if __name__ == "__main__":

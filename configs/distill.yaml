@@ -1,0 +1,16 @@
+# Distillation of a frozen teacher into a causal language model with the same tokenizer.
+# Add --model.teacher, --model.model_name_or_path and --data.train. See --model.schedule and --model.divergence.
+seed_everything: 0
+trainer:
+  gradient_clip_val: 1.0
+  log_every_n_steps: 5
+model:
+  class_path: lightning_lora.Distiller
+  init_args:
+    answer_metrics: true
+    lora:
+      r: 16
+      lora_alpha: 32
+      target_modules: all-linear
+data:
+  class_path: lightning_lora.datamodules.DistillationDataModule

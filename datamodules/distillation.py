@@ -1,0 +1,221 @@
+"""Rows for distillation, from the user's text or from indexed token files, and the plain text that goes with them."""
+
+import copy
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_info
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from lightning_lora.datamodules import readers
+from lightning_lora.datamodules.encoders import CausalEncoder, Encoder
+from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles, has_split
+from lightning_lora.datamodules.indexed.folders import STEMS, Location, locate, read_manifest
+from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
+from lightning_lora.datamodules.indexed.rows import IndexedRows
+from lightning_lora.datamodules.layouts import prompt_layout
+from lightning_lora.datamodules.prompt import PromptDataModule
+from lightning_lora.datamodules.readers import Table, TextUnit
+from lightning_lora.datamodules.templates import choose_template
+from lightning_lora.datamodules.text import Recipe, Source
+from lightning_lora.datamodules.tokenized import TokenizedRows
+from lightning_lora.errors import InputError, InputWarning, require_positive
+from lightning_lora.files import require_new_folder
+from lightning_lora.text_model import DataSettings, Kind, TextModel
+
+
+class DistillationDataModule(PromptDataModule):
+    """Prompts with responses, where a long prompt is shortened to leave room for an answer.
+
+    The options that are not listed are those of ``PromptDataModule``.
+
+    Args:
+        train: What PromptDataModule reads, or a folder of token files.
+        validation: The same, or a fraction of training rows that are text. By default the token folder's valid files.
+        test: The same, for testing. By default the token folder's test files.
+        plain: Plain text, or a folder of its token files, on which the student also learns without a teacher.
+        max_prompt_length: Longer prompts are shortened from the left. By default half of max_length.
+    """
+
+    _kinds = ("causal",)
+    _preset = "--config distill"
+    _joins_texts = False
+
+    def __init__(
+        self,
+        train: Source | None = None,
+        validation: float | Source | None = None,
+        test: Source | None = None,
+        predict: Source | None = None,
+        plain: Source | None = None,
+        prompt_column: str | None = None,
+        response_column: str | None = None,
+        text_column: str | None = None,
+        messages_column: str | None = None,
+        group_column: str | None = None,
+        text_unit: TextUnit = "line",
+        template: str = "auto",
+        max_length: int | None = None,
+        max_prompt_length: int | None = None,
+        batch_size: int = 8,
+        tokens_per_batch: int | None = None,
+        max_rows: int | None = None,
+        tokenizer: str | PreTrainedTokenizerBase | None = None,
+        seed: int | None = None,
+    ) -> None:
+        given: dict[str, Any] = {"train": train, "validation": validation, "test": test, "predict": predict}
+        self._indexed = {split: found for split, source in given.items() if (found := locate(source, split))}
+        if (location := self._indexed.get("train")) is not None:
+            if isinstance(validation, int | float):
+                raise InputError(
+                    f"data.validation is {validation}, and data.train has token files. Give it to tokenize."
+                )
+            implied = (split for split in STEMS if given[split] is None and has_split(location.folder, STEMS[split]))
+            self._indexed |= {split: Location(location.folder, STEMS[split]) for split in implied}
+        super().__init__(
+            **{split: source for split, source in given.items() if split not in self._indexed},
+            prompt_column=prompt_column,
+            response_column=response_column,
+            text_column=text_column,
+            messages_column=messages_column,
+            group_column=group_column,
+            text_unit=text_unit,
+            template=template,
+            train_on_prompts=False,
+            max_length=max_length,
+            batch_size=batch_size,
+            tokens_per_batch=tokens_per_batch,
+            max_rows=max_rows,
+            tokenizer=tokenizer,
+            seed=seed,
+        )
+        require_positive("data.max_prompt_length", max_prompt_length)
+        self.plain, self.max_prompt_length = plain, max_prompt_length
+        self._opened_for: str | None = None
+
+    def check_sources(self, needed: str) -> None:
+        for location in self._indexed.values():
+            IndexedFiles(*location)
+        if self.plain is not None and locate(self.plain, "train") is None:
+            readers.check(self.plain, "data.plain")
+        super().check_sources(needed)
+
+    def load_for(self, module: LightningModule | TextModel | None) -> None:
+        super().load_for(module)
+        recipe = self._made_recipe
+        if self._opened_for != recipe.fingerprint:
+            for split, location in self._indexed.items():
+                self.splits[split] = self._open(location, self.max_rows if split == "train" else None)
+            if self.plain is not None:
+                self._plain_rows = self._open(locate(self.plain, "train") or self._plain_pieces(self.plain), None)
+            self._opened_for = recipe.fingerprint
+        if isinstance(train := self.splits.get("train"), IndexedRows) and isinstance(module, TextModel):
+            layout = "text" if train.is_plain else "prompt_response"
+            module.use_data(recipe.tokenizer, replace(recipe.settings, layout=layout))
+
+    def plain_batch(self, rows: Sequence[int], epoch: int) -> dict[str, Tensor]:
+        """A piece of plain text for each of these training rows. The pieces are cycled, in a new order each time."""
+        train, pieces = self.splits["train"].ids, self._plain_rows.ids
+        turns = (divmod(epoch * len(train) + int(place), len(pieces)) for place in np.searchsorted(train, rows))
+        return self._plain_rows.batch([pieces[_order(self.seed, cycle, len(pieces))[at]] for cycle, at in turns])
+
+    def write_tokens(
+        self, folder: str | os.PathLike[str], module: TextModel | None = None, shard_tokens: int = SHARD_TOKENS
+    ) -> None:
+        """Write the train, validation and test rows as token files. Plain texts are joined, and cut into pieces.
+
+        Args:
+            folder: A new or empty folder.
+            module: Gives the tokenizer and the limits, if ``tokenizer`` is not set.
+            shard_tokens: A shard ends once it has so many.
+        """
+        require_new_folder(folder)
+        require_positive("shard_tokens", shard_tokens)
+        if self._indexed:
+            raise InputError(f"data.{next(iter(self._indexed))} has token files already. Give text.")
+        self.check_sources("train")
+        whole = copy.copy(self)
+        whole._joins_texts, whole._recipe, whole.plain = True, None, None
+        whole.load_for(module if self._own_tokenizer is None else None)
+        splits = {split: rows for split in STEMS if isinstance(rows := whole.splits.get(split), TokenizedRows)}
+        write_folder(Path(folder).expanduser(), splits, self._progress, shard_tokens)
+
+    def for_another_model(self) -> Self:
+        if "train" in self._indexed:
+            raise InputError("data.train has token files, which suit one tokenizer alone. Give the rows as text.")
+        other = super().for_another_model()
+        other._indexed, other.plain = {}, None
+        return other
+
+    def training_source(self) -> dict[str, Any]:
+        return {} if "train" in self._indexed else super().training_source()
+
+    @property
+    def _given_splits(self) -> set[str]:
+        return super()._given_splits | self._indexed.keys()
+
+    def _recipe_for(self, module: LightningModule | TextModel | None) -> Recipe:
+        # The files' own settings go before the model's, since their prompts are already laid out.
+        for location in list(self._indexed.values())[:1]:
+            made = DataSettings.of(read_manifest(location.folder))
+            if None not in (self.template, made.template) and self.template != made.template:
+                raise InputError(f"data.template is {self.template!r}, and {location} has {made.template!r}. Unset it.")
+            self.template = self.template or made.template or "alpaca"
+            self.max_length = self.max_length or made.max_length
+            if self.max_length == made.max_length:
+                self.max_prompt_length = self.max_prompt_length or made.max_prompt_length
+        return super()._recipe_for(module)
+
+    def _settings(
+        self,
+        kind: Kind,
+        config: PreTrainedConfig | None,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        saved: DataSettings,
+    ) -> tuple[DataSettings, Encoder]:
+        settings, _ = super()._settings(kind, config, tokenizer, max_length, replace(saved, train_on_prompts=None))
+        earlier = saved.max_prompt_length if saved.max_length == max_length else None
+        most = self._chosen("max_prompt_length", self.max_prompt_length, earlier, max_length // 2)
+        if not 0 < most < max_length:
+            raise InputError(f"data.max_prompt_length is {most}, and rows have {max_length} tokens. Give fewer.")
+        encoder = CausalEncoder(tokenizer, choose_template(tokenizer, str(settings.template)), max_length, False, most)
+        return replace(settings, max_prompt_length=most), encoder
+
+    def _rows(self, table: Table, split: str, recipe: Recipe) -> TokenizedRows:
+        if self._joins_texts and (layout := self._layout(table, split)).name == "text":
+            most = self.max_rows if split == "train" else None
+            return whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress, most)
+        return super()._rows(table, split, recipe)
+
+    def _open(self, location: Location, max_rows: int | None) -> IndexedRows:
+        recipe = self._made_recipe
+        limits = recipe.settings.max_length or 0, recipe.settings.max_prompt_length or 0
+        rows = IndexedRows(location, recipe.tokenizer, *limits, max_rows)
+        rank_zero_info(rows.summary())
+        for remark in rows.remarks if self._is_first else ():
+            warnings.warn(f"{location}: {remark}.", InputWarning, stacklevel=1)
+        return rows
+
+    def _plain_pieces(self, source: Source) -> Location:
+        recipe, table = self._made_recipe, readers.read(source, "data.plain", self.text_unit, self._progress)
+        layout = prompt_layout(table, {}, ())
+        if layout.name != "text":
+            raise InputError(f"{table.name} has {layout.origins}, and data.plain takes one column of texts. Give that.")
+        rows = whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress)
+        self._report(rows, is_pool=False)
+        return cached_pieces(rows, self._progress)
+
+
+@lru_cache(4)
+def _order(seed: int, cycle: int, count: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, cycle]).permutation(count)

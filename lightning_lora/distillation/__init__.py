@@ -1,0 +1,1 @@
+"""Distillation's mathematics: divergences, collation, the schedules' rules and the samples that they keep."""

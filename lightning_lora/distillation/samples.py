@@ -1,0 +1,39 @@
+"""Keeping what a model wrote: DistiLLM's replay buffer, and a form for checkpoints."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_lora.distillation.collation import Sample
+
+
+class ReplayBuffer:
+    """The latest samples, as tokens on the CPU."""
+
+    def __init__(self, capacity: int) -> None:
+        self.samples: deque[Sample] = deque(maxlen=capacity)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.samples) == self.samples.maxlen
+
+    def drawn(self, count: int, random: np.random.Generator) -> list[Sample]:
+        """Uniformly and without replacement. They stay in the buffer."""
+        chosen = random.choice(len(self.samples), min(count, len(self.samples)), replace=False)
+        return [self.samples[index] for index in chosen]
+
+
+def packed(samples: Iterable[Sample]) -> dict[str, Tensor]:
+    pieces = [piece for sample in samples for piece in sample]
+    return {
+        "tokens": torch.tensor([token for piece in pieces for token in piece], dtype=torch.int32),
+        "lengths": torch.tensor([len(piece) for piece in pieces], dtype=torch.int32),
+    }
+
+
+def unpacked(state: Mapping[str, Tensor]) -> Sequence[Sample]:
+    pieces = [piece.tolist() for piece in state["tokens"].split(state["lengths"].tolist())]
+    return list(map(Sample, pieces[::2], pieces[1::2]))
