@@ -48,7 +48,8 @@ class Bench:
     def fit(self, name: str, seed: int, train: Rows, measured: Rows, **federated: Any) -> dict[str, Any]:
         def work() -> dict[str, Any]:
             seed_everything(seed, verbose=False)
-            rate, root = self.arguments.learning_rate, self.arguments.scratch / f"{name}_{seed}"
+            rate = self.arguments.learning_rate if federated else self.arguments.central_learning_rate
+            root = self.arguments.scratch / f"{name}_{seed}"
             module = LoRAClassifier(
                 MODEL, lora={"target_modules": "all-linear"}, learning_rate=rate, labels=self.intents
             )
@@ -143,6 +144,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--ways", nargs="+", choices=(ways := ["central", "alone", *WAYS]), default=ways)
     parser.add_argument("--learning_rate", type=float, default=0.003)
+    parser.add_argument("--central_learning_rate", type=float, default=0.002, help="also of each client alone")
     parser.add_argument("--local_schedule", default="constant")
     parser.add_argument("--round_decay", type=float, default=0.85)
     parser.add_argument("--precision", default="bf16-mixed")

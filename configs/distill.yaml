@@ -9,8 +9,6 @@ model:
   init_args:
     answer_metrics: true
     lora:
-      r: 16
-      lora_alpha: 32
       target_modules: all-linear
 data:
   class_path: lightning_lora.datamodules.DistillationDataModule

@@ -4,6 +4,7 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -18,17 +19,17 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules import readers
 from lightning_lora.datamodules.encoders import CausalEncoder, Encoder
-from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles, has_split
-from lightning_lora.datamodules.indexed.folders import STEMS, Location, locate, read_manifest
+from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
+from lightning_lora.datamodules.indexed.folders import STEMS, Location, locate, locate_splits, read_manifest
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
 from lightning_lora.datamodules.indexed.rows import IndexedRows
 from lightning_lora.datamodules.layouts import prompt_layout
 from lightning_lora.datamodules.prompt import PromptDataModule
 from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.templates import choose_template
+from lightning_lora.datamodules.templates import choose_template, prompter
 from lightning_lora.datamodules.text import Recipe, Source
 from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.errors import InputError, InputWarning, require_positive
+from lightning_lora.errors import InputError, InputWarning, listing, require_positive
 from lightning_lora.files import require_new_folder
 from lightning_lora.text_model import DataSettings, Kind, TextModel
 
@@ -43,6 +44,7 @@ class DistillationDataModule(PromptDataModule):
         validation: The same, or a fraction of training rows that are text. By default the token folder's valid files.
         test: The same, for testing. By default the token folder's test files.
         plain: Plain text, or a folder of its token files, on which the student also learns without a teacher.
+        plain_column: Its column of texts, where that is not recognised.
         max_prompt_length: Longer prompts are shortened from the left. By default half of max_length.
     """
 
@@ -57,6 +59,7 @@ class DistillationDataModule(PromptDataModule):
         test: Source | None = None,
         predict: Source | None = None,
         plain: Source | None = None,
+        plain_column: str | None = None,
         prompt_column: str | None = None,
         response_column: str | None = None,
         text_column: str | None = None,
@@ -73,14 +76,9 @@ class DistillationDataModule(PromptDataModule):
         seed: int | None = None,
     ) -> None:
         given: dict[str, Any] = {"train": train, "validation": validation, "test": test, "predict": predict}
-        self._indexed = {split: found for split, source in given.items() if (found := locate(source, split))}
-        if (location := self._indexed.get("train")) is not None:
-            if isinstance(validation, int | float):
-                raise InputError(
-                    f"data.validation is {validation}, and data.train has token files. Give it to tokenize."
-                )
-            implied = (split for split in STEMS if given[split] is None and has_split(location.folder, STEMS[split]))
-            self._indexed |= {split: Location(location.folder, STEMS[split]) for split in implied}
+        self._indexed = locate_splits(given)
+        if "train" in self._indexed and isinstance(validation, int | float):
+            raise InputError(f"data.validation is {validation}, and data.train has token files. Give it to tokenize.")
         super().__init__(
             **{split: source for split, source in given.items() if split not in self._indexed},
             prompt_column=prompt_column,
@@ -99,8 +97,9 @@ class DistillationDataModule(PromptDataModule):
             seed=seed,
         )
         require_positive("data.max_prompt_length", max_prompt_length)
-        self.plain, self.max_prompt_length = plain, max_prompt_length
+        self.plain, self.plain_column, self.max_prompt_length = plain, plain_column, max_prompt_length
         self._opened_for: str | None = None
+        self._made_with = DataSettings()
 
     def check_sources(self, needed: str) -> None:
         for location in self._indexed.values():
@@ -117,6 +116,8 @@ class DistillationDataModule(PromptDataModule):
                 self.splits[split] = self._open(location, self.max_rows if split == "train" else None)
             if self.plain is not None:
                 self._plain_rows = self._open(locate(self.plain, "train") or self._plain_pieces(self.plain), None)
+                if not self._plain_rows.is_plain:
+                    raise InputError(f"data.plain is {self.plain!r}, whose records have prompts. Give plain text.")
             self._opened_for = recipe.fingerprint
         if isinstance(train := self.splits.get("train"), IndexedRows) and isinstance(module, TextModel):
             layout = "text" if train.is_plain else "prompt_response"
@@ -142,9 +143,11 @@ class DistillationDataModule(PromptDataModule):
         require_positive("shard_tokens", shard_tokens)
         if self._indexed:
             raise InputError(f"data.{next(iter(self._indexed))} has token files already. Give text.")
+        if self.plain is not None:
+            raise InputError("data.plain is set, and needs a folder of its own. Tokenize it as data.train.")
         self.check_sources("train")
         whole = copy.copy(self)
-        whole._joins_texts, whole._recipe, whole.plain = True, None, None
+        whole._joins_texts, whole._recipe = True, None
         whole.load_for(module if self._own_tokenizer is None else None)
         splits = {split: rows for split in STEMS if isinstance(rows := whole.splits.get(split), TokenizedRows)}
         write_folder(Path(folder).expanduser(), splits, self._progress, shard_tokens)
@@ -169,10 +172,8 @@ class DistillationDataModule(PromptDataModule):
             made = DataSettings.of(read_manifest(location.folder))
             if None not in (self.template, made.template) and self.template != made.template:
                 raise InputError(f"data.template is {self.template!r}, and {location} has {made.template!r}. Unset it.")
-            self.template = self.template or made.template or "alpaca"
-            self.max_length = self.max_length or made.max_length
-            if self.max_length == made.max_length:
-                self.max_prompt_length = self.max_prompt_length or made.max_prompt_length
+            self.template = self.template or made.template
+            self.max_length, self._made_with = self.max_length or made.max_length, made
         return super()._recipe_for(module)
 
     def _settings(
@@ -183,8 +184,11 @@ class DistillationDataModule(PromptDataModule):
         max_length: int,
         saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
-        settings, _ = super()._settings(kind, config, tokenizer, max_length, replace(saved, train_on_prompts=None))
-        earlier = saved.max_prompt_length if saved.max_length == max_length else None
+        is_foreign = "train" in self._indexed and not self._made_with.known()
+        usual = saved.template or ("alpaca" if is_foreign else None)
+        settings, _ = super()._settings(kind, config, tokenizer, max_length, DataSettings(usual))
+        alike = (own.max_prompt_length for own in (self._made_with, saved) if own.max_length == max_length)
+        earlier = next(alike, None)
         most = self._chosen("max_prompt_length", self.max_prompt_length, earlier, max_length // 2)
         if not 0 < most < max_length:
             raise InputError(f"data.max_prompt_length is {most}, and rows have {max_length} tokens. Give fewer.")
@@ -202,15 +206,26 @@ class DistillationDataModule(PromptDataModule):
         limits = recipe.settings.max_length or 0, recipe.settings.max_prompt_length or 0
         rows = IndexedRows(location, recipe.tokenizer, *limits, max_rows)
         rank_zero_info(rows.summary())
+        template = prompter(recipe.tokenizer, recipe.settings.template, "causal")
+        if not self._made_with.known() and rows.prompt_ending() not in ([], template.prompt_ids("?")[-1:]):
+            rows.remarks.append(
+                f"its prompts end in {recipe.tokenizer.decode(rows.prompt_ending())!r}, unlike those of the template "
+                "that later prompts will be given. Set data.template to the one that made them"
+            )
         for remark in rows.remarks if self._is_first else ():
             warnings.warn(f"{location}: {remark}.", InputWarning, stacklevel=1)
         return rows
 
     def _plain_pieces(self, source: Source) -> Location:
         recipe, table = self._made_recipe, readers.read(source, "data.plain", self.text_unit, self._progress)
-        layout = prompt_layout(table, {}, ())
-        if layout.name != "text":
-            raise InputError(f"{table.name} has {layout.origins}, and data.plain takes one column of texts. Give that.")
+        layout = None
+        with suppress(InputError):
+            layout = prompt_layout(table, {"text": self.plain_column} if self.plain_column else {}, ())
+        if layout is None or layout.name != "text":
+            columns = listing(map(repr, table.columns), 20)
+            raise InputError(
+                f"{table.name} has the columns {columns}. Set data.plain_column to the one with the texts."
+            )
         rows = whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress)
         self._report(rows, is_pool=False)
         return cached_pieces(rows, self._progress)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
+from lightning_lora.datamodules.indexed.folders import locate
 from lightning_lora.datamodules.layouts import Layout, prompt_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.templates import check_template, choose_template, default_template
@@ -78,6 +79,9 @@ class PromptDataModule(TextDataModule):
                 f"data.{named[0]}_column is set together with data.{named[1]}_column. Name a column of texts, or one "
                 "of messages, or those of prompts and responses."
             )
+        for split, source in {"train": train, "validation": validation, "test": test, "predict": predict}.items():
+            if locate(source, split):
+                raise InputError(f"data.{split} has token files. Add --data DistillationDataModule, which reads them.")
         super().__init__(
             {"train": train, "validation": validation, "test": test, "predict": predict},
             columns | {"group": group_column},

@@ -3,12 +3,13 @@
 import os
 import random
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -24,7 +25,10 @@ from lightning_lora.datamodules.loaders import Collate, DatasetRows
 from lightning_lora.datamodules.loading import plan_loader
 from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
+from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows
+from lightning_lora.run import progress_of
+from lightning_lora.text_model import TextModel
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -201,6 +205,29 @@ class RowDataModule(LightningDataModule):
         )[self._rank]
         random.Random(0).shuffle(batches)  # Or limit_val_batches would see the longest rows alone.
         return plan_loader(rows, lambda _: batches, len(batches))
+
+
+class FileDataModule(RowDataModule, ABC):
+    """Reads the user's files, and makes its rows once it has a model, whose tokenizer and limits decide how."""
+
+    @abstractmethod
+    def check_sources(self, needed: str) -> None:
+        """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
+
+    @abstractmethod
+    def load_for(self, module: LightningModule | TextModel | None) -> None:
+        """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
+
+    def setup(self, stage: str | None = None) -> None:
+        self.load_for(self.trainer.lightning_module if self.trainer else None)
+
+    @property
+    def _progress(self) -> Progress:
+        return progress_of(self.trainer) if self.trainer else silent
+
+    @property
+    def _is_first(self) -> bool:
+        return self.trainer is None or self.trainer.is_global_zero
 
 
 class _Wrapper(RowDataModule):

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import warnings
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,14 +20,12 @@ from lightning_lora.datamodules.encoders import Encoder
 from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.queries import QueryTable, query_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.sites import sites_of
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
 from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive, suggestion
 from lightning_lora.files import fingerprint
-from lightning_lora.progress import Progress, silent
-from lightning_lora.run import progress_of
 from lightning_lora.text_model import DataSettings, Kind, TextModel, max_tokens
 from lightning_lora.tokenizer import load_tokenizer
 
@@ -62,8 +60,8 @@ class Recipe:
     embeddings: int | None
 
 
-class TextDataModule(RowDataModule, ABC):
-    """Makes its rows once it has a model, whose tokenizer, limits and earlier training decide how.
+class TextDataModule(FileDataModule):
+    """A row for each of the user's, laid out as in the model's earlier training unless the options say otherwise.
 
     Attributes:
         sources: What each split is read from. A validation fraction is not among them.
@@ -129,11 +127,7 @@ class TextDataModule(RowDataModule, ABC):
     ) -> tuple[DataSettings, Encoder]:
         """What the options and the model's ``saved`` settings come to, and the encoder that follows them."""
 
-    def setup(self, stage: str | None = None) -> None:
-        self.load_for(self.trainer.lightning_module if self.trainer else None)
-
     def check_sources(self, needed: str) -> None:
-        """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
         if not {needed, needed.replace("predict", "test")} & self._given_splits:
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         self._require_rows_to_divide()
@@ -141,7 +135,6 @@ class TextDataModule(RowDataModule, ABC):
             readers.check(source, f"data.{split}")
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
-        """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
         self._require_rows_to_divide()
         if sites := self.sites():
             self.private = {*sites, *["validation"] * (self._fraction is not None)}
@@ -216,17 +209,9 @@ class TextDataModule(RowDataModule, ABC):
         return self._recipe or self._recipe_for(None)
 
     @property
-    def _progress(self) -> Progress:
-        return progress_of(self.trainer) if self.trainer else silent
-
-    @property
     def _is_pool(self) -> bool:
         """Whether a callback selects from the training rows, which may then lack their labels."""
         return self._is_wanted("selects_rows")
-
-    @property
-    def _is_first(self) -> bool:
-        return self.trainer is None or self.trainer.is_global_zero
 
     def _is_wanted(self, wish: str) -> bool:
         return any(getattr(callback, wish, False) for callback in getattr(self.trainer, "callbacks", ()))

@@ -4,9 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lightning_lora.modules import Distiller, LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
+    from lightning_lora.modules import (
+        CATLanguageModel,
+        DenseLanguageModel,
+        Distiller,
+        LoRACausalLM,
+        LoRAClassifier,
+        LoRASeq2SeqLM,
+    )
 
-__all__ = ["Distiller", "LoRACausalLM", "LoRAClassifier", "LoRASeq2SeqLM"]
+__all__ = ["CATLanguageModel", "DenseLanguageModel", "Distiller", "LoRACausalLM", "LoRAClassifier", "LoRASeq2SeqLM"]
 
 
 def __getattr__(name: str) -> Any:

@@ -25,7 +25,10 @@ from lightning_lora.commands.arguments import (
     expanded,
     implied_kind,
     load_value,
+    method_of,
     name_trained_pool,
+    named_classes,
+    names_token_files,
     read_checkpoint,
     require_one_source,
 )
@@ -37,13 +40,14 @@ from lightning_lora.commands.recording import RunRecord
 from lightning_lora.commands.retraining import FOLDER as RETRAINING
 from lightning_lora.commands.shorthands import ask_arguments, retrain_arguments
 from lightning_lora.commands.trainer import CommandTrainer
-from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.modules import Distiller, saved
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretrained import how_to_run
+from lightning_lora.modules.pretraining import PretrainingModule
 
 __all__ = ["main"]
 
@@ -52,6 +56,8 @@ _CLASSES: dict[str, tuple[str, str]] = {
     "seq2seq": ("lightning_lora.LoRASeq2SeqLM", "lightning_lora.datamodules.PromptDataModule"),
     "classifier": ("lightning_lora.LoRAClassifier", "lightning_lora.datamodules.ClassificationDataModule"),
     "distill": ("lightning_lora.Distiller", "lightning_lora.datamodules.DistillationDataModule"),
+    "cat": ("lightning_lora.CATLanguageModel", "lightning_lora.datamodules.TokenDataModule"),
+    "dense": ("lightning_lora.DenseLanguageModel", "lightning_lora.datamodules.TokenDataModule"),
     "tokenize": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.DistillationDataModule"),
 }
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {
@@ -82,7 +88,11 @@ class _Parser(LightningArgumentParser):
 
 class _CLI(LightningCLI):
     def __init__(self, args: list[str]) -> None:
-        self._args, self._kind = expanded(args), implied_kind(args)
+        self._args = expanded(args)
+        self._classes = dict(zip(("model", "data"), _CLASSES[implied_kind(args)], strict=True))
+        if self._classes["data"] == _CLASSES["causal"][1] and names_token_files(args):
+            self._classes["data"] = _CLASSES["distill"][1]
+        self._classes |= named_classes(self._args)
         self._checkpoint: dict[str, Any] | None = None
         self._model_options: Namespace | None = None
         set_loader(_MODE, load_value, (yaml.YAMLError,))
@@ -104,8 +114,7 @@ class _CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, kind in _CALLBACK_GROUPS.items():
             parser.add_argument(f"--{name}", type=kind | None, default=None, help=f"Options of {kind.__name__}.")
-        model, data = _CLASSES[self._kind]
-        parser.set_defaults({"model": {"class_path": model}, "data": {"class_path": data}})
+        parser.set_defaults({group: {"class_path": name} for group, name in self._classes.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(self._args)
@@ -119,10 +128,19 @@ class _CLI(LightningCLI):
         if issubclass(model_class, AdaptedModel):
             if (kind := checkpoints.notes(self._checkpoint).get("kind", "causal")) != model_class.kind:
                 raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
-            if "teacher" in self._checkpoint["hyper_parameters"] and not issubclass(model_class, Distiller):
-                raise InputError(f"--ckpt_path is {path!r}, which is from distillation. Use --config distill.")
+            method = method_of(self._checkpoint)
+            is_its_own = issubclass(model_class, pkgutil.resolve_name(_CLASSES[method or kind][0]))
+            if (method and not is_its_own) or (not method and issubclass(model_class, PretrainingModule)):
+                raise InputError(
+                    f"--ckpt_path is {path!r}, from another kind of run. Use --config {method or 'finetune'}."
+                )
             # The checkpoint's options go first, so that each one that the user gives wins.
-            earlier = {"class_path": config.model.class_path, "init_args": dict(self._checkpoint["hyper_parameters"])}
+            earlier: Any = {
+                "class_path": config.model.class_path,
+                "init_args": dict(self._checkpoint["hyper_parameters"]),
+            }
+            if config.model.get("init_args.teacher") not in (None, earlier["init_args"].get("teacher")):
+                earlier["init_args"] |= {"teacher_adapter": None, "teacher_quantization": None}  # They were another's.
             at = self._args.index(command) + 1
             again = parser.parse_args([*self._args[:at], "--model", json.dumps(earlier), *self._args[at:]])
             self._model_options = again[command].model
@@ -134,10 +152,13 @@ class _CLI(LightningCLI):
         elif self.subcommand in ("influence", "export") and config.get("model.init_args.adapter") is None:
             base = config.get("model.init_args.model_name_or_path")
             # A whole model: one that was trained here, or any that is to be scored through its own layers.
-            if base is not None and (self.subcommand == "influence" or saved.notes(base)):
+            is_whole = base is not None and (self.subcommand == "influence" or saved.notes(base))
+            if is_whole and "train_all_weights" in config.model.init_args:
                 config.model.init_args.train_all_weights = True
         if self.subcommand == "tokenize" and config.get("model.init_args.model_name_or_path", "") is None:
-            config.model.init_args.model_name_or_path = config.get("data.init_args.tokenizer")  # It is never loaded.
+            if (name := config.get("data.init_args.tokenizer")) is None:
+                raise InputError("data.tokenizer is not set; name a tokenizer or its model, or give bytes.")
+            config.model.init_args.model_name_or_path = name  # It is never loaded.
         if self.subcommand in _TRAINING and config.trainer.max_epochs is None and config.trainer.max_steps == -1:
             config.trainer.max_epochs = _DEFAULT_EPOCHS
         if config.trainer.enable_model_summary is None:  # `fit` gives the counts itself, rightly for 4-bit weights too.
@@ -184,7 +205,7 @@ class _CLI(LightningCLI):
         command, model, data = self.config.subcommand, self.model, self.datamodule
         if command == "tokenize":
             return
-        if isinstance(data, TextDataModule) and command in _NEEDED_SPLITS:
+        if isinstance(data, FileDataModule) and command in _NEEDED_SPLITS:
             data.check_sources(needed=_NEEDED_SPLITS[command])
         require_right_direction(self.trainer)
         if isinstance(model, AdaptedModel) and self._checkpoint is not None:
@@ -194,7 +215,7 @@ class _CLI(LightningCLI):
         # A language model's options can be checked before the rows are read, and a classifier's only after.
         if isinstance(model, LanguageModel) and command != "preview":
             model.check_options()
-        if isinstance(data, TextDataModule):
+        if isinstance(data, FileDataModule):
             data.trainer = self.trainer
             data.load_for(model)
         for callback in callbacks_of(self.trainer):

@@ -16,3 +16,8 @@ def table(head: Sequence[str], lines: Iterable[Iterable[str]], width: int = 300)
         return "| " + " | ".join(one_line(cell, width).translate(_REFERENCES) for cell in cells) + " |"
 
     return "\n".join([row(head), "|" + " --- |" * len(head), *map(row, lines)])
+
+
+def verbatim(text: str) -> str:
+    """With its line breaks."""
+    return "  \n".join(one_line(line, len(line) + 3).translate(_REFERENCES) for line in text.splitlines())

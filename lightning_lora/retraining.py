@@ -10,8 +10,7 @@ from torch import Tensor
 
 from lightning_lora.callbacks.extra_pass import callbacks_of, extra_pass
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
-from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.datamodules.row import FileDataModule, RowDataModule
 from lightning_lora.errors import InputError, listing, require_between
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.datamodeling import Retrainings, random_subsets
@@ -100,7 +99,7 @@ def removal_check(
 def _training_rows(new_run: NewRun, datamodule: Any) -> Rows:
     if not isinstance(datamodule, RowDataModule):
         raise InputError(f"datamodule is a {type(datamodule).__name__}. Give RowDataModule.wrap(your_datamodule).")
-    if isinstance(datamodule, TextDataModule):
+    if isinstance(datamodule, FileDataModule):
         datamodule.load_for(new_run()[1])
     return datamodule.rows("train")
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_lora import Distiller, LoRACausalLM, LoRAClassifier
+from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRACausalLM, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
-from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
+from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool, read_trajectories
 from tests import tiny
@@ -62,6 +62,15 @@ def test_distillation_resumes_with_its_samples_on_its_token_files(sample, schedu
     text = DistillationDataModule("train.jsonl", max_length=32)
     text.load_for(module)
     torch.testing.assert_close(*(own.rows("train").batch(own.rows("train").ids) for own in (rows, text)))
+
+
+@pytest.mark.parametrize("cls", [CATLanguageModel, DenseLanguageModel])
+def test_pretraining_resumes_to_the_stored_model(sample, cls):
+    path, stored = sample / cls.__name__ / "mid_epoch.ckpt", cls(sample / cls.__name__)
+    module = cls.load_from_checkpoint(path, weights_only=True)
+    tiny.trainer(".").fit(module, TokenDataModule("train.jsonl", 0, batch_size=1), ckpt_path=path, weights_only=True)
+    stored.configure_model()
+    assert_near(tiny.trained_weights(module), tiny.trained_weights(stored))
 
 
 def test_the_store_answers_queries(sample):

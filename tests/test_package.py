@@ -17,7 +17,7 @@ from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
-PAGES += ("selection", "active-learning", "federated", "distillation")
+PAGES += ("selection", "active-learning", "federated", "distillation", "cat")
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
@@ -67,6 +67,7 @@ def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
     for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
         tiny.write_jsonl(tmp_path / f"{name}.jsonl", tiny.records(rows, seed=rows))
     Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
+    Path("input.txt").write_text("ROMEO: some words.\n" * 20)
     text = (ROOT / page).read_text(encoding="utf-8").replace("\\\n", "")
     for name, architecture in STAND_INS.items():
         text = text.replace(name, bases[architecture])
@@ -80,4 +81,5 @@ def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
                 main(shlex.split(line, comments=True)[1:])
                 ran += 1
     assert ran
-    assert Path("lightning_logs/version_0/adapter").is_dir() == (Path(page).stem not in ("data", "your-own-trainer"))
+    has_weights = any(Path("lightning_logs/version_0", name).is_dir() for name in ("adapter", "model"))
+    assert has_weights == (Path(page).stem not in ("data", "your-own-trainer"))

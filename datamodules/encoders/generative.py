@@ -15,11 +15,11 @@ from lightning_lora.datamodules.templates import Template
 from lightning_lora.datamodules.templates.base import (
     Dialogue,
     Span,
-    bare_ids,
     end_token,
     marker_pattern,
     start_ids,
     started,
+    text_ids,
     without,
 )
 from lightning_lora.errors import InputError
@@ -92,7 +92,7 @@ class CausalEncoder(_PromptEncoder):
     def _encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
         if "text" not in examples[0].fields:
             return list(map(self._with_short_prompt, examples, self._template.dialogues(examples)))
-        texts = bare_ids(self._tokenizer, [without(example.fields["text"], self._end) for example in examples])
+        texts = text_ids(self._tokenizer, [without(example.fields["text"], self._end) for example in examples])
         rows = ([*started(ids, self._start), self._tokenizer.eos_token_id] for ids in texts)
         return [self._cut(ids, [(1, len(ids))], min(len(ids) - 1, self._max_length)) for ids in rows]
 

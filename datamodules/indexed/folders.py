@@ -43,10 +43,23 @@ def locate(source: Any, split: str) -> Location | None:
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(source).expanduser()
-    if path.suffix in (".bin", ".idx") and has_split(path.parent, stem := path.stem.rpartition("_")[0]):
+    if (
+        path.suffix in (".bin", ".idx")
+        and path.is_file()
+        and has_split(path.parent, stem := path.stem.rpartition("_")[0])
+    ):
         return Location(path.parent, stem)
     has_any = any(has_split(path, stem) for stem in STEMS.values())
     return Location(path, STEMS.get(split, "test")) if has_any else None
+
+
+def locate_splits(sources: Mapping[str, Any]) -> dict[str, Location]:
+    """Those that have token files. The training folder also serves the splits that were not given."""
+    found = {split: location for split, source in sources.items() if (location := locate(source, split))}
+    for split, stem in STEMS.items() if "train" in found else ():
+        if sources[split] is None and has_split(found["train"].folder, stem):
+            found[split] = Location(found["train"].folder, stem)
+    return found
 
 
 def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -65,6 +78,7 @@ def read_manifest(folder: Path, tokenizer: PreTrainedTokenizerBase | None = None
     try:
         found = json.loads(path.read_text(encoding="utf-8"))
         version, made_by, vocabulary = int(found["version"]), found["tokenizer"], found["vocabulary_fingerprint"]
+        found |= {name: int(found[name]) for name in ("max_length", "max_prompt_length") if name in found}
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again, or tokenize again.") from error
     require_version(str(folder), version, VERSION)

@@ -49,7 +49,7 @@ def write_folder(
         for split, rows in splits.items():
             ids = progress(rows.ids, f"Writing {split}")
             if rows.layout.name == "text":
-                records = _pieces(rows, ids, rows.settings.max_length or SHARD_TOKENS)
+                records = _pieces(rows, ids)
             else:
                 records = _exchanges(rows, ids, temporary / f"{STEMS[split]}.jsonl")
             write_split(temporary, STEMS[split], records, len(rows.tokenizer), shard_tokens)
@@ -58,7 +58,7 @@ def write_folder(
 
 
 def cached_pieces(rows: TokenizedRows, progress: Progress) -> Location:
-    """Plain texts as token files in the cache."""
+    """The rows, joined as plain texts are, as token files in the cache."""
     key = fingerprint(
         rows.fingerprint, vocabulary_fingerprint(rows.tokenizer), str([VERSION, rows.settings.max_length])
     )
@@ -66,13 +66,15 @@ def cached_pieces(rows: TokenizedRows, progress: Progress) -> Location:
     if not folder.is_dir():
         with writing(folder):
             if not folder.is_dir():  # Another process may have held the lock.
-                write_folder(folder, {"train": rows}, progress)
+                with atomic_path(folder) as temporary:
+                    temporary.mkdir()
+                    write_split(temporary, "train", _pieces(rows, progress(rows.ids, "Joining")), len(rows.tokenizer))
     return Location(folder, "train")
 
 
-def _pieces(rows: TokenizedRows, ids: Iterable[int], length: int) -> Iterator[Record]:
+def _pieces(rows: TokenizedRows, ids: Iterable[int]) -> Iterator[Record]:
     """The texts, each with its end token, joined and cut. The last piece is shorter."""
-    waiting: list[int] = []
+    waiting, length = list[int](), rows.settings.max_length or SHARD_TOKENS
     for row in ids:
         waiting += rows.tokens[row].ids
         whole = len(waiting) - len(waiting) % length

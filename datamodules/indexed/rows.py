@@ -87,7 +87,11 @@ class IndexedRows(Rows):
         )
         fields = {"prompt": prompt, "response": _outputs(line)[0] if "output" in line else rest}
         file, number = line.get("file", str(self._lines.path if line else self.location)), line.get("line", row + 1)
-        return RowText(file, number, line.get("group"), fields if prompt_length else {"text": rest})
+        group, number = (
+            None if line.get("group") is None else str(line["group"]),
+            number if type(number) is int else None,
+        )
+        return RowText(file and str(file), number, group, fields if prompt_length else {"text": rest})
 
     @property
     def has_references(self) -> bool:
@@ -96,6 +100,11 @@ class IndexedRows(Rows):
     def references(self, row: int) -> Sequence[str]:
         line = self._lines[row]
         return _outputs(line) if "output" in line else super().references(row)
+
+    def prompt_ending(self) -> list[int]:
+        """The first prompt's last token."""
+        ids, _, prompt_length, *_ = self.encoded(self.ids[0])
+        return ids[:prompt_length][-1:]
 
     def summary(self) -> str:
         return f"{self.location}: {len(self):,} of {counted(self.span, 'record')}"

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.conversations import conversation, read_turns
-from lightning_lora.datamodules.templates.base import Template
+from lightning_lora.datamodules.templates.base import Template, bare_ids, start_ids, started
 from lightning_lora.datamodules.templates.chat import ChatTemplate
 from lightning_lora.datamodules.templates.strings import AlpacaTemplate, OwnTemplate, PlainTemplate, check_template
 from lightning_lora.errors import InputError
@@ -44,6 +44,11 @@ class Prompter:
         """The token that ends a reply, and then the tokenizer's end token if that is another."""
         ends = [self.template.terminator] if self.kind == "causal" else []
         return [token for token in dict.fromkeys([*ends, self.tokenizer.eos_token_id]) if token is not None]
+
+    def opening_ids(self, text: str) -> list[int]:
+        """The ids of the start of a plain text. An empty one follows the end of another."""
+        ids = started(bare_ids(self.tokenizer, [text])[0], start_ids(self.tokenizer))
+        return ids or self.stop_ids[-1:]
 
     def prompt_ids(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """The ids that precede the reply to a text, or to a list of messages."""

@@ -1,7 +1,7 @@
 """What all templates have in common."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
@@ -10,6 +10,8 @@ from lightning_lora.datamodules.example import Example, Turn
 from lightning_lora.errors import InputError
 
 Span = tuple[int, int]
+
+_CHARACTERS_AT_ONCE, _WORD_END = 2**18, re.compile(r"(?<=\w) (?=\w)")
 
 STAND_IN: Turn = {"role": "assistant", "content": "\ue000reply\ue000"}
 """A reply that shows where a template puts one."""
@@ -42,6 +44,22 @@ def bare_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[
     if not texts:
         return []
     return tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+
+
+def text_ids(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """The same for texts of any length. A tokenizer needs hundreds of bytes a token, so a book goes in parts."""
+    if all(len(text) <= _CHARACTERS_AT_ONCE for text in texts):
+        return bare_ids(tokenizer, texts)
+    return [[token for part in _parts(text) for token in bare_ids(tokenizer, [part])[0]] for text in texts]
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Cut where a word ends and a space follows, as tokenizers do."""
+    start = 0
+    while found := _WORD_END.search(text, start + _CHARACTERS_AT_ONCE):
+        yield text[start : found.start()]
+        start = found.start()
+    yield text[start:]
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -2,22 +2,28 @@
 
 import json
 import pickle
+import pkgutil
 import re
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from jsonargparse import Namespace, get_loader
 
+from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.commands.shorthands import SCORING
 from lightning_lora.configs import presets
+from lightning_lora.datamodules.indexed.folders import locate
 from lightning_lora.errors import InputError, suggestion
 from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import saved_kind
 
+_PRETRAINED: dict[str | None, str] = {CATConfig.model_type: "cat", DenseConfig.model_type: "dense"}
 _SWITCHES = ("--json", "--merge")
 _TEXT_OPTION = re.compile(r"--(data|influence)\.(?:init_args\.)?(template|\w+_column|prompt|response|correction)")
 
@@ -54,14 +60,44 @@ def _is_rewritten(flag: str) -> bool:
     return flag in ("--config", "--model.labels") or _TEXT_OPTION.fullmatch(flag) is not None
 
 
+def named_classes(args: list[str]) -> dict[str, str]:
+    """The last class that expanded ``args`` or their files give to ``model`` and to ``data``.
+
+    These have to be the parser's defaults: it would carry another class's default options over to them.
+    """
+    found: dict[str, Any] = {}
+    for flag, value in pairwise(_split(args)):
+        with suppress(OSError, ValueError, yaml.YAMLError, AttributeError, TypeError):  # The parser will say what.
+            if flag in ("--config", "-c"):
+                given = yaml.safe_load(Path(value).read_text(encoding="utf-8"))
+            elif (group := flag.removeprefix("--").removesuffix(".class_path")) in ("model", "data"):
+                given = {group: yaml.safe_load(value)}
+            else:
+                continue
+            for group in {"model", "data"} & given.keys():
+                name = given[group] if isinstance(given[group], str) else given[group].get("class_path")
+                with suppress(ImportError):
+                    found |= {group: name} if name and isinstance(pkgutil.resolve_name(name), type) else {}
+    return found
+
+
+def names_token_files(args: list[str]) -> bool:
+    sources = (
+        value for flag, value in pairwise(_split(args)) if re.fullmatch(r"--data\.(train|validation|test)", flag)
+    )
+    return any(locate(source, "train") for source in sources)
+
+
+def _split(args: list[str]) -> list[str]:
+    return [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+
+
 def implied_kind(args: list[str]) -> str:
     """The kind of model or of work that ``args`` point to, so that they need no preset."""
-    parts = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--") else [arg])]
-    given = {flag.replace(".init_args", ""): value for flag, value in pairwise(parts) if value != "null"}
+    given = {flag.replace(".init_args", ""): value for flag, value in pairwise(_split(args)) if value != "null"}
     if "--ckpt_path" in given:
         checkpoint = read_checkpoint(given["--ckpt_path"])
-        kind = checkpoints.notes(checkpoint).get("kind", "causal")
-        return "distill" if "teacher" in checkpoint["hyper_parameters"] else kind
+        return method_of(checkpoint) or checkpoints.notes(checkpoint).get("kind", "causal")
     if "--model.teacher" in given:
         return "distill"
     if args[:1] == ["tokenize"]:
@@ -70,8 +106,18 @@ def implied_kind(args: list[str]) -> str:
         return adapters.kind_of(adapters.saved_config(given["--model.adapter"], {})) or "causal"
     if "--model.model_name_or_path" in given:
         base = given["--model.model_name_or_path"]
-        return saved.notes(base).get("kind") or saved_kind(base)
+        notes = saved.notes(base)
+        is_used_as_it_is = args[0] in ("generate", "export", "validate", "test")
+        return (
+            (is_used_as_it_is and _PRETRAINED.get(notes.get("architecture"))) or notes.get("kind") or saved_kind(base)
+        )
     return "causal"
+
+
+def method_of(checkpoint: dict[str, Any]) -> str | None:
+    """The preset of a checkpoint's run, unless that was plain fine-tuning."""
+    architecture = checkpoints.notes(checkpoint).get("architecture")
+    return "distill" if "teacher" in checkpoint["hyper_parameters"] else _PRETRAINED.get(architecture)
 
 
 def name_trained_pool(config: Namespace) -> None:

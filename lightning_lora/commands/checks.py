@@ -10,6 +10,7 @@ from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules import LoRAClassifier, saved
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.pretraining import PretrainingModule
 
 _SCORES = ("accuracy", "f1", "matthews", "pearson", "spearman", "rouge_l", "exact_match")
 
@@ -29,7 +30,7 @@ def check_untrained(model: AdaptedModel, command: str) -> None:
     """For a command other than ``fit``, that was given neither an adapter nor a checkpoint."""
     is_ours = bool(saved.notes(model.model_name_or_path))
     fix = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
-    if command == "export" and not is_ours:
+    if not is_ours and (command == "export" or isinstance(model, PretrainingModule)):
         raise InputError(f"There is nothing trained for {command}. {fix}")
     if isinstance(model, LoRAClassifier):
         model.require_trained_head(fix)

@@ -171,7 +171,12 @@ class SequenceLevel(Schedule):
     def __init__(self, given: Mapping[str, Any]) -> None:
         super().__init__(given)
         self.samples: dict[Author, dict[int, Sample]] = {author: {} for author in self.sampled_ahead}
-        self.epoch = 0
+        self.epoch, self._made_from = 0, ""
+
+    def keep_if_from(self, made_from: str) -> None:
+        for known in self.samples.values() if made_from != self._made_from else ():
+            known.clear()
+        self._made_from = made_from
 
     def begin(self, epoch: int) -> None:
         """The teacher would answer as before, and the student has learnt."""
@@ -184,10 +189,10 @@ class SequenceLevel(Schedule):
 
     def state_dict(self, ranks: Ranks) -> dict[str, Any]:
         kept = {author: packed(own.values()) | {"rows": list(own)} for author, own in self.samples.items()}
-        return {"epoch": self.epoch, "samples": kept}
+        return {"epoch": self.epoch, "made_from": self._made_from, "samples": kept}
 
     def load_state_dict(self, state: Mapping[str, Any], ranks: Ranks) -> None:
-        self.epoch = state["epoch"]
+        self.epoch, self._made_from = state["epoch"], state["made_from"]
         for author, kept in state["samples"].items():
             self.samples[author] = dict(zip(kept["rows"], unpacked(kept), strict=True))
 

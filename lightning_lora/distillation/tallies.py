@@ -15,12 +15,19 @@ class Tally:
     def __init__(self, *shape: int) -> None:
         self.total, self.pending = torch.zeros(shape), torch.zeros(shape)
 
+    def restart(self) -> None:
+        """With a tensor of this process's own: spawned processes are handed one in shared memory."""
+        self.pending = torch.zeros_like(self.pending)
+
     def pool(self, ranks: Ranks) -> None:
         self.total, self.pending = self.total + ranks.sum(self.pending), torch.zeros_like(self.pending)
 
 
 class SecondLoss:
-    """A term whose gradient is kept apart until the update, since it is a mean over targets of its own."""
+    """A term whose gradient is kept apart until the update, since it is a mean over targets of its own.
+
+    The gradient of a sum over targets is large enough for float16 without a loss scale.
+    """
 
     def __init__(self) -> None:
         self._totals: Tensor | None = None
@@ -42,5 +49,6 @@ class SecondLoss:
         (loss, targets), self._totals = ranks.sum(self._totals), None
         for parameter in reversed(parameters):
             gradient = ranks.sum(self._gradients.pop()) * (weight / targets.clamp(min=1))
+            gradient.nan_to_num_(0, 0, 0)  # A float16 overflow, which the gradient scaler has not seen.
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return loss / targets.clamp(min=1)

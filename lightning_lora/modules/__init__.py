@@ -1,8 +1,10 @@
 """The LightningModules."""
 
+from lightning_lora.modules.cat_lm import CATLanguageModel
 from lightning_lora.modules.causal_lm import LoRACausalLM
 from lightning_lora.modules.classifier import LoRAClassifier
+from lightning_lora.modules.dense_lm import DenseLanguageModel
 from lightning_lora.modules.distiller import Distiller
 from lightning_lora.modules.seq2seq_lm import LoRASeq2SeqLM
 
-__all__ = ["Distiller", "LoRACausalLM", "LoRAClassifier", "LoRASeq2SeqLM"]
+__all__ = ["CATLanguageModel", "DenseLanguageModel", "Distiller", "LoRACausalLM", "LoRAClassifier", "LoRASeq2SeqLM"]

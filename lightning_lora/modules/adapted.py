@@ -15,6 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora.cat.config import DenseConfig
 from lightning_lora.errors import InputError, InputWarning, chosen_options
 from lightning_lora.files import require_new_folder, set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
@@ -137,6 +138,8 @@ class AdaptedModel(RowLossModule, TextModel):
             return
         trainer, sharding = self._attached_trainer(), self._sharding
         is_quantized = self._recipe.is_quantized(self.config)
+        if sharding is not None and isinstance(self.config, DenseConfig):
+            raise InputError("A CAT or its dense baseline does not work with ModelParallelStrategy. Use ddp.")
         if sharding is not None and (is_quantized or self._recipe.train_all_weights):
             option = "model.quantization" if is_quantized else "model.train_all_weights"
             raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
@@ -206,15 +209,15 @@ class AdaptedModel(RowLossModule, TextModel):
         if self.undo_settling is not None:
             self.undo_settling.close()
         if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
-            before = self._added_tokens()
+            before = self.config.get_text_config().vocab_size, self._added_tokens()
             self.follow_checkpoint(checkpoint)
-            if before != self._added_tokens():
+            if before != (self.config.get_text_config().vocab_size, self._added_tokens()):
                 del self.model
             self.configure_model()
         else:
             self._compare_settings(DataSettings.of(checkpoints.notes(checkpoint)))
         if self.adapter is None:
-            require_same_scale(checkpoint["hyper_parameters"]["lora"], self._recipe.lora)
+            require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._recipe.lora)
         checkpoints.restore_frozen(checkpoint, self)
         super().on_load_checkpoint(checkpoint)
         if checkpoints.CORRECTIONS in checkpoint and not self.local_updates:

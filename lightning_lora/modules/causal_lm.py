@@ -1,7 +1,7 @@
 """LoRA fine-tuning of a causal language model."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from peft import PeftModel
@@ -43,6 +43,11 @@ class LoRACausalLM(LanguageModel):
             lambda part, positions: self._passed(positions, row_losses(part)), batch, self.parameters(), tokens
         )
 
+    def token_masks(self, batch: Batch) -> Sequence[Tensor]:
+        """Which inputs of the layers are not padding. A CAT's layers see other sequences than the tokens."""
+        masks = [batch["attention_mask"]] if "attention_mask" in batch else []
+        return self.model.token_masks(*masks) if masks and hasattr(self.model, "token_masks") else masks
+
     def on_fit_start(self) -> None:
         if self.trainer.is_global_zero and (token := self._unlearnt_terminator()) is not None:
             warnings.warn(
@@ -71,6 +76,8 @@ class LoRACausalLM(LanguageModel):
         return {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
 
     def _targets(self, batch: Batch) -> Tensor:
+        if "shift_labels" in batch:
+            return batch["shift_labels"]
         return pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
 
     def _positions(self, batch: Batch) -> Tensor:

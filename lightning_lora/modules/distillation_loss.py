@@ -41,7 +41,7 @@ class DistillationLoss:
 
     def __call__(self, student: Tensor, teacher: Tensor, targets: Tensor, weights: Tensor | None = None) -> TokenLosses:
         """From hidden states ``(positions, width)``. ``weights`` multiply each position's ``loss``."""
-        weights = at_least_float32(student.new_ones(len(student))) if weights is None else weights
+        weights = at_least_float32(student.new_ones(len(student)) if weights is None else weights)
         is_recorded = torch.is_grad_enabled() and (student.requires_grad or bool(self.parameters))
         return TokenLosses(*_Chunked.apply(self, is_recorded, student, teacher, targets, weights, *self.parameters))
 
@@ -55,6 +55,8 @@ class DistillationLoss:
         """The divergences and cross-entropies, ``(2, positions)``; and the summed loss's gradients, states first."""
         values = weights.new_zeros(2, len(student))
         gradients = [torch.zeros_like(tensor) for tensor in (student, *self.parameters) if with_gradients]
+        # The largest weight is left until the end, since small slopes underflow in float16.
+        largest = torch.cat([weights.abs(), weights.new_full([1], 1e-30)]).max()
         size, at_once = _chunk_shape(student.device, self.vocabulary)
         for start in range(0, len(student), size):
             chunk = slice(start, start + size)
@@ -63,11 +65,13 @@ class DistillationLoss:
             for first in range(0, len(logits), at_once):
                 own, place = slice(first, first + at_once), slice(start + first, start + min(first + at_once, size))
                 values[:, place], slopes = self._measure(logits[own], taught[own], targets[place], place)
-                logits[own] = slopes.mul_(weights[place, None])  # They have served, and make room for their gradient.
+                logits[own] = slopes.mul_(
+                    weights[place, None] / largest
+                )  # They have served, and make room for their gradient.
             if with_gradients:
                 gradients[0][chunk] = pullback(logits, gradients[1:])
             del logits, taught, pullback
-        return values, gradients
+        return values, [gradient.mul_(largest) for gradient in gradients]
 
     def _measure(self, student: Tensor, teacher: Tensor, targets: Tensor, place: slice) -> tuple[Tensor, Tensor]:
         divergences, gradients = self.divergence.at(place).measure(student, teacher)

@@ -1,7 +1,7 @@
 """Training a student on its teacher's next-token distributions, by one of the schedules."""
 
+import json
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,7 @@ from lightning_lora.distillation.schedules import (
 )
 from lightning_lora.distillation.tallies import SecondLoss, Tally
 from lightning_lora.errors import InputError, chosen_options, require_between, require_choice
-from lightning_lora.files import require_version
+from lightning_lora.files import fingerprint, require_version
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.modules.adapter import LoRAOptions
 from lightning_lora.modules.quantization import Quantization
@@ -117,8 +117,9 @@ class Distiller(Student):
             raise InputError(f"model.divergence is {divergence}, and distillm2 has its own two. Unset it.")
         if divergence_weight == 0 and schedule not in ("dataset", "sequence"):
             raise InputError(f"model.divergence_weight is 0, so {schedule} would learn nothing from samples. Raise it.")
-        self.teacher = Teacher(
-            teacher and os.fspath(teacher), teacher_adapter and os.fspath(teacher_adapter), teacher_quantization
+        self.teacher = Teacher(teacher, teacher_adapter, teacher_quantization)
+        self.data_settings = replace(
+            self.data_settings, template=self.data_settings.template or self.teacher.template()
         )
         self.divergence = Divergence.named(divergence or SCHEDULES[schedule].divergence, mix, temperature)
         self.divergence_weight, self.plain_weight = divergence_weight, plain_weight
@@ -160,6 +161,13 @@ class Distiller(Student):
         super().on_train_start()
         self._loaded_teacher()
         self._sampled_epoch, self._plain = None, SecondLoss()
+        for tally in (self._counts, self._gaps):
+            tally.restart()
+        # Samples that are kept by row would answer other prompts, or be another teacher's.
+        rows = getattr(self._data, "splits", {}).get("train")
+        made_from = [rows and rows.fingerprint, self.teacher.identity, self.schedule.options, self.max_new_tokens]
+        if isinstance(self.schedule, SequenceLevel):
+            self.schedule.keep_if_from(fingerprint(json.dumps(made_from, sort_keys=True)))
         if isinstance(self.schedule, DistiLLM) and self.schedule.policy.baseline is None:
             self._tell_schedule(self._validation_totals())
 
@@ -170,7 +178,6 @@ class Distiller(Student):
             "name": self.schedule.name,
             "counts": self._counts.total,
             "gaps": self._gaps.total,
-            "data_fingerprint": self._data_fingerprint,
             "schedule": self.schedule.state_dict(ranks_of(self.trainer)),
         }
 
@@ -187,17 +194,11 @@ class Distiller(Student):
                 "start a new run from the adapter with model.adapter."
             )
         self._counts.total, self._gaps.total = state["counts"].cpu(), state["gaps"].cpu()
-        # Samples that are kept by row would answer other prompts.
-        if not self.schedule.sampled_ahead or state["data_fingerprint"] == self._data_fingerprint:
-            self.schedule.load_state_dict(state["schedule"], ranks_of(trainer))
+        self.schedule.load_state_dict(state["schedule"], ranks_of(trainer))
 
     @property
     def _data(self) -> Any:
         return getattr(self.trainer, "datamodule", None)
-
-    @property
-    def _data_fingerprint(self) -> str | None:
-        return rows.fingerprint if (rows := getattr(self._data, "splits", {}).get("train")) else None
 
     @property
     def _has_plain(self) -> bool:
@@ -295,7 +296,7 @@ class Distiller(Student):
                 divergence = replace(divergence, name="skew_reverse_kl", detaches_mixture=True)
             if self.schedule.options["skew_curriculum"]:
                 divergence = replace(divergence, mix=self._skews(batch, lesson.author, float(divergence.mix)))
-            weights, targets = lesson.weight / targets.clamp(min=1), targets.clamp(max=1)
+            weights, targets = lesson.weight / targets.clamp(min=1).float(), targets.clamp(max=1)
         found, has_target = self._token_losses(batch, divergence, is_students, weights)
         return RowLosses(sum_by_row(found.loss, has_target), targets)
 

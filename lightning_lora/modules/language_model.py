@@ -128,7 +128,7 @@ class LanguageModel(AdaptedModel):
         temperature: float = 0.0,
         top_p: float = 1.0,
     ) -> list[str]:
-        """Answer prompts in one batch, through the template that the model was trained with.
+        """Answer prompts in one batch, through the template that the model was trained with; or continue plain texts.
 
         Args:
             prompts: Each is a text, or a conversation so far as a list of messages.
@@ -139,8 +139,11 @@ class LanguageModel(AdaptedModel):
         if isinstance(prompts, str):
             raise InputError(f"prompts is one string, {prompts[:40]!r}. Give a list of prompts.")
         decoding = Decoding(self.max_new_tokens if max_new_tokens is None else max_new_tokens, temperature, top_p)
-        template, limit = self._prompter(), max_tokens(self.config)
-        encoded = [template.prompt_ids(prompt) for prompt in prompts]
+        template, limit, is_text = self._prompter(), max_tokens(self.config), self.data_settings.layout == "text"
+        encoded = [
+            template.opening_ids(prompt) if is_text and isinstance(prompt, str) else template.prompt_ids(prompt)
+            for prompt in prompts
+        ]
         if limit is not None and (longest := max(map(len, encoded), default=0)) >= limit:
             raise InputError(f"A prompt has {longest:,} tokens, and the model has room for {limit:,}. Shorten it.")
         self.configure_model()
@@ -188,7 +191,8 @@ class LanguageModel(AdaptedModel):
     def _decoded(self, answers: Sequence[list[int]]) -> list[str]:
         # Other special tokens stay: a tool call may be made of them.
         framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
-        return [str(self.tokenizer.decode([t for t in tokens if t not in framing])).strip() for tokens in answers]
+        texts = [str(self.tokenizer.decode([t for t in tokens if t not in framing])) for tokens in answers]
+        return texts if self.data_settings.layout == "text" else [text.strip() for text in texts]
 
     def _prompter(self) -> Prompter:
         return prompter(self.tokenizer, self.data_settings.template, self.kind)

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from safetensors import SafetensorError
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
 from lightning_lora.errors import InputError, first_line
 from lightning_lora.text_model import Kind, head_classes
 

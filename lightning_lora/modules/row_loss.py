@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ class RowLossModule(LightningModule, ABC):
         on_pass: Told, after each forward pass of a step, which positions of the batch it had, and their losses.
     """
 
+    _betas = (0.9, 0.999)
+
     def __init__(self, learning_rate: float, weight_decay: float, warmup_fraction: float) -> None:
         super().__init__()
         require_positive("model.learning_rate", learning_rate)
@@ -90,8 +93,9 @@ class RowLossModule(LightningModule, ABC):
             raise InputError("The cosine schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
         if self.trainer.precision == "16-true":
             raise InputError("trainer.precision is '16-true', in which AdamW underflows. Use 16-mixed or bf16-mixed.")
-        self._schedule = WarmupCosine(int(steps), self.warmup_fraction)
-        optimizer = AdamW(trainable_parameters(self).values(), self.learning_rate, weight_decay=self.weight_decay)
+        self._schedule = replace(self._schedule, steps=int(steps), warmup_fraction=self.warmup_fraction, first_step=0)
+        parameters = trainable_parameters(self).values()
+        optimizer = AdamW(parameters, self.learning_rate, self._betas, weight_decay=self.weight_decay)
         scheduler = LambdaLR(optimizer, self._schedule)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -200,9 +204,11 @@ class RowLossModule(LightningModule, ABC):
     def _add(self, split: str, losses: RowLosses) -> Tensor:
         """Count a batch into its split's totals, and return its summed loss."""
         loss = losses.loss.sum()
-        totals = torch.stack([loss.detach(), losses.targets.sum().to(loss.dtype)])
-        self._totals[split] = self._totals.get(split, 0) + totals
+        self._count(split, torch.stack([loss.detach(), losses.targets.sum().to(loss.dtype)]))
         return loss
+
+    def _count(self, name: str, values: Tensor) -> None:
+        self._totals[name] = self._totals.get(name, 0) + values
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         self._add(split, self.step_losses(batch))
@@ -215,6 +221,6 @@ class RowLossModule(LightningModule, ABC):
             warnings.warn(f"{split}/loss is not finite; try a lower model.learning_rate.", InputWarning, stacklevel=1)
         self._log_shared({f"{split}/loss": loss / targets})
 
-    def _log_shared(self, metrics: Mapping[str, Tensor]) -> None:
+    def _log_shared(self, metrics: Mapping[str, Tensor], on_bar: bool = True) -> None:
         # Every rank has the same values already. Without sync_dist, Lightning warns that they might not.
-        self.log_dict({name: value.to(self.device) for name, value in metrics.items()}, prog_bar=True, sync_dist=True)
+        self.log_dict({name: value.to(self.device) for name, value in metrics.items()}, prog_bar=on_bar, sync_dist=True)

@@ -21,3 +21,15 @@ class WarmupCosine:
         if step < warmup:
             return (step + 1) / warmup
         return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, self.steps - warmup)))) / 2
+
+
+@dataclass
+class FlooredCosine(WarmupCosine):
+    """For pre-training: it rises from 0, and falls to ``floor``."""
+
+    floor: float = 0.0
+
+    def __call__(self, step: int) -> float:
+        if step - self.first_step < (warmup := math.ceil(self.warmup_fraction * self.steps)):
+            return (step - self.first_step) / warmup
+        return self.floor + (1 - self.floor) * super().__call__(step)

@@ -44,7 +44,7 @@ class Student(LoRACausalLM):
     def row_answers(self, batch: Batch) -> list[str]:
         """The student's answer to each row's prompt, at ``answer_temperature``."""
         prompts = self._prompts(batch)
-        decoding = Decoding(self.max_new_tokens, self.answer_temperature, vocabulary=len(self.tokenizer))
+        decoding = Decoding(self.max_new_tokens, self.answer_temperature, vocabulary=self._vocabulary)
         with self._seeded(*(token for prompt in prompts for token in prompt)):
             return self._answers(prompts, decoding)
 
@@ -66,6 +66,12 @@ class Student(LoRACausalLM):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"teacher": self.teacher.unloaded()}
+
+    @property
+    def _vocabulary(self) -> int:
+        """A head may be padded beyond the tokenizer, or lack its last tokens."""
+        models = (self.model, *([self.teacher.model] if self.teacher.is_loaded else []))
+        return min(len(self.tokenizer), *(model.config.get_text_config().vocab_size for model in models))
 
     def _loaded_teacher(self) -> Teacher:
         """Exporting and generating need none, so it is loaded when it is first asked for."""
@@ -92,7 +98,7 @@ class Student(LoRACausalLM):
         if isinstance(divergence.mix, Tensor):
             divergence = replace(divergence, mix=divergence.mix[owners])
         shares = self.divergence_weight, 0 if is_students else 1 - self.divergence_weight
-        loss = DistillationLoss(self._head, teacher.head, len(self.tokenizer), divergence, *shares)
+        loss = DistillationLoss(self._head, teacher.head, self._vocabulary, divergence, *shares)
         taught, own = teacher.hidden_states(inputs)[has_target], self._hidden_states(inputs)[has_target]
         weights = None if row_weights is None else row_weights[owners]
         with self._autocast():
@@ -107,7 +113,7 @@ class Student(LoRACausalLM):
         else:
             head, hidden = self._loaded_teacher().head, self.teacher.hidden_states(inputs)
         with self._autocast():
-            losses = head.token_losses(hidden[has_target], labels[has_target], len(self.tokenizer))
+            losses = head.token_losses(hidden[has_target], labels[has_target], self._vocabulary)
         return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
 
     @torch.no_grad()
@@ -115,8 +121,8 @@ class Student(LoRACausalLM):
         """Answers that fit in a row, each with the very prompt that it was sampled from."""
         limit = self.data_settings.max_length or max_tokens(self.teacher.config) or 2**31
         room = min(self.max_new_tokens, limit - (self.data_settings.max_prompt_length or 0))
-        decoding = Decoding(room, temperature, top_p, len(self.tokenizer), keeps_stop=True)
         model = self.model if author == "student" else self._loaded_teacher().model
+        decoding = Decoding(room, temperature, top_p, self._vocabulary, keeps_stop=True)
         with evaluating(self), self._autocast():
             answers = continue_prompts(model, prompts, self._prompter().stop_ids, decoding, self._in_step)
         return [Sample(prompt, answer[: limit - len(prompt)]) for prompt, answer in zip(prompts, answers, strict=True)]

@@ -1,6 +1,7 @@
 """The frozen model that a student learns from."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -15,13 +16,16 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lightning_lora.errors import InputError, listing
 from lightning_lora.modules import adapter as adapters
+from lightning_lora.modules import saved
 from lightning_lora.modules.head import Head, Readout
 from lightning_lora.modules.onednn import use_onednn
+from lightning_lora.modules.pretrained import absolute_if_local
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.vocabulary import added_tokens
 from lightning_lora.tokenizer import load_tokenizer
 
+_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian")
 _OPTIONS = {
     "model.model_name_or_path": "model.teacher",
     "model.adapter": "model.teacher_adapter",
@@ -39,13 +43,19 @@ class Teacher:
     model: Any
 
     def __init__(self, name: str | None, adapter: str | None, quantization: Quantization | None) -> None:
+        self._name, self._adapter = (path and absolute_if_local(os.fspath(path)) for path in (name, adapter))
+        self._quantization, self._dtype = quantization, torch.float32
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """Not at once: a student that is only exported or asked has no need of its teacher, which may have moved."""
+        name, adapter = self._name, self._adapter
         if not name and adapter is None:
             raise InputError("model.teacher is not set; name a model, or the folder of an adapter.")
         if adapter is None and name and (Path(name) / "adapter_config.json").is_file():
             name, adapter = None, name
         with _naming_the_teacher():
-            self.recipe = Recipe.resolve("causal", name, adapter, {}, quantization=quantization)
-        self._dtype = torch.float32
+            return Recipe.resolve("causal", name, adapter, {}, quantization=self._quantization)
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -72,9 +82,17 @@ class Teacher:
 
     def options(self) -> dict[str, Any]:
         """The student's arguments that lead here."""
-        own = self.recipe.options()
-        names = {"teacher": "model_name_or_path", "teacher_adapter": "adapter", "teacher_quantization": "quantization"}
-        return {name: own[key] for name, key in names.items()}
+        return {"teacher": self._name, "teacher_adapter": self._adapter, "teacher_quantization": self._quantization}
+
+    @property
+    def identity(self) -> list[str | None]:
+        """Its names without their folders, which may move, and the fingerprint of weights that were trained here."""
+        paths = self.recipe.base.name_or_path, self.recipe.adapter or ""
+        return [*(Path(path).name for path in paths), self.recipe.notes().get("model_fingerprint")]
+
+    def template(self) -> str | None:
+        """The one that it was tuned with here, if it is at hand."""
+        return saved.notes(self._adapter or self._name or "").get("template") if self._adapter or self._name else None
 
     def unloaded(self) -> "Teacher":
         other = copy.copy(self)
@@ -100,6 +118,7 @@ class Teacher:
         ours = self.recipe
         is_same = (ours.base.name_or_path, ours.base.revision) == (student.base.name_or_path, student.base.revision)
         is_frozen = not student.train_all_weights and all(map(_leaves_the_base, (ours.adapter, student.adapter)))
+        is_frozen &= student.lora.get("init_lora_weights", True) in _STARTS_THAT_LEAVE_THE_BASE
         return is_same and is_frozen and ours.quantization == student.quantization and not self._added_tokens
 
     def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
@@ -148,7 +167,7 @@ def _leaves_the_base(adapter: str | None) -> bool:
     if adapter is None:
         return True
     config = adapters.saved_config(adapter, {})
-    if not isinstance(config, LoraConfig) or config.init_lora_weights not in (True, False, "gaussian"):
+    if not isinstance(config, LoraConfig) or config.init_lora_weights not in _STARTS_THAT_LEAVE_THE_BASE:
         return False
     with safe_open(Path(adapter) / adapters.WEIGHTS, "pt") as file:
         return all(".lora_" in name for name in file.keys())  # noqa: SIM118 (it is no mapping)

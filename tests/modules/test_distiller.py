@@ -164,6 +164,26 @@ def test_a_resumed_run_ends_as_an_unbroken_one(pair, train_file, validation_file
     assert_close(whole.teacher.model.cpu().state_dict(), plain(pair[1]).cpu().state_dict())
 
 
+def test_kept_answers_do_not_outlive_their_rows(pair, train_file, validation_file, tmp_path):
+    model = student(pair, "sequence")
+    for file in (train_file, validation_file):
+        tiny.trainer(tmp_path).fit(model, data := rows(file))
+    prompts = dict(enumerate(model._prompts(data.rows("train").batch(range(5)))))
+    assert {row: sample.prompt for row, sample in model.schedule.samples["teacher"].items()} == prompts
+
+
+def test_a_head_may_lack_the_tokenizers_last_token_and_the_template_is_the_teachers(base, train_file, tmp_path):
+    (taught := tiny.built_for(rows(train_file, template="Q{prompt}A{response}"), base, {"r": 2})[0]).export(
+        tmp_path / "teacher"
+    )
+    (narrow := plain(base)).resize_token_embeddings(260)
+    narrow.save_pretrained(tmp_path / "narrow")
+    tiny.tokenizer().save_pretrained(tmp_path / "narrow")
+    model, batch = built((tmp_path / "narrow", tmp_path / "teacher"), rows(train_file))
+    assert model.data_settings.template == taught.data_settings.template
+    assert model.row_losses(batch).loss.min() > 0
+
+
 def test_distillm_starts_from_the_loss_before_training_and_ignores_the_sanity_check(pair, train_file, tmp_path):
     options = {"limit_val_batches": 2, "num_sanity_val_steps": 1}
     (before,) = tiny.trainer(tmp_path, **options).validate(student(pair), rows(train_file, train_file), verbose=False)

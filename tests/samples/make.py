@@ -9,9 +9,9 @@ from unittest import mock
 
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_lora import Distiller, LoRAClassifier
+from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
-from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
+from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
 from tests import tiny
 
 SAMPLES = Path(__file__).parent
@@ -25,7 +25,8 @@ def save_once(trainer, *_):
 def make(name):
     # A module makes its base's path absolute, and a sample must hold no machine's path.
     relative = mock.patch("lightning_lora.modules.recipe.absolute_if_local", str)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative:
+    teachers = mock.patch("lightning_lora.modules.teacher.absolute_if_local", str)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative, teachers:
         shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
         callbacks = [LambdaCallback(on_train_batch_end=save_once), GradientCapture(), InfluenceScoring()]
         trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks)
@@ -65,6 +66,19 @@ def make(name):
             )
             shutil.copy("mid_epoch.ckpt", SAMPLES / name / f"{schedule}.ckpt")
         shutil.copytree("tokens", SAMPLES / name / "tokens")
+
+        for cls, sizes in (
+            (CATLanguageModel, {"chunk_sizes": [2, 4], "compressor_mlp_width": 4}),
+            (DenseLanguageModel, {}),
+        ):
+            module, folder = (
+                cls(context=16, layers=1, width=4, heads=1, mlp_width=4, **sizes),
+                SAMPLES / name / cls.__name__,
+            )
+            trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks[:1])
+            trainer.fit(module, TokenDataModule("train.jsonl", 0, batch_size=1))
+            module.export(folder)
+            shutil.copy("mid_epoch.ckpt", folder)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,90 @@
+"""A CAT beside the dense model that it matches, after the same tokens. Times are the processor's.
+
+`text`: bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn), with the presets' sizes. The first 90%
+is trained on and the last 5% measured. Choose settings with `--held_out`, which measures on the 5% between.
+`recall`: generated rows that list 16 keys with their values, and then ask for each in another order.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from command import quiet_trainer, table_head, table_row
+from lightning.pytorch import seed_everything
+
+from lightning_lora import CATLanguageModel, DenseLanguageModel
+from lightning_lora.datamodules import RowDataModule, TokenDataModule
+
+MODELS = {"dense": DenseLanguageModel, "cat": CATLanguageModel}
+SIZES, PAIRS, VALUES = (4, 8, 16, 32), 16, 16
+
+
+def fit(module: Any, data: RowDataModule, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"max_steps": arguments.steps, "check_val_every_n_epoch": None, "val_check_interval": arguments.steps}
+        trainer, began = quiet_trainer(Path(folder), precision=arguments.precision, **options), time.process_time()
+        trainer.fit(module, data)
+    return trainer.callback_metrics, [
+        f"{module.model.parameter_counts()['total']:,}",
+        round(time.process_time() - began),
+    ]
+
+
+def text(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[Any]:
+    whole = arguments.data.read_text(encoding="utf-8")
+    first, second = len(whole) * 90 // 100, len(whole) * 95 // 100
+    measured = whole[first:second] if arguments.held_out else whole[second:]
+    data = TokenDataModule([{"text": whole[:first]}], [{"text": measured}], batch_size=arguments.batch_size or 8)
+    metrics, costs = fit(MODELS[name](**options), data, arguments)
+    return [*(float(metrics.get(f"val/loss_chunk{size}", metrics["val/loss"])) for size in SIZES), *costs]
+
+
+def recall_rows(count: int, seed: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    keys, order = (torch.rand(count, PAIRS, generator=generator).argsort(1) for _ in range(2))
+    pairs = torch.stack([keys, PAIRS + torch.randint(VALUES, keys.shape, generator=generator)], 2)
+    ids = torch.cat([pairs, pairs.take_along_dim(order[..., None], 1)], 1).flatten(1)
+    labels = torch.full_like(ids, -100)
+    labels[:, 2 * PAIRS + 1 :: 2] = ids[:, 2 * PAIRS + 1 :: 2]
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+
+
+@torch.no_grad()
+def accuracy(module: Any, rows: dict[str, torch.Tensor], size: int) -> float:
+    guesses, targets = module.model(rows["input_ids"], chunk_size=size).logits.argmax(2)[:, :-1], rows["labels"][:, 1:]
+    return float((guesses == targets)[targets >= 0].float().mean())
+
+
+def recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[Any]:
+    module, size = MODELS[name](context=4 * PAIRS, layers=2, **options), arguments.batch_size or 16
+    rows = torch.utils.data.StackDataset(**recall_rows(arguments.steps * size, 0))
+    _, costs = fit(module, RowDataModule(rows, batch_size=size), arguments)
+    measured = recall_rows(500, 1 if arguments.held_out else 2)
+    return [*(accuracy(module, measured, size) for size in SIZES), *costs]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=("text", "recall"))
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--held_out", action="store_true")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch_size", type=int)
+    parser.add_argument("--learning_rate", type=float, help="by default each model's own")
+    parser.add_argument("--precision", default="bf16-mixed")
+    arguments = parser.parse_args()
+    if arguments.task == "text" and arguments.data is None:
+        parser.error("text needs --data")
+    table_head("Model", *(f"Chunks of {size}" for size in SIZES), "Parameters", "Seconds")
+    options = {"learning_rate": arguments.learning_rate} if arguments.learning_rate else {}
+    for name in arguments.models:
+        seed_everything(0, verbose=False)
+        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, options, arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+# Pre-training of the CAT transformer at the paper's size, on 15 billion tokens.
+# Add --data.train. An update is to have 128 windows: divide accumulate_grad_batches by the number of devices.
+seed_everything: 0
+trainer:
+  max_steps: 28610
+  accumulate_grad_batches: 64
+  val_check_interval: 16000
+  check_val_every_n_epoch: null
+  gradient_clip_val: 1.0
+  precision: bf16-mixed
+model:
+  class_path: lightning_lora.CATLanguageModel
+  init_args:
+    context: 4096
+    layers: 12
+    width: 2048
+    heads: 32
+    learning_rate: 0.0008
+    warmup_fraction: 0.01747  # 500 updates.
+data:
+  class_path: lightning_lora.datamodules.TokenDataModule
+  init_args:
+    tokenizer: openai-community/gpt2
+    batch_size: 2

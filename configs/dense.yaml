@@ -1,0 +1,13 @@
+# Pre-training of CAT's dense baseline, on bytes, in minutes on a CPU.
+# Add --data.train. --data.tokenizer names a Hugging Face tokenizer instead.
+seed_everything: 0
+trainer:
+  max_steps: 1000
+  val_check_interval: 250
+  check_val_every_n_epoch: null
+  gradient_clip_val: 1.0
+  log_every_n_steps: 20
+model:
+  class_path: lightning_lora.DenseLanguageModel
+data:
+  class_path: lightning_lora.datamodules.TokenDataModule

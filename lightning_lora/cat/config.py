@@ -1,0 +1,92 @@
+"""The sizes of the two models, as ``config.json`` holds them."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from lightning_lora.cat.blocks import Shape, usual_mlp_width
+from lightning_lora.cat.layout import Layout
+from lightning_lora.errors import InputError, listing, require_positive
+
+
+class DenseConfig(PreTrainedConfig):
+    model_type = "lightning_lora_dense"
+    attribute_map = {  # noqa: RUF012 (as the base class has it)
+        "max_position_embeddings": "context",
+        "num_hidden_layers": "layers",
+        "hidden_size": "width",
+        "num_attention_heads": "heads",
+    }
+
+    vocab_size: int = 257
+    context: int = 256
+    layers: int = 4
+    width: int = 64
+    heads: int = 2
+    kv_heads: int | None = None
+    mlp_width: int | None = None
+    qk_norm: bool = True
+    eos_token_id: int | None = None
+    tie_word_embeddings: bool = False
+
+    def __post_init__(self, **options: Any) -> None:
+        require_positive("model.context", self.context)
+        _shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
+        super().__post_init__(**options)
+
+    @property
+    def decoder_shape(self) -> Shape:
+        return _shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
+
+
+class CATConfig(DenseConfig):
+    """The compressor is by default half as wide as the decoder, with a quarter of its layers."""
+
+    model_type = "lightning_lora_cat"
+
+    width: int = 128
+    heads: int = 4
+    chunk_sizes: list[int] | tuple[int, ...] = (4, 8, 16, 32)
+    chunk_size: int | None = None
+    fixed_size: bool = False
+    compressor_layers: int | None = None
+    compressor_width: int | None = None
+    compressor_heads: int | None = None
+    compressor_mlp_width: int | None = None
+
+    def __post_init__(self, **options: Any) -> None:
+        super().__post_init__(**options)
+        sizes = self.chunk_sizes = sorted(set(self.chunk_sizes))
+        if not sizes or any(size < 1 or size & (size - 1) or size > self.context for size in sizes):
+            raise InputError(f"model.chunk_sizes is {sizes}; give powers of 2 up to the context, {self.context}.")
+        if self.fixed_size and len(sizes) > 1:
+            raise InputError(f"model.fixed_size is set, and model.chunk_sizes is {sizes}. Give one size.")
+        _ = self.layout(), self.compressor_shape
+
+    @property
+    def compressor_shape(self) -> Shape:
+        given = self.compressor_layers, self.compressor_width, self.compressor_heads
+        usual = max(1, self.layers // 4), self.width // 2, max(1, self.heads // 2)
+        layers, width, heads = (default if own is None else own for own, default in zip(given, usual, strict=True))
+        return _shape("compressor_", layers, width, heads, None, self.compressor_mlp_width, self.qk_norm)
+
+    def layout(self, chunk_size: int | None = None) -> Layout:
+        """By default at ``self.chunk_size``, or else at the smallest."""
+        size = next(size for size in (chunk_size, self.chunk_size, self.chunk_sizes[0]) if size is not None)
+        if size not in self.chunk_sizes:
+            trained = listing(self.chunk_sizes, 12)
+            raise InputError(f"model.chunk_size is {size}, and the model is trained at {trained}. Give one of those.")
+        return Layout(size, 1 if self.fixed_size else 2)
+
+
+def _shape(
+    prefix: str, layers: int, width: int, heads: int, kv_heads: int | None, mlp_width: int | None, qk_norm: bool
+) -> Shape:
+    sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width}
+    for name, size in sizes.items():
+        require_positive(f"model.{prefix}{name}", size)
+    if width % (2 * heads):
+        raise InputError(f"model.{prefix}width is {width}; give a multiple of twice model.{prefix}heads, {heads}.")
+    if heads % (kv_heads or heads):
+        raise InputError(f"model.kv_heads is {kv_heads}; give a divisor of model.heads, {heads}.")
+    return Shape(layers, width, heads, kv_heads or heads, mlp_width or usual_mlp_width(width), qk_norm)

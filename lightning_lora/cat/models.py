@@ -1,0 +1,176 @@
+"""The two models in the form that transformers and peft take. Importing this registers them with the Auto classes."""
+
+import copy
+from abc import abstractmethod
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
+
+from lightning_lora.cat.blocks import causal_attention
+from lightning_lora.cat.cache import Cache, CompressedCache, DenseCache
+from lightning_lora.cat.compressor import Compressor
+from lightning_lora.cat.config import CATConfig, DenseConfig
+from lightning_lora.cat.decoder import ChunkDecoder, Decoder
+from lightning_lora.cat.generation import continuations
+from lightning_lora.errors import InputError
+
+
+class ScratchModel(PreTrainedModel, GenerationMixin):
+    """What the two share.
+
+    Attributes:
+        is_compiled: Whether passes in training mode go through ``torch.compile``.
+    """
+
+    config: Any
+    decoder: Any
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    is_compiled = False
+
+    @abstractmethod
+    def new_cache(self, tokens: int, chunk_size: int | None = None) -> Cache:
+        """With room for so many."""
+
+    @abstractmethod
+    def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
+        """The last block's, at the slot that predicts each token's successor."""
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        chunk_size: int | None = None,
+        **_options: Any,
+    ) -> CausalLMOutput:
+        self._require_room(input_ids.shape[1])
+        if attention_mask is not None and (attention_mask[:, 1:] > attention_mask[:, :-1]).any():
+            raise InputError("A row is padded on the left, which would move its tokens. Pad on the right.")
+        logits = self.decoder.logits(self._outputs(input_ids, chunk_size, self.is_compiled and self.training))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size)
+        return CausalLMOutput(loss, logits)
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        chunk_size: int | None = None,
+        synced_gpus: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        """Greedy or sampled, with transformers' names for the length, the end tokens, temperature, top-k and top-p."""
+        settings: Any = copy.deepcopy(generation_config or self.generation_config)
+        settings.update(**options)
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        prompts = [row[is_real] for row, is_real in zip(input_ids, mask.bool(), strict=True)]
+        longest, ends = max(map(len, prompts)), settings.eos_token_id
+        count = settings.max_new_tokens or self.config.context - longest
+        self._require_room(longest + count - 1)
+        stops = [ends] if isinstance(ends, int) else list(ends or ())
+        cache = partial(self.new_cache, chunk_size=chunk_size)
+        answers = continuations(cache, prompts, count, partial(_chosen, settings), stops)
+        padding = next((token for token in (settings.pad_token_id, *stops) if token is not None), 0)
+        return torch.cat([input_ids, pad_sequence(answers, batch_first=True, padding_value=padding)], 1)
+
+    def parameter_counts(self) -> dict[str, int]:
+        counts: Counter[str] = Counter()
+        for name, parameter in self.named_parameters():
+            counts[".".join(name.split(".")[:2])] += parameter.numel()
+        return {**counts, "total": counts.total()}
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.decoder.token_embedding
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.decoder.head
+
+    def resize_token_embeddings(self, *_arguments: Any, **_options: Any) -> Any:
+        raise InputError("data.tokenizer has added tokens, which a CAT or its dense baseline cannot take. Unset it.")
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """The layers draw their own, by the size of their stack."""
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens > self.config.context:
+            raise InputError(f"The input has {tokens:,} tokens, and model.context is {self.config.context:,}. Cut it.")
+
+
+class DenseForCausalLM(ScratchModel):
+    config_class = DenseConfig
+
+    def __init__(self, config: DenseConfig) -> None:
+        super().__init__(config)
+        self.decoder = Decoder(config.decoder_shape, config.vocab_size)
+        self.post_init()
+
+    def new_cache(self, tokens: int, chunk_size: int | None = None) -> Cache:
+        return DenseCache(self.decoder, tokens)
+
+    def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        return self.decoder.through_blocks(self.decoder.token_embedding(ids), positions, causal_attention, is_compiled)
+
+
+class CATForCausalLM(ScratchModel):
+    config_class = CATConfig
+
+    def __init__(self, config: CATConfig) -> None:
+        super().__init__(config)
+        vocabulary, largest, is_fixed = config.vocab_size, max(config.chunk_sizes), config.fixed_size
+        self.compressor = Compressor(
+            config.compressor_shape, vocabulary, config.context, largest, config.width, is_fixed
+        )
+        self.decoder = ChunkDecoder(config.decoder_shape, vocabulary, largest, is_fixed)
+        self.post_init()
+
+    def new_cache(self, tokens: int, chunk_size: int | None = None) -> Cache:
+        return CompressedCache(self.compressor, self.decoder, self.config.layout(chunk_size), tokens)
+
+    def token_masks(self, mask: Tensor) -> list[Tensor]:
+        """Which inputs of the decoder's layers, of the compressor's and of the head are not padding."""
+        layout = self.config.layout()
+        lengths = torch.cat([mask.sum(1), mask.new_tensor([mask.shape[1]])])
+        slots, compressed = layout.slots(lengths), (lengths // layout.chunk_size).clamp(min=1) * layout.stride
+        return [*(torch.arange(int(own[-1]), device=mask.device) < own[:-1, None] for own in (slots, compressed)), mask]
+
+    def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
+        layout, (rows, tokens) = self.config.layout(chunk_size), ids.shape
+        size = layout.chunk_size
+        whole, chunks = tokens // size, pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
+        # One chunk at least, so that every parameter takes part, as DDP demands.
+        summaries = self.compressor(chunks[:, : max(whole, 1)], self.compressor.projection_for(size), 0, is_compiled)
+        heads = torch.cat([self.decoder.first_head(rows, size), summaries[:, :whole]], 1)
+        slots = int(layout.slots(torch.tensor(tokens)))
+        x = self.decoder.opened(heads[:, :, None], chunks).flatten(1, 2)[:, :slots]
+        x = self.decoder.through_blocks(x, layout.positions(slots, ids.device), layout.attend, is_compiled)
+        return x.index_select(1, layout.readout(tokens, ids.device))
+
+
+def _chosen(settings: Any, logits: Tensor) -> Tensor:
+    logits = logits.float()
+    if settings.suppress_tokens:
+        logits[:, settings.suppress_tokens] = -torch.inf
+    if not settings.do_sample:
+        return logits.argmax(1)
+    logits, no_ids = logits / (settings.temperature or 1), logits.new_empty(0).long()
+    if settings.top_k:
+        logits = transformers.TopKLogitsWarper(settings.top_k)(no_ids, logits)
+    if settings.top_p is not None and settings.top_p < 1:
+        logits = transformers.TopPLogitsWarper(settings.top_p)(no_ids, logits)
+    return logits.softmax(1).multinomial(1)[:, 0]
+
+
+for _config, _model in ((DenseConfig, DenseForCausalLM), (CATConfig, CATForCausalLM)):
+    transformers.AutoConfig.register(_config.model_type, _config, exist_ok=True)
+    transformers.AutoModelForCausalLM.register(_config, _model, exist_ok=True)
