@@ -35,7 +35,8 @@ class OneDNNLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
         if is_trained or not _suits(input, self.weight):
-            return super().forward(input)
+            # For a slice, such as a prompt's last position, PyTorch would take a frozen weight once for each row.
+            return super().forward(input.contiguous())
         return _FrozenLinear.apply(input, self.weight, self.bias)
 
 
