@@ -4,7 +4,7 @@ BENCHMARKS_VENV ?= .venv-benchmarks
 BIN := $(VENV)/bin
 SHAPE := build/installed
 
-.PHONY: install demo test lint format benchmarks-install
+.PHONY: install demo test soak gpu lint format benchmarks-install
 
 install: $(VENV)/installed
 
@@ -13,6 +13,16 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Kills at many moments, long runs, two hosts, and clean installs.
+soak: install
+	$(BIN)/pytest --numprocesses 2 -m soak
+
+gpu: install
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no CUDA device.')"
+	$(BIN)/pytest
+	$(BIN)/python benchmarks/cat_speed.py attention --width 1024
+	$(BIN)/python benchmarks/cat_speed.py generation --layers 12 --width 1024
 
 # mypy does not follow pyproject.toml's package-dir, so it gets the installed shape as a folder of links.
 lint: install

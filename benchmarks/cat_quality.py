@@ -6,6 +6,7 @@ is trained on and the last 5% measured. Choose settings with `--held_out`, which
 """
 
 import argparse
+import json
 import tempfile
 import time
 from pathlib import Path
@@ -74,16 +75,15 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--learning_rate", type=float, help="by default each model's own")
+    parser.add_argument("--options", type=json.loads, default={}, help="of both models, as a JSON object")
     parser.add_argument("--precision", default="bf16-mixed")
     arguments = parser.parse_args()
     if arguments.task == "text" and arguments.data is None:
         parser.error("text needs --data")
     table_head("Model", *(f"Chunks of {size}" for size in SIZES), "Parameters", "Seconds")
-    options = {"learning_rate": arguments.learning_rate} if arguments.learning_rate else {}
     for name in arguments.models:
         seed_everything(0, verbose=False)
-        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, options, arguments))
+        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, arguments.options, arguments))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ TEACHER, STUDENT, WORDS, MEASURED, NEW_TOKENS = "openai-community/gpt2", "distil
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 WAYS: dict[str, dict[str, Any]] = {
     "dataset": {},
-    "dataset_skew_reverse_kl": {"divergence": "skew_reverse_kl"},
+    "dataset_forward_kl": {"divergence": "forward_kl"},
     "sequence": {"schedule": "sequence"},
     "gkd": {"schedule": "gkd"},
     "gkd_on_policy": {"schedule": "gkd", "sampling": {"student_share": 1.0}},
@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--ways", nargs="+", choices=(ways := ["teacher", "start", "fine_tuning", *WAYS]), default=ways)
     parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--samples", type=int, default=2, help="sampling runs to average")
+    parser.add_argument("--samples", type=int, default=1, help="sampling runs to average")
     parser.add_argument("--precision", default="bf16-mixed")
     Bench(parser.parse_args()).run()
 

@@ -53,7 +53,7 @@ class QuerySource:
         if not isinstance(datamodule, TextDataModule):
             option = "prompt is set" if self.typed else f"queries is {self.given!r:.80}"
             raise InputError(
-                f"influence.{option}, but the Trainer has no datamodule of ours that reads text. Give the queries as "
+                f"influence.{option}, but the Trainer has no datamodule of ours that reads rows. Give the queries as "
                 "the validation rows, or as a DataLoader."
             )
         return datamodule.typed_query(self.typed) if self.typed else datamodule.read_queries(self.given)

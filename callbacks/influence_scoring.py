@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -25,14 +26,14 @@ from lightning_lora.gradients.collection import Features, Reduction, Representat
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, TRACIN, Estimator
-from lightning_lora.influence.findings import Findings
+from lightning_lora.influence.findings import Attribution, Findings
 from lightning_lora.influence.report import summarize
 from lightning_lora.influence.results import save_findings
 from lightning_lora.influence.study import Asked, Explain, Study
 from lightning_lora.influence.tally import TOP_K, Keeping, Normalization
 from lightning_lora.influence.tokens import attribution
 from lightning_lora.influence.tracin import Trajectory
-from lightning_lora.modules.inspection import Layers
+from lightning_lora.modules.inspection import Layers, tuned_model
 from lightning_lora.run import announce, run_folder, save_metrics
 
 if TYPE_CHECKING:
@@ -233,7 +234,13 @@ def _explainer(harness: TrainerHarness) -> Explain | None:
     if harness.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return None
     decode = partial(harness.tokenizer.decode, clean_up_tokenization_spaces=False)
-    return partial(attribution, decode=decode, has_encoder=harness.has_encoder, generates=harness.generates)
+    by_token = getattr(tuned_model(harness.model), "shares_by_token", lambda shares, _: shares)  # A CAT has slots.
+
+    def explain(batch: Any, shares: Mapping[int, Tensor], score: float) -> Attribution:
+        shares = by_token(shares, batch["input_ids"].shape[1])
+        return attribution(batch, shares, score, decode, harness.has_encoder, harness.generates)
+
+    return explain
 
 
 def _summary(findings: Findings, folder: Path, store: Path) -> str:

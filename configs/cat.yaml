@@ -7,6 +7,10 @@ trainer:
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0
   log_every_n_steps: 20
+  callbacks+:
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args:
+        every_n_train_steps: 250
 model:
   class_path: lightning_lora.CATLanguageModel
 data:

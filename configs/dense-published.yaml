@@ -8,6 +8,10 @@ trainer:
   check_val_every_n_epoch: null
   gradient_clip_val: 1.0
   precision: bf16-mixed
+  callbacks+:
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args:
+        every_n_train_steps: 250
 model:
   class_path: lightning_lora.DenseLanguageModel
   init_args:

@@ -93,7 +93,8 @@ class TokenDataModule(FileDataModule):
             self._hold_out()
             self._made_for = wanted
         if isinstance(module, TextModel):
-            module.use_data(tokenizer, DataSettings(max_length=length, layout="text"))
+            settings = DataSettings(max_length=length, layout="text") if self._sources else module.data_settings
+            module.use_data(tokenizer, settings)
 
     def _tokenizer_for(self, module: LightningModule | TextModel | None) -> PreTrainedTokenizerBase:
         if self._own_tokenizer is None and self._indexed and getattr(module, "takes_any_tokenizer", module is None):

@@ -2,9 +2,10 @@
 
 import math
 import pkgutil
+import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NoReturn
 
 __all__ = ["InputError", "InputWarning"]
 
@@ -15,6 +16,12 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """Input that was dropped, cut or read by a guess, or a result that should not be trusted as it stands."""
+
+
+def fail(error: object, status: int = 2) -> NoReturn:
+    """End the command with one message."""
+    print(f"error: {error}", file=sys.stderr)
+    raise SystemExit(status) from None
 
 
 def listing(items: Iterable[object], most: int = 5) -> str:

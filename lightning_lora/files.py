@@ -30,6 +30,13 @@ def atomic_path(path: Path) -> Iterator[Path]:
             path.rename(old)
         new.replace(path)
         _remove(old)
+    except Exception as error:
+        # safetensors, tokenizers and torch report a full disk in errors of their own.
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        causes = (cause.errno for cause in (error, error.__context__) if isinstance(cause, OSError) and cause.errno)
+        if (code := int(found[1]) if found else next(causes, None)) is None or getattr(error, "filename", None):
+            raise
+        raise OSError(code, os.strerror(code), str(path)) from error
     finally:
         _remove(new)
 
@@ -39,6 +46,20 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def numbered_folder(parent: Path) -> Path:
+    """A new ``version_<n>``, after the highest so far. Making it is the claim, so no two callers get the same."""
+    taken = (int(number) for path in parent.glob("version_*") if (number := path.name[len("version_") :]).isdecimal())
+    number = max(taken, default=-1) + 1
+    parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            (folder := parent / f"version_{number}").mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return folder
 
 
 def set_aside(path: Path) -> None:

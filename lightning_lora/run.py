@@ -6,7 +6,6 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -18,7 +17,7 @@ from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from tqdm.auto import tqdm
 
-from lightning_lora.files import write_json
+from lightning_lora.files import atomic_path, numbered_folder, write_json
 from lightning_lora.progress import Progress, silent
 from lightning_lora.ranks import Ranks, with_float64
 
@@ -118,14 +117,17 @@ def run_folder(trainer: Trainer) -> Path:
 def _choose_folder(trainer: Trainer) -> Path:
     if trainer.logger is not None and isinstance(trainer.logger.log_dir, str):
         return Path(trainer.logger.log_dir)
-    numbers = count()
-    while True:
-        folder = Path(trainer.default_root_dir) / f"version_{next(numbers)}"
-        try:
-            folder.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        return folder
+    return numbered_folder(Path(trainer.default_root_dir))
+
+
+def save_checkpoint(trainer: Trainer, path: Path) -> None:
+    """Whole or not at all, whatever the Trainer's own way of writing. All ranks must call this."""
+    temporary = path.with_name(f".{path.name}.part")
+    trainer.save_checkpoint(temporary, weights_only=False)
+    if trainer.is_global_zero:
+        with atomic_path(path) as new:
+            temporary.rename(new)
+    trainer.strategy.barrier()
 
 
 def save_metrics(trainer: Trainer) -> None:

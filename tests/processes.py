@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.tiny", "lightning_lora.cli"])
+_CONTEXT.set_forkserver_preload(["tests.warm"])
 
 
 def _as_rank(rank, port, function, args):
@@ -17,10 +17,34 @@ def _as_rank(rank, port, function, args):
     function(*args)
 
 
-def on_two_ranks(function, *args):
+def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def on_two_ranks(function, *args):
+    port = _free_port()
     with ProcessPoolExecutor(2, mp_context=_CONTEXT, max_tasks_per_child=1) as pool:
         for future in [pool.submit(_as_rank, rank, port, function, args) for rank in range(2)]:
             future.result()
+
+
+def started(function, *args):
+    """A process of its own, which may start others."""
+    process = _CONTEXT.Process(target=function, args=args)
+    process.start()
+    return process
+
+
+def exit_code(process, seconds=120):
+    process.join(seconds)
+    if process.is_alive():
+        process.kill()
+        raise TimeoutError(f"The process has not ended in {seconds} seconds.")
+    return process.exitcode
+
+
+def started_ranks(function, *args):
+    port = _free_port()
+    return [started(_as_rank, rank, port, function, args) for rank in range(2)]

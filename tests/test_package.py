@@ -1,10 +1,11 @@
 import doctest
-import json
+import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -42,14 +43,39 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
     assert files(site / "lightning_lora") == files(ROOT / "lightning_lora") | inner
 
 
-def test_the_method_packages_import_no_lightning_and_set_no_start_method(tmp_path):
+def test_importing_the_help_and_the_presets_need_no_torch_and_change_nothing(tmp_path):
     code = (
-        "import sys, lightning_lora.influence.results, lightning_lora.gradients.store, lightning_lora.selection, json;"
-        "import lightning_lora.federated, lightning_lora.distillation.schedules;"
-        "print(json.dumps([name for name in ('lightning', 'peft') if name in sys.modules]))"
+        "import os, sys; before = dict(os.environ); import lightning_lora.cli as cli;"
+        "cli.main(['--help']); cli.main(['presets']); assert 'torch' not in sys.modules and os.environ == before"
     )
-    code += "; import multiprocessing; assert multiprocessing.get_start_method(allow_none=True) is None"
-    assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)) == []
+    assert b"tokenize" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_lowest_versions_allowed_are_the_tested_ones():
+    pins = dict(re.findall(r"^([\w-]+)==(\d+\.\d+)", (ROOT / "constraints.txt").read_text().lower(), re.MULTILINE))
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lowest = dict(re.match(r"([\w-]+).*>=([\d.]+)", need).groups() for need in needs)
+    assert lowest == {name: pins[name] for name in lowest}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_from_a_clean_install(tmp_path, source):
+    def run(*command):
+        environment = {
+            name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "HF_HUB_OFFLINE")
+        }
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+
+    run(sys.executable, "-m", "venv", "clean")
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("clean/bin/pip", "wheel", "--quiet", "--no-deps", package)
+        (package,) = tmp_path.glob("*.whl")
+    run("clean/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", package)
+    run("clean/bin/lightning-lora", "fit", "--config", "demo")
+    assert (tmp_path / "lightning_logs/version_0/influence/report.html").is_file()
 
 
 @pytest.mark.parametrize("module", [answers, datamodeling, metrics, s2l, scoring])

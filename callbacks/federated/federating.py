@@ -43,7 +43,7 @@ from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
 from lightning_lora.rows import Rows
-from lightning_lora.run import ranks_of, save_metrics
+from lightning_lora.run import ranks_of, save_checkpoint, save_metrics
 
 
 @dataclass(frozen=True)
@@ -166,7 +166,7 @@ class Federating:
         if self._is_between_rounds:
             is_best = self._best.is_round(len(self._record.rounds))
             for name in [BEST] * is_best + [LAST]:
-                self._trainer.save_checkpoint(self._record.folder / name, weights_only=False)
+                save_checkpoint(self._trainer, self._record.folder / name)
         if self._best.fault is not None:  # Only now, so that the round is not lost.
             raise self._best.fault
 
@@ -253,7 +253,9 @@ class Federating:
         if not saved["is_between_rounds"]:
             raise InputError(f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST}.")
         if len(saved["rounds"]) >= self._settings.rounds:
-            raise InputError(f"The checkpoint has {len(saved['rounds'])} rounds behind it. Raise federated.rounds.")
+            raise InputError(
+                f"The checkpoint has {len(saved['rounds'])} rounds behind it. Raise federated.rounds, or export it."
+            )
         ours, theirs = server_state(self._aggregator), saved["server"]
         kinds = (
             {name: array.shape for name, array in s["arrays"].items() if name == "memberships"} for s in (ours, theirs)

@@ -23,7 +23,7 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning, counted
 from lightning_lora.files import require_version
 from lightning_lora.rows import Rows
-from lightning_lora.run import is_dry_run
+from lightning_lora.run import is_dry_run, save_checkpoint
 from lightning_lora.selection.files import FOLDER, VERSION, Point
 from lightning_lora.selection.trajectories import Trajectories
 
@@ -126,9 +126,9 @@ class Selecting:
         if len(self._labeling.pool.rounds) == len(self._curve):
             # Before the choice, which may take long, and which a resumed run makes again.
             self._checkpoint = str(self._record.folder / CHECKPOINT)
-            self._trainer.save_checkpoint(self._checkpoint)
+            save_checkpoint(self._trainer, self._record.folder / CHECKPOINT)
             if self._chooser.targeting.store is not None:  # Its gradients are of no use without these weights.
-                self._trainer.save_checkpoint(self._record.folder / f"round_{self._begun}.ckpt")
+                save_checkpoint(self._trainer, self._record.folder / f"round_{self._begun}.ckpt")
             if not self._trainer.should_stop:
                 self._advance()
 

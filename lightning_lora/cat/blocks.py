@@ -74,7 +74,7 @@ class Block(GradientCheckpointingLayer):
         self.attn_norm, self.mlp_norm = Norm(width), Norm(width)
         self.q_norm, self.k_norm = (Norm(size) if shape.qk_norm else nn.Identity() for _ in range(2))
         self.qkv, self.attn_out = shape.linear(width, size * sum(self.heads)), shape.linear(width, width, True)
-        self.gate, self.up = (shape.linear(width, shape.mlp_width) for _ in range(2))
+        self.gate_proj, self.up = (shape.linear(width, shape.mlp_width) for _ in range(2))
         self.down = shape.linear(shape.mlp_width, width, is_output=True)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, is_compiled: bool) -> Tensor:
@@ -90,7 +90,7 @@ class Block(GradientCheckpointingLayer):
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + self.attn_out(attended.transpose(1, 2).reshape(x.shape))
         normed = self.mlp_norm(x)
-        return x + self.down(silu(self.gate(normed)) * self.up(normed))
+        return x + self.down(silu(self.gate_proj(normed)) * self.up(normed))
 
 
 class Stack(nn.Module):

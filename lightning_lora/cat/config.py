@@ -38,6 +38,12 @@ class DenseConfig(PreTrainedConfig):
     def decoder_shape(self) -> Shape:
         return _shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
 
+    def resolved(self, name: str) -> Any:
+        """A field's value, also where it was left to follow from the others."""
+        own = name.removeprefix("compressor_")
+        shape = getattr(self, "decoder_shape" if own == name else "compressor_shape")
+        return getattr(shape, own) if own in Shape._fields else getattr(self, name)
+
 
 class CATConfig(DenseConfig):
     """The compressor is by default half as wide as the decoder, with a quarter of its layers."""

@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,10 @@ from lightning_lora.cat.compressor import Compressor
 from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.cat.decoder import ChunkDecoder, Decoder
 from lightning_lora.cat.generation import continuations
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, listing, require_positive
+
+_LACKING = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "repetition_penalty": 1}
+_LACKING |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0, "typical_p": 1}
 
 
 class ScratchModel(PreTrainedModel, GenerationMixin):
@@ -71,11 +75,15 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
     ) -> Tensor:
         """Greedy or sampled, with transformers' names for the length, the end tokens, temperature, top-k and top-p."""
         settings: Any = copy.deepcopy(generation_config or self.generation_config)
-        settings.update(**options)
+        unknown = settings.update(**options)
+        lacking = [name for name, usual in _LACKING.items() if getattr(settings, name) not in (None, usual)]
+        if refused := [*unknown, *lacking]:
+            raise InputError(f"generate was given {listing(refused)}, which this model does not have. Leave that out.")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         prompts = [row[is_real] for row, is_real in zip(input_ids, mask.bool(), strict=True)]
         longest, ends = max(map(len, prompts)), settings.eos_token_id
-        count = settings.max_new_tokens or self.config.context - longest
+        count = settings.max_new_tokens or (settings.max_length or self.config.context) - longest
+        require_positive("The number of new tokens", count)
         self._require_room(longest + count - 1)
         stops = [ends] if isinstance(ends, int) else list(ends or ())
         cache = partial(self.new_cache, chunk_size=chunk_size)
@@ -142,7 +150,24 @@ class CATForCausalLM(ScratchModel):
         layout = self.config.layout()
         lengths = torch.cat([mask.sum(1), mask.new_tensor([mask.shape[1]])])
         slots, compressed = layout.slots(lengths), (lengths // layout.chunk_size).clamp(min=1) * layout.stride
-        return [*(torch.arange(int(own[-1]), device=mask.device) < own[:-1, None] for own in (slots, compressed)), mask]
+        masks = [torch.arange(int(own[-1]), device=mask.device) < own[:-1, None] for own in (slots, compressed)]
+        return masks if masks[1].shape == mask.shape else [*masks, mask]  # A layer takes the mask of its own width.
+
+    def shares_by_token(self, shares: Mapping[int, Tensor], tokens: int) -> dict[int, Tensor]:
+        """From values for each input of the layers, by their number, to values for each token.
+
+        A marker's goes to the token whose successor it helps to predict, or in the compressor to its chunk's first.
+        """
+        layout, cpu = self.config.layout(), torch.device("cpu")
+        readout, size = layout.readout(tokens, cpu), layout.chunk_size
+        compressed = torch.arange(max(1, tokens // size) * layout.stride)
+        within = (compressed % layout.stride - layout.markers).clamp(min=0)
+        of_compressor = (compressed // layout.stride * size + within).clamp(max=tokens - 1)
+        places = torch.arange(tokens), of_compressor, torch.searchsorted(readout, torch.arange(int(readout[-1]) + 1))
+        found = torch.zeros(tokens)
+        for length, owners in {len(owners): owners for owners in places}.items():
+            found.index_add_(0, owners, shares.get(length, torch.zeros(length)).float())
+        return {tokens: found}
 
     def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
         layout, (rows, tokens) = self.config.layout(chunk_size), ids.shape

@@ -107,10 +107,10 @@ def implied_kind(args: list[str]) -> str:
     if "--model.model_name_or_path" in given:
         base = given["--model.model_name_or_path"]
         notes = saved.notes(base)
-        is_used_as_it_is = args[0] in ("generate", "export", "validate", "test")
-        return (
-            (is_used_as_it_is and _PRETRAINED.get(notes.get("architecture"))) or notes.get("kind") or saved_kind(base)
-        )
+        preset = _PRETRAINED.get(notes.get("architecture"))
+        if preset and notes.get("layout") == "text" and args[0] not in ("fit", "retrain", "predict", "preview"):
+            return preset
+        return "tuned cat" if "--model.chunk_size" in given else notes.get("kind") or saved_kind(base)
     return "causal"
 
 

@@ -196,7 +196,7 @@ def _training_data(review: _Review, run: str, data: list[str] | None) -> tuple[l
     recorded = review.manifest.get("source") or {}
     if not recorded.get("train"):
         raise InputError(
-            f"RUN is {run!r}, which trained on rows from Python or token files, so there is no file to write back. "
+            f"RUN is {run!r}, which trained on rows from Python, tokens or windows, so there is no file to write back. "
             f"Select them in Python, by the column row of {review.table.name}."
         )
     source = data or [_from_start(item, Path(run).expanduser()) for item in recorded["train"]]

@@ -1,20 +1,27 @@
 """Errors and warnings as plain sentences."""
 
+import errno
 import logging
+import re
+import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from torch.distributed import DistError
+from torch.multiprocessing import ProcessRaisedException
 from tqdm import tqdm
 
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, InputWarning, fail, first_line
 
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_GO_ON = "To go on from a checkpoint, give it as --ckpt_path, with its run's config.yaml as --config."
 # What other libraries log that does not apply to this command, by the logger's name.
 _NOISE = {
     "lightning.pytorch.utilities.rank_zero": " Tip: ",
@@ -25,16 +32,30 @@ _NOISE = {
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Bad input ends in one message and status 2. Anything else keeps its traceback."""
+    """Bad input, and a fault of the machine, end in one message. Anything else keeps its traceback."""
     try:
         yield
-    except (InputError, MisconfigurationException, OSError) as error:
-        _fail(error)
+    except SIGTERMException:
+        fail(f"The run was told to stop. {_GO_ON}", 128 + signal.SIGTERM)
+    except OSError as error:
+        fail(
+            f"{error}. Make room, or set trainer.default_root_dir to a folder that can be written. {_GO_ON}"
+            if error.errno in _CANNOT_WRITE
+            else error
+        )
+    except (InputError, MisconfigurationException) as error:
+        fail(error)
+    except ProcessRaisedException as error:  # A spawned process hands back its traceback as text.
+        if found := re.search(r"^\S*InputError: (.*)\s*\Z", str(error), re.MULTILINE):
+            fail(found[1])
+        raise
     except (ValueError, RuntimeError) as error:
         if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.
-            _fail(error.__cause__)
+            fail(error.__cause__)
         if _is_lightnings_refusal(error):
-            _fail(error)
+            fail(error)
+        if _is_from_a_collective(error):
+            fail(f"Another process has died or does not answer; see its output. {_GO_ON} ({first_line(error)})", 1)
         raise
 
 
@@ -65,13 +86,14 @@ def plain_warnings() -> Iterator[None]:
         yield
 
 
+def _is_from_a_collective(error: Exception) -> bool:
+    """Gloo raises a plain RuntimeError, from wherever the result is awaited."""
+    is_gloos = "gloo" in str(error).lower() and re.search("closed|reset|Timed out|Broken pipe", str(error))
+    return isinstance(error, DistError) or bool(is_gloos)
+
+
 def _is_lightnings_refusal(error: Exception) -> bool:
     """Lightning refuses some options with a plain ValueError, and an unknown metric with a RuntimeError."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     raiser = "lightning." if isinstance(error, ValueError) else "lightning.pytorch.callbacks.early_stopping"
     return frame.f_globals["__name__"].startswith(raiser)
-
-
-def _fail(error: Exception) -> NoReturn:
-    print(f"error: {error}", file=sys.stderr)
-    raise SystemExit(2) from None

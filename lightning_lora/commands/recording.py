@@ -1,7 +1,9 @@
 """What a run of the command line keeps, and says at its start and its end."""
 
 import sys
+from pathlib import Path
 
+from filelock import FileLock
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
@@ -25,17 +27,23 @@ class RunRecord(SaveConfigCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = run_folder(trainer)
         path = folder / self.config_filename
-        if trainer.strategy.broadcast(trainer.is_global_zero and path.exists()):
-            raise InputError(f"{folder} holds an earlier run. Give the logger another version, or none.")
+        if not trainer.strategy.broadcast(trainer.is_global_zero and self._claim(path)):
+            raise InputError(f"{folder} holds another run. Give the logger another version, or none.")
         for checkpointing in _checkpointing(trainer):
             if checkpointing.dirpath is None:
                 checkpointing.dirpath = str(folder / "checkpoints")
-        if trainer.is_global_zero:
-            # Given back as --config, the file must not bring along the weights from before this run.
-            config = self.config.clone()
-            config.ckpt_path, loaded = None, self.config.ckpt_path
-            note = "" if loaded is None else f"{LOADED} '{loaded}'.\n"
-            write_text(path, note + self.parser.dump(config, skip_none=False))
+
+    def _claim(self, path: Path) -> bool:
+        """Write the options, unless another run has."""
+        # Given back as --config, the file must not bring along the weights from before this run.
+        config = self.config.clone()
+        config.ckpt_path, loaded = None, self.config.ckpt_path
+        note = "" if loaded is None else f"{LOADED} '{loaded}'.\n"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(".lock")):
+            if is_free := not path.exists():
+                write_text(path, note + self.parser.dump(config, skip_none=False))
+        return is_free
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.should_stop:
@@ -54,7 +62,7 @@ class RunRecord(SaveConfigCallback):
         if not self._has_trained and not trainer.should_stop:
             raise InputError(
                 f"There is nothing left to train after {trainer.global_step} updates. Raise --trainer.max_epochs, "
-                "--trainer.max_steps or the number of rounds; or, to score a checkpoint, use the influence command."
+                "--trainer.max_steps or the number of rounds; or give the checkpoint to export or influence."
             )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

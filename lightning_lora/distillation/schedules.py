@@ -80,7 +80,7 @@ class Schedule:
     """
 
     name: ClassVar[ScheduleName] = "dataset"
-    divergence: ClassVar[Name] = "forward_kl"
+    divergence: ClassVar[Name] = "skew_reverse_kl"
     defaults: ClassVar[Mapping[str, Any]] = {}
     sampled_ahead: ClassVar[Sequence[Author]] = ()
 
@@ -126,7 +126,7 @@ class GKD(Schedule):
 class DistiLLM(Schedule):
     """The student's answers are kept and replayed, more often as its validation loss rises (Ko et al.)."""
 
-    name, divergence = "distillm", "skew_reverse_kl"
+    name = "distillm"
     defaults: ClassVar = {"temperature": 1.0, "top_p": 1.0, "student_share": 0.0, "buffer_size": 1000}
     defaults |= {"tolerance": 0.1, "increment": 0.1, "freshness": "decreasing"}
 
@@ -165,6 +165,7 @@ class SequenceLevel(Schedule):
     """
 
     name: ClassVar[ScheduleName] = "sequence"
+    divergence: ClassVar[Name] = "forward_kl"
     defaults: ClassVar[Mapping[str, Any]] = {"temperature": 0.9, "top_p": 1.0, "batch_size": 32}
     sampled_ahead: ClassVar[Sequence[Author]] = ("teacher",)
 

@@ -58,7 +58,7 @@ class Distiller(Student):
         teacher_quantization: Hold the teacher's base in 8bit or 4bit. By default as its adapter's run did.
         schedule: Whose answers are trained on: dataset, sequence (the teacher's), gkd, distillm or distillm2.
         sampling: The schedule's options.
-        divergence: By default forward_kl; jsd for gkd, and skew_reverse_kl for distillm. distillm2 has its own two.
+        divergence: By default skew_reverse_kl; jsd for gkd, and forward_kl for sequence. distillm2 has its own two.
         mix: The reverse term's weight in symmetric_kl (0.9), the teacher's in jsd (0.5), or the skew (0.1).
         temperature: Divides both models' logits in the divergence, which is not multiplied by its square.
         divergence_weight: The divergence's share of the loss. The cross-entropy has the rest.

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +21,7 @@ from lightning_lora.modules.pretrained import Pretrained
 from lightning_lora.modules.row_loss import Batch
 from lightning_lora.modules.schedule import FlooredCosine
 from lightning_lora.rows import RowLosses
-from lightning_lora.run import boards_of, ranks_of
+from lightning_lora.run import boards_of, ranks_of, save_checkpoint
 from lightning_lora.text_model import DataSettings
 from lightning_lora.tokenizer import BYTES, load_tokenizer
 
@@ -103,6 +104,8 @@ class PretrainingModule(LoRACausalLM):
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         if (not self._is_new or hasattr(self, "model")) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"data.tokenizer is {tokenizer.name_or_path!r}, and the model has another. Unset it.")
+        if (settings.max_length or math.inf) < (largest := max(getattr(self.config, "chunk_sizes", [0]))):
+            raise InputError(f"data.max_length is {settings.max_length}, below the chunk size {largest}. Raise it.")
         self.tokenizer, self.data_settings = tokenizer, settings
         vars(self).pop("config", None)
 
@@ -112,13 +115,7 @@ class PretrainingModule(LoRACausalLM):
 
     def check_options(self) -> None:
         if not self._is_new:
-            saved, config = self._recipe.base.config(), self.config
-            for name in self._sizes.keys() - {"chunk_size"}:
-                if getattr(saved, name) != getattr(config, name):
-                    raise InputError(
-                        f"model.{name} is {self._sizes[name]}, and {self.model_name_or_path} was made with "
-                        f"{getattr(saved, name)}. Leave it out: a saved model keeps its sizes."
-                    )
+            self._require_sizes_of(self._recipe.base.config(), self.model_name_or_path)
 
     def step_losses(self, batch: Batch) -> RowLosses:
         return self._passed(None, self.row_losses(batch))  # Short passes would each form every weight's gradient.
@@ -136,8 +133,20 @@ class PretrainingModule(LoRACausalLM):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         tokens = self._positions(batch).sum().cpu()  # Which waits for an accelerator.
         self._count("speed", torch.stack([tokens, torch.tensor(time.perf_counter() - self._began)]))
-        if self.global_step == self.trainer.max_steps:
+        if self.global_step == self.trainer.estimated_stepping_batches:
             self.trainer.should_stop = True  # Lightning then validates once more.
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):  # Its interval may have missed this.
+            save_checkpoint(self.trainer, Path(folder, "end.ckpt"))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        then = {name: checkpoint["hyper_parameters"].get(name) for name in self._sizes.keys() - {"chunk_size"}}
+        if self._is_new:
+            given = {name: size for name, size in then.items() if size is not None}
+            self._require_sizes_of(self._config_class(**given), "the checkpoint")
+        super().on_load_checkpoint(checkpoint)
 
     def _complete_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -173,6 +182,14 @@ class PretrainingModule(LoRACausalLM):
                 (text,) = self._answers([prompt], Decoding(min(self.max_new_tokens, _SAMPLE_TOKENS), 1.0))
             for board in boards:
                 board.add_text(f"{split}/sample", verbatim(f"{self.tokenizer.decode(prompt)}{text}"), self.global_step)
+
+    def _require_sizes_of(self, saved: Any, source: str) -> None:
+        for name in sorted(self._sizes.keys() - {"chunk_size"}):
+            if (then := saved.resolved(name)) != self.config.resolved(name):
+                raise InputError(
+                    f"model.{name} is {self._sizes[name]}, and {source} was made with {then}. Leave it out: a saved "
+                    "model keeps its sizes."
+                )
 
     def _apply_settings(self) -> None:
         self._schedule.floor = self._floor  # type: ignore[attr-defined]

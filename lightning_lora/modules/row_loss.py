@@ -141,6 +141,7 @@ class RowLossModule(LightningModule, ABC):
             if parameter.grad is not None:
                 parameter.grad.mul_(scale)
         self._complete_gradients(parameters)
+        self._require_finite(loss, parameters)
         if self.on_gradients is not None:
             self.on_gradients()
         self.log("train/loss", loss / targets.clamp(min=1), prog_bar=True)
@@ -186,6 +187,17 @@ class RowLossModule(LightningModule, ABC):
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         return self.step_losses(batch)
+
+    def _require_finite(self, loss: Tensor, parameters: Sequence[nn.Parameter]) -> None:
+        """A gradient scaler skips such an update by itself, and a federated server rejects its client."""
+        if self.local_updates or getattr(self.trainer.precision_plugin, "scaler", None) is not None:
+            return
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        if not (loss + norm).isfinite():
+            raise InputError(
+                f"The loss or its gradient is not finite in update {self.global_step + 1:,}, so training has stopped "
+                f"before it. Lower model.learning_rate, {self.learning_rate}, or raise trainer.precision."
+            )
 
     def _complete_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Add any further term's, to those of the mean loss."""

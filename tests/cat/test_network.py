@@ -51,7 +51,9 @@ def test_logits_are_the_published_ones():
     expected = published("forward")
     model = CATForCausalLM(config_of(expected["config"], chunk_sizes=[1, 2, 4, 8]))
     weights = {name: torch.tensor(w["values"]).view(w["shape"]) / 64 for name, w in expected["weights"].items()}
-    model.load_state_dict({name: weights.pop(name.removesuffix(".weight")) for name in model.state_dict()})
+    model.load_state_dict(
+        {name: weights.pop(name.removesuffix(".weight").removesuffix("_proj")) for name in model.state_dict()}
+    )
     assert not weights
     ids, targets = (torch.tensor(expected[name]) for name in ("input_ids", "targets"))
     for size, case in ((int(size), case) for size, case in expected["by_chunk_size"].items()):
@@ -183,3 +185,11 @@ def test_long_input_untrained_sizes_and_left_padding_are_refused_by_name():
         model(IDS[:1, :2], torch.tensor([[0, 1]]))
     with pytest.raises(InputError, match="powers of 2"):
         CATConfig(chunk_sizes=[6])
+
+
+def test_shares_of_slots_go_to_their_tokens_and_none_is_lost():
+    shares = {int(Layout(4).slots(torch.tensor(6))): torch.ones(10), 6: torch.full([6], 10.0)}
+    assert made("fixed").shares_by_token({8: torch.ones(8), 5: torch.ones(5)}, 6)[6].tolist() == [4, 2, 2, 3, 1, 1]
+    (model := made("cat")).config.chunk_size = 4
+    assert model.shares_by_token(shares, 6)[6].tolist() == [33, 11, 11, 13, 1, 1]
+    model.config.chunk_size = None

@@ -92,7 +92,7 @@ def test_a_teacher_with_a_padded_head_or_unknown_logits_is_followed(bases, train
     monkeypatch.setattr(Head, "of", lambda layer, config: Head(layer))
     model, batch = built((bases["llama"], tmp_path), rows(train_file), max_new_tokens=16)
     with pytest.warns(InputWarning, match="granite changes its logits"):
-        assert_losses(model, wide, batch, "forward_kl")
+        assert_losses(model, wide, batch, "skew_reverse_kl", 0.1)
     assert max(max(sample.answer) for sample in model._sample("teacher", [[1]] * 20, 5, 1)) < 261
 
 
@@ -101,7 +101,7 @@ def test_adapters_on_one_base_share_it(base, train_file, tmp_path, quantization)
     lora = {"r": 2, "target_modules": "all-linear"}
     (taught := tiny.built(base, lora, quantization=quantization)).export(tmp_path / "teacher")
     model, batch = built((base, tmp_path / "teacher"), rows(train_file), quantization=quantization)
-    assert_losses(model, taught.model, batch, "forward_kl")
+    assert_losses(model, taught.model, batch, "skew_reverse_kl", 0.1)
     assert {name for name, p in model.teacher.model.named_parameters() if p not in set(model.parameters())} == {
         name for name, p in taught.model.named_parameters() if p.requires_grad
     }

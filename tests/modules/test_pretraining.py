@@ -58,8 +58,8 @@ def test_token_files_and_rows_give_the_same_stream_without_separators(base, trai
     DistillationDataModule(train_file, tokenizer=base).write_tokens(tmp_path / "tokens", shard_tokens=40)
     found = []
     for data in (
-        TokenDataModule(tmp_path / "tokens", 0, max_length=7),
-        TokenDataModule(train_file, 0, tokenizer=base, max_length=7),
+        TokenDataModule(tmp_path / "tokens", 0, max_length=9),
+        TokenDataModule(train_file, 0, tokenizer=base, max_length=9),
     ):
         data.load_for(model := new())
         found.append(data.rows("train").batch(data.rows("train").ids))
@@ -191,6 +191,9 @@ def test_the_command_line_trains_saves_and_generates_at_any_trained_size(text, t
         expected = plain.generate(torch.tensor([[*b"Line 1"]]), max_new_tokens=9, chunk_size=size)[0, 6:]
         found = run("generate", weights, f"--model.chunk_size={size}", "--model.max_new_tokens=9", "--prompt=Line 1")
         assert found == bytes(expected.tolist()).decode(errors="replace") + "\n"
+    with pytest.raises(SystemExit):
+        run("generate", f"--ckpt_path={checkpoint}", "--model.chunk_sizes=[1,8]", "--prompt=Line")
+    assert "the checkpoint was made with [2, 8]" in capsys.readouterr().err
     with pytest.raises(InputError, match="keeps its sizes"):
         CATLanguageModel(folder / "model", width=32).check_options()
     with pytest.raises(InputError, match="did not make"):

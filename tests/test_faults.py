@@ -1,0 +1,158 @@
+"""Runs that are killed, stopped or starved leave whole files, and go on to the result of an unbroken run."""
+
+import contextlib
+import json
+import os
+import random
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.testing import assert_close
+
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds
+from lightning_lora.datamodules import PromptDataModule
+from tests import runs, tiny
+from tests.processes import exit_code, started, started_ranks
+
+IN_EVERY_RUN = [("Influence", 0), ("Federated rounds", 0)]
+KILLS = [
+    pytest.param(name, seed, marks=() if (name, seed) in IN_EVERY_RUN else pytest.mark.soak)
+    for name in runs.RUNS
+    for seed in range(20)
+]
+
+
+def _run(folder, arguments, moment=None, signal_number=signal.SIGKILL, most_bytes=None):
+    """A moment comes after each update, and before each write, rename or removal under the run's folder."""
+    moments = 0
+
+    def count(*_):
+        nonlocal moments
+        if (moments := moments + 1) == moment and os.environ.get("LOCAL_RANK") != "0":
+            os.kill(os.getpid(), signal_number)
+
+    def listen(event, args):
+        is_change = event in ("os.rename", "os.remove") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
+        if is_change and "lightning_logs" in str(args[0]) and "events.out" not in str(args[0]):
+            count()
+
+    os.chdir(folder)
+    sys.stderr = Path(f"errors{os.environ.get('LOCAL_RANK', '')}.txt").open("w", buffering=1)  # noqa: SIM115
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.addaudithook(listen)
+    register_optimizer_step_post_hook(count)
+    if most_bytes:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+    runs.command(*arguments)
+    Path("moments.txt").write_text(str(moments))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A kind of run -> its results, and its numbers of updates and of moments."""
+
+    class Runs(dict):
+        def __missing__(self, name):
+            folder = runs.prepare(tmp_path_factory.mktemp("unbroken"))
+            assert exit_code(started(_run, folder, runs.fit_arguments(name))) == 0
+            steps = max(torch.load(path)["global_step"] for path in (folder / runs.FIRST).glob("*/*.ckpt"))
+            self[name] = runs.results(folder / runs.FIRST), steps, int((folder / "moments.txt").read_text())
+            return self[name]
+
+    return Runs()
+
+
+def assert_goes_on(folder, name, expected, steps):
+    """As docs/clusters.md says to: from the newest checkpoint, or from the start if there is none."""
+    runs.assert_whole(folder / "lightning_logs")
+    with contextlib.chdir(folder):
+        has_rounds = name in ("Active learning", "S2L", "Federated rounds")
+        checkpoints = [*runs.FIRST.glob("[sf]*/round.ckpt" if has_rounds else "checkpoints/[!.]*.ckpt")]
+        arguments = runs.fit_arguments(name)
+        if checkpoints:
+            newest = max(checkpoints, key=lambda path: torch.load(path)["global_step"])
+            arguments = ["fit", f"--config={runs.FIRST}/config.yaml", f"--ckpt_path={newest}"]
+        if checkpoints and torch.load(newest)["global_step"] == steps:
+            if name == "Influence":
+                runs.command("influence", *arguments[1:], "--trainer.default_root_dir=again")
+            output = "again" / runs.FIRST / ("model" if name == "Pre-training" else "adapter")
+            runs.command("export", *arguments[1:], f"--output={output}")
+        else:
+            runs.command(*arguments, "--trainer.default_root_dir=again")
+    assert_close(runs.results(folder / "again" / runs.FIRST), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "seed"), KILLS)
+def test_a_kill(unbroken, tmp_path, name, seed):
+    *expected, moments = unbroken[name]
+    moment = random.Random(seed).randint(1, moments)
+    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments(name), moment)) == -signal.SIGKILL
+    assert_goes_on(tmp_path, name, *expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "message"),
+    [
+        ((14, signal.SIGTERM), 143, "error: The run was told to stop"),
+        ((14, signal.SIGINT), 1, ""),
+        ((None, None, 12_000), 2, "Make room"),
+    ],
+    ids=["SIGTERM", "Ctrl-C", "full disk"],
+)
+def test_a_stop_or_a_full_disk(unbroken, tmp_path, options, code, message):
+    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments("Influence"), *options)) == code
+    errors = (tmp_path / "errors.txt").read_text()
+    assert message in errors
+    assert "Traceback" not in errors
+    assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
+
+
+def test_when_a_rank_dies_the_other_stops_with_a_message(tmp_path):
+    arguments = runs.fit_arguments("Fine-tuning", "--config=ddp", "--trainer.devices=2", processes=2)
+    assert list(map(exit_code, started_ranks(_run, runs.prepare(tmp_path), arguments, 6))) == [1, -signal.SIGKILL]
+    assert "error: Another process has died" in (tmp_path / "errors0.txt").read_text()
+    runs.assert_whole(tmp_path / "lightning_logs")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--model.learning_rate=1e30", "is not finite in update 2"), ("--trainer.default_root_dir=/proc/runs", "/proc")],
+    ids=["a loss that is not finite", "a folder that cannot be written"],
+)
+def test_what_cannot_go_on_stops_with_a_message_and_saves_no_weights(tmp_path, monkeypatch, capsys, option, message):
+    monkeypatch.chdir(runs.prepare(tmp_path))
+    with pytest.raises(SystemExit, match="2"):
+        runs.command(*runs.fit_arguments("Fine-tuning", option))
+    assert message in capsys.readouterr().err
+    assert not [*tmp_path.glob("lightning_logs/*/adapter"), *tmp_path.rglob("*.ckpt")]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_two_runs_that_start_together_never_share_a_folder(tmp_path, is_named):
+    logger = {"class_path": "TensorBoardLogger", "init_args": {"save_dir": ".", "version": 0}}
+    arguments = runs.fit_arguments("Fine-tuning", *[f"--trainer.logger={json.dumps(logger)}"] * is_named)
+    runs.prepare(tmp_path)
+    processes = [started(_run, tmp_path, arguments) for _ in range(2)]
+    assert sorted(map(exit_code, processes)) == [0, 2 if is_named else 0]
+    assert len(list(tmp_path.glob("lightning_logs/*/adapter"))) == (1 if is_named else 2)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "rounds", [FederatedRounds("fedhft", 3, 150), ActiveLearning("entropy", 150, 2, 1, 1)], ids=["federated", "active"]
+)
+def test_many_rounds_do_not_grow_in_memory_or_open_files(base, validation_file, tmp_path, rounds):
+    seen, process = [], psutil.Process()
+    watch = LambdaCallback(on_train_epoch_start=lambda *_: seen.append((process.memory_info().rss, process.num_fds())))
+    data = PromptDataModule(tiny.records(160), validation_file, batch_size=80)
+    tiny.trainer(tmp_path, max_epochs=None, callbacks=[rounds, watch]).fit(tiny.module(base), data)
+    (early, files), (late, later_files) = (map(min, zip(*part, strict=True)) for part in (seen[50:75], seen[125:]))
+    assert later_files <= files
+    assert late < 1.03 * early

@@ -1,0 +1,45 @@
+"""Imports point down the table in docs/architecture.md."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    "__main__",
+    "cli",
+    "commands",
+    "retraining",
+    "callbacks",
+    "__init__ modules",
+    "datamodules",
+    "run",
+    "selection",
+    "cat distillation federated influence",
+    "gradients",
+    "answers classification figures markdown rows text_model tokenizer",
+    "files",
+    "configs errors progress ranks",
+]
+DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", ["lightning_lora", "callbacks", "configs", "datamodules"])
+def test_no_import_points_up_and_no_method_imports_lightning(folder):
+    faults = []
+    for path in (ROOT / folder).rglob("*.py"):
+        own = Path(path.relative_to(ROOT).parts[folder == "lightning_lora"]).stem
+        for package, part, *_ in (f"{name}.".split(".") for name in imports(path)):
+            is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS[part] <= DEPTHS[own]
+            if is_up or (package == "lightning" and DEPTHS[own] > DEPTHS["run"]):
+                faults.append(f"{path.relative_to(ROOT)} imports {package}.{part}")
+    assert not faults

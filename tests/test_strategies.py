@@ -1,0 +1,70 @@
+"""Each cell of the table in docs/clusters.md, against one process."""
+
+import contextlib
+import csv
+import os
+import re
+from pathlib import Path
+
+import pytest
+from torch.testing import assert_close
+
+from tests import runs, tiny
+from tests.processes import on_two_ranks
+from tests.runs import STRATEGIES
+
+PAGE = (Path(__file__).parents[1] / "docs/clusters.md").read_text(encoding="utf-8")
+TABLE = {
+    name: dict(zip(STRATEGIES, cells.split(" | "), strict=True))
+    for name, cells in re.findall(r"^\| ([\w -]+) \| yes \| (.*) \|$", PAGE, re.MULTILINE)
+}
+
+
+@pytest.fixture(scope="module", params=runs.RUNS)
+def alone(request, tmp_path_factory):
+    """A kind of run, and the working folder in which one process has made it."""
+    with contextlib.chdir(folder := runs.prepare(tmp_path_factory.mktemp("alone"))):
+        runs.command(*runs.fit_arguments(request.param))
+    return request.param, folder
+
+
+def _fit(name, strategy, folder, is_apart):
+    """Where the run keeps no folder in common, each rank works in its own, as on two machines."""
+    if is_apart:
+        folder = folder / f"host_{os.environ['LOCAL_RANK']}"
+    with contextlib.chdir(folder), contextlib.suppress(SystemExit):
+        option = f"--trainer.strategy={STRATEGIES[strategy]}"
+        with contextlib.redirect_stderr(Path("errors.txt").open("w")):
+            runs.command(*runs.fit_arguments(name, option, "--trainer.devices=2", processes=2))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_two_processes_equal_one_or_are_refused_with_the_way_out(alone, strategy, tmp_path):
+    name, expected = alone
+    first, _ = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
+    if strategy == "Spawned DDP":
+        _fit(name, strategy, first, False)
+    else:
+        on_two_ranks(_fit, name, strategy, tmp_path, True)
+    errors = (first / "errors.txt").read_text()
+    if TABLE[name][strategy] == "refused":
+        assert re.search(r"^error: .*\bddp\b", errors, re.MULTILINE)
+        assert not list(first.rglob("*.ckpt"))
+    else:
+        assert (TABLE[name][strategy], "error:" in errors) == ("yes", False), errors
+        assert_close(runs.results(first / runs.FIRST), runs.results(expected / runs.FIRST), atol=2e-3, rtol=0)
+
+
+def test_influence_on_the_result_leads_back_to_the_users_file(alone, monkeypatch):
+    name, folder = alone
+    monkeypatch.chdir(folder)
+    weights = "model_name_or_path" if name == "Pre-training" else "adapter"
+    saved = runs.FIRST / ("model" if name == "Pre-training" else "adapter")
+    runs.command("influence", f"--config={runs.FIRST}/config.yaml", f"--model.{weights}={saved}")
+    with (folder / "lightning_logs/version_1/influence/rows.csv").open(newline="") as file:
+        lines = list(csv.DictReader(file))
+    assert {line["file"] for line in lines} == {"train.jsonl"}
+    if name != "Pre-training":  # Its rows are windows, which have no line.
+        records = tiny.records(13)
+        assert len(lines) == (8 if name in ("Active learning", "S2L") else 13)
+        assert all(line["prompt"] == records[int(line["line"]) - 1]["prompt"] for line in lines)
