@@ -17,12 +17,14 @@ from lightning_lora.callbacks.federated.clients import Kind, Partitioning
 from lightning_lora.callbacks.federated.exporting import export
 from lightning_lora.callbacks.federated.federating import Federating, Settings
 from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
+from lightning_lora.callbacks.federated.record import VERSION
 from lightning_lora.callbacks.federated.serving import model_of, restore_server
 from lightning_lora.callbacks.harness import LossFunction
 from lightning_lora.callbacks.rounds import data_for_rounds
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
+from lightning_lora.files import require_version
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.run import announce, is_dry_run, is_spawned
 
@@ -141,6 +143,7 @@ class FederatedRounds(Callback):
         """One that can :meth:`export` that round's models. An aggregator of the user's own has to be ``given``."""
         if (state := checkpoint.get("callbacks", {}).get(cls.__qualname__)) is None:
             raise InputError("The checkpoint is not federated. Give a run's federated/round.ckpt or best.ckpt.")
+        require_version("The checkpoint's federated state", state["version"], VERSION)
         name = state["identity"]["aggregator"]
         if given is None and name in AGGREGATORS and state["options"] is not None:
             given = cls(name, **state["options"])

@@ -61,7 +61,7 @@ def find_classes(columns: Sequence[tuple[Table, str]], regression: bool | None, 
 
 def _distinct_labels(table: Table, column: str) -> list[str]:
     """At most one more than ``MOST_CLASSES``. They are cached, to spare a second start the pass over the rows."""
-    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.fingerprint, column)}.json"
+    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.cache_key, column)}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         return list(json.loads(path.read_text(encoding="utf-8"))["labels"])
     labels: set[str] = set()

@@ -1,14 +1,12 @@
 """A split's rows as token ids, with the way back to their file, line and text."""
 
 import copy
-import hashlib
 import json
 import warnings
 from array import array
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -53,12 +51,9 @@ class TokenizedRows(Rows):
         self.tokens: TokenFile | ChainMap[int, Encoded] = file
         self.ids, self.lengths, self.span, self.held_out = file.ids, file.lengths, len(self.table), 0
 
-    @cached_property
+    @property
     def input_fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for record in self.table.records():
-            digest.update(json.dumps(record, sort_keys=True).encode())
-        return digest.hexdigest()[:16]
+        return self.table.fingerprint
 
     @property
     def unanswered(self) -> int:

@@ -64,7 +64,7 @@ class Tokenizing:
     def result(self, progress: Progress) -> Tokenized:
         answers = self.needs_answers, self.hides_answers
         options = json.dumps([_VERSION, self.layout.name, self.layout.columns, answers, self.max_rows])
-        path = cache_folder() / "tokens" / f"{fingerprint(self.table.fingerprint, self.recipe, options)}.arrow"
+        path = cache_folder() / "tokens" / f"{fingerprint(self.table.cache_key, self.recipe, options)}.arrow"
         summary = saved_summary(path)
         if summary is None:
             with writing(path):

@@ -161,7 +161,7 @@ def test_a_folder_that_holds_a_run_is_refused(fit, capsys):
     (RUN / "config.yaml").write_text("earlier")
     with pytest.raises(SystemExit):
         main([*fit, "--trainer.logger", json.dumps(logger)])
-    assert "holds an earlier run" in capsys.readouterr().err
+    assert "holds another run" in capsys.readouterr().err
     assert (RUN / "config.yaml").read_text() == "earlier"
 
 

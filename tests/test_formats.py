@@ -11,8 +11,11 @@ from safetensors.torch import load_file
 
 from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRACausalLM, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
+from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
+from lightning_lora.datamodules.readers import store
 from lightning_lora.errors import InputError
+from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
 from tests import tiny
 from tests.reference import assert_near
@@ -79,6 +82,13 @@ def test_the_store_answers_queries(sample):
     assert_near(*(load_file(Path(run, "influence/scores.safetensors")) for run in ("version_0", sample)), 1e-3)
 
 
+def test_the_results_filter_their_data_after_the_readers_have_changed(sample, monkeypatch):
+    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
+    main(["filter", str(sample), "--count", "1", "--output", "kept.jsonl"])
+    kept, given = (Path(name).read_text().splitlines() for name in ("kept.jsonl", "train.jsonl"))
+    assert len(set(given) - set(kept)) == len(given) - len(kept) == 1
+
+
 def test_the_pool_resumes_and_its_trajectories_select_again(sample):
     def fit(checkpoint=None, **options):
         learning = ActiveLearning("s2l", 2, 2, 1, 1, **options)
@@ -111,7 +121,25 @@ def test_a_classifiers_adapter_and_model_bring_their_classes(sample):
     assert_near(*logits)
 
 
-def test_a_newer_adapter_is_refused(sample):
-    (sample / "adapter/lightning_lora.json").write_text('{"version": 99}')
+@pytest.mark.parametrize(
+    ("file", "opening"),
+    [
+        ("adapter/lightning_lora.json", lambda folder: LoRACausalLM(adapter=folder)),
+        ("CATLanguageModel/lightning_lora.json", CATLanguageModel),
+        ("gradients/manifest.json", lambda folder: list(read_gradients(folder))),
+        ("selection/manifest.json", read_pool),
+        ("tokens/tokens.json", lambda folder: DistillationDataModule(folder).load_for(tiny.module("base"))),
+    ],
+)
+def test_a_newer_folder_is_refused(sample, file, opening):
+    path = sample / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
-        LoRACausalLM(adapter=sample / "adapter")
+        opening(path.parent)
+
+
+def test_newer_federated_rounds_are_refused(sample):
+    checkpoint = torch.load(sample / "federated/round.ckpt", weights_only=True)
+    checkpoint["callbacks"]["FederatedRounds"]["version"] = 99
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
+        FederatedRounds.of_checkpoint(checkpoint)

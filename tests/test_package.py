@@ -1,6 +1,7 @@
 import doctest
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -76,6 +77,21 @@ def test_the_demo_runs_from_a_clean_install(tmp_path, source):
     run("clean/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", package)
     run("clean/bin/lightning-lora", "fit", "--config", "demo")
     assert (tmp_path / "lightning_logs/version_0/influence/report.html").is_file()
+
+
+def test_the_api_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs/make_api.py"))
+    assert made["PAGE"].read_text(encoding="utf-8") == made["page"](), "Run make format."
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.is_file(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8").lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], page.name
 
 
 @pytest.mark.parametrize("module", [answers, datamodeling, metrics, s2l, scoring])

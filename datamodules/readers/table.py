@@ -1,5 +1,6 @@
 """A source's rows, as they lie in the cache."""
 
+import hashlib
 import json
 import math
 from bisect import bisect_right
@@ -49,12 +50,12 @@ class Table:
     Attributes:
         name: What messages call the source.
         columns: The rows' column keys, in order of first appearance.
-        fingerprint: Changes when the content does.
+        cache_key: Changes when the files or the readers do, so it must not be stored with a run.
         class_names: The classes of each ``ClassLabel`` column, whose cells hold those names.
     """
 
     def __init__(self, name: str, part_names: list[str], path: Path, manifest: Manifest) -> None:
-        self.name, self.fingerprint = name, path.stem
+        self.name, self.cache_key = name, path.stem
         self.columns, self.class_names = manifest.columns, manifest.class_names
         self._part_names, self._path, self._manifest = part_names, path, manifest
         # Once it is mapped, the file outlasts a clearing of the cache.
@@ -65,6 +66,14 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_mapped"}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the records alone. Runs store it, so this form has to stay."""
+        digest = hashlib.sha256()
+        for record in self.records():
+            digest.update(json.dumps(record, sort_keys=True).encode())
+        return digest.hexdigest()[:16]
 
     def record(self, row: int) -> Record:
         return json.loads(self._cell(row, "record"))

@@ -40,9 +40,10 @@ class RunRecord(SaveConfigCallback):
         config.ckpt_path, loaded = None, self.config.ckpt_path
         note = "" if loaded is None else f"{LOADED} '{loaded}'.\n"
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(".lock")):
+        with FileLock(lock := path.with_name(".lock")):
             if is_free := not path.exists():
                 write_text(path, note + self.parser.dump(config, skip_none=False))
+        lock.unlink(missing_ok=True)  # From here on the options keep other runs out.
         return is_free
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

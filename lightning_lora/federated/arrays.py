@@ -35,6 +35,8 @@ class Client:
 
 @dataclass(frozen=True)
 class Upload:
+    """What a client sends after its round."""
+
     client: Client
     arrays: Arrays
 

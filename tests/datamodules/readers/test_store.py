@@ -51,6 +51,7 @@ def test_an_edit_is_seen_although_size_and_time_are_the_same(path):
     after = read(path, "data.train")
     assert (after.record(500), before.record(500)) == ({"text": "new 500"}, ROWS[500])
     assert after.fingerprint != before.fingerprint
+    assert after.cache_key != before.cache_key
 
 
 @pytest.mark.parametrize("suffix", ["arrow", "json"])
