@@ -60,7 +60,7 @@ def accuracy(module: Any, rows: dict[str, torch.Tensor], size: int) -> float:
 
 
 def recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[Any]:
-    module, size = MODELS[name](context=4 * PAIRS, layers=2, **options), arguments.batch_size or 16
+    module, size = MODELS[name](**{"context": 4 * PAIRS, "layers": 2} | options), arguments.batch_size or 16
     rows = torch.utils.data.StackDataset(**recall_rows(arguments.steps * size, 0))
     _, costs = fit(module, RowDataModule(rows, batch_size=size), arguments)
     measured = recall_rows(500, 1 if arguments.held_out else 2)
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch_size", type=int)
-    parser.add_argument("--options", type=json.loads, default={}, help="of both models, as a JSON object")
+    parser.add_argument("--options", type=json.loads, default={}, help="as JSON; CAT doubles the width and heads")
     parser.add_argument("--precision", default="bf16-mixed")
     arguments = parser.parse_args()
     if arguments.task == "text" and arguments.data is None:
@@ -83,7 +83,9 @@ def main() -> None:
     table_head("Model", *(f"Chunks of {size}" for size in SIZES), "Parameters", "Seconds")
     for name in arguments.models:
         seed_everything(0, verbose=False)
-        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, arguments.options, arguments))
+        doubled = {size: 2 * value for size, value in arguments.options.items() if size in ("width", "heads")}
+        options = arguments.options | (doubled if name == "cat" else {})
+        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, options, arguments))
 
 
 if __name__ == "__main__":
