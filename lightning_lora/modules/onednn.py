@@ -1,7 +1,7 @@
-"""Products with frozen float32 weights through oneDNN, on x86 processors.
+"""Products with frozen float32 weights through oneDNN, on AMD processors.
 
-PyTorch ships oneDNN but takes MKL for float32, which leaves part of an AMD processor's vector units idle. Setting
-``torch.backends.mkldnn.enabled`` to false gives MKL back.
+PyTorch ships oneDNN but takes MKL for float32, which leaves part of an AMD processor's vector units idle. On
+Intel's, MKL is the faster. Setting ``torch.backends.mkldnn.enabled`` to false gives MKL back.
 """
 
 import os
@@ -81,8 +81,14 @@ def _suits(inputs: Tensor, weight: Tensor) -> bool:
         and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
         and bool(torch.backends.mkldnn.enabled)
+        and _is_amd()
         and _prepare_onednn()
     )
+
+
+@cache
+def _is_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 @cache

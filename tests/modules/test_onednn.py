@@ -11,11 +11,13 @@ from lightning_lora.modules.onednn import OneDNNLinear, use_onednn
 from tests import tiny
 from tests.reference import assert_near
 
+IS_AMD = onednn._is_amd.__wrapped__
 needs_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")
 
 
 @pytest.fixture(autouse=True)
-def _small_products_too(monkeypatch):
+def _small_products_and_any_maker(monkeypatch):
+    monkeypatch.setattr(onednn, "_is_amd", lambda: True)
     monkeypatch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 0)
 
 
@@ -77,6 +79,14 @@ def test_a_model_gets_the_gradients_that_it_would_without(bases, batch, monkeypa
         gradients.append({name: value.grad for name, value in module.named_parameters() if value.requires_grad})
         module.zero_grad()
     assert_near(*gradients)
+
+
+@needs_x86
+@pytest.mark.parametrize(("name", "count"), [("AMD EPYC 9B14", 2), ("Intel Xeon 2.00GHz", 0)])
+def test_intels_processors_keep_mkl(monkeypatch, name, count):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(onednn, "_is_amd", IS_AMD)
+    assert products(twins()[0], torch.randn(40, 6)) == count
 
 
 def test_other_cases_go_the_usual_way(monkeypatch):

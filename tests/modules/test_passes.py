@@ -147,6 +147,7 @@ def fit(kind, tokens, folder, base, train_file):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passes, "_TOKENS_PER_THREAD", tokens)
         patch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 0)
+        patch.setattr(onednn, "_is_amd", lambda: True)
         trainer.fit(tiny.module(base), PromptDataModule(train_file, batch_size=4 // trainer.world_size))
 
 
