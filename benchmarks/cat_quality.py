@@ -1,6 +1,6 @@
 """A CAT beside the dense model that it matches, after the same tokens. Times are the processor's.
 
-`text`: bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn), with the presets' sizes. The first 90%
+`text`: bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn). The first 90%
 is trained on and the last 5% measured. Choose settings with `--held_out`, which measures on the 5% between.
 `recall`: generated rows that list 16 keys with their values, and then ask for each in another order.
 """
@@ -20,7 +20,7 @@ from lightning_lora import CATLanguageModel, DenseLanguageModel
 from lightning_lora.datamodules import RowDataModule, TokenDataModule
 
 MODELS = {"dense": DenseLanguageModel, "cat": CATLanguageModel}
-SIZES, PAIRS, VALUES = (4, 8, 16, 32), 16, 16
+PAIRS, VALUES = 16, 16
 
 
 def fit(module: Any, data: RowDataModule, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
@@ -40,7 +40,8 @@ def text(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> l
     measured = whole[first:second] if arguments.held_out else whole[second:]
     data = TokenDataModule([{"text": whole[:first]}], [{"text": measured}], batch_size=arguments.batch_size or 8)
     metrics, costs = fit(MODELS[name](**options), data, arguments)
-    return [*(float(metrics.get(f"val/loss_chunk{size}", metrics["val/loss"])) for size in SIZES), *costs]
+    names = ("val/loss" if name == "dense" else f"val/loss_chunk{size}" for size in arguments.chunk_sizes)
+    return [*(float(metrics[name]) for name in names), *costs]
 
 
 def recall_rows(count: int, seed: int) -> dict[str, torch.Tensor]:
@@ -64,7 +65,7 @@ def recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) ->
     rows = torch.utils.data.StackDataset(**recall_rows(arguments.steps * size, 0))
     _, costs = fit(module, RowDataModule(rows, batch_size=size), arguments)
     measured = recall_rows(500, 1 if arguments.held_out else 2)
-    return [*(accuracy(module, measured, size) for size in SIZES), *costs]
+    return [*(accuracy(module, measured, size) for size in arguments.chunk_sizes), *costs]
 
 
 def main() -> None:
@@ -74,17 +75,18 @@ def main() -> None:
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--chunk_sizes", type=int, nargs="+", default=[4, 8, 16, 32])
     parser.add_argument("--batch_size", type=int)
     parser.add_argument("--options", type=json.loads, default={}, help="as JSON; CAT doubles the width and heads")
-    parser.add_argument("--precision", default="bf16-mixed")
+    parser.add_argument("--precision", default="32-true")
     arguments = parser.parse_args()
     if arguments.task == "text" and arguments.data is None:
         parser.error("text needs --data")
-    table_head("Model", *(f"Chunks of {size}" for size in SIZES), "Parameters", "Seconds")
+    table_head("Model", *(f"Chunks of {size}" for size in arguments.chunk_sizes), "Parameters", "Seconds")
     for name in arguments.models:
         seed_everything(0, verbose=False)
         doubled = {size: 2 * value for size, value in arguments.options.items() if size in ("width", "heads")}
-        options = arguments.options | (doubled if name == "cat" else {})
+        options = arguments.options | (doubled | {"chunk_sizes": arguments.chunk_sizes} if name == "cat" else {})
         table_row(name, *{"text": text, "recall": recall}[arguments.task](name, options, arguments))
 
 

@@ -63,16 +63,15 @@ class Bench:
     def measure(self, name: str, adapter: str, teacher: str) -> list[float]:
         def work() -> list[float]:
             runs = []
-            for seed, temperature in enumerate([0] + [1] * self.arguments.samples):
+            for seed in range(1, self.arguments.samples + 1):
                 seed_everything(seed, verbose=False)
-                options = {"max_new_tokens": NEW_TOKENS, "answer_temperature": temperature}
+                options = {"max_new_tokens": NEW_TOKENS, "answer_temperature": 1}
                 module, trainer = (
                     Distiller(teacher=teacher, adapter=adapter, **options),
                     quiet_trainer(root, precision=precision),
                 )
                 runs += trainer.test(module, self.data(test=self.measured, batch_size=50), verbose=False)
-            greedy = [runs[0][f"test/{metric}"] for metric in ("rouge_l", "divergence", "loss")]
-            return [mean(run["test/rouge_l"] for run in runs[1:]), *greedy]
+            return [mean(run[f"test/{metric}"] for run in runs) for metric in ("rouge_l", "divergence", "loss")]
 
         root, precision = self.arguments.scratch / "measured", self.arguments.precision
         return kept(root / f"{name}_{'held_out' if self.arguments.held_out else 'test'}.json", work)
@@ -90,7 +89,7 @@ class Bench:
             )
 
         counts = ("dataset", "generated", "replayed")
-        table_head("Model", "ROUGE-L", "Greedy", "Forward KL", "Cross-entropy", "Seconds", *counts)
+        table_head("Model", "ROUGE-L", "Forward KL", "Cross-entropy", "Seconds", *counts)
         for way in self.arguments.ways:
             run = {"teacher": teacher, "start": start}.get(way) or self.fit(way, lambda way=way: student(way), steps, 1)
             figures = self.measure(way, run["adapter"], teacher["adapter"])
