@@ -65,7 +65,7 @@ class Bench:
             runs = []
             for seed in range(1, self.arguments.samples + 1):
                 seed_everything(seed, verbose=False)
-                options = {"max_new_tokens": NEW_TOKENS, "answer_temperature": 1}
+                options = {"max_new_tokens": NEW_TOKENS, "answer_temperature": self.arguments.temperature}
                 module, trainer = (
                     Distiller(teacher=teacher, adapter=adapter, **options),
                     quiet_trainer(root, precision=precision),
@@ -74,7 +74,8 @@ class Bench:
             return [mean(run[f"test/{metric}"] for run in runs) for metric in ("rouge_l", "divergence", "loss")]
 
         root, precision = self.arguments.scratch / "measured", self.arguments.precision
-        return kept(root / f"{name}_{'held_out' if self.arguments.held_out else 'test'}.json", work)
+        split = "held_out" if self.arguments.held_out else "test"
+        return kept(root / f"{name}_{split}_{self.arguments.temperature:g}.json", work)
 
     def run(self) -> None:
         steps = self.arguments.steps
@@ -103,6 +104,7 @@ def main() -> None:
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--ways", nargs="+", choices=(ways := ["teacher", "start", "fine_tuning", *WAYS]), default=ways)
     parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--temperature", type=float, default=1, help="of the measured answers; 0 is greedy")
     parser.add_argument("--samples", type=int, default=1, help="sampling runs to average")
     parser.add_argument("--precision", default="bf16-mixed")
     Bench(parser.parse_args()).run()
