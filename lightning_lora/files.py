@@ -50,8 +50,8 @@ def _remove(path: Path) -> None:
 
 def numbered_folder(parent: Path) -> Path:
     """A new ``version_<n>``, after the highest so far. Making it is the claim, so no two callers get the same."""
-    taken = (int(number) for path in parent.glob("version_*") if (number := path.name[len("version_") :]).isdecimal())
-    number = max(taken, default=-1) + 1
+    endings = (path.name.removeprefix("version_") for path in parent.glob("version_*"))
+    number = max((int(ending) for ending in endings if ending.isdecimal()), default=-1) + 1
     parent.mkdir(parents=True, exist_ok=True)
     while True:
         try:

@@ -16,7 +16,7 @@ class NumberedLogger(TensorBoardLogger):
     """Claims its number by making the folder, so that runs which start together get one each."""
 
     @cached_property
-    def version(self) -> str:  # type: ignore[override]
+    def version(self) -> str:
         return "" if getattr(rank_zero_only, "rank", 0) else numbered_folder(Path(self.root_dir)).name
 
 

@@ -104,7 +104,7 @@ class PretrainingModule(LoRACausalLM):
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         if (not self._is_new or hasattr(self, "model")) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"data.tokenizer is {tokenizer.name_or_path!r}, and the model has another. Unset it.")
-        if (settings.max_length or math.inf) < (largest := max(getattr(self.config, "chunk_sizes", [0]))):
+        if settings.max_length and settings.max_length < (largest := max(getattr(self.config, "chunk_sizes", [0]))):
             raise InputError(f"data.max_length is {settings.max_length}, below the chunk size {largest}. Raise it.")
         self.tokenizer, self.data_settings = tokenizer, settings
         vars(self).pop("config", None)
