@@ -1,8 +1,9 @@
 """A CAT beside the dense model that it matches, after the same tokens. Times are the processor's.
 
-`text`: bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn). The first 90%
-is trained on and the last 5% measured. Choose settings with `--held_out`, which measures on the 5% between.
+`text`: bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn). The first 90% is trained on,
+the next 5% is for validation and the last 5% for the test.
 `recall`: generated rows that list 16 keys with their values, and then ask for each in another order.
+Choose settings with `--held_out`, which leaves the test out.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 from command import quiet_trainer, table_head, table_row
-from lightning.pytorch import seed_everything
+from lightning.pytorch import Trainer, seed_everything
 
 from lightning_lora import CATLanguageModel, DenseLanguageModel
 from lightning_lora.datamodules import RowDataModule, TokenDataModule
@@ -23,25 +24,26 @@ MODELS = {"dense": DenseLanguageModel, "cat": CATLanguageModel}
 PAIRS, VALUES = 16, 16
 
 
-def fit(module: Any, data: RowDataModule, arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Any]]:
+def fit(module: Any, data: RowDataModule, arguments: argparse.Namespace) -> tuple[Trainer, list[Any]]:
     with tempfile.TemporaryDirectory() as folder:
         options = {"max_steps": arguments.steps, "check_val_every_n_epoch": None, "val_check_interval": arguments.steps}
         trainer, began = quiet_trainer(Path(folder), precision=arguments.precision, **options), time.process_time()
         trainer.fit(module, data)
-    return trainer.callback_metrics, [
-        f"{module.model.parameter_counts()['total']:,}",
-        round(time.process_time() - began),
-    ]
+    return trainer, [f"{module.model.parameter_counts()['total']:,}", round(time.process_time() - began)]
 
 
-def text(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[Any]:
+def text(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> None:
     whole = arguments.data.read_text(encoding="utf-8")
     first, second = len(whole) * 90 // 100, len(whole) * 95 // 100
-    measured = whole[first:second] if arguments.held_out else whole[second:]
-    data = TokenDataModule([{"text": whole[:first]}], [{"text": measured}], batch_size=arguments.batch_size or 8)
-    metrics, costs = fit(MODELS[name](**options), data, arguments)
-    names = ("val/loss" if name == "dense" else f"val/loss_chunk{size}" for size in arguments.chunk_sizes)
-    return [*(float(metrics[name]) for name in names), *costs]
+    train, validation, test = ([{"text": part}] for part in (whole[:first], whole[first:second], whole[second:]))
+    module, data = MODELS[name](**options), TokenDataModule(train, validation, test, batch_size=arguments.batch_size)
+    trainer, costs = fit(module, data, arguments)
+    found = {"val": dict(trainer.callback_metrics)}
+    if not arguments.held_out:
+        (found["test"],) = trainer.test(module, data, verbose=False)
+    endings = ["" if name == "dense" else f"_chunk{size}" for size in arguments.chunk_sizes]
+    for split, metrics in found.items():
+        table_row(name, split, *(float(metrics[f"{split}/loss{ending}"]) for ending in endings), *costs)
 
 
 def recall_rows(count: int, seed: int) -> dict[str, torch.Tensor]:
@@ -60,12 +62,13 @@ def accuracy(module: Any, rows: dict[str, torch.Tensor], size: int) -> float:
     return float((guesses == targets)[targets >= 0].float().mean())
 
 
-def recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> list[Any]:
-    module, size = MODELS[name](**{"context": 4 * PAIRS, "layers": 2} | options), arguments.batch_size or 16
-    rows = torch.utils.data.StackDataset(**recall_rows(arguments.steps * size, 0))
-    _, costs = fit(module, RowDataModule(rows, batch_size=size), arguments)
-    measured = recall_rows(500, 1 if arguments.held_out else 2)
-    return [*(accuracy(module, measured, size) for size in arguments.chunk_sizes), *costs]
+def recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> None:
+    module = MODELS[name](**{"context": 4 * PAIRS, "layers": 2} | options)
+    rows = torch.utils.data.StackDataset(**recall_rows(arguments.steps * arguments.batch_size, 0))
+    _, costs = fit(module, RowDataModule(rows, batch_size=arguments.batch_size), arguments)
+    for seed, split in enumerate(["val"] if arguments.held_out else ["val", "test"], 1):
+        measured = recall_rows(500, seed)
+        table_row(name, split, *(accuracy(module, measured, size) for size in arguments.chunk_sizes), *costs)
 
 
 def main() -> None:
@@ -76,18 +79,18 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--chunk_sizes", type=int, nargs="+", default=[4, 8, 16, 32])
-    parser.add_argument("--batch_size", type=int)
+    parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--options", type=json.loads, default={}, help="as JSON; CAT doubles the width and heads")
     parser.add_argument("--precision", default="32-true")
     arguments = parser.parse_args()
     if arguments.task == "text" and arguments.data is None:
         parser.error("text needs --data")
-    table_head("Model", *(f"Chunks of {size}" for size in arguments.chunk_sizes), "Parameters", "Seconds")
+    table_head("Model", "Rows", *(f"Chunks of {size}" for size in arguments.chunk_sizes), "Parameters", "Seconds")
     for name in arguments.models:
         seed_everything(0, verbose=False)
         doubled = {size: 2 * value for size, value in arguments.options.items() if size in ("width", "heads")}
         options = arguments.options | (doubled | {"chunk_sizes": arguments.chunk_sizes} if name == "cat" else {})
-        table_row(name, *{"text": text, "recall": recall}[arguments.task](name, options, arguments))
+        {"text": text, "recall": recall}[arguments.task](name, options, arguments)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Bench:
             )
             group = "client" if "client" in train[0] else None
             data = ClassificationDataModule(train, measured, group_column=group, batch_size=16)
-            options = {"rounds": ROUNDS, "evaluate_every": ROUNDS, "contribution": False} | federated
+            options = {"rounds": ROUNDS, "evaluate_every_n_rounds": ROUNDS, "contribution": False} | federated
             options |= {"local_schedule": self.arguments.local_schedule, "round_decay": self.arguments.round_decay}
             trainer = quiet_trainer(
                 root,

@@ -29,7 +29,7 @@ from lightning_lora.influence.scoring import Scorer, stream_scores
 from lightning_lora.influence.tally import Keeping, Tally
 
 SHAPE, QUERIES = (64, 64), 100
-MANIFEST = {"dtype": "bfloat16", "blocks": {"block": SHAPE}}
+MANIFEST = {"id": "benchmark", "dtype": "bfloat16", "blocks": {"block": SHAPE}}
 ASKED_ROWS = 10_000
 
 

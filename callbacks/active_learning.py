@@ -9,7 +9,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_lora.callbacks.extra_pass import callbacks_of, require_only
 from lightning_lora.callbacks.harness import LossFunction
 from lightning_lora.callbacks.loss_trajectories import LossTrajectories
 from lightning_lora.callbacks.rounds import data_for_rounds
@@ -23,10 +22,8 @@ from lightning_lora.datamodules.pool import pool_rows
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.rows import Rows
-from lightning_lora.run import announce
-from lightning_lora.selection.less import VALUES
-from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE
-from lightning_lora.selection.strategies import Choose, find_strategy
+from lightning_lora.run import announce, callbacks_of, require_only
+from lightning_lora.selection.strategies import STRATEGIES, Choose, find_strategy
 
 if TYPE_CHECKING:
     from lightning_lora.datamodules.text import Source
@@ -36,6 +33,8 @@ if TYPE_CHECKING:
 else:
     StrategyOption = TargetsOption = str  # What a command line can give.
 
+_DROPOUT_PASSES = 10
+
 
 class ActiveLearning(Callback):
     """Trains on a part of the training rows, chooses more, and trains again, into selection/.
@@ -44,7 +43,8 @@ class ActiveLearning(Callback):
 
     Args:
         strategy: margin, least_confidence, entropy, bald, badge, k_center or random, which read no label; loss, less
-            or s2l, which do; or a function of (candidates, count), or its import path.
+            (or influence) or s2l, which do; or a function of (candidates, count), or its import path. In a name, case
+            and hyphens do not matter.
         rounds: How many trainings, the first included. They set the Trainer's epochs.
         initial_size: The first round's rows, drawn at random or by s2l. By default those that have a label, where
             others lack one; else query_size.
@@ -59,15 +59,15 @@ class ActiveLearning(Callback):
         annotate: Whether people give the labels. By default if over 1% of the rows have none.
         proxy: For s2l: the small model whose losses are recorded. By default the target's base.
         proxy_options: For s2l: the proxy's options, as for the model. By default LoRA on all linear layers.
-        proxy_epochs: For s2l: how long the proxy trains.
+        proxy_epochs: For s2l: how long the proxy trains. By default 3.
         trajectories: For s2l, in place of a proxy: a run that has them, or a folder of checkpoint-<step>/losses.pt.
         clusters: For s2l: in each source. By default 100, or the source's quota if that is less.
-        min_cluster_size: For s2l: smaller clusters give rows only when the others run out.
+        min_cluster_size: For s2l: smaller clusters give rows only when the others run out. By default 3.
         snapshots: How many of a training: by default 12 for s2l, and for less 4, at the ends of epochs.
         targets: For less: rows like those that the model should get right. By default the validation rows.
-        gradient_values: For less: the most values that a gradient is projected to.
+        gradient_values: For less: the most values that a gradient is projected to. By default 8,192.
         store: For less: a folder that keeps the candidates' gradients, for other targets or after a kill.
-        dropout_passes: For bald.
+        dropout_passes: For bald, and for a function that asks for disagreement. By default 10.
         seed: Of the draws. By default the datamodule's.
         tokens_per_batch: Tokens in a batch of scoring. By default 256 on a CPU and 4,096 elsewhere.
         loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
@@ -93,15 +93,15 @@ class ActiveLearning(Callback):
         annotate: bool | None = None,
         proxy: str | None = None,
         proxy_options: dict[str, Any] | None = None,
-        proxy_epochs: int = 3,
+        proxy_epochs: int | None = None,
         trajectories: str | None = None,
         clusters: int | None = None,
-        min_cluster_size: int = MIN_CLUSTER_SIZE,
+        min_cluster_size: int | None = None,
         snapshots: int | None = None,
         targets: TargetsOption | None = None,
-        gradient_values: int = VALUES,
+        gradient_values: int | None = None,
         store: str | None = None,
-        dropout_passes: int = 10,
+        dropout_passes: int | None = None,
         seed: int | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
@@ -111,19 +111,21 @@ class ActiveLearning(Callback):
         require_choice("active_learning.label_format", label_format, get_args(Format))
         require_between("active_learning.seed", seed or 0, 0, 2**32 - 1)
         found = find_strategy(strategy)
-        own: dict[str, dict[str, Any]] = {
-            "s2l": {"proxy": proxy, "proxy_options": proxy_options, "trajectories": trajectories, "clusters": clusters},
-            "less": {"targets": targets, "store": store},
-        }
-        for owner, options in own.items():
-            if (given := [name for name, value in options.items() if value is not None]) and found.name != owner:
-                raise InputError(f"active_learning.{given[0]} is set, and only the strategy {owner} uses it. Drop one.")
+        of_proxy = {"proxy": proxy, "proxy_options": proxy_options, "proxy_epochs": proxy_epochs}
+        of_s2l = {"trajectories": trajectories, "clusters": clusters, "min_cluster_size": min_cluster_size}
+        _require_unset(of_proxy | of_s2l, found.name != "s2l", "only the strategy s2l uses it")
+        of_less = {"targets": targets, "store": store, "gradient_values": gradient_values}
+        _require_unset(of_less, found.name != "less", "only the strategy less uses it")
+        _require_unset({"snapshots": snapshots}, found.name not in ("s2l", "less"), "only s2l and less use it")
+        _require_unset({"max_candidates": max_candidates}, found.name == "s2l", "s2l clusters all rows")
+        is_other = found.name in STRATEGIES and found.name != "bald"
+        _require_unset({"dropout_passes": dropout_passes}, is_other, "only the strategy bald uses it")
         self._chooser = Chooser(
             found,
             Sizes(initial_size, query_size, budget, max_candidates),
             SmallToLarge(proxy, proxy_options, proxy_epochs, trajectories, snapshots, clusters, min_cluster_size),
             Targeting(targets, snapshots, gradient_values, store),
-            dropout_passes,
+            _DROPOUT_PASSES if dropout_passes is None else dropout_passes,
             tokens_per_batch,
             loss_fn,
         )
@@ -220,3 +222,8 @@ class ActiveLearning(Callback):
                     f"{option} follows one training from start to end, and active_learning.rounds is "
                     f"{self._settings.rounds}. Drop it, or set the rounds to 1."
                 )
+
+
+def _require_unset(options: dict[str, Any], is_unused: bool, reason: str) -> None:
+    if is_unused and (given := [name for name, value in options.items() if value is not None]):
+        raise InputError(f"active_learning.{given[0]} is set, and {reason}. Drop one.")

@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.callbacks.capture_options import CaptureOptions
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, make_way
+from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError, counted
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
@@ -28,7 +28,7 @@ from lightning_lora.influence.estimators import Estimator
 from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.inspection import scored_parameters
 from lightning_lora.ranks import Ranks
-from lightning_lora.run import free_bytes, ranks_of, run_folder
+from lightning_lora.run import callbacks_of, free_bytes, make_way, ranks_of, run_folder
 
 _GRADIENTS = "gradients"
 
@@ -113,7 +113,7 @@ class Capturing:
             yield stored(folder, features, rows, provenance, with_factors)
             self.harness.ranks.gather(None)  # All have read it.
         finally:
-            if not keep and self.harness.trainer.is_global_zero:
+            if not keep and self.harness.trainer.local_rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _announce(self) -> None:

@@ -4,18 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_lora.errors import InputError, require_positive
-from lightning_lora.files import set_aside
+from lightning_lora.errors import require_positive
 from lightning_lora.modules.row_loss import evaluating
-from lightning_lora.run import is_dry_run
+from lightning_lora.run import is_dry_run, require_only
 
 
 @contextmanager
@@ -83,7 +80,7 @@ class PeriodicCallback(Callback, ABC):
                 self._run(trainer, "")
 
 
-def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
+def is_snapshot_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     """After a batch: whether it ends one of ``count`` even parts of the training, or an epoch if there is no end.
 
     ``earlier`` are the steps at which that was so before.
@@ -92,39 +89,3 @@ def is_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     if 0 < steps < math.inf:
         return trainer.global_step * count // steps > last * count // steps
     return trainer.is_last_batch and trainer.global_step > last
-
-
-class ValidationWatch:
-    """Tells what a validation loop logged, under whatever names, from what was there before."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._before = trainer, dict[str, Any]()
-
-    def start(self) -> None:
-        self._before = dict(self._trainer.callback_metrics)
-
-    def metrics(self) -> dict[str, float]:
-        """The first rank's, on every rank: a module need not average them."""
-        logged = self._trainer.callback_metrics.items()
-        own = {name: float(value) for name, value in logged if value is not self._before.get(name)}
-        return self._trainer.strategy.broadcast(own)
-
-
-def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
-    if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
-        raise InputError(
-            f"The Trainer has two {type(callback).__name__} callbacks, which would write to one folder. {fix}"
-        )
-
-
-def make_way(trainer: Trainer, folder: Path) -> None:
-    """Set aside what an earlier run of this Trainer left there. All ranks must call this."""
-    trainer.strategy.barrier()
-    if trainer.is_global_zero:
-        set_aside(folder)
-    trainer.strategy.barrier()
-
-
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    # Lightning documents this attribute and does not declare it.
-    return trainer.callbacks  # type: ignore[attr-defined]

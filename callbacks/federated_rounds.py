@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -12,21 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of, require_only
+from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.federated.clients import Kind, Partitioning
 from lightning_lora.callbacks.federated.exporting import export
 from lightning_lora.callbacks.federated.federating import Federating, Settings
 from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
-from lightning_lora.callbacks.federated.record import VERSION
+from lightning_lora.callbacks.federated.record import require_readable
 from lightning_lora.callbacks.federated.serving import model_of, restore_server
 from lightning_lora.callbacks.harness import LossFunction
 from lightning_lora.callbacks.rounds import data_for_rounds
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
-from lightning_lora.files import require_version
 from lightning_lora.modules.lora_view import LoRAView
-from lightning_lora.run import announce, is_dry_run, is_spawned
+from lightning_lora.run import announce, callbacks_of, is_dry_run, is_spawned, require_only
 
 if TYPE_CHECKING:
     from lightning_lora.datamodules.text import Source
@@ -43,7 +42,8 @@ class FederatedRounds(Callback):
 
     Args:
         aggregator: fedhft, fedavg, ffa_lora, fedex_lora, flora, flexlora, hetlora, fedprox or fedadam; or the import
-            path of an Aggregator's class; from Python, also an Aggregator.
+            path of an Aggregator's class; from Python, also an Aggregator. In a name, case, hyphens and _lora do
+            not matter.
         num_clients: By default 10, or as many as the column or the files name.
         rounds: They set the Trainer's epochs.
         partition: iid; dirichlet; column, by data.group_column; or files, a client for each of data.train. auto is
@@ -52,7 +52,7 @@ class FederatedRounds(Callback):
         beta: Of the Dirichlet split; lower is more skewed. By default 0.5.
         min_client_rows: The fewest training rows that a client may have.
         sample_rate: The share of the clients that takes part in a round.
-        client_ranks: The clients' LoRA ranks, repeated as needed. None is above the adapter's own.
+        client_ranks: The clients' LoRA ranks, repeated as needed. At most the adapter's own, which is the default.
         local_epochs: A client's passes over its rows in a round.
         local_schedule: Whether the rate is constant within a client's round, or falls to 0 in a line.
         round_decay: The rate is multiplied by this after each round.
@@ -66,7 +66,7 @@ class FederatedRounds(Callback):
             adapter's for fedhft, and exact for flora and fedex_lora.
         mu: For fedprox. By default 0.01.
         server_learning_rate: For fedadam. By default 0.001.
-        evaluate_every: So many rounds, and after the last.
+        evaluate_every_n_rounds: How often the models are measured. They always are after the last round.
         monitor: What picks the best round. By default personalised/loss, or else global/loss.
         mode: Whether that is best at its min or its max. By default min for a loss, an error or a spread.
         trusted: The rows that contributions are measured against. By default the validation rows, unless those are
@@ -97,14 +97,18 @@ class FederatedRounds(Callback):
         state_rank: StateRank | None = None,
         mu: float | None = None,
         server_learning_rate: float | None = None,
-        evaluate_every: int = 1,
+        evaluate_every_n_rounds: int = 1,
         monitor: str | None = None,
         mode: Literal["min", "max"] | None = None,
         trusted: TrustedOption | None = None,
         contribution: bool = True,
         loss_fn: LossFunction | None = None,
     ) -> None:
-        for name, value in (("rounds", rounds), ("evaluate_every", evaluate_every), ("sample_rate", sample_rate)):
+        for name, value in (
+            ("rounds", rounds),
+            ("evaluate_every_n_rounds", evaluate_every_n_rounds),
+            ("sample_rate", sample_rate),
+        ):
             require_positive(f"federated.{name}", value)
         require_between("federated.sample_rate", sample_rate, 0, 1)
         require_choice("federated.mode", mode or "min", ["min", "max"])
@@ -123,7 +127,7 @@ class FederatedRounds(Callback):
             LocalSettings(local_epochs, local_schedule, round_decay),
             sample_rate,
             client_ranks,
-            evaluate_every,
+            evaluate_every_n_rounds,
             monitor,
             mode,
             trusted,
@@ -139,18 +143,23 @@ class FederatedRounds(Callback):
         return self._settings.partitioning.is_by_files
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Mapping[str, Any], given: "FederatedRounds | None" = None) -> "FederatedRounds":
-        """One that can :meth:`export` that round's models. An aggregator of the user's own has to be ``given``."""
+    def from_checkpoint(cls, checkpoint: Mapping[str, Any], *, callback: Self | None = None) -> Self:
+        """One that can :meth:`export` that round's models.
+
+        Args:
+            checkpoint: A loaded round.ckpt or best.ckpt.
+            callback: One that is made as the run's was, to load into. It is needed if the aggregator was not named.
+        """
         if (state := checkpoint.get("callbacks", {}).get(cls.__qualname__)) is None:
             raise InputError("The checkpoint is not federated. Give a run's federated/round.ckpt or best.ckpt.")
-        require_version("The checkpoint's federated state", state["version"], VERSION)
+        require_readable(state)
         name = state["identity"]["aggregator"]
-        if given is None and name in AGGREGATORS and state["options"] is not None:
-            given = cls(name, **state["options"])
-        if given is None or name_of(given._aggregator) != name:
+        if callback is None and name in AGGREGATORS and state["options"] is not None:
+            callback = cls(name, **state["options"])
+        if callback is None or name_of(callback._aggregator) != name:
             raise InputError(f"The checkpoint's aggregator is {name}. Give it as its run did, as config.yaml does.")
-        given._state = state
-        return given
+        callback._state = state
+        return callback
 
     def export(
         self,
@@ -171,10 +180,10 @@ class FederatedRounds(Callback):
             merge: For our own modules: write a whole model instead.
         """
         if not self._state:
-            raise InputError("There is no round to export. Fit first, or use FederatedRounds.of_checkpoint.")
+            raise InputError("There is no round to export. Fit first, or use FederatedRounds.from_checkpoint.")
         module.configure_model()
         restore_server(self._aggregator, self._state["server"], LoRAView(module).read())
-        export(module, *model_of(self._aggregator, client, cluster), Path(folder).expanduser(), merge)
+        export(module, *model_of(self._aggregator, client, cluster), Path(folder).expanduser().resolve(), merge)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_only(trainer, self)

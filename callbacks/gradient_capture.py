@@ -44,11 +44,11 @@ class GradientCapture(CapturingCallback):
 
     def __init__(
         self,
+        *,
         reduction: Reduction = "sum",
         every_n_epochs: int | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
-        *,
         store: str | None = None,
         storage: Storage = "auto",
         projection: Side = "auto",

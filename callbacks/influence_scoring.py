@@ -18,7 +18,6 @@ from lightning_lora.callbacks.asking import QueryKind, QuerySource, with_answers
 from lightning_lora.callbacks.boards import log_findings
 from lightning_lora.callbacks.capture_options import CaptureOptions
 from lightning_lora.callbacks.capturing import Capturing, CapturingCallback, Demand, default_estimator, sharing
-from lightning_lora.callbacks.extra_pass import make_way
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.callbacks.snapshots import Snapshots
 from lightning_lora.errors import InputError, InputWarning, listing, require_choice, require_positive
@@ -34,7 +33,7 @@ from lightning_lora.influence.tally import TOP_K, Keeping, Normalization
 from lightning_lora.influence.tokens import attribution
 from lightning_lora.influence.tracin import Trajectory
 from lightning_lora.modules.inspection import Layers, tuned_model
-from lightning_lora.run import announce, run_folder, save_metrics
+from lightning_lora.run import announce, make_way, run_folder, save_metrics
 
 if TYPE_CHECKING:
     from lightning_lora.datamodules.text import Source
@@ -84,6 +83,7 @@ class InfluenceScoring(CapturingCallback):
         self,
         estimator: list[str] | str = "auto",
         normalize: Normalization = "cosine",
+        *,
         reduction: Reduction = "sum",
         queries: QueriesOption | None = None,
         query_kind: QueryKind = "trusted",
@@ -93,7 +93,6 @@ class InfluenceScoring(CapturingCallback):
         every_n_epochs: int | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
-        *,
         prompt: str = "",  # If None were allowed, jsonargparse would read "### Question" as that.
         response: str = "",
         correction: str = "",

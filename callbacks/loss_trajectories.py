@@ -10,11 +10,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import extra_pass, is_due, make_way, require_only
+from lightning_lora.callbacks.extra_pass import extra_pass, is_snapshot_due
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.errors import InputError, InputWarning, counted, listing, require_positive
 from lightning_lora.gradients.collection import row_losses
-from lightning_lora.run import is_dry_run, run_folder
+from lightning_lora.run import is_dry_run, make_way, require_only, run_folder
 from lightning_lora.selection.files import FOLDER
 from lightning_lora.selection.trajectories import FILE, SNAPSHOTS, Trajectories
 
@@ -34,6 +34,7 @@ class LossTrajectories(Callback):
     def __init__(
         self,
         snapshots: int = SNAPSHOTS,
+        *,
         output: str | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
@@ -69,7 +70,7 @@ class LossTrajectories(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._harness is not None and is_due(trainer, self.snapshots, list(self._columns)):
+        if self._harness is not None and is_snapshot_due(trainer, self.snapshots, list(self._columns)):
             self._record(self._harness)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

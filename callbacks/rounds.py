@@ -14,6 +14,7 @@ from torch import Tensor
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
+from lightning_lora.seeds import derived_seed
 
 
 class Rounds:
@@ -90,7 +91,7 @@ def data_for_rounds(trainer: Trainer, callback: Callback) -> RowDataModule:
 
 
 def seed_all(*parts: int) -> None:
-    state = int(np.random.SeedSequence(parts).generate_state(1)[0])
+    state = derived_seed(*parts)
     for set_seed in (random.seed, np.random.seed, torch.manual_seed):
         set_seed(state)
 
@@ -120,3 +121,19 @@ def _require_whole_rounds(trainer: Trainer, group: str) -> None:
     }
     if option := next((name for name, is_set in cuts.items() if is_set), None):
         raise InputError(f"trainer.{option} is set, and would cut into the rounds. Unset it, and set {group}.rounds.")
+
+
+class ValidationWatch:
+    """Tells what a validation loop logged, under whatever names, from what was there before."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._before = trainer, dict[str, Any]()
+
+    def start(self) -> None:
+        self._before = dict(self._trainer.callback_metrics)
+
+    def metrics(self) -> dict[str, float]:
+        """The first rank's, on every rank: a module need not average them."""
+        logged = self._trainer.callback_metrics.items()
+        own = {name: float(value) for name, value in logged if value is not self._before.get(name)}
+        return self._trainer.strategy.broadcast(own)

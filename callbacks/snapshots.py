@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.optim import Optimizer
 
 from lightning_lora.callbacks.checkpoint_snapshots import checkpoint_files, read_snapshots
-from lightning_lora.callbacks.extra_pass import is_due
+from lightning_lora.callbacks.extra_pass import is_snapshot_due
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.gradients.blocks import trainable_parameters
@@ -89,7 +89,7 @@ class Snapshots:
             self._recorder.note_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
-        if self.is_recording and is_due(trainer, self._count, self._recorder.ends):
+        if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.ends):
             self._recorder.take(trainer)
 
     def expected(self, harness: TrainerHarness, store: str | None) -> int:

@@ -13,7 +13,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.callbacks.capture_options import CaptureOptions
-from lightning_lora.callbacks.extra_pass import make_way
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning, counted
 from lightning_lora.gradients.blocks import block_shapes
@@ -25,7 +24,7 @@ from lightning_lora.gradients.store import GradientStore
 from lightning_lora.influence.budget import Room, Workload, choose_way, size
 from lightning_lora.modules.inspection import scored_parameters
 from lightning_lora.modules.row_loss import RowLossModule
-from lightning_lora.run import free_bytes, run_folder
+from lightning_lora.run import free_bytes, make_way, run_folder
 
 StepLoss = Literal["mean", "sum"]
 

@@ -48,6 +48,7 @@ class ClassificationDataModule(TextDataModule):
         train: Source | None = None,
         validation: float | Source | None = None,
         test: Source | None = None,
+        *,
         predict: Source | None = None,
         text_column: str | None = None,
         text_pair_column: str | None = None,

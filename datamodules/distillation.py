@@ -57,6 +57,7 @@ class DistillationDataModule(PromptDataModule):
         train: Source | None = None,
         validation: float | Source | None = None,
         test: Source | None = None,
+        *,
         predict: Source | None = None,
         plain: Source | None = None,
         plain_column: str | None = None,
@@ -150,7 +151,7 @@ class DistillationDataModule(PromptDataModule):
         whole._joins_texts, whole._recipe = True, None
         whole.load_for(module if self._own_tokenizer is None else None)
         splits = {split: rows for split in STEMS if isinstance(rows := whole.splits.get(split), TokenizedRows)}
-        write_folder(Path(folder).expanduser(), splits, self._progress, shard_tokens)
+        write_folder(Path(folder).expanduser().resolve(), splits, self._progress, shard_tokens)
 
     def for_another_model(self) -> Self:
         if "train" in self._indexed:

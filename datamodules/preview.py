@@ -91,8 +91,6 @@ def preview(datamodule: RowDataModule, split: str = "train", examples: int = 3) 
     if not isinstance(rows, TokenizedRows):
         raise InputError(f"{type(datamodule).__name__} has no text to preview; use a datamodule that reads files.")
     rows = rows or rows.without_answers(only_as_far=False)  # A pool that is yet to be labelled.
-    if examples < 0:
-        raise InputError(f"The number of examples is {examples}; give 0 or more.")
     return Preview(split, rows, list(rows.ids[:examples]))
 
 

@@ -51,6 +51,7 @@ class PromptDataModule(TextDataModule):
         train: Source | None = None,
         validation: float | Source | None = None,
         test: Source | None = None,
+        *,
         predict: Source | None = None,
         prompt_column: str | None = None,
         response_column: str | None = None,

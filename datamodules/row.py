@@ -22,12 +22,12 @@ from torch.utils.data import (
 )
 
 from lightning_lora.datamodules.loaders import Collate, DatasetRows
-from lightning_lora.datamodules.loading import plan_loader
+from lightning_lora.datamodules.plan_loader import plan_loader
 from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
 from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows
-from lightning_lora.run import progress_of
+from lightning_lora.run import progress_of, require_same
 from lightning_lora.text_model import TextModel
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -43,15 +43,6 @@ class RowDataModule(LightningDataModule):
         collate_fn: Makes a batch from a list of items. By default PyTorch's.
         batch_size: Rows per batch, on each process.
         seed: Orders the rows. By default the one given to seed_everything, or 0.
-
-    Attributes:
-        splits: The rows of ``train``, ``validation``, ``test`` and ``predict``, as far as they were given.
-        tokens_per_batch: A budget that replaces ``batch_size``, for subclasses whose rows have lengths.
-        narrowing: Set while only some of the training rows are trained on. It gives those of an epoch, or for
-            ``None`` those that the present weights were trained on.
-        planner: Gives an epoch's plan in place of the usual one.
-        private: The splits of which each process has other rows.
-        skips_validation: Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks.
     """
 
     def __init__(
@@ -59,6 +50,7 @@ class RowDataModule(LightningDataModule):
         train: Dataset[Any] | Sequence[Any] | None = None,
         validation: Dataset[Any] | Sequence[Any] | None = None,
         test: Dataset[Any] | Sequence[Any] | None = None,
+        *,
         collate_fn: Collate | None = None,
         batch_size: int = 8,
         seed: int | None = None,
@@ -68,10 +60,15 @@ class RowDataModule(LightningDataModule):
         require_between("data.seed", seed or 0, 0, 2**32 - 1)
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
+        """A budget that replaces ``batch_size``, for subclasses whose rows have lengths."""
         self.narrowing: Callable[[int | None], Rows] | None = None
+        """While only some rows are trained on: those of an epoch, or for ``None`` those behind the present weights."""
         self.planner: Callable[[int], Plan] | None = None
+        """Gives an epoch's plan in place of the usual one."""
         self.private: set[str] = set()
+        """The splits of which each process has other rows."""
         self.skips_validation = False
+        """Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks."""
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
@@ -220,6 +217,11 @@ class FileDataModule(RowDataModule, ABC):
 
     def setup(self, stage: str | None = None) -> None:
         self.load_for(self.trainer.lightning_module if self.trainer else None)
+        if self.trainer is None:
+            return
+        for split in ("train", "validation", "test", "predict"):
+            found = self.splits[split].fingerprint if split in self.splits.keys() - self.private else None
+            require_same(self.trainer, found, f"data.{split}", "Give every machine the same files and tokenizer.")
 
     @property
     def _progress(self) -> Progress:

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora.datamodules.conversations import to_last_reply
 from lightning_lora.datamodules.encoders import Encoded
 from lightning_lora.datamodules.example import Example
-from lightning_lora.datamodules.token_file import TokenFile
+from lightning_lora.datamodules.token_cache import TokenCache
 from lightning_lora.datamodules.tokenizing import Note, Tokenizing
 from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import fingerprint
@@ -47,8 +47,8 @@ class TokenizedRows(Rows):
         self.tokenizer, self.settings = tokenizer, settings
         self.template = None if work.layout.name == "text" else settings.template
         path, self.fingerprint, self.largest_token, self.notes = work.result(progress)
-        file = TokenFile(path)
-        self.tokens: TokenFile | ChainMap[int, Encoded] = file
+        file = TokenCache(path)
+        self.tokens: TokenCache | ChainMap[int, Encoded] = file
         self.ids, self.lengths, self.span, self.held_out = file.ids, file.lengths, len(self.table), 0
 
     @property
@@ -126,8 +126,8 @@ class TokenizedRows(Rows):
         return f"{self.table.name}: {kept}{template} ({self.layout.origins}{unused})"
 
     def sentence(self, note: Note) -> str:
-        rest = f" and {note.number - len(note.first):,} more" if note.number > len(note.first) else ""
-        return f"{note.remark.format(counted(note.number, 'row'))}: {listing(map(self.table.place, note.first))}{rest}"
+        places = listing(map(self.table.place, note.first), total=note.number)
+        return f"{note.remark.format(counted(note.number, 'row'))}: {places}"
 
     def warn(self, notes: Iterable[Note]) -> None:
         for note in notes:

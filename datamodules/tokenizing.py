@@ -15,7 +15,7 @@ from lightning_lora.datamodules.encoders import Encoded, Encoder, Outcome
 from lightning_lora.datamodules.example import Example, fault_in
 from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.readers import Table
-from lightning_lora.datamodules.token_file import TokenWriter, saved_summary, token_writer
+from lightning_lora.datamodules.token_cache import TokenWriter, saved_summary, token_writer
 from lightning_lora.errors import InputError
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress

@@ -49,6 +49,7 @@ class TokenDataModule(FileDataModule):
         train: Source | None = None,
         validation: float | Source | None = None,
         test: Source | None = None,
+        *,
         text_column: str | None = None,
         text_unit: TextUnit = "file",
         tokenizer: str | PreTrainedTokenizerBase | None = None,

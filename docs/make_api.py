@@ -15,16 +15,20 @@ METHODS = {
     "CATLanguageModel": ("generate",),
     "DistillationDataModule": ("write_tokens",),
     "RowDataModule": ("wrap", "plan"),
-    "FederatedRounds": ("export", "of_checkpoint"),
+    "FederatedRounds": ("export", "from_checkpoint"),
+    "Candidates": ("features", "disagreement", "losses", "highest"),
+    "Top1": ("update",),
     "Aggregator": ("aggregate", "model", "start", "download", "upload", "setup", "receive"),
 }
+_ONLY_GIVEN = ("Candidates",)
+"""Classes that users are handed, and do not make."""
 _OPENING = """# API reference
 
 These names and arguments keep working in later releases. Everything else may change. `make format` writes this page
 from the docstrings.
 
-Every model has `LoRACausalLM`'s methods, but for a classifier's `generate`, and the attributes `model`, `tokenizer`
-and `local_updates`. An argument that is described in the same words for several models, or several datamodules, is
+Every model has `LoRACausalLM`'s methods, but for a classifier's `generate`, and the attributes `model` and
+`tokenizer`. An argument that is described in the same words for several models, or several datamodules, is
 described for the first."""
 
 
@@ -32,7 +36,7 @@ def entry(name: str, thing: Any, described: set[str]) -> Iterator[str]:
     """Its paragraphs. An argument's line that is in ``described`` is left out, and the others are added to that."""
     (prose, sections), arguments = parsed(thing), list[inspect.Parameter]()
     yield f"### `{name}`"
-    if not (inspect.isclass(thing) and issubclass(thing, Exception)):
+    if name not in _ONLY_GIVEN and not (inspect.isclass(thing) and issubclass(thing, Exception)):
         given = inspect.signature(thing).parameters.values()
         arguments = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
         yield f"`{name}{inspect.Signature(arguments)}`"

@@ -24,11 +24,11 @@ def fail(error: object, status: int = 2) -> NoReturn:
     raise SystemExit(status) from None
 
 
-def listing(items: Iterable[object], most: int = 5) -> str:
-    """Join the first few items with commas, and count the rest."""
+def listing(items: Iterable[object], most: int = 5, total: int | None = None) -> str:
+    """Join the first few items with commas, and count the rest: of ``total``, if the items are only the first."""
     names = [str(item) for item in items]
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    rest = (total or len(names)) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest else "")
 
 
 def counted(number: int, noun: str) -> str:

@@ -8,14 +8,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import callbacks_of, extra_pass
+from lightning_lora.callbacks.extra_pass import extra_pass
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.datamodules.row import FileDataModule, RowDataModule
 from lightning_lora.errors import InputError, listing, require_between
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.datamodeling import Retrainings, random_subsets
 from lightning_lora.rows import Rows
-from lightning_lora.run import is_spawned
+from lightning_lora.run import callbacks_of, is_spawned
 
 __all__ = ["removal_check", "retrain_on_subsets"]
 

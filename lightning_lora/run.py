@@ -8,17 +8,20 @@ from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
+from uuid import uuid4
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tqdm.auto import tqdm
 
-from lightning_lora.files import atomic_path, numbered_folder, write_json
-from lightning_lora.progress import Progress, silent
+from lightning_lora.errors import InputError, listing
+from lightning_lora.files import atomic_path, numbered_folder, set_aside, write_json, write_text
+from lightning_lora.progress import Progress
 from lightning_lora.ranks import Ranks, with_float64
 
 if TYPE_CHECKING:
@@ -57,15 +60,20 @@ def _free_memory() -> int:
 
 
 def progress_of(trainer: Trainer) -> Progress:
-    """Bars of the kind that the Trainer draws, or none if it draws none."""
-    bar = trainer.progress_bar_callback
-    if bar is None or not trainer.is_global_zero:
-        return silent
+    """Bars of the kind that the Trainer draws, if it draws any. Lightning heeds SIGTERM only between its own steps,
+    so these loops do too.
+    """
+    bar = trainer.progress_bar_callback if trainer.is_global_zero else None
 
-    def progress(items: Iterable[T], description: str, /) -> Iterable[T]:
+    def progress(items: Iterable[T], description: str, /) -> Iterator[T]:
         if isinstance(bar, RichProgressBar) and bar.progress is not None and bar.progress.live.is_started:
-            return _rich_task(bar.progress, items, description)
-        return tqdm(items, desc=description, leave=False, dynamic_ncols=True)
+            items = _rich_task(bar.progress, items, description)
+        elif bar is not None:
+            items = tqdm(items, desc=description, leave=False, dynamic_ncols=True)
+        for item in items:
+            if trainer.received_sigterm:
+                raise SIGTERMException
+            yield item
 
     return progress
 
@@ -140,3 +148,41 @@ def save_metrics(trainer: Trainer) -> None:
         # Lightning forgets the metrics of `fit` when the same Trainer goes on to `test`.
         earlier = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
         write_json(path, earlier | {name: value if math.isfinite(value) else None for name, value in latest.items()})
+
+
+def require_same(trainer: Trainer, found: object, what: str, fix: str) -> None:
+    """Refuse, on every rank, if machines have read different things. All ranks must call this."""
+    first, *others = ranks_of(trainer).gather(found)
+    if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
+        raise InputError(f"{what} differs between rank 0 and rank {listing(differing)}. {fix}")
+
+
+def is_shared(trainer: Trainer, folder: Path) -> bool:
+    """Whether every rank sees what the first writes there. All ranks must call this."""
+    marker = folder / f".{ranks_of(trainer).gather(uuid4().hex)[0]}.part"
+    if trainer.is_global_zero:
+        write_text(marker, "")
+    trainer.strategy.barrier()
+    is_seen = all(ranks_of(trainer).gather(marker.exists()))
+    marker.unlink(missing_ok=True)
+    return is_seen
+
+
+def make_way(trainer: Trainer, folder: Path) -> None:
+    """Set aside what an earlier run of this Trainer left there. All ranks must call this."""
+    trainer.strategy.barrier()
+    if trainer.is_global_zero:
+        set_aside(folder)
+    trainer.strategy.barrier()
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    # Lightning documents this attribute and does not declare it.
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
+    if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
+        raise InputError(
+            f"The Trainer has two {type(callback).__name__} callbacks, which would write to one folder. {fix}"
+        )

@@ -7,8 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.warm"])
+# Those imports start CUDA where there is a GPU, and a forked process could not use it then.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+_CONTEXT.set_forkserver_preload([] if torch.cuda.is_available() else ["tests.warm"])
 
 
 def _as_rank(rank, port, function, args):

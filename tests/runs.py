@@ -11,6 +11,7 @@ import torch
 import yaml
 from matplotlib.image import imread
 from safetensors.torch import load_file
+from torch.testing import assert_close
 
 from lightning_lora.cli import main
 from tests import tiny
@@ -21,9 +22,10 @@ _ROUNDS = "--active_learning.rounds=2 --active_learning.initial_size=4 --active_
 _ROUNDS += " --active_learning.epochs_per_round=1"
 RUNS = {
     "Fine-tuning": f"{_FINETUNE} --trainer.max_epochs=2",
-    "Influence": f"{_FINETUNE} --trainer.max_epochs=2 --config=influence",
+    "Influence": f"{_FINETUNE} --trainer.max_epochs=2 --config=influence --influence.tokens_per_batch=40",
     "Active learning": f"{_FINETUNE} --config=active-learning {_ROUNDS}",
-    "S2L": f"{_FINETUNE} --config=s2l {_ROUNDS} --active_learning.proxy_epochs=1 --active_learning.snapshots=2",
+    "S2L": f"{_FINETUNE} --config=s2l {_ROUNDS} --active_learning.proxy_epochs=1 --active_learning.snapshots=2 "
+    "--active_learning.proxy=teacher",
     "Federated rounds": f"{_FINETUNE} --config=federated --federated.num_clients=3 --federated.rounds=2",
     "Distillation": f"--config=distill {_BASE} --model.teacher=teacher --model.schedule=distillm2 "
     "--model.max_new_tokens=3 --trainer.max_epochs=2",
@@ -59,6 +61,7 @@ def fit_arguments(name, *options, processes=1):
     """An update has four rows. A federated client is one process's, and has four there."""
     rows = 4 if name == "Federated rounds" else 4 // processes
     usual = [f"--data.batch_size={rows}", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
+    usual.append("--trainer.default_root_dir=.")  # Relative, so that hosts can have folders of their own.
     return ["fit", *RUNS[name].split(), *usual, *options]
 
 
@@ -68,6 +71,11 @@ def results(folder):
     assert len(files) == 1
     files += folder.glob("influence/scores.safetensors")
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def assert_same_results(folder, expected):
+    """Far closer than the 0.002 by which the shortest of these runs moves a weight."""
+    assert_close(results(folder), results(expected), atol=5e-5, rtol=1e-3)
 
 
 def _is_whole_text(path):

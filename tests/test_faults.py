@@ -4,8 +4,10 @@ import contextlib
 import json
 import os
 import random
+import re
 import resource
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -30,18 +32,22 @@ KILLS = [
 
 
 def _run(folder, arguments, moment=None, signal_number=signal.SIGKILL, most_bytes=None):
-    """A moment comes after each update, and before each write, rename or removal under the run's folder."""
+    """A moment comes after each update, and before each rename or removal under the run's folder, and when a file
+    there has been opened and is still empty.
+    """
     moments = 0
 
-    def count(*_):
+    def count(*_, opened=None):
         nonlocal moments
         if (moments := moments + 1) == moment and os.environ.get("LOCAL_RANK") != "0":
+            if opened:
+                Path(opened).write_bytes(b"")
             os.kill(os.getpid(), signal_number)
 
     def listen(event, args):
         is_change = event in ("os.rename", "os.remove") or (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR))
         if is_change and "lightning_logs" in str(args[0]) and "events.out" not in str(args[0]):
-            count()
+            count(opened=args[0] if event == "open" else None)
 
     os.chdir(folder)
     sys.stderr = Path(f"errors{os.environ.get('LOCAL_RANK', '')}.txt").open("w", buffering=1)  # noqa: SIM115
@@ -106,12 +112,41 @@ def test_a_kill(unbroken, tmp_path, name, seed):
     ],
     ids=["SIGTERM", "Ctrl-C", "full disk"],
 )
-def test_a_stop_or_a_full_disk(unbroken, tmp_path, options, code, message):
-    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments("Influence"), *options)) == code
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "Influence" else pytest.mark.soak) for name in runs.RUNS]
+)
+def test_a_stop_or_a_full_disk(unbroken, tmp_path, name, options, code, message):
+    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments(name), *options)) == code
     errors = (tmp_path / "errors.txt").read_text()
     assert message in errors
     assert "Traceback" not in errors
+    assert_goes_on(tmp_path, name, *unbroken[name][:2])
+
+
+def _stopped_while_scoring(folder):
+    def listen(event, args):
+        if event == "os.rename" and str(args[1]).endswith("gradients/manifest.json"):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    sys.addaudithook(listen)
+    _run(folder, runs.fit_arguments("Influence"))
+
+
+def test_scoring_heeds_sigterm(unbroken, tmp_path):
+    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path))) == 143
+    assert not list(tmp_path.rglob("scores.safetensors"))
     assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
+
+
+@pytest.mark.soak
+def test_a_read_only_folder_is_named(tmp_path):
+    if subprocess.run(["unshare", "-rm", "true"], check=False).returncode:
+        pytest.skip("This machine allows no mount namespaces.")
+    script = 'mkdir lightning_logs && mount -t tmpfs -o ro none lightning_logs && "$0" -m lightning_lora "$@"'
+    command = ["unshare", "-rm", "sh", "-c", script, sys.executable, *runs.fit_arguments("Fine-tuning")]
+    done = subprocess.run(command, cwd=runs.prepare(tmp_path), capture_output=True, text=True, check=False)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert re.search(r"^error: .*lightning_logs", done.stderr, re.MULTILINE)
 
 
 def test_when_a_rank_dies_the_other_stops_with_a_message(tmp_path):

@@ -1,7 +1,10 @@
 """What an earlier version stored still opens whole. Each folder `samples/v*` is a run on `samples/inputs`."""
 
+import contextlib
 import json
 import shutil
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +20,7 @@ from lightning_lora.datamodules.readers import store
 from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
-from tests import tiny
+from tests import runs, tiny
 from tests.reference import assert_near
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -104,12 +107,20 @@ def test_the_pool_resumes_and_its_trajectories_select_again(sample):
 
 def test_federated_rounds_export_and_go_on(sample):
     checkpoint, module = sample / "federated/round.ckpt", tiny.module("base", {"r": 2})
-    FederatedRounds.of_checkpoint(torch.load(checkpoint, weights_only=True)).export(module, "cluster", cluster=1)
+    FederatedRounds.from_checkpoint(torch.load(checkpoint, weights_only=True)).export(module, "cluster", cluster=1)
     assert_near(*(load_file(Path(f, "adapter_model.safetensors")) for f in ("cluster", sample / "federated/cluster_1")))
     rounds = FederatedRounds("fedhft", 3, 2, clusters=2, warmup_rounds=0, keep_ratios=0.5)
     tiny.trainer(".", callbacks=[rounds]).fit(module, PromptDataModule("train.jsonl"), ckpt_path=checkpoint)
     old, new = (Path(run, "federated/rounds.csv").read_text().splitlines() for run in (sample, "version_0"))
     assert (new[:2], len(new)) == (old, 3)
+
+
+def test_each_runs_config_starts_it_again(sample):
+    configs = sorted(sample.resolve().glob("configs/*.yaml"))
+    with contextlib.chdir(runs.prepare(Path("runs"))):
+        for config in configs:
+            runs.command("fit", f"--config={config}")
+        assert len(list(Path("lightning_logs").glob("*/metrics.json"))) == len(configs) > 0
 
 
 def test_a_classifiers_adapter_and_model_bring_their_classes(sample):
@@ -142,4 +153,27 @@ def test_newer_federated_rounds_are_refused(sample):
     checkpoint = torch.load(sample / "federated/round.ckpt", weights_only=True)
     checkpoint["callbacks"]["FederatedRounds"]["version"] = 99
     with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
-        FederatedRounds.of_checkpoint(checkpoint)
+        FederatedRounds.from_checkpoint(checkpoint)
+
+
+def test_newer_results_pools_and_schedules_are_refused(sample, capsys):
+    def newer(file, *keys):
+        checkpoint = torch.load(sample / file, weights_only=True)
+        reduce(getitem, keys, checkpoint)["version"] = 99
+        torch.save(checkpoint, "newer.ckpt")
+        return "newer.ckpt"
+
+    with pytest.raises(InputError, match=r"schedule has format version 99"):
+        Distiller.load_from_checkpoint(newer("distillm.ckpt", "distillation"), weights_only=True)
+    trainer = tiny.trainer(".", callbacks=[ActiveLearning("s2l", 2, 2, 1, 1)])
+    with pytest.raises(InputError, match=r"pool has format version 99"):
+        trainer.fit(
+            tiny.module("base", {"r": 2}),
+            data(),
+            ckpt_path=newer("selection/round.ckpt", "callbacks", "ActiveLearning"),
+        )
+    path = sample / "influence/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(SystemExit, match="2"):
+        main(["filter", str(sample), "--output", "kept.jsonl"])
+    assert "format version 99" in capsys.readouterr().err

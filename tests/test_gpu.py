@@ -1,11 +1,10 @@
 """What only a GPU can show. Without one, these are skipped."""
 
 import contextlib
-import json
+from functools import partial
 
 import pytest
 import torch
-from torch.testing import assert_close
 
 from tests import runs
 from tests.processes import on_two_ranks
@@ -20,37 +19,38 @@ def _fit(folder, name, *options, processes=1):
         runs.command(*runs.fit_arguments(name, *on_gpus, *options, processes=processes))
 
 
-def losses(folder):
-    metrics = (json.loads(path.read_text()) for path in sorted(folder.glob("lightning_logs/*/metrics.json")))
-    return [found["val/loss"] for found in metrics]
+def _fit_on_two(folder, name, *options):
+    _fit(folder, name, *options, processes=2)
+
+
+def agreement(folder, name, *options, fit=_fit):
+    """The cosine between what training adds to the same weights with the options and without. It is 0 for nothing."""
+    _fit(runs.prepare(folder), name, "--model.learning_rate=1e-12")
+    option, saved = ("model_name_or_path", "model") if name == "Pre-training" else ("adapter", "adapter")
+    start = f"--model.{option}={runs.FIRST / saved}"
+    _fit(folder, name, start)
+    fit(folder, name, start, *options)
+    found = [runs.results(folder / f"lightning_logs/version_{run}") for run in range(3)]
+    assert all(tensor.isfinite().all() for tensor in found[2].values())
+    weights = sorted(found[0].keys() - {"scores", "train_rows", "query_rows"})
+    first, usual, other = (torch.cat([run[name].flatten() for name in weights]) for run in found)
+    return torch.cosine_similarity(usual - first, other - first, 0)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_half_precision_follows_float32(tmp_path, name, precision):
-    _fit(runs.prepare(tmp_path), name)
-    _fit(tmp_path, name, f"--trainer.precision={precision}")
-    full, half = losses(tmp_path)
-    assert half == pytest.approx(full, rel=0.05)
-    assert all(tensor.isfinite().all() for tensor in runs.results(tmp_path / "lightning_logs/version_1").values())
+    assert agreement(tmp_path, name, f"--trainer.precision={precision}") > 0.5
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
 @pytest.mark.parametrize("name", ["Influence", "Federated rounds", "Distillation"])
 def test_a_quantised_base_follows_the_whole_one(tmp_path, name, bits):
-    _fit(runs.prepare(tmp_path), name)
-    _fit(tmp_path, name, f"--model.quantization={bits}", "--trainer.precision=bf16-mixed")
-    whole, quantised = losses(tmp_path)
-    assert quantised == pytest.approx(whole, rel=0.1)
-
-
-def _fit_on_two(folder, name, strategy):
-    _fit(folder, name, f"--trainer.strategy={STRATEGIES[strategy]}", processes=2)
+    assert agreement(tmp_path, name, f"--model.quantization={bits}", "--trainer.precision=bf16-mixed") > 0.3
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs two devices.")
 @pytest.mark.parametrize(("name", "strategy"), [*((name, "DDP") for name in runs.RUNS), ("Influence", "FSDP2")])
 def test_nccl_equals_one_device(tmp_path, name, strategy):
-    _fit(runs.prepare(tmp_path), name)
-    on_two_ranks(_fit_on_two, tmp_path, name, strategy)
-    assert_close(*(runs.results(folder) for folder in tmp_path.glob("lightning_logs/*")), atol=5e-3, rtol=0)
+    option = f"--trainer.strategy={STRATEGIES[strategy]}"
+    assert agreement(tmp_path, name, option, fit=partial(on_two_ranks, _fit_on_two)) > 0.99

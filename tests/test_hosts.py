@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from torch.testing import assert_close
 
+from lightning_lora.gradients import read_gradients
 from tests import runs
 
 pytestmark = pytest.mark.soak
@@ -30,7 +30,7 @@ wait -n && wait -n
 
 @pytest.mark.parametrize("name", ["Influence", "Active learning", "Federated rounds", "Distillation"])
 def test_results_gather_on_the_first_host(tmp_path, name):
-    if subprocess.run("unshare -rnm ip link add a type veth", shell=True, check=False).returncode:
+    if subprocess.run("unshare -rnm ip link add link0 type veth", shell=True, check=False).returncode:
         pytest.skip("This machine allows no network namespaces.")
     alone, first, second, _ = (runs.prepare(tmp_path / name) for name in ("alone", "host_0", "host_1", "work"))
     with contextlib.chdir(alone):
@@ -39,8 +39,10 @@ def test_results_gather_on_the_first_host(tmp_path, name):
     environment = os.environ | {"LIGHTNING_LORA_CACHE": "cache", "OMP_NUM_THREADS": "1"}
     command = ["unshare", "-rnm", "bash", "-ec", _HOSTS, sys.executable, *arguments]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=300)
-    assert_close(runs.results(first / runs.FIRST), runs.results(alone / runs.FIRST), atol=2e-3, rtol=0)
+    runs.assert_same_results(first / runs.FIRST, alone / runs.FIRST)
     assert not list(second.glob("lightning_logs/*/adapter"))
-    if name == "Influence":  # Each host has kept its own rows' gradients.
-        with contextlib.chdir(first), pytest.raises(SystemExit, match="2"):
+    if name == "Influence":  # Each host has kept its own rows' gradients, and one that is asked alone adds the others'.
+        assert 0 < sum(map(len, read_gradients(first / runs.FIRST))) < 13
+        with contextlib.chdir(first):
             runs.command("ask", runs.FIRST, "--prompt=k?", "--trainer.num_nodes=1")
+        assert sum(map(len, read_gradients(first / runs.FIRST))) == 13

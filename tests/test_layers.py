@@ -20,8 +20,9 @@ LAYERS = [
     "gradients",
     "answers classification figures markdown rows text_model tokenizer",
     "files",
-    "configs errors progress ranks",
+    "configs errors progress ranks seeds",
 ]
+LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
 
 
@@ -30,6 +31,7 @@ def imports(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import."
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -39,7 +41,7 @@ def test_no_import_points_up_and_no_method_imports_lightning(folder):
     for path in (ROOT / folder).rglob("*.py"):
         own = Path(path.relative_to(ROOT).parts[folder == "lightning_lora"]).stem
         for package, part, *_ in (f"{name}.".split(".") for name in imports(path)):
-            is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS[part] <= DEPTHS[own]
-            if is_up or (package == "lightning" and DEPTHS[own] > DEPTHS["run"]):
+            is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS.get(part, 0) <= DEPTHS[own]
+            if is_up or (package in LIGHTNING and DEPTHS[own] > DEPTHS["run"]):
                 faults.append(f"{path.relative_to(ROOT)} imports {package}.{part}")
     assert not faults

@@ -15,11 +15,15 @@ from lightning_lora import answers
 from lightning_lora.cli import main
 from lightning_lora.influence import datamodeling, metrics, scoring
 from lightning_lora.selection import s2l
-from tests import tiny
+from tests import runs, tiny
+from tests.processes import on_two_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = ("data", "fine-tuning", "influence", "acting-on-influence", "gradients", "your-own-trainer", "using-a-model")
-PAGES += ("selection", "active-learning", "federated", "distillation", "cat")
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if re.search(r"^(lightning-lora|```python)", page.read_text(encoding="utf-8"), re.MULTILINE)
+]
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
@@ -101,9 +105,14 @@ def test_docstring_examples(module):
     assert not result.failed
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
+def _command_in(folder, *arguments):
+    os.chdir(folder)
+    runs.command(*arguments)
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
-    """In order, on a tiny model. Commands that start further processes are left to the tests of those."""
+    """In order, on a tiny model."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["lightning-lora"])
     for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
@@ -119,8 +128,12 @@ def test_the_examples_in_the_docs_run(page, bases, tmp_path, monkeypatch):
             exec(block, names)
             ran += 1
         for line in block.splitlines() if language == "bash" else ():
-            if line.startswith("lightning-lora") and "--trainer.devices" not in line and "demo" not in line:
-                main(shlex.split(line, comments=True)[1:])
+            if line.startswith("lightning-lora") and "demo" not in line:
+                arguments = shlex.split(line, comments=True)[1:]
+                if "--trainer.devices" in line:
+                    on_two_ranks(_command_in, tmp_path, *arguments, "--trainer.accelerator=cpu")
+                else:
+                    main(arguments)
                 ran += 1
     assert ran
     has_weights = any(Path("lightning_logs/version_0", name).is_dir() for name in ("adapter", "model"))

@@ -4,10 +4,10 @@ import contextlib
 import csv
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
-from torch.testing import assert_close
 
 from tests import runs, tiny
 from tests.processes import on_two_ranks
@@ -28,14 +28,14 @@ def alone(request, tmp_path_factory):
     return request.param, folder
 
 
-def _fit(name, strategy, folder, is_apart):
+def _fit(name, strategy, folder, is_apart, *options):
     """Where the run keeps no folder in common, each rank works in its own, as on two machines."""
     if is_apart:
         folder = folder / f"host_{os.environ['LOCAL_RANK']}"
     with contextlib.chdir(folder), contextlib.suppress(SystemExit):
-        option = f"--trainer.strategy={STRATEGIES[strategy]}"
+        option = f"--trainer.strategy={STRATEGIES.get(strategy, strategy)}"
         with contextlib.redirect_stderr(Path("errors.txt").open("w")):
-            runs.command(*runs.fit_arguments(name, option, "--trainer.devices=2", processes=2))
+            runs.command(*runs.fit_arguments(name, option, "--trainer.devices=2", *options, processes=2))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -52,7 +52,35 @@ def test_two_processes_equal_one_or_are_refused_with_the_way_out(alone, strategy
         assert not list(first.rglob("*.ckpt"))
     else:
         assert (TABLE[name][strategy], "error:" in errors) == ("yes", False), errors
-        assert_close(runs.results(first / runs.FIRST), runs.results(expected / runs.FIRST), atol=2e-3, rtol=0)
+        runs.assert_same_results(first / runs.FIRST, expected / runs.FIRST)
+
+
+def test_gradients_that_another_run_left_on_a_host_are_not_used(tmp_path):
+    first, second = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
+    on_two_ranks(_fit, "Influence", "DDP", tmp_path, True, "--seed_everything=1")
+    assert list((second / runs.FIRST).glob("gradients/shard_1_*"))
+    shutil.rmtree(first / "lightning_logs")
+    on_two_ranks(_fit, "Influence", "DDP", tmp_path, True)
+    with contextlib.chdir(alone := runs.prepare(tmp_path / "alone")):
+        runs.command(*runs.fit_arguments("Influence"))
+    runs.assert_same_results(first / runs.FIRST, alone / runs.FIRST)
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "options", "rows", "message"),
+    [
+        ("Fine-tuning", "DDP", [], 12, "data.train differs between rank 0 and rank 1"),
+        ("Fine-tuning", STRATEGIES["FSDP2"].replace("false", "true"), [], 13, "Name a shared folder"),
+        ("S2L", "FSDP2", ["--active_learning.proxy=null"], 13, "Name a small active_learning.proxy"),
+    ],
+    ids=["other rows", "a checkpoint in parts", "a proxy that needs sharding"],
+)
+def test_what_cannot_work_on_two_hosts_is_refused_at_the_start(tmp_path, name, strategy, options, rows, message):
+    first, second = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
+    tiny.write_jsonl(second / "train.jsonl", tiny.records(rows))
+    on_two_ranks(_fit, name, strategy, tmp_path, True, *options)
+    assert message in (first / "errors.txt").read_text()
+    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 def test_influence_on_the_result_leads_back_to_the_users_file(alone, monkeypatch):

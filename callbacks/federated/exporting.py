@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays
-from lightning_lora.files import require_new_folder
+from lightning_lora.files import atomic_path, require_new_folder
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
@@ -29,12 +29,15 @@ def export(
     require_new_folder(folder)
     if (model := peft_model(module)) is None:
         raise InputError(f"{type(module).__name__} does not wrap one PeftModel, so there is no peft folder to write.")
+    if merge and not isinstance(module, AdaptedModel):
+        raise InputError("merge is for our own modules. Export the adapter, and call peft's merge_and_unload on it.")
     with LoRAView(module).settle(arrays, scales):
         if isinstance(module, AdaptedModel):
-            module.export(folder, merge)
+            module.export(folder, merge=merge)
             return
-        saved.save(folder, model, None, {})
         inside = set(model.parameters())
         others = {name: p for name, p in trainable_parameters(module).items() if p not in inside}
-        if rest := {**others, **running_statistics(module)}:
-            save_file({name: part.detach().cpu() for name, part in rest.items()}, folder / "other_weights.safetensors")
+        with atomic_path(folder) as new:
+            saved.save(new, model, None, {})
+            if rest := {**others, **running_statistics(module)}:
+                save_file({name: part.detach().cpu() for name, part in rest.items()}, new / "other_weights.safetensors")

@@ -11,13 +11,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import ValidationWatch, make_way
 from lightning_lora.callbacks.federated.best import BestRound
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
 from lightning_lora.callbacks.federated.exporting import export, peft_model
 from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
 from lightning_lora.callbacks.federated.measuring import Measuring
-from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord
+from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord, require_readable
 from lightning_lora.callbacks.federated.serving import (
     Outcome,
     described_clients,
@@ -27,7 +26,7 @@ from lightning_lora.callbacks.federated.serving import (
     server_state,
 )
 from lightning_lora.callbacks.harness import LossFunction
-from lightning_lora.callbacks.rounds import Rounds, seed_all
+from lightning_lora.callbacks.rounds import Rounds, ValidationWatch, seed_all
 from lightning_lora.datamodules.plans import Plan
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning
@@ -37,13 +36,13 @@ from lightning_lora.federated.measures import Sums, metrics_of, pooled
 from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.shelf import Shelf
-from lightning_lora.files import require_version, set_aside
+from lightning_lora.files import set_aside
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
 from lightning_lora.rows import Rows
-from lightning_lora.run import ranks_of, save_checkpoint, save_metrics
+from lightning_lora.run import make_way, ranks_of, save_checkpoint, save_metrics
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Settings:
     local: LocalSettings
     sample_rate: float
     client_ranks: Sequence[int] | None
-    evaluate_every: int
+    evaluate_every_n_rounds: int
     monitor: str | None
     mode: str | None
     trusted: Any
@@ -72,7 +71,7 @@ class Federating:
         self._trainer, self._data, self._aggregator, self._settings = trainer, data, aggregator, settings
         self._ranks, self._module = ranks_of(trainer), trainer.lightning_module
         self._rounds = Rounds(trainer, "federated", settings.rounds, 1, is_strict=True)
-        self._rounds.set(trainer, "check_val_every_n_epoch", settings.evaluate_every)
+        self._rounds.set(trainer, "check_val_every_n_epoch", settings.evaluate_every_n_rounds)
         self._rounds.set(data, "planner", self._plan)
         if isinstance(self._module, RowLossModule):
             self._rounds.set(self._module, "local_updates", True)
@@ -233,7 +232,7 @@ class Federating:
     @property
     def _is_measured(self) -> bool:
         number = self._trainer.current_epoch + 1
-        return number % self._settings.evaluate_every == 0 or number == self._settings.rounds
+        return number % self._settings.evaluate_every_n_rounds == 0 or number == self._settings.rounds
 
     def _owners(self, round_: int) -> dict[int, int]:
         drawn = participants(len(self._clients.names), self._settings.sample_rate, self._data.seed, round_)
@@ -249,7 +248,7 @@ class Federating:
         return [self._turns[round_].batches if rank == self._ranks.index else [] for rank in range(self._ranks.size)]
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
-        require_version("The checkpoint's federated state", saved["version"], VERSION)
+        require_readable(saved)
         if not saved["is_between_rounds"]:
             raise InputError(f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST}.")
         if len(saved["rounds"]) >= self._settings.rounds:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple, get_args
 
-import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from lightning_lora.errors import require_between, require_choice, require_posit
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Client
 from lightning_lora.modules.lora_view import LoRAView
+from lightning_lora.seeds import derived_seed
 
 Schedule = Literal["constant", "linear"]
 
@@ -35,7 +35,7 @@ class LocalSettings:
     def batches(self, data: RowDataModule, ids: list[int], client: int, round_: int, window: int) -> list[list[int]]:
         """A client's. Each epoch is filled up with idle ones to whole updates of ``window`` batches."""
         rows, found = data.splits["train"].subset(ids), list[list[int]]()
-        seed = int(np.random.SeedSequence([data.seed, client]).generate_state(1)[0])
+        seed = derived_seed(data.seed, client)
         for epoch in range(round_ * self.epochs, (round_ + 1) * self.epochs):
             found += data.plan_of(rows, seed, epoch, processes=1)[0]
             found += [[]] * (-len(found) % window)

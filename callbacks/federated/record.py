@@ -14,7 +14,7 @@ from lightning_lora.callbacks.federated.clients import Clients
 from lightning_lora.callbacks.federated.serving import Figures
 from lightning_lora.errors import counted, one_line
 from lightning_lora.federated.figures import memberships_image, partition_image
-from lightning_lora.files import write_csv, write_json
+from lightning_lora.files import require_version, write_csv, write_json
 from lightning_lora.run import boards_of, run_folder
 
 VERSION = 1
@@ -22,6 +22,10 @@ FOLDER, LAST, BEST = "federated", "round.ckpt", "best.ckpt"
 
 _MOST_CLIENTS, _MOST_NAMED = 100, 3
 _SHOWN = ("local", "personalised", "global")
+
+
+def require_readable(state: Mapping[str, Any]) -> None:
+    require_version("The checkpoint's federated state", state["version"], VERSION)
 
 
 class FederationRecord:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +14,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import probe_batch, row_losses, row_values
 from lightning_lora.modules.row_loss import evaluating
 from lightning_lora.modules.uncertainty import mean_by_row
+from lightning_lora.seeds import derived_seed
 from lightning_lora.selection.acquisition import mutual_information
 from lightning_lora.selection.candidates import Feature
 from lightning_lora.selection.pool import Ids
@@ -67,7 +67,7 @@ class ModelObserver:
 
         def measure(rows: Sequence[int], batch: Any) -> list[Tensor]:
             batch, masks = harness.self_answered(batch), []
-            torch.manual_seed(int(np.random.SeedSequence([self._seed, *rows]).generate_state(1)[0]))
+            torch.manual_seed(derived_seed(self._seed, *rows))
 
             def one_pass(_: int) -> Tensor:
                 logits, mask = harness.logits(batch)

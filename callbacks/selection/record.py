@@ -11,12 +11,11 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_lora.callbacks.boards import show_image
-from lightning_lora.callbacks.extra_pass import make_way
 from lightning_lora.datamodules.annotations import Format, write_rows_to_label
 from lightning_lora.datamodules.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError, counted, one_line
 from lightning_lora.files import set_aside, write_csv
-from lightning_lora.run import boards_of, is_dry_run, run_folder
+from lightning_lora.run import boards_of, is_dry_run, make_way, run_folder
 from lightning_lora.selection.figures import clusters_image, curve_image
 from lightning_lora.selection.files import FOLDER, Point, read_pool, save_pool
 from lightning_lora.selection.pool import Ids, Pool

@@ -11,8 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.callbacks.extra_pass import ValidationWatch
-from lightning_lora.callbacks.rounds import Rounds, learnt_state, restore_learnt_state
+from lightning_lora.callbacks.rounds import Rounds, ValidationWatch, learnt_state, restore_learnt_state
 from lightning_lora.callbacks.selection.choosing import Chooser
 from lightning_lora.callbacks.selection.labeling import Labeling
 from lightning_lora.callbacks.selection.record import CHECKPOINT, SelectionRecord

@@ -23,10 +23,12 @@ from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError, InputWarning, counted, listing, require_positive
 from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.sharding import is_sharded
 from lightning_lora.selection.pool import Ids
-from lightning_lora.selection.s2l import Selection, select_s2l
+from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE, Selection, select_s2l
 from lightning_lora.selection.trajectories import FILE, SNAPSHOTS, Trajectories, read_trajectories
 
+_PROXY_EPOCHS = 3
 _MODULES = {cls.kind: cls for cls in (LoRACausalLM, LoRASeq2SeqLM, LoRAClassifier)}
 
 
@@ -37,18 +39,18 @@ class SmallToLarge:
         self,
         proxy: str | None,
         proxy_options: Mapping[str, Any] | None,
-        proxy_epochs: int,
+        proxy_epochs: int | None,
         saved: str | None,
         snapshots: int | None,
         clusters: int | None,
-        min_cluster_size: int,
+        min_cluster_size: int | None,
     ) -> None:
         sizes = {"proxy_epochs": proxy_epochs, "clusters": clusters, "min_cluster_size": min_cluster_size}
         for name, value in sizes.items():
             require_positive(f"active_learning.{name}", value)
-        self._proxy, self._options, self._epochs = proxy, dict(proxy_options or {}), proxy_epochs
+        self._proxy, self._options, self._epochs = proxy, dict(proxy_options or {}), proxy_epochs or _PROXY_EPOCHS
         self._saved, self._snapshots = saved and os.fspath(saved), snapshots
-        self._clusters, self._min_size = clusters, min_cluster_size
+        self._clusters, self._min_size = clusters, min_cluster_size or MIN_CLUSTER_SIZE
         self.trajectories: Trajectories | None = None
 
     def read(self, trainer: Trainer, rows: PoolRows) -> None:
@@ -87,14 +89,18 @@ class SmallToLarge:
         target, data = trainer.lightning_module, getattr(trainer, "datamodule", None)
         if not isinstance(target, AdaptedModel) or not isinstance(data, TextDataModule):
             raise InputError(
-                "S2L trains its own proxy only for our modules and datamodules. Fit a small model with "
+                "S2L trains its own proxy only for our modules, on rows that are read as text. Fit a small model with "
                 "LossTrajectories(), and give its run as active_learning.trajectories."
+            )
+        if self._proxy is None and is_sharded(trainer):
+            raise InputError(
+                "S2L's proxy is not sharded, and by default it is the target. Name a small active_learning.proxy."
             )
         with _naming_the_proxy():
             proxy, data = self._proxy_for(target), data.for_another_model()
         own = "" if self._proxy else ", which is the target itself; active_learning.proxy names a smaller one"
         rank_zero_info(f"S2L's proxy is {proxy.model_name_or_path}{own}.")
-        recorder = LossTrajectories(self._snapshots or SNAPSHOTS, str(folder / FILE))
+        recorder = LossTrajectories(self._snapshots or SNAPSHOTS, output=str(folder / FILE))
         seeding = LambdaCallback(setup=lambda *_, **__: torch.manual_seed(seed))  # Not sooner: DDP sets its own.
         with _naming_the_proxy(), isolate_rng(), data.training_on(rows.ids.tolist()):
             _trainer_like(trainer, self._epochs, [seeding, recorder], folder).fit(proxy, data)

@@ -22,7 +22,7 @@ from lightning_lora.influence.budget import size
 from lightning_lora.influence.tracin import Trajectory
 from lightning_lora.rows import Rows
 from lightning_lora.run import free_bytes
-from lightning_lora.selection.less import SNAPSHOTS, less_scores, projection_to, task_directions
+from lightning_lora.selection.less import SNAPSHOTS, VALUES, less_scores, projection_to, task_directions
 from lightning_lora.selection.pool import Ids
 
 
@@ -33,9 +33,9 @@ class Targeting:
         recorder: Has the snapshots of the round that was trained last.
     """
 
-    def __init__(self, targets: Any, snapshots: int | None, values: int, store: str | None) -> None:
+    def __init__(self, targets: Any, snapshots: int | None, values: int | None, store: str | None) -> None:
         require_positive("active_learning.gradient_values", values)
-        self._targets, self._values, self.store = targets, values, store and os.fspath(store)
+        self._targets, self._values, self.store = targets, values or VALUES, store and os.fspath(store)
         self._snapshots, self.recorder = snapshots or SNAPSHOTS, Recorder()
 
     def check(self, harness: TrainerHarness, rows: PoolRows) -> None:

@@ -152,5 +152,4 @@ class _Lines:
 
 
 def _sentence(remark: str, records: NDArray[np.intp]) -> str:
-    rest = f" and {len(records) - 3:,} more" if len(records) > 3 else ""
-    return f"{remark.format(counted(len(records), 'record'))}: {listing(records[:3])}{rest}"
+    return f"{remark.format(counted(len(records), 'record'))}: {listing(records[:3], total=len(records))}"

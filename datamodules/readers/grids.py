@@ -35,9 +35,8 @@ class Tally:
     def note(self, reading: Reading, what: str) -> None:
         """``what`` has ``{}`` where the count of rows goes."""
         if self.count:
-            places = listing(f"{reading.line_word} {line}" for line in self.lines)
-            rest = f" and {self.count - len(self.lines):,} more" if self.count > len(self.lines) else ""
-            reading.notes.append(f"{what.format(counted(self.count, 'row'))}: {places}{rest}")
+            places = listing((f"{reading.line_word} {line}" for line in self.lines), total=self.count)
+            reading.notes.append(f"{what.format(counted(self.count, 'row'))}: {places}")
 
 
 def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None = None) -> NumberedRecords:

@@ -31,7 +31,6 @@ class Written:
     """
 
     kept: int
-    dropped: int
     source: list[str]
 
 
@@ -75,7 +74,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
         notes.append(f"Left out {counted(len(empty), 'file')} of which no row stays: {listing(empty)}.")
     for note in notes:
         warnings.warn(note, InputWarning, stacklevel=2)
-    return Written(kept, len(table) - kept, [str(output / name) for name in names])
+    return Written(kept, [str(output / name) for name in names])
 
 
 def _write(target: Target, wanted: bytes, output: Path, text_unit: TextUnit) -> list[str]:

@@ -49,7 +49,7 @@ def expanded(args: list[str]) -> list[str]:
         if flag in ("--config", "-c") and value != "--" and not Path(value).is_file():
             if value not in presets():
                 raise InputError(
-                    f"--config is {value!r}, which is neither a file nor a preset. "
+                    f"--config is {value!r}, which is neither a file on this machine nor a preset. "
                     f"The presets are {', '.join(presets())}.{suggestion(value, presets())}"
                 )
             args[index + 1] = str(presets()[value])
@@ -103,7 +103,7 @@ def implied_kind(args: list[str]) -> str:
     if args[:1] == ["tokenize"]:
         return "tokenize"
     if "--model.adapter" in given:
-        return adapters.kind_of(adapters.saved_config(given["--model.adapter"], {})) or "causal"
+        return adapters.kind_of(adapters.saved_config(str(Path(given["--model.adapter"]).expanduser()), {})) or "causal"
     if "--model.model_name_or_path" in given:
         base = given["--model.model_name_or_path"]
         notes = saved.notes(base)

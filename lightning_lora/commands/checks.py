@@ -6,11 +6,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules import LoRAClassifier, saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.pretraining import PretrainingModule
+from lightning_lora.run import callbacks_of
 
 _SCORES = ("accuracy", "f1", "matthews", "pearson", "spearman", "rouge_l", "exact_match")
 

@@ -19,7 +19,7 @@ from lightning_lora.callbacks import (
     InfluenceScoring,
     LossTrajectories,
 )
-from lightning_lora.callbacks.extra_pass import PeriodicCallback, callbacks_of
+from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.commands.arguments import (
     expanded,
     implied_kind,
@@ -48,6 +48,7 @@ from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretrained import how_to_run
 from lightning_lora.modules.pretraining import PretrainingModule
+from lightning_lora.run import callbacks_of
 
 _CLASSES: dict[str, tuple[str, str]] = {
     "causal": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"),

@@ -1,6 +1,5 @@
 """The file that the ``predict`` command writes."""
 
-import csv
 import json
 import math
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_lora.errors import InputError, counted
-from lightning_lora.files import atomic_path, spreadsheet_text
+from lightning_lora.files import write_csv, write_text
 from lightning_lora.run import announce, ranks_of, run_folder
 
 
@@ -45,13 +44,10 @@ class PredictionWriter(Callback):
             text = rows.describe(prediction["row"])
             finite = {name: None if _is_not_finite(value) else value for name, value in prediction.items()}
             records.append({**finite, "file": text.file, "line": text.line, **text.fields})
-        with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-            if path.suffix.lower() == ".jsonl":
-                file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-            else:
-                writer = csv.writer(file)
-                writer.writerow(records[0])
-                writer.writerows([spreadsheet_text(cell) for cell in record.values()] for record in records)
+        if path.suffix.lower() == ".jsonl":
+            write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+        else:
+            write_csv(path, records)
         announce(f"Wrote the predictions for {counted(len(records), 'row')} to {path}")
 
 

@@ -10,7 +10,6 @@ import sys
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
-from lightning_lora.callbacks.extra_pass import callbacks_of
 from lightning_lora.commands.arguments import read_checkpoint
 from lightning_lora.commands.predictions import PredictionWriter
 from lightning_lora.commands.retraining import run_retrain
@@ -23,7 +22,7 @@ from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.generation import Decoding
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.retraining import NewRun
-from lightning_lora.run import show
+from lightning_lora.run import callbacks_of, show
 
 
 class CommandTrainer(Trainer):
@@ -208,12 +207,12 @@ class CommandTrainer(Trainer):
         model.check_export(output, merge)
         if client is None and cluster is None:
             self._load(model, ckpt_path)
-            model.export(output, merge)
+            model.export(output, merge=merge)
         elif ckpt_path is None:
             raise InputError("A client or a cluster comes from a checkpoint. Set --ckpt_path to federated/round.ckpt.")
         else:
             given = next((found for found in callbacks_of(self) if isinstance(found, FederatedRounds)), None)
-            rounds = FederatedRounds.of_checkpoint(read_checkpoint(ckpt_path), given)
+            rounds = FederatedRounds.from_checkpoint(read_checkpoint(ckpt_path), callback=given)
             self._load(model, ckpt_path)
             rounds.export(model, output, client=client, cluster=cluster, merge=merge)
         show(f"Wrote {output}")

@@ -21,6 +21,7 @@ class Client:
 
     Attributes:
         index: Its place among the clients; ``None`` for the one that stands for the global model.
+        name: As in the run's files.
         rows: Its number of training rows.
         ranks: Of its adapter, for each layer.
         scales: For each layer, the factor on its ``B @ A``.
@@ -35,7 +36,12 @@ class Client:
 
 @dataclass(frozen=True)
 class Upload:
-    """What a client sends after its round."""
+    """What a client sends after its round.
+
+    Attributes:
+        client: The sender.
+        arrays: ``<layer>/A``, ``<layer>/B``, and the parameters that are trained whole, by their names.
+    """
 
     client: Client
     arrays: Arrays

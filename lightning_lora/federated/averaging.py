@@ -20,7 +20,11 @@ class FedAvg(Aggregator):
 
 
 class FedProx(FedAvg):
-    """FedAvg, with clients held near where they started (Li et al., arXiv 1812.06127)."""
+    """FedAvg, with clients held near where they started (Li et al., arXiv 1812.06127).
+
+    Args:
+        mu: Half of it weighs a client's squared distance from there.
+    """
 
     def __init__(self, mu: float = 0.01, weighting: Weighting = "rows") -> None:
         super().__init__(weighting)
@@ -41,7 +45,11 @@ class FFALoRA(FedAvg):
 
 
 class FedExLoRA(Aggregator):
-    """FedAvg, and what that misses of the exact mean corrects the base (Singhal et al., arXiv 2410.09432)."""
+    """FedAvg, and what that misses of the exact mean corrects the base (Singhal et al., arXiv 2410.09432).
+
+    Args:
+        state_rank: The rank at which the server keeps the accumulated correction, or exact.
+    """
 
     def __init__(self, state_rank: StateRank = "exact", weighting: Weighting = "rows") -> None:
         super().__init__(weighting)
@@ -59,7 +67,11 @@ class FedExLoRA(Aggregator):
 
 
 class HetLoRA(Aggregator):
-    """Factors of any ranks, padded with zeros and weighed by their products' norms (Cho et al., arXiv 2401.06432)."""
+    """Factors of any ranks, padded with zeros and weighed by their products' norms (Cho et al., arXiv 2401.06432).
+
+    Args:
+        weighting: Of heads and other parameters that are trained whole: by rows, or equal.
+    """
 
     mixes_ranks = shares_scale = True
 
@@ -81,7 +93,13 @@ class HetLoRA(Aggregator):
 
 
 class FedAdam(Aggregator):
-    """Adam on the server, with the mean change for its gradient and no bias correction (Reddi et al., 2003.00295)."""
+    """Adam on the server, with the mean change for its gradient and no bias correction (Reddi et al., 2003.00295).
+
+    Args:
+        server_learning_rate: The server's step size.
+        betas: The decays of the first and second moments.
+        tau: Added to the root of the second moment.
+    """
 
     def __init__(
         self,
@@ -93,6 +111,8 @@ class FedAdam(Aggregator):
         super().__init__(weighting)
         require_positive("federated.server_learning_rate", server_learning_rate)
         require_positive("tau", tau)
+        for beta in betas:
+            require_between("Each of betas", beta, 0, 1)
         self._rate, self._betas, self._tau = server_learning_rate, betas, tau
 
     def model(self, client: Client) -> Arrays:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from lightning_lora.federated.arrays import Arrays, Client, Upload, adapter_of, 
 from lightning_lora.federated.clustering import refitted
 from lightning_lora.federated.lowrank import LowRank, stacked, summed, truncated
 from lightning_lora.federated.partition import dealt_levels
+from lightning_lora.seeds import derived_seed
 
 _NO_MEMBER = 1e-3
 """Below this a membership counts as 0, or an empty cluster would take a whole step from those who are not in it."""
@@ -125,7 +125,7 @@ class FedHFT(Aggregator):
             if members := [upload for upload, share in zip(uploads, own, strict=True) if share]:
                 self._step(cluster, members, (own[own > 0] / own.sum()).tolist())
         if gram is not None:
-            seed = int(np.random.SeedSequence([self.seed, round]).generate_state(1)[0])
+            seed = derived_seed(self.seed, round)
             self.state["memberships"] = self.state["memberships"].index_copy(
                 0, torch.tensor(indices), refitted(gram, before, seed)
             )

@@ -47,7 +47,7 @@ def name_of(aggregator: Aggregator) -> str:
 def _class_of(name: str) -> type[Aggregator]:
     if not {".", ":"} & set(name):
         plain = name.lower().replace("-", "").replace("_", "")
-        known = next((key for key in AGGREGATORS if key.replace("_", "") in (plain, f"{plain}lora")), name)
+        known = next((key for key in AGGREGATORS if plain in (key.replace("_", ""), key.removesuffix("_lora"))), name)
         require_choice("federated.aggregator", known, list(AGGREGATORS))
         return AGGREGATORS[known]
     cls = imported("federated.aggregator", name)

@@ -24,7 +24,11 @@ class _Stacking(Aggregator):
 
 
 class FLoRA(_Stacking):
-    """The mean goes into the base, and each round trains new adapters (Wang et al., arXiv 2409.05976)."""
+    """The mean goes into the base, and each round trains new adapters (Wang et al., arXiv 2409.05976).
+
+    Args:
+        state_rank: The rank at which the server keeps the accumulated correction, or exact.
+    """
 
     def __init__(self, state_rank: StateRank = "exact", weighting: Weighting = "rows") -> None:
         super().__init__(weighting)

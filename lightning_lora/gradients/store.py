@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -48,32 +49,37 @@ def _own_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def read_gradients(folder: str | os.PathLike[str]) -> list[RowGradients]:
-    """A store's shards. Each has ``rows``, ``losses``, ``targets``, ``blocks`` and ``columns``.
+def read_gradients(path: str | os.PathLike[str]) -> list[RowGradients]:
+    """The shards of a store, or of a run's. Each has ``rows``, ``losses``, ``targets``, ``blocks`` and ``columns``.
 
     ``blocks`` maps a parameter's name to float32 ``(rows, out, in)``, which is read when it is asked for.
     """
-    if (manifest := read_manifest(Path(folder))) is None:
-        raise InputError(f"{folder} has no manifest.json. Give a run's gradients/ folder.")
-    return GradientStore(Path(folder), manifest).read()
+    place = Path(path).expanduser()
+    for folder in (place, place / "gradients"):
+        if (manifest := read_manifest(folder)) is not None:
+            return GradientStore(folder, manifest).read()
+    raise InputError(f"{path} has no manifest.json. Give a run that has gradients/, or that folder.")
 
 
 class GradientStore:
     """A folder of shards, of which this rank reads its share. Methods that write are for all ranks to call.
 
     Attributes:
-        manifest: What made the gradients, with ``blocks``, their shapes, and ``dtype``.
+        manifest: What made the gradients, with ``blocks``, their shapes, and ``dtype``. Its ``id`` is also in
+            each of the store's files, since another machine's folder may hold those of another run.
     """
 
     def __init__(self, folder: Path, manifest: Mapping[str, Any], ranks: Ranks = ALONE) -> None:
         self.folder, self.ranks = folder, ranks
         self.manifest = {"format": _FORMAT, "version": VERSION, "complete": False, **manifest}
+        if "id" not in manifest:
+            self.manifest["id"] = ranks.gather(uuid4().hex)[0]
         found = sorted((int(m[1]), int(m[2])) for path in folder.glob("*") if (m := _SHARD.fullmatch(path.name)))
         # A rank reads what it wrote, so that machines need not share a file system.
         names = (
             f"shard_{writer}_{number}.safetensors" for writer, number in found if writer % ranks.size == ranks.index
         )
-        self._shards = {name: self._rows_of(name) for name in names}
+        self._shards = {name: self._rows_of(name) for name in names if self._is_own(name)}
         self._next = 1 + max((number for writer, number in found if writer == ranks.index), default=-1)
 
     def held(self) -> Tensor:
@@ -87,7 +93,7 @@ class GradientStore:
     def write(self, chunk: RowGradients) -> None:
         name, dtype = f"shard_{self.ranks.index}_{self._next}.safetensors", getattr(torch, self.manifest["dtype"])
         tensors = {column: getattr(chunk, column) for column in _COLUMNS} | dict(chunk.columns)
-        _save(self.folder / name, tensors | {f"blocks/{key}": block.to(dtype) for key, block in chunk.blocks.items()})
+        self._save(name, tensors | {f"blocks/{key}": block.to(dtype) for key, block in chunk.blocks.items()})
         self._shards[name], self._next = chunk.rows, self._next + 1
 
     def finish(self, non_finite: Sequence[int]) -> None:
@@ -114,7 +120,7 @@ class GradientStore:
     def recall(self, name: str) -> dict[str, Tensor] | None:
         """What was kept under this name, if every rank can see it."""
         path = self.folder / f"{name}.safetensors"
-        if not all(self.ranks.gather(path.is_file())):
+        if not all(self.ranks.gather(path.is_file() and self._is_own(path.name))):
             return None
         with _naming_damage(path):
             return load_file(path)
@@ -122,7 +128,7 @@ class GradientStore:
     def keep(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         """Keep what was worked out from the gradients, unless the folder can only be read."""
         if self.ranks.index == 0 and os.access(self.folder, os.W_OK):
-            _save(self.folder / f"{name}.safetensors", tensors)
+            self._save(f"{name}.safetensors", tensors)
         self.ranks.gather(None)
 
     def discard(self, name: str) -> None:
@@ -134,6 +140,15 @@ class GradientStore:
         if self.ranks.index == 0:
             write_json(self.folder / "manifest.json", self.manifest)
         self.ranks.gather(None)
+
+    def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        with atomic_path(self.folder / name) as temporary:
+            contiguous = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+            save_file(contiguous, temporary, {"format": _FORMAT, "version": str(VERSION), "id": self.manifest["id"]})
+
+    def _is_own(self, name: str) -> bool:
+        with self._opened(name) as file:
+            return (file.metadata() or {}).get("id") == self.manifest["id"]
 
     def _rows_of(self, name: str) -> Tensor:
         with self._opened(name) as file:
@@ -162,12 +177,6 @@ class _MappedBlocks(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._shapes)
-
-
-def _save(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    with atomic_path(path) as temporary:
-        contiguous = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(contiguous, temporary, {"format": _FORMAT, "version": str(VERSION)})
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,8 +42,9 @@ class AdaptedModel(RowLossModule, TextModel):
     Args:
         model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's.
         adapter: A peft adapter folder to start from: LoRA, or another of peft's methods.
-        lora: Options of a new adapter, under peft's names. By default r is 8, lora_alpha is 16, and target_modules
-            suits the architecture.
+        lora: Options of a new adapter, under peft's names: r (8), lora_alpha (16), lora_dropout, target_modules (by
+            the architecture), exclude_modules, layers_to_transform, modules_to_save, trainable_token_indices,
+            rank_pattern, alpha_pattern, use_rslora, use_dora and init_lora_weights.
         learning_rate: AdamW's peak rate. By default 0.001 for an adapter, and 0.00002 for all weights.
         weight_decay: AdamW's decoupled weight decay.
         warmup_fraction: The share of updates over which the rate rises, before its cosine decay.
@@ -81,7 +82,7 @@ class AdaptedModel(RowLossModule, TextModel):
         self._recipe = Recipe.resolve(
             self.kind,
             model_name_or_path and os.fspath(model_name_or_path),
-            adapter and os.fspath(adapter),
+            adapter and str(Path(adapter).expanduser()),
             chosen_options(lora, LoRAOptions, "model.lora"),
             train_all_weights=train_all_weights,
             quantization=quantization,
@@ -147,10 +148,11 @@ class AdaptedModel(RowLossModule, TextModel):
         device = trainer.strategy.root_device if trainer else self.device
         self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
         use_onednn(self.model)
-        if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
-            with self._autocast(), torch.enable_grad():
-                require_gradients(self.model, self.adapter)
-        self._check_model()
+        with self._with_portable_attention():
+            if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
+                with self._autocast(), torch.enable_grad():
+                    require_gradients(self.model, self.adapter)
+            self._check_model()
         self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
         if trainer is not None and sharding is not None:
             shard(self.model.get_base_model(), sharding, ranks_of(trainer))
@@ -165,7 +167,7 @@ class AdaptedModel(RowLossModule, TextModel):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"undo_settling": None}
 
-    def export(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+    def export(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
         """Write the adapter for plain peft, or a whole model for plain transformers, with its tokenizer and template.
 
         Args:
@@ -258,6 +260,15 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def _check_model(self) -> None:
         """Refuse a model that was just built, and is in evaluation mode, if it cannot be trained rightly."""
+
+    @contextmanager
+    def _with_portable_attention(self) -> Iterator[None]:
+        """A model may be built on the CPU and moved later, and FlashAttention runs only on a GPU."""
+        with ExitStack() as undo:
+            if (chosen := self._recipe.base.attn_implementation) and self.model.device.type == "cpu":
+                self.model.set_attn_implementation("eager")
+                undo.callback(self.model.set_attn_implementation, chosen)
+            yield
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Trained weights are in float32 beside a 16-bit base, also outside the Trainer's own context."""

@@ -34,6 +34,8 @@ _REFUSED = {
 _OWN_MODULE = "Load it in a LightningModule of your own, and give its Trainer InfluenceScoring."
 _ALPHA = 16
 WEIGHTS = "adapter_model.safetensors"
+STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+"""Values of ``init_lora_weights``."""
 
 
 @dataclass

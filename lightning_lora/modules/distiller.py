@@ -57,7 +57,8 @@ class Distiller(Student):
         teacher_adapter: A peft adapter folder, for the base that teacher names.
         teacher_quantization: Hold the teacher's base in 8bit or 4bit. By default as its adapter's run did.
         schedule: Whose answers are trained on: dataset, sequence (the teacher's), gkd, distillm or distillm2.
-        sampling: The schedule's options.
+        sampling: The schedule's options: temperature, top_p, student_share, from_teacher, buffer_size, tolerance,
+            increment, freshness, balance_curriculum, skew_curriculum and batch_size.
         divergence: By default skew_reverse_kl; jsd for gkd, and forward_kl for sequence. distillm2 has its own two.
         mix: The reverse term's weight in symmetric_kl (0.9), the teacher's in jsd (0.5), or the skew (0.1).
         temperature: Divides both models' logits in the divergence, which is not multiplied by its square.

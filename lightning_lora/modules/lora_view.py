@@ -13,10 +13,10 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays, change_of, correction_of
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
+from lightning_lora.modules.adapter import STARTS_THAT_KEEP_THE_BASE
 
 _INDIRECT = ("MultiheadAttention", "ParamWrapper")
 """peft's layers whose output is not that of the adapted weight."""
-_STARTS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal")
 
 
 class LoRAView:
@@ -50,7 +50,7 @@ class LoRAView:
                     "add up. Leave out DoRA, lora_bias, embeddings and convolutions."
                 )
         for start in (config.init_lora_weights for config in self._configs()):
-            if isinstance(start, str) and start not in _STARTS_THAT_KEEP_THE_BASE:
+            if start not in STARTS_THAT_KEEP_THE_BASE:
                 raise InputError(f"The adapter's init_lora_weights is {start!r}, which changes the base. Unset it.")
         self.ranks = {name: int(layer.r[self._adapter]) for name, layer in self.layers.items()}
         self.scales = {name: float(layer.scaling[self._adapter]) for name, layer in self.layers.items()}

@@ -8,7 +8,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
@@ -23,7 +22,8 @@ from lightning_lora.modules.schedule import WarmupCosine
 from lightning_lora.modules.sharding import is_sharded, sum_gradients
 from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import RowFeatures, RowLosses
-from lightning_lora.run import ranks_of, save_metrics
+from lightning_lora.run import ranks_of, require_same, save_metrics
+from lightning_lora.seeds import derived_seed
 
 Batch = Mapping[str, Tensor]
 
@@ -74,7 +74,7 @@ class RowLossModule(LightningModule, ABC):
 
     @abstractmethod
     def row_features(self, batch: Batch) -> RowFeatures:
-        """Each row's hidden states and predictive uncertainty."""
+        """Each row's ``hidden`` and ``pooled`` states, and ``entropy``, ``confidence``, ``margin`` and ``residual``."""
 
     @property
     def steps_take_their_rows(self) -> bool:
@@ -116,6 +116,7 @@ class RowLossModule(LightningModule, ABC):
 
     def on_train_start(self) -> None:
         self._totals.clear()
+        require_same(self.trainer, self.global_step, "The checkpoint's step", "Give every machine the same ckpt_path.")
         # A checkpoint brings back its own run's length and settings. This run's hold, as its records say.
         if self.trainer.ckpt_path is not None:
             if self._schedule.first_step == 0:
@@ -182,7 +183,7 @@ class RowLossModule(LightningModule, ABC):
         """A random state that depends on the run's seed and on ``position`` alone, and leaves the global one be."""
         accelerators = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(accelerators, device_type=self.device.type):
-            torch.manual_seed(int(np.random.SeedSequence([self._seed, *position]).generate_state(1)[0]))
+            torch.manual_seed(derived_seed(self._seed, *position))
             yield
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:

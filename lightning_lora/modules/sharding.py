@@ -5,10 +5,12 @@ and gradient capture see ordinary tensors. So does the output head, whose weight
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from transformers import PreTrainedModel
@@ -16,6 +18,7 @@ from transformers import PreTrainedModel
 from lightning_lora.errors import InputError
 from lightning_lora.modules.targets import head_modules
 from lightning_lora.ranks import Ranks
+from lightning_lora.run import is_shared
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -29,6 +32,13 @@ def require_supported_strategy(trainer: Trainer) -> None:
         raise InputError(f"trainer.strategy is {type(strategy).__name__}, which is not supported. Use ddp, or {fix}.")
     if isinstance(strategy, ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
         raise InputError(f"trainer.strategy asks for tensor parallelism, which is not supported. Use {fix}.")
+    # Lightning has no public way to ask for this option.
+    is_scattered = getattr(strategy, "_save_distributed_checkpoint", False) and trainer.state.fn == TrainerFn.FITTING
+    if is_scattered and not is_shared(trainer, Path(trainer.default_root_dir)):
+        raise InputError(
+            "trainer.strategy has each process save a part of a checkpoint, and the machines do not share "
+            "trainer.default_root_dir. Name a shared folder, or set save_distributed_checkpoint to false."
+        )
 
 
 def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Ranks) -> None:

@@ -25,7 +25,6 @@ from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.vocabulary import added_tokens
 from lightning_lora.tokenizer import load_tokenizer
 
-_STARTS_THAT_LEAVE_THE_BASE = (True, False, "gaussian")
 _OPTIONS = {
     "model.model_name_or_path": "model.teacher",
     "model.adapter": "model.teacher_adapter",
@@ -118,7 +117,7 @@ class Teacher:
         ours = self.recipe
         is_same = (ours.base.name_or_path, ours.base.revision) == (student.base.name_or_path, student.base.revision)
         is_frozen = not student.train_all_weights and all(map(_leaves_the_base, (ours.adapter, student.adapter)))
-        is_frozen &= student.lora.get("init_lora_weights", True) in _STARTS_THAT_LEAVE_THE_BASE
+        is_frozen &= student.lora.get("init_lora_weights", True) in adapters.STARTS_THAT_KEEP_THE_BASE
         return is_same and is_frozen and ours.quantization == student.quantization and not self._added_tokens
 
     def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
@@ -167,7 +166,7 @@ def _leaves_the_base(adapter: str | None) -> bool:
     if adapter is None:
         return True
     config = adapters.saved_config(adapter, {})
-    if not isinstance(config, LoraConfig) or config.init_lora_weights not in _STARTS_THAT_LEAVE_THE_BASE:
+    if not isinstance(config, LoraConfig) or config.init_lora_weights not in adapters.STARTS_THAT_KEEP_THE_BASE:
         return False
     with safe_open(Path(adapter) / adapters.WEIGHTS, "pt") as file:
         return all(".lora_" in name for name in file.keys())  # noqa: SIM118 (it is no mapping)

@@ -41,22 +41,22 @@ def pool_folder(path: str | os.PathLike[str]) -> Path:
     return place / FOLDER if (place / FOLDER).is_dir() else place
 
 
-def read_pool(folder: str | os.PathLike[str]) -> Pool:
+def read_pool(path: str | os.PathLike[str]) -> Pool:
     """From a run's folder or its ``selection/``. The pool has ``labeled``, ``unlabeled`` and ``rounds``, as ids."""
-    if not (path := pool_folder(folder) / "manifest.json").is_file():
-        raise InputError(f"{os.fspath(folder)!r} has no saved pool. Give a run that has {FOLDER}/manifest.json.")
+    if not (file := pool_folder(path) / "manifest.json").is_file():
+        raise InputError(f"{os.fspath(path)!r} has no saved pool. Give a run that has {FOLDER}/manifest.json.")
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
+        manifest = json.loads(file.read_text(encoding="utf-8"))
         if manifest["format"] != _FORMAT:
-            raise InputError(f"{path} is of {manifest['format']}, and no pool. Give a run's {FOLDER}/.")
-        require_version(str(path), manifest["version"], VERSION)
+            raise InputError(f"{file} is of {manifest['format']}, and no pool. Give a run's {FOLDER}/.")
+        require_version(str(file), manifest["version"], VERSION)
         pool = Pool(np.setdiff1d(np.arange(manifest["span"]), manifest["excluded"]), manifest["pool_fingerprint"])
         for chosen in manifest["chosen"]:
-            pool.add(chosen, str(path))
+            pool.add(chosen, str(file))
     except InputError:
         raise
     except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again.") from error
+        raise InputError(f"{file} is damaged: {first_line(error)}. Copy it again.") from error
     return pool
 
 

@@ -66,6 +66,9 @@ def select_s2l(
         min_cluster_size: Smaller clusters give rows only when the others run out.
         seed: Of the clustering and the draws.
 
+    Returns:
+        The chosen ids as ``rows``.
+
     >>> select_s2l([[9.0, 1.0]] * 50 + [[9.0, 8.0]] * 3, budget=6).rows[3:].tolist()
     [50, 51, 52]
     """

@@ -58,7 +58,11 @@ class Trajectories:
 
 
 def read_trajectories(path: str | os.PathLike[str]) -> Trajectories:
-    """From their file, or a run's folder or ``selection/``; or from a folder of ``checkpoint-<step>/losses.pt``."""
+    """From their file, or a run's folder or ``selection/``; or from a folder of ``checkpoint-<step>/losses.pt``.
+
+    Returns:
+        ``losses``, ``(rows, steps)``, with the ids ``rows`` and the numbers of updates ``steps``.
+    """
     place = Path(path).expanduser()
     for file in (place, place / FILE, place / "selection" / FILE):
         if file.is_file():

@@ -237,7 +237,7 @@ def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_rou
     saving = ModelCheckpoint(tmp_path / "checkpoints", save_top_k=-1)
     for mode, best in ((None, 5), ("max", 2)):
         _, whole, folder = fit(
-            tmp_path, "flora", 2, 5, evaluate_every=2, mode=mode, callbacks=[step, saving][: 1 + bool(mode)]
+            tmp_path, "flora", 2, 5, evaluate_every_n_rounds=2, mode=mode, callbacks=[step, saving][: 1 + bool(mode)]
         )
         assert [bool(line["global/loss"]) for line in table(folder / "rounds.csv")] == [False, True, False, True, True]
         assert torch.load(folder / "best.ckpt", weights_only=True)["epoch"] + 1 == best

@@ -151,7 +151,7 @@ def test_unwanted_queries_from_a_file_with_the_mean_loss(base, train_file, valid
     for batch in (whole_batch(train_file), whole_batch(validation_file)):
         targets = (batch["labels"] != -100).sum(1).cpu()[:, None, None]
         gradients.append({name: block / targets for name, block in reference.row_gradients(module, batch).items()})
-    callback = InfluenceScoring("dot", "none", "mean", queries=validation_file, query_kind="unwanted")
+    callback = InfluenceScoring("dot", "none", reduction="mean", queries=validation_file, query_kind="unwanted")
     tiny.trainer(tmp_path, callbacks=[callback]).validate(module, PromptDataModule(train_file), verbose=False)
     expected, _ = reference.scores(*gradients, "dot")
     assert_near(scores_in(tmp_path / "version_0/influence"), expected)

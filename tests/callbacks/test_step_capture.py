@@ -74,7 +74,7 @@ def test_equals_a_loop_and_leaves_training_as_it_is(
 
 def test_the_gradient_scaler_the_mean_and_a_projection(base, train_file, tmp_path):
     scaled = MixedPrecision("16-mixed", tiny.DEVICE.type, torch.amp.GradScaler(tiny.DEVICE.type, init_scale=16))
-    data, capture = PromptDataModule(train_file), GradientCapture("mean", during_training=True, projection=5)
+    data, capture = PromptDataModule(train_file), GradientCapture(reduction="mean", during_training=True, projection=5)
     weights, _ = fit(tmp_path, tiny.module(base), data, [capture], plugins=[scaled], accumulate_grad_batches=2)
     found = captured(tmp_path)
     whole = by_a_loop(tiny.built(base), data.rows("train"), found, weights)

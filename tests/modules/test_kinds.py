@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
@@ -190,3 +191,10 @@ def test_an_adapter_of_another_kind_names_its_preset(kind, train_file, tmp_path)
     for other in {entry.module for entry in tiny.KINDS.values()} - {kind.module}:
         with pytest.raises(InputError, match=f"--config {kind.preset}"):
             other(adapter=tmp_path)
+
+
+def test_attention_that_needs_a_gpu_is_not_run_while_the_model_is_built(base):
+    transformers.AttentionInterface.register("only_on_a_gpu", lambda *_, **__: pytest.fail("It ran on the CPU."))
+    module = tiny.module(base, attn_implementation="only_on_a_gpu")
+    module.configure_model()
+    assert module.model.config._attn_implementation == "only_on_a_gpu"

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
-from tests import tiny
+from tests import runs, tiny
 
 SAMPLES = Path(__file__).parent
 
@@ -79,6 +79,18 @@ def make(name):
             trainer.fit(module, TokenDataModule("train.jsonl", 0, batch_size=1))
             module.export(folder)
             shutil.copy("mid_epoch.ckpt", folder)
+
+        save_configs(SAMPLES / name / "configs")
+
+
+def save_configs(folder):
+    """The config.yaml of each kind of run, which names every option."""
+    folder.mkdir()
+    with contextlib.chdir(runs.prepare(Path("runs"))):
+        for number, kind in enumerate(runs.RUNS):
+            runs.command(*runs.fit_arguments(kind))
+            text = Path(f"lightning_logs/version_{number}/config.yaml").read_text().replace(f"{Path.cwd()}/", "")
+            (folder / f"{kind.lower().replace(' ', '_')}.yaml").write_text(text)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def _parts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("source", ["parts", "parts/**/*.txt", list(FILES)])
 def test_several_files_become_a_folder(source):
     with pytest.warns(InputWarning, match="Left out 1 file of which no row stays: parts/10.txt"):
-        assert write_rows(source, lambda row: row in (1, 3, 4), Path("new")) == Written(3, 2, ["new"])
+        assert write_rows(source, lambda row: row in (1, 3, 4), Path("new")) == Written(3, ["new"])
     assert _files("new") == {"2.txt": "b\n", "more/2.txt": "d\ne\n"}
 
 

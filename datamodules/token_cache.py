@@ -65,7 +65,7 @@ def saved_summary(path: Path) -> Mapping[str, Any] | None:
         return None
 
 
-class TokenFile:
+class TokenCache:
     """Gives a row's tokens by its id. A pickle of it holds no tokens.
 
     Attributes:

@@ -1,0 +1,108 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks:
+  - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+    init_args:
+      dirpath: null
+      filename: null
+      monitor: null
+      verbose: false
+      save_last: null
+      save_top_k: 1
+      save_on_exception: false
+      save_weights_only: false
+      mode: min
+      auto_insert_metric_name: true
+      every_n_train_steps: 2
+      train_time_interval: null
+      every_n_epochs: null
+      save_on_train_epoch_end: null
+      enable_version_counter: true
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 6
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: 2
+  check_val_every_n_epoch: null
+  num_sanity_val_steps: null
+  log_every_n_steps: 20
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: .
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_lora.CATLanguageModel
+  init_args:
+    model_name_or_path: null
+    context: 16
+    layers: 1
+    width: 16
+    heads: null
+    kv_heads: null
+    mlp_width: 16
+    qk_norm: null
+    compressor_layers: null
+    compressor_width: null
+    compressor_heads: null
+    compressor_mlp_width: null
+    chunk_sizes:
+    - 2
+    - 4
+    chunk_size: null
+    chunk_order: cycle
+    fixed_size: null
+    learning_rate: 0.004
+    weight_decay: 0.1
+    warmup_fraction: 0.05
+    floor_fraction: 0.1
+    compile: false
+    activation_checkpointing: false
+    max_new_tokens: 256
+data:
+  class_path: lightning_lora.datamodules.TokenDataModule
+  init_args:
+    train: train.jsonl
+    validation: null
+    test: null
+    text_column: null
+    text_unit: file
+    tokenizer: null
+    max_length: null
+    batch_size: 4
+    seed: null
+active_learning: null
+federated: null
+trajectories: null
+gradients: null
+influence: null
+ckpt_path: null
+weights_only: null
