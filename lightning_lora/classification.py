@@ -10,7 +10,7 @@ def class_metrics(predicted: Tensor, labels: Tensor, classes: int) -> dict[str, 
     return {
         "accuracy": (predicted == labels).float().mean(),
         "f1": binary_f1_score(predicted, labels) if classes == 2 else multiclass_f1_score(predicted, labels, classes),
-        "matthews": multiclass_matthews_corrcoef(predicted, labels, classes),
+        "matthews": multiclass_matthews_corrcoef(predicted, labels, classes).float(),
     }
 
 

@@ -163,8 +163,9 @@ def test_newer_results_pools_and_schedules_are_refused(sample, capsys):
         torch.save(checkpoint, "newer.ckpt")
         return "newer.ckpt"
 
+    student = Distiller.load_from_checkpoint(path := newer("distillm.ckpt", "distillation"), weights_only=True)
     with pytest.raises(InputError, match=r"schedule has format version 99"):
-        Distiller.load_from_checkpoint(newer("distillm.ckpt", "distillation"), weights_only=True)
+        tiny.trainer(".").fit(student, DistillationDataModule(sample / "tokens", batch_size=2), ckpt_path=path)
     trainer = tiny.trainer(".", callbacks=[ActiveLearning("s2l", 2, 2, 1, 1)])
     with pytest.raises(InputError, match=r"pool has format version 99"):
         trainer.fit(

@@ -34,7 +34,7 @@ def _fit(name, strategy, folder, is_apart, *options):
         folder = folder / f"host_{os.environ['LOCAL_RANK']}"
     with contextlib.chdir(folder), contextlib.suppress(SystemExit):
         option = f"--trainer.strategy={STRATEGIES.get(strategy, strategy)}"
-        with contextlib.redirect_stderr(Path("errors.txt").open("w")):
+        with Path("errors.txt").open("w") as errors, contextlib.redirect_stderr(errors):
             runs.command(*runs.fit_arguments(name, option, "--trainer.devices=2", *options, processes=2))
 
 
@@ -81,6 +81,16 @@ def test_what_cannot_work_on_two_hosts_is_refused_at_the_start(tmp_path, name, s
     on_two_ranks(_fit, name, strategy, tmp_path, True, *options)
     assert message in (first / "errors.txt").read_text()
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+def test_hosts_with_different_checkpoints_are_refused(tmp_path):
+    hosts = [runs.prepare(tmp_path / f"host_{rank}") for rank in range(2)]
+    every_epoch = "--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.save_top_k=-1"
+    on_two_ranks(_fit, "Fine-tuning", "DDP", tmp_path, True, *every_epoch)
+    for host, checkpoint in zip(hosts, sorted(hosts[0].rglob("epoch*.ckpt")), strict=True):
+        shutil.copy(checkpoint, host / "last.ckpt")
+    on_two_ranks(_fit, "Fine-tuning", "DDP", tmp_path, True, "--ckpt_path=last.ckpt", "--trainer.max_epochs=3")
+    assert "Give every machine the same ckpt_path" in (hosts[0] / "errors.txt").read_text()
 
 
 def test_influence_on_the_result_leads_back_to_the_users_file(alone, monkeypatch):

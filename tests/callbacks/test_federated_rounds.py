@@ -173,6 +173,8 @@ def test_each_aggregator_resumes_exactly_and_exports_what_it_measured(name, tmp_
     ]
     assert not list(tmp_path.rglob(".*"))
 
+    with pytest.raises(InputError, match="merge is for our own modules"):
+        rounds.export(module, folder / "own", merge=True)
     rounds.export(module, folder / "own", client=1)
     own = json.loads((folder / "partition.json").read_text())["1"]["validation"]
     losses = {

@@ -237,7 +237,12 @@ def test_bad_uploads_are_rejected_by_name_and_the_others_count_in_any_order(name
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
-    [("fedavg", {}, "client c1 has 2 in square"), ("fedavg", {"mu": 1}, "It is for fedprox"), ("flor", {}, "'flora'")],
+    [
+        ("fedavg", {}, "client c1 has 2 in square"),
+        ("fedavg", {"mu": 1}, "It is for fedprox"),
+        ("flor", {}, "'flora'"),
+        ("fedadam", {"betas": (0.9, 99)}, "betas is 99"),
+    ],
 )
 def test_bad_settings(name, options, message):
     with pytest.raises(InputError, match=message):

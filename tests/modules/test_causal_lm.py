@@ -92,8 +92,9 @@ def foreign_adapter(base, tmp_path):
     return tmp_path / "foreign"
 
 
-def test_an_adapter_from_plain_peft(base, foreign_adapter, batch):
-    module, ids = LoRACausalLM(adapter=str(foreign_adapter)), batch["input_ids"].cpu()
+def test_an_adapter_from_plain_peft(base, foreign_adapter, batch, monkeypatch):
+    monkeypatch.setenv("HOME", str(foreign_adapter.parent))
+    module, ids = LoRACausalLM(adapter="~/foreign"), batch["input_ids"].cpu()
     module.configure_model()
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), foreign_adapter)
     assert_near(module.eval()(ids), plain(ids).logits, 1e-5)

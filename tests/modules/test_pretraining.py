@@ -54,6 +54,13 @@ def test_windows_make_every_byte_but_the_first_a_target_once(text):
     assert sorted(first) == sorted(second) == list(range(len(train["rows"])))
 
 
+def test_a_window_is_as_long_as_the_context_and_no_longer(text):
+    (data := TokenDataModule(text)).load_for(new())
+    assert data.rows("train").batch([0])["input_ids"].shape == (1, SIZES["context"])
+    with pytest.raises(InputError, match="max_length is 33, and the model's context is 32"):
+        TokenDataModule(text, max_length=33).load_for(new())
+
+
 def test_token_files_and_rows_give_the_same_stream_without_separators(base, train_file, tmp_path):
     DistillationDataModule(train_file, tokenizer=base).write_tokens(tmp_path / "tokens", shard_tokens=40)
     found = []
