@@ -9,6 +9,7 @@ import resource
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -106,9 +107,9 @@ def test_a_kill(unbroken, tmp_path, name, seed):
 @pytest.mark.parametrize(
     ("options", "code", "message"),
     [
-        ((14, signal.SIGTERM), 143, "error: The run was told to stop"),
-        ((14, signal.SIGINT), 1, ""),
-        ((None, None, 12_000), 2, "Make room"),
+        ({"signal_number": signal.SIGTERM}, 143, "error: The run was told to stop"),
+        ({"signal_number": signal.SIGINT}, 1, ""),
+        ({"moment": None, "most_bytes": 12_000}, 2, "Make room"),
     ],
     ids=["SIGTERM", "Ctrl-C", "full disk"],
 )
@@ -116,11 +117,13 @@ def test_a_kill(unbroken, tmp_path, name, seed):
     "name", [pytest.param(name, marks=() if name == "Influence" else pytest.mark.soak) for name in runs.RUNS]
 )
 def test_a_stop_or_a_full_disk(unbroken, tmp_path, name, options, code, message):
-    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments(name), *options)) == code
+    *expected, moments = unbroken[name]
+    run = partial(_run, **{"moment": moments // 2} | options)
+    assert exit_code(started(run, runs.prepare(tmp_path), runs.fit_arguments(name))) == code
     errors = (tmp_path / "errors.txt").read_text()
     assert message in errors
     assert "Traceback" not in errors
-    assert_goes_on(tmp_path, name, *unbroken[name][:2])
+    assert_goes_on(tmp_path, name, *expected)
 
 
 def _stopped_while_scoring(folder):
