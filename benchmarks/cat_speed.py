@@ -58,7 +58,7 @@ def generation(arguments: argparse.Namespace) -> None:
                 memory.plot(LENGTHS, found[1], **style)
         axes.set(title=f"Speed, in batches of {rows}", ylabel="Tokens a second", ylim=(0, None))
     memory.set(title="Cache, in batches of 32", ylabel="MB", yscale="log")
-    memory.legend()
+    speeds[1].legend(loc="lower left")
     for axes in figure.axes:
         axes.set_xscale("log", base=2)
         axes.set(xlabel="Tokens generated", xticks=LENGTHS, xticklabels=LENGTHS)

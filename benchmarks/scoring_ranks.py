@@ -6,6 +6,7 @@ such as `train.jsonl` of GSM8K (github.com/openai/grade-school-math). The time i
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -41,19 +42,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--rows", type=int, default=500)
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each, in turns; medians are shown")
     parser.add_argument("--ranks", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    arguments, seconds = parser.parse_args(), []
+    arguments, seconds = parser.parse_args(), {1: [], 2: []}
     if arguments.ranks:
         score(arguments)
         return
-    for ranks in (1, 2):
+    for ranks in (1, 2) * arguments.repeats:
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, *sys.argv, f"--ranks={ranks}", f"--folder={folder}"]
             subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
-            seconds.append(float(Path(folder, "seconds").read_text()))
+            seconds[ranks].append(float(Path(folder, "seconds").read_text()))
+        print(f"{ranks}: {seconds[ranks][-1]:.1f} s", file=sys.stderr, flush=True)
+    one, two = map(statistics.median, seconds.values())
     table_head("Seconds on one", "On two", "Times as fast")
-    table_row(*seconds, seconds[0] / seconds[1])
+    table_row(one, two, one / two)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Two ranks, replicated or sharded, against one process."""
 
 import json
+import re
 from datetime import timedelta
 from functools import partial
 
@@ -76,6 +77,12 @@ def metrics(folder):
     return json.loads((folder / "version_0/metrics.json").read_text())
 
 
+def explained_rows(folder):
+    """The markup of each row whose tokens the report shades."""
+    page = (folder / "version_0/influence/report.html").read_text()
+    return re.findall(r'<dl class="fields tokens">.*?</dl>', page, re.DOTALL)
+
+
 def gradients(folder):
     return tiny.saved_gradients(folder / "version_0/gradients")
 
@@ -115,6 +122,8 @@ def test_scores_equal_one_process(
         )
         assert_near(found, expected)
     assert metrics(two) == pytest.approx(metrics(one), abs=1e-5)
+    assert explained_rows(two) == explained_rows(one)
+    assert explained_rows(one) or lora
 
 
 def test_each_kind_trains_measures_scores_and_predicts_as_in_one_process(kind, train_file, validation_file, tmp_path):

@@ -29,6 +29,7 @@ from lightning_lora.gradients.blocks import (
     is_transposed,
     linear_layers,
 )
+from lightning_lora.gradients.outer_products import add_lower
 from lightning_lora.gradients.projection import WHOLE, Projection, Shape
 from lightning_lora.rows import RowLosses
 
@@ -133,7 +134,7 @@ def batch_gradients(
         method: From :func:`choose_method`. If it names an obstacle, the batch must have one row.
         forward: Gives the losses to differentiate.
         projection: Of the gradients, and of the factors with them.
-        factors: Running sums, to which the real tokens of the finite rows are added in place.
+        factors: Running sums, to whose lower triangles the real tokens of the finite rows are added in place.
         token_masks: Each ``(rows, tokens)``, false on padding. A layer takes the one that is as wide as its input.
         change: Takes a block's name and its whole gradients, which are then formed one block at a time, and gives
             what is to be projected in their place.
@@ -294,4 +295,4 @@ def _add_tokens(factors: Factors, term: Term, rows: Tensor, masks: Sequence[Tens
         if mask.shape == kept.shape:
             kept = kept & mask.bool()
     for total, vectors in zip(factors, (term.left[kept], term.right[kept]), strict=True):
-        total += (vectors.T @ vectors).to(total.device)
+        add_lower(total, vectors)

@@ -115,7 +115,7 @@ class Study:
         for scorer, tally in zip(scorers, tallies, strict=True):
             findings = self._findings(_Result(tally, queries, scorer), scorer.estimator.settings() | dict(settings))
             if isinstance(features, Gradients) and scorer is scorers[0]:
-                findings = replace(findings, attributions=dict(self._attributions(findings, scorer, features)))
+                findings = replace(findings, attributions=self._attributions(findings, scorer, features))
             yield findings
 
     def lexical_findings(self, settings: Mapping[str, Any]) -> Findings:
@@ -156,23 +156,26 @@ class Study:
 
     def _attributions(
         self, findings: Findings, scorer: Scorer, gradients: Gradients
-    ) -> Iterator[tuple[tuple[int, int], Attribution]]:
+    ) -> dict[tuple[int, int], Attribution]:
         if self._explain is None:
-            return
-        harness, own = gradients.harness, findings.influence.self_influence
+            return {}
+        harness, ranks, own = gradients.harness, gradients.harness.ranks, findings.influence.self_influence
         pairs = [
             (query, row, score)
             for query in findings.queries.worst_first()[:EXPLAINED_QUERIES]
             for row, score in zip(*(part[:_EXPLAINED_ROWS].tolist() for part in findings.blamed(query)), strict=True)
         ]
-        # Every rank explains the same pairs, as a sharded model needs, even where ties were broken apart.
-        for query, row, score in harness.progress(harness.ranks.gather(pairs)[0], "Scoring tokens"):
+        # Ranks may have broken ties apart, so they share out the first one's pairs: as many each, as sharding needs.
+        pairs, found = ranks.gather(pairs)[0], {}
+        turns = [pairs[(start + ranks.index) % len(pairs)] for start in range(0, len(pairs), ranks.size)]
+        for query, row, score in harness.progress(turns, "Scoring tokens"):
             batch = harness.load(self._train, [int(findings.train.ids[row])])
             directions = {name: block[query, None] for name, block in scorer.directions.items()}
             shares = token_shares(gradients.method, partial(harness.losses, batch), directions, gradients.projection)
             norms = own[row, None], scorer.query_self_influence[query, None]
             scale = float(normalized(torch.ones(1, 1), *norms, self._keeping.normalize))
-            yield (query, row), self._explain(batch, {length: scale * part for length, part in shares.items()}, score)
+            found[query, row] = self._explain(batch, {length: scale * part for length, part in shares.items()}, score)
+        return {pair: attribution for part in ranks.gather(found) for pair, attribution in part.items()}
 
 
 def _scored(found: RowGradients, rows: Rows | None, describe: Callable[[int], RowText]) -> ScoredRows:
