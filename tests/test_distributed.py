@@ -122,8 +122,7 @@ def test_scores_equal_one_process(
         )
         assert_near(found, expected)
     assert metrics(two) == pytest.approx(metrics(one), abs=1e-5)
-    assert explained_rows(two) == explained_rows(one)
-    assert explained_rows(one) or lora
+    assert explained_rows(two) == explained_rows(one) != []
 
 
 def test_each_kind_trains_measures_scores_and_predicts_as_in_one_process(kind, train_file, validation_file, tmp_path):

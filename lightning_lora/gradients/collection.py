@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lightning_lora.gradients.blocks import Factors, Parameters, block_shapes
 from lightning_lora.gradients.capture import BatchGradients, Method, batch_gradients, choose_method
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.gradients.outer_products import mirrored
+from lightning_lora.gradients.outer_products import mirror_lower
 from lightning_lora.gradients.projection import Projection, Shape
 from lightning_lora.progress import Progress
 from lightning_lora.ranks import Ranks
@@ -119,7 +119,7 @@ class Gradients(Features):
         for batch_ids, batch in self.batches(rows, ids, "Gradients of training rows"):
             yield finite_part(batch_ids, self.of_rows(batch, factors if batch_ids else None))
         for name, pair in factors.items():  # One at a time: together they can be larger than the model.
-            factors[name] = Factors(*(mirrored(ranks.sum(side)) for side in pair))
+            factors[name] = Factors(*(mirror_lower(ranks.sum(side)) for side in pair))
 
 
 class Representations(Features):

@@ -162,6 +162,7 @@ class Stored(Source):
     def _write(self, parts: Iterable[RowGradients]) -> None:
         for chunk in in_large_chunks(parts):
             self.store.write(chunk)
+            del chunk  # It would stay in memory while the next one is gathered.
 
 
 def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -> dict[str, Any]:

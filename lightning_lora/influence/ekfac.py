@@ -4,7 +4,6 @@ The curvature is taken to be diagonal in the eigenbases of a block's two Kroneck
 while the gradients are captured, and the diagonal comes from the kept gradients, so the model sees each row once.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -96,14 +95,18 @@ def _gradient_factors(train: Source, like: Blocks, ranks: Ranks) -> dict[str, Fa
 
 
 def _eigenbases(
-    factors: Mapping[str, Factors], dtype: torch.dtype, ranks: Ranks, progress: Progress
+    factors: dict[str, Factors], dtype: torch.dtype, ranks: Ranks, progress: Progress
 ) -> dict[str, Eigenbasis]:
-    """Ranks share the decompositions out. That also gives them one basis where eigenvectors are not unique."""
-    sides = [side for pair in factors.values() for side in pair]
+    """Ranks share the decompositions out. That also gives them one basis where eigenvectors are not unique.
+
+    ``factors`` is emptied, so that each basis can take the memory of its factor.
+    """
+    names = list(factors)
+    sides = [side for name in names for side in factors.pop(name)]
     by_size = sorted(range(len(sides)), key=lambda index: len(sides[index]))
     owners = {index: turn % ranks.size for turn, index in enumerate(by_size)}
-    vectors = [torch.empty_like(side, dtype=dtype, device=ranks.device) for side in sides]
     for index in progress([index for index in by_size if owners[index] == ranks.index], "Fitting eigenbases"):
-        vectors[index].copy_(torch.linalg.eigh(sides[index].to(ranks.device, torch.float64)).eigenvectors)
-    shared = [ranks.broadcast(side, owners[index]) for index, side in enumerate(vectors)]
-    return {name: Eigenbasis(*shared[2 * index : 2 * index + 2]) for index, name in enumerate(factors)}
+        sides[index] = torch.linalg.eigh(sides[index].to(ranks.device, torch.float64)).eigenvectors.to(dtype)
+    for index, side in enumerate(sides):
+        sides[index] = ranks.broadcast(side.to(ranks.device, dtype).contiguous(), owners[index])
+    return {name: Eigenbasis(*sides[2 * index : 2 * index + 2]) for index, name in enumerate(names)}
