@@ -1,4 +1,7 @@
-"""What an earlier version stored still opens whole. Each folder `samples/v*` is a run on `samples/inputs`."""
+"""What an earlier version stored still opens whole.
+
+Each folder `samples/v*` is a run on `samples/inputs`, and `samples/supplement_v*` has that version's other formats.
+"""
 
 import contextlib
 import json
@@ -8,6 +11,7 @@ from operator import getitem
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -28,6 +32,12 @@ SAMPLES = Path(__file__).with_name("samples")
 
 @pytest.fixture(params=sorted(SAMPLES.glob("v*")), ids=lambda path: path.name)
 def sample(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "inputs", tmp_path / "inputs"))
+    return Path(shutil.copytree(request.param, "sample"))
+
+
+@pytest.fixture(params=sorted(SAMPLES.glob("supplement_v*")), ids=lambda path: path.name)
+def supplement(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES / "inputs", tmp_path / "inputs"))
     return Path(shutil.copytree(request.param, "sample"))
 
@@ -130,6 +140,52 @@ def test_a_classifiers_adapter_and_model_bring_their_classes(sample):
         logits.append(module.eval()(torch.tensor([[5, 6, 7]])))
         assert (module.data_settings.labels, module.data_settings.layout) == (["a", "b", "c"], "text_label")
     assert_near(*logits)
+
+
+def test_the_step_gradients_are_those_of_the_same_training_today(supplement):
+    trainer = tiny.trainer(".", accelerator="cpu", callbacks=[GradientCapture(during_training=True)])
+    trainer.fit(tiny.module("base", {"r": 2}), data())
+    (new,), (old,) = (read_gradients(run / "step_gradients") for run in (Path("version_0"), supplement))
+    assert sorted(old.rows.tolist()) == list(range(5))
+    assert old.columns.keys() == {"steps", "learning_rates"}
+    torch.testing.assert_close((old.rows, old.targets, old.columns), (new.rows, new.targets, new.columns))
+    assert_near({"losses": old.losses, **old.blocks}, {"losses": new.losses, **new.blocks})
+
+
+def test_tracins_stores_answer_queries_with_no_pass_over_the_rows(supplement, monkeypatch):
+    run, passes = supplement / "tracin", tiny.watch_passes(monkeypatch)
+    trainer = tiny.trainer(".", callbacks=[InfluenceScoring(["tracin", "tracin_adam"], store=run / "gradients")])
+    trainer.validate(LoRACausalLM(adapter=run / "adapter"), data(), verbose=False)
+    assert not [description for description, _ in passes if "training rows" in description]
+    for name in ("influence/scores.safetensors", "influence/tracin_adam/scores.safetensors"):
+        assert_near(load_file(Path("version_0", name)), load_file(run / name), 1e-3)
+
+
+def test_the_labels_that_people_gave_are_trained_on_again(supplement):
+    stored = supplement / "annotated/selection"
+    trainer = tiny.trainer(".", callbacks=[ActiveLearning("random", 1, 2, 2, 1, pool=stored)])
+    trainer.fit(tiny.module("base", {"r": 2}), PromptDataModule(supplement / "annotated/pool.jsonl"))
+    for name in ("labels.jsonl", "labeled.json"):
+        assert Path("version_0/selection", name).read_text() == (stored / name).read_text()
+    assert trainer.global_step == 1
+
+
+def test_a_run_on_a_workbook_is_filtered_and_retrained_and_keeps_its_earlier_check(supplement):
+    shutil.copy(supplement / "workbook/train.xlsx", ".")
+    run = supplement / "workbook/run"
+    stored = (run / "retraining/check.json").read_text()
+    runs.command("filter", run, "--output=kept.xlsx")
+    prompts = [cell.value for cell in openpyxl.load_workbook("kept.xlsx").active["A"]]
+    assert prompts[:5] == ["prompt", "k?", "l?", "m?", "o?"]
+    assert "p?" not in prompts
+
+    runs.command("retrain", run)
+    assert (run / "retraining/check_earlier_1.json").read_text() == stored
+    new, old = json.loads((run / "retraining/check.json").read_text()), json.loads(stored)
+    assert old.keys() <= new.keys()
+    for name in ("all_rows", "without_flagged", "without_random"):
+        assert old[name].keys() <= new[name].keys()
+        assert new[name]["test/loss"] == pytest.approx(old[name]["test/loss"], rel=0.01)
 
 
 @pytest.mark.parametrize(

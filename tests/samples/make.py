@@ -1,12 +1,18 @@
-"""Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are."""
+"""Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are.
+
+A sample has two folders, `NAME` and `supplement_NAME`. Whichever is missing is made.
+"""
 
 import contextlib
+import csv
+import json
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
+import openpyxl
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
@@ -22,12 +28,19 @@ def save_once(trainer, *_):
         trainer.save_checkpoint("mid_epoch.ckpt")
 
 
-def make(name):
+@contextlib.contextmanager
+def among_inputs():
+    """Work in a scratch folder that has a copy of `inputs`."""
     # A module makes its base's path absolute, and a sample must hold no machine's path.
     relative = mock.patch("lightning_lora.modules.recipe.absolute_if_local", str)
     teachers = mock.patch("lightning_lora.modules.teacher.absolute_if_local", str)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative, teachers:
         shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
+        yield
+
+
+def make(name):
+    with among_inputs():
         callbacks = [LambdaCallback(on_train_batch_end=save_once), GradientCapture(), InfluenceScoring()]
         trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks)
         module = tiny.module("base", {"r": 2})
@@ -93,5 +106,66 @@ def save_configs(folder):
             (folder / f"{kind.lower().replace(' ', '_')}.yaml").write_text(text)
 
 
+def make_supplement(name):
+    """Step gradients, TracIn's stores, labels from people, and a run on a workbook with its retraining check."""
+    with among_inputs():
+        for callback, kept in (
+            (GradientCapture(during_training=True), "step_gradients"),
+            (InfluenceScoring(["tracin", "tracin_adam"], snapshots=2), "tracin"),
+        ):
+            trainer = tiny.trainer(kept, accelerator="cpu", callbacks=[callback])
+            trainer.fit(
+                tiny.module("base", {"r": 2}), PromptDataModule("train.jsonl", "validation.jsonl", batch_size=2)
+            )
+        shutil.copytree("step_gradients/version_0/step_gradients", SAMPLES / name / "step_gradients")
+        shutil.copytree("tracin/version_0", SAMPLES / name / "tracin", ignore=shutil.ignore_patterns("*.html"))
+        save_annotated_pool(SAMPLES / name / "annotated")
+        save_workbook_run(SAMPLES / name / "workbook")
+
+
+def save_annotated_pool(folder):
+    """A pool with no responses, after people have written those of its first round."""
+    records = [json.loads(line) for line in Path("train.jsonl").read_text().splitlines()]
+    pool = tiny.write_jsonl(Path("pool.jsonl"), [{"prompt": record["prompt"]} for record in records])
+
+    def fit(**options):
+        learning = ActiveLearning("random", 2, 2, 2, 1, **options)
+        trainer = tiny.trainer("annotated", accelerator="cpu", callbacks=[learning])
+        trainer.fit(tiny.module("base", {"r": 2}), PromptDataModule(pool))
+
+    fit()
+    with Path("annotated/version_0/selection/to_label_1.csv").open(encoding="utf-8-sig", newline="") as file:
+        asked = [int(line["row"]) for line in csv.DictReader(file)]
+    answers = [{"row": row, "response": records[row]["response"]} for row in asked]
+    fit(labels=tiny.write_jsonl(Path("answers.jsonl"), answers))
+    shutil.copytree("annotated/version_1/selection", folder / "selection", ignore=shutil.ignore_patterns("*.png"))
+    shutil.copy(pool, folder)
+
+
+def save_workbook_run(folder):
+    """The workbook has formatted cells, an error and a total, which versions may read differently."""
+    book = openpyxl.Workbook()
+    rows = [("k?", 0.2), ("l?", 0.255), ("m?", True), ("n?", "#N/A"), ("o?", 1.5), ("p?", 0.1), ("Total", 2.055)]
+    for row in [("prompt", "response"), *rows]:
+        book.active.append(row)
+    for cell in book.active["B"]:
+        cell.number_format = "0%"
+    book.save("train.xlsx")
+    options = "--model.model_name_or_path=base --model.lora.r=2 --data.train=train.xlsx --data.test=train.jsonl"
+    options += (
+        " --data.validation=validation.jsonl --influence.flag=2 --influence.storage=none --model.max_new_tokens=1"
+    )
+    options += " --trainer.max_epochs=1 --trainer.accelerator=cpu --trainer.enable_progress_bar=false"
+    runs.command("fit", "--config=finetune", "--config=influence", *options.split())
+    runs.command("retrain", runs.FIRST)
+    unwanted = shutil.ignore_patterns("events.*", "hparams.yaml", "checkpoints", "lightning_logs", "*.html")
+    shutil.copytree(runs.FIRST, folder / "run", ignore=unwanted)
+    config = folder / "run/config.yaml"
+    config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
+    shutil.copy("train.xlsx", folder)
+
+
 if __name__ == "__main__":
-    make(sys.argv[1])
+    for folder_name, maker in ((sys.argv[1], make), (f"supplement_{sys.argv[1]}", make_supplement)):
+        if not (SAMPLES / folder_name).exists():
+            maker(folder_name)
