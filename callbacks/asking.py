@@ -1,6 +1,7 @@
 """Where the queries come from, and what the model has to say to them."""
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +13,8 @@ from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.datamodules.loaders import loader_rows
 from lightning_lora.datamodules.queries import QueryTable
 from lightning_lora.datamodules.text import TextDataModule
-from lightning_lora.errors import InputError, InputWarning, require_choice
+from lightning_lora.datamodules.tokenized import TokenizedRows
+from lightning_lora.errors import InputError, InputWarning, counted, listing, require_choice
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.findings import Findings, QueryRole
 from lightning_lora.influence.study import EXPLAINED_QUERIES, Asked
@@ -20,6 +22,11 @@ from lightning_lora.modules.inspection import adapter_off, has_base
 from lightning_lora.rows import Rows
 
 QueryKind = Literal["trusted", "unwanted"]
+
+_SHOWN_TOKENS = 64
+"""The report shows only so much of an answer that is not itself a query."""
+_LEAST_ANSWER_TOKENS = 32
+_SAMPLED_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,9 @@ class QuerySource:
                 f"influence.{option}, but the Trainer has no datamodule of ours that reads rows. Give the queries as "
                 "the validation rows, or as a DataLoader."
             )
-        return datamodule.typed_query(self.typed) if self.typed else datamodule.read_queries(self.given)
+        if self.typed:
+            return datamodule.typed_query(self.typed)
+        return datamodule.read_queries(self.given, is_unwanted=self.kind == "unwanted")
 
     def count(self, harness: TrainerHarness) -> int:
         table = self.table(harness.datamodule)
@@ -99,7 +108,7 @@ class QuerySource:
         if table is None:
             rows = self._ready(harness)
         else:
-            answers = harness.answers(table.unanswered, table.unanswered.ids) if len(table.unanswered) else {}
+            answers = _own_answers(table, harness) if len(table.unanswered) else {}
             rows, corrections = table.completed(answers), table.corrections
         if rows is None:
             return Asked()
@@ -127,9 +136,33 @@ def with_answers(findings: Findings, asked: Asked, harness: TrainerHarness, know
     wanted = ids if field == "label" else [ids[index] for index in queries.worst_first()[:EXPLAINED_QUERIES]]
     known |= asked.answers
     if wanted := [row for row in wanted if row not in known]:
-        known |= harness.answers(asked.rows, wanted)
+        shown = harness.answers(asked.rows, wanted, min(_SHOWN_TOKENS, _answer_limit(harness.train)))
+        known |= {row: f"{answer} [...]" if is_cut else answer for row, (answer, is_cut) in shown.items()}
     answers = {index: known[row] for index, row in enumerate(ids) if row in known}
     return replace(findings, queries=replace(queries, answers=answers))
+
+
+def _own_answers(table: QueryTable, harness: TrainerHarness) -> dict[int, str]:
+    """What the model says to the queries that have no answer."""
+    answers = harness.answers(table.unanswered, table.unanswered.ids, _answer_limit(harness.train))
+    cut = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
+    if cut and harness.trainer.is_global_zero:
+        warnings.warn(
+            f"{table.table.name}: the model did not end its answer to {counted(len(cut), 'row')}, so the query is "
+            f"about the start of it: {listing(map(table.table.place, cut), 3)}.",
+            InputWarning,
+            stacklevel=1,
+        )
+    return {row: answer for row, (answer, _) in answers.items()}
+
+
+def _answer_limit(train: Rows) -> int:
+    """An answer that is twice as long as the longest in a sample of the training rows has run away."""
+    if not isinstance(train, TokenizedRows) or train.layout.name == "text":
+        return sys.maxsize
+    sample = (train.tokens[row] for row in train.ids[:: 1 + len(train) // _SAMPLED_ROWS])
+    longest = max(len(row.second) or len(row.ids) - row.prompt_length for row in sample)
+    return max(_LEAST_ANSWER_TOKENS, 2 * longest)
 
 
 def _is_same(first: str, second: str) -> bool:

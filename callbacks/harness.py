@@ -26,6 +26,7 @@ from lightning_lora.run import progress_of, ranks_of
 LossFunction = Callable[[LightningModule, Any], Tensor]
 
 _MAX_NEW_TOKENS = 256
+_ANSWERS_AT_ONCE = 8
 
 
 class TrainerHarness:
@@ -179,12 +180,24 @@ class TrainerHarness:
             most = getattr(self.module, "max_new_tokens", _MAX_NEW_TOKENS)
             return self_answered(self._wrapped, padded_right(batch, self.has_encoder), most)
 
-    def answers(self, rows: Rows, ids: Sequence[int]) -> dict[int, str]:
-        """The model's own, by id, on every rank."""
-        found: dict[int, str] = {}
+    def answers(self, rows: Rows, ids: Sequence[int], max_new_tokens: int) -> dict[int, tuple[str, bool]]:
+        """The model's own answers by id, on every rank, each with whether it was cut at ``max_new_tokens``."""
+        found: dict[int, tuple[str, bool]] = {}
+        plan = self.plan(rows, ids)
+        if hasattr(self.module, "short_answers"):
+            # A step of generation costs about as much for one row as for several, however long their prompts are.
+            ids, lengths = rows.among(ids)
+            plan = evaluation_plan(ids, lengths, processes=self.ranks.size, batch_size=_ANSWERS_AT_ONCE)[
+                self.ranks.index
+            ]
         with self.trainer.precision_plugin.forward_context():
-            for batch in self.progress(self.plan(rows, ids), "Answering queries"):
-                found |= zip(batch, self.module.row_answers(self.load(rows, batch)), strict=False)
+            for part in self.progress(plan, "Answering queries"):
+                batch = self.load(rows, part)
+                if hasattr(self.module, "short_answers"):
+                    answers = self.module.short_answers(batch, max_new_tokens)
+                else:
+                    answers = [(answer, False) for answer in self.module.row_answers(batch)]
+                found |= zip(part, answers, strict=False)
         return {row: answer for part in self.ranks.gather(found) for row, answer in part.items()}
 
     def token_masks(self, batch: Any) -> Sequence[Tensor]:

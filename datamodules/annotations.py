@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_lora.datamodules import readers
 from lightning_lora.datamodules.example import cell_text, fault_in
-from lightning_lora.datamodules.labels import class_name
+from lightning_lora.datamodules.layouts import label_text
 from lightning_lora.datamodules.pool import TextPoolRows
 from lightning_lora.datamodules.readers import Table, column_key
 from lightning_lora.errors import InputError, listing, one_line
 from lightning_lora.files import atomic_path, spreadsheet_text
+from lightning_lora.text_model import class_name
 
 Format = Literal["csv", "jsonl"]
 
@@ -90,7 +91,7 @@ def _entries(table: Table, rows: TextPoolRows) -> Iterator[_Entry]:
             if given is None or int(given[1]) not in known:
                 raise InputError(f"the row is {cell!r}, which is no id in the pool. Leave the column row as it was.")
             texts = {name: text for name in _TEXTS if _gist(text := cell_text(record, name))}
-            found = [_as_class(_label_text(label), rows) for label in labels]
+            found = [_as_class(_label_text(label, bool(rows.answered.settings.multi_label)), rows) for label in labels]
         except InputError as error:
             raise fault_in(table, position, error) from error
         yield from (_Entry(position, int(given[1]), label, texts) for label in found)
@@ -124,16 +125,18 @@ def _results(task: Mapping[str, Any], field: str) -> list[Any]:
     return texts if field == "response" else others or texts
 
 
-def _label_text(label: Any) -> str:
+def _label_text(label: Any, multi_label: bool) -> str:
     if isinstance(label, dict):
         kind = next((kind for kind in _KINDS_OF_RESULT if kind in label), None)
         if kind is None or "start" in label:
             raise InputError(f"the label is {one_line(str(label), 60)}. Give one choice, text or number for the row.")
-        return _label_text(label[kind])
+        return _label_text(label[kind], multi_label)
+    if isinstance(label, list) and multi_label:
+        return label_text({"label": label}, "label")
     if isinstance(label, list):
         if len(label) > 1:
             raise InputError(f"there are several labels, {listing(map(repr, label))}. Keep one.")
-        return _label_text(next(iter(label), None))
+        return _label_text(next(iter(label), None), multi_label)
     return text if (text := cell_text({"label": label}, "label")).strip() else ""
 
 

@@ -1,16 +1,18 @@
-"""Texts, or pairs of texts, with a class or a number to predict."""
+"""Texts, or pairs of texts, with a class, several classes or a number to predict."""
 
 from collections.abc import Sequence
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.encoders import ClassifierEncoder, Encoder
-from lightning_lora.datamodules.labels import find_classes
+from lightning_lora.datamodules.labels import Classes
 from lightning_lora.datamodules.layouts import Layout, label_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
+from lightning_lora.datamodules.surveys import label_counts
+from lightning_lora.datamodules.tasks import Task, find_task
 from lightning_lora.datamodules.text import Source, TextDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.text_model import DataSettings, Kind, head_classes
+from lightning_lora.text_model import DataSettings, Kind, class_key, has_multi_label_head, head_classes
 
 
 class ClassificationDataModule(TextDataModule):
@@ -29,6 +31,10 @@ class ClassificationDataModule(TextDataModule):
         text_unit: What makes a row of a plain text file, which can serve as predict.
         regression: Predict the label as a number. By default as the adapter was trained; else if the labels are
             numbers and not all whole.
+        multi_label: Let a row have any number of classes, as a list or joined by commas, semicolons or bars. By
+            default as the adapter was trained; else if the labels are written so.
+        special_tokens: The special tokens whose names are read as those tokens in the rows' text, such as [SEP].
+            Other names stay text, except those of tokens that you added to the tokenizer. By default the adapter's.
         max_length: Tokens per row. Longer rows are cut. By default the adapter's, else 1024. The model's own limit
             holds if it is lower.
         batch_size: Rows per batch, on each process.
@@ -56,6 +62,8 @@ class ClassificationDataModule(TextDataModule):
         group_column: str | None = None,
         text_unit: TextUnit = "line",
         regression: bool | None = None,
+        multi_label: bool | None = None,
+        special_tokens: list[str] | None = None,
         max_length: int | None = None,
         batch_size: int = 8,
         tokens_per_batch: int | None = None,
@@ -68,13 +76,16 @@ class ClassificationDataModule(TextDataModule):
             {"text": text_column, "text_pair": text_pair_column, "label": label_column, "group": group_column},
             text_unit=text_unit,
             max_length=max_length,
+            special_tokens=special_tokens,
             batch_size=batch_size,
             tokens_per_batch=tokens_per_batch,
             max_rows=max_rows,
             tokenizer=tokenizer,
             seed=seed,
         )
-        self.regression = regression
+        if regression and multi_label:
+            raise InputError("data.multi_label is set together with data.regression, which has no classes. Drop one.")
+        self.regression, self.multi_label = regression, multi_label
 
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
         return label_layout(table, self._columns, optional)
@@ -97,22 +108,57 @@ class ClassificationDataModule(TextDataModule):
         saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
         regression = self._chosen("regression", self.regression, False if saved.labels else saved.regression, None)
-        classes = None if regression else saved.labels or self._classes(regression, head_classes(config))
-        settings = DataSettings(max_length=max_length, labels=classes, regression=classes is None)
-        return settings, ClassifierEncoder(tokenizer, max_length, classes, bool(config and config.is_encoder_decoder))
+        multi_label = self._chosen("multi_label", self.multi_label, saved.multi_label, None)
+        if regression:
+            task = Task(None)
+        elif saved.labels:
+            task = Task(saved.labels, self._has_several(saved.labels) if multi_label is None else multi_label)
+        else:
+            task = self._task(regression, multi_label, config)
+        settings = DataSettings(
+            max_length=max_length,
+            labels=task.classes,
+            regression=task.classes is None,
+            multi_label=task.multi_label or None,
+            special_tokens=saved.special_tokens,
+        )
+        return settings, ClassifierEncoder(tokenizer, settings, bool(config and config.is_encoder_decoder))
 
-    def _classes(self, regression: bool | None, of_head: list[str] | None) -> list[str] | None:
-        """Those of the first split that has labels; else the head's. A pool may lack some, so then all splits count."""
-        is_apart = self.private and self.trainer is not None and self.trainer.world_size > 1
-        tables = ((self._table(split), split) for split in self.sources if not (is_apart and split in self.private))
-        labelled = [
-            (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
-        ]
+    def _task(self, regression: bool | None, multi_label: bool | None, config: PreTrainedConfig | None) -> Task:
+        """What the labels ask for; or, if there are none, what the base's own head predicts."""
+        of_head, labelled = head_classes(config), self._labelled_columns()
         if labelled:
-            return find_classes(labelled if self._is_pool else labelled[:1], regression, of_head or [])
+            task = find_task(labelled, regression, multi_label, of_head or [])
+            is_for_head = of_head is not None and list(map(class_key, task.classes or ())) == list(
+                map(class_key, of_head)
+            )
+            keeps_head = multi_label is None and is_for_head and has_multi_label_head(config)
+            return task._replace(multi_label=task.multi_label or keeps_head)
         if of_head is None and "train" in self.sources:
-            reason = "Each process reads only its own files" if is_apart else "The rows have no labels yet"
+            reason = "Each process reads only its own files" if self._is_apart else "The rows have no labels yet"
             raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")
         if of_head is None:
             raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
-        return of_head if len(of_head) > 1 else None
+        if len(of_head) == 1:
+            return Task(None)
+        return Task(of_head, has_multi_label_head(config) if multi_label is None else multi_label)
+
+    def _has_several(self, classes: list[str]) -> bool:
+        """Whether any row has other than one of the classes that the user named."""
+        known = Classes(classes)
+        labels = (label for table, column in self._labelled_columns() for label in label_counts(table, column))
+        return any(len(names := known.all_names(label)) != 1 and known.has_all(names) for label in labels)
+
+    @property
+    def _is_apart(self) -> bool:
+        return bool(self.private) and self.trainer is not None and self.trainer.world_size > 1
+
+    def _labelled_columns(self) -> list[tuple[Table, str]]:
+        """The first split that has labels, with their column. A pool may lack some, so then all splits count."""
+        tables = (
+            (self._table(split), split) for split in self.sources if not (self._is_apart and split in self.private)
+        )
+        labelled = [
+            (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
+        ]
+        return labelled if self._is_pool else labelled[:1]

@@ -26,7 +26,7 @@ from lightning_lora.datamodules.indexed.rows import IndexedRows
 from lightning_lora.datamodules.layouts import prompt_layout
 from lightning_lora.datamodules.prompt import PromptDataModule
 from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.templates import choose_template, prompter
+from lightning_lora.datamodules.templates import prompter
 from lightning_lora.datamodules.text import Recipe, Source
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.errors import InputError, InputWarning, listing, require_positive
@@ -68,6 +68,8 @@ class DistillationDataModule(PromptDataModule):
         group_column: str | None = None,
         text_unit: TextUnit = "line",
         template: str = "auto",
+        template_arguments: dict[str, Any] | None = None,
+        special_tokens: list[str] | None = None,
         max_length: int | None = None,
         max_prompt_length: int | None = None,
         batch_size: int = 8,
@@ -89,6 +91,8 @@ class DistillationDataModule(PromptDataModule):
             group_column=group_column,
             text_unit=text_unit,
             template=template,
+            template_arguments=template_arguments,
+            special_tokens=special_tokens,
             train_on_prompts=False,
             max_length=max_length,
             batch_size=batch_size,
@@ -187,14 +191,17 @@ class DistillationDataModule(PromptDataModule):
     ) -> tuple[DataSettings, Encoder]:
         is_foreign = "train" in self._indexed and not self._made_with.known()
         usual = saved.template or ("alpaca" if is_foreign else None)
-        settings, _ = super()._settings(kind, config, tokenizer, max_length, DataSettings(usual))
+        arguments = self._made_with.template_arguments or saved.template_arguments
+        settings, template = self._template_settings(
+            kind, tokenizer, replace(saved, template=usual, template_arguments=arguments)
+        )
         alike = (own.max_prompt_length for own in (self._made_with, saved) if own.max_length == max_length)
         earlier = next(alike, None)
         most = self._chosen("max_prompt_length", self.max_prompt_length, earlier, max_length // 2)
         if not 0 < most < max_length:
             raise InputError(f"data.max_prompt_length is {most}, and rows have {max_length} tokens. Give fewer.")
-        encoder = CausalEncoder(tokenizer, choose_template(tokenizer, str(settings.template)), max_length, False, most)
-        return replace(settings, max_prompt_length=most), encoder
+        settings = replace(settings, train_on_prompts=False, max_length=max_length, max_prompt_length=most)
+        return settings, CausalEncoder(template, max_length, False, most)
 
     def _rows(self, table: Table, split: str, recipe: Recipe) -> TokenizedRows:
         if self._joins_texts and (layout := self._layout(table, split)).name == "text":
@@ -207,8 +214,8 @@ class DistillationDataModule(PromptDataModule):
         limits = recipe.settings.max_length or 0, recipe.settings.max_prompt_length or 0
         rows = IndexedRows(location, recipe.tokenizer, *limits, max_rows)
         rank_zero_info(rows.summary())
-        template = prompter(recipe.tokenizer, recipe.settings.template, "causal")
-        if not self._made_with.known() and rows.prompt_ending() not in ([], template.prompt_ids("?")[-1:]):
+        template = prompter(recipe.tokenizer, recipe.settings.template, "causal", recipe.settings)
+        if not self._made_with.known() and rows.prompt_ending() not in ([], template.prompt_ids("a")[-1:]):
             rows.remarks.append(
                 f"its prompts end in {recipe.tokenizer.decode(rows.prompt_ending())!r}, unlike those of the template "
                 "that later prompts will be given. Set data.template to the one that made them"

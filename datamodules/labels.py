@@ -1,79 +1,109 @@
-"""Finding a classifier's classes, or that its labels are numbers to predict."""
+"""Reading a label as a number, as one of a classifier's classes, or as several of them."""
 
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lightning_lora.datamodules.cache import cache_folder
-from lightning_lora.datamodules.example import cell_text, fault_in
-from lightning_lora.datamodules.readers import Table
-from lightning_lora.errors import InputError, listing
-from lightning_lora.files import fingerprint, write_json
+from lightning_lora.datamodules.messages import decoded
+from lightning_lora.errors import InputError, listing, suggestion
+from lightning_lora.text_model import class_key, class_name
 
-MOST_CLASSES = 100_000
+SEPARATORS = ("|", ";", "\n", ",")
+"""What may join several labels in one cell, the surest first."""
 
-_VERSION = 1
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_FRACTION = re.compile(r"[+-]?\d*[.,]\d+")
-_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s?(%?)")
+# 1,234 could be a thousand or one, so it is neither.
+_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s?%?")
+_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
 _LARGEST_FLOAT32 = 3.4e38
 
 
 def number_in(label: str) -> float | None:
-    return float(label) if _NUMBER.fullmatch(label) and abs(float(label)) < _LARGEST_FLOAT32 else None
+    """The number that a label stands for, if it clearly stands for one.
 
-
-def class_name(label: str) -> str:
-    """A column of whole numbers that has a gap is often saved as 0.0, 1.0, and so on."""
-    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else label.strip()
-
-
-def find_classes(columns: Sequence[tuple[Table, str]], regression: bool | None, of_head: list[str]) -> list[str] | None:
-    """The classes of these columns, in order; or ``None`` for regression, which is recognised unless it is given.
-
-    The classes of the base's own head are kept if the tables have no others.
+    >>> [number_in(label) for label in ("-1.5", "20%", "2,25", "1,234.5", "1,234", "N/A")]
+    [-1.5, 0.2, 2.25, 1234.5, None, None]
     """
-    if regression:
+    label = label.replace("\u2212", "-")
+    if _DECIMAL_COMMA.fullmatch(label):
+        label = label.replace(",", ".")
+    elif _THOUSANDS.fullmatch(label):
+        label = label.replace(",", "")
+    if (found := _NUMBER.fullmatch(label)) is None:
         return None
-    table, column = columns[0]
-    classes = table.class_names.get(column)
-    if classes is None:
-        found = {label for pair in columns for label in _distinct_labels(*pair)}
-        numbers = {label: number for label in found if (number := number_in(label)) is not None}
-        are_numbers = len(numbers) == len(found)
-        is_fractional = are_numbers and not all(number.is_integer() for number in numbers.values())
-        # Scores with a stray N/A, or with decimal commas, are still no classes. Those rows are refused by line.
-        is_mostly_fractional = 2 * sum(bool(_FRACTION.fullmatch(label)) for label in found) > len(found)
-        if regression is None and (is_fractional or is_mostly_fractional or (are_numbers and len(of_head) == 1)):
-            return None
-        classes = sorted(found, key=lambda label: (numbers[label] if are_numbers else 0, label))
-    if len(of_head) > 1 and set(classes) <= set(of_head):
-        return of_head
-    if not 2 <= len(classes) <= MOST_CLASSES:
-        count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
-        raise InputError(
-            f"{table.name} has {count} classes in the column {column!r}: {listing(map(repr, classes)) or 'none'}. "
-            "Name another data.label_column, or all the classes in model.labels, or set data.regression for numbers."
-        )
-    return list(classes)
+    number = float(found[1]) / (100 if found[2] else 1)
+    return number if abs(number) < _LARGEST_FLOAT32 else None
 
 
-def _distinct_labels(table: Table, column: str) -> list[str]:
-    """At most one more than ``MOST_CLASSES``. They are cached, to spare a second start the pass over the rows."""
-    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.cache_key, column)}.json"
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return list(json.loads(path.read_text(encoding="utf-8"))["labels"])
-    labels: set[str] = set()
-    for row, record in enumerate(table.records()):
-        try:
-            label = cell_text(record, column).strip()
-        except InputError as error:
-            raise fault_in(table, row, error) from error
-        if label:
-            labels.add(class_name(label))
-        if len(labels) > MOST_CLASSES:
-            break
-    with suppress(OSError):  # Writing the tokens will name the fault.
-        write_json(path, {"labels": sorted(labels)})
-    return sorted(labels)
+def listed_labels(label: str) -> list[str] | None:
+    """The items of a label that is written as a list, such as ``['bug', 'ui']``. Other labels give ``None``."""
+    if label.startswith("[") and label.endswith("]"):
+        with suppress(InputError):
+            items = decoded(label)
+            if isinstance(items, list) and all(isinstance(item, str | int | float) for item in items):
+                return [name for item in items if (name := class_name(str(item)))]
+    return None
+
+
+def joined_labels(label: str, separator: str) -> list[str]:
+    """The labels in a cell such as ``bug, ui``."""
+    return [name for part in label.split(separator) if (name := class_name(part))]
+
+
+def is_indicator(items: Sequence[str]) -> bool:
+    """Whether a list of labels looks like ``[0, 1, 0]``, which has a 0 or a 1 for every class."""
+    return len(items) > 2 and {item.casefold() for item in items} <= {"0", "1", "false", "true"}
+
+
+class Classes:
+    """A classifier's classes, by which labels are looked up. Errors go on from a row's place.
+
+    A label that is not a class as it is written may be one in another case or in another Unicode form.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self._by_name = {class_name(name): index for index, name in enumerate(names)}
+        self._by_key = {class_key(name): index for index, name in reversed(list(enumerate(names)))}
+
+    def is_respelt(self, name: str) -> bool:
+        """Whether a name stands for a class that is spelt otherwise."""
+        return class_name(name) not in self._by_name
+
+    def has_all(self, names: Sequence[str]) -> bool:
+        """Whether each name stands for a class."""
+        return all(self._find(name) is not None for name in names)
+
+    def index(self, name: str) -> int:
+        """The position of the class that a name stands for."""
+        index = self._find(name)
+        if index is None:
+            raise InputError(
+                f"the label is {name!r}, which is not among the classes that training has: "
+                f"{listing(map(repr, self._by_name))}. Mend or remove the row.{suggestion(name, self._by_name)}"
+            )
+        return index
+
+    def one_name(self, label: str) -> str:
+        """The name in a cell that has one class, which may be the only item of a list."""
+        items = listed_labels(label) if self._find(label) is None else None
+        if items is not None and len(items) != 1:
+            raise InputError(
+                f"the label is {label}, and the classifier takes one class for each row. Keep one, or train with "
+                "data.multi_label set to true."
+            )
+        return label if items is None else items[0]
+
+    def all_names(self, label: str) -> list[str]:
+        """The names in a cell that may have any number of classes, as a list or joined."""
+        if self._find(label) is not None:
+            return [label]
+        if (items := listed_labels(label)) is not None:
+            if is_indicator(items) and len(items) == len(self.names):
+                return [name for name, item in zip(self.names, items, strict=True) if item.casefold() in ("1", "true")]
+            return items
+        splits = [joined_labels(label, separator) for separator in SEPARATORS if separator in label]
+        return next(filter(self.has_all, splits), splits[0] if splits else [label])
+
+    def _find(self, name: str) -> int | None:
+        return self._by_name.get(class_name(name), self._by_key.get(class_key(name)))

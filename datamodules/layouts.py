@@ -1,12 +1,24 @@
 """Recognising which columns hold a row's text, and taking that text out."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
-from lightning_lora.datamodules.conversations import conversation, read_tools, read_turns
-from lightning_lora.datamodules.example import Example, Turn, cell_text, paragraphs
+from lightning_lora.datamodules.conversations import conversation
+from lightning_lora.datamodules.example import Example, Turn, cell_text, paragraphs, whole_characters
+from lightning_lora.datamodules.marks import mark_columns, row_mark, with_message_marks
+from lightning_lora.datamodules.messages import (
+    UNREAD,
+    holds_messages,
+    read_arguments,
+    read_history,
+    read_tools,
+    read_turns,
+)
 from lightning_lora.datamodules.readers import Table, column_key
+from lightning_lora.datamodules.remarks import Remark
 from lightning_lora.errors import InputError, listing, suggestion
 
 _PROMPTS = ("prompt", "prompts", "question", "instruction", "input", "query")
@@ -14,7 +26,12 @@ _RESPONSES = ("response", "responses", "completion", "answer", "output", "target
 _INPUTS = ("input", "context", "note")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt")
-_IMAGES = ("image", "images", "image_url", "image_path")
+_MEDIA = {
+    "Images": ("image", "images", "image_url", "image_path"),
+    "Videos": ("videos",),
+    "Recordings": ("audios",),
+}
+_SAMPLED_ROWS = 1000
 # Names that mean a prompt and its response only when both are there.
 _EXCHANGES = (
     ("problem", "solution"),
@@ -27,7 +44,12 @@ _EXCHANGES = (
 
 # The first group that has a match decides.
 _TEXTS = (("text", "sentence"), _PROMPTS, ("content", "review", "tweet", "utterance"))
-_LABELS = (("label", "labels"), ("category", "class", "intent", "sentiment", "score", "quality"), _RESPONSES)
+_LABELS = (
+    ("label", "labels"),
+    ("category", "class", "intent", "sentiment", "score", "quality"),
+    _RESPONSES,
+    ("tags", "categories"),
+)
 _IDS = ("id", "idx", "index", "column 1", "unnamed: 0")  # The last two are the index that pandas writes.
 _PAIRS = (
     ("text", "text_pair"),
@@ -49,63 +71,134 @@ class Layout:
     Attributes:
         name: ``prompt_response``, ``instruction``, ``conversation``, ``text``, ``text_label`` or ``pair_label``.
         columns: What each column that is used holds, such as ``prompt`` or ``group`` -> that column.
+        unused: The table's other columns.
+        marks: The columns that say whether a row is trained.
     """
 
     name: str
     columns: Mapping[str, str]
     unused: Sequence[str]
+    marks: Sequence[str] = ()
 
     @property
     def origins(self) -> str:
-        return ", ".join(f"{role} from {column!r}" for role, column in self.columns.items())
+        """Say which column each part of a row comes from."""
+        origins = [f"{role} from {name!r}" for role, name in self.columns.items()]
+        return ", ".join([*origins, *(f"whether to train from {name!r}" for name in self.marks)])
+
+    def without_marks(self) -> "Layout":
+        """The same layout for rows that are used whatever their marks say, such as those to predict."""
+        return replace(self, unused=[*self.unused, *self.marks], marks=())
 
     def example(self, record: Mapping[str, Any]) -> Example:
+        """Take a record's content out of its columns."""
         if self.name == "text":
-            return Example({"text": self._text(record, "text")})
-        if self.name in ("text_label", "pair_label"):
+            example = Example({"text": self._text(record, "text")})
+        elif self.name in ("text_label", "pair_label"):
             texts = {role: self._text(record, role) for role in ("text", "text_pair") if role in self.columns}
-            return Example(texts | {"label": self._text(record, "label").strip()})
-        system = self._text(record, "system")
-        turns: list[Turn] = [{"role": "system", "content": system}] if system.strip() else []
-        column = self.columns.get("tools")
-        tools = read_tools(record.get(column), column) if column else []
-        if self.name == "conversation":
-            said = read_turns(record.get(self.columns["messages"]), self.columns["messages"])
-            return conversation(said if said and said[0]["role"] == "system" else turns + said, tools)
-        if self._holds_messages(record, "prompt"):
-            return conversation(
-                turns + self._turns(record, "prompt", "user") + self._turns(record, "response", "assistant"), tools
-            )
-
-        instruction, context, response = (self._text(record, role) for role in ("prompt", "input", "response"))
-        parts = (instruction, context) if instruction.strip() and context.strip() else None
-        prompt = paragraphs(*parts) if parts else instruction if instruction.strip() else context
-        turns.append({"role": "user", "content": prompt})
-        if response.strip():
-            turns.append({"role": "assistant", "content": response})
-        return Example({"prompt": prompt, "response": response}, turns, tools, parts)
+            example = Example(texts | {"label": label_text(record, self.columns.get("label"))})
+        else:
+            example = self._dialogue(record)
+        # A list in a column of marks has one for each message, and was applied to the turns.
+        of_row = [name for name in self.marks if not self._marks_messages(record, name)]
+        marks = [row_mark(record, name) for name in of_row]
+        return example if all(marks) else replace(example, is_trained=False)
 
     def group(self, record: Mapping[str, Any]) -> str | None:
+        """The record's class or source, if the user named a column of those."""
+        if "group" in self.columns and self.columns["group"] == self.columns.get("label"):
+            return label_text(record, self.columns["group"]) or None
         return self._text(record, "group").strip() or None
+
+    def _dialogue(self, record: Mapping[str, Any]) -> Example:
+        """The example of a conversation, or of a prompt and its response."""
+        history = self._read(record, "history", read_history) or []
+        prompt, response = self._cell(record, "prompt"), self._cell(record, "response")
+        fields, parts = None, None
+        if self.name == "conversation":
+            turns = self._read(record, "messages", read_turns)
+            for name in self.marks:
+                if self._marks_messages(record, name):
+                    turns = with_message_marks(turns, record[name], name)
+        elif holds_messages(prompt) or (isinstance(response, list) and holds_messages(response)):
+            turns = self._prompt_and_completion(record)
+        else:
+            instruction, context, answer = (self._text(record, role) for role in ("prompt", "input", "response"))
+            parts = (instruction, context) if instruction.strip() and context.strip() else None
+            question = paragraphs(*parts) if parts else instruction if instruction.strip() else context
+            turns = [{"role": "user", "content": question}]
+            if answer.strip():
+                turns.append({"role": "assistant", "content": answer})
+            fields = None if history else {"prompt": question, "response": answer}
+
+        turns = _with_system(history + turns, self._text(record, "system"))
+        return Example(
+            fields or conversation(turns).fields,
+            turns,
+            self._read(record, "tools", read_tools) or (),
+            parts,
+            template_arguments=self._read(record, "template_arguments", read_arguments) or {},
+            remarks=_unread_keys(turns),
+        )
+
+    def _prompt_and_completion(self, record: Mapping[str, Any]) -> list[Turn]:
+        """The turns of a row whose prompt or completion is a list of messages. Only the completion is trained."""
+        prompt = self._turns(record, "prompt", "user")
+        if (context := self._text(record, "input")).strip():
+            prompt.append({"role": "user", "content": context})
+        completion = self._turns(record, "response", "assistant")
+        if completion[: len(prompt)] == prompt:  # Some data sets repeat the prompt at the start of the completion.
+            completion = completion[len(prompt) :]
+        return [turn | {"in_prompt": True} if turn["role"] == "assistant" else turn for turn in prompt] + completion
+
+    def _turns(self, record: Mapping[str, Any], role: str, speaker: str) -> list[Turn]:
+        if holds_messages(self._cell(record, role)):
+            return self._read(record, role, read_turns)
+        text = self._text(record, role)
+        return [{"role": speaker, "content": text}] if text.strip() else []
+
+    def _marks_messages(self, record: Mapping[str, Any], column: str) -> bool:
+        return self.name == "conversation" and isinstance(record.get(column), list)
+
+    def _cell(self, record: Mapping[str, Any], role: str) -> Any:
+        return record.get(self.columns[role]) if role in self.columns else None
 
     def _text(self, record: Mapping[str, Any], role: str) -> str:
         return cell_text(record, self.columns.get(role))
 
-    def _holds_messages(self, record: Mapping[str, Any], role: str) -> bool:
-        cell = record.get(self.columns[role]) if role in self.columns else None
-        return isinstance(cell, list) and all(isinstance(message, dict) for message in cell)
+    def _read(self, record: Mapping[str, Any], role: str, reader: Callable[[Any, str], Any]) -> Any:
+        return reader(self._cell(record, role), self.columns[role]) if role in self.columns else None
 
-    def _turns(self, record: Mapping[str, Any], role: str, speaker: str) -> list[Turn]:
-        if self._holds_messages(record, role):
-            return read_turns(record[self.columns[role]], self.columns[role])
-        return [{"role": speaker, "content": text}] if (text := self._text(record, role)).strip() else []
+
+def label_text(record: Mapping[str, Any], column: str | None) -> str:
+    """A label as text. A list of labels becomes JSON text, such as ``["bug", "ui"]``."""
+    cell = record.get(column) if column else None
+    if not isinstance(cell, list):
+        return cell_text(record, column).strip()
+    labels = [cell_text({str(column): item}, column).strip() for item in cell]
+    return whole_characters(json.dumps(labels, ensure_ascii=False), column)
+
+
+def _with_system(turns: list[Turn], system: str) -> list[Turn]:
+    """Put the text of a system column first. A conversation's own system turn follows it, unless it says the same."""
+    if not system.strip():
+        return turns
+    if not turns or turns[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *turns]
+    own = turns[0]["content"]
+    return turns if system.strip() in own else [turns[0] | {"content": paragraphs(system, own)}, *turns[1:]]
+
+
+def _unread_keys(turns: Sequence[Turn]) -> list[Remark]:
+    keys = [key for turn in turns for key in turn.get(UNREAD, ())]
+    return [Remark("left out unknown keys of the messages in {}", keys)] if keys else []
 
 
 class _Columns:
     """A table's columns, and those that the user named for each role."""
 
     def __init__(self, table: Table, named: Mapping[str, str], optional: Iterable[str]) -> None:
-        self.found = table.columns
+        self.table, self.found = table, table.columns
         self.has = f"{table.name} has the columns {listing(map(repr, self.found), 20)}"
         self.named = {role: column_key(name) for role, name in named.items() if column_key(name) in self.found}
         if column_key(named.get("group", "")) == "field" and "topic" in self.found:  # As S2L's own code has it.
@@ -117,10 +210,12 @@ class _Columns:
         self.is_guessed = self.named.keys() <= {"group"}
         if self.is_guessed and {"chosen", "rejected"} <= set(self.found):
             raise InputError(f"{self.has}. Preference pairs are not supported; name the columns to train on.")
-        if self.is_guessed and (images := self.among(_IMAGES)):
-            raise InputError(
-                f"{self.has}. Images ({images[0]!r}) are not supported; name the columns of text to use them alone."
-            )
+        for medium, names in _MEDIA.items():
+            if self.is_guessed and (found := self.among(names)):
+                raise InputError(
+                    f"{self.has}. {medium} ({found[0]!r}) are not supported; name the columns of text to use them "
+                    "alone."
+                )
 
     def among(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name in self.found]
@@ -132,6 +227,15 @@ class _Columns:
         taken = {name for other, name in self.named.items() if other != "group" or role not in ("response", "label")}
         matches = ([name for name in self.among(group) if name not in taken] for group in groups)
         return next(filter(None, matches), [])
+
+    def of_lists(self, role: str, names: Sequence[str]) -> list[str]:
+        """The candidates whose first rows hold lists. A column such as ``history`` may also be ordinary text."""
+        found = []
+        for name in self.candidates(role, names):
+            cells = [record.get(name) for record in islice(self.table.records(), _SAMPLED_ROWS)]
+            if all(isinstance(cell, list) or str(cell or "[").lstrip().startswith("[") for cell in cells):
+                found.append(name)
+        return found
 
     def pair(self, pairs: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
         return next((pair for pair in pairs if len(self.among(pair)) == 2), None)
@@ -146,7 +250,9 @@ class _Columns:
         columns = {role: names[0] for role, names in roles.items() if names}
         if "group" in self.named:
             columns["group"] = self.named["group"]
-        return Layout(name, columns, [name for name in self.found if name not in columns.values()])
+        others = [column for column in self.found if column not in columns.values()]
+        marks = mark_columns(self.table, others, columns.get("messages") or columns.get("response"))
+        return Layout(name, columns, [column for column in others if column not in marks], marks)
 
 
 def prompt_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]) -> Layout:
@@ -154,13 +260,18 @@ def prompt_layout(table: Table, named: Mapping[str, str], optional: Sequence[str
     columns = _Columns(table, named, optional)
     if "text" in columns.named:
         return columns.layout("text", text=[columns.named["text"]])
-    setting = {"system": columns.candidates("system", _SYSTEMS), "tools": columns.candidates("tools", ("tools",))}
+    setting = {
+        "system": columns.candidates("system", _SYSTEMS),
+        "tools": columns.candidates("tools", ("tools",)) or columns.of_lists("tools", ("functions",)),
+        "template_arguments": columns.candidates("template_arguments", ("chat_template_kwargs",)),
+    }
     conversations = columns.candidates("messages", _CONVERSATIONS)
     if conversations and not columns.named.keys() & {"prompt", "response"}:
         if len(conversations) > 1:
             raise columns.unclear(["messages"])
         return columns.layout("conversation", messages=conversations, **setting)
 
+    setting["history"] = columns.of_lists("history", ("history",))
     prompts, responses = columns.candidates("prompt", _PROMPTS), columns.candidates("response", _RESPONSES)
     inputs = columns.candidates("input", _INPUTS)
     if len(set(prompts) - set(inputs)) != 1 or not set(prompts) <= set(_PROMPTS):

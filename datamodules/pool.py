@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lora.datamodules.conversations import read_turns
 from lightning_lora.datamodules.encoders import Encoded
 from lightning_lora.datamodules.example import Example
+from lightning_lora.datamodules.messages import read_turns
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.errors import InputError

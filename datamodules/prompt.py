@@ -1,14 +1,20 @@
 """Prompts with responses, conversations or plain texts, for a model that writes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.datamodules.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from lightning_lora.datamodules.indexed.folders import locate
 from lightning_lora.datamodules.layouts import Layout, prompt_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.templates import check_template, choose_template, default_template
+from lightning_lora.datamodules.surveys import has_reasoning
+from lightning_lora.datamodules.templates import Template, check_template, choose_template, default_template
+from lightning_lora.datamodules.templates.chat import ChatTemplate
+from lightning_lora.datamodules.templates.thinking import SWITCH
 from lightning_lora.datamodules.text import Source, TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.text_model import DataSettings, Kind
@@ -31,6 +37,10 @@ class PromptDataModule(TextDataModule):
         text_unit: What makes a row of a plain text file.
         template: chat, alpaca, plain, or a string with {prompt} and {response}. auto is the adapter's; else chat,
             for a causal model whose tokenizer has a chat template; else plain.
+        template_arguments: What to pass to the chat template, such as {enable_thinking: false}. By default the
+            adapter's; else enable_thinking is turned on if the rows have reasoning and the template would drop it.
+        special_tokens: The special tokens whose names are read as those tokens in the rows' text, such as [SEP].
+            Other names stay text, except those of tokens that you added to the tokenizer. By default the adapter's.
         train_on_prompts: Train every token, and not the replies alone. By default as the adapter was, else false.
         max_length: Tokens per row. Longer rows are cut on the right. By default the adapter's, else 1024. The model's
             own limit holds if it is lower.
@@ -60,6 +70,8 @@ class PromptDataModule(TextDataModule):
         group_column: str | None = None,
         text_unit: TextUnit = "line",
         template: str = "auto",  # If None were allowed, jsonargparse would read "### {prompt}" as that.
+        template_arguments: dict[str, Any] | None = None,
+        special_tokens: list[str] | None = None,
         train_on_prompts: bool | None = None,
         max_length: int | None = None,
         batch_size: int = 8,
@@ -88,6 +100,7 @@ class PromptDataModule(TextDataModule):
             columns | {"group": group_column},
             text_unit=text_unit,
             max_length=max_length,
+            special_tokens=special_tokens,
             batch_size=batch_size,
             tokens_per_batch=tokens_per_batch,
             max_rows=max_rows,
@@ -95,6 +108,7 @@ class PromptDataModule(TextDataModule):
             seed=seed,
         )
         self.template, self.train_on_prompts = None if template == "auto" else template, train_on_prompts
+        self.template_arguments = template_arguments
         check_template(self.template)
 
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
@@ -113,13 +127,34 @@ class PromptDataModule(TextDataModule):
         max_length: int,
         saved: DataSettings,
     ) -> tuple[DataSettings, Encoder]:
-        name = self._chosen("template", self.template, saved.template, default_template(tokenizer, kind))
-        template = choose_template(tokenizer, name)
+        settings, template = self._template_settings(kind, tokenizer, saved)
         if kind == "causal":
             on_prompts = self._chosen("train_on_prompts", self.train_on_prompts, saved.train_on_prompts, False)
-            return DataSettings(name, on_prompts, max_length), CausalEncoder(
-                tokenizer, template, max_length, on_prompts
-            )
+            settings = replace(settings, train_on_prompts=on_prompts, max_length=max_length)
+            return settings, CausalEncoder(template, max_length, on_prompts)
         if self.train_on_prompts:
             raise InputError("data.train_on_prompts is true, and an encoder's input carries no loss. Unset it.")
-        return DataSettings(name, max_length=max_length), Seq2SeqEncoder(tokenizer, template, max_length)
+        return replace(settings, max_length=max_length), Seq2SeqEncoder(template, max_length)
+
+    def _template_settings(
+        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, saved: DataSettings
+    ) -> tuple[DataSettings, Template]:
+        """The template that the options and the model's ``saved`` settings come to, and the settings that make it."""
+        name = self._chosen("template", self.template, saved.template, default_template(tokenizer, kind))
+        earlier = saved.template_arguments if name == "chat" else None
+        arguments = self._chosen("template_arguments", self.template_arguments, earlier, {})
+        settings = DataSettings(name, template_arguments=arguments or None, special_tokens=saved.special_tokens)
+        template = choose_template(tokenizer, settings)
+
+        drops_reasoning = isinstance(template, ChatTemplate) and template.thinking.is_closed
+        if drops_reasoning and SWITCH not in arguments and self._trains_reasoning():
+            rank_zero_info(f"The training rows have reasoning, so the chat template is given {SWITCH}: true.")
+            settings = replace(settings, template_arguments={**arguments, SWITCH: True})
+            template = choose_template(tokenizer, settings)
+        return settings, template
+
+    def _trains_reasoning(self) -> bool:
+        if "train" not in self.sources:
+            return False
+        table = self._table("train")
+        return has_reasoning(table, self._layout(table, "train"))

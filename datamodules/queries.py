@@ -1,7 +1,6 @@
 """Queries: rows to ask about, which may lack their answer or come with a correction. They are few, and in memory."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,10 +8,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lightning_lora.datamodules.conversations import to_last_trained_reply
 from lightning_lora.datamodules.encoders import Encoded, Encoder
-from lightning_lora.datamodules.example import Example, cell_text, fault_in
+from lightning_lora.datamodules.example import Example, cell_text, fault_in, is_target
 from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.readers import Table
+from lightning_lora.datamodules.remarks import NoteCounter, report
 from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import fingerprint
 from lightning_lora.rows import Rows, RowText
@@ -50,12 +51,18 @@ class QueryRows(Rows):
 class QueryTable:
     """A table of queries, checked and tokenised as far as that can be done without the model's answers.
 
+    A reply that is marked as not to be trained is no query, unless the queries are unwanted answers or it has a
+    correction.
+
     Attributes:
         unanswered: The prompts of the rows that have no answer.
         corrections: The rows that have a correction, with that as their answer.
     """
 
-    def __init__(self, table: Table, layout: Layout, encoder: Encoder, is_loud: bool) -> None:
+    def __init__(
+        self, table: Table, layout: Layout, encoder: Encoder, is_loud: bool, is_unwanted: bool = False
+    ) -> None:
+        self._is_unwanted = is_unwanted
         self.table, self._encoder, self._is_loud = table, encoder, is_loud
         self._unused = [name for name in layout.unused if name != CORRECTION]
         self._examples: dict[int, Example] = {}
@@ -108,6 +115,10 @@ class QueryTable:
 
     def _read(self, row: int, record: Mapping[str, object], layout: Layout) -> None:
         example, correction = layout.example(record), cell_text(record, CORRECTION).strip()
+        if example.is_answered and (correction or self._is_unwanted) and not _trains_last_reply(example):
+            example = example.with_answer(example.fields["response"])  # It is asked about because it is bad.
+        elif example.is_answered:
+            example = to_last_trained_reply(example)
         text = RowText(*self.table.origin(row), layout.group(record), example.fields)
         if correction and text.answer_field is None:
             raise InputError("there is a correction, and a plain text has no answer. Give a prompt and a response.")
@@ -119,17 +130,18 @@ class QueryTable:
         return text.answer_field is not None and not text.fields[text.answer_field].strip()
 
     def _tokenized(self, examples: Mapping[int, Example], needs_answers: bool = True) -> dict[int, Encoded]:
-        tokens, noted = {}, defaultdict(list)
+        tokens, counter = {}, NoteCounter()
         for row, example in examples.items():
             try:
                 ((encoded, remarks),) = self._encoder.encode([example], needs_answers)
             except InputError as error:
                 raise fault_in(self.table, row, error) from error
-            for remark in remarks:
-                noted[remark].append(self.table.place(row))
+            counter.add(row, remarks)
             if encoded is not None:
                 tokens[row] = encoded
-        for remark, places in noted.items() if self._is_loud else ():
-            message = f"{self.table.name}: {remark.format(counted(len(places), 'row'))}: {listing(places, 3)}."
-            warnings.warn(message, InputWarning, stacklevel=1)
+        report(self.table, counter.notes if self._is_loud else ())
         return tokens
+
+
+def _trains_last_reply(example: Example) -> bool:
+    return example.is_trained and is_target(example.turns[-1])

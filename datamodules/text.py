@@ -5,7 +5,7 @@ import json
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from lightning_lora.datamodules.queries import QueryTable, query_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.sites import sites_of
+from lightning_lora.datamodules.special_tokens import meant_tokens
 from lightning_lora.datamodules.tokenized import TokenizedRows
 from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
 from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive, suggestion
@@ -78,6 +79,7 @@ class TextDataModule(FileDataModule):
         *,
         text_unit: TextUnit,
         max_length: int | None,
+        special_tokens: Sequence[str] | None,
         batch_size: int,
         tokens_per_batch: int | None,
         max_rows: int | None,
@@ -98,7 +100,7 @@ class TextDataModule(FileDataModule):
         # Not seed_everything's: a later command that lacks it would validate on training rows.
         self._holdout_seed = seed or 0
         self.text_unit, self.max_length, self.max_rows = text_unit, max_length, max_rows
-        self.tokens_per_batch = tokens_per_batch
+        self.tokens_per_batch, self.special_tokens = tokens_per_batch, special_tokens
         self._columns = {role: name for role, name in columns.items() if name is not None}
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
@@ -106,7 +108,7 @@ class TextDataModule(FileDataModule):
         self._recipe: Recipe | None = None
         self._tables: dict[str, Table] = {}
         self._undivided: TokenizedRows | None = None
-        self._queries: dict[str | int, QueryTable] = {}
+        self._queries: dict[Hashable, QueryTable] = {}
 
     @abstractmethod
     def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
@@ -166,12 +168,13 @@ class TextDataModule(FileDataModule):
             raise InputError("data.max_rows is set, and would cut the last clients' files. Unset it.")
         return sites_of(self.sources, self.trainer.world_size)
 
-    def read_queries(self, source: Source, option: str = "influence.queries") -> QueryTable:
+    def read_queries(self, source: Source, option: str = "influence.queries", is_unwanted: bool = False) -> QueryTable:
         """Further rows, read as the splits were, which need no answers and may have corrections."""
-        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
+        key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source), is_unwanted
         if key not in self._queries:
             table = readers.read(source, option, self.text_unit, self._progress)
-            self._queries[key] = self._query_table(table, query_layout(table, self._recognize, self._is_first))
+            layout = query_layout(table, self._recognize, self._is_first)
+            self._queries[key] = self._query_table(table, layout, is_unwanted)
         return self._queries[key]
 
     def typed_query(self, texts: Mapping[str, str]) -> QueryTable:
@@ -216,10 +219,10 @@ class TextDataModule(FileDataModule):
     def _is_wanted(self, wish: str) -> bool:
         return any(getattr(callback, wish, False) for callback in getattr(self.trainer, "callbacks", ()))
 
-    def _query_table(self, table: Table, layout: Layout) -> QueryTable:
+    def _query_table(self, table: Table, layout: Layout, is_unwanted: bool = False) -> QueryTable:
         recipe = self._made_recipe
         layout = self._reconciled(layout, recipe.settings.layout, "query")
-        queries = QueryTable(table, layout, recipe.encoder, self._is_first)
+        queries = QueryTable(table, layout, recipe.encoder, self._is_first, is_unwanted)
         rank_zero_info(queries.summary())
         return queries
 
@@ -243,6 +246,8 @@ class TextDataModule(FileDataModule):
         limit = max_tokens(config) if config else None
         asked = self.max_length and min(self.max_length, limit or self.max_length)
         length = self._chosen("max_length", asked, saved.max_length, _MAX_LENGTH)
+        named = saved.special_tokens if self.special_tokens is None else self.special_tokens
+        saved = replace(saved, special_tokens=meant_tokens(tokenizer, module, named))
         settings, encoder = self._settings(kind, config, tokenizer, min(length, limit or length), saved)
         layout = self._layout(self._table("train"), "train").name if "train" in self.sources else saved.layout
         settings, has_encoder = replace(settings, layout=layout), bool(config and config.is_encoder_decoder)
@@ -270,7 +275,8 @@ class TextDataModule(FileDataModule):
         if split == "train" and self._is_pool:
             return self._pool_layout(table)
         optional = {"train": (), "predict": ("group", "response", "label")}.get(split, ("group",))
-        return self._recognize(table, optional)
+        layout = self._recognize(table, optional)
+        return layout.without_marks() if split == "predict" else layout
 
     def _pool_layout(self, table: Table) -> Layout:
         """A pool may have no column of answers, so none is guessed, and a misspelt one must not pass for none."""

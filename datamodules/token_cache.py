@@ -25,6 +25,7 @@ _SCHEMA = pa.schema(
         "prompt_length": pa.int32(),
         "second": _TOKENS,
         "label": pa.float64(),
+        "classes": _TOKENS,
     }
 )
 _BLOCK_BYTES = 1 << 20

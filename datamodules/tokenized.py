@@ -2,7 +2,6 @@
 
 import copy
 import json
-import warnings
 from array import array
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,12 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.conversations import to_last_reply
+from lightning_lora.datamodules.conversations import to_last_trained_reply
 from lightning_lora.datamodules.encoders import Encoded
 from lightning_lora.datamodules.example import Example
+from lightning_lora.datamodules.remarks import Note, report
 from lightning_lora.datamodules.token_cache import TokenCache
-from lightning_lora.datamodules.tokenizing import Note, Tokenizing
-from lightning_lora.errors import InputError, InputWarning, counted, listing
+from lightning_lora.datamodules.tokenizing import Tokenizing
+from lightning_lora.errors import InputError, counted, listing
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows, RowText
@@ -72,14 +72,16 @@ class TokenizedRows(Rows):
         record = self.table.record(row)
         example = self.layout.example(record)
         example = example.with_answer(self._answers[row]) if row in self._answers else example
-        fields = (to_last_reply(example) if self._work.needs_answers else example).fields
+        fields = (to_last_trained_reply(example) if self._work.needs_answers else example).fields
         return RowText(*self.table.origin(row), self.layout.group(record), fields)
 
     def encode(self, example: Example) -> Encoded:
         """One more row, as these were made. Errors go on from its place."""
         ((encoded, remarks),) = self._work.encoder.encode([example], True)
         if encoded is None:
-            raise InputError(f"that cannot be trained on; it would have {remarks[0].format('a row')}. Leave it blank.")
+            raise InputError(
+                f"that cannot be trained on; it would have {remarks[0].text.format('a row')}. Leave it blank."
+            )
         return encoded
 
     def with_answers(self, answers: Mapping[int, str], tokens: Mapping[int, Encoded]) -> "TokenizedRows":
@@ -126,12 +128,10 @@ class TokenizedRows(Rows):
         return f"{self.table.name}: {kept}{template} ({self.layout.origins}{unused})"
 
     def sentence(self, note: Note) -> str:
-        places = listing(map(self.table.place, note.first), total=note.number)
-        return f"{note.remark.format(counted(note.number, 'row'))}: {places}"
+        return note.sentence(self.table.place)
 
     def warn(self, notes: Iterable[Note]) -> None:
-        for note in notes:
-            warnings.warn(f"{self.table.name}: {self.sentence(note)}.", InputWarning, stacklevel=1)
+        report(self.table, notes)
 
     def _subset(self, is_in: NDArray[np.bool_]) -> "TokenizedRows":
         part = copy.copy(self)

@@ -15,29 +15,17 @@ from lightning_lora.datamodules.encoders import Encoded, Encoder, Outcome
 from lightning_lora.datamodules.example import Example, fault_in
 from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.readers import Table
+from lightning_lora.datamodules.remarks import Note, NoteCounter, Remark
 from lightning_lora.datamodules.token_cache import TokenWriter, saved_summary, token_writer
 from lightning_lora.errors import InputError
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress
 
-_VERSION = 1
+_VERSION = 2
 """Goes up with every change to the tokens or notes that the same input gives."""
 
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 1 << 18
-_ROWS_NAMED = 3
-
-
-class Note(NamedTuple):
-    """What happened to a ``number`` of rows, of which ``first`` are the earliest. ``{}`` stands for that number."""
-
-    remark: str
-    number: int
-    first: list[int]
-
-    @property
-    def is_about_answers(self) -> bool:
-        return self.remark in ("dropped {} with no label", "dropped {} with no response")
 
 
 class Tokenized(NamedTuple):
@@ -63,7 +51,9 @@ class Tokenizing:
 
     def result(self, progress: Progress) -> Tokenized:
         answers = self.needs_answers, self.hides_answers
-        options = json.dumps([_VERSION, self.layout.name, self.layout.columns, answers, self.max_rows])
+        options = json.dumps(
+            [_VERSION, self.layout.name, self.layout.columns, self.layout.marks, answers, self.max_rows]
+        )
         path = cache_folder() / "tokens" / f"{fingerprint(self.table.cache_key, self.recipe, options)}.arrow"
         summary = saved_summary(path)
         if summary is None:
@@ -72,32 +62,26 @@ class Tokenizing:
                 if summary is None:
                     with token_writer(path) as writer:
                         summary = writer.summary = self._write(writer, progress)
-        notes = [Note(*note) for note in summary["notes"]]
+        notes = [Note(Remark(*remark), number, first) for remark, number, first in summary["notes"]]
         return Tokenized(path, summary["fingerprint"], summary["largest_token"], notes)
 
     def _write(self, writer: TokenWriter, progress: Progress) -> dict[str, Any]:
         total, digest, largest = len(self.table), hashlib.sha256(), 0
         records = zip(progress(range(total), "Tokenizing"), self.table.records(), strict=True)
-        notes: dict[str, Note] = {}
+        counter = NoteCounter()
         seen, room = 0, self.max_rows or total
         while examples := self._chunk(islice(records, min(room, _CHUNK_ROWS))):
             entries = []
             for row, (encoded, remarks) in enumerate(self._encode(examples, seen), start=seen):
-                for remark in remarks:
-                    _, number, first = notes.get(remark, ("", 0, []))
-                    notes[remark] = Note(remark, number + 1, [*first, row][:_ROWS_NAMED])
+                counter.add(row, remarks)
                 if encoded is not None:
                     entries.append((row, self.encoder.length(encoded), encoded))
                     digest.update(_digested(row, encoded))
                     largest = max(largest, *encoded.ids, *encoded.second)
             writer.write(entries)
             seen, room = seen + len(examples), room - len(entries)
-        beyond = Note("left out {} beyond data.max_rows", total - seen, list(range(seen, total)[:_ROWS_NAMED]))
-        return {
-            "fingerprint": digest.hexdigest()[:16],
-            "largest_token": largest,
-            "notes": [note for note in (*notes.values(), beyond) if note.number],
-        }
+        counter.add_range(range(seen, total), Remark("left out {} beyond data.max_rows"))
+        return {"fingerprint": digest.hexdigest()[:16], "largest_token": largest, "notes": counter.notes}
 
     def _chunk(self, records: Iterator[tuple[int, Mapping[str, Any]]]) -> list[Example]:
         """Fewer rows where they are long: a tokenizer needs hundreds of bytes for each token."""
@@ -109,7 +93,7 @@ class Tokenizing:
             except InputError as error:
                 raise fault_in(self.table, row, error) from error
             examples.append(example.without_answer() if self.hides_answers else example)
-            characters += sum(map(len, examples[-1].fields.values()))
+            characters += sum(map(len, examples[-1].texts()))
             if characters > _CHUNK_CHARACTERS:
                 break
         return examples
@@ -126,7 +110,7 @@ class Tokenizing:
 
 def _digested(row: int, encoded: Encoded) -> bytes:
     """Checkpoints and adapters record the fingerprint, so this form has to stay."""
-    targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second)]
+    targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second), *encoded.classes]
     data = " ".join(map(str, [row, *targets, encoded.ids])).encode()
     return len(data).to_bytes(8, "little") + data
 

@@ -16,6 +16,7 @@ from lightning_lora.datamodules.indexed.windows import Windows
 from lightning_lora.datamodules.layouts import prompt_layout
 from lightning_lora.datamodules.readers import TextUnit
 from lightning_lora.datamodules.row import FileDataModule
+from lightning_lora.datamodules.special_tokens import meant_tokens
 from lightning_lora.datamodules.templates.base import end_token
 from lightning_lora.datamodules.text import Source
 from lightning_lora.datamodules.tokenizing import tokenizer_fingerprint
@@ -39,6 +40,8 @@ class TokenDataModule(FileDataModule):
         text_unit: What makes one text of a text file.
         tokenizer: A tokenizer, its name or folder, or bytes. By default the token files', or else the model's, which
             for a new one is bytes.
+        special_tokens: The special tokens whose names are read as those tokens in the text, such as <|endoftext|>
+            between stories. Other names stay text, except those of tokens that you added to the tokenizer.
         max_length: Inputs per window. By default the model's context.
         batch_size: Windows per batch, on each process.
         seed: Orders the windows. By default the one given to seed_everything, or 0.
@@ -53,6 +56,7 @@ class TokenDataModule(FileDataModule):
         text_column: str | None = None,
         text_unit: TextUnit = "file",
         tokenizer: str | PreTrainedTokenizerBase | None = None,
+        special_tokens: list[str] | None = None,
         max_length: int | None = None,
         batch_size: int = 8,
         seed: int | None = None,
@@ -70,7 +74,8 @@ class TokenDataModule(FileDataModule):
         self.text_column, self.text_unit, self.max_length = text_column, text_unit, max_length
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
-        self._own_tokenizer = tokenizer
+        self._own_tokenizer, self.special_tokens = tokenizer, special_tokens
+        self._meant_tokens: list[str] | None = None
         self._made_for: tuple[str, int] | None = None
 
     def check_sources(self, needed: str) -> None:
@@ -89,13 +94,17 @@ class TokenDataModule(FileDataModule):
             raise InputError(f"data.max_length is {self.max_length}, and the model's context is {limit}. Lower it.")
         end_token(tokenizer)
         length = self.max_length or limit or _MAX_LENGTH
+        earlier = module.data_settings.special_tokens if isinstance(module, TextModel) else None
+        self._meant_tokens = meant_tokens(
+            tokenizer, module, earlier if self.special_tokens is None else self.special_tokens
+        )
         if (wanted := (tokenizer_fingerprint(tokenizer), length)) != self._made_for:
             self.splits = {split: self._windows(split, tokenizer, length) for split in self._sources}
             self._hold_out()
             self._made_for = wanted
         if isinstance(module, TextModel):
-            settings = DataSettings(max_length=length, layout="text") if self._sources else module.data_settings
-            module.use_data(tokenizer, settings)
+            settings = DataSettings(max_length=length, layout="text", special_tokens=self._meant_tokens)
+            module.use_data(tokenizer, settings if self._sources else module.data_settings)
 
     def _tokenizer_for(self, module: LightningModule | TextModel | None) -> PreTrainedTokenizerBase:
         if self._own_tokenizer is None and self._indexed and getattr(module, "takes_any_tokenizer", module is None):
@@ -112,7 +121,8 @@ class TokenDataModule(FileDataModule):
         if not isinstance(source, Location):
             table = readers.read(source, f"data.{split}", self.text_unit, self._progress)
             layout = prompt_layout(table, {"text": self.text_column} if self.text_column else {}, ())
-            rows = whole_texts(table, layout, tokenizer, DataSettings(max_length=_PIECE), self._progress)
+            settings = DataSettings(max_length=_PIECE, special_tokens=self._meant_tokens)
+            rows = whole_texts(table, layout, tokenizer, settings, self._progress)
             rank_zero_info(rows.summary())
             rows.warn(rows.notes if self._is_first else ())
             location, name = cached_pieces(rows, self._progress), table.name

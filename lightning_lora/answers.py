@@ -1,6 +1,6 @@
 """How close a generated answer is to the references, from 0 to 100. The best reference counts."""
 
-import string
+import unicodedata
 from collections.abc import Sequence
 
 import regex
@@ -8,7 +8,28 @@ from torchmetrics.functional.text import rouge_score
 
 _IDEOGRAPH = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
 _WORD = regex.compile(rf"{_IDEOGRAPH}|[[\p{{L}}\p{{M}}\p{{N}}]--{_IDEOGRAPH}]+", regex.VERSION1)
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_PLAIN_FORMS = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
+_WRAPPED = regex.compile(r"""(\*\*|["'`])((?:(?!\1).)+)\1|\((\p{L}+)\)""", regex.DOTALL)
+_THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+# What ends a sentence or a clause. After a digit, an exclamation mark may be a factorial.
+_FINAL_PUNCTUATION = regex.compile(
+    r"""(?<=[\w)\]"'%*`+-])(?:[.,;:?]|(?<!\d)!)+(?=\s|$)|(?<=.)[\u3002\uff01\uff1f\u0964]$"""
+)
+
+THINK, THINK_END = "<think>", "</think>"
+"""The tags around the reasoning that comes before an answer."""
+
+
+def split_reasoning(reply: str) -> tuple[str, str]:
+    """The reasoning at the start of a reply, if it has any, and the answer that follows.
+
+    >>> split_reasoning("<think>Light scatters.</think>blue")
+    ('Light scatters.', 'blue')
+    """
+    if not reply.lstrip().startswith(THINK) or THINK_END not in reply:
+        return "", reply
+    reasoning, _, answer = reply.lstrip().removeprefix(THINK).partition(THINK_END)
+    return reasoning.strip("\n") if reasoning.strip() else "", answer.lstrip("\n")
 
 
 def rouge_l(answer: str, references: Sequence[str]) -> float:
@@ -26,10 +47,22 @@ def rouge_l(answer: str, references: Sequence[str]) -> float:
 
 
 def exact_match(answer: str, references: Sequence[str]) -> float:
-    """Equality but for case, ASCII punctuation and the amount of white space.
+    """Whether the answer equals a reference, apart from what does not change its meaning.
+
+    That is its case, the amount of white space, punctuation at the end of a sentence or a clause, quotes or bold type
+    around all of it, and the commas in a number such as 1,000. Signs and all other punctuation count.
 
     >>> exact_match("blue", ["red", "Blue!"])
     100.0
+    >>> exact_match("-1.5", ["15", "1.5"])
+    0.0
     """
-    first, *others = (text.lower().translate(_NO_PUNCTUATION).split() for text in (answer, *references))
-    return 100.0 * (first in others)
+    return 100.0 * (_comparable(answer) in map(_comparable, references))
+
+
+def _comparable(text: str) -> list[str]:
+    text = unicodedata.normalize("NFC", text).casefold().translate(_PLAIN_FORMS).strip()
+    text = _FINAL_PUNCTUATION.sub("", text)
+    if wrapped := _WRAPPED.fullmatch(text):
+        text = _FINAL_PUNCTUATION.sub("", wrapped[2] or wrapped[3])
+    return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text).split()

@@ -1,5 +1,7 @@
 """What a datamodule needs to know about a model to make its rows, and what it tells the model in return."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
@@ -7,6 +9,8 @@ from typing import Any, Literal
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 Kind = Literal["causal", "seq2seq", "classifier"]
+
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,9 @@ class DataSettings:
         template: ``chat``, ``alpaca``, ``plain``, or the user's own string.
         layout: That of the training rows.
         labels: A classifier's classes, in the order of its logits.
+        multi_label: Whether a row may have any number of those classes.
+        template_arguments: What the chat template is given, such as ``enable_thinking``.
+        special_tokens: The special tokens whose names are read as those tokens in the user's text.
     """
 
     template: str | None = None
@@ -28,6 +35,9 @@ class DataSettings:
     regression: bool | None = None
     layout: str | None = None
     max_prompt_length: int | None = None
+    multi_label: bool | None = None
+    template_arguments: dict[str, Any] | None = None
+    special_tokens: list[str] | None = None
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "DataSettings":
@@ -53,12 +63,37 @@ class TextModel:
         """Take note of how the rows were made. Raises ``InputError`` if the model cannot take them."""
         self.tokenizer, self.data_settings = tokenizer, settings
 
+    def base_vocabulary_size(self) -> int | None:
+        """How many tokens the base model came with, if that is known. The user added any others."""
+        return None
+
+
+def class_name(label: str) -> str:
+    """A label without the space around it. In a column with a gap, whole numbers are often saved as 1.0, for 1."""
+    whole = _WHOLE_FLOAT.fullmatch(label.strip())
+    return whole[1] if whole else label.strip()
+
+
+def class_key(label: str) -> str:
+    """What is the same for all spellings of a class: in any case or Unicode form, and with any white space.
+
+    >>> class_key("Cafe\u0301  Menu") == class_key("caf\u00e9 menu")
+    True
+    """
+    visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
+    return " ".join(unicodedata.normalize("NFC", class_name(visible).casefold()).split())
+
 
 def head_classes(config: PreTrainedConfig | None) -> list[str] | None:
     """The outputs of a base that was saved as a classifier; a regressor has one. Those with no name are numbered."""
     if config is None or not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
         return None
     return [str(name).removeprefix("LABEL_") for _, name in sorted((config.id2label or {}).items())]
+
+
+def has_multi_label_head(config: PreTrainedConfig | None) -> bool:
+    """Whether a base was saved as a classifier that gives a row any number of classes."""
+    return config is not None and getattr(config, "problem_type", None) == "multi_label_classification"
 
 
 def max_tokens(config: PreTrainedConfig) -> int | None:

@@ -169,14 +169,16 @@ def _of_files(data: RowDataModule, ranks: Ranks) -> Clients:
 
 
 def _label(rows: Rows, row: int, by_group: bool) -> str | float | None:
-    """A row's class, or its number."""
+    """A row's class, or its number. Of several classes it is the first."""
     if isinstance(rows, TokenizedRows):
         if by_group:
             return rows.describe(row).group
         if not rows.layout.name.endswith("_label"):
             return None
         label = rows.tokens[row].label
-        return label if rows.settings.labels is None else rows.settings.labels[int(label)]
+        if rows.settings.labels is None:
+            return label
+        return rows.settings.labels[int(label)] if label >= 0 else "no class"
     batch = rows.batch([row])
     found = batch[-1] if isinstance(batch, list | tuple) else None
     found = batch.get("labels", batch.get("label")) if isinstance(batch, Mapping) else found

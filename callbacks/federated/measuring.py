@@ -14,7 +14,8 @@ from lightning_lora.callbacks.extra_pass import extra_pass
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.federated.arrays import Arrays, correction_of, whole_names
 from lightning_lora.federated.lowrank import LowRank, stacked
-from lightning_lora.federated.measures import Sums, added, prediction_sums, sums_of
+from lightning_lora.federated.measures import Sums, added, multi_label_sums, prediction_sums, sums_of
+from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.lora_view import LoRAView, add_branch
 from lightning_lora.progress import silent
 from lightning_lora.ranks import Ranks
@@ -73,6 +74,10 @@ class Measuring:
         if isinstance(labels, Tensor) and labels.ndim == 1 and not self.harness.generates:
             is_labelled = labels.isfinite() if labels.is_floating_point() else labels >= 0
             return prediction_sums(self.harness.logits(batch).logits[is_labelled], labels[is_labelled])
+        module = self.harness.module
+        if isinstance(labels, Tensor) and isinstance(module, LoRAClassifier):  # Each row has several labels.
+            logits, is_labelled = self.harness.logits(batch).logits[:, 1].view_as(labels), labels[:, 0].isfinite()
+            return multi_label_sums(logits[is_labelled], labels[is_labelled])
         return sums_of(*self.harness.losses(batch))
 
 

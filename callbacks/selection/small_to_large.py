@@ -119,7 +119,7 @@ class SmallToLarge:
         if self._proxy is None:
             options |= {name: target.hparams[name] for name in ("quantization", "activation_checkpointing", "revision")}
         if target.kind == "classifier":
-            options |= {"labels": target.data_settings.labels, "regression": target.data_settings.regression}
+            options |= {name: getattr(target.data_settings, name) for name in ("labels", "regression", "multi_label")}
         return cls(self._proxy or target.model_name_or_path, **options | self._options)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_lora.datamodules.example import Example
+from lightning_lora.datamodules.remarks import Remark
 
 
 class Encoded(NamedTuple):
@@ -17,7 +18,9 @@ class Encoded(NamedTuple):
     Attributes:
         bounds: The start and the stop of each span of ``ids`` that is trained, one after the other.
         second: The target ids for a decoder, or a classifier's token types.
-        label: A class's index, or a number to predict.
+        label: A class's index, or a number to predict. Of a row with several classes it is the first, and of a
+            row that is labelled as having none it is -1.
+        classes: The indices of all the row's classes, where a row may have several.
     """
 
     ids: list[int]
@@ -25,6 +28,7 @@ class Encoded(NamedTuple):
     prompt_length: int = 0
     second: Sequence[int] = ()
     label: float = math.nan
+    classes: Sequence[int] = ()
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -32,10 +36,10 @@ class Encoded(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """A row's tokens, or none if it is dropped. In a remark, ``{}`` stands for a number of rows."""
+    """A row's tokens, or none if it is dropped, and what happened to it."""
 
     encoded: Encoded | None
-    remarks: Sequence[str] = ()
+    remarks: Sequence[Remark] = ()
 
 
 class Encoder(Protocol):
@@ -63,5 +67,21 @@ def model_inputs(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
     return {"input_ids": input_ids, "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long()}
 
 
-def cut_remark(max_length: int) -> str:
-    return f"cut {{}} to {max_length} tokens (data.max_length)"
+def cut_remark(max_length: int) -> Remark:
+    return Remark(f"cut {{}} to {max_length} tokens (data.max_length)")
+
+
+def dropped(reason: str) -> Outcome:
+    """The outcome of a row that is not used. ``reason`` goes on from "dropped 3 rows"."""
+    return Outcome(None, [Remark(f"dropped {{}} {reason}")])
+
+
+def with_remarks(outcome: Outcome, remarks: Sequence[Remark]) -> Outcome:
+    """Add remarks to a row that is kept, each kind once. Of a dropped row, only the reason matters."""
+    if outcome.encoded is None:
+        return outcome
+    by_text = {remark.text: remark for remark in (*outcome.remarks, *remarks)}
+    return Outcome(outcome.encoded, list(by_text.values()))
+
+
+UNTRAINED = dropped("marked as not to be trained")

@@ -1,4 +1,4 @@
-"""Rows for models that give a text, or a pair of texts, a class or a number."""
+"""Rows for models that give a text, or a pair of texts, a class, several classes or a number."""
 
 import math
 from collections.abc import Sequence
@@ -8,41 +8,58 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.encoders.base import Encoded, Outcome, cut_remark, model_inputs, padded
+from lightning_lora.datamodules.encoders.base import (
+    UNTRAINED,
+    Encoded,
+    Outcome,
+    cut_remark,
+    dropped,
+    model_inputs,
+    padded,
+    with_remarks,
+)
+from lightning_lora.datamodules.encoders.clipping import clipped
 from lightning_lora.datamodules.example import Example
-from lightning_lora.datamodules.labels import class_name, number_in
-from lightning_lora.errors import InputError, listing, suggestion
+from lightning_lora.datamodules.labels import Classes, number_in
+from lightning_lora.datamodules.remarks import Remark
+from lightning_lora.datamodules.templates.fidelity import TokenizerCheck
+from lightning_lora.datamodules.templates.literal import LiteralTokenizer
+from lightning_lora.datamodules.templates.protecting import protected
+from lightning_lora.errors import InputError
 from lightning_lora.rows import IGNORED
+from lightning_lora.text_model import DataSettings
 from lightning_lora.tokenizer import padding_id
 
 
 class ClassifierEncoder:
-    """``classes`` is ``None`` for regression. Of a pair that is too long, the longer text is cut first.
+    """Encodes rows as the ``settings`` say. Of a pair that is too long, the longer text is cut first.
 
-    With ``is_literal``, the name of a special token stays text: an encoder-decoder counts a row's end tokens.
+    With ``counts_ends``, special tokens stay text even in a row that is laid out as a chat, since an encoder-decoder
+    needs as many end tokens in every row of a batch.
     """
 
-    def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int, classes: Sequence[str] | None, is_literal: bool
-    ) -> None:
-        self._options = {"split_special_tokens": True} if is_literal else {}
-        self._tokenizer, self._max_length = tokenizer, max_length
-        self._indices = None if classes is None else {class_name(name): index for index, name in enumerate(classes)}
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, counts_ends: bool) -> None:
+        self._tokenizer, self._counts_ends = tokenizer, counts_ends
+        self._literal = LiteralTokenizer(tokenizer, settings.special_tokens or ())
+        self._check = TokenizerCheck(self._literal)
+        self._classes = None if settings.labels is None else Classes(settings.labels)
+        self._multi_label, self._max_length = bool(settings.multi_label), settings.max_length or 0
         if (padding := padding_id(tokenizer)) is None:
             raise InputError(
                 f"The tokenizer of {tokenizer.name_or_path} has no padding token; name another in data.tokenizer."
             )
         self._padding = padding
         single, pair = (tokenizer.num_special_tokens_to_add(pair=is_pair) for is_pair in (False, True))
-        if max_length < pair + 2:
+        if self._max_length < pair + 2:
             raise InputError(
-                f"data.max_length is {max_length}, which leaves no room for text; give {pair + 2} or more."
+                f"data.max_length is {self._max_length}, which leaves no room for text; give {pair + 2} or more."
             )
         # Most decoders' tokenizers put nothing between the texts of a pair.
         self._separator = "" if pair > single else "\n\n"
         self._has_types = "token_type_ids" in tokenizer("a")
 
     def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
+        examples = [self._prepared(example) for example in examples]
         tokenized = self._tokenized(examples)
         return [self._outcome(example, *row, needs_answers) for example, row in zip(examples, tokenized, strict=True)]
 
@@ -56,38 +73,61 @@ class ClassifierEncoder:
         batch = model_inputs(rows, self._padding)
         if self._has_types:
             batch["token_type_ids"] = padded([row.second for row in rows], self._tokenizer.pad_token_type_id)
+        return batch | {"labels": self._labels(rows)}
+
+    def _labels(self, rows: Sequence[Encoded]) -> Tensor:
+        """Numbers, or classes' indices, or a 0 or a 1 for each class. NaN or -100 stands for no label."""
         labels = torch.tensor([row.label for row in rows], dtype=torch.float32)
-        return batch | {"labels": labels if self._indices is None else labels.nan_to_num(IGNORED).long()}
+        if self._classes is None:
+            return labels
+        if not self._multi_label:
+            return labels.nan_to_num(IGNORED).long()
+        indicators = torch.zeros(len(rows), len(self._classes.names))
+        for line, row in zip(indicators, rows, strict=True):
+            line[list(row.classes)] = 1
+        return indicators.masked_fill(labels.isnan()[:, None], math.nan)
+
+    def _prepared(self, example: Example) -> Example:
+        example = clipped(example, self._literal, self._max_length)
+        return protected(example, self._literal, may_be_rendered=not self._counts_ends)
 
     def _outcome(self, example: Example, ids: list[int], types: list[int], needs_answers: bool) -> Outcome:
+        if not example.is_trained:
+            return UNTRAINED
         needed = (field for field in example.fields if field != "label" or needs_answers)
         if empty := next((field for field in needed if not example.fields[field].strip()), None if ids else "text"):
-            return Outcome(None, [f"dropped {{}} with no {empty}"])
-        remarks = []
+            return dropped(f"with no {empty}")
+        remarks = self._check.losses(example.texts(), ids, is_target=False)
         if len(ids) > self._max_length:
             ((ids, types),) = self._tokenized([example], truncation=True, max_length=self._max_length)
-            remarks.append(cut_remark(self._max_length))
-        label = self._value(example.fields["label"]) if needs_answers else math.nan
-        return Outcome(Encoded(ids, second=types, label=label), remarks)
+            remarks.insert(0, cut_remark(self._max_length))
+        encoded = Encoded(ids, second=types)
+        outcome = self._labelled(encoded, example.fields["label"].strip()) if needs_answers else Outcome(encoded)
+        return with_remarks(outcome, [*remarks, *example.remarks])
 
     def _tokenized(self, examples: Sequence[Example], **cutting: Any) -> list[tuple[list[int], list[int]]]:
         rows = [example.fields for example in examples]
         seconds = [self._separator + row["text_pair"] for row in rows] if "text_pair" in rows[0] else None
-        encoding = self._tokenizer([row["text"] for row in rows], seconds, verbose=False, **self._options, **cutting)
-        types = encoding["token_type_ids"] if self._has_types else [[]] * len(rows)
-        return list(zip(encoding["input_ids"], types, strict=True))
+        encodings = self._literal([row["text"] for row in rows], seconds, **cutting)
+        return [(found["input_ids"], found["token_type_ids"] if self._has_types else []) for found in encodings]
 
-    def _value(self, label: str) -> float:
-        if self._indices is None:
-            if (number := number_in(label)) is None:
-                raise InputError(
-                    f"the label is {label!r}, and regression needs a number. Mend or remove the row, or set "
-                    "data.regression to false."
-                )
-            return number
-        if (index := self._indices.get(class_name(label))) is None:
-            raise InputError(
-                f"the label is {label!r}, which is not among the classes that training has: "
-                f"{listing(map(repr, self._indices))}. Mend or remove the row.{suggestion(label, self._indices)}"
-            )
-        return index
+    def _labelled(self, encoded: Encoded, label: str) -> Outcome:
+        if self._classes is None:
+            return Outcome(encoded._replace(label=_number(label)))
+        names = self._classes.all_names(label) if self._multi_label else [self._classes.one_name(label)]
+        indices = sorted(set(map(self._classes.index, names)))
+        encoded = encoded._replace(label=min(indices, default=-1), classes=indices if self._multi_label else ())
+        respelt = list(filter(self._classes.is_respelt, names))
+        advice = "To keep such classes apart, name them all in model.labels."
+        remark = Remark("read a label as the class that differs only in case or Unicode form in {}", respelt, advice)
+        return Outcome(encoded, [remark] if respelt else [])
+
+
+def _number(label: str) -> float:
+    number = number_in(label)
+    if number is None:
+        raise InputError(
+            f"the label is {label!r}, and regression needs a number, written as in 1234.5. Mend it, or leave it blank "
+            "to drop the row. If the labels are classes, set data.regression to false."
+        )
+    return number

@@ -6,82 +6,114 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.conversations import spoken, to_last_reply
-from lightning_lora.datamodules.encoders.base import Encoded, Outcome, cut_remark, model_inputs, padded
-from lightning_lora.datamodules.example import Example, Turn
-from lightning_lora.datamodules.templates import Template
-from lightning_lora.datamodules.templates.base import (
-    Dialogue,
-    Span,
-    end_token,
-    marker_pattern,
-    start_ids,
-    started,
-    text_ids,
-    without,
+from lightning_lora.datamodules.conversations import spoken, to_last_trained_reply
+from lightning_lora.datamodules.encoders.base import (
+    UNTRAINED,
+    Encoded,
+    Outcome,
+    cut_remark,
+    dropped,
+    model_inputs,
+    padded,
+    with_remarks,
 )
+from lightning_lora.datamodules.encoders.clipping import clipped
+from lightning_lora.datamodules.example import Example, is_target, turn_texts
+from lightning_lora.datamodules.remarks import Remark
+from lightning_lora.datamodules.templates import Template
+from lightning_lora.datamodules.templates.base import Dialogue, end_token, started, without
+from lightning_lora.datamodules.templates.fidelity import TokenizerCheck, template_losses
+from lightning_lora.datamodules.templates.literal import Span
+from lightning_lora.datamodules.templates.protecting import protected
+from lightning_lora.datamodules.templates.thinking import Thinking
 from lightning_lora.errors import InputError
 from lightning_lora.rows import IGNORED
+
+_MARKED_PROMPTS = Remark(
+    "did not train the prompts that are marked for training in {}",
+    advice="To train all prompts, set data.train_on_prompts.",
+)
 
 
 class _PromptEncoder(ABC):
     """What causal and sequence-to-sequence models share: which turns count, and which rows have too few."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template, max_length: int) -> None:
-        self._tokenizer, self._template, self._max_length = tokenizer, template, max_length
-        self._end = end_token(tokenizer)
-        self._specials = marker_pattern(tokenizer, special_only=True)
+    def __init__(self, template: Template, max_length: int) -> None:
+        self._template, self._max_length = template, max_length
+        self._literal, self._tokenizer = template.tokenizer, template.tokenizer.tokenizer
+        self._end = end_token(self._tokenizer)
+        self._check = TokenizerCheck(self._literal)
 
     def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
         screened = [self._screened(example, needs_answers) for example in examples]
-        usable = [example for example, _ in screened if example is not None]
-        outcomes = iter(self._encode(usable, needs_answers) if usable else ())
-        merged = []
-        for example, remarks in screened:
-            encoded, more = Outcome(None, remarks) if example is None else next(outcomes)
-            merged.append(Outcome(encoded, more if encoded is None else [*more, *remarks]))
-        return merged
+        usable = [self._prepared(example) for example in screened if isinstance(example, Example)]
+        outcomes = self._encode(usable, needs_answers) if usable else []
+        made = iter(map(with_remarks, outcomes, (example.remarks for example in usable)))
+        return [next(made) if isinstance(found, Example) else found for found in screened]
 
     @abstractmethod
     def _encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
-        """The same for one or more examples that lack nothing."""
+        """The same for one or more examples that lack nothing, and whose special tokens are escaped."""
 
-    def _screened(self, example: Example, needs_answers: bool) -> tuple[Example | None, list[str]]:
+    def _prepared(self, example: Example) -> Example:
+        example = clipped(example, self._literal, self._max_length)
+        ends = (self._end, self._template.end) if example.turns else (self._end,)
+        return protected(example, self._literal, ends)
+
+    def _screened(self, example: Example, needs_answers: bool) -> Example | Outcome:
+        """The example as far as it is of use, or the reason to drop it."""
+        if not example.is_trained:
+            return UNTRAINED
         if "text" in example.fields:
-            return (example, []) if example.fields["text"].strip() else (None, ["dropped {} with no text"])
-        if not needs_answers and example.is_answered and not spoken(example.turns[-1]).strip():
+            return example if example.fields["text"].strip() else dropped("with no text")
+        if needs_answers:
+            example = _up_to_last_target(example)
+        elif example.is_answered and not spoken(example.turns[-1]).strip():
             example = replace(example, turns=example.turns[:-1])  # A blank for the answer.
-        turns, replies, remarks = example.turns, example.replies, []
+
+        turns, replies = example.turns, example.replies
         asked = turns[: replies[-1]] if replies and (needs_answers or example.is_answered) else turns
         if not any(turn["content"].strip() for turn in asked):
-            return None, ["dropped {} with no prompt"]
-        is_blank = any(not turns[index]["content"].strip() and "tool_calls" not in turns[index] for index in replies)
-        if is_blank or (needs_answers and not replies):
-            return None, ["dropped {} with no response"]
-        if needs_answers and not example.is_answered:
-            example = to_last_reply(example)
-            remarks.append("left out the turns after the last reply of {}")
-        if any(self._specials.search(turn["content"]) for turn in turns):
-            remarks.append("read the names of special tokens as those tokens in {}")
-        return example, remarks
+            return dropped("with no prompt")
+        if not needs_answers:
+            # The reply of a row to predict is only shown, whatever its marks say.
+            return example.with_answer(example.fields["response"]) if _ends_untrained(example) else example
+        if not example.trained_replies:
+            is_marked = any(not turns[index].get("in_prompt") for index in replies)
+            return UNTRAINED if is_marked else dropped("with no response")
+        if any(not spoken(turns[index]).strip() for index in example.trained_replies):
+            return dropped("with no response")
+        return example
+
+    def _tokenizer_losses(self, example: Example, ids: Sequence[int], target_ids: Sequence[int]) -> list[Remark]:
+        targets = [text for turn in example.turns if is_target(turn) for text in turn_texts(turn)]
+        inputs = replace(example, turns=[turn for turn in example.turns if not is_target(turn)], fields={}).texts()
+        return [*self._check.losses(inputs, ids, False), *self._check.losses(targets, target_ids, True)]
+
+
+def _up_to_last_target(example: Example) -> Example:
+    shorter = to_last_trained_reply(example)
+    if shorter is example:
+        return example
+    is_minor = example.is_answered  # Then the row's own marks ask for it.
+    which = "reply that is marked for training in" if is_minor else "reply of"
+    remark = Remark(f"left out the turns after the last {which} {{}}", is_minor=is_minor)
+    return replace(shorter, remarks=[*example.remarks, remark])
+
+
+def _ends_untrained(example: Example) -> bool:
+    return example.is_answered and not is_target(example.turns[-1])
 
 
 class CausalEncoder(_PromptEncoder):
     """Rows are cut on the right. One that is left without a target is dropped. The first token is never a target."""
 
     def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        template: Template,
-        max_length: int,
-        train_on_prompts: bool,
-        max_prompt_length: int | None = None,
+        self, template: Template, max_length: int, train_on_prompts: bool, max_prompt_length: int | None = None
     ) -> None:
-        super().__init__(tokenizer, template, max_length)
-        self._max_prompt_length = max_prompt_length
-        self._train_on_prompts, self._start = train_on_prompts, start_ids(tokenizer)
+        super().__init__(template, max_length)
+        self._max_prompt_length, self._train_on_prompts = max_prompt_length, train_on_prompts
 
     def length(self, row: Encoded) -> int:
         return len(row.ids)
@@ -91,49 +123,53 @@ class CausalEncoder(_PromptEncoder):
 
     def _encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
         if "text" not in examples[0].fields:
-            return list(map(self._with_short_prompt, examples, self._template.dialogues(examples)))
-        texts = text_ids(self._tokenizer, [without(example.fields["text"], self._end) for example in examples])
-        rows = ([*started(ids, self._start), self._tokenizer.eos_token_id] for ids in texts)
-        return [self._cut(ids, [(1, len(ids))], min(len(ids) - 1, self._max_length)) for ids in rows]
+            return list(map(self._of_conversation, examples, self._template.dialogues(examples)))
+        texts = [without(example.fields["text"], self._end) for example in examples]
+        return list(map(self._of_text, texts, self._literal.long_ids(texts)))
 
-    def _with_short_prompt(self, example: Example, dialogue: Dialogue) -> Outcome:
-        ids, replies, is_whole = dialogue
+    def _of_text(self, text: str, ids: list[int]) -> Outcome:
+        ids = [*started(ids, self._literal.start_ids), self._tokenizer.eos_token_id]
+        outcome = self._cut(ids, [(1, len(ids))], min(len(ids) - 1, self._max_length))
+        return with_remarks(outcome, self._check.losses([text], ids, is_target=True, where="text"))
+
+    def _of_conversation(self, example: Example, dialogue: Dialogue) -> Outcome:
+        ids, replies, text = dialogue
+        remarks = [*template_losses(example, text), *self._tokenizer_losses(example, ids, ids)]
+        if not self._train_on_prompts and any(
+            turn["role"] != "assistant" and turn.get("weight") for turn in example.turns
+        ):
+            remarks.append(_MARKED_PROMPTS)
+
+        start = self._literal.start_ids
         most, length = self._max_prompt_length, replies[-1][0] if example.is_answered else len(ids)
-        if most is None or length <= most:
-            return self._of_dialogue(example, dialogue)
-        excess, first = length - most, min(len(self._start), most - 1)
-        replies = [(max(start - excess, first), stop - excess) for start, stop in replies]
-        encoded, remarks = self._of_dialogue(
-            example, Dialogue(shortened(ids, most, excess, self._start), replies, is_whole)
-        )
-        return Outcome(encoded, remarks if encoded is None else [shortened_remark(most), *remarks])
+        if most is not None and length > most:
+            excess, first = length - most, min(len(start), most - 1)
+            replies = [(max(begin - excess, first), stop - excess) for begin, stop in replies]
+            ids = shortened(ids, most, excess, start)
+            remarks.insert(0, Remark(shortened_remark(most)))
+        return with_remarks(self._of_ids(example, ids, replies), remarks)
 
-    def _of_dialogue(self, example: Example, dialogue: Dialogue) -> Outcome:
-        ids, replies, is_whole = dialogue
+    def _of_ids(self, example: Example, ids: list[int], replies: list[Span]) -> Outcome:
         if not example.is_answered:
             if len(ids) >= self._max_length:
-                return Outcome(
-                    None, [f"dropped {{}} whose prompt fills all {self._max_length} tokens (data.max_length)"]
-                )
+                return dropped(f"whose prompt fills all {self._max_length} tokens (data.max_length)")
             return Outcome(Encoded(ids, prompt_length=len(ids)))
-        weights = (_weight(example.turns[index]) for index in example.replies)
-        spans = [span for span, weight in zip(replies, weights, strict=True) if weight != 0]
-        if not spans:
-            return Outcome(None, ["dropped {} whose replies all have a weight of 0"])
+        turns = [example.turns[index] for index in example.replies]
         start, stop = replies[-1]
-        encoded, remarks = self._cut(
-            ids, [(1, stop)] if self._train_on_prompts else spans, start if start < self._max_length else 0
-        )
-        if encoded is not None and not is_whole:
-            remarks = [*remarks, "the template left out part of the response of {}"]
-        return Outcome(encoded, remarks)
+        if self._train_on_prompts:
+            untrained = [span for span, turn in zip(replies, turns, strict=True) if turn.get("weight") == 0]
+            bounds = [1, *(bound for span in untrained if span[0] < span[1] for bound in span), stop]
+            spans = list(zip(bounds[::2], bounds[1::2], strict=True))
+        else:
+            spans = [span for span, turn in zip(replies, turns, strict=True) if is_target(turn)]
+        return self._cut(ids, spans, start if start < self._max_length else 0)
 
     def _cut(self, ids: list[int], spans: list[Span], prompt_length: int) -> Outcome:
         limit = self._max_length
         kept = ((max(1, start), min(stop, limit)) for start, stop in spans)
         bounds = [bound for start, stop in kept if start < stop for bound in (start, stop)]
         if not bounds:
-            return Outcome(None, [f"dropped {{}} with no target in the first {limit} tokens (data.max_length)"])
+            return dropped(f"with no target in the first {limit} tokens (data.max_length)")
         return Outcome(Encoded(ids[:limit], bounds, prompt_length), [cut_remark(limit)] if spans[-1][1] > limit else [])
 
 
@@ -158,15 +194,8 @@ def shortened_remark(most: int) -> str:
     return f"shortened the prompt of {{}} from the left, to {most} tokens (data.max_prompt_length)"
 
 
-def _weight(reply: Turn) -> int:
-    weight = reply.get("weight", 1)
-    if weight not in (0, 1, "0", "1"):
-        raise InputError(f"a reply has the weight {weight!r}. Give 1 to train it, or 0 not to.")
-    return int(weight)
-
-
 class Seq2SeqEncoder(_PromptEncoder):
-    """The target is the last reply. Both sides are cut on the right, and keep their end token."""
+    """The target is the last reply that is trained. Both sides are cut on the right, and keep their end token."""
 
     def length(self, row: Encoded) -> int:
         return len(row.ids) + len(row.second)
@@ -185,24 +214,29 @@ class Seq2SeqEncoder(_PromptEncoder):
                     "Set data.prompt_column and data.response_column, or use --config finetune with a causal model."
                 )
             examples = [Example({}, [{"role": "user", "content": example.fields["text"]}]) for example in examples]
-        responses = [without(spoken(row.turns[-1]), self._end) if row.is_answered else "" for row in examples]
-        sources = self._tokenizer([self._template.source(example) for example in examples], verbose=False)
-        targets = self._tokenizer(text_target=responses, verbose=False)
-        return list(map(self._of_ids, examples, sources["input_ids"], targets["input_ids"]))
+        sources = [self._template.source(example) for example in examples]
+        targets = [self._target(example) for example in examples]
+        source_ids = (row["input_ids"] for row in self._literal(sources))
+        target_ids = (row["input_ids"] for row in self._literal(targets, as_targets=True))
+        rendered = map("\n".join, zip(sources, targets, strict=True))
+        return list(map(self._of_ids, examples, source_ids, target_ids, rendered))
 
-    def _of_ids(self, example: Example, source: list[int], target: list[int]) -> Outcome:
-        end, unknown = self._tokenizer.eos_token_id, self._tokenizer.unk_token_id
+    def _target(self, example: Example) -> str:
+        return without(spoken(Thinking().placed(example.turns[-1])), self._end) if example.is_answered else ""
+
+    def _of_ids(self, example: Example, source: list[int], target: list[int], rendered: str) -> Outcome:
+        end = self._tokenizer.eos_token_id
         if not example.is_answered:
             target = []
         elif end not in target[-2:]:
             target = [*target, end]
-        applies = {
-            cut_remark(self._max_length): max(len(source), len(target)) > self._max_length,
-            "the tokenizer has no token for part of the response of {}": unknown != end and unknown in target,
-            "only the last reply is a target in {}": example.is_answered and len(example.replies) > 1,
-        }
-        encoded = Encoded(self._shortened(source, end), second=self._shortened(target, end))
-        return Outcome(encoded, [remark for remark, is_so in applies.items() if is_so])
+        remarks = []
+        if max(len(source), len(target)) > self._max_length:
+            remarks.append(cut_remark(self._max_length))
+        if example.is_answered and len(example.trained_replies) > 1:
+            remarks.append(Remark("only the last reply is a target in {}"))
+        remarks += [*template_losses(example, rendered), *self._tokenizer_losses(example, source, target)]
+        return Outcome(Encoded(self._shortened(source, end), second=self._shortened(target, end)), remarks)
 
     def _shortened(self, ids: list[int], end: int) -> list[int]:
         if len(ids) <= self._max_length:

@@ -32,8 +32,10 @@ def whole_texts(
     max_rows: int | None = None,
 ) -> TokenizedRows:
     """Rows that are not cut, since they are going to be joined."""
-    encoder = CausalEncoder(tokenizer, choose_template(tokenizer, "plain"), 2**31 - 1, train_on_prompts=True)
-    work = Tokenizing(table, layout, encoder, fingerprint("whole", tokenizer_fingerprint(tokenizer)), True, max_rows)
+    template = choose_template(tokenizer, DataSettings("plain", special_tokens=settings.special_tokens))
+    encoder = CausalEncoder(template, 2**31 - 1, train_on_prompts=True)
+    recipe = fingerprint("whole", tokenizer_fingerprint(tokenizer), json.dumps(settings.special_tokens))
+    work = Tokenizing(table, layout, encoder, recipe, True, max_rows)
     rows = TokenizedRows(work, tokenizer, settings, progress)
     rows.require_rows()
     return rows

@@ -17,7 +17,7 @@ from lightning_lora.datamodules.encoders.base import cut_remark
 from lightning_lora.datamodules.encoders.generative import causal_batch, shortened, shortened_remark
 from lightning_lora.datamodules.indexed.files import IndexedFiles
 from lightning_lora.datamodules.indexed.folders import Location, read_manifest, survey
-from lightning_lora.datamodules.templates.base import start_ids
+from lightning_lora.datamodules.templates.literal import start_ids
 from lightning_lora.errors import InputError, counted, first_line, listing
 from lightning_lora.files import fingerprint
 from lightning_lora.rows import Rows, RowText

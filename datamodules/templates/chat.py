@@ -1,165 +1,209 @@
 """The tokenizer's own chat template, and where its replies lie."""
 
+import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
-
-from lightning_lora.datamodules.conversations import REASONING_KEYS
 from lightning_lora.datamodules.example import Example, Turn
-from lightning_lora.datamodules.templates import rewriting
-from lightning_lora.datamodules.templates.base import (
-    STAND_IN,
-    Dialogue,
-    Span,
-    bare_ids,
-    end_token,
-    marker_pattern,
-    without,
+from lightning_lora.datamodules.templates.base import Dialogue, end_token, without
+from lightning_lora.datamodules.templates.framing import marker_pattern
+from lightning_lora.datamodules.templates.literal import LiteralTokenizer, Span
+from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Renderer, Tools, shared_start
+from lightning_lora.datamodules.templates.rewriting import Rewriter
+from lightning_lora.datamodules.templates.thinking import SWITCH, find_thinking
+from lightning_lora.errors import InputError
+
+_NOT_SHOWN = (
+    "the chat template does not show where the response lies. Set data.template to plain, or name another "
+    "data.tokenizer."
 )
-from lightning_lora.errors import InputError, first_line
-
-Tools = Sequence[dict[str, Any]]
-
-_PROBE = "lightning_lora_probe"
-_USER: Turn = {"role": "user", "content": "a"}
-_REPLY: Turn = {"role": "assistant", "content": "a"}
 
 
 class ChatTemplate:
-    """Replies are found by character offsets, from how the template renders the turns around each one.
+    """Lays out a conversation as the template's generation prompt, followed by the last reply.
 
-    A reply's text is never searched for, since a prompt may hold it too.
+    So training starts that reply from the very tokens that generation does. Replies are found by rendering the
+    conversation with a stand-in for each. Their text is never searched for, since a prompt may hold it too.
+
+    Attributes:
+        thinking: How the template frames reasoning.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        name = tokenizer.name_or_path
-        if not tokenizer.chat_template:
-            raise InputError(
-                f"data.template is 'chat', and the tokenizer of {name} has no chat template. "
-                "Choose plain or alpaca, or name another data.tokenizer."
-            )
-        if not tokenizer.is_fast:
-            raise InputError(
-                f"The tokenizer of {name} gives no character offsets, which a chat template needs. "
-                "Name one that has a tokenizer.json in data.tokenizer."
-            )
-        self._tokenizer, self._markers = tokenizer, marker_pattern(tokenizer)
+    def __init__(self, tokenizer: LiteralTokenizer, arguments: Mapping[str, Any] | None = None) -> None:
+        _require_chat_template(tokenizer)
+        self.tokenizer, self._arguments = tokenizer, dict(arguments or {})
+        self._renderer = Renderer(tokenizer.tokenizer, self._arguments)
+        self._markers = marker_pattern(tokenizer.tokenizer)
+        self._variants: dict[str, ChatTemplate] = {}
 
-        before, _, after = self._attempt([_USER, STAND_IN]).rpartition(STAND_IN["content"])
+        after = self._renderer.attempt([USER, STAND_IN]).rpartition(STAND_IN["content"])[2]
         marker = self._markers.match(after.lstrip())
-        self._ends_turns, self._end = marker is not None, marker[0] if marker else end_token(tokenizer)
-        ((*_, self.terminator),) = bare_ids(tokenizer, [self._end])
-        opening = self._attempt([_USER], to_generate=True)
-        self._opens_replies = opening != self._attempt([_USER]) and before.startswith(opening)
+        self._ends_turns = marker is not None
+        self.end = marker[0] if marker else end_token(tokenizer.tokenizer)
+        self.terminator = tokenizer.ids([self.end])[0][-1]
 
-        tool = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        function = {"name": "a", "arguments": {"a": _PROBE}}
-        call: Turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
-        self._shows_system = _PROBE in self._attempt([{"role": "system", "content": _PROBE}, _USER, STAND_IN])
-        self._shows_tools = _PROBE in self._attempt([_USER, STAND_IN], [{"type": "function", "function": tool}])
-        self._shows_calls = _PROBE in self._attempt([_USER, call])
-        asking = [_USER, call if self._shows_calls else STAND_IN]
-        self._shows_results = _PROBE * 2 in self._attempt([*asking, {"role": "tool", "content": _PROBE * 2}, STAND_IN])
+        opening = self._renderer.attempt([USER], to_generate=True)
+        self._has_generation_prompt = opening != self._renderer.attempt([USER])
+        prompt = self._prompt([USER], (), self._renderer.attempt)
+        self.thinking = find_thinking(prompt, self._renderer.attempt, self._arguments.get(SWITCH))
+        self._rewriter = Rewriter.for_template(self._renderer)
+
+    def takes(self, argument: str) -> bool:
+        """Whether an argument of this name has any effect."""
+        is_our_switch = argument == SWITCH and self.thinking.prompt_edit != ("", "")
+        has_fixed_thinking = argument == SWITCH and (self.thinking.is_open or self.thinking.is_closed)
+        return is_our_switch or has_fixed_thinking or self._renderer.takes(argument)
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
-        marked = [self._marked(example) for example in examples]
-        texts = [text for text, _, _ in marked]
-        encoding = self._tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return [
-            Dialogue(ids, [_tokens_of(span, offsets) for span in spans], is_whole)
-            for (_, spans, is_whole), ids, offsets in zip(
-                marked, encoding["input_ids"], encoding["offset_mapping"], strict=True
-            )
+        laid_out = [self._variant(example)._laid_out(example) for example in examples]
+        texts = [text for text, _ in laid_out]
+        prompts = [
+            text[: spans[-1][0]] if example.is_answered else ""
+            for example, (text, spans) in zip(examples, laid_out, strict=True)
         ]
+        encodings = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
+        return list(map(self._dialogue, laid_out, encodings, self.tokenizer.ids(prompts)))
 
     def source(self, example: Example) -> str:
-        text, spans, _ = self._marked(example)
-        return text[: spans[-1][0]] if spans else text
+        text, spans = self._variant(example)._laid_out(example)
+        return text[: spans[-1][0]] if example.is_answered else text
 
-    def _marked(self, example: Example) -> tuple[str, list[Span], bool]:
-        """The text, each reply's span of characters, and whether the replies are all there."""
-        turns, tools = self._rewritten(example.turns if example.is_answered else [*example.turns, _REPLY], example)
-        try:
-            rendered = self._render(turns, tools)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"the chat template refuses the row: {first_line(error).rstrip('.')}. Mend the row, or set "
-                "data.template to plain."
-            ) from error
-        text, spans, done, is_whole = "", [], 0, True
-        for index, turn in enumerate(turns):
+    def unframed(self, generated: str) -> str:
+        return self.thinking.unframed(generated)
+
+    def _variant(self, example: Example) -> "ChatTemplate":
+        """The template with a row's own arguments, which go before those of the whole data set."""
+        if not example.template_arguments:
+            return self
+        key = json.dumps(example.template_arguments, sort_keys=True)
+        if key not in self._variants:
+            self._variants[key] = ChatTemplate(self.tokenizer, {**self._arguments, **example.template_arguments})
+        return self._variants[key]
+
+    def _dialogue(self, laid_out: tuple[str, list[Span]], encoding: dict[str, Any], prompt: list[int]) -> Dialogue:
+        """Turn spans of characters into spans of tokens. ``prompt`` has the ids that precede the last reply."""
+        (text, spans), ids, offsets = laid_out, encoding["input_ids"], encoding["offset_mapping"]
+        replies = []
+        for start, stop in spans:
+            first = bisect_right(offsets, self.tokenizer.offset(text, start), key=lambda span: span[1])
+            last = bisect_left(offsets, self.tokenizer.offset(text, stop), key=lambda span: span[0])
+            replies.append((first, last))
+        if not prompt:
+            return Dialogue(ids, replies, text)
+        stop = replies[-1][1]
+        if ids[: len(prompt)] != prompt:
+            # The reply changes how the end of the prompt is tokenised, as when two newlines become one token.
+            reply = self.tokenizer.continuation_ids(text[slice(*spans[-1])])
+            ids, stop = [*prompt, *reply, *ids[stop:]], len(prompt) + len(reply)
+        return Dialogue(ids, [*replies[:-1], (len(prompt), stop)], text)
+
+    def _laid_out(self, example: Example) -> tuple[str, list[Span]]:
+        """The example's text, and each reply's span of characters in it."""
+        turns = [
+            self.thinking.placed(turn | {"content": without(turn["content"], self.end)})
+            if turn["role"] == "assistant"
+            else turn
+            for turn in example.turns
+        ]
+        if example.is_rendered:
+            return self._already_rendered(example)
+        turns, tools = self._rewriter.rewrite(turns, example.tools)
+        history = turns[:-1] if example.is_answered else turns
+        prompt = self._prompt(history, tools, self._renderer.render)
+        text, spans = self._with_earlier_replies(prompt, history, tools)
+        text = self.thinking.edited(text)
+        if not example.is_answered:
+            return text, spans
+        reply, tail = self._last_reply(self.thinking.edited(prompt), turns, tools)
+        return text + reply + tail, [*spans, (len(text), len(text) + len(reply))]
+
+    def _already_rendered(self, example: Example) -> tuple[str, list[Span]]:
+        prompt, start = example.turns[0]["content"], self.tokenizer.tokenizer.bos_token
+        if start and self._renderer.attempt([USER]).startswith(start) and not prompt.startswith(start):
+            prompt = start + prompt
+        if not example.is_answered:
+            return prompt, []
+        text = prompt + without(example.turns[-1]["content"], self.end) + self.end
+        return text, [(len(prompt), len(text))]
+
+    def _prompt(self, history: list[Turn], tools: Tools, render: Callable[..., str]) -> str:
+        """The text that generation starts from. Spaces at its end go to the reply, whose first token takes them in."""
+        if self._has_generation_prompt:
+            return render(history, tools, to_generate=True).rstrip(" ")
+        return render([*history, STAND_IN], tools).rpartition(STAND_IN["content"])[0].rstrip(" ")
+
+    def _with_earlier_replies(self, prompt: str, history: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
+        """Find the replies within a generation prompt, and end each with the end token if the template does not."""
+        if not prompt:
+            raise InputError(_NOT_SHOWN)
+        render = partial(self._prompt, tools=tools, render=self._renderer.attempt)
+        text, spans, done = "", [], 0
+        for index, turn in enumerate(history):
             if turn["role"] == "assistant":
-                start, stop, ending = self._locate(rendered, turns, index, tools)
-                is_whole &= _is_within(turn, rendered[start:stop])
-                text += rendered[done:start]
-                reply = rendered[max(done, start) : stop] + ending
+                replaced = render([*history[:index], STAND_IN, *history[index + 1 :]])
+                opening = render(history[:index]) if self._has_generation_prompt else ""
+                start = _reply_start(prompt, opening, replaced)
+                stop, ending = self._reply_stop(prompt, replaced, history[: index + 1], tools)
+                text += prompt[done:start]
+                reply = prompt[max(done, start) : stop] + ending
                 spans.append((len(text), len(text) + len(reply)))
                 text, done = text + reply, stop
-        return (text + rendered[done:], spans, is_whole) if example.is_answered else (text[: spans[-1][0]], [], True)
+        return text + prompt[done:], spans
 
-    def _rewritten(self, given: Sequence[Turn], example: Example) -> tuple[list[Turn], Tools]:
-        turns = [
-            turn | {"content": without(turn["content"], self._end)} if turn["role"] == "assistant" else turn
-            for turn in given
-        ]
-        if not self._shows_tools:
-            turns = rewriting.tools_in_system(turns, example.tools)
-        if not self._shows_calls:
-            turns = rewriting.calls_in_content(turns)
-        if not self._shows_results:
-            turns = rewriting.results_from_user(turns)
-        if not self._shows_system:
-            turns = rewriting.system_from_user(turns)
-        return turns, example.tools if self._shows_tools else ()
+    def _last_reply(self, prompt: str, turns: list[Turn], tools: Tools) -> tuple[str, str]:
+        """What follows the generation prompt: the last reply with its end token, and what comes after that."""
+        replaced = self._renderer.attempt([*turns[:-1], STAND_IN], tools)
+        whole = self._renderer.render(turns, tools)
+        reasoning, bare = self.thinking.split(turns[-1])
+        if whole.startswith(prompt) and reasoning.strip() in whole[len(prompt) :]:
+            stop, ending = self._reply_stop(whole, replaced, turns, tools)
+            return whole[len(prompt) : stop] + ending, whole[stop:]
 
-    def _locate(self, text: str, turns: list[Turn], index: int, tools: Tools) -> tuple[int, int, str]:
-        """Where a reply starts and stops in ``text``, and the end token if the template gives it none."""
-        replaced = self._attempt([*turns[:index], STAND_IN, *turns[index + 1 :]], tools)
-        before, stand_in, after = replaced.rpartition(STAND_IN["content"])
+        # The template renders this reply unlike the one that it prompts for, or it drops the reasoning.
+        whole = self._renderer.render([*turns[:-1], bare], tools)
+        stop, ending = self._reply_stop(whole, replaced, [*turns[:-1], bare], tools)
+        answer = whole[_reply_start(whole, "", replaced) : stop]
+        return self.thinking.framed(reasoning, answer) + ending, whole[stop:]
 
-        # What generation is given comes first. It is no prefix where earlier turns are rendered unlike the last.
-        opening = self._attempt(turns[:index], tools, to_generate=True) if self._opens_replies else ""
-        # Spaces belong to the reply, whose first token usually takes them in.
-        openings = [candidate.rstrip(" ") for candidate in (opening, before) if candidate]
-        start = next((len(candidate) for candidate in openings if text.startswith(candidate)), None)
+    def _reply_stop(self, text: str, replaced: str, turns: list[Turn], tools: Tools) -> tuple[int, str]:
+        """Where the last of ``turns`` stops in ``text``, and the end token if the template gives it none.
 
-        if start is not None and stand_in and text.endswith(after):
+        ``replaced`` is the same text with the stand-in for that reply.
+        """
+        _, stand_in, after = replaced.rpartition(STAND_IN["content"])
+        if stand_in and text.endswith(after):
             marker = self._markers.match(text, len(text) - len(after.lstrip())) if self._ends_turns else None
-            return (start, marker.end(), "") if marker else (start, len(text) - len(after), self._end)
+            return (marker.end(), "") if marker else (len(text) - len(after), self.end)
         # A turn with a tool call can end otherwise than the stand-in does.
-        closed = self._attempt(turns[: index + 1], tools).rstrip()
-        if start is not None and "tool_calls" in turns[index] and len(closed) > start and text.startswith(closed):
-            return start, len(closed), "" if self._ends_turns else self._end
+        closed = self._renderer.attempt(turns, tools).rstrip()
+        if "tool_calls" in turns[-1] and closed and text.startswith(closed):
+            return len(closed), "" if self._ends_turns else self.end
+        raise InputError(_NOT_SHOWN)
+
+
+def _reply_start(text: str, opening: str, replaced: str) -> int:
+    """Where a reply starts in ``text``: after its generation prompt, or else where it parts from the stand-in."""
+    if opening and text.startswith(opening):
+        return len(opening)
+    before = replaced.rpartition(STAND_IN["content"])[0].rstrip(" ")
+    shared = shared_start(text, before or opening)
+    if not shared:
+        raise InputError(_NOT_SHOWN)
+    is_within_tag = shared != before and shared.rfind("<") > shared.rfind(">")
+    return shared.rfind("<") if is_within_tag else len(shared)
+
+
+def _require_chat_template(literal: LiteralTokenizer) -> None:
+    tokenizer = literal.tokenizer
+    if not tokenizer.chat_template:
         raise InputError(
-            "the chat template does not show where the response lies. Set data.template to plain, or name another "
-            "data.tokenizer."
+            f"data.template is 'chat', and the tokenizer of {tokenizer.name_or_path} has no chat template. "
+            "Choose plain or alpaca, or name another data.tokenizer."
         )
-
-    def _render(self, turns: list[Turn], tools: Tools = (), to_generate: bool = False) -> str:
-        schemas: list[Any] | None = list(tools) or None
-        return str(
-            self._tokenizer.apply_chat_template(turns, tools=schemas, tokenize=False, add_generation_prompt=to_generate)
+    if not tokenizer.is_fast:
+        raise InputError(
+            f"The tokenizer of {tokenizer.name_or_path} gives no character offsets, which a chat template needs. "
+            "Name one that has a tokenizer.json in data.tokenizer."
         )
-
-    def _attempt(self, turns: list[Turn], tools: Tools = (), to_generate: bool = False) -> str:
-        """Empty if the template refuses these turns."""
-        try:
-            return self._render(turns, tools, to_generate)
-        except (TemplateError, TypeError, ValueError):
-            return ""
-
-
-def _tokens_of(characters: Span, offsets: list[Span]) -> Span:
-    start, stop = characters
-    return bisect_right(offsets, start, key=lambda span: span[1]), bisect_left(offsets, stop, key=lambda span: span[0])
-
-
-def _is_within(reply: Turn, rendered: str) -> bool:
-    """Templates may change white space."""
-    names = [call["function"]["name"] for call in reply.get("tool_calls", ())]
-    parts = [reply["content"], *names, *(str(reply.get(key, "")) for key in REASONING_KEYS)]
-    packed = "".join(rendered.split())
-    return all("".join(part.split()) in packed for part in parts)

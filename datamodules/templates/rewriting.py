@@ -2,14 +2,72 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
 
 from lightning_lora.datamodules.conversations import spoken
 from lightning_lora.datamodules.example import Turn, paragraphs
+from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Renderer, Tools
+
+_PROBE = "lightning_lora_probe"
 
 
-def tools_in_system(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> list[Turn]:
+@dataclass(frozen=True)
+class Rewriter:
+    """Which parts of a conversation a template has a place for. The default is a template that has only turns."""
+
+    shows_tools: bool = False
+    shows_calls: bool = False
+    shows_results: bool = False
+    shows_system: bool = True
+    shows_later_system: bool = True
+
+    @classmethod
+    def for_template(cls, renderer: Renderer) -> "Rewriter":
+        """Find out what a chat template shows, by rendering a conversation with each part."""
+        tool = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
+        function = {"name": "a", "arguments": {"a": _PROBE}}
+        call: Turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+        system: Turn = {"role": "system", "content": _PROBE}
+        result: Turn = {"role": "tool", "content": _PROBE * 2}
+        shows_calls = _PROBE in renderer.attempt([USER, call])
+        return cls(
+            shows_tools=_PROBE in renderer.attempt([USER, STAND_IN], [{"type": "function", "function": tool}]),
+            shows_calls=shows_calls,
+            shows_results=_PROBE * 2 in renderer.attempt([USER, call if shows_calls else STAND_IN, result, STAND_IN]),
+            shows_system=_PROBE in renderer.attempt([system, USER, STAND_IN]),
+            shows_later_system=_PROBE in renderer.attempt([USER, STAND_IN, system, USER, STAND_IN]),
+        )
+
+    def rewrite(self, turns: Sequence[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
+        """The turns and the tools to give to the template."""
+        if not self.shows_tools:
+            turns, tools = _tools_in_system(turns, tools), ()
+        if not self.shows_calls:
+            turns = _calls_in_content(turns)
+        if not self.shows_results:
+            turns = _results_from_user(turns)
+        return self._system_from_user(turns), tools
+
+    def _system_from_user(self, turns: Sequence[Turn]) -> list[Turn]:
+        """A system turn that the template would not show joins the user's turn beside it."""
+        rewritten: list[Turn] = []
+        follows_system = False
+        for index, turn in enumerate(turns):
+            is_shown = self.shows_later_system if index else self.shows_system
+            is_moved = turn["role"] == "system" and not is_shown
+            last_role = rewritten[-1]["role"] if rewritten else None
+            if (is_moved and last_role in ("system", "user")) or (
+                follows_system and last_role == turn["role"] == "user"
+            ):
+                rewritten[-1] = rewritten[-1] | {"content": paragraphs(rewritten[-1]["content"], turn["content"])}
+            else:
+                rewritten.append(turn | {"role": "user"} if is_moved else turn)
+            follows_system = is_moved
+        return rewritten
+
+
+def _tools_in_system(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
     if not tools:
         return list(turns)
     schemas = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -17,7 +75,7 @@ def tools_in_system(turns: Sequence[Turn], tools: Sequence[dict[str, Any]]) -> l
     return [{"role": "system", "content": paragraphs(system, f"<tools>\n{schemas}\n</tools>")}, *rest]
 
 
-def calls_in_content(turns: Sequence[Turn]) -> list[Turn]:
+def _calls_in_content(turns: Sequence[Turn]) -> list[Turn]:
     return [
         {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": spoken(turn)}
         if "tool_calls" in turn
@@ -26,7 +84,7 @@ def calls_in_content(turns: Sequence[Turn]) -> list[Turn]:
     ]
 
 
-def results_from_user(turns: Sequence[Turn]) -> list[Turn]:
+def _results_from_user(turns: Sequence[Turn]) -> list[Turn]:
     """Results that follow one another become one turn, so that the roles still alternate."""
     rewritten: list[Turn] = []
     for role, run in groupby(turns, lambda turn: turn["role"]):
@@ -36,11 +94,3 @@ def results_from_user(turns: Sequence[Turn]) -> list[Turn]:
         else:
             rewritten += run
     return rewritten
-
-
-def system_from_user(turns: Sequence[Turn]) -> list[Turn]:
-    if turns[0]["role"] != "system":
-        return list(turns)
-    system, *rest = turns
-    prompt = rest.pop(0)["content"] if rest and rest[0]["role"] == "user" else ""
-    return [{"role": "user", "content": paragraphs(system["content"], prompt)}, *rest]

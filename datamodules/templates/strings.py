@@ -4,20 +4,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from transformers import PreTrainedTokenizerBase
-
-from lightning_lora.datamodules.conversations import REASONING_KEYS
 from lightning_lora.datamodules.example import Example, paragraphs
-from lightning_lora.datamodules.templates import rewriting
-from lightning_lora.datamodules.templates.base import (
-    Dialogue,
-    bare_ids,
-    end_token,
-    marker_pattern,
-    start_ids,
-    started,
-    without,
-)
+from lightning_lora.datamodules.templates.base import Dialogue, end_token, started, without
+from lightning_lora.datamodules.templates.framing import marker_pattern
+from lightning_lora.datamodules.templates.literal import LiteralTokenizer
+from lightning_lora.datamodules.templates.rewriting import Rewriter
+from lightning_lora.datamodules.templates.thinking import Thinking
 from lightning_lora.errors import InputError, suggestion
 
 NAMES = ("chat", "alpaca", "plain")
@@ -39,14 +31,13 @@ class StringTemplate(ABC):
     tokenised apart.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, gap: str = "", tail: str = "") -> None:
+    def __init__(self, tokenizer: LiteralTokenizer, gap: str = "", tail: str = "") -> None:
         """A reply is trained between ``gap`` and ``tail``. A tail that is one special token ends it."""
-        self._tokenizer, self._start = tokenizer, start_ids(tokenizer)
-        self._end = end_token(tokenizer)
-        if marker_pattern(tokenizer, special_only=True).fullmatch(tail.strip()):
-            self._end, tail = tail.strip(), ""
-        self._gap, self._tail = gap, without(tail, self._end).rstrip()
-        ((*_, self.terminator),) = bare_ids(tokenizer, [self._end])
+        self.tokenizer, self.end = tokenizer, end_token(tokenizer.tokenizer)
+        if marker_pattern(tokenizer.tokenizer, special_only=True).fullmatch(tail.strip()):
+            self.end, tail = tail.strip(), ""
+        self._gap, self._tail = gap, without(tail, self.end).rstrip()
+        self.terminator = tokenizer.ids([self.end])[0][-1]
 
     @abstractmethod
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
@@ -55,43 +46,47 @@ class StringTemplate(ABC):
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         rows = [self._exchanges(example) for example in examples]
         exchanges = [exchange for row in rows for exchange in row]
-        openings = bare_ids(self._tokenizer, [opening for opening, _ in exchanges])
-        wholes = bare_ids(self._tokenizer, [opening + (reply or "") for opening, reply in exchanges])
+        openings = self.tokenizer.ids([opening for opening, _ in exchanges])
+        wholes = self.tokenizer.ids([opening + (reply or "") for opening, reply in exchanges])
         tokenized, dialogues = zip(openings, wholes, strict=True), []
-        for example, row in zip(examples, rows, strict=True):
+        for row in rows:
             ids: list[int] = []
             spans = []
             for (_, reply), (opening, whole) in zip(row, tokenized, strict=False):
-                ids += opening if ids else started(opening, self._start)
+                ids += opening if ids else started(opening, self.tokenizer.start_ids)
                 if reply is not None:
                     is_apart = whole[: len(opening)] != opening
-                    rest = bare_ids(self._tokenizer, [reply])[0] if is_apart else whole[len(opening) :]
+                    rest = self.tokenizer.continuation_ids(reply) if is_apart else whole[len(opening) :]
                     spans.append((len(ids), len(ids) + len(rest) + 1))
                     ids += [*rest, self.terminator]
-            has_reasoning = any(turn.get(key) for turn in example.turns for key in REASONING_KEYS)
-            dialogues.append(Dialogue(ids, spans, is_whole=not has_reasoning))
+            dialogues.append(Dialogue(ids, spans, "".join(opening + (reply or "") for opening, reply in row)))
         return dialogues
 
     def source(self, example: Example) -> str:
         *earlier, (last, _) = self._exchanges(example)
         return ("".join(opening + (reply or "") for opening, reply in earlier) + last).removesuffix("\n")
 
+    def unframed(self, generated: str) -> str:
+        return generated.removeprefix(self._gap).rstrip().removesuffix(self._tail)
+
     def _exchanges(self, example: Example) -> list[tuple[str, str | None]]:
         """Each reply with the text that opens it."""
-        turns = rewriting.tools_in_system(example.turns, example.tools)
-        turns = rewriting.results_from_user(rewriting.calls_in_content(turns))
+        turns, _ = Rewriter().rewrite([Thinking().placed(turn) for turn in example.turns], example.tools)
         exchanges: list[tuple[str, str | None]] = []
         said: list[str] = []
 
         def close(reply: str | None) -> None:
-            instruction, context = example.parts or (paragraphs(*said[-1:]), "")
+            prompt = paragraphs(*said[-1:])
+            instruction, context = (
+                example.parts if example.parts and paragraphs(*example.parts) == prompt else (prompt, "")
+            )
             opening = self._opening(paragraphs(*said[:-1], instruction), context, is_first=not exchanges)
             exchanges.append((f"\n\n{opening}" if exchanges else opening, reply))
             said.clear()
 
         for turn in turns:
             if turn["role"] == "assistant":
-                close(self._gap + without(turn["content"], self._end) + self._tail)
+                close(self._gap + without(turn["content"], self.end) + self._tail)
             else:
                 said.append(turn["content"])
         if said:
@@ -116,7 +111,7 @@ class AlpacaTemplate(StringTemplate):
 class OwnTemplate(StringTemplate):
     """The user's string. Spaces before ``{response}`` belong to the reply, whose first token usually takes them in."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, pattern: str) -> None:
+    def __init__(self, tokenizer: LiteralTokenizer, pattern: str) -> None:
         # A shell passes on a backslash and an n where a newline is meant.
         head, _, tail = pattern.replace(r"\n", "\n").replace(r"\t", "\t").partition("{response}")
         self._head = head.rstrip(" ")

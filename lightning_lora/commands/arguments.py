@@ -24,6 +24,7 @@ from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import saved_kind
 
 _PRETRAINED: dict[str | None, str] = {CATConfig.model_type: "cat", DenseConfig.model_type: "dense"}
+_LISTS_OF_NAMES = ("--model.labels", "--data.special_tokens")
 _SWITCHES = ("--json", "--merge")
 _TEXT_OPTION = re.compile(r"--(data|influence)\.(?:init_args\.)?(template|\w+_column|prompt|response|correction)")
 
@@ -42,7 +43,7 @@ def expanded(args: list[str]) -> list[str]:
             group = {"class_path": SCORING} if option[1] == "influence" else {}
             text = json.dumps(group | {"init_args": {option[2]: value}}, ensure_ascii=False)
             args[index : index + 2] = f"--{option[1]}", text
-        if flag == "--model.labels" and (names := re.fullmatch(r"\[([^'\"]*)\]", value)):  # Or `no` would be false.
+        if flag in _LISTS_OF_NAMES and (names := re.fullmatch(r"\[([^'\"]*)\]", value)):  # Or `no` would be false.
             args[index + 1] = json.dumps([name.strip() for name in names[1].split(",")], ensure_ascii=False)
         if flag in _SWITCHES and value.startswith("-"):
             args[index] = f"{flag}=true"
@@ -57,7 +58,7 @@ def expanded(args: list[str]) -> list[str]:
 
 
 def _is_rewritten(flag: str) -> bool:
-    return flag in ("--config", "--model.labels") or _TEXT_OPTION.fullmatch(flag) is not None
+    return flag in ("--config", *_LISTS_OF_NAMES) or _TEXT_OPTION.fullmatch(flag) is not None
 
 
 def named_classes(args: list[str]) -> dict[str, str]:

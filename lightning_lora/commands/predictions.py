@@ -42,14 +42,25 @@ class PredictionWriter(Callback):
         rows, records = trainer.datamodule.rows("predict"), []  # type: ignore[attr-defined]
         for prediction in sorted(found, key=lambda prediction: prediction["row"]):
             text = rows.describe(prediction["row"])
-            finite = {name: None if _is_not_finite(value) else value for name, value in prediction.items()}
-            records.append({**finite, "file": text.file, "line": text.line, **text.fields})
+            records.append({**_finite(prediction), "file": text.file, "line": text.line, **text.fields})
         if path.suffix.lower() == ".jsonl":
             write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
         else:
-            write_csv(path, records)
+            write_csv(path, [_flat(record) for record in records])
         announce(f"Wrote the predictions for {counted(len(records), 'row')} to {path}")
 
 
-def _is_not_finite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, so it becomes null."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _flat(record: dict[str, Any]) -> dict[str, Any]:
+    """A row's several classes are joined in one cell, and each class's probability gets a column at the end."""
+    if "probabilities" not in record:
+        return record
+    flat = {name: value for name, value in record.items() if name != "probabilities"}
+    flat["prediction"] = " | ".join(record["prediction"])
+    return flat | {f"probability of {name}": value for name, value in record["probabilities"].items()}

@@ -7,10 +7,10 @@ from statistics import pstdev
 import torch
 from torch import Tensor
 
-from lightning_lora.classification import class_metrics
+from lightning_lora.classification import class_metrics, multi_label_counts, multi_label_losses, multi_label_metrics
 
 Sums = dict[str, Tensor]
-"""``loss`` and ``targets``; and ``confusion`` for classes, or ``moments`` for numbers."""
+"""``loss`` and ``targets``; and ``confusion`` for classes, ``moments`` for numbers, or the multi-label counts."""
 
 
 def sums_of(loss: Tensor, targets: Tensor) -> Sums:
@@ -30,6 +30,12 @@ def prediction_sums(logits: Tensor, labels: Tensor) -> Sums:
     return sums_of(losses, torch.ones_like(labels)) | {"confusion": confusion}
 
 
+def multi_label_sums(logits: Tensor, labels: Tensor) -> Sums:
+    """Both have the shape ``(rows, classes)``."""
+    logits, labels = logits.cpu().double(), labels.cpu()
+    return sums_of(multi_label_losses(logits, labels), torch.ones(len(labels))) | multi_label_counts(logits > 0, labels)
+
+
 def added(parts: Iterable[Sums]) -> Sums:
     total: Sums = {}
     for part in parts:
@@ -45,6 +51,8 @@ def metrics_of(sums: Sums) -> dict[str, float]:
         confusion = sums["confusion"].coalesce()
         predicted, labels = confusion.indices().repeat_interleave(confusion.values(), 1)
         metrics |= {name: float(value) for name, value in class_metrics(predicted, labels, len(confusion)).items()}
+    if "hits" in sums:
+        metrics |= {name: float(value) for name, value in multi_label_metrics(sums).items()}
     if "moments" in sums:
         moments = sums["moments"] / sums["moments"][0, 0]
         spread = moments[1:, 1:] - moments[0, 1:, None] * moments[0, 1:]

@@ -148,6 +148,7 @@ class AdaptedModel(RowLossModule, TextModel):
         device = trainer.strategy.root_device if trainer else self.device
         self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
         use_onednn(self.model)
+        self._prepare_weights()
         with self._with_portable_attention():
             if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
                 with self._autocast(), torch.enable_grad():
@@ -275,6 +276,9 @@ class AdaptedModel(RowLossModule, TextModel):
         is_half = self._autocast_dtype.itemsize == 2
         return torch.autocast(self.model.device.type, self._autocast_dtype) if is_half else nullcontext()
 
+    def _prepare_weights(self) -> None:
+        """Change the weights of a newly built model, before it is checked and sharded."""
+
     def _compare_settings(self, then: DataSettings) -> None:
         for name, value in self.data_settings.known().items():
             if then.known().get(name, value) != value:
@@ -317,10 +321,13 @@ class AdaptedModel(RowLossModule, TextModel):
     def _added_tokens(self) -> Sequence[int]:
         if (tokenizer := self._tokenizer_if_any()) is None:
             return []
+        return added_tokens(tokenizer, self.base_vocabulary_size(), self.config)
+
+    def base_vocabulary_size(self) -> int | None:
         if self._base_tokens is None:
             with suppress(InputError):
                 self._base_tokenizer()
-        return added_tokens(tokenizer, self._base_tokens, self.config)
+        return self._base_tokens
 
     def _attached_trainer(self) -> Trainer | None:
         try:

@@ -1,27 +1,37 @@
 """LoRA fine-tuning of a classifier or a regressor, on an encoder or a decoder."""
 
 import copy
+import json
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.classification import class_metrics, regression_metrics
+from lightning_lora.classification import (
+    class_metrics,
+    multi_label_counts,
+    multi_label_losses,
+    multi_label_metrics,
+    regression_metrics,
+)
 from lightning_lora.errors import InputError, listing
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.adapter import LoRAOptions
+from lightning_lora.modules.classifier_head import output_layer, output_order, reorder_outputs
 from lightning_lora.modules.cross_entropy import at_least_float32
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.modules.uncertainty import features_of, uncertainty
+from lightning_lora.modules.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
 from lightning_lora.run import ranks_of
-from lightning_lora.text_model import DataSettings, head_classes
+from lightning_lora.text_model import DataSettings, has_multi_label_head, head_classes
 from lightning_lora.tokenizer import padding_id
 
 
@@ -29,10 +39,13 @@ class LoRAClassifier(AdaptedModel):
     """A Hugging Face sequence classifier with a LoRA adapter. Its head is trained whole.
 
     Batches hold ``input_ids``, ``attention_mask`` and ``labels``: a class's index or -100, or a number or NaN.
+    Where a row may have several classes, ``labels`` is ``(rows, classes)``, with a 1 or a 0 for each.
 
     Args:
         labels: The classes' names, in the order of the logits. By default the adapter's, else the training rows'.
         regression: Predict one number, under the squared error. By default as the adapter or the training rows say.
+        multi_label: Give a row any number of classes, under the binary cross-entropy. By default as the adapter or the
+            training rows say.
     """
 
     kind = "classifier"
@@ -53,6 +66,7 @@ class LoRAClassifier(AdaptedModel):
         attn_implementation: str | None = None,
         labels: list[str | int] | None = None,
         regression: bool | None = None,
+        multi_label: bool | None = None,
     ) -> None:
         super().__init__(
             model_name_or_path,
@@ -70,9 +84,14 @@ class LoRAClassifier(AdaptedModel):
         self._outputs: list[tuple[Tensor, Tensor]] = []
         self._has_named_labels = labels is not None
         if self.adapter is None:  # A base's own classes are in its configuration, and bind no new training.
-            self.data_settings = replace(self.data_settings, labels=None, regression=None)
-        if labels is not None and regression:
-            raise InputError("model.labels is set together with model.regression, which has no classes. Drop one.")
+            self.data_settings = replace(self.data_settings, labels=None, regression=None, multi_label=None)
+        elif self.data_settings.labels:
+            self.data_settings = replace(self.data_settings, multi_label=bool(self.data_settings.multi_label))
+        if regression and (labels is not None or multi_label):
+            option = "model.multi_label" if labels is None else "model.labels"
+            raise InputError(f"{option} is set together with model.regression, which has no classes. Drop one.")
+        if multi_label is not None:
+            self._use_task(replace(self.data_settings, multi_label=multi_label))
         if labels is not None or regression:
             names = None if labels is None else [str(label) for label in labels]
             self._use_task(replace(self.data_settings, labels=names, regression=bool(regression)))
@@ -90,7 +109,8 @@ class LoRAClassifier(AdaptedModel):
         theirs, ours = head_classes(self.config), self.data_settings.labels
         if theirs is None:
             raise InputError(f"{self.model_name_or_path} has no trained head. {fix}")
-        if len(theirs) != (len(ours) if ours else 1) or not (ours in (None, theirs) or self._has_named_labels):
+        is_same = ours is None or self._has_named_labels or output_order(ours, theirs) is not None
+        if len(theirs) != (len(ours) if ours else 1) or not is_same:
             raise InputError(
                 f"The head of {self.model_name_or_path} is for {listing(theirs)}, and the rows have "
                 f"{listing(ours or ['numbers'])}. Name its classes, in its order, in --model.labels. {fix}"
@@ -121,16 +141,23 @@ class LoRAClassifier(AdaptedModel):
         states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
-        return features_of(hidden, pooled, uncertainty(logits), mask[:, :1].bool())
+        doubts = multi_label_uncertainty(logits) if self.data_settings.multi_label else uncertainty(logits)
+        return features_of(hidden, pooled, doubts, mask[:, :1].bool())
 
     @torch.no_grad()
     def row_logits(self, batch: Batch) -> RowLogits:
-        return RowLogits(self._logits(batch), batch["attention_mask"][:, :1].bool())
+        """Where a row may have several classes, each class is a position with the logits of a no and a yes."""
+        logits, mask = self._logits(batch), batch["attention_mask"][:, :1].bool()
+        if self.data_settings.multi_label:
+            return RowLogits(as_binary_choices(logits), mask.expand_as(logits))
+        return RowLogits(logits, mask)
 
     def row_answers(self, batch: Batch) -> list[str]:
-        """Each row's likeliest class, or its predicted number."""
+        """Each row's likeliest class, its classes as a JSON list, or its predicted number."""
         with evaluating(self), torch.no_grad():
             predictions = [found["prediction"] for found in self._predictions(batch)]
+        if self.data_settings.multi_label:
+            return [json.dumps(names, ensure_ascii=False) for names in predictions]
         return [value if isinstance(value, str) else f"{value:.4g}" for value in predictions]
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
@@ -141,6 +168,9 @@ class LoRAClassifier(AdaptedModel):
         logits, names = self._logits(batch), self.data_settings.labels
         if names is None:
             return [{"prediction": value} for value in logits[:, 0].tolist()]
+        if self.data_settings.multi_label:
+            rows = [dict(zip(names, row, strict=True)) for row in logits.sigmoid().tolist()]
+            return [{"prediction": [name for name in row if row[name] > 0.5], "probabilities": row} for row in rows]
         probabilities, classes = (part.tolist() for part in logits.softmax(1).max(1))
         return [{"prediction": names[index], "probability": p} for index, p in zip(classes, probabilities, strict=True)]
 
@@ -148,7 +178,10 @@ class LoRAClassifier(AdaptedModel):
         logits, labels = self._logits(batch), batch["labels"]
         losses = self._losses(logits, labels)
         self._add(split, losses)
-        predicted = logits[:, 0] if self.data_settings.regression else logits.argmax(1)
+        if self.data_settings.multi_label:
+            predicted = (logits > 0).to(torch.uint8)
+        else:
+            predicted = logits[:, 0] if self.data_settings.regression else logits.argmax(1)
         is_labelled = losses.targets.bool()
         self._outputs.append((predicted[is_labelled].cpu(), labels[is_labelled].to("cpu", predicted.dtype)))
 
@@ -160,7 +193,12 @@ class LoRAClassifier(AdaptedModel):
         self._outputs.clear()
         if len(labels):
             names = self.data_settings.labels
-            metrics = class_metrics(predicted, labels, len(names)) if names else regression_metrics(predicted, labels)
+            if self.data_settings.multi_label:
+                metrics = multi_label_metrics(multi_label_counts(predicted, labels))
+            else:
+                metrics = (
+                    class_metrics(predicted, labels, len(names)) if names else regression_metrics(predicted, labels)
+                )
             self._log_shared({f"{split}/{name}": value for name, value in metrics.items()})
 
     def _run(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None, **more: Any) -> Any:
@@ -173,6 +211,8 @@ class LoRAClassifier(AdaptedModel):
         return at_least_float32(self(*_inputs(batch)))
 
     def _losses(self, logits: Tensor, labels: Tensor) -> RowLosses:
+        if self.data_settings.multi_label:
+            return RowLosses(multi_label_losses(logits, labels), (~labels[:, 0].isnan()).long())
         if not self.data_settings.regression:
             return RowLosses(cross_entropy(logits, labels, reduction="none"), (labels != IGNORED).long())
         is_labelled = ~labels.isnan()
@@ -189,11 +229,31 @@ class LoRAClassifier(AdaptedModel):
                 f"The model's head was trained for {trained_for}, and cannot take {listing(names or ['numbers'])}. "
                 "Leave out model.labels, model.regression and data.regression, or start without model.adapter."
             )
+        if is_trained and before.labels and bool(settings.multi_label) != bool(before.multi_label):
+            how_many = "any number of classes" if before.multi_label else "one class"
+            raise InputError(
+                f"The model's head was trained to give a row {how_many}. Leave out model.multi_label and "
+                "data.multi_label, or start without model.adapter."
+            )
         self.data_settings = settings
+
+    def _prepare_weights(self) -> None:
+        """Keep the base's own head only as far as its outputs stand for the same classes."""
+        theirs, ours = head_classes(self.config), self.data_settings.labels
+        if self.adapter is not None or not theirs or not ours or len(theirs) != len(ours):
+            return
+        order, trainer = output_order(ours, theirs), self._attached_trainer()
+        if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
+            return  # The user has renamed the classes of a head that is used as it stands.
+        if order is None:
+            rank_zero_info(f"The base's head is for {listing(theirs)}, so its last layer is trained anew.")
+        if (layer := output_layer(self.model, len(ours))) is not None:
+            reorder_outputs(layer, order)
 
     def _remember_task(self) -> None:
         """A checkpoint has to be able to build its own head."""
-        self.save_hyperparameters({"labels": self.data_settings.labels, "regression": self.data_settings.regression})
+        task = ("labels", "regression", "multi_label")
+        self.save_hyperparameters({name: getattr(self.data_settings, name) for name in task})
 
     def _task_config(self) -> PreTrainedConfig:
         if self.data_settings.labels is None and not self.data_settings.regression:
@@ -204,12 +264,17 @@ class LoRAClassifier(AdaptedModel):
                 )
             is_regressor = len(theirs) == 1
             self.data_settings = replace(
-                self.data_settings, labels=None if is_regressor else theirs, regression=is_regressor
+                self.data_settings,
+                labels=None if is_regressor else theirs,
+                regression=is_regressor,
+                multi_label=self.data_settings.multi_label or has_multi_label_head(self.config) or None,
             )
         config, names = copy.deepcopy(self.config), self.data_settings.labels
         config.id2label = dict(enumerate(names or ["value"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if names else "regression"
+        if self.data_settings.multi_label:
+            config.problem_type = "multi_label_classification"
         if (tokenizer := self._tokenizer_if_any()) is not None:
             config.get_text_config().pad_token_id = padding_id(tokenizer)
         return config

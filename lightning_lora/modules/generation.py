@@ -1,12 +1,12 @@
 """Continuing prompts of unequal lengths in a batch, without the model's own beams and penalties."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from lightning_lora.errors import require_between, require_positive
 from lightning_lora.ranks import ALONE, Ranks
@@ -16,18 +16,33 @@ from lightning_lora.text_model import max_tokens
 
 @dataclass(frozen=True)
 class Decoding:
-    """A ``temperature`` of 0 takes the likeliest token. No id reaches ``vocabulary``, though a head may be wider."""
+    """A ``temperature`` of 0 takes the likeliest token. No id reaches ``vocabulary``, though a head may be wider.
+
+    ``after_token`` is called after each step. It may raise an exception to end generation.
+    """
 
     max_new_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
     vocabulary: int | None = None
     keeps_stop: bool = False
+    after_token: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         require_positive("max_new_tokens", self.max_new_tokens)
         require_between("temperature", self.temperature, 0, 100)
         require_between("top_p", self.top_p, 0, 1)
+
+
+class _AfterToken(StoppingCriteria):
+    """Calls a function after each step, and itself stops no row."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+        self._function()
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -108,6 +123,7 @@ def _generate(
         input_ids=padded(prompts, stops[0]),
         attention_mask=padded([[1] * len(prompt) for prompt in prompts], 0),
         generation_config=settings,
+        stopping_criteria=StoppingCriteriaList([_AfterToken(decoding.after_token)] if decoding.after_token else []),
         synced_gpus=in_step.size > 1,
     )
     return output[:, 1 if is_seq2seq else width :].tolist()

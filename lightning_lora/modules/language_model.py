@@ -2,13 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
-from lightning_lora.answers import exact_match, rouge_l
+from lightning_lora.answers import exact_match, rouge_l, split_reasoning
+from lightning_lora.datamodules.special_tokens import meant_tokens
 from lightning_lora.datamodules.templates import Prompter, prompter
 from lightning_lora.errors import InputError, require_positive
 from lightning_lora.modules.adapted import AdaptedModel
@@ -36,6 +39,7 @@ class LanguageModel(AdaptedModel):
     """
 
     _readout = Readout()
+    _last_prompter: tuple[object, Prompter] | None = None
 
     def __init__(
         self,
@@ -120,6 +124,12 @@ class LanguageModel(AdaptedModel):
         """The model's greedy answer to each row's prompt."""
         return self._answers(self._prompts(batch), Decoding(self.max_new_tokens))
 
+    def short_answers(self, batch: Batch, max_new_tokens: int) -> list[tuple[str, bool]]:
+        """The same with at most so many tokens, each with whether it was cut there."""
+        limit = min(max_new_tokens, self.max_new_tokens)
+        answers = self._answer_ids(self._prompts(batch), Decoding(limit))
+        return [(text, len(ids) == limit) for text, ids in zip(self._decoded(answers), answers, strict=True)]
+
     def generate(
         self,
         prompts: Sequence[Prompt],
@@ -171,8 +181,9 @@ class LanguageModel(AdaptedModel):
         if not rows.has_references:
             return
         scores = torch.zeros(3)
-        for row, answer in self._answers_by_row(batch).items():
-            references = rows.references(row)
+        for row, reply in self._answers_by_row(batch).items():
+            answer = split_reasoning(reply)[1]
+            references = [split_reasoning(self._prompter().reference(text))[1] for text in rows.references(row)]
             scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
         self._totals["answers"] = self._totals.get("answers", 0) + scores
 
@@ -184,18 +195,33 @@ class LanguageModel(AdaptedModel):
                 self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
     def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
+        return self._decoded(self._answer_ids(prompts, decoding))
+
+    def _answer_ids(self, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
+        decoding = replace(decoding, after_token=self._heed_sigterm)
         with evaluating(self), torch.no_grad(), self._autocast():
-            answers = continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._in_step)
-        return self._decoded(answers)
+            return continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._in_step)
+
+    def _heed_sigterm(self) -> None:
+        """Lightning looks for SIGTERM only between steps. A validation in ``fit`` goes on, to save a checkpoint."""
+        trainer = self._attached_trainer()
+        if trainer is None or not trainer.received_sigterm:
+            return
+        if not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
+            raise SIGTERMException
 
     def _decoded(self, answers: Sequence[list[int]]) -> list[str]:
-        # Other special tokens stay: a tool call may be made of them.
-        framing = {self.tokenizer.bos_token_id, self.tokenizer.pad_token_id}
-        texts = [str(self.tokenizer.decode([t for t in tokens if t not in framing])) for tokens in answers]
-        return texts if self.data_settings.layout == "text" else [text.strip() for text in texts]
+        prompter = self._prompter()
+        return list(map(prompter.decode if self.data_settings.layout == "text" else prompter.answer, answers))
 
     def _prompter(self) -> Prompter:
-        return prompter(self.tokenizer, self.data_settings.template, self.kind)
+        """It is made again only when the tokenizer or the settings have changed, since that probes the template."""
+        tokenizer, settings = self.tokenizer, self.data_settings
+        made_from = id(tokenizer), len(tokenizer), tokenizer.chat_template, settings
+        if self._last_prompter is None or self._last_prompter[0] != made_from:
+            settings = replace(settings, special_tokens=meant_tokens(tokenizer, self, settings.special_tokens))
+            self._last_prompter = made_from, prompter(tokenizer, settings.template, self.kind, settings)
+        return self._last_prompter[1]
 
     @property
     def _in_step(self) -> Ranks:

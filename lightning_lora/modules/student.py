@@ -158,7 +158,7 @@ class Student(LoRACausalLM):
         rows, prompts, answers = zip(*shown, strict=True)
         stops, samples = self._prompter().stop_ids, self._sample("teacher", prompts, 0, 1)
         taught = self._decoded([[token for token in answer if token not in stops] for _, answer in samples])
-        lines = zip(map(str, rows), self._decoded(prompts), taught, answers, strict=True)
+        lines = zip(map(str, rows), map(self._prompter().decode, prompts), taught, answers, strict=True)
         text = table(["row", "prompt", "teacher", "student"], lines, _SHOWN_CHARACTERS)
         for board in boards_of(self.trainer):
             board.add_text(f"{split}/answers", text, self.trainer.global_step)

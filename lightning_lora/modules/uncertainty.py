@@ -23,6 +23,17 @@ def uncertainty(logits: Tensor) -> Tensor:
     return torch.cat([doubts, _folded(probabilities.scatter_(1, classes[:, :1], top[:, :1] - 1))], 1)
 
 
+def as_binary_choices(logits: Tensor) -> Tensor:
+    """Multi-label logits, ``(rows, classes)``, as those of a no and a yes for each class: ``(rows * classes, 2)``."""
+    return pad(logits.reshape(-1, 1), (1, 0))
+
+
+def multi_label_uncertainty(logits: Tensor) -> Tensor:
+    """What :func:`uncertainty` gives, for rows that may have several classes. The first three are means over those."""
+    by_class = uncertainty(as_binary_choices(logits)).unflatten(0, logits.shape)
+    return torch.cat([by_class[..., :3].mean(1), _folded(by_class[..., 4].contiguous())], 1)
+
+
 def features_of(hidden: Tensor, pooled: Tensor, uncertainties: Tensor, mask: Tensor) -> RowFeatures:
     """``uncertainties`` are those of the true entries of ``mask``, ``(rows, positions)``."""
     means = mean_by_row(uncertainties, mask)

@@ -75,7 +75,7 @@ def test_token_files_and_rows_give_the_same_stream_without_separators(base, trai
 
 
 def test_a_long_text_is_tokenised_as_a_whole(base, text, monkeypatch):
-    monkeypatch.setattr("lightning_lora.datamodules.templates.base._CHARACTERS_AT_ONCE", 9)
+    monkeypatch.setattr("lightning_lora.datamodules.templates.literal._CHARACTERS_AT_ONCE", 9)
     (data := TokenDataModule([{"text": "may you say yes " * 9}], 0, tokenizer=base)).setup()
     assert data.rows("train").window(0)[:-1] == tiny.tokenizer().encode("may you say yes " * 9)
 

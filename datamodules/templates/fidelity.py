@@ -1,0 +1,134 @@
+"""Finding what a template or a tokenizer lost or changed, by comparing its output with the row."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+
+from lightning_lora.answers import THINK, THINK_END
+from lightning_lora.datamodules.example import REASONING, Example, Turn, paragraphs, strings_in
+from lightning_lora.datamodules.remarks import Remark
+from lightning_lora.datamodules.templates.literal import LiteralTokenizer, unescape
+
+_TWO_SPACES = "  "
+_OTHER_TOKENIZER = "To keep them, add them to the tokenizer as tokens, or choose a model whose tokenizer has them."
+
+
+def template_losses(example: Example, rendered: str) -> list[Remark]:
+    """Remark on each part of an example that is missing from the text that a template made of it.
+
+    White space around a text does not count, since most templates trim it, but the indentation of a reply does.
+    """
+    if example.is_rendered:
+        return []
+    parts = [part for turn in example.turns for part in _parts(turn)]
+    if example.parts:  # A template may put the instruction and its input apart.
+        parts = [part for part in parts if part[1] != paragraphs(*example.parts).strip()]
+        parts += [("prompt", text.strip()) for text in example.parts]
+    for tool in example.tools:
+        parts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
+    lost = dict.fromkeys(what for what, text in parts if not _is_shown(text, rendered))
+    return [Remark(f"the template left out or changed part of the {what} of {{}}") for what in lost]
+
+
+def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
+    """Each text of a turn, with what a message calls it."""
+    content = turn["content"]
+    if "name" in turn and turn["role"] != "tool":
+        yield "speakers' names", str(turn["name"])
+    if turn["role"] != "assistant":
+        yield "prompt", content.strip()
+        yield "reasoning", turn.get(REASONING, "").strip()
+        return
+    reasoning, _, answer = content.rpartition(THINK_END)
+    yield "reasoning", turn.get(REASONING, "").strip()
+    yield "reasoning", reasoning.strip().removeprefix(THINK).strip()
+    answer = answer.lstrip("\n").rstrip()
+    yield "response", answer if answer.startswith((_TWO_SPACES, "\t")) else answer.lstrip()
+    for call in turn.get("tool_calls", ()):
+        yield from (("response", text.strip()) for text in strings_in(call["function"]))
+
+
+def _is_shown(text: str, rendered: str) -> bool:
+    """A template may write a text as it is, or as a string of JSON or of Python."""
+    if text in rendered:
+        return True
+    forms = json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text)
+    return any(form[1:-1] in rendered for form in forms)
+
+
+class TokenizerCheck:
+    """Finds the characters that do not survive being tokenised and decoded again.
+
+    Each character is tried once, by itself. A row is tried as a whole only if its ids hold the unknown token.
+    """
+
+    def __init__(self, literal: LiteralTokenizer) -> None:
+        self._literal, tokenizer = literal, literal.tokenizer
+        is_also_framing = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        self._unknown = None if is_also_framing else tokenizer.unk_token_id
+        self._tried: set[str] = {" "}
+        self._changed: dict[str, str] = {}
+
+    def losses(self, texts: Iterable[str], ids: Sequence[int], is_target: bool, where: str = "") -> list[Remark]:
+        """Remark on what the tokenizer makes of a row's targets, or of its inputs.
+
+        Args:
+            texts: The targets or the inputs, which may have escapes.
+            ids: The tokens that they became, perhaps among others.
+            is_target: Whether the texts are targets. A change of case, accents or white space is minor in an input.
+            where: What the remarks call the texts. By default it is the response or the input.
+        """
+        texts = [text.strip() for text in texts]
+        where = where or ("response" if is_target else "input")
+        remarks = []
+        if self._unknown is not None and self._unknown in ids and (unknown := self._unknown_characters(texts)):
+            remarks.append(
+                Remark(f"the tokenizer has no token for part of the {where} of {{}}", unknown, _OTHER_TOKENIZER)
+            )
+        changed = self._changed_characters(unescape("".join(texts)))
+        minor = [] if is_target else [found for found in changed if _is_minor(found, self._changed[found])]
+        if major := [found for found in changed if found not in minor]:
+            remarks.append(Remark(f"the tokenizer drops or changes characters in the {where} of {{}}", major))
+        if minor:
+            remarks.append(
+                Remark("the tokenizer changes case, accents or white space in the input of {}", is_minor=True)
+            )
+        return remarks
+
+    def _unknown_characters(self, texts: list[str]) -> list[str]:
+        """The characters of those texts that hold the unknown token, as far as they are missing once decoded."""
+        missing: dict[str, None] = {}
+        for text, ids in zip(texts, self._literal.ids(texts), strict=True):
+            if self._unknown in ids and str(self._literal.tokenizer.unk_token) not in text:
+                kept = _folded(self._decoded([token for token in ids if token != self._unknown]))
+                characters = [found for found in dict.fromkeys(unescape(text)) if not found.isspace()]
+                missing |= dict.fromkeys([found for found in characters if _folded(found) not in kept] or ["?"])
+        return list(missing)
+
+    def _changed_characters(self, text: str) -> list[str]:
+        characters = set(text) | ({_TWO_SPACES} if _TWO_SPACES in text else set())
+        for character in characters - self._tried:
+            self._try(character)
+        return sorted(characters & self._changed.keys())
+
+    def _try(self, character: str) -> None:
+        """White space is tried between two letters, since a tokenizer may trim it."""
+        self._tried.add(character)
+        probe = f"a{character}a" if character.isspace() else character
+        (ids,) = self._literal.ids([self._literal.escape(probe)])
+        decoded = self._decoded(ids)
+        is_kept = unicodedata.normalize("NFC", character) in unicodedata.normalize("NFC", decoded)
+        if not is_kept and (character.isspace() or self._unknown not in ids):
+            self._changed[character] = decoded.strip()
+
+    def _decoded(self, ids: list[int]) -> str:
+        return str(self._literal.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _is_minor(character: str, decoded: str) -> bool:
+    return character.isspace() or (bool(decoded) and _folded(character) == _folded(decoded))
+
+
+def _folded(text: str) -> str:
+    """The text in lower case and without accents."""
+    return "".join(part for part in unicodedata.normalize("NFD", text.lower()) if not unicodedata.combining(part))

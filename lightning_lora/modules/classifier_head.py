@@ -1,0 +1,34 @@
+"""Starting a classifier from a base that has a trained head, whose outputs may stand for other classes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from lightning_lora.text_model import class_key
+
+
+def output_order(classes: Sequence[str], of_head: Sequence[str]) -> list[int] | None:
+    """The head's output for each class, if it has the same classes in any order and spelling.
+
+    >>> output_order(["negative", "positive"], ["POSITIVE", "NEGATIVE"])
+    [1, 0]
+    """
+    for spelling in (str, class_key):
+        ours, theirs = list(map(spelling, classes)), list(map(spelling, of_head))
+        if sorted(ours) == sorted(theirs) and len(set(ours)) == len(ours):
+            return [theirs.index(name) for name in ours]
+    return None
+
+
+@torch.no_grad()
+def reorder_outputs(layer: nn.Linear, order: list[int] | None) -> None:
+    """Put the layer's outputs in this order. Without one, what it has learnt would mislead, so it starts from zero."""
+    for parameter in layer.parameters():
+        parameter.copy_(torch.zeros_like(parameter) if order is None else parameter[order])
+
+
+def output_layer(model: nn.Module, outputs: int) -> nn.Linear | None:
+    """The last trained linear layer that has so many outputs."""
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
+    return next((layer for layer in reversed(layers) if layer.weight.requires_grad), None)
