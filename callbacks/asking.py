@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.harness import TrainerHarness
@@ -146,12 +147,10 @@ def _own_answers(table: QueryTable, harness: TrainerHarness) -> dict[int, str]:
     """What the model says to the queries that have no answer."""
     answers = harness.answers(table.unanswered, table.unanswered.ids, _answer_limit(harness.train))
     cut = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
-    if cut and harness.trainer.is_global_zero:
-        warnings.warn(
+    if cut:
+        rank_zero_info(
             f"{table.table.name}: the model did not end its answer to {counted(len(cut), 'row')}, so the query is "
-            f"about the start of it: {listing(map(table.table.place, cut), 3)}.",
-            InputWarning,
-            stacklevel=1,
+            f"about the start of it: {listing(map(table.table.place, cut), 3)}."
         )
     return {row: answer for row, (answer, _) in answers.items()}
 

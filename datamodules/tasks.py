@@ -58,7 +58,7 @@ def find_task(
         return Task(None)
 
     if declared is not None and set(counts) <= set(declared):
-        cells, is_multi = {}, bool(multi_label)
+        cells, is_multi = {label: [label] for label in counts}, bool(multi_label)
     else:
         cells, is_multi = _split_cells(table, column, counts, multi_label)
     classes = _in_order_of_head(declared or _classes(cells, counts), of_head)

@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 
 from lightning_lora.answers import exact_match, rouge_l
 
-# From DistiLLM's evaluation code, over rouge-score 0.1.2.
+# From DistiLLM's evaluation code, over rouge-score 0.1.2. It gives the last an exact match, which is wrong.
 PUBLISHED = [
     ("The cat sat on the mat.", ["the cat sat on the mat"], 100.0, 100.0),
     ("a b c d", ["a c e"], 57.1429, 0.0),
     ("running dogs jumped", ["the dog runs and jumps"], 50.0, 0.0),
     ("blue", ["red", "Blue!"], 100.0, 100.0),
     ("", ["anything"], 0.0, 0.0),
-    ("it's 3.5 km", ["its 35 km"], 25.0, 100.0),
+    ("it's 3.5 km", ["its 35 km"], 25.0, 0.0),
 ]
 
 
@@ -34,6 +34,29 @@ def test_the_published_values(answer, references, rouge, exact):
 )
 def test_every_script_counts(answer, reference, expected):
     assert rouge_l(answer, [reference]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *[("-1.5", "15"), ("-1.5", "1.5"), ("1/2", "12"), ("A+", "A-"), ("C++", "C#"), (".5", "5"), ("5!", "5")],
+        *[("50%", "50"), ("$5", "5"), ("1,2", "12"), ("1,5", "15"), ("10:30", "1030"), ("(5)", "5"), ("x>1", "x<1")],
+        *[("a != b", "a = b"), ("f'", "f"), ("+", "-"), ("?", "!"), (":)", ":("), ("x²", "x2"), ("?", "")],
+    ],
+)
+def test_signs_and_other_punctuation_with_a_meaning_count(answer, reference):
+    assert (exact_match(answer, [reference]), exact_match(answer, [answer])) == (0, 100)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *[("-1.5.", "\u22121.5"), ("1,000", "1000"), ("Yes, it is.", "yes it  is"), ('"Paris."', "paris")],
+        *[("**B**.", "(b)"), ("cafe\u0301", "CAFÉ"), ("it\u2019s", "it's"), ("很好。", "很好"), ("A+.", "a+")],
+    ],
+)
+def test_what_does_not_change_an_answer_does_not_count(answer, reference):
+    assert exact_match(answer, [reference]) == 100
 
 
 def longest_common(first, second):

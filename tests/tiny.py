@@ -86,8 +86,8 @@ def tokenizer(chat_template=None, adds_start=False):
     )
 
 
-def save_model(folder, architecture="llama", dtype=torch.float32, loader=None, **settings):
-    words = tokenizer()
+def save_model(folder, architecture="llama", dtype=torch.float32, loader=None, words=None, **settings):
+    words = words or tokenizer()
     tokens = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
     if architecture in SEQ2SEQ | ENCODERS:
         words.pad_token = "<|start|>"

@@ -56,7 +56,7 @@ class IndexedRows(Rows):
             "dropped {} with no target": ~has_target & (self._prompts != 0),
             "left out {} beyond data.max_rows": is_usable & ~is_kept,
             shortened_remark(max_prompt_length): is_kept & (excess > 0),
-            cut_remark(max_length): is_kept & (whole - excess > max_length),
+            cut_remark(max_length).text: is_kept & (whole - excess > max_length),
         }
         self.remarks = [_sentence(remark, np.flatnonzero(where)) for remark, where in applies.items() if where.any()]
         self.ids, self.lengths = (array("q", own.tobytes()) for own in (np.flatnonzero(is_kept), lengths[is_kept]))

@@ -49,8 +49,9 @@ def skip_file_mark(file: BinaryIO) -> bool:
 def arrow_records(batches: Iterable[pa.RecordBatch], features: dict[str, Any], reading: Reading) -> NumberedRecords:
     """``features`` describes the columns as ``datasets.Features.to_dict`` does, and may be empty."""
     for name, feature in features.items():
-        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-            reading.class_names[column_key(name)] = feature["names"]
+        match feature:
+            case {"_type": "ClassLabel", "names": names} | {"feature": {"_type": "ClassLabel", "names": names}}:
+                reading.class_names[column_key(name)] = names
     return typed_records(_rows(batches, features))
 
 

@@ -30,12 +30,14 @@ class Template(Protocol):
     Attributes:
         tokenizer: What it tokenises with.
         end: The name of the token that ends a reply.
-        terminator: That token's id.
     """
 
     tokenizer: LiteralTokenizer
     end: str
-    terminator: int
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The id of that token, and of any other with which a reply may end."""
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         """Lay out each example. The tokens before its last reply are those that generation starts from.

@@ -3,7 +3,8 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from lightning_lora.datamodules.example import Example, Turn
@@ -11,7 +12,7 @@ from lightning_lora.datamodules.templates.base import Dialogue, end_token, witho
 from lightning_lora.datamodules.templates.framing import marker_pattern
 from lightning_lora.datamodules.templates.literal import LiteralTokenizer, Span
 from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Renderer, Tools, shared_start
-from lightning_lora.datamodules.templates.rewriting import Rewriter
+from lightning_lora.datamodules.templates.rewriting import PROBE_CALL, Rewriter
 from lightning_lora.datamodules.templates.thinking import SWITCH, find_thinking
 from lightning_lora.errors import InputError
 
@@ -38,23 +39,36 @@ class ChatTemplate:
         self._markers = marker_pattern(tokenizer.tokenizer)
         self._variants: dict[str, ChatTemplate] = {}
 
-        after = self._renderer.attempt([USER, STAND_IN]).rpartition(STAND_IN["content"])[2]
-        marker = self._markers.match(after.lstrip())
-        self._ends_turns = marker is not None
-        self.end = marker[0] if marker else end_token(tokenizer.tokenizer)
-        self.terminator = tokenizer.ids([self.end])[0][-1]
-
         opening = self._renderer.attempt([USER], to_generate=True)
         self._has_generation_prompt = opening != self._renderer.attempt([USER])
         prompt = self._prompt([USER], (), self._renderer.attempt)
         self.thinking = find_thinking(prompt, self._renderer.attempt, self._arguments.get(SWITCH))
         self._rewriter = Rewriter.for_template(self._renderer)
 
+        after = self._renderer.attempt([USER, STAND_IN]).rpartition(STAND_IN["content"])[2]
+        marker = self._markers.match(after.lstrip())
+        # A token that also closes reasoning cannot end a reply. Where another follows it, that one does.
+        following = (
+            self._markers.match(marker.string, marker.end()) if marker and marker[0] in self.thinking.closing else None
+        )
+        self._before_end, marker = (marker[0], following) if marker and following else ("", marker)
+        self._ends_turns = marker is not None
+        self.end = marker[0] if marker else end_token(tokenizer.tokenizer)
+        self.terminator = tokenizer.ids([self.end])[0][-1]
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Some templates end a reply that calls a tool with a token of its own."""
+        with suppress(InputError):
+            ((ids, replies, _),) = self.dialogues([Example({}, [USER, PROBE_CALL])])
+            if (last := ids[replies[-1][1] - 1]) in self.tokenizer.tokenizer.added_tokens_decoder:
+                return [self.terminator, last]
+        return [self.terminator]
+
     def takes(self, argument: str) -> bool:
         """Whether an argument of this name has any effect."""
-        is_our_switch = argument == SWITCH and self.thinking.prompt_edit != ("", "")
-        has_fixed_thinking = argument == SWITCH and (self.thinking.is_open or self.thinking.is_closed)
-        return is_our_switch or has_fixed_thinking or self._renderer.takes(argument)
+        can_be_switched = self.thinking.is_open or self.thinking.is_closed
+        return (argument == SWITCH and can_be_switched) or self._renderer.takes(argument)
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         laid_out = [self._variant(example)._laid_out(example) for example in examples]
@@ -71,7 +85,7 @@ class ChatTemplate:
         return text[: spans[-1][0]] if example.is_answered else text
 
     def unframed(self, generated: str) -> str:
-        return self.thinking.unframed(generated)
+        return self.thinking.unframed(generated.removesuffix(self._before_end))
 
     def _variant(self, example: Example) -> "ChatTemplate":
         """The template with a row's own arguments, which go before those of the whole data set."""
@@ -174,7 +188,8 @@ class ChatTemplate:
         """
         _, stand_in, after = replaced.rpartition(STAND_IN["content"])
         if stand_in and text.endswith(after):
-            marker = self._markers.match(text, len(text) - len(after.lstrip())) if self._ends_turns else None
+            ending = after.lstrip().removeprefix(self._before_end)
+            marker = self._markers.match(text, len(text) - len(ending)) if self._ends_turns else None
             return (marker.end(), "") if marker else (len(text) - len(after), self.end)
         # A turn with a tool call can end otherwise than the stand-in does.
         closed = self._renderer.attempt(turns, tools).rstrip()

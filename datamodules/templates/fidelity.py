@@ -5,10 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from lightning_lora.answers import THINK, THINK_END
-from lightning_lora.datamodules.example import REASONING, Example, Turn, paragraphs, strings_in
+from lightning_lora.datamodules.example import REASONING, Example, Turn, is_target, paragraphs, strings_in
 from lightning_lora.datamodules.remarks import Remark
 from lightning_lora.datamodules.templates.literal import LiteralTokenizer, unescape
 
+_EARLIER_REASONING = "untrained reasoning"
 _TWO_SPACES = "  "
 _OTHER_TOKENIZER = "To keep them, add them to the tokenizer as tokens, or choose a model whose tokenizer has them."
 
@@ -27,7 +28,8 @@ def template_losses(example: Example, rendered: str) -> list[Remark]:
     for tool in example.tools:
         parts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
     lost = dict.fromkeys(what for what, text in parts if not _is_shown(text, rendered))
-    return [Remark(f"the template left out or changed part of the {what} of {{}}") for what in lost]
+    sentence = "the template left out or changed part of the {} of {{}}"
+    return [Remark(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
 
 
 def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
@@ -40,8 +42,9 @@ def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
         yield "reasoning", turn.get(REASONING, "").strip()
         return
     reasoning, _, answer = content.rpartition(THINK_END)
-    yield "reasoning", turn.get(REASONING, "").strip()
-    yield "reasoning", reasoning.strip().removeprefix(THINK).strip()
+    what = "reasoning" if is_target(turn) else _EARLIER_REASONING
+    yield what, turn.get(REASONING, "").strip()
+    yield what, reasoning.strip().removeprefix(THINK).strip()
     answer = answer.lstrip("\n").rstrip()
     yield "response", answer if answer.startswith((_TWO_SPACES, "\t")) else answer.lstrip()
     for call in turn.get("tool_calls", ()):

@@ -13,6 +13,10 @@ from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Rende
 _SYSTEM: Turn = {"role": "system", "content": "\ue000system\ue000"}
 _PLACEHOLDER = re.compile("\ue000[a-z]+\ue000")
 _OPENING_CHARACTERS = 24
+_FIRST_TURN = re.compile(
+    r"\s*(\[INST\]|(<[^<>]*>|#*\s?|<\W)(system|developer|user|human|instruction)\b)", re.IGNORECASE
+)
+"""How the first turn starts in the usual chat formats, as in ``<|im_start|>user`` or ``<|system|>``."""
 
 
 def name_pattern(names: Iterable[str]) -> re.Pattern[str]:
@@ -54,20 +58,23 @@ class ChatFraming:
         """Whether a text starts as the model's conversations do. A prompt must also end by opening a reply."""
         if self._without_start(text).startswith(tuple(self._openings)):
             return not is_prompt or text.rstrip().endswith(tuple(self._reply_openings))
-        return not (is_prompt and self._openings) and self._is_framed(text.strip())
+        return not (is_prompt and self._openings) and self._is_framed(text.strip(), is_prompt)
 
-    def _is_framed(self, text: str) -> bool:
+    def _is_framed(self, text: str, is_prompt: bool) -> bool:
         """Without a template to go by, a text counts as laid out if it uses special tokens as a template would."""
-        tokenizer, names = self._tokenizer, self._controls.findall(text)
-        if not names or not text.startswith(names[0]):
+        first = self._controls.match(text)
+        if first is None:
             return False
-        if names[0] == tokenizer.cls_token:
+        if first[0] == self._tokenizer.cls_token or _FIRST_TURN.match(text):
             return True
-        if names[0] == tokenizer.bos_token:
-            # Each end token has to end the text or to come before a new start, unlike HTML's <s> and </s>.
-            later = text.removeprefix(names[0]).split(str(tokenizer.eos_token))[1:]
-            return all(not rest or rest.lstrip().startswith(names[0]) for rest in later)
-        return names[0] not in tokenizer.special_tokens_map.values() and names[0] in names[1:]
+        if first[0] != self._tokenizer.bos_token:
+            return False
+        rest = text[first.end() :]
+        if is_prompt or _FIRST_TURN.match(rest):
+            return bool(_FIRST_TURN.match(rest))
+        # Each end token has to end the text or to come before a new start, unlike HTML's <s> and </s>.
+        after_ends = rest.split(str(self._tokenizer.eos_token))[1:]
+        return all(not later or later.lstrip().startswith(first[0]) for later in after_ends)
 
     def _probe(self, renderer: Renderer) -> None:
         conversations = [[USER, STAND_IN, USER], [_SYSTEM, USER]]

@@ -32,8 +32,8 @@ class Prompter:
 
     @property
     def stop_ids(self) -> list[int]:
-        """The token that ends a reply, and then the tokenizer's end token if that is another."""
-        ends = [self.template.terminator] if self.kind == "causal" else []
+        """The tokens that end a reply, and then the tokenizer's end token if that is another."""
+        ends = self.template.stop_ids if self.kind == "causal" else []
         return [token for token in dict.fromkeys([*ends, self.tokenizer.eos_token_id]) if token is not None]
 
     def opening_ids(self, text: str) -> list[int]:
@@ -92,7 +92,7 @@ def prompter(
 def _example(prompt: str | list[dict[str, Any]]) -> Example:
     if isinstance(prompt, str):
         return Example({"prompt": whole_characters(prompt, "prompt")}, [{"role": "user", "content": prompt}])
-    example = conversation(read_turns(prompt, "messages"))
+    example = conversation([turn | {"in_prompt": True} for turn in read_turns(prompt, "messages")])
     if not example.turns or example.is_answered:
         raise InputError("there is no message to reply to. End with a turn that is not the assistant's.")
     return example

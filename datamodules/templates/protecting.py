@@ -28,13 +28,13 @@ def protected(
 
     remarks = list(example.remarks)
     trimmed = _without_ends(example, tokenizer, ends)
-    if trimmed != example:
+    if list(trimmed.texts()) != list(example.texts()):
         remarks.append(
             Remark("took the name of the end token, at the end of a text, as that token in {}", is_minor=True)
         )
     escaped = trimmed.map_texts(tokenizer.escape)
     escaped = replace(escaped, turns=[_with_reasoning_tags(turn, tokenizer) for turn in escaped.turns])
-    if escaped != trimmed:
+    if list(escaped.texts()) != list(trimmed.texts()):
         names = [name for text in trimmed.texts() for name in tokenizer.names_in(text)]
         advice = "To have a name read as its token, list it in data.special_tokens."
         remarks.append(Remark("kept the names of special tokens as text in {}", names, advice))

@@ -50,7 +50,7 @@ class Renderer:
     def render(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
         """Render the turns, followed by the generation prompt if ``to_generate``. Errors go on from a row's place."""
         schemas: list[Any] | None = list(tools) or None
-        options = {"tools": schemas, "add_generation_prompt": to_generate, "tokenize": False}
+        options: dict[str, Any] = {"tools": schemas, "add_generation_prompt": to_generate, "tokenize": False}
         messages = [_message(turn) for turn in turns]
         try:
             text = self._tokenizer.apply_chat_template(

@@ -11,6 +11,13 @@ from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Rende
 
 _PROBE = "lightning_lora_probe"
 
+PROBE_CALL: Turn = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"type": "function", "function": {"name": "a", "arguments": {"a": _PROBE}}}],
+}
+"""A reply that shows how a template writes a tool call."""
+
 
 @dataclass(frozen=True)
 class Rewriter:
@@ -26,15 +33,14 @@ class Rewriter:
     def for_template(cls, renderer: Renderer) -> "Rewriter":
         """Find out what a chat template shows, by rendering a conversation with each part."""
         tool = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
-        function = {"name": "a", "arguments": {"a": _PROBE}}
-        call: Turn = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
         system: Turn = {"role": "system", "content": _PROBE}
         result: Turn = {"role": "tool", "content": _PROBE * 2}
-        shows_calls = _PROBE in renderer.attempt([USER, call])
+        shows_calls = _PROBE in renderer.attempt([USER, PROBE_CALL])
+        asking = [USER, PROBE_CALL if shows_calls else STAND_IN]
         return cls(
             shows_tools=_PROBE in renderer.attempt([USER, STAND_IN], [{"type": "function", "function": tool}]),
             shows_calls=shows_calls,
-            shows_results=_PROBE * 2 in renderer.attempt([USER, call if shows_calls else STAND_IN, result, STAND_IN]),
+            shows_results=_PROBE * 2 in renderer.attempt([*asking, result, STAND_IN]),
             shows_system=_PROBE in renderer.attempt([system, USER, STAND_IN]),
             shows_later_system=_PROBE in renderer.attempt([USER, STAND_IN, system, USER, STAND_IN]),
         )

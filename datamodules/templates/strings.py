@@ -39,6 +39,10 @@ class StringTemplate(ABC):
         self._gap, self._tail = gap, without(tail, self.end).rstrip()
         self.terminator = tokenizer.ids([self.end])[0][-1]
 
+    @property
+    def stop_ids(self) -> list[int]:
+        return [self.terminator]
+
     @abstractmethod
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
         """The text before a reply."""

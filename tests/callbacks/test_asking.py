@@ -113,3 +113,14 @@ def test_a_correction_that_equals_the_answer_is_left_out(train_file):
         assert table.completed({0: "a", 1: "b"}).ids == [1]
     with pytest.raises(InputError, match="Ask without the correction"):
         table.completed({0: "a", 1: "a"})
+
+
+def test_an_answer_that_runs_away_is_cut_in_proportion_to_the_training_rows(base, train_file, tmp_path, monkeypatch):
+    module = tiny.built(base)
+    queries = [{"prompt": "kl?"}, {"prompt": "mn?", "response": "a"}]
+    said = []
+    monkeypatch.setattr("lightning_lora.callbacks.asking.rank_zero_info", said.append)
+    *_, lines = ask(tmp_path, module, PromptDataModule(train_file), "dot", "none", queries=queries)
+    assert "did not end its answer to 1 row" in said[0]
+    assert lines[0]["response"] == module.generate(["kl?"], max_new_tokens=32)[0]
+    assert lines[1]["answer"] == module.generate(["mn?"], max_new_tokens=32)[0] + " [...]"

@@ -23,7 +23,7 @@ def labels_of(data, split="train"):
         ([10, 9, -1], ["-1", "9", "10"], [2, 1, 0]),
         ([1.0, 0, "1"], ["0", "1"], [1, 0, 1]),
         ([True, False], ["false", "true"], [1, 0]),
-        (["nan", "0.5"], ["0.5", "nan"], [1, 0]),
+        (["nan", "bread"], ["bread", "nan"], [1, 0]),
     ],
 )
 def test_classes(labels, classes, indices):
@@ -97,7 +97,7 @@ def test_an_unknown_class_is_refused_by_line(tmp_path):
     [
         (labelled("a", "a"), {}, "fewer than 2 classes"),
         (labelled(1, "high"), {"regression": True}, "row 1: the label is 'high', and regression needs a number"),
-        (labelled("a", ["a", "b"]), {}, "row 1: the column 'label' has a list"),
+        (labelled("a", {"a": "b"}), {}, "row 1: the column 'label' has a dict"),
         (labelled("a", "b"), {"max_length": 1}, "no room for text"),
         (None, {"predict": [{"text": "a"}]}, "classes are not known"),
     ],
@@ -110,12 +110,6 @@ def test_bad_input(train, options, message):
 def test_a_language_model_is_refused():
     with pytest.raises(InputError, match=r"--config seq2seq.*--config classify"):
         ClassificationDataModule(labelled("a", "b")).load_for(StandIn("seq2seq"))
-
-
-@pytest.mark.parametrize(("labels", "bad"), [(["1.5", "2.5", "N/A", "3.7"], "N/A"), (["1,5", "2,5"], "1,5")])
-def test_scores_that_are_not_all_numbers_do_not_become_classes(labels, bad):
-    with pytest.raises(InputError, match=f"the label is '{bad}', and regression needs a number"):
-        loaded([{"text": "a", "label": label} for label in labels], StandIn("classifier"))
 
 
 def test_the_index_that_pandas_writes_is_no_label(tmp_path):

@@ -81,7 +81,7 @@ def test_conversations_that_lack_something():
         ({"messages": turns("q", "a"), "images": ["a.png"]}, {}, "Images .* are not supported"),
         ({"messages": turns([{"type": "image_url"}], "a")}, {}, "message 1 in the column 'messages' holds image"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, {}, "message 1 .* has the role 'narrator'"),
-        ({"messages": "[{'role': 'user'}]"}, {}, "the column 'messages' has .* not valid JSON"),
+        ({"messages": "[{role: user}]"}, {}, "the column 'messages' has .* not valid JSON"),
         ({"messages": {"role": "user"}}, {}, "Give a list of messages"),
         ({"conversations": [{"from": "function_call", "value": "{}x"}]}, {}, "message 1 .* not valid JSON"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, {}, "Give it a name and arguments"),

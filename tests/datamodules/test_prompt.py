@@ -34,13 +34,14 @@ def test_ids_and_lines_outlast_drops_and_blank_lines(tmp_path):
         with pytest.warns(InputWarning) as caught:
             rows = loaded(tmp_path / "rows.jsonl", max_length=8, max_rows=3).rows("train")
         assert [(row, rows.describe(row).line) for row in rows.ids] == [(0, 1), (4, 6), (5, 7)]
-        assert list(rows.lengths) == [4, 8, 4]
+        assert list(rows.lengths) == [4, 8, 7]
         assert [str(warning.message).split("rows.jsonl: ")[1] for warning in caught] == [
             "dropped 1 row with no response: line 3.",
             "dropped 1 row with no prompt: line 4.",
             "dropped 1 row with no target in the first 8 tokens (data.max_length): line 5.",
             "cut 1 row to 8 tokens (data.max_length): line 6.",
-            "read the names of special tokens as those tokens in 1 row: line 7.",
+            "kept the names of special tokens as text in 1 row ('</s>'): line 7. To have a name read as its token, "
+            "list it in data.special_tokens.",
             "left out 1 row beyond data.max_rows: line 8.",
         ]
 

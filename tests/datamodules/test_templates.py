@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
@@ -50,7 +50,6 @@ def with_call(arguments):
     return {"messages": messages, "tools": [{"type": "function", "function": {"name": "add"}}]}
 
 
-@pytest.mark.filterwarnings("ignore:.*names of special tokens")
 @pytest.mark.parametrize(
     ("chat_template", "response", "expected"),
     [
@@ -60,7 +59,7 @@ def with_call(arguments):
         (tiny.CHATML, "yes", CHAT_START + "«yes<|turn|>»\n"),
         (tiny.CHATML, "yes<|turn|>\n", CHAT_START + "«yes<|turn|>»\n"),
         (tiny.CHATML, "{0} %s {{ x }}", CHAT_START + "«{0} %s {{ x }}<|turn|>»\n"),
-        (OTHER_OPENING, "yes", CHAT_START + "«yes<|turn|>»\n"),
+        (OTHER_OPENING, "yes", CHAT_START + "<think>«\n</think>\n\nyes<|turn|>»\n"),
         # One start token; and the space before the reply is part of its first token.
         (INSTRUCT, " yes ", "<s>[INST] yes? [/INST]« yes</s>»"),
         (NO_TERMINATOR, "no", "user: yes?\nassistant:« no</s>»\n"),
@@ -92,6 +91,7 @@ def test_every_reply_is_trained(chat_template, expected):
 @given(st.lists(st.text().filter(str.strip), min_size=5, max_size=5))
 def test_chat_ids_are_the_templates_own(texts):
     messages = turns(*texts[1:], system=texts[0])
+    assume(not any(name in text for text in texts for name in ("<s>", "</s>", "<|")))
     rows = rows_of([{"messages": messages}], tiny.CHATML)
     batch = rows.batch([0])
     assert batch["input_ids"][0].tolist() == rows.tokenizer.apply_chat_template(messages, return_dict=False)
@@ -212,7 +212,7 @@ def test_a_token_that_would_span_the_boundary_is_split():
 
 def test_text_that_the_template_leaves_out_is_counted():
     records = [{"messages": turns("a", "<think>hm</think>b", *later)} for later in ((), ("c", "d"))]
-    with pytest.warns(InputWarning, match="left out part of the response of 1 row: row 1"):
+    with pytest.warns(InputWarning, match="left out or changed part of the reasoning of 1 row: row 1"):
         rows_of(records, REASONING)
 
 

@@ -113,6 +113,7 @@ def test_a_base_with_a_head(bases, train_file, tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["t5", "bart"])
+@pytest.mark.filterwarnings("ignore:.*kept the names of special tokens")
 def test_an_encoder_decoder_takes_idle_batches_and_rows_that_name_its_end_token(bases, architecture):
     rows = [{"text": "was <s>5</s>", "label": "a"}] + [{"text": "plain", "label": "b"}] * 4
     tokenizer = tiny.tokenizer()

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.answers import rouge_l
@@ -9,6 +10,7 @@ from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules.generation import Decoding, continue_prompts
 from tests import tiny
+from tests.datamodules import chat_templates
 
 ROWS = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde f"}]
 LEARNS = {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}
@@ -56,6 +58,29 @@ def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, t
     (found,) = tiny.trainer(tmp_path).test(reloaded, PromptDataModule(test=other), verbose=False)
     assert found["test/exact_match"] == 50
     assert found["test/rouge_l"] == pytest.approx((100 + rouge_l("cde f", ["cde g h"])) / 2)
+
+
+@pytest.mark.parametrize("template", ["opens its own reasoning", "prompt opens reasoning"])
+def test_a_reasoning_model_answers_what_it_has_memorised_and_gets_a_full_score(tmp_path, template):
+    tokenizer = chat_templates.tokenizer(template)
+    base = tiny.save_model(tmp_path / "base", words=tokenizer)
+    rows = [{"prompt": "Sky?", "response": "blue"}, {"prompt": "End?", "response": "<think>Hm</think>a</s>b"}]
+    module = tiny.module(base, LEARNS | {"modules_to_save": ["lm_head"]}, learning_rate=0.02)
+    with pytest.warns(InputWarning, match="kept the names of special tokens as text"):
+        tiny.trainer(tmp_path, max_steps=70, max_epochs=-1).fit(module, data := PromptDataModule(rows, test=rows))
+    assert module.generate(["Sky?", "End?"]) == ["blue", "<think>\nHm\n</think>\n\na</s>b"]
+    (found,) = tiny.trainer(tmp_path).test(module, data, verbose=False)
+    assert (found["test/exact_match"], found["test/rouge_l"]) == (100, 100)
+
+
+def test_sigterm_ends_an_answer_at_its_next_token(base, tmp_path, monkeypatch):
+    module, steps = tiny.built(base, max_new_tokens=50), []
+    module.trainer = tiny.trainer(tmp_path)
+    module.model.get_base_model().register_forward_hook(lambda *_: steps.append(None))
+    monkeypatch.setattr(type(module.trainer), "received_sigterm", property(lambda _: len(steps) >= 2))
+    with pytest.raises(SIGTERMException):
+        module.generate(["a"])
+    assert len(steps) == 2
 
 
 @pytest.mark.parametrize(("setting", "expected"), [(None, {"test"}), (True, {"val", "test"}), (False, set())])

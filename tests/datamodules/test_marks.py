@@ -1,0 +1,138 @@
+"""Marks that keep a message or a row from being trained, and the other fields of known layouts."""
+
+import json
+
+import pandas as pd
+import pytest
+
+from lightning_lora.datamodules import DistillationDataModule
+from lightning_lora.errors import InputError, InputWarning
+from tests.datamodules.stand_ins import StandIn, fields, loaded, marked, turns
+
+
+def shown(record, **options):
+    return marked(loaded([record], **options).rows("train"))
+
+
+def with_mark(index, **mark):
+    messages = turns("a", "b", "c", "d")
+    messages[index] |= mark
+    return {"messages": messages}
+
+
+@pytest.mark.parametrize("mark", [{"loss": False}, {"loss_mask": 0}, {"Train": "no"}, {"label": False}])
+def test_a_marked_reply_is_not_trained_even_with_the_prompts(mark):
+    assert shown(with_mark(1, **mark)) == "a\nb</s>\n\nc\n«d</s>»"
+    assert shown(with_mark(1, **mark), train_on_prompts=True) == "a«\n»b</s>«\n\nc\nd</s>»"
+
+
+def test_a_list_in_a_column_marks_each_message():
+    assert shown({"messages": turns("a", "b", "c", "d"), "loss_mask": [0, 0, 0, 1]}) == "a\nb</s>\n\nc\n«d</s>»"
+
+
+def test_a_marked_last_reply_is_no_reference_and_no_target_of_token_files(tmp_path):
+    record = with_mark(3, loss=False)
+    assert loaded([record]).rows("train").references(0) == ["b"]
+    model = StandIn()
+    DistillationDataModule([record]).write_tokens(tmp_path / "tokens", model)
+    data = DistillationDataModule(str(tmp_path / "tokens"))
+    data.load_for(model)
+    assert marked(data.rows("train")) == "a\n«b</s>»"
+
+
+def test_a_reply_within_the_prompt_is_not_trained():
+    record = {"prompt": turns("2+2?", "5", "Again."), "completion": "4"}
+    assert shown(record) == "2+2?\n5</s>\n\nAgain.\n«4</s>»"
+    with pytest.raises(InputError, match="dropped 1 row with no response"):
+        shown({"prompt": turns("2+2?", "5"), "completion": ""})
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "column", "values"),
+    [
+        ("causal", {"prompt": "q", "completion": "a"}, "label", [False, True, True]),
+        ("seq2seq", {"prompt": "q", "completion": "a"}, "label", [0, 1, 1]),
+        ("causal", {"question": "q", "answer": "a"}, "label", ["FALSE", "TRUE", ""]),
+        ("causal", {"instruction": "q", "output": "a"}, "kto_tag", [False, True, True]),
+        ("causal", {"messages": turns("q", "a")}, "label", [False, True, None]),
+        ("causal", {"text": "q"}, "train", [False, True, True]),
+        ("classifier", {"text": "q", "label": "x"}, "weight", [0, 1, 1]),
+    ],
+)
+def test_a_marked_row_is_dropped_but_is_still_predicted(kind, row, column, values):
+    records = [row | {column: value} for value in values]
+    with pytest.warns(InputWarning, match="dropped 1 row marked as not to be trained: row 0"):
+        data = loaded(records, StandIn(kind, labels=["x", "y"] if kind == "classifier" else None), predict=records)
+    assert (list(data.rows("train").ids), list(data.rows("predict").ids)) == ([1, 2], [0, 1, 2])
+
+
+def test_a_bad_reply_is_a_query_only_among_unwanted_answers():
+    records = [{"prompt": "q", "completion": "a", "label": label} for label in (False, True)]
+    data = loaded(records[1:])
+    assert len(data.read_queries(records, is_unwanted=True)) == 2
+    with pytest.warns(InputWarning, match="dropped 1 row marked"):
+        assert len(data.read_queries(records)) == 1
+
+
+@pytest.mark.parametrize("column", [{"label": "math"}, {"weight": 72.5}, {"loss": 0.3}, {"history": "A cough."}])
+def test_a_column_that_only_has_the_name_is_unused(column):
+    assert loaded([{"prompt": "q", "response": "a"} | column]).rows("train").layout.unused == list(column)
+
+
+def test_labels_of_0_and_1_beside_a_response_are_unclear():
+    records = [{"question": "q", "answer": "a", "label": label} for label in (0, 1)]
+    with pytest.raises(InputError, match=r"rename the column to loss_mask.*set data.group_column to label"):
+        loaded(records)
+    assert len(loaded(records, group_column="label").rows("train")) == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"messages": turns("q", [{"type": "text", "text": "a", "train": False}, {"text": "b"}])}, "only a part"),
+        (with_mark(1, train_detail=[{"begin_offset": 0, "end_offset": 1, "train": False}]), "only a part"),
+        ({"messages": turns("q", "a"), "loss_mask": [1]}, "a 1 or a 0 for each message"),
+        ({"prompt": "q", "response": "a", "loss_weight": 0.5}, "row 0: the column 'loss_weight' has '0.5'"),
+        ({"prompt": "q", "response": "a", "history": [["q"]]}, r"list of \[prompt, response\] pairs"),
+    ],
+)
+def test_marks_that_cannot_be_honoured_are_refused(record, message):
+    with pytest.raises(InputError, match=message):
+        loaded([record])
+
+
+def test_history_comes_before_an_instruction_with_its_input():
+    record = {"instruction": "c", "input": "i", "output": "d", "history": [["a", "b"]]}
+    assert shown(record, template="{instruction}|{input}={response}") == "a|=«b</s>»\n\nc|i=«d</s>»"
+
+
+def test_a_system_column_and_a_system_turn_are_both_kept():
+    assert shown({"messages": turns("q", "a", system="t"), "system": "s"}) == "s\n\nt\n\nq\n«a</s>»"
+
+
+def test_a_completion_that_repeats_its_prompt_has_it_once():
+    assert shown({"prompt": "q", "completion": turns("q", "a")}) == "q\n«a</s>»"
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr])
+def test_messages_in_a_csv_file_are_messages(tmp_path, write):
+    cells = {"prompt": write(turns("q")), "completion": write(turns("q", "it's a")[1:])}
+    pd.DataFrame([cells]).to_csv(tmp_path / "rows.csv", index=False)
+    assert fields(loaded(tmp_path / "rows.csv").rows("train")) == [{"prompt": "user: q", "response": "it's a"}]
+
+
+def test_anthropic_parts_equal_the_same_messages():
+    call = {"type": "tool_use", "name": "add", "input": {"x": 1}}
+    result = {"type": "tool_result", "content": [{"type": "text", "text": "3"}]}
+    parts = turns("q", [{"type": "thinking", "thinking": "hm"}, call], [result], [{"type": "text", "text": "a"}])
+    calling = {"role": "assistant", "reasoning": "hm", "function_call": {"name": "add", "arguments": '{"x": 1}'}}
+    messages = [*turns("q"), calling, {"role": "tool", "content": "3"}, {"role": "assistant", "refusal": "a"}]
+    assert shown({"messages": parts}) == shown({"messages": messages})
+    assert "«<think>\nhm\n</think>" in shown({"messages": parts})
+
+
+def test_unknown_keys_and_marked_prompts_are_counted():
+    with pytest.warns(InputWarning, match=r"left out unknown keys of the messages in 1 row \('plan'\)"):
+        shown(with_mark(1, plan="Say b."))
+    with pytest.warns(InputWarning, match="did not train the prompts that are marked for training in 1 row"):
+        shown(with_mark(0, train=True))

@@ -1,0 +1,127 @@
+"""Telling numbers, classes and sets of classes apart."""
+
+import pytest
+import torch
+from datasets import ClassLabel, Dataset, List
+
+from lightning_lora.errors import InputError, InputWarning
+from tests.datamodules.stand_ins import StandIn, loaded
+
+NAN = float("nan")
+
+
+def read(labels, column="label", model=None, **options):
+    model = model or StandIn("classifier")
+    records = labels if isinstance(labels, Dataset) else [{"text": "a", column: label} for label in labels]
+    rows = loaded(records, model, **options).rows("train")
+    return model.data_settings.labels, rows.batch(rows.ids)["labels"].tolist()
+
+
+def with_head(*names, **config):
+    model = StandIn("classifier")
+    model.config.update(
+        {"architectures": ["LlamaForSequenceClassification"], "id2label": dict(enumerate(names)), **config}
+    )
+    return model
+
+
+@pytest.mark.parametrize("other", ["Café", "cafe\u0301", "café\u200b", "CAFÉ"])
+def test_spellings_of_a_class_are_one_class(other):
+    with pytest.warns(InputWarning, match="differs only in case or Unicode form in 1 row"):
+        assert read(["café", other, "café", "tea"]) == (["café", "tea"], [0, 0, 0, 1])
+
+
+def test_classes_that_the_user_names_stay_apart():
+    assert read(["a", "A"], model=StandIn("classifier", labels=["A", "a"])) == (["A", "a"], [1, 0])
+
+
+def test_the_order_of_a_heads_classes_holds_in_any_case():
+    assert read(["negative", "positive"], model=with_head("POSITIVE", "NEGATIVE")) == (["positive", "negative"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "numbers"),
+    [
+        (["1,5", "2", "3,05"], {}, [1.5, 2, 3.05]),
+        (["1,5", "2"], {"column": "score"}, [1.5, 2]),
+        (["1,5", "20%", "1,234.5", "\u22123"], {"regression": True}, [1.5, 0.2, 1234.5, -3]),
+        ([f"{share}%" for share in range(12)], {}, [share / 100 for share in range(12)]),
+    ],
+)
+def test_scores_as_spreadsheets_write_them(labels, options, numbers):
+    assert read(labels, **options) == (None, pytest.approx(numbers))
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (["20%", "50%"], {}),
+        (["Food, Drink", "Sport"], {}),
+        (["Portland, OR", "Salem, OR"], {"multi_label": False}),
+        (["1", "N/A"], {"regression": False}),
+        (["1.5", "new", "old"], {}),
+        (list(map(str, range(77))), {}),
+    ],
+)
+def test_labels_that_are_one_class_each(labels, options):
+    assert read(labels, **options) == (labels, list(range(len(labels))))
+
+
+def test_lists_of_one_label_are_one_class_each():
+    assert read([["b"], ["a"]]) == (["a", "b"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["bug,ui", "ui,bug", "docs", "[]"],
+        ["bug; ui", "ui;bug;", "docs", "[]"],
+        ["bug|ui", "ui | bug", "docs", "[]"],
+        [["bug", "ui"], ["ui", "bug", "ui"], ["docs"], []],
+        ["['bug', 'ui']", '["ui", "bug"]', "docs", "[]"],
+    ],
+)
+def test_several_labels_in_a_cell(labels):
+    assert read(labels) == (["bug", "docs", "ui"], [[1, 0, 1], [1, 0, 1], [0, 1, 0], [0, 0, 0]])
+
+
+def test_other_forms_of_several_labels():
+    assert read([[0, 1, 1], [1, 0, 0]]) == (["0", "1", "2"], [[0, 1, 1], [1, 0, 0]])
+    assert read(["3,7,12", "7", "12,3"]) == (["3", "7", "12"], [[1, 1, 1], [0, 1, 0], [1, 0, 1]])
+    assert read(["a, b|c", "c", "a, b"]) == (["a, b", "c"], [[1, 1], [0, 1], [1, 0]])
+    assert read(["x,y"], model=StandIn("classifier", labels=["y", "z", "x"])) == (["y", "z", "x"], [[1, 0, 1]])
+    typed = Dataset.from_dict({"text": ["a", "b"], "labels": [[2, 0], []]})
+    typed = typed.cast_column("labels", List(ClassLabel(names=["z", "y", "x"])))
+    assert read(typed) == (["z", "y", "x"], [[1, 0, 1], [0, 0, 0]])
+
+
+def test_a_multi_label_head_stays_one():
+    model = with_head("b", "a", problem_type="multi_label_classification")
+    assert read(["a", "b"], model=model) == (["b", "a"], [[0, 1], [1, 0]])
+
+
+def test_rows_without_labels_have_no_target():
+    data = loaded([{"text": "a", "label": ["x", "y"]}], StandIn("classifier"), predict=[{"text": "a"}])
+    for batch in (data.rows("predict").batch([0]), data.rows("train").batch([])):
+        torch.testing.assert_close(batch["labels"], torch.tensor([[NAN, NAN]]), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (["1.5", "2", "N/A"], {}, "row 2: the label is 'N/A', and regression needs a number"),
+        (["1.5", "2", "3", "two"], {}, "row 3: the label is 'two', and regression needs a number"),
+        (["1", "2", "#N/A"], {}, "row 2: the label is '#N/A', and the others are numbers"),
+        (["1,5", "2,5"], {}, "may be a number or two classes"),
+        (["1,234"], {"regression": True}, "the label is '1,234', and regression needs a number"),
+        (range(0, 100, 7), {"column": "score"}, "15 different ones. Set data.regression"),
+        (range(1000, 9000, 250), {}, "32 different ones. Set data.regression"),
+        ([f"${price}.99" for price in range(30)], {}, "look like amounts"),
+        (["Yes, surely", "Yes, maybe", "No"], {}, "one class or several. Set data.multi_label"),
+        ([["a", "b"], ["a"]], {"multi_label": False}, "row 0: .* takes one class for each row"),
+        (["a"], {"multi_label": True, "regression": True}, "Drop one"),
+    ],
+)
+def test_unclear_labels_are_refused(labels, options, message):
+    with pytest.raises(InputError, match=message):
+        read(labels, **options)
