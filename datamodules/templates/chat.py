@@ -16,6 +16,7 @@ from lightning_lora.datamodules.templates.rewriting import PROBE_CALL, Rewriter
 from lightning_lora.datamodules.templates.thinking import SWITCH, find_thinking
 from lightning_lora.errors import InputError
 
+_HEADER_CHARACTERS = 100
 _NOT_SHOWN = (
     "the chat template does not show where the response lies. Set data.template to plain, or name another "
     "data.tokenizer."
@@ -72,13 +73,17 @@ class ChatTemplate:
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         laid_out = [self._variant(example)._laid_out(example) for example in examples]
-        texts = [text for text, _ in laid_out]
-        prompts = [
-            text[: spans[-1][0]] if example.is_answered else ""
-            for example, (text, spans) in zip(examples, laid_out, strict=True)
-        ]
-        encodings = self.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True)
-        return list(map(self._dialogue, laid_out, encodings, self.tokenizer.ids(prompts)))
+        encodings = self.tokenizer(
+            [text for text, _ in laid_out], add_special_tokens=False, return_offsets_mapping=True
+        )
+        dialogues = []
+        for example, (text, spans), encoding in zip(examples, laid_out, encodings, strict=True):
+            ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
+            replies = [self._token_span(text, span, offsets) for span in spans]
+            if example.is_answered:
+                ids, replies[-1] = self._with_own_prompt(text, spans[-1], ids, offsets)
+            dialogues.append(Dialogue(ids, replies, text))
+        return dialogues
 
     def source(self, example: Example) -> str:
         text, spans = self._variant(example)._laid_out(example)
@@ -96,22 +101,33 @@ class ChatTemplate:
             self._variants[key] = ChatTemplate(self.tokenizer, {**self._arguments, **example.template_arguments})
         return self._variants[key]
 
-    def _dialogue(self, laid_out: tuple[str, list[Span]], encoding: dict[str, Any], prompt: list[int]) -> Dialogue:
-        """Turn spans of characters into spans of tokens. ``prompt`` has the ids that precede the last reply."""
-        (text, spans), ids, offsets = laid_out, encoding["input_ids"], encoding["offset_mapping"]
-        replies = []
-        for start, stop in spans:
-            first = bisect_right(offsets, self.tokenizer.offset(text, start), key=lambda span: span[1])
-            last = bisect_left(offsets, self.tokenizer.offset(text, stop), key=lambda span: span[0])
-            replies.append((first, last))
-        if not prompt:
-            return Dialogue(ids, replies, text)
-        stop = replies[-1][1]
-        if ids[: len(prompt)] != prompt:
-            # The reply changes how the end of the prompt is tokenised, as when two newlines become one token.
-            reply = self.tokenizer.continuation_ids(text[slice(*spans[-1])])
-            ids, stop = [*prompt, *reply, *ids[stop:]], len(prompt) + len(reply)
-        return Dialogue(ids, [*replies[:-1], (len(prompt), stop)], text)
+    def _token_span(self, text: str, characters: Span, offsets: list[Span]) -> Span:
+        """The tokens that overlap a span of characters."""
+        start, stop = (self.tokenizer.offset(text, position) for position in characters)
+        first = bisect_right(offsets, start, key=lambda span: span[1])
+        return first, bisect_left(offsets, stop, key=lambda span: span[0])
+
+    def _with_own_prompt(self, text: str, reply: Span, ids: list[int], offsets: list[Span]) -> tuple[list[int], Span]:
+        """Make the ids before the last reply those that its prompt has alone, and give that reply's span of them.
+
+        They can differ, as when the newline that ends a prompt and the one that starts a reply become one token.
+        """
+        prompt = self._prompt_ids(text, reply[0], ids, offsets)
+        stop = self._token_span(text, reply, offsets)[1]
+        if ids[: len(prompt)] == prompt:
+            return ids, (len(prompt), stop)
+        own = self.tokenizer.continuation_ids(text[slice(*reply)])
+        return [*prompt, *own, *ids[stop:]], (len(prompt), len(prompt) + len(own))
+
+    def _prompt_ids(self, text: str, length: int, ids: list[int], offsets: list[Span]) -> list[int]:
+        """The ids of ``text[:length]``. Only what follows the last added token has to be tokenised again."""
+        markers = list(self._markers.finditer(text, max(0, length - _HEADER_CHARACTERS), length))
+        if markers:
+            position = self._token_span(text, markers[-1].span(), offsets)[0]
+            (header,) = self.tokenizer.ids([text[markers[-1].start() : length]])
+            if header[0] == ids[position]:
+                return ids[:position] + header
+        return self.tokenizer.ids([text[:length]])[0]
 
     def _laid_out(self, example: Example) -> tuple[str, list[Span]]:
         """The example's text, and each reply's span of characters in it."""

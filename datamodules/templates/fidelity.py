@@ -10,6 +10,7 @@ from lightning_lora.datamodules.remarks import Remark
 from lightning_lora.datamodules.templates.literal import LiteralTokenizer, unescape
 
 _EARLIER_REASONING = "untrained reasoning"
+_SHOWN_CHARACTERS = 20
 _TWO_SPACES = "  "
 _OTHER_TOKENIZER = "To keep them, add them to the tokenizer as tokens, or choose a model whose tokenizer has them."
 
@@ -62,7 +63,7 @@ def _is_shown(text: str, rendered: str) -> bool:
 class TokenizerCheck:
     """Finds the characters that do not survive being tokenised and decoded again.
 
-    Each character is tried once, by itself. A row is tried as a whole only if its ids hold the unknown token.
+    Each character is tried once, by itself. A row's words are tried only if its ids hold the unknown token.
     """
 
     def __init__(self, literal: LiteralTokenizer) -> None:
@@ -70,6 +71,7 @@ class TokenizerCheck:
         is_also_framing = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
         self._unknown = None if is_also_framing else tokenizer.unk_token_id
         self._tried: set[str] = {" "}
+        self._without_token: set[str] = set()
         self._changed: dict[str, str] = {}
 
     def losses(self, texts: Iterable[str], ids: Sequence[int], is_target: bool, where: str = "") -> list[Remark]:
@@ -83,12 +85,12 @@ class TokenizerCheck:
         """
         texts = [text.strip() for text in texts]
         where = where or ("response" if is_target else "input")
+        changed = self._changed_characters(unescape("".join(texts)))
         remarks = []
         if self._unknown is not None and self._unknown in ids and (unknown := self._unknown_characters(texts)):
             remarks.append(
                 Remark(f"the tokenizer has no token for part of the {where} of {{}}", unknown, _OTHER_TOKENIZER)
             )
-        changed = self._changed_characters(unescape("".join(texts)))
         minor = [] if is_target else [found for found in changed if _is_minor(found, self._changed[found])]
         if major := [found for found in changed if found not in minor]:
             remarks.append(Remark(f"the tokenizer drops or changes characters in the {where} of {{}}", major))
@@ -99,13 +101,13 @@ class TokenizerCheck:
         return remarks
 
     def _unknown_characters(self, texts: list[str]) -> list[str]:
-        """The characters of those texts that hold the unknown token, as far as they are missing once decoded."""
+        """The characters of the words that hold the unknown token; or such a word, if its characters are all known."""
+        words = list(dict.fromkeys(word for text in texts for word in text.split()))
         missing: dict[str, None] = {}
-        for text, ids in zip(texts, self._literal.ids(texts), strict=True):
-            if self._unknown in ids and str(self._literal.tokenizer.unk_token) not in text:
-                kept = _folded(self._decoded([token for token in ids if token != self._unknown]))
-                characters = [found for found in dict.fromkeys(unescape(text)) if not found.isspace()]
-                missing |= dict.fromkeys([found for found in characters if _folded(found) not in kept] or ["?"])
+        for word, ids in zip(words, self._literal.ids(words), strict=True):
+            if self._unknown in ids and str(self._literal.tokenizer.unk_token) not in word:
+                characters = [character for character in unescape(word) if character in self._without_token]
+                missing |= dict.fromkeys(characters or [unescape(word)[:_SHOWN_CHARACTERS]])
         return list(missing)
 
     def _changed_characters(self, text: str) -> list[str]:
@@ -121,7 +123,9 @@ class TokenizerCheck:
         (ids,) = self._literal.ids([self._literal.escape(probe)])
         decoded = self._decoded(ids)
         is_kept = unicodedata.normalize("NFC", character) in unicodedata.normalize("NFC", decoded)
-        if not is_kept and (character.isspace() or self._unknown not in ids):
+        if self._unknown in ids and not character.isspace():
+            self._without_token.add(character)
+        elif not is_kept:
             self._changed[character] = decoded.strip()
 
     def _decoded(self, ids: list[int]) -> str:

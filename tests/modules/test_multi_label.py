@@ -86,7 +86,7 @@ def test_uncertainty_is_the_mean_over_the_classes(bases):
 
 def test_federated_rounds_pool_the_same_metrics(bases, tmp_path):
     module = tiny.module(bases["bert"], cls=LoRAClassifier)
-    rounds = FederatedRounds(num_clients=2, num_rounds=1, aggregator="fedavg", partition="iid")
+    rounds = FederatedRounds(num_clients=2, rounds=1, aggregator="fedavg", partition="iid")
     trainer = tiny.trainer(tmp_path, callbacks=[rounds])
     trainer.fit(module, data := ClassificationDataModule(ROWS, ROWS))
     pooled = json.loads((tmp_path / "version_0/metrics.json").read_text())
