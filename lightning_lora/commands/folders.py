@@ -16,8 +16,11 @@ class NumberedLogger(TensorBoardLogger):
     """Claims its number by making the folder, so that runs which start together get one each."""
 
     @cached_property
-    def version(self) -> str:
-        return "" if getattr(rank_zero_only, "rank", 0) else numbered_folder(Path(self.root_dir)).name
+    def version(self) -> int | str:
+        """The run's number, which the progress bar shows. Only the first process claims one."""
+        if getattr(rank_zero_only, "rank", 0):
+            return ""
+        return int(numbered_folder(Path(self.root_dir)).name.removeprefix("version_"))
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
