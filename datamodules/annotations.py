@@ -1,6 +1,5 @@
 """Files for annotators: the rows to label, and what comes back from a spreadsheet or from Label Studio."""
 
-import csv
 import json
 import re
 import unicodedata
@@ -14,7 +13,7 @@ from lightning_lora.datamodules.labels import class_name
 from lightning_lora.datamodules.pool import TextPoolRows
 from lightning_lora.datamodules.readers import Table, column_key
 from lightning_lora.errors import InputError, listing, one_line
-from lightning_lora.files import atomic_path, spreadsheet_text
+from lightning_lora.files import spreadsheet_text, write_csv, write_text
 
 Format = Literal["csv", "jsonl"]
 
@@ -43,13 +42,10 @@ class _Entry(NamedTuple):
 def write_rows_to_label(path: Path, rows: TextPoolRows, ids: Sequence[int]) -> None:
     """Each row's id, its text, and its label if it has one. The suffix says whether as CSV or as JSONL."""
     lines = [{"row": row, **rows.example(row).fields, rows.answer_field: rows.label(row)} for row in ids]
-    is_csv = path.suffix == ".csv"
-    # Excel needs the byte-order mark to take a file as UTF-8.
-    with atomic_path(path) as part, part.open("w", encoding="utf-8-sig" if is_csv else "utf-8", newline="") as file:
-        if is_csv:
-            csv.writer(file).writerows([lines[0], *(map(spreadsheet_text, line.values()) for line in lines)])
-        else:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+    if path.suffix == ".csv":
+        write_csv(path, lines)
+    else:
+        write_text(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines))
 
 
 def read_labels(source: str, rows: TextPoolRows) -> Returned:
@@ -60,7 +56,7 @@ def read_labels(source: str, rows: TextPoolRows) -> Returned:
     first: dict[int, _Entry] = {}
     for entry in (entry for entry in entries if entry.label):
         if earlier := rows.label(entry.row).strip():
-            if _as_class(earlier, rows) != entry.label.strip():
+            if entry.label.strip() not in (_as_class(earlier, rows), spreadsheet_text(earlier)):
                 where = table.place(first[entry.row].position) if entry.row in first else "the pool"
                 problem = f"row {entry.row} has the label {entry.label!r}, and {earlier!r} in {where}. Keep one."
                 raise fault_in(table, entry.position, InputError(problem))

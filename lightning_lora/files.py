@@ -2,12 +2,11 @@
 
 import csv
 import hashlib
-import io
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -17,6 +16,10 @@ import torch
 from torch import Tensor
 
 from lightning_lora.errors import InputError
+
+# Where a spreadsheet may start a cell, if what follows starts a formula. The signs include their full-width forms.
+_FORMULA_START = re.compile(r'(?:^|(?<=[;|\t\r\n]))(?=(?:"|[^\S\t\r\n])*+[-=+@\uff0d\uff1d\uff0b\uff20])')
+_NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?%?|-inf")
 
 
 @contextmanager
@@ -85,17 +88,36 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def write_csv(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
-    """With a column for every key that any line has."""
-    names, text = list(dict.fromkeys(name for line in lines for name in line)), io.StringIO()
-    rows = [names, *(map(line.get, names) for line in lines)]
-    csv.writer(text).writerows(map(spreadsheet_text, row) for row in rows)
-    write_text(path, text.getvalue())
+    """Write a CSV file with a column for every key that any of the lines has."""
+    names = list(dict.fromkeys(name for line in lines for name in line))
+    write_csv_rows(path, [names, *(map(line.get, names) for line in lines)])
 
 
-def spreadsheet_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe in front keeps it text."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula and not re.fullmatch(r"-\d+(\.\d+)?", cell) else cell
+def write_csv_rows(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Write rows of cells, the header first, as a CSV file that is safe to open in a spreadsheet.
+
+    The file starts with a byte-order mark, without which Excel does not read it as UTF-8.
+    """
+    with (
+        atomic_path(path) as temporary,
+        temporary.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        for row in rows:
+            writer.writerow(cell if cell is None else spreadsheet_text(str(cell)) for cell in row)
+
+
+def spreadsheet_text(text: str) -> str:
+    """Put an apostrophe before every part of ``text`` that a spreadsheet could run as a formula.
+
+    A spreadsheet that expects another separator than the comma does not see the quotes round a cell. It starts a new
+    cell after each of its own separators and after each line break, so those places count as well as the start.
+
+    Example:
+        >>> spreadsheet_text("a;=1+1")
+        "a;'=1+1"
+    """
+    return text if _NEGATIVE_NUMBER.fullmatch(text) else _FORMULA_START.sub("'", text)
 
 
 def require_version(what: str, found: int, newest: int) -> None:

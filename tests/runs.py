@@ -84,7 +84,8 @@ def _is_whole_text(path):
 
 def _is_whole_table(path):
     with path.open(encoding="utf-8", newline="") as file:
-        return len({len(line) for line in csv.reader(file)}) == 1 and _is_whole_text(path)
+        has_mark = file.read(1) == "\ufeff"
+        return has_mark and len({len(line) for line in csv.reader(file)}) == 1 and _is_whole_text(path)
 
 
 _READERS = {

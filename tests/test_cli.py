@@ -323,7 +323,7 @@ def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, caps
 def test_filter_and_retrain_act_on_the_flagged_rows(fit, train_file, capsys):
     main([*fit, "--influence.flag", "4", "--model.max_new_tokens", "1", "--data.test", train_file])
     main(["filter", str(RUN), "--output", "kept.jsonl"])
-    with (RUN / "influence/rows.csv").open(encoding="utf-8") as file:
+    with (RUN / "influence/rows.csv").open(encoding="utf-8-sig") as file:
         flags = [row["flagged"] == "1" for row in csv.DictReader(file)]
     lines = Path(train_file).read_text().splitlines()
     assert sum(flags) == 4

@@ -62,7 +62,7 @@ def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
         new, old = (json.loads((run / name).read_text()) for run in runs)
         assert old.keys() <= new.keys()
         assert all(new[key] == old[key] for key in ("model_fingerprint", "data_fingerprint"))
-    new, old = ((run / "influence/rows.csv").read_text().splitlines()[0].split(",") for run in runs)
+    new, old = ((run / "influence/rows.csv").read_text("utf-8-sig").splitlines()[0].split(",") for run in runs)
     assert set(old) <= set(new)
 
 
@@ -121,7 +121,7 @@ def test_federated_rounds_export_and_go_on(sample):
     assert_near(*(load_file(Path(f, "adapter_model.safetensors")) for f in ("cluster", sample / "federated/cluster_1")))
     rounds = FederatedRounds("fedhft", 3, 2, clusters=2, warmup_rounds=0, keep_ratios=0.5)
     tiny.trainer(".", callbacks=[rounds]).fit(module, PromptDataModule("train.jsonl"), ckpt_path=checkpoint)
-    old, new = (Path(run, "federated/rounds.csv").read_text().splitlines() for run in (sample, "version_0"))
+    old, new = (Path(run, "federated/rounds.csv").read_text("utf-8-sig").splitlines() for run in (sample, "version_0"))
     assert (new[:2], len(new)) == (old, 3)
 
 

@@ -99,7 +99,7 @@ def test_influence_on_the_result_leads_back_to_the_users_file(alone, monkeypatch
     weights = "model_name_or_path" if name == "Pre-training" else "adapter"
     saved = runs.FIRST / ("model" if name == "Pre-training" else "adapter")
     runs.command("influence", f"--config={runs.FIRST}/config.yaml", f"--model.{weights}={saved}")
-    with (folder / "lightning_logs/version_1/influence/rows.csv").open(newline="") as file:
+    with (folder / "lightning_logs/version_1/influence/rows.csv").open(encoding="utf-8-sig", newline="") as file:
         lines = list(csv.DictReader(file))
     assert {line["file"] for line in lines} == {"train.jsonl"}
     if name != "Pre-training":  # Its rows are windows, which have no line.

@@ -1,14 +1,13 @@
 """The files of ``influence/``."""
 
-import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_lora.files import atomic_path, spreadsheet_text, write_json, write_text
+from lightning_lora.files import atomic_path, write_csv_rows, write_json, write_text
 from lightning_lora.influence.findings import SIGN, Findings, ScoredRows
 from lightning_lora.influence.report import render_report
 
@@ -23,7 +22,7 @@ def save_findings(folder: Path, findings: Findings, notes: Mapping[str, Any]) ->
         save_file(_tensors(findings), temporary, {name: str(value) for name, value in header.items()})
     of_rows = {"harm": influence.harm, "loss": train.losses, "self_influence": influence.self_influence}
     of_rows |= {"flagged": findings.flags.is_flagged.long(), "cosine_harm": influence.cosine_harm}
-    _write_rows(folder / "rows.csv", train, {name: column.tolist() for name, column in of_rows.items()})
+    write_csv_rows(folder / "rows.csv", _csv_rows(train, {name: column.tolist() for name, column in of_rows.items()}))
     if count := len(queries):
         of_queries = {
             "kind": queries.roles,
@@ -32,7 +31,7 @@ def save_findings(folder: Path, findings: Findings, notes: Mapping[str, Any]) ->
             "answer": [queries.answers.get(index) for index in range(count)],
         }
         more = ["correction"] * ("corrected" in queries.roles)
-        _write_rows(folder / "queries.csv", queries.rows, of_queries, more)
+        write_csv_rows(folder / "queries.csv", _csv_rows(queries.rows, of_queries, more))
     write_text(folder / "report.html", render_report(findings))
     outcome = {
         "harm": findings.harm_meaning,
@@ -55,17 +54,16 @@ def _tensors(findings: Findings) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _write_rows(
-    path: Path, rows: ScoredRows, columns: Mapping[str, Sequence[Any]], more_fields: Sequence[str] = ()
-) -> None:
+def _csv_rows(
+    rows: ScoredRows, columns: Mapping[str, Sequence[Any]], more_fields: Sequence[str] = ()
+) -> Iterator[Sequence[Any]]:
+    """Yield the header, and then each row's id, figures, origin and texts."""
     fields = list(dict.fromkeys([*rows.text(0).fields, *more_fields]))
     header = ["row", *columns, "targets", "file", "line", "group"]
     # A foreign data set may call its texts anything.
     header += [f"text_{name}" if name.casefold() in header else name for name in fields]
-    with atomic_path(path) as temporary, temporary.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(spreadsheet_text, header))
-        for row, *values in zip(rows.ids.tolist(), *columns.values(), rows.targets.tolist(), strict=True):
-            text = rows.describe(row)
-            cells = (row, *values, text.file, text.line, text.group, *map(text.fields.get, fields))
-            writer.writerow(f"{cell:.9g}" if isinstance(cell, float) else spreadsheet_text(cell) for cell in cells)
+    yield header
+    for row, *values in zip(rows.ids.tolist(), *columns.values(), rows.targets.tolist(), strict=True):
+        text = rows.describe(row)
+        cells = (row, *values, text.file, text.line, text.group, *map(text.fields.get, fields))
+        yield [f"{cell:.9g}" if isinstance(cell, float) else cell for cell in cells]

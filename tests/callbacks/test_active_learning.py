@@ -140,7 +140,8 @@ def test_what_the_rounds_train_on_and_leave(kind, train_file, validation_file, t
     assert labeled == [records[row] for row in sorted(seen[-1])]
     assert unlabeled == [record for record in records if record not in labeled]
 
-    curve, board = list(csv.DictReader((folder / "curve.csv").open())), EventAccumulator(str(folder.parent)).Reload()
+    curve = list(csv.DictReader((folder / "curve.csv").read_text("utf-8-sig").splitlines()))
+    board = EventAccumulator(str(folder.parent)).Reload()
     drawn = [(event.step, pytest.approx(event.value)) for event in board.Scalars("selection/val/loss")]
     assert [(int(point["labels"]), float(point["val/loss"])) for point in curve] == drawn
     assert drawn[-1] == (10, float(trainer.callback_metrics["val/loss"]))
@@ -197,7 +198,7 @@ def test_files_of_an_earlier_run_are_set_aside_and_not_used(tmp_path):
 def test_influence_scores_the_rows_that_were_trained_on(fit, tmp_path):
     scoring = InfluenceScoring("dot", loss_fn=loss_fn if fit.is_plain else None)
     fit(tmp_path, scoring, rounds=2)
-    with (tmp_path / "version_0/influence/rows.csv").open() as file:
+    with (tmp_path / "version_0/influence/rows.csv").open(encoding="utf-8-sig") as file:
         assert [int(line["row"]) for line in csv.DictReader(file)] == read_pool(tmp_path / "version_0").labeled.tolist()
 
 

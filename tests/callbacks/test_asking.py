@@ -18,7 +18,7 @@ def ask(folder, module, data, *arguments, **options):
     tiny.trainer(folder, callbacks=[InfluenceScoring(*arguments, **options)]).validate(module, data, verbose=False)
     run, tables = max(folder.glob("version_*")) / "influence", []
     for name in ("rows.csv", "queries.csv"):
-        with (run / name).open(encoding="utf-8", newline="") as file:
+        with (run / name).open(encoding="utf-8-sig", newline="") as file:
             tables.append(list(csv.DictReader(file)))
     return load_file(run / "scores.safetensors")["scores"], [float(row["harm"]) for row in tables[0]], tables[1]
 

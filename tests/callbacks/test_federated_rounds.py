@@ -39,7 +39,7 @@ RECORDS = [record | {"site": site} for record, site in zip(tiny.records(16), SIT
 
 
 def table(path):
-    with path.open(encoding="utf-8") as file:
+    with path.open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
 
 

@@ -20,7 +20,7 @@ from tests.reference import assert_near
 
 
 def column(folder, name, kind=float):
-    with (folder / "rows.csv").open(encoding="utf-8", newline="") as file:
+    with (folder / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
         return [kind(row[name]) for row in csv.DictReader(file)]
 
 

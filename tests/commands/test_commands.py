@@ -87,7 +87,7 @@ def test_predict_writes_rows_without_answers_by_id(kind, sources, capsys):
 
     to_csv = ["predict", *sources[0], "--data.predict", "new.jsonl", "--output", "out.csv"]
     main(to_csv)
-    with Path("out.csv").open(encoding="utf-8", newline="") as file:
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [row[name] for row in csv.DictReader(file)] == ["k?", "'=1+1", "a longer one?"]
     assert "which exists" in refusal(capsys, *to_csv)
 
