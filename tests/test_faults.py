@@ -1,6 +1,7 @@
 """Runs that are killed, stopped or starved leave whole files, and go on to the result of an unbroken run."""
 
 import contextlib
+import errno
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
@@ -124,6 +126,25 @@ def test_a_stop_or_a_full_disk(unbroken, tmp_path, name, options, code, message)
     assert message in errors
     assert "Traceback" not in errors
     assert_goes_on(tmp_path, name, *expected)
+
+
+def _with_full_event_file(folder):
+    write = RecordWriter.write
+
+    def write_until_full(self, data):
+        if b"loss" in data:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(self, data)
+
+    RecordWriter.write = write_until_full
+    _run(folder, runs.fit_arguments("Fine-tuning"))
+
+
+def test_a_full_disk_under_tensorboard_gives_one_message(tmp_path):
+    assert exit_code(started(_with_full_event_file, runs.prepare(tmp_path))) == 2
+    errors = (tmp_path / "errors.txt").read_text()
+    assert errors.count("No space left on device") == errors.count("Make room") == 1
+    assert "Traceback" not in errors
 
 
 def _stopped_while_scoring(folder):

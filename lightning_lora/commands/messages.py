@@ -5,6 +5,7 @@ import logging
 import re
 import signal
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ _NOISE = {
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Bad input, and a fault of the machine, end in one message. Anything else keeps its traceback."""
+    # The hook is not put back, because TensorBoard's thread may fail after the command has ended.
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _report_thread_failure
     try:
         yield
     except SIGTERMException:
@@ -57,6 +61,13 @@ def plain_errors() -> Iterator[None]:
         if _is_from_a_collective(error):
             fail(f"Another process has died or does not answer; see its output. {_GO_ON} ({first_line(error)})", 1)
         raise
+
+
+def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard raises its writing thread's error again in the main thread, so that thread need not print it."""
+    is_from_tensorboard = type(failure.thread).__module__.startswith("tensorboard.")
+    if not (is_from_tensorboard and isinstance(failure.exc_value, OSError)):
+        threading.__excepthook__(failure)
 
 
 @contextmanager
