@@ -17,13 +17,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_lora.callbacks.capture_options import CaptureOptions
 from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.harness import TrainerHarness
-from lightning_lora.errors import InputError, counted
+from lightning_lora.errors import InputError, counted, size
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
 from lightning_lora.gradients.collection import Features, Gradients, probe_method
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.sources import Source, Streamed, curvature_sample, disagreement, stored
 from lightning_lora.gradients.store import read_manifest
-from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration, size
+from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration
 from lightning_lora.influence.estimators import Estimator
 from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.inspection import scored_parameters

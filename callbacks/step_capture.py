@@ -14,14 +14,14 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.callbacks.capture_options import CaptureOptions
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError, InputWarning, counted
+from lightning_lora.errors import InputError, InputWarning, counted, size
 from lightning_lora.gradients.blocks import block_shapes
 from lightning_lora.gradients.chunks import Batcher
 from lightning_lora.gradients.collection import finite_part, probe_method
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.steps import StepTap
 from lightning_lora.gradients.store import GradientStore
-from lightning_lora.influence.budget import Room, Workload, choose_way, size
+from lightning_lora.influence.budget import Room, Workload, choose_way
 from lightning_lora.modules.inspection import scored_parameters
 from lightning_lora.modules.row_loss import RowLossModule
 from lightning_lora.run import free_bytes, make_way, run_folder

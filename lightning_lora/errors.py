@@ -36,6 +36,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def size(count: float) -> str:
+    """Write a number of bytes as ``1.5 GB`` or ``90 MB``."""
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.{int(count < 1e7)}f} MB"
+
+
 def suggestion(value: str, choices: Iterable[str]) -> str:
     """A sentence that names the closest choice, with a leading space. Empty if none is close."""
     close = get_close_matches(value, list(choices), n=1)

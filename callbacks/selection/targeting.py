@@ -13,12 +13,11 @@ from torch import Tensor
 from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.callbacks.snapshots import Recorder
 from lightning_lora.datamodules.pool import PoolRows
-from lightning_lora.errors import InputError, require_positive
+from lightning_lora.errors import InputError, require_positive, size
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint, trainable_parameters
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.collection import Gradients, by_id, probe_method
 from lightning_lora.gradients.sources import disagreement, stored
-from lightning_lora.influence.budget import size
 from lightning_lora.influence.tracin import Trajectory
 from lightning_lora.rows import Rows
 from lightning_lora.run import free_bytes

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from lightning_lora.errors import InputError, counted
+from lightning_lora.errors import InputError, counted, size
 from lightning_lora.gradients.chunks import rows_per_chunk
 from lightning_lora.gradients.projection import Projection, Shape
 from lightning_lora.influence.estimators import TRACIN, Estimator
@@ -149,10 +149,6 @@ def _lacks(needs: Room, free: Room, share_of_disk: float, share_of_memory: float
         if needed > there * share
     )
     return next(lacks, None)
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.{int(count < 1e7)}f} MB"
 
 
 def duration(seconds: float) -> str:
