@@ -84,7 +84,7 @@ class TokenCache:
                 self._chunk_starts.append(len(self.ids))
                 self.ids.extend(chunk["row"].to_pylist())
                 self.lengths.extend(chunk["length"].to_pylist())
-        _ = self._mapped  # Once it is mapped, the file outlasts a clearing of the cache.
+        _ = self._mapped  # Once it is mapped, the file outlasts even the deletion of the cache's folder.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_mapped"}

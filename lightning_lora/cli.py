@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from lightning_lora.commands.cache import run_cache
 from lightning_lora.commands.presets import run_presets
 from lightning_lora.errors import InputError, fail, require_choice
 
@@ -23,6 +24,7 @@ COMMANDS = {
     "filter": "Write a run's training data back without the flagged rows.",
     "retrain": "Check, by training again, that dropping those rows helps.",
     "presets": "List, show or copy the presets.",
+    "cache": "Show or clear the cache of parsed and tokenised rows.",
 }
 
 
@@ -39,6 +41,8 @@ def main(args: Sequence[str] | None = None) -> None:
             print(version("lightning-lora"))
         elif command == "presets":
             run_presets(given[1:])
+        elif command == "cache":
+            run_cache(given[1:])
         else:
             require_choice("The command", command, list(COMMANDS))
             from lightning_lora.commands.dispatch import dispatch

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_lora.errors import InputError
+from lightning_lora.permissions import has_private_sources, restrict
 
 # Where a spreadsheet may start a cell, if what follows starts a formula. The signs include their full-width forms.
 _FORMULA_START = re.compile(r'(?:^|(?<=[;|\t\r\n]))(?=(?:"|[^\S\t\r\n])*+[-=+@\uff0d\uff1d\uff0b\uff20])')
@@ -24,11 +25,20 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?%?|-inf")
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary name for a file or a folder, and rename it to ``path`` if the block succeeds."""
+    """Yield a temporary name for a file or a folder, and rename it to ``path`` if the block succeeds.
+
+    The result is no more readable than the data files that the process has open.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    new, old = (path.with_name(f".{path.name}.{os.getpid()}.{suffix}") for suffix in ("part", "old"))
+    part, old = (path.with_name(f".{path.name}.{os.getpid()}.{suffix}") for suffix in ("part", "old"))
+    new = part
     try:
+        if has_private_sources():  # A private folder hides the result until it has its own permissions.
+            _remove(part)
+            part.mkdir(0o700)
+            new = part / path.name
         yield new
+        restrict(new)
         if path.is_dir():  # A rename cannot replace a folder that has content.
             path.rename(old)
         new.replace(path)
@@ -41,7 +51,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             raise
         raise OSError(code, os.strerror(code), str(path)) from error
     finally:
-        _remove(new)
+        _remove(part)
 
 
 def _remove(path: Path) -> None:

@@ -19,8 +19,8 @@ LAYERS = [
     "cat distillation federated influence",
     "gradients",
     "answers classification figures markdown rows text_model tokenizer",
-    "files",
-    "configs errors progress ranks seeds",
+    "cache files",
+    "configs errors permissions progress ranks seeds",
 ]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}

@@ -51,7 +51,8 @@ def test_the_wheel_holds_everything_under_one_name(tmp_path):
 def test_importing_the_help_and_the_presets_need_no_torch_and_change_nothing(tmp_path):
     code = (
         "import os, sys; before = dict(os.environ); import lightning_lora.cli as cli;"
-        "cli.main(['--help']); cli.main(['presets']); assert 'torch' not in sys.modules and os.environ == before"
+        "cli.main(['--help']); cli.main(['presets']); cli.main(['cache']); cli.main(['cache', 'clear']);"
+        "assert 'torch' not in sys.modules and os.environ == before"
     )
     assert b"tokenize" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
     assert not list(tmp_path.iterdir())

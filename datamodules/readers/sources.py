@@ -12,11 +12,12 @@ from lightning_lora.datamodules.readers.formats import file_part
 from lightning_lora.datamodules.readers.hub import HubName
 from lightning_lora.datamodules.readers.objects import holds_rows, object_part
 from lightning_lora.datamodules.readers.parts import ContentError, Part, TextUnit
-from lightning_lora.datamodules.readers.paths import locate
+from lightning_lora.datamodules.readers.paths import expand, locate
 from lightning_lora.datamodules.readers.splits import SPLIT_OF_OPTION
 from lightning_lora.datamodules.readers.store import stored
 from lightning_lora.datamodules.readers.table import Table
 from lightning_lora.errors import InputError, InputWarning, first_line, listing, require_choice
+from lightning_lora.permissions import SourceFiles
 from lightning_lora.progress import Progress, silent
 
 
@@ -46,7 +47,7 @@ def find_parts(source: Any, option: str) -> list[tuple[Any, list[Part]]]:
 
 
 def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit, progress: Progress = silent) -> Table:
-    path, manifest = stored(parts, SPLIT_OF_OPTION[option], text_unit, progress)
+    lease, manifest = stored(parts, _whereabouts(source), SPLIT_OF_OPTION[option], text_unit, progress)
 
     names = [part.name for part in parts]
     name = os.fspath(source) if len(parts) > 1 and isinstance(source, str | os.PathLike) else listing(names, 2)
@@ -55,7 +56,17 @@ def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit,
         raise InputError(f"{subject} has no rows. Give at least one.")
     for part, notes in zip(parts, manifest.notes, strict=True):
         _warn(part.name, notes)
-    return Table(name, names, path, manifest)
+    holders = [part.holder for part in parts if isinstance(part.holder, Path)]
+    files = [file for holder in holders for file in (holder, *holder.glob("*.arrow"))]
+    return Table(name, names, lease, manifest, SourceFiles(files))
+
+
+def _whereabouts(source: Any) -> str:
+    """Name a source in a way that stays the same when its files are edited. Rows from Python have no such name."""
+    if holds_rows(source):
+        return ""
+    items = source if isinstance(source, list | tuple) else [source]
+    return "\0".join(ascii(os.path.realpath(expand(os.fspath(item)))) for item in items)
 
 
 def _pieces(source: Any, option: str) -> list[Any]:

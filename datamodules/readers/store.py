@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from lightning_lora.datamodules.cache import cache_folder, writing
+from lightning_lora.cache import Lease, Origin, cache_folder, writing
 from lightning_lora.datamodules.readers import limits
 from lightning_lora.datamodules.readers.parts import (
     ContentError,
@@ -23,7 +23,7 @@ from lightning_lora.errors import InputError, first_line
 from lightning_lora.files import atomic_path, fingerprint, write_text
 from lightning_lora.progress import Progress
 
-VERSION = 1
+VERSION = 2
 """Goes up when the files change, and also when a reader would give other records for the same input."""
 
 _BATCH_CHARACTERS = 1 << 20
@@ -32,15 +32,28 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _Row = tuple[str, int | None]
 
 
-def stored(parts: Sequence[Part], split: str, text_unit: TextUnit, progress: Progress) -> tuple[Path, Manifest]:
-    """The Arrow file with the records of ``parts``. It is written if it is missing or damaged."""
+def stored(
+    parts: Sequence[Part], source: str, split: str, text_unit: TextUnit, progress: Progress
+) -> tuple[Lease, Manifest]:
+    """Return a lease on the Arrow file with the records of ``parts``, which is written if it is missing or damaged.
+
+    The file has all the columns, so it is removed when the job ends, unless the job says that it used them all.
+
+    Args:
+        parts: The files or data sets to read.
+        source: Says where they are, so that an edited file's entries replace its earlier ones. It may be empty.
+        split: The split to take from a part that has several.
+        text_unit: What makes a row of plain text.
+        progress: Shows the parsing.
+    """
     key = fingerprint(str(VERSION), split, text_unit, *(part.digest for part in parts))
     path = cache_folder() / "rows" / f"v{VERSION}" / f"{key}.arrow"
+    lease = Lease(path, Origin(source and fingerprint(source, split, text_unit), key))
     if manifest := _intact(path):
-        return path, manifest
-    with writing(path):
+        return lease, manifest
+    with writing(path, is_temporary=True):
         # Another process may have written it while this one waited.
-        return path, _intact(path) or _write(path, _Collector(split, text_unit), parts, progress)
+        return lease, _intact(path) or _write(path, _Collector(split, text_unit), parts, progress)
 
 
 def _intact(path: Path) -> Manifest | None:

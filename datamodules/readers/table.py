@@ -14,9 +14,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from lightning_lora.datamodules.cache import VARIABLE
+from lightning_lora.cache import VARIABLE, Lease, cache_folder
 from lightning_lora.datamodules.readers.parts import Record
 from lightning_lora.errors import InputError
+from lightning_lora.files import fingerprint
+from lightning_lora.permissions import SourceFiles
 
 SCHEMA = pa.schema([("record", pa.string()), ("line", pa.int64())])
 """Rows differ in their keys and types, so each is kept as JSON text. Line 0 stands for none."""
@@ -54,11 +56,13 @@ class Table:
         class_names: The classes of each ``ClassLabel`` column, whose cells hold those names.
     """
 
-    def __init__(self, name: str, part_names: list[str], path: Path, manifest: Manifest) -> None:
-        self.name, self.cache_key = name, path.stem
+    def __init__(self, name: str, part_names: list[str], lease: Lease, manifest: Manifest, files: SourceFiles) -> None:
+        self.name, self.cache_key = name, lease.path.stem
         self.columns, self.class_names = manifest.columns, manifest.class_names
-        self._part_names, self._path, self._manifest = part_names, path, manifest
-        # Once it is mapped, the file outlasts a clearing of the cache.
+        self._part_names, self._path, self._manifest = part_names, lease.path, manifest
+        self._lease, self._files = lease, files
+        self._derived: dict[Path, Lease] = {}
+        # Once it is mapped, the file outlasts even the deletion of the cache's folder.
         _ = self._mapped
 
     def __len__(self) -> int:
@@ -74,6 +78,23 @@ class Table:
         for record in self.records():
             digest.update(json.dumps(record, sort_keys=True).encode())
         return digest.hexdigest()[:16]
+
+    def cache_entry(self, kind: str, *settings: str, suffix: str = "") -> Lease:
+        """Lease the cache's entry for something that is made from these rows, for as long as the table lives.
+
+        Args:
+            kind: The cache's folder for such entries: ``tokens``, ``labels`` or ``pieces``.
+            settings: Everything besides the rows that decides the entry's content.
+            suffix: That of the entry's main file.
+        """
+        path = cache_folder() / kind / f"{fingerprint(self.cache_key, *settings)}{suffix}"
+        if path not in self._derived:
+            self._derived[path] = Lease(path, self._lease.origin)
+        return self._derived[path]
+
+    def keep_cached(self) -> None:
+        """Leave the parsed rows in the cache for later jobs. Call this only if the job uses all their columns."""
+        self._lease.keep()
 
     def record(self, row: int) -> Record:
         return json.loads(self._cell(row, "record"))

@@ -17,6 +17,7 @@ from lightning_lora.datamodules.readers.sources import find_parts, read_parts
 from lightning_lora.datamodules.writers.formats import write_part
 from lightning_lora.datamodules.writers.targets import Target, find_targets
 from lightning_lora.errors import InputError, InputWarning, counted, first_line, listing
+from lightning_lora.permissions import restrict
 
 _OPTION = "data.train"
 
@@ -65,6 +66,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
             new = Path(folder, output.name)
             notes = [note for target, wanted in filled for note in _write(target, wanted, new, text_unit)]
             names = _names_to_read(new, [target.name for target, _ in filled])
+            restrict(new)
             require_unused(output)
             new.rename(output)
     except OSError as error:

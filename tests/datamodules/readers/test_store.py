@@ -40,7 +40,7 @@ def test_a_pickled_table_is_small_and_finds_every_row(path, monkeypatch):
 def test_a_second_start_skips_the_parsing_and_repeats_the_warnings(write, progress):
     for name in ("rows.csv", "moved.csv"):
         with pytest.warns(InputWarning, match=f"{name}: passed over 1 row above the header"):
-            read(write(name, "Title\na,b\nc,d"), "data.train", progress=progress)
+            read(write(name, "Title\na,b\nc,d"), "data.train", progress=progress).keep_cached()
     assert progress.call_count == 1
 
 
@@ -57,7 +57,7 @@ def test_an_edit_is_seen_although_size_and_time_are_the_same(path):
 @pytest.mark.parametrize("suffix", ["arrow", "json"])
 @pytest.mark.parametrize("damage", [lambda data: data[:50], lambda data: data.replace(b"text", b"test")])
 def test_a_damaged_entry_is_made_again(path, cache, suffix, damage):
-    read(path, "data.train")
+    read(path, "data.train").keep_cached()
     (entry,) = cache.rglob(f"*.{suffix}")
     entry.write_bytes(damage(entry.read_bytes()))
     table = read(path, "data.train")
@@ -78,7 +78,7 @@ def test_a_file_that_grows_while_it_is_read_leaves_nothing(path, cache):
 
     with pytest.raises(InputError, match="changed while it was being read"):
         read(path, "data.train", progress=grow)
-    assert {entry.suffix for entry in cache.rglob("*") if entry.is_file()} <= {".lock"}
+    assert {entry.suffix for entry in cache.rglob("*") if entry.is_file()} <= {".lock", ".lease", ".temporary"}
 
 
 def test_a_cache_that_cannot_be_written(path, monkeypatch):

@@ -1,0 +1,44 @@
+"""Keeping what we write no more readable than the data that it was made from.
+
+Reports, predictions, token files and weights all reveal the rows. So while a job has a private file open as data,
+everything that it writes is closed to the users who cannot read that file.
+"""
+
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+_open_sources: WeakSet["SourceFiles"] = WeakSet()
+
+
+class SourceFiles:
+    """Makes the permissions of these files count for ``restrict``, for as long as this object lives.
+
+    Attributes:
+        groups: For each file that other users cannot read, the id of the group that can, or ``None`` if none can.
+    """
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        private = (status for path in paths if not (status := path.stat()).st_mode & stat.S_IROTH)
+        self.groups = {status.st_gid if status.st_mode & stat.S_IRGRP else None for status in private}
+        _open_sources.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _open_sources.add(self)
+
+
+def has_private_sources() -> bool:
+    return any(sources.groups for sources in _open_sources)
+
+
+def restrict(path: Path) -> None:
+    """Close a file, or a folder with all that is in it, to those who cannot read every open source."""
+    groups = {group for sources in _open_sources for group in sources.groups}
+    for inner in (path, *path.rglob("*")) if groups else ():
+        status = inner.stat()
+        removed = stat.S_IRWXO if groups == {status.st_gid} else stat.S_IRWXO | stat.S_IRWXG
+        if status.st_mode & removed:
+            inner.chmod(stat.S_IMODE(status.st_mode) & ~removed)
