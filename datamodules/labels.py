@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lightning_lora.datamodules.cache import cache_folder
+from lightning_lora.cache import writing
 from lightning_lora.datamodules.example import cell_text, fault_in
 from lightning_lora.datamodules.readers import Table
 from lightning_lora.errors import InputError, listing
-from lightning_lora.files import fingerprint, write_json
+from lightning_lora.files import write_json
 
 MOST_CLASSES = 100_000
 
@@ -61,7 +61,7 @@ def find_classes(columns: Sequence[tuple[Table, str]], regression: bool | None, 
 
 def _distinct_labels(table: Table, column: str) -> list[str]:
     """At most one more than ``MOST_CLASSES``. They are cached, to spare a second start the pass over the rows."""
-    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.cache_key, column)}.json"
+    path = table.cache_entry("labels", str(_VERSION), column, suffix=".json").path
     with suppress(OSError, ValueError, LookupError, TypeError):
         return list(json.loads(path.read_text(encoding="utf-8"))["labels"])
     labels: set[str] = set()
@@ -74,6 +74,6 @@ def _distinct_labels(table: Table, column: str) -> list[str]:
             labels.add(class_name(label))
         if len(labels) > MOST_CLASSES:
             break
-    with suppress(OSError):  # Writing the tokens will name the fault.
+    with writing(path):
         write_json(path, {"labels": sorted(labels)})
     return sorted(labels)

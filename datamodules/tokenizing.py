@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.cache import cache_folder, writing
+from lightning_lora.cache import writing
 from lightning_lora.datamodules.encoders import Encoded, Encoder, Outcome
 from lightning_lora.datamodules.example import Example, fault_in
 from lightning_lora.datamodules.layouts import Layout
@@ -64,7 +64,9 @@ class Tokenizing:
     def result(self, progress: Progress) -> Tokenized:
         answers = self.needs_answers, self.hides_answers
         options = json.dumps([_VERSION, self.layout.name, self.layout.columns, answers, self.max_rows])
-        path = cache_folder() / "tokens" / f"{fingerprint(self.table.cache_key, self.recipe, options)}.arrow"
+        if not self.layout.unused:
+            self.table.keep_cached()
+        path = self.table.cache_entry("tokens", self.recipe, options, suffix=".arrow").path
         summary = saved_summary(path)
         if summary is None:
             with writing(path):

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.cache import cache_folder, writing
+from lightning_lora.cache import writing
 from lightning_lora.datamodules.encoders import CausalEncoder
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, Record, write_split
 from lightning_lora.datamodules.indexed.folders import STEMS, VERSION, Location, vocabulary_fingerprint, write_manifest
@@ -62,7 +62,9 @@ def cached_pieces(rows: TokenizedRows, progress: Progress) -> Location:
     key = fingerprint(
         rows.fingerprint, vocabulary_fingerprint(rows.tokenizer), str([VERSION, rows.settings.max_length])
     )
-    folder = cache_folder() / "pieces" / key
+    lease = rows.table.cache_entry("pieces", key)
+    lease.hold_until_exit()  # The pieces are read long after the rows have gone.
+    folder = lease.path
     if not folder.is_dir():
         with writing(folder):
             if not folder.is_dir():  # Another process may have held the lock.
