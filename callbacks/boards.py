@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning_lora.figures import Image, save_image
 from lightning_lora.influence.findings import Findings
 from lightning_lora.influence.report import map_image, top_rows_markdown
-from lightning_lora.run import boards_of
+from lightning_lora.run import board_of, boards_of
 
 _HISTOGRAM_VALUES = 2**20
 
@@ -37,7 +37,7 @@ def log_findings(trainer: Trainer, findings: Findings, prefix: str) -> None:
 
 
 def _draw(logger: TensorBoardLogger, findings: Findings, prefix: str, step: int) -> None:
-    board, influence = logger.experiment, findings.influence
+    board, influence = board_of(logger), findings.influence
     for name in ("scores", "harm", "self_influence"):
         if len(values := getattr(influence, name).flatten()):
             board.add_histogram(f"{prefix}/{name}", values[:: 1 + len(values) // _HISTOGRAM_VALUES], step, bins=64)

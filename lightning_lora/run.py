@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 
 from lightning_lora.errors import InputError, listing
 from lightning_lora.files import atomic_path, numbered_folder, set_aside, write_json, write_text
+from lightning_lora.permissions import has_private_sources, restrict
 from lightning_lora.progress import Progress
 from lightning_lora.ranks import Ranks, with_float64
 
@@ -90,7 +91,16 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
 
 def boards_of(trainer: Trainer) -> list[Any]:
     """TensorBoard's writers."""
-    return [logger.experiment for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+    return [board_of(logger) for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def board_of(logger: TensorBoardLogger) -> Any:
+    """Return the logger's writer. Its files may get the rows' text, so they are made as private as the data."""
+    board = logger.experiment
+    for events in Path(logger.log_dir).glob("events.out.tfevents.*") if has_private_sources() else ():
+        with suppress(PermissionError):  # It is from another user's run.
+            restrict(events)
+    return board
 
 
 def announce(text: str) -> None:

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_lora.cache import cache_folder
 from lightning_lora.errors import InputError
+from lightning_lora.permissions import SourceFiles
 
 SHARD_TOKENS = 2**30
 
@@ -118,6 +120,8 @@ class IndexedFiles(Sequence[Tokens]):
                 f"{folder} has no {split}_0.bin and {split}_0.idx. Make them with lightning-lora tokenize."
             )
         self.shards = [Shard(folder / f"{split}_{number}.bin") for number in range(max(numbers) + 1)]
+        # The cache's own files are always private, and say nothing about the data that they came from.
+        self._sources = SourceFiles(shard.path for shard in self.shards if cache_folder() not in folder.parents)
         self._firsts = list(accumulate((len(shard.lengths) for shard in self.shards), initial=0))
 
     def __len__(self) -> int:
