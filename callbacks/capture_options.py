@@ -9,6 +9,7 @@ from lightning.pytorch import Trainer
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.errors import InputError, listing, require_choice, require_positive
 from lightning_lora.gradients.collection import Reduction
+from lightning_lora.gradients.emptying import is_emptied
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.modules.inspection import Layers
@@ -80,6 +81,8 @@ class CaptureOptions:
             raise InputError(f"The manifest of {self.store} lacks {listing(sorted(lacking))}. Name a new folder.")
         theirs: dict[str, Any] = {"storage": manifest["dtype"], "projection": manifest.get("projection") or "none"}
         theirs |= {name: manifest[name] for name in ("reduction", "curvature_rows", "layers")}
+        if is_emptied(manifest):  # Whether and how to fill it again is up to this run.
+            del theirs["storage"]
         for option in fields(self):
             ours, asked = getattr(self, option.name), manifest["asked"].get(option.name, option.default)
             if ours not in (option.default, asked, theirs.get(option.name, ours)):

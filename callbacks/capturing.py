@@ -1,5 +1,6 @@
 """The capture that a Trainer's callbacks share: what it will take, the way that it is done, and where it is kept."""
 
+import shlex
 import shutil
 import time
 from abc import abstractmethod
@@ -20,11 +21,12 @@ from lightning_lora.callbacks.harness import TrainerHarness
 from lightning_lora.errors import InputError, counted, size
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
 from lightning_lora.gradients.collection import Features, Gradients, probe_method
+from lightning_lora.gradients.emptying import empty_store, is_emptied, reopen_store, store_bytes
 from lightning_lora.gradients.projection import Projection
-from lightning_lora.gradients.sources import Source, Streamed, curvature_sample, disagreement, stored
+from lightning_lora.gradients.sources import Source, Streamed, curvature_sample, disagreement, identity_of, stored
 from lightning_lora.gradients.store import read_manifest
-from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration
-from lightning_lora.influence.estimators import Estimator
+from lightning_lora.influence.budget import CURVATURE_ROWS, Room, Workload, choose_way, duration, is_worth_keeping
+from lightning_lora.influence.estimators import TRACIN, Estimator
 from lightning_lora.modules.classifier import LoRAClassifier
 from lightning_lora.modules.inspection import scored_parameters
 from lightning_lora.ranks import Ranks
@@ -43,12 +45,17 @@ class Demand(NamedTuple):
 
 
 class Capturing:
-    """Chooses the way when it is made, which is before training, and says what that will take."""
+    """Chooses the way when it is made, which is before training, and says what that will take.
+
+    Gradients that nobody asked to keep are kept only if they are in proportion to the job. Otherwise their store is
+    emptied after scoring, and a later query computes them again, which takes longer and gives the same scores.
+    """
 
     def __init__(self, harness: TrainerHarness, options: CaptureOptions, demands: Sequence[Demand]) -> None:
         self.harness, self.options, self.epoch = harness, options, harness.trainer.current_epoch
         rows, scored = harness.train, scored_parameters(harness.model, options.layers)
         self.folder = Path(options.store).expanduser() if options.store else run_folder(harness.trainer) / _GRADIENTS
+        is_named = options.store is not None and not _is_emptied(self.folder, harness.ranks)
         self._work = Workload(
             list(block_shapes(scored.parameters).values()),
             len(rows),
@@ -57,13 +64,20 @@ class Capturing:
             min(options.curvature_rows or CURVATURE_ROWS, len(rows)),
             sum(demand.snapshots for demand in demands),
             scored.is_whole_model,
-            options.store is not None or any(demand.needs_store for demand in demands),
+            is_named or any(demand.needs_store for demand in demands),
         )
-        held = _bytes_in(self.folder) if options.store else 0
+        held = store_bytes(self.folder) if options.store else 0
         disk, host, device = free_bytes(harness.trainer, self.folder)
         self.way = choose_way(
             self._work, options.projection, options.storage, Room(disk + held, host, device), options.group
         )
+        self._full_bytes = self._work.needs(self.way._replace(storage="float32")).disk
+        model_bytes = sum(parameter.numel() * parameter.element_size() for parameter in harness.module.parameters())
+        self._is_kept = self._work.needs_store or options.storage in ("float32", "bfloat16")
+        self._is_kept |= options.store is None and is_worth_keeping(self._work, self.way, model_bytes)
+        # Curvature reads the gradients more than once, and TracIn's snapshots need a folder.
+        if not (self._is_kept or any(found.has_curvature or found.name in TRACIN for found in self._work.estimators)):
+            self.way = self.way._replace(storage="none")
         self.gradients = Gradients(harness, probe_method(harness, scored.parameters, rows), Projection(self.way.side))
         self._layers = "linear" if scored.is_whole_model else "trained"
         if self._work.passes and not (
@@ -91,37 +105,80 @@ class Capturing:
     @contextmanager
     def source(self, features: Features, subfolder: str, keep: bool = True) -> Iterator[Source]:
         """The training rows' features at the present weights. What a store already has is not captured again."""
-        rows, provenance, is_gradients = self.harness.train, self.provenance(), features is self.gradients
-        if self.way.storage == "none" or not (keep or is_gradients):
-            yield Streamed(features, rows, curvature_sample(rows.ids, self._work.sample))
+        rows, ranks, is_gradients = self.harness.train, self.harness.ranks, features is self.gradients
+        streamed = Streamed(features, rows, curvature_sample(rows.ids, self._work.sample))
+        if self.options.storage == "none" or not (keep or is_gradients):
+            yield streamed
             return
         folder = self.folder / (subfolder if keep else f".{subfolder}.part") / ("" if is_gradients else features.name)
-        provenance |= {
-            "dtype": self.way.storage,
+        provenance = self.provenance() | {
+            "dtype": "float32" if self.way.storage == "none" else self.way.storage,
             "curvature_rows": self._work.sample,
             "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
         }
-        if reason := disagreement(folder, features, rows, provenance):
-            if self.options.store is not None and keep:
-                raise InputError(
-                    f"{self.options.group}.store is {self.options.store!r}, which was made with {reason}. Give the "
-                    "adapter and the data of its run, or name a new folder."
-                )
-            make_way(self.harness.trainer, folder)
-        with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
-        try:
-            yield stored(folder, features, rows, provenance, with_factors)
-            self.harness.ranks.gather(None)  # All have read it.
-        finally:
-            if not keep and self.harness.trainer.local_rank == 0:
-                shutil.rmtree(folder, ignore_errors=True)
+        earlier = self._agreeing_manifest(
+            folder, features, provenance, is_named=self.options.store is not None and keep
+        )
+        if self.options.store is not None and not self._is_kept:  # The named store is emptied, and is to stay so.
+            folder, keep, earlier = run_folder(self.harness.trainer) / f".{_GRADIENTS}.part", False, None
+        if self.way.storage == "none":
+            yield streamed
+        else:
+            if earlier is not None and is_emptied(earlier):
+                reopen_store(folder, earlier, provenance["dtype"], ranks)
+            with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
+            try:
+                yield stored(folder, features, rows, provenance, with_factors)
+                ranks.gather(None)  # All have read it.
+            finally:
+                if not keep and self.harness.trainer.local_rank == 0:
+                    shutil.rmtree(folder, ignore_errors=True)
+            ranks.gather(None)  # The next features may use the same folder.
+        if keep and not self._is_kept:
+            made_from = {**provenance, **identity_of(features, rows, provenance)}
+            empty_store(folder, read_manifest(folder, ranks) or made_from, ranks)
+
+    def outcome(self) -> str:
+        """Tell the user what became of the gradients, and how to delete or to keep them. It may be empty."""
+        if self._is_kept and self.folder.is_dir():
+            return (
+                f"The gradients are kept for later queries, and take {size(store_bytes(self.folder))}. "
+                f"To delete them: rm -r {shlex.quote(str(self.folder))}"
+            )
+        if not self._work.passes or self.options.storage == "none":
+            return ""
+        return (
+            f"The gradients are not kept, as they would take about {size(self._full_bytes)}, so each `ask` computes "
+            "them again. To keep them for quicker answers, add --influence.storage float32 to a run or to an `ask`."
+        )
+
+    def _agreeing_manifest(
+        self, folder: Path, features: Features, provenance: dict[str, Any], is_named: bool
+    ) -> dict[str, Any] | None:
+        """Return the manifest of the store in ``folder``, if there is one and it is of these features.
+
+        A store of other features is refused if the user named it, and is otherwise set aside.
+        """
+        manifest = read_manifest(folder, self.harness.ranks)
+        if manifest is not None and is_emptied(manifest):  # It holds no gradients, so their type cannot disagree.
+            provenance = provenance | {"dtype": manifest["dtype"]}
+        if (reason := disagreement(folder, features, self.harness.train, provenance)) is None:
+            return manifest
+        if is_named:
+            raise InputError(
+                f"{self.options.group}.store is {self.options.store!r}, which was made with {reason}. Give the "
+                "adapter and the data of its run, or name a new folder."
+            )
+        make_way(self.harness.trainer, folder)
+        return None
 
     def _announce(self) -> None:
         work, way, needs = self._work, self.way, self._work.needs(self.way)
         what = f"{counted(work.rows, 'row')} of {work.values(way.side):,} values"
         what += " from the model's linear layers" if work.is_whole_model else ""
         what += "" if way.side is None else f", projected to sides of {way.side}"
-        kept = "scored as they pass and not stored" if way.storage == "none" else f"stored in {way.storage}"
+        kept = f"stored in {way.storage}" + ("" if self._is_kept else " until they are scored")
+        kept = "scored as they pass and not stored" if way.storage == "none" else kept
         rank_zero_info(
             f"Gradients: {what}, {kept}. That takes about {size(needs.disk)} of disk, "
             f"{size(needs.host + (needs.device or 0))} of memory and {duration(self._seconds())}."
@@ -205,5 +262,6 @@ def _require_new_store(options: CaptureOptions, ranks: Ranks) -> None:
         )
 
 
-def _bytes_in(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+def _is_emptied(folder: Path, ranks: Ranks) -> bool:
+    """Say whether the store has been emptied. A run of TracIn or of repsim alone has it in a subfolder."""
+    return any(is_emptied(read_manifest(folder / name, ranks)) for name in ("", *TRACIN, "representations"))

@@ -18,6 +18,7 @@ from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.influence.estimators import Estimator
 from lightning_lora.modules.inspection import Layers
+from lightning_lora.run import announce
 
 
 class GradientCapture(CapturingCallback):
@@ -64,6 +65,7 @@ class GradientCapture(CapturingCallback):
             raise InputError("gradients.every_n_epochs is set together with gradients.during_training. Drop one.")
         self.during_training, self.step_loss = during_training, step_loss
         self._steps: StepCapture | None = None
+        self._outcome = ""
 
     @property
     def follows_training(self) -> str | None:
@@ -100,6 +102,12 @@ class GradientCapture(CapturingCallback):
             self._steps.stop_listening()
             self._steps = None
 
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
+        if self._outcome:
+            announce(self._outcome)
+        self._outcome = ""
+
     def _prepare(self, trainer: Trainer) -> None:
         if not self.during_training:
             self._capturing(trainer)
@@ -115,6 +123,9 @@ class GradientCapture(CapturingCallback):
         capturing = self._capturing(trainer)
         with capturing.source(capturing.gradients, subfolder):
             left_out = (read_manifest(capturing.folder / subfolder) or {}).get("non_finite_rows")
-        if left_out and trainer.is_global_zero and len(sharing(trainer)) == 1:
+        if not trainer.is_global_zero or len(sharing(trainer)) > 1:  # InfluenceScoring reports for both.
+            return
+        self._outcome = capturing.outcome()
+        if left_out:
             message = f"Left out of the training rows, for a non-finite loss or gradient: row {listing(left_out)}."
             warnings.warn(message, InputWarning, stacklevel=1)

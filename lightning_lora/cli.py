@@ -20,7 +20,7 @@ COMMANDS = {
     "preview": "Show what is read, dropped and trained, without loading any weights.",
     "tokenize": "Write the rows as indexed token files.",
     "influence": "Score every training row's influence on a model that is already trained.",
-    "ask": "Answer new queries from a run's stored gradients.",
+    "ask": "Answer new queries about a run's training rows.",
     "filter": "Write a run's training data back without the flagged rows.",
     "retrain": "Check, by training again, that dropping those rows helps.",
     "presets": "List, show or copy the presets.",

@@ -20,7 +20,7 @@ _RUN = "A run's folder, such as lightning_logs/version_0."
 def ask_arguments(args: list[str]) -> list[str]:
     parser = ArgumentParser(
         "lightning-lora ask",
-        description="Answer new queries from a run's stored gradients.",
+        description="Answer new queries about a run's training rows.",
         epilog="Any option of the influence command may follow, such as --influence.estimator.",
         allow_abbrev=False,
     )
@@ -40,11 +40,10 @@ def ask_arguments(args: list[str]) -> list[str]:
     except (yaml.YAMLError, AttributeError, UnicodeDecodeError) as error:
         raise InputError(f"{config} is damaged: {first_line(error)}") from error
     places = [run / "gradients", *filter(None, (group.get("init_args", {}).get("store") for group in groups))]
-    store = next((Path(place) for place in places if _has_gradients(Path(place).expanduser())), None)
-    if store is None:
-        raise InputError(f"{run} kept no gradients. Run the influence command, which makes a pass over the rows.")
+    # Without a store, the influence command computes the gradients again.
+    store = next((str(place) for place in places if _has_gradients(Path(place).expanduser())), None)
     options = {name: getattr(chosen, name) for name in ("prompt", "response", "correction", "queries")}
-    options |= {"query_kind": "unwanted" if chosen.unwanted else "trusted", "store": str(store), "flag": None}
+    options |= {"query_kind": "unwanted" if chosen.unwanted else "trusted", "store": store, "flag": None}
     weights = []
     if (run / "adapter").is_dir():
         weights = ["--model.adapter", str(run / "adapter")]

@@ -14,6 +14,8 @@ Storage = Literal["auto", "float32", "bfloat16", "none"]
 Side = int | Literal["auto", "none"]
 
 CURVATURE_ROWS = 4096
+SMALL_STORE_BYTES = 250_000_000
+"""A store of up to this size is kept by default, however small the model is."""
 
 _SIDES = (1024, 512, 256, 128, 64, 32, 16)
 _BYTES = {"float32": 4, "bfloat16": 2, "none": 0}
@@ -123,6 +125,11 @@ def choose_way(work: Workload, side: Side, storage: Storage, free: Room, group: 
         f"The gradients of {counted(work.rows, 'row')}, of {work.values(ways[-1].side):,} values each{asked}, take "
         f"{lack}. {fix[0].upper()}{fix[1:]}."
     )
+
+
+def is_worth_keeping(work: Workload, way: Way, model_bytes: int) -> bool:
+    """Say whether a store that nobody asked for is in proportion to the job: small, or no larger than the model."""
+    return way.storage != "none" and work.needs(way).disk <= max(SMALL_STORE_BYTES, model_bytes)
 
 
 def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[Way]:

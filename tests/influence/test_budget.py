@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_lora.errors import InputError
-from lightning_lora.influence.budget import Room, Way, Workload, choose_way
+from lightning_lora.influence.budget import Room, Way, Workload, choose_way, is_worth_keeping
 from lightning_lora.influence.estimators import Estimator
 
 GB = 10**9
@@ -40,3 +40,11 @@ def test_the_most_exact_way_that_fits_is_chosen(work, free, way):
 def test_what_the_user_asked_for_is_refused_if_it_does_not_fit(side, storage, message):
     with pytest.raises(InputError, match=message):
         choose_way(LARGE, side, storage, Room(1000 * GB, 128 * GB, 60 * GB), "influence")
+
+
+@pytest.mark.parametrize(
+    ("rows", "model_bytes", "is_kept"), [(100, 90_000_000, True), (800, 90_000_000, False), (800, 2 * GB, True)]
+)
+def test_a_store_is_worth_keeping_if_it_is_small_or_no_larger_than_the_model(rows, model_bytes, is_kept):
+    work = Workload([(8, 60_000)], rows, 50, [Estimator("dot")], rows)
+    assert is_worth_keeping(work, Way(None, "float32"), model_bytes) == is_kept
