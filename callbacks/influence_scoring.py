@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from lightning.pytorch import LightningModule, Trainer
@@ -67,7 +66,8 @@ class InfluenceScoring(CapturingCallback):
         response: Its response or label. By default the model's own.
         correction: What that answer should have been.
         store: A folder to use in place of gradients/. What it already holds is not captured again.
-        storage: float32, bfloat16, or none, which scores the rows as they pass. auto takes the first that fits.
+        storage: float32 or bfloat16 keeps the gradients for quick later queries, and none scores the rows as they
+            pass. auto keeps them only if they take no more than 250 MB or the size of the model.
         projection: The length to which a matrix's long sides are projected at random; none; or auto, which
             projects as little as there is room for.
         curvature_rows: How many rows, drawn at random, define the curvature. By default 4,096.
@@ -194,8 +194,11 @@ class InfluenceScoring(CapturingCallback):
                 notes: Mapping[str, Any] = getattr(harness.datamodule, "training_source", dict)()
                 save_findings(folder if name == first else folder / name, findings, notes)
                 if name == first:
-                    self._summary = _summary(findings, folder, capturing.folder)
+                    self._summary = summarize(findings)
                     _warn_of_non_finite(findings)
+        if trainer.is_global_zero:
+            last_lines = filter(None, [capturing.outcome(), f"Report: {folder / 'report.html'}"])
+            self._summary = "\n".join([f"{self._summary}\n", *last_lines])
         save_metrics(trainer)
 
     def _findings(self, capturing: Capturing, asked: Asked, subfolder: str) -> Iterator[Findings]:
@@ -240,11 +243,6 @@ def _explainer(harness: TrainerHarness) -> Explain | None:
         return attribution(batch, shares, score, decode, harness.has_encoder, harness.generates)
 
     return explain
-
-
-def _summary(findings: Findings, folder: Path, store: Path) -> str:
-    kept = f"Gradients, kept for later queries: {store}\n" if read_manifest(store) is not None else ""
-    return f"{summarize(findings)}\n\n{kept}Report: {folder / 'report.html'}"
 
 
 def _warn_of_non_finite(findings: Findings) -> None:

@@ -57,6 +57,11 @@ def read_gradients(path: str | os.PathLike[str]) -> list[RowGradients]:
     place = Path(path).expanduser()
     for folder in (place, place / "gradients"):
         if (manifest := read_manifest(folder)) is not None:
+            if manifest.get("emptied"):
+                raise InputError(
+                    f"{folder} was emptied to save disk. To keep a run's gradients, set influence.storage to float32, "
+                    "or add GradientCapture."
+                )
             return GradientStore(folder, manifest).read()
     raise InputError(f"{path} has no manifest.json. Give a run that has gradients/, or that folder.")
 
