@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Reading
-from lightning_lora.datamodules.readers.records import column_key, make_record
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Reading, Record
+from lightning_lora.datamodules.readers.records import Shown, as_stored, column_key, make_record
+from lightning_lora.datamodules.readers.totals import mark_totals
 from lightning_lora.errors import counted, listing
 
 GridRow = tuple[int, Sequence[Any]]
 """The line that a row starts on, and its cells."""
 
 _FENCE = re.compile(r"```\w*")
-_TOTALS = {"total", "totals", "grand total", "sum"}
+_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 _SAMPLE_ROWS = 100
 _SAMPLE_CHARACTERS = 1 << 20
 
@@ -40,7 +41,28 @@ class Tally:
 
 
 def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None = None) -> NumberedRecords:
-    """The rows under the header. With a ``delimiter``, a row of another length points to a misplaced one."""
+    """Yield the rows under the header, with blanks in place of a spreadsheet's errors and of whole rows of totals.
+
+    Args:
+        rows: All the rows of the file or the sheet.
+        reading: Takes the notes.
+        delimiter: That of a text file, where a row of another length than the header points to a misplaced one.
+    """
+    totals, errors = Tally(), Tally()
+    for position, (line, record, is_total) in enumerate(mark_totals(_records(rows, reading, delimiter))):
+        if is_total:
+            totals.add(line)
+            reading.totals.append(position)
+        if blanked := [key for key, cell in record.items() if is_total or cell in _ERRORS]:
+            record |= {key: Shown("", as_stored(record[key])) for key in blanked}
+            if not is_total:
+                errors.add(line)
+        yield line, record
+    totals.note(reading, "passed over a total in {}")
+    errors.note(reading, "took a spreadsheet's error, such as #N/A, for a blank cell in {}")
+
+
+def _records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None) -> Iterator[tuple[int, Record]]:
     filled = _filled(rows, reading)
     sample = take_sample(filled)
     if not sample:
@@ -52,8 +74,8 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
     for line, _ in sample[:start]:
         titles.add(line)
 
-    keys = ["" if _is_blank(name) else column_key(str(name)) for name in header]
-    width = extent(header)
+    keys = ["" if _is_blank(name) else column_key(str(as_stored(name))) for name in header]
+    width, lone_cell_line = extent(header), None
     for line, cells in chain(sample[start + 1 :], filled):
         if cells == header and width > 1:
             repeats.add(line)
@@ -66,6 +88,13 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
             )
         if len(cells) < width and delimiter:
             short.add(line)
+            lone_cell_line = line if len(cells) == 1 else None
+        elif lone_cell_line is not None:
+            raise ContentError(
+                f"has one cell where the header has {width}, so it may be part of a cell that has a line break. Put "
+                f"double quotes round such a cell. If the other cells are blank, end the line with {delimiter!r}.",
+                lone_cell_line,
+            )
         yield line, make_record(_named(keys, cells), line)
 
     titles.note(reading, "passed over {} above the header")
@@ -74,15 +103,13 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
 
 
 def _filled(rows: Iterable[GridRow], reading: Reading) -> Iterator[GridRow]:
-    fences, last = Tally(), None
+    fences = Tally()
     for line, cells in rows:
         if len(cells) == 1 and _FENCE.fullmatch(str(cells[0])):
             fences.add(line)
         elif not all(map(_is_blank, cells)):
-            yield (last := (line, cells))
+            yield line, cells
     fences.note(reading, "passed over a Markdown fence in {}")
-    if last and column_key(str(last[1][0])).removesuffix(":") in _TOTALS:
-        reading.notes.append(f"{reading.line_word} {last[0]} looks like a total, and was read as a row")
 
 
 def take_sample(rows: Iterator[GridRow]) -> list[GridRow]:
@@ -127,4 +154,5 @@ def _named(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    cell = as_stored(cell)
+    return cell is None or cell is ... or (isinstance(cell, str) and not cell.strip())

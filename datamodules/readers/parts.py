@@ -22,6 +22,7 @@ class Reading:
         line_word: What the part's user calls a line.
         found_under: The sheet, or the key of a JSON file's outer object, that holds the rows.
         header_line: Where a grid's header is.
+        totals: The positions of the rows that sum up other rows. They keep their ids, and their cells are blank.
     """
 
     split: str
@@ -31,6 +32,7 @@ class Reading:
     line_word: str = "line"
     found_under: str | None = None
     header_line: int = 0
+    totals: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

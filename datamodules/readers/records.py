@@ -9,7 +9,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,6 +24,27 @@ class Number(str):
     """The text of a cell that was a number."""
 
     __slots__ = ()
+
+
+class Shown(str):
+    """The text to use for a cell of a spreadsheet, where that is not what the file stores.
+
+    Attributes:
+        stored: The cell as the file has it, or ``Ellipsis`` if the file has no cell there.
+        number: The cell's number with all its digits, if it is one. The text may be rounded, or have a unit.
+    """
+
+    stored: Any
+    number: str | None
+
+    def __new__(cls, text: str, stored: Any, number: str | None = None) -> Self:
+        shown = super().__new__(cls, text)
+        shown.stored, shown.number = stored, number
+        return shown
+
+
+def as_stored(cell: Any) -> Any:
+    return cell.stored if isinstance(cell, Shown) else cell
 
 
 class Key(str):

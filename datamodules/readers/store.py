@@ -14,10 +14,11 @@ from lightning_lora.datamodules.readers.parts import (
     ContentError,
     Part,
     Reading,
+    Record,
     TextUnit,
     file_digest,
 )
-from lightning_lora.datamodules.readers.records import Key, Number
+from lightning_lora.datamodules.readers.records import Key, Number, Shown, as_stored
 from lightning_lora.datamodules.readers.table import SCHEMA, Manifest
 from lightning_lora.errors import InputError, first_line
 from lightning_lora.files import atomic_path, fingerprint, write_text
@@ -29,7 +30,8 @@ VERSION = 2
 _BATCH_CHARACTERS = 1 << 20
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-_Row = tuple[str, int | None]
+_Row = tuple[str, str, int | None]
+"""The cells of a row of the Arrow file."""
 
 
 def stored(
@@ -77,6 +79,7 @@ class _Collector:
         self._rows = 0
         self._columns: dict[str, object] = {}
         self._kinds: set[tuple[str, type]] = set()
+        self._formatted: set[str] = set()
         self._readings: list[Reading] = []
         self._starts: list[int] = []
 
@@ -109,19 +112,34 @@ class _Collector:
                 problem = f"brings the columns to more than {limits.COLUMNS:,}. Give every row the same keys."
                 raise ContentError(problem, line, row=row)
             self._rows += 1
-            yield text, line
+            yield text, self._underlying(record) if Shown in map(type, record.values()) else "", line
+
+    def _underlying(self, record: Record) -> str:
+        cells = {key: value for key, cell in record.items() if (value := as_stored(cell)) is not ...}
+        numbers = {key: cell.number for key, cell in record.items() if isinstance(cell, Shown) and cell.number}
+        self._formatted.update(map(str, numbers))
+        return _encode({"stored": cells, "numbers": numbers})
 
     def manifest(self, batch_starts: list[int]) -> Manifest:
         classes: dict[str, list[str]] = {}
         for reading in self._readings:
             for column, names in reading.class_names.items():
                 classes[column] = list(dict.fromkeys(classes.get(column, []) + names))
-        line_words = [reading.line_word for reading in self._readings]
-        notes = [reading.notes for reading in self._readings]
-        written = {str(key): key.written for key in self._columns if isinstance(key, Key)}
         columns = list(map(str, self._columns))
-        numbers = [key for key in columns if (key, Number) in self._kinds and (key, str) not in self._kinds]
-        return Manifest(self._rows, columns, written, numbers, classes, batch_starts, self._starts, line_words, notes)
+        parts = zip(self._starts, self._readings, strict=True)
+        return Manifest(
+            rows=self._rows,
+            columns=columns,
+            names={str(key): key.written for key in self._columns if isinstance(key, Key)},
+            numbers=[key for key in columns if (key, Number) in self._kinds and (key, str) not in self._kinds],
+            formatted=sorted(self._formatted),
+            totals=[start + position for start, reading in parts for position in reading.totals],
+            class_names=classes,
+            batch_starts=batch_starts,
+            part_starts=self._starts,
+            line_words=[reading.line_word for reading in self._readings],
+            notes=[reading.notes for reading in self._readings],
+        )
 
 
 def _write(path: Path, collector: _Collector, parts: Sequence[Part], progress: Progress) -> Manifest:
@@ -142,7 +160,7 @@ def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
     characters = 0
     for row in rows:
         batch.append(row)
-        characters += len(row[0])
+        characters += len(row[0]) + len(row[1])
         if characters >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
@@ -152,11 +170,12 @@ def _batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
 
 def _record_batch(rows: list[_Row]) -> pa.RecordBatch:
     """From buffers, because ``pa.array`` imports pandas. The texts are ASCII, so their lengths count bytes."""
-    texts = [text for text, _ in rows]
+    records, underlying, lines = zip(*rows, strict=True)
+    numbers = np.array([line or 0 for line in lines], dtype=np.int64)
+    line_column = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(numbers)])
+    return pa.RecordBatch.from_arrays([_strings(records), _strings(underlying), line_column], schema=SCHEMA)
+
+
+def _strings(texts: Sequence[str]) -> pa.StringArray:
     offsets = np.cumsum([0, *map(len, texts)], dtype=np.int32)
-    lines = np.array([line or 0 for _, line in rows], dtype=np.int64)
-    columns = [
-        pa.StringArray.from_buffers(len(rows), pa.py_buffer(offsets), pa.py_buffer("".join(texts).encode())),
-        pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(lines)]),
-    ]
-    return pa.RecordBatch.from_arrays(columns, schema=SCHEMA)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer("".join(texts).encode()))

@@ -1,5 +1,6 @@
 """A source's rows, as they lie in the cache."""
 
+import copy
 import hashlib
 import json
 import math
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
@@ -20,8 +21,11 @@ from lightning_lora.errors import InputError
 from lightning_lora.files import fingerprint
 from lightning_lora.permissions import SourceFiles
 
-SCHEMA = pa.schema([("record", pa.string()), ("line", pa.int64())])
-"""Rows differ in their keys and types, so each is kept as JSON text. Line 0 stands for none."""
+SCHEMA = pa.schema([("record", pa.string()), ("underlying", pa.string()), ("line", pa.int64())])
+"""Rows differ in their keys and types, so each is kept as JSON text. Line 0 stands for none.
+
+``underlying`` is empty unless the row has ``Shown`` cells. It then has the record as ``stored``, and their ``numbers``.
+"""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Manifest:
     Attributes:
         names: The columns' names as they were written, where those are not their keys.
         numbers: The columns whose texts were all numbers.
+        formatted: The columns with a number that a workbook shows in a format.
+        totals: The ids of the rows that sum up other rows.
         batch_starts: The first row of each of the file's batches.
         part_starts: The first row of each part. ``line_words`` and ``notes`` also go by part.
     """
@@ -39,6 +45,8 @@ class Manifest:
     columns: list[str]
     names: dict[str, str]
     numbers: list[str]
+    formatted: list[str]
+    totals: list[int]
     class_names: dict[str, list[str]]
     batch_starts: list[int]
     part_starts: list[int]
@@ -54,11 +62,13 @@ class Table:
         columns: The rows' column keys, in order of first appearance.
         cache_key: Changes when the files or the readers do, so it must not be stored with a run.
         class_names: The classes of each ``ClassLabel`` column, whose cells hold those names.
+        totals: The ids of a spreadsheet's rows that sum up other rows. Their cells are blank.
     """
 
     def __init__(self, name: str, part_names: list[str], lease: Lease, manifest: Manifest, files: SourceFiles) -> None:
         self.name, self.cache_key = name, lease.path.stem
-        self.columns, self.class_names = manifest.columns, manifest.class_names
+        self.columns, self.class_names, self.totals = manifest.columns, manifest.class_names, manifest.totals
+        self._number_column: str | None = None
         self._part_names, self._path, self._manifest = part_names, lease.path, manifest
         self._lease, self._files = lease, files
         self._derived: dict[Path, Lease] = {}
@@ -73,9 +83,9 @@ class Table:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the records alone. Runs store it, so this form has to stay."""
+        """A digest of the records as the source stores them. Runs record it, so this form has to stay."""
         digest = hashlib.sha256()
-        for record in self.records():
+        for record in self.stored_records():
             digest.update(json.dumps(record, sort_keys=True).encode())
         return digest.hexdigest()[:16]
 
@@ -96,15 +106,30 @@ class Table:
         """Leave the parsed rows in the cache for later jobs. Call this only if the job uses all their columns."""
         self._lease.keep()
 
+    def with_numbers(self, column: str) -> Self:
+        """Return these rows with the exact numbers of ``column``, where a workbook shows them in a format.
+
+        A cell that shows ``26%`` then reads ``0.255``. If the column has no such cell, this is the table itself.
+        """
+        if column not in self._manifest.formatted:
+            return self
+        table = copy.copy(self)
+        table._number_column, table.cache_key = column, fingerprint(self._path.stem, column)
+        return table
+
     def record(self, row: int) -> Record:
-        return json.loads(self._cell(row, "record"))
+        record = json.loads(self._cell(row, "record"))
+        return record if self._number_column is None else self._with_number(record, self._cell(row, "underlying"))
 
     def records(self) -> Iterator[Record]:
-        # Read, not mapped: the pages of a mapped file would count towards the process's memory.
-        with self._open(pa.OSFile) as file:
-            reader = pa.ipc.open_file(file)
-            for index in range(reader.num_record_batches):
-                yield from json.loads(f"[{','.join(reader.get_batch(index)['record'].to_pylist())}]")
+        """Yield the rows, with a spreadsheet's cells as it shows them."""
+        for record, underlying in self._rows():
+            yield record if self._number_column is None else self._with_number(record, underlying)
+
+    def stored_records(self) -> Iterator[Record]:
+        """Yield the rows, with a spreadsheet's cells as its file stores them: unformatted, with errors and totals."""
+        for record, underlying in self._rows():
+            yield json.loads(underlying)["stored"] if underlying else record
 
     def as_written(self, record: Record) -> Record:
         """With the columns' own names, and with numbers as numbers."""
@@ -132,6 +157,17 @@ class Table:
             place += f" ({position})"
         return place if len(self._part_names) == 1 else f"{name} {place}"
 
+    def _rows(self) -> Iterator[tuple[Record, str]]:
+        # Read, not mapped: the pages of a mapped file would count towards the process's memory.
+        with self._open(pa.OSFile) as file:
+            reader = pa.ipc.open_file(file)
+            for index in range(reader.num_record_batches):
+                yield from _parsed(reader.get_batch(index))
+
+    def _with_number(self, record: Record, underlying: str) -> Record:
+        numbers = json.loads(underlying)["numbers"] if underlying else {}
+        return record | {key: number for key, number in numbers.items() if key == self._number_column}
+
     def _part(self, row: int) -> int:
         return bisect_right(self._manifest.part_starts, row) - 1
 
@@ -153,3 +189,9 @@ class Table:
                 f"The rows of {self.name} are no longer in the cache, at {self._path}. Start again, "
                 f"with {VARIABLE} set to a folder that nothing clears during a run."
             ) from error
+
+
+def _parsed(batch: pa.RecordBatch) -> Iterator[tuple[Record, str]]:
+    """Parse a batch's records in one call. Neither the batch nor its text stays in memory while they are used."""
+    records = json.loads(f"[{','.join(batch['record'].to_pylist())}]")
+    return zip(records, batch["underlying"].to_pylist(), strict=True)

@@ -3,15 +3,15 @@
 import io
 import re
 import shutil
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import count
-from typing import IO, Any, BinaryIO
+from typing import IO
 from zipfile import ZIP_DEFLATED, ZipFile
 
-from lightning_lora.datamodules.readers.sheets import read_workbook
+from lightning_lora.datamodules.readers.sheets import merged_ranges, read_workbook, sheet_parts
 from lightning_lora.datamodules.readers.streams import open_bytes
 from lightning_lora.datamodules.writers.cuts import Cut
+from lightning_lora.datamodules.writers.merged import MergedCells
 from lightning_lora.datamodules.writers.references import Deletion
 from lightning_lora.errors import counted
 
@@ -23,6 +23,7 @@ _FORMULA = re.compile(r"<((?:\w+:)?f)(?=[\s/>])[^>]*?(?:/>|>[^<]*</\1>)")
 _STRING_USE = re.compile(r"""\st=["']s["'][^>]*>\s*<(?:\w+:)?v>\s*(\d+)""")
 _STRING = re.compile(r"<(\w+:|)si(?:\s*/>|>.*?</\1si>)", re.DOTALL)
 _CHAIN_ENTRY = re.compile(r"<(?:\w+:)?(?:Override|Relationship)\s[^>]*calcChain\.xml[^>]*/>")
+_CALCULATION = re.compile(r"(<(?:\w+:)?calcPr)\b(?![^>]*fullCalcOnLoad)")
 _OWN_PARTS = ("/table", "/comments", "/threadedComment", "/vmlDrawing")
 _CHUNK_CHARACTERS = 1 << 20
 
@@ -38,27 +39,16 @@ def cut_workbook(cut: Cut, titles: bool = True) -> None:
         # Writing a zip file seeks, which a gzip file cannot.
         packed = io.BytesIO()
         with ZipFile(packed, "w", ZIP_DEFLATED) as output:
-            editor = _Editor(original, output, Deletion(sheet, unwanted))
-            editor.copy(_sheet_parts(file), sheet)
+            editor = _Editor(original, output, Deletion(sheet, unwanted), MergedCells(merged_ranges(file, sheet)))
+            editor.copy(sheet_parts(file), sheet)
     cut.output.write(packed.getbuffer())
     if editor.formulas:
         cut.notes.append(f"replaced {counted(editor.formulas, 'formula')} in the sheet {sheet!r} by the saved results")
 
 
-def _sheet_parts(file: BinaryIO) -> dict[str, str]:
-    """A sheet's name -> its file in the archive."""
-    from openpyxl.reader.excel import ExcelReader
-
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        reader: Any = ExcelReader(file, read_only=True, keep_links=False)
-        reader.read_manifest()
-        reader.read_workbook()
-        return {sheet.name: link.target for sheet, link in reader.parser.find_sheets()}
-
-
 class _Editor:
-    def __init__(self, original: ZipFile, output: ZipFile, deletion: Deletion) -> None:
-        self._original, self._output, self._deletion = original, output, deletion
+    def __init__(self, original: ZipFile, output: ZipFile, deletion: Deletion, merged: MergedCells) -> None:
+        self._original, self._output, self._deletion, self._merged = original, output, deletion, merged
         self._used_strings: set[int] = set()
         self.formulas = 0
 
@@ -77,7 +67,9 @@ class _Editor:
                 elif name in own:
                     _write(output, [self._deletion.in_own_part(_text(part).read())])
                 elif name.endswith((".xml", ".rels")):
-                    _write(output, [_CHAIN_ENTRY.sub("", self._deletion.in_formulas(_text(part).read()))])
+                    xml = _CHAIN_ENTRY.sub("", self._deletion.in_formulas(_text(part).read()))
+                    # Formulas in other sheets still have their old results, so the workbook is calculated on opening.
+                    _write(output, [_CALCULATION.sub(r'\1 fullCalcOnLoad="1"', xml)])
                 else:
                     shutil.copyfileobj(part, output)
 
@@ -96,8 +88,10 @@ class _Editor:
                 yield self._deletion.in_own_part(before) if before.strip() else before
                 stated = _ROW_NUMBER.match(row)
                 number = int(stated[1]) if stated else number + 1
-                if (moved := self._deletion.row(number)) is not None:
-                    yield self._moved(row, moved)
+                if (moved := self._deletion.row(number)) is None:
+                    self._merged.delete(number, row)
+                else:
+                    yield self._moved(self._merged.keep(number, row), moved)
             yield self._deletion.in_own_part(pieces[-1])
 
     def _moved(self, row: str, number: int) -> str:

@@ -54,7 +54,8 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
         raise InputError(f"{_OPTION} is a Python object, which has no file to write back. Select its rows in Python.")
     targets = find_targets(source, find_parts(source, _OPTION), output)
     table = read_parts([target.part for target in targets], source, _OPTION, text_unit)
-    choices = [bytes(bool(keep(row)) for row in rows) for rows in table.part_rows()]
+    totals = set(table.totals)
+    choices = [bytes(bool(keep(row)) and row not in totals for row in rows) for rows in table.part_rows()]
     if not (kept := sum(map(sum, choices))):
         raise InputError(f"None of the {counted(len(table), 'row')} of {table.name} would be left. Keep at least one.")
 
@@ -74,6 +75,8 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
 
     if empty := [target.part.name for target, wanted in zip(targets, choices, strict=True) if not any(wanted)]:
         notes.append(f"Left out {counted(len(empty), 'file')} of which no row stays: {listing(empty)}.")
+    if totals:
+        notes.append(f"Left out {counted(len(totals), 'total')}, which would no longer add up.")
     for note in notes:
         warnings.warn(note, InputWarning, stacklevel=2)
     return Written(kept, [str(output / name) for name in names])

@@ -3,12 +3,13 @@
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 from lightning_lora.commands.filtering import flagged_rows
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError, InputWarning, counted
+from lightning_lora.errors import InputError, InputWarning, counted, listing
 from lightning_lora.files import set_aside, write_json
 from lightning_lora.retraining import NewRun, removal_check
 from lightning_lora.run import announce, run_folder
@@ -20,10 +21,15 @@ _HEADINGS = {"all_rows": "All rows", "without_flagged": "Without flagged", "with
 
 def run_retrain(new_run: NewRun, data: LightningDataModule | None, run: str, count: int | None, seed: int) -> None:
     flagged, manifest = flagged_rows(run, count)
-    if not isinstance(data, RowDataModule) or data.rows("train").fingerprint != manifest.get("data_fingerprint"):
+    if not isinstance(data, RowDataModule) or not _has_the_scored_rows(data, manifest):
         raise InputError(
             f"{run} scored other rows than these, so its ids may point elsewhere. Give its --data options."
         )
+    usable = set(data.rows("train").ids)
+    if unusable := [row for row in flagged if row not in usable]:
+        message = f"None of the three trainings has {counted(len(unusable), 'flagged row')}: row {listing(unusable)}."
+        warnings.warn(message, InputWarning, stacklevel=1)
+        flagged = [row for row in flagged if row in usable]
     if not flagged:
         raise InputError(f"{run} flags no row. Put 1 in the column flagged of its rows.csv, or give --count.")
     if "test" not in data.splits and "validation" in data.splits:
@@ -52,3 +58,9 @@ def run_retrain(new_run: NewRun, data: LightningDataModule | None, run: str, cou
         lines.append(f"{metric:<20}" + "".join(f"{results[name][metric]:>17.4g}" for name in _HEADINGS))
     announce("\n".join([f"Left out {counted(len(flagged), 'row')}, in one training each:", *lines]))
     announce(f"The three runs are, in that order, those up to {run_folder(trainers[0])}. The figures are in {path}")
+
+
+def _has_the_scored_rows(data: RowDataModule, manifest: dict[str, Any]) -> bool:
+    """Ids count the rows of the input, so they also hold where the same input is tokenised in another way."""
+    rows, source = data.rows("train"), manifest.get("source") or {}
+    return rows.fingerprint == manifest.get("data_fingerprint") or rows.input_fingerprint == source.get("fingerprint")

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.datamodules.readers import read
+from lightning_lora.datamodules.writers import write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"text": "NA", "label": "007"}, {"text": "a, b", "label": "1.50"}]
@@ -74,12 +75,38 @@ def test_what_is_passed_over_is_counted(write, records, content, message):
         assert records(write("rows.csv", content)) == ROWS
 
 
+def test_a_short_last_row_is_kept_and_named(write, records):
+    with pytest.warns(InputWarning, match=r"fewer cells .* in 1 row: line 4"):
+        assert len(records(write("rows.csv", CLEAN + "cut"))) == 3
+
+
+def test_a_spreadsheets_error_is_a_blank_cell(write, records):
+    with pytest.warns(InputWarning, match="for a blank cell in 1 row: line 4"):
+        assert records(write("rows.csv", CLEAN + "What is #N/A?,#DIV/0!"))[-1] == {"text": "What is #N/A?", "label": ""}
+
+
 @pytest.mark.parametrize(
-    ("last", "message"), [("Total,8.5", "line 4 looks like a total"), ("cut", "fewer cells .* in 1 row: line 4")]
+    ("more", "totals"),
+    [
+        ("Total,8.5", [2]),
+        ('Grand total:,"8,50"\nAverage,4.3', [2, 3]),
+        ("Total,2", [2]),
+        ('Subtotal,8.5\nc,1000\nd,2\nSubtotal,"1,002"\nTOTAL,1010.5', [2, 5, 6]),
+    ],
 )
-def test_doubtful_rows_are_kept_and_named(write, records, last, message):
-    with pytest.warns(InputWarning, match=message):
-        assert len(records(write("rows.csv", CLEAN + last))) == 3
+def test_totals_keep_their_ids_and_are_blank(write, more, totals):
+    with pytest.warns(InputWarning, match="passed over a total"):
+        table = read(path := write("rows.csv", CLEAN + more), "data.train")
+    assert [row for row, record in enumerate(table.records()) if not any(record.values())] == table.totals == totals
+    with pytest.warns(InputWarning) as warned:
+        write_rows(path, bool, path.with_name("kept.csv"))
+    assert "no longer add up" in str(warned[-1].message)
+    assert "otal" not in path.with_name("kept.csv").read_text()
+
+
+@pytest.mark.parametrize("more", ["total,the whole amount", "total,3\nc,1", "mean,-2", "Total,", "a total,1"])
+def test_rows_that_only_resemble_totals_are_data(write, records, more):
+    assert all(record["text"] for record in records(write("rows.csv", CLEAN + more)))
 
 
 def test_an_unnamed_column_and_a_long_cell_over_several_lines(write):
@@ -98,6 +125,8 @@ def test_an_unnamed_column_and_a_long_cell_over_several_lines(write):
         (CLEAN + '"a,b\nc,d', "line 4, has a quote that is never closed"),
         (CLEAN + '"a,b\n"c",d', "line 4, has text after a closing quote, on line 5"),
         (CLEAN + '"a,b\n' + "c,d\n" * 1000, "line 4, is longer than .* a quote that is not closed"),
+        (CLEAN + "Total,9", "line 4, starts with 'Total' as a total does, but"),
+        (CLEAN + "first half\nsecond half,1", "line 4, has one cell .* line break"),
         ("text,Text\na,b", "line 2, has two different values for 'text'"),
         ("text,label\n", "has no rows"),
         (b"\x7fELF\x02\x01\x01\0\0", "does not start as text does"),

@@ -4,7 +4,10 @@ from datetime import datetime
 import openpyxl
 import pytest
 
+from lightning_lora import LoRAClassifier
+from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.datamodules.readers import limits, read
+from lightning_lora.datamodules.writers import write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 GRID = [["Text", "label"], ["a", "b"]]
@@ -30,7 +33,7 @@ def workbook(tmp_path):
 def test_cells_are_read_as_they_are_shown(workbook, records):
     values = [7, 3.0, 0.1 + 0.2, "NA", True, datetime(2024, 1, 2), datetime(2024, 1, 2, 3, 4), "a_x000D_\nb"]
     path = workbook([("A2", "000")], rows=[["text"], *([value] for value in values)])
-    expected = ["007", "3", "0.3", "NA", True, "2024-01-02", "2024-01-02T03:04:00", "a\nb"]
+    expected = ["007", "3", "0.3", "NA", "TRUE", "2024-01-02 0:00:00", "2024-01-02 3:04:00", "a\nb"]
     assert [record["text"] for record in records(path)] == expected
 
 
@@ -48,10 +51,48 @@ def test_the_sheet_is_the_split_or_else_the_first_table(workbook, records):
         assert records(workbook(train=[*GRID, ["c", "d"]], Test=GRID), "data.test") == ROWS
 
 
-@pytest.mark.parametrize(("value", "message"), [("=1+1", "a formula with no result"), ("#REF!", "an error")])
+@pytest.mark.parametrize(
+    ("value", "message"), [("=1+1", "a formula with no result"), ("#REF!", "a spreadsheet's error")]
+)
 def test_cells_without_a_value_are_counted(workbook, records, value, message):
     with pytest.warns(InputWarning, match=f"{message}.* in 1 row: row 4"):
-        records(workbook(rows=[*GRID, [None, "c"], ["d", value]]))
+        assert not records(workbook(rows=[*GRID, [None, "c"], ["d", value]]))[-1]["label"]
+
+
+def test_scores_keep_their_digits_and_classes_are_named_as_shown(workbook, base):
+    def labels(values, number_format, **options):
+        formats = [(f"B{row}", number_format) for row in (2, 3)]
+        path = workbook(formats, rows=[GRID[0], *zip("ab", values, strict=True)])
+        data = ClassificationDataModule(path, **options)
+        data.load_for(LoRAClassifier(base))
+        return data.rows("train").settings.labels or data.rows("train").batch([0, 1])["labels"].tolist()
+
+    assert labels([0.255, 0.2], "0%") == pytest.approx([0.255, 0.2])
+    assert labels([1234.56, -3], '"$"#,##0;("$"#,##0)') == pytest.approx([1234.56, -3])
+    assert labels([0.1, 0.2], "0%", regression=False) == ["10%", "20%"]
+    assert labels([1, 2], '"Tier "0') == ["Tier 1", "Tier 2"]
+
+
+def test_the_fingerprint_is_that_of_the_stored_values(workbook):
+    formatted = read(workbook([("B2", "0%")], rows=[GRID[0], ["a", 0.2]]), "data.train")
+    assert formatted.record(0) == {"text": "a", "label": "20%"}
+    assert formatted.fingerprint == read([{"text": "a", "label": 0.2}], "data.train").fingerprint
+
+
+@pytest.mark.parametrize("gone", [0, 1])
+def test_a_merged_cell_counts_for_all_its_rows_and_survives_their_filtering(workbook, records, gone):
+    book = openpyxl.load_workbook(path := workbook(rows=[*GRID, ["c"], ["d"], ["e", "f"]]))
+    book["rows"].merge_cells("B2:B4")
+    book.save(path)
+    expected = [{"text": text, "label": label} for text, label in zip("acde", "bbbf", strict=True)]
+    assert records(path) == expected
+    write_rows(path, lambda row: row != gone, path.with_name("kept.xlsx"))
+    assert records(path.with_name("kept.xlsx")) == expected[:gone] + expected[gone + 1 :]
+
+
+def test_sheets_with_the_same_columns_are_refused(workbook, records):
+    with pytest.raises(InputError, match=r"same columns in the sheets 'May', 'June'.*rename .* to 'train'"):
+        records(workbook(May=GRID, June=[["June"], *GRID, ["c", "d"]]))
 
 
 def test_gzip_and_a_wrong_suffix(workbook, write, records):
