@@ -109,7 +109,11 @@ class ClassificationDataModule(TextDataModule):
             (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
         ]
         if labelled:
-            return find_classes(labelled if self._is_pool else labelled[:1], regression, of_head or [])
+            labelled = labelled if self._is_pool else labelled[:1]
+            # A workbook's exact numbers decide on regression, and classes are named as the sheet shows them.
+            exact = [(table.with_numbers(column), column) for table, column in labelled]
+            classes = find_classes(exact, regression, of_head or [])
+            return classes if classes is None or exact == labelled else find_classes(labelled, False, of_head or [])
         if of_head is None and "train" in self.sources:
             reason = "Each process reads only its own files" if is_apart else "The rows have no labels yet"
             raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")

@@ -219,7 +219,7 @@ class TextDataModule(FileDataModule):
     def _query_table(self, table: Table, layout: Layout) -> QueryTable:
         recipe = self._made_recipe
         layout = self._reconciled(layout, recipe.settings.layout, "query")
-        queries = QueryTable(table, layout, recipe.encoder, self._is_first)
+        queries = QueryTable(_for_labels(table, layout, recipe), layout, recipe.encoder, self._is_first)
         rank_zero_info(queries.summary())
         return queries
 
@@ -292,7 +292,9 @@ class TextDataModule(FileDataModule):
         max_rows = self.max_rows if split == "train" else None
         layout = self._reconciled(self._layout(table, split), recipe.settings.layout, split)
         needs_answers = split != "predict"
-        work = Tokenizing(table, layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows)
+        work = Tokenizing(
+            _for_labels(table, layout, recipe), layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows
+        )
         rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
         if not (split == "train" and self._is_pool and rows.unanswered):
             rows.require_rows()
@@ -320,3 +322,9 @@ class TextDataModule(FileDataModule):
             self.splits["train"], self.splits["validation"] = self._undivided.divided(
                 self._fraction, self._holdout_seed, by_file=bool(self.private)
             )
+
+
+def _for_labels(table: Table, layout: Layout, recipe: Recipe) -> Table:
+    """Regression takes a workbook's exact numbers, and not the rounded text that the sheet shows."""
+    is_regression = recipe.settings.regression and "label" in layout.columns
+    return table.with_numbers(layout.columns["label"]) if is_regression else table
