@@ -1,6 +1,7 @@
 """CSV and TSV, with whichever delimiter and quoting the file turns out to have."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from lightning_lora.datamodules.readers.streams import numbered_lines, open_text
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
 _QUOTING = 'End a quoted cell with a quote, and double the quotes inside it: "say ""hi""".'
+_START_CHARACTERS = 1 << 21
+"""How much of a file is parsed under each delimiter. One very long row would otherwise be in memory several times."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,10 @@ def _rows(text: TextIO, dialect: _Dialect, strict: bool = True) -> Iterator[Grid
 
 def _detect(text: TextIO, usual: str) -> _Dialect:
     hint = _EXCEL_HINT.fullmatch(next(numbered_lines(text), (1, ""))[1])
-    delimiter = hint[1] if hint else _delimiter(text, usual)
-    sample = _sample(text, delimiter)
+    text.seek(0)
+    start = io.StringIO(text.read(_START_CHARACTERS), newline="\n")
+    delimiter = hint[1] if hint else _delimiter(start, usual)
+    sample = _sample(start, delimiter)
     width = usual_width(len(cells) for _, cells in sample)
     if delimiter == "\t":
         return _Dialect(delimiter, quoted=is_quoted((line for _, line in numbered_lines(text)), width))

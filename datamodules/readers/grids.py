@@ -53,7 +53,7 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
         if is_total:
             totals.add(line)
             reading.totals.append(position)
-        if blanked := [key for key, cell in record.items() if is_total or cell in _ERRORS]:
+        if blanked := [key for key, cell in record.items() if is_total or _is_error(cell)]:
             record |= {key: Shown("", as_stored(record[key])) for key in blanked}
             if not is_total:
                 errors.add(line)
@@ -153,6 +153,10 @@ def _named(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             yield f"column {index + 1}", cell
 
 
+def _is_error(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.startswith("#") and cell in _ERRORS
+
+
 def _is_blank(cell: Any) -> bool:
     cell = as_stored(cell)
-    return cell is None or cell is ... or (isinstance(cell, str) and not cell.strip())
+    return cell is None or cell is ... or (isinstance(cell, str) and (not cell or cell.isspace()))

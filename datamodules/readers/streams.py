@@ -5,7 +5,7 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
@@ -54,11 +54,15 @@ def open_text(path: Path, notes: list[str]) -> Iterator[TextIO]:
 def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
     """From the top of ``text``, each line's number and the line without its ending."""
     text.seek(0)
-    for number, line in enumerate(iter(partial(text.readline, limits.ROW_CHARACTERS + 1), ""), start=1):
-        content = line.removesuffix("\n")
-        if len(content) > limits.ROW_CHARACTERS:
+    for number in count(1):
+        # One name holds the line throughout, so that a very long one is not in memory twice.
+        if not (line := text.readline(limits.ROW_CHARACTERS + 1)):
+            return
+        line = line.removesuffix("\n")
+        if len(line) > limits.ROW_CHARACTERS:
             raise limits.too_long(number)
-        if number == 1 and "\0" in content:
+        if number == 1 and "\0" in line:
             raise ContentError("does not start as text does: it has a zero byte. Save it as UTF-8.")
         # Files that were joined keep each one's byte-order mark, and DOS ends a file with Ctrl-Z.
-        yield number, content.lstrip("\ufeff").rstrip("\x1a")
+        line = line.lstrip("\ufeff").rstrip("\x1a")
+        yield number, line

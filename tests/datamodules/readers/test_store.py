@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_lora.datamodules.readers import read, store
+from lightning_lora.datamodules.readers import delimited, read, store
 from lightning_lora.errors import InputError, InputWarning
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -104,3 +104,17 @@ def test_a_large_array_is_not_held_in_memory(write):
     finally:
         tracemalloc.stop()
     assert peak < path.stat().st_size / 3
+
+
+@pytest.mark.parametrize(("name", "form"), [("rows.csv", "a,b\nc,{}\n"), ("rows.jsonl", '{{"a": "{}"}}\n{{}}\n')])
+def test_a_long_row_is_in_memory_only_a_few_times(write, monkeypatch, name, form):
+    monkeypatch.setattr(delimited, "_START_CHARACTERS", 10_000)
+    text = "a" * 1_000_000 + "\N{GRINNING FACE}"  # With that, Python takes four bytes for each character.
+    path = write(name, form.format(text))
+    tracemalloc.start()
+    try:
+        list(read(path, "data.train").records())
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 5 * 4 * len(text)
