@@ -1,9 +1,7 @@
 """Telling a text file's encoding from its bytes."""
 
 import codecs
-import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import BinaryIO
 
 from lightning_lora.datamodules.readers.parts import ContentError
@@ -15,10 +13,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-_NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
 _CHUNK_BYTES = 1 << 20
-_SAMPLE_CHUNKS = 64
 
 
 def marked_encoding(start: bytes) -> str | None:
@@ -31,21 +26,18 @@ def marked_encoding(start: bytes) -> str | None:
     return None
 
 
-def detect_encoding(file: BinaryIO, notes: list[str]) -> str:
-    """UTF-8, UTF-16 or UTF-32; or Windows-1252, with a note, where nothing in the file's start speaks against it."""
-    if encoding := marked_encoding(file.read(4)):
-        return encoding
-    if (bad := _first_bad_byte(islice(_chunks(file), _SAMPLE_CHUNKS))) is None:
-        return "utf-8-sig"
-    sample = islice(_chunks(file), _SAMPLE_CHUNKS)
-    if not any(_MULTIBYTE_UTF8.search(chunk) or _NOT_WINDOWS_1252.search(chunk) for chunk in sample):
-        notes.append(f"{bad}, which is not UTF-8, so the file was read as Windows-1252")
-        return "cp1252"
-    raise not_utf8(file)
+def encoding_of(file: BinaryIO) -> str:
+    """Return UTF-16 or UTF-32 where the file's first bytes show it, and otherwise UTF-8."""
+    encoding = marked_encoding(file.read(4))
+    file.seek(0)
+    return encoding or "utf-8-sig"
 
 
 def not_utf8(file: BinaryIO) -> ContentError:
-    return ContentError(f"is not UTF-8 text: {_first_bad_byte(_chunks(file))}. Save it as UTF-8.")
+    return ContentError(
+        f"is not UTF-8 text: {_first_bad_byte(_chunks(file))}. Save it as UTF-8, because the older encodings cannot "
+        'be told apart. In Excel, choose the type "CSV UTF-8" or xlsx.'
+    )
 
 
 def _first_bad_byte(chunks: Iterable[bytes]) -> str | None:
