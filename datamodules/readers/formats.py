@@ -47,6 +47,8 @@ _REFUSED_MARKS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_HEADER = re.compile(r'[\w"]*([\t,;][\w"]+)+[\r\n]')
+_USUAL_COLUMNS = ("text", "sentence", "label", "score", "prompt", "question", "instruction", "input", "response")
 _HEAD_BYTES = 4096
 
 
@@ -93,8 +95,14 @@ def _choose_reader(head: bytes, suffix: str, reading: Reading) -> Reader:
         if head.startswith(mark) and b"\0" in head:
             return reader
     asked_for_text = suffix in TEXT_SUFFIXES and reading.text_unit != "line"
-    if not asked_for_text and _JSON_START.match(head.decode(marked_encoding(head) or "utf-8-sig", "ignore")):
+    start = head.decode(marked_encoding(head) or "utf-8-sig", "ignore")
+    if not asked_for_text and _JSON_START.match(start):
         return read_json
+    # Excel gives its tab-separated files this suffix.
+    if not asked_for_text and suffix == ".txt" and (header := _HEADER.match(start)):
+        names = set(re.findall(r"\w+", header[0].casefold()))
+        if not names.isdisjoint(_USUAL_COLUMNS):
+            return read_tsv if "\t" in header[0] else read_csv
     if suffix not in READERS:
         raise ContentError("does not show its format. End its name in .jsonl, .json, .csv, .tsv, .xlsx or .txt.")
     return READERS[suffix]

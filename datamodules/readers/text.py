@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lightning_lora.datamodules.readers import limits
-from lightning_lora.datamodules.readers.parts import NumberedRecords, Reading
+from lightning_lora.datamodules.readers.parts import ContentError, NumberedRecords, Reading
 from lightning_lora.datamodules.readers.streams import numbered_lines, open_text
 
 _Lines = Iterable[tuple[int, str]]
@@ -14,22 +14,25 @@ def read_text(path: Path, reading: Reading) -> NumberedRecords:
     with open_text(path) as file:
         lines = numbered_lines(file)
         if reading.text_unit == "line":
-            texts = _single(lines, reading.notes)
+            texts = _single(lines, may_be_table=".txt" in map(str.lower, path.suffixes))
         else:
             texts = _joined(lines, ends_at_blank=reading.text_unit == "paragraph")
         for number, text in texts:
             yield number, {"text": text}
 
 
-def _single(lines: _Lines, notes: list[str]) -> Iterator[tuple[int, str]]:
+def _single(lines: _Lines, may_be_table: bool) -> Iterator[tuple[int, str]]:
     all_have_tabs, count = True, 0
     for number, line in lines:
         if content := line.strip():
             all_have_tabs &= "\t" in content
             count += 1
             yield number, line
-    if all_have_tabs and count > 1:
-        notes.append("every line has a tab, and was read as one text; end the name in .tsv to read columns")
+    if may_be_table and all_have_tabs and count > 1:
+        raise ContentError(
+            "has a tab in every line, so it may be a table. To read it as columns under a header, end its name in "
+            ".tsv. To read each line as one text, end its name in .text."
+        )
 
 
 def _joined(lines: _Lines, ends_at_blank: bool) -> Iterator[tuple[int, str]]:

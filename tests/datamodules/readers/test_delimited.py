@@ -51,11 +51,17 @@ def test_files_as_people_save_them(write, records, content):
         ['"Whole"', '"With, a comma"'],
         ['"Yes," he said.', 'A 5" disk', '"All, of it"'],
         ['"Never closed', "plain"],
+        ['"Well, yes"', "Well, no"],
     ],
 )
 def test_bare_quotes_in_tsv_are_text(write, records, texts):
     content = "\ufefflabel\ttext\n" + "".join(f"1\t{text}\n" for text in texts)
     assert records(write("rows.tsv", content)) == [{"label": "1", "text": text} for text in texts]
+
+
+def test_excel_quotes_a_tsv_for_its_own_list_separator(write, records):
+    content = 'text\tscore\n"a; b"\t1,5\nc, d\t2'
+    assert [record["text"] for record in records(write("rows.tsv", content))] == ["a; b", "c, d"]
 
 
 def test_one_column_is_not_split_at_its_punctuation(write, records):

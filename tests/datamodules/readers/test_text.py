@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_lora.datamodules.readers import read
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError
 
 
 @pytest.mark.parametrize(
@@ -17,9 +17,16 @@ def test_units(write, unit, expected):
     assert [(table.origin(row)[1], table.record(row)["text"]) for row in range(len(table))] == expected
 
 
-def test_text_that_looks_like_a_table_is_pointed_out(write, records):
-    with pytest.warns(InputWarning, match="end the name in .tsv"):
-        assert records(write("rows.txt", "a\tb\nc\td")) == [{"text": "a\tb"}, {"text": "c\td"}]
+@pytest.mark.parametrize("separator", "\t,;")
+def test_a_table_that_was_saved_as_txt_is_read_as_one(write, records, separator):
+    content = f'Prompt{separator}Reply\r\n"a\nb"{separator}c\r\n'.encode("utf-16")
+    assert records(write("rows.txt", content)) == [{"prompt": "a\nb", "reply": "c"}]
+
+
+def test_text_that_may_be_a_table_is_refused_unless_its_name_settles_it(write, records):
+    with pytest.raises(InputError, match=r"end its name in \.tsv.*end its name in \.text"):
+        records(write("rows.txt", "a\tb\nc\td"))
+    assert records(write("rows.text", "a\tb\nc\td")) == [{"text": "a\tb"}, {"text": "c\td"}]
 
 
 @pytest.mark.usefixtures("short_rows")
