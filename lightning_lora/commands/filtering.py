@@ -19,6 +19,7 @@ from lightning_lora.errors import InputError, InputWarning, counted, first_line,
 from lightning_lora.files import require_version
 from lightning_lora.influence.results import FORMAT, VERSION
 
+_TABLES = ("rows.csv", "rows.xlsx", "rows.xls", "rows.ods", "rows.numbers")
 # Spreadsheets save TRUE and FALSE in their user's language.
 _YES = {"1", "true", "t", "yes", "y", "x", "✓", "✔", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
 _NO = {"", "0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
@@ -52,7 +53,8 @@ def run_filter(args: Sequence[str]) -> None:
     flagged = set(review.flagged)
     if chosen.only_flagged and not flagged:
         raise InputError(f"{review.table.name} flags no row. Put 1 in its column flagged, or give --count.")
-    source, rows = _training_data(review, chosen.run, chosen.data)
+    source, data = _training_data(review, chosen.run, chosen.data)
+    rows = len(data)
     written = write_rows(
         source, lambda row: (row in flagged) == chosen.only_flagged, output, review.manifest["source"]["text_unit"]
     )
@@ -62,7 +64,7 @@ def run_filter(args: Sequence[str]) -> None:
         print(f"Wrote {output} with the {counted(written.kept, 'row')} {which}, of {rows:,}.")
     else:
         print(f"Wrote {output} with {written.kept:,} of {counted(rows, 'row')}, without the {len(flagged):,} {which}.")
-    if unscored := rows - len(review.listed):
+    if unscored := rows - len(review.listed.keys() | data.totals):
         fate = "left out" if chosen.only_flagged else "kept"
         print(f"Not scored, and so {fate}: {counted(unscored, 'row')}.")
     if written.source != [str(output)]:
@@ -84,10 +86,10 @@ def _review(run: str, count: int | None) -> _Review:
     require_positive("--count", count)
     folder = _results_folder(run)
     manifest = _manifest(folder / "manifest.json")
-    for other in (folder / "rows.xlsx", folder / "rows.ods", folder / "rows.numbers"):
-        if other.exists() and count is None:
-            warnings.warn(f"{other} is not read. Save any flags in it to rows.csv.", InputWarning, stacklevel=1)
-    table, column = read(folder / "rows.csv", "RUN"), "flagged" if count is None else "harm"
+    path = _file_with_flags(folder, Path(run).name) if count is None else folder / "rows.csv"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*spreadsheet's error", InputWarning)  # One in a flag is refused below.
+        table, column = read(path, "RUN"), "flagged" if count is None else "harm"
     for needed in ("row", column):
         if needed not in table.columns:
             raise InputError(f"{table.name} has no column {needed!r}, only {listing(table.columns)}. Put it back.")
@@ -103,13 +105,27 @@ def _review(run: str, count: int | None) -> _Review:
     return _Review(table, listed, sorted(flagged), manifest)
 
 
+def _file_with_flags(folder: Path, named: str) -> Path:
+    """A spreadsheet may have saved ``rows.csv`` in its own format. Unless one is named, the file saved last counts."""
+    copies = [folder / name for name in _TABLES if (folder / name).exists()]
+    path = folder / named if named in _TABLES else max(copies, key=lambda copy: copy.stat().st_mtime_ns)
+    if path.suffix not in (".csv", ".xlsx"):
+        raise InputError(
+            f"{path} may have your flags, and its format cannot be read. Save it as rows.csv or rows.xlsx. "
+            f"To use the flags of rows.csv as they are, give {folder / 'rows.csv'} as RUN."
+        )
+    if len(copies) > 1:
+        print(f"The flags are those of {path}.")
+    return path
+
+
 def _results_folder(run: str) -> Path:
     path = Path(run).expanduser()
     if not path.exists():
         raise InputError(
             f"RUN is {run!r}, which does not exist. Give a run's folder, such as lightning_logs/version_0."
         )
-    for folder in (path / "influence", path.parent if path.name == "rows.csv" else path):
+    for folder in (path / "influence", path.parent if path.name in _TABLES else path):
         if (folder / "manifest.json").is_file() and (folder / "rows.csv").is_file():
             return folder
     runs = sorted(found.parents[1] for found in path.glob("*/influence/rows.csv"))
@@ -138,7 +154,7 @@ def _scored_ids(folder: Path) -> set[int] | None:
 
 
 def _cells(table: Table, column: str) -> list[str]:
-    cells = (record.get(column) for record in table.records())
+    cells = (record.get(column) for record in table.stored_records())
     return ["" if cell is None else str(cell).strip().removeprefix("'") for cell in cells]
 
 
@@ -191,8 +207,8 @@ def _numbers(table: Table, cells: list[str]) -> list[float]:
     return numbers
 
 
-def _training_data(review: _Review, run: str, data: list[str] | None) -> tuple[list[str], int]:
-    """Where the run's training data is now, and its number of rows."""
+def _training_data(review: _Review, run: str, data: list[str] | None) -> tuple[list[str], Table]:
+    """Return where the run's training data is now, and its rows."""
     recorded = review.manifest.get("source") or {}
     if not recorded.get("train"):
         raise InputError(
@@ -215,7 +231,7 @@ def _training_data(review: _Review, run: str, data: list[str] | None) -> tuple[l
     for row, position in review.listed.items():
         if row >= len(table):
             raise _unknown_id(review.table, position, str(row))
-    return source, len(table)
+    return source, table
 
 
 def _from_start(item: str, run: Path) -> str:

@@ -1,7 +1,9 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from safetensors.numpy import save_file
 
@@ -68,6 +70,7 @@ def test_a_table_that_a_spreadsheet_sorted_and_saved(manifest):
     ("old", "new", "options", "message"),
     [
         ("-2,1", "-2,maybe", [], "line 3, has 'maybe' in the column flagged"),
+        ("-2,1", "-2,#N/A", [], "line 3, has '#N/A' in the column flagged"),
         ("\n4,", "\n1,", [], "line 5, repeats the row 1 of line 3"),
         ("\n4,", "\n5,", [], "line 5, has '5' in the column row"),
         ("\n4,", "\n4.000,", [], "line 5, has '4.000' in the column row"),
@@ -94,10 +97,17 @@ def test_the_ids_are_compared_with_those_that_were_scored():
         flagged_rows("logs/run", None)
 
 
-def test_flags_that_were_saved_to_a_workbook_are_not_passed_over_in_silence():
-    (RESULTS / "rows.xlsx").touch()
-    with pytest.warns(InputWarning, match="rows.xlsx is not read"):
+def test_flags_that_were_saved_to_a_workbook_count():
+    book = openpyxl.Workbook()
+    for row in (["row", "flagged"], [0, True], [1, 0]):
+        book.active.append(row)
+    book.save(RESULTS / "rows.xlsx")
+    os.utime(RESULTS / "rows.csv", (1, 1))
+    assert flagged_rows("logs/run", None)[0] == [0]
+    (RESULTS / "rows.xlsx").rename(RESULTS / "rows.ods")
+    with pytest.raises(InputError, match=r"rows\.ods may have your flags"):
         flagged_rows("logs/run", None)
+    assert flagged_rows(str(RESULTS / "rows.csv"), None)[0] == [1, 4]
 
 
 @pytest.mark.parametrize(
