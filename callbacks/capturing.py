@@ -125,7 +125,7 @@ class Capturing:
             yield streamed
         else:
             if earlier is not None and is_emptied(earlier):
-                reopen_store(folder, earlier, provenance["dtype"], ranks)
+                reopen_store(folder, earlier, self.way.storage, ranks)
             with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
             try:
                 yield stored(folder, features, rows, provenance, with_factors)
