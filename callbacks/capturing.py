@@ -1,8 +1,10 @@
 """The capture that a Trainer's callbacks share: what it will take, the way that it is done, and where it is kept."""
 
+import json
 import shlex
 import shutil
 import time
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +20,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_lora.callbacks.capture_options import CaptureOptions
 from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.harness import TrainerHarness
-from lightning_lora.errors import InputError, counted, size
+from lightning_lora.errors import InputError, InputWarning, counted, size
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
 from lightning_lora.gradients.collection import Features, Gradients, probe_method
 from lightning_lora.gradients.emptying import empty_store, is_emptied, reopen_store, store_bytes
@@ -116,10 +118,10 @@ class Capturing:
             "curvature_rows": self._work.sample,
             "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
         }
-        earlier = self._agreeing_manifest(
-            folder, features, provenance, is_named=self.options.store is not None and keep
-        )
-        if self.options.store is not None and not self._is_kept:  # The named store is emptied, and is to stay so.
+        is_named = keep and self.options.store is not None
+        is_outdated = is_named and self._has_other_tokens(folder, provenance)
+        earlier = None if is_outdated else self._agreeing_manifest(folder, features, provenance, is_named)
+        if is_outdated or (self.options.store is not None and not self._is_kept):  # The named store stays as it is.
             folder, keep, earlier = run_folder(self.harness.trainer) / f".{_GRADIENTS}.part", False, None
         if self.way.storage == "none":
             yield streamed
@@ -151,6 +153,29 @@ class Capturing:
             f"The gradients are not kept, as they would take about {size(self._full_bytes)}, so each `ask` computes "
             "them again. To keep them for quicker answers, add --influence.storage float32 to a run or to an `ask`."
         )
+
+    def _has_other_tokens(self, folder: Path, provenance: dict[str, Any]) -> bool:
+        """Say, with a warning, whether a run's store is of these weights and this very input, with other tokens.
+
+        That happens where the rows are read better than by the version that made the store.
+        """
+        store, results = read_manifest(folder, self.harness.ranks) or {}, self.folder.parent / "influence/manifest.json"
+        try:
+            source = json.loads(results.read_bytes())["source"]["fingerprint"]
+        except (OSError, ValueError, LookupError, TypeError):
+            source = None
+        compared = ("model_fingerprint", "data_fingerprint", "max_length", "template", "train_on_prompts", "layout")
+        differing = [name for name in compared if store.get(name) != provenance.get(name)]
+        is_same_input = differing == ["data_fingerprint"] and source == self.harness.train.input_fingerprint
+        if not any(self.harness.ranks.gather(is_same_input)):
+            return False
+        warnings.warn(
+            f"The run's data is unchanged, but gives other rows or tokens than when {self.folder} was made. "
+            "The gradients are computed again, from the rows as they are read now.",
+            InputWarning,
+            stacklevel=1,
+        )
+        return True
 
     def _agreeing_manifest(
         self, folder: Path, features: Features, provenance: dict[str, Any], is_named: bool

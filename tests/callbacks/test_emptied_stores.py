@@ -1,12 +1,14 @@
 """By default, gradients that are out of proportion to the job are not kept, and later queries get the same answers."""
 
+import json
+
 import pytest
 from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients import read_gradients
 from tests import tiny
 from tests.reference import assert_near
@@ -54,3 +56,13 @@ def test_an_emptied_store_refuses_other_rows_and_says_why_it_has_no_gradients(ba
 def test_gradient_capture_always_keeps_them(base, tmp_path):
     score(tmp_path, tiny.module(base, max_new_tokens=1), GradientCapture(), InfluenceScoring("dot"))
     assert sum(map(len, read_gradients(tmp_path / "version_0"))) == len(TRAIN)
+
+
+def test_a_store_of_the_same_input_with_other_tokens_is_left_alone_and_not_used(base, tmp_path):
+    module, store = tiny.module(base, max_new_tokens=1), tmp_path / "version_0/gradients"
+    first = score(tmp_path, module, InfluenceScoring("dot", storage="float32"))
+    manifest = json.dumps(json.loads((store / "manifest.json").read_text()) | {"data_fingerprint": "earlier"})
+    (store / "manifest.json").write_text(manifest)
+    with pytest.warns(InputWarning, match="gradients are computed again"):
+        assert_near(score(tmp_path, module, InfluenceScoring("dot", store=store)), first)
+    assert (store / "manifest.json").read_text() == manifest
