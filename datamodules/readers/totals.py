@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lightning_lora.datamodules.readers.parts import ContentError, Record
-from lightning_lora.datamodules.readers.records import Shown
+from lightning_lora.datamodules.readers.records import Number, as_stored
 
 _TOTAL = re.compile(r"(\w+ )?(sub-?)?total[se]?|totaal|gesamt(summe)?|summe|合[计計]|总计|итого", re.IGNORECASE)
 _STATISTIC = re.compile(r"sum|average|avg|mean|count", re.IGNORECASE)
@@ -99,8 +99,9 @@ def _heading(record: Record) -> str | None:
 
 
 def _number(cell: Any) -> float | None:
-    if isinstance(cell, Shown) and cell.number is not None:
-        return float(cell.number)
+    cell = as_stored(cell)  # A sum has each merged cell once, and none of the rounding.
+    if isinstance(cell, Number):
+        return float(cell)
     if not isinstance(cell, str) or len(cell) > _LONGEST_CELL or not (found := _NUMBER.fullmatch(cell)):
         return None
     digits = "".join(found[2].split())
