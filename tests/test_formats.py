@@ -170,6 +170,18 @@ def test_the_labels_that_people_gave_are_trained_on_again(supplement):
     assert trainer.global_step == 1
 
 
+def test_an_annotated_pool_resumes_with_the_rows_that_it_asked_for(supplement):
+    stored = supplement / "annotated/selection"
+    header, *asked = (stored / "to_label_2.csv").read_text("utf-8-sig").splitlines()
+    Path("filled.csv").write_text("\n".join([header, *(f"{line}a" for line in asked)]))
+    trainer = tiny.trainer(".", callbacks=[ActiveLearning("random", 2, 2, 2, 1, labels="filled.csv")])
+    pool = PromptDataModule(supplement / "annotated/pool.jsonl")
+    trainer.fit(tiny.module("base", {"r": 2}), pool, ckpt_path=stored / "round.ckpt")
+    old, new = (set((run / "labels.jsonl").read_text().splitlines()) for run in (stored, Path("version_0/selection")))
+    assert old < new
+    assert len(new) == len(old) + len(asked)
+
+
 def test_a_run_on_a_workbook_is_filtered_and_retrained_and_keeps_its_earlier_check(supplement):
     shutil.copy(supplement / "workbook/train.xlsx", ".")
     run = supplement / "workbook/run"
