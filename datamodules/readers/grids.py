@@ -53,10 +53,10 @@ def grid_records(rows: Iterable[GridRow], reading: Reading, delimiter: str | Non
         if is_total:
             totals.add(line)
             reading.totals.append(position)
-        if blanked := [key for key, cell in record.items() if is_total or _is_error(cell)]:
-            record |= {key: Shown("", as_stored(record[key])) for key in blanked}
-            if not is_total:
-                errors.add(line)
+            record = {key: _blanked(cell) for key, cell in record.items()}
+        elif not _ERRORS.isdisjoint(record.values()):
+            errors.add(line)
+            record = {key: _blanked(cell) if cell in _ERRORS else cell for key, cell in record.items()}
         yield line, record
     totals.note(reading, "passed over a total in {}")
     errors.note(reading, "took a spreadsheet's error, such as #N/A, for a blank cell in {}")
@@ -153,8 +153,8 @@ def _named(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             yield f"column {index + 1}", cell
 
 
-def _is_error(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.startswith("#") and cell in _ERRORS
+def _blanked(cell: Any) -> Shown:
+    return Shown("", as_stored(cell))
 
 
 def _is_blank(cell: Any) -> bool:

@@ -47,7 +47,9 @@ def find_parts(source: Any, option: str) -> list[tuple[Any, list[Part]]]:
 
 
 def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit, progress: Progress = silent) -> Table:
-    lease, manifest = stored(parts, _whereabouts(source), SPLIT_OF_OPTION[option], text_unit, progress)
+    places = _places(source)
+    whereabouts = ascii(list(map(os.path.realpath, places))) if places else ""
+    lease, manifest = stored(parts, whereabouts, SPLIT_OF_OPTION[option], text_unit, progress)
 
     names = [part.name for part in parts]
     name = os.fspath(source) if len(parts) > 1 and isinstance(source, str | os.PathLike) else listing(names, 2)
@@ -58,15 +60,13 @@ def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit,
         _warn(part.name, notes)
     holders = [part.holder for part in parts if isinstance(part.holder, Path)]
     files = [file for holder in holders for file in (holder, *holder.glob("*.arrow"))]
-    return Table(name, names, lease, manifest, SourceFiles(files))
+    return Table(name, names, lease, manifest, SourceFiles([*files, *filter(Path.is_dir, places)]))
 
 
-def _whereabouts(source: Any) -> str:
-    """Name a source in a way that stays the same when its files are edited. Rows from Python have no such name."""
-    if holds_rows(source):
-        return ""
+def _places(source: Any) -> list[Path]:
+    """Return the paths and patterns as they were given. Rows from Python have none."""
     items = source if isinstance(source, list | tuple) else [source]
-    return "\0".join(ascii(os.path.realpath(expand(os.fspath(item)))) for item in items)
+    return [] if holds_rows(source) else [expand(os.fspath(item)) for item in items]
 
 
 def _pieces(source: Any, option: str) -> list[Any]:

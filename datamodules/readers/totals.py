@@ -64,7 +64,7 @@ class _Columns:
     def add(self, record: Record) -> None:
         self._rows += 1
         for key, cell in record.items():
-            if (number := _number(cell)) is not None:
+            if cell and len(cell) <= _LONGEST_CELL and (number := _number(cell)) is not None:
                 self._sums[key] += number
                 self._counts[key] += 1
 

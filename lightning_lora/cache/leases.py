@@ -13,7 +13,7 @@ from filelock import FileLock
 from lightning_lora.cache import entries
 from lightning_lora.errors import InputError, first_line
 
-_held_until_exit: set["Lease"] = set()
+_held_until_exit: dict[Path, "Lease"] = {}
 
 
 class Origin(NamedTuple):
@@ -50,7 +50,7 @@ class Lease:
         return Lease, (self.path, self.origin)
 
     def hold_until_exit(self) -> None:
-        _held_until_exit.add(self)
+        _held_until_exit[self.path] = self
 
     def keep(self) -> None:
         """Leave an entry that was written as temporary in the cache for later jobs."""
