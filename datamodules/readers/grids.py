@@ -80,6 +80,9 @@ def _records(rows: Iterable[GridRow], reading: Reading, delimiter: str | None) -
         if cells == header and width > 1:
             repeats.add(line)
             continue
+        if line == header_line + 1 and any(map(_is_merged_with, cells, header)):
+            reading.notes.append(f"passed over the header's second row, {reading.line_word} {line}")
+            cells = list(map(_blanked, cells))
         if len(cells) > len(keys) and delimiter and extent(cells) > len(keys):
             raise ContentError(
                 f"has {extent(cells)} cells, and the header on line {header_line} has {len(keys)}. "
@@ -151,6 +154,10 @@ def _named(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, Any]]:
             yield keys[index], cell
         elif not _is_blank(cell):
             yield f"column {index + 1}", cell
+
+
+def _is_merged_with(cell: Any, above: Any) -> bool:
+    return isinstance(cell, Shown) and _is_blank(cell) and cell == above != ""
 
 
 def _blanked(cell: Any) -> Shown:

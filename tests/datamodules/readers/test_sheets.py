@@ -90,6 +90,14 @@ def test_a_merged_cell_counts_for_all_its_rows_and_survives_their_filtering(work
     assert records(path.with_name("kept.xlsx")) == expected[:gone] + expected[gone + 1 :]
 
 
+def test_a_header_that_is_merged_over_two_rows_gives_no_data(workbook, records):
+    book = openpyxl.load_workbook(path := workbook(rows=[GRID[0], [None, "(one word)"], GRID[1]]))
+    book["rows"].merge_cells("A1:A2")
+    book.save(path)
+    with pytest.warns(InputWarning, match="the header's second row, row 2"):
+        assert records(path) == [{"text": "", "label": ""}, *ROWS]
+
+
 def test_sheets_with_the_same_columns_are_refused(workbook, records):
     with pytest.raises(InputError, match=r"same columns in the sheets 'May', 'June'.*rename .* to 'train'"):
         records(workbook(May=GRID, June=[["June"], *GRID, ["c", "d"]]))
