@@ -15,17 +15,26 @@ _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s?(%?)")
 # 1,234 could be a thousand or one, so it is neither.
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s?%?")
 _THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
+_SPACED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(?:[ '\u2019]\d{3})+[.,]\d+")
+# Accounts write a negative amount as (2.75) or 2.75-. Whole numbers are left alone, since (1) or 1- can name a class.
+_NEGATIVE_AMOUNT = re.compile(r"\((\d[\d,]*[.,]\d+%?)\)|(\d[\d,]*[.,]\d+)-")
+# The minus sign, no-break spaces, and the full-width signs of East Asian keyboards. Python reads their digits itself.
+_PLAIN_CHARACTERS = str.maketrans("\u2212\u00a0\u202f\uff0d\uff0b\uff0e\uff05", "-  -+.%")
 _LARGEST_FLOAT32 = 3.4e38
 
 
 def number_in(label: str) -> float | None:
     """The number that a label stands for, if it clearly stands for one.
 
-    >>> [number_in(label) for label in ("-1.5", "20%", "2,25", "1,234.5", "1,234", "N/A")]
-    [-1.5, 0.2, 2.25, 1234.5, None, None]
+    >>> [number_in(label) for label in ("-1.5", "20%", "2,25", "1,234.5", "(2.75)", "1,234", "N/A")]
+    [-1.5, 0.2, 2.25, 1234.5, -2.75, None, None]
     """
-    label = label.replace("\u2212", "-")
-    if _DECIMAL_COMMA.fullmatch(label):
+    label = label.translate(_PLAIN_CHARACTERS)
+    if negative := _NEGATIVE_AMOUNT.fullmatch(label):
+        label = f"-{negative[1] or negative[2]}"
+    if _SPACED_THOUSANDS.fullmatch(label):
+        label = re.sub(r"[ '\u2019]", "", label).replace(",", ".")
+    elif _DECIMAL_COMMA.fullmatch(label):
         label = label.replace(",", ".")
     elif _THOUSANDS.fullmatch(label):
         label = label.replace(",", "")

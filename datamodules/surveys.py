@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lightning_lora.answers import split_reasoning
-from lightning_lora.datamodules.cache import cache_folder
+from lightning_lora.cache import writing
 from lightning_lora.datamodules.example import REASONING, fault_in
 from lightning_lora.datamodules.layouts import Layout, label_text
 from lightning_lora.datamodules.readers import Table
 from lightning_lora.errors import InputError
-from lightning_lora.files import fingerprint, write_json
+from lightning_lora.files import write_json
 
 T = TypeVar("T")
 
@@ -56,10 +56,10 @@ def _each(table: Table, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
 
 
 def _cached(table: Table, question: str, find: Callable[[], T]) -> T:
-    path = cache_folder() / "labels" / f"{fingerprint(str(_VERSION), table.cache_key, question)}.json"
+    path = table.cache_entry("labels", str(_VERSION), question, suffix=".json").path
     with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(path.read_text(encoding="utf-8"))["answer"]
     answer = find()
-    with suppress(OSError):  # Writing the tokens will name the fault.
+    with writing(path):
         write_json(path, {"answer": answer})
     return answer

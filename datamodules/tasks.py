@@ -49,15 +49,18 @@ def find_task(
     if regression:
         return Task(None)
     table, column = columns[0]
-    counts = Counter[str]()
-    for pair in columns:
-        counts.update(label_counts(*pair))
+    counts = _counts(columns)
+    # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide. Percentages count as they are shown.
+    exact_counts = _counts([(table.with_numbers(column), column) for table, column in columns])
+    labels = counts if any("%" in label for label in counts) else exact_counts
     declared = table.class_names.get(column)
     may_be_numbers = regression is None and not multi_label and declared is None
-    if may_be_numbers and _are_scores(table, column, counts, has_one_output=len(of_head) == 1):
+    if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(of_head) == 1):
         return Task(None)
 
-    if declared is not None and set(counts) <= set(declared):
+    are_declared = declared is not None and set(counts) <= set(declared)
+    are_formatted_numbers = counts != exact_counts and all(number_in(label) is not None for label in exact_counts)
+    if are_declared or are_formatted_numbers:
         cells, is_multi = {label: [label] for label in counts}, bool(multi_label)
     else:
         cells, is_multi = _split_cells(table, column, counts, multi_label)
@@ -69,6 +72,13 @@ def find_task(
             "Name another data.label_column, or all the classes in model.labels, or set data.regression for numbers."
         )
     return Task(classes, is_multi)
+
+
+def _counts(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
+    counts = Counter[str]()
+    for table, column in columns:
+        counts.update(label_counts(table, column))
+    return counts
 
 
 def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_output: bool) -> bool:

@@ -62,7 +62,7 @@ def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
         new, old = (json.loads((run / name).read_text()) for run in runs)
         assert old.keys() <= new.keys()
         assert all(new[key] == old[key] for key in ("model_fingerprint", "data_fingerprint"))
-    new, old = ((run / "influence/rows.csv").read_text().splitlines()[0].split(",") for run in runs)
+    new, old = ((run / "influence/rows.csv").read_text("utf-8-sig").splitlines()[0].split(",") for run in runs)
     assert set(old) <= set(new)
 
 
@@ -121,7 +121,7 @@ def test_federated_rounds_export_and_go_on(sample):
     assert_near(*(load_file(Path(f, "adapter_model.safetensors")) for f in ("cluster", sample / "federated/cluster_1")))
     rounds = FederatedRounds("fedhft", 3, 2, clusters=2, warmup_rounds=0, keep_ratios=0.5)
     tiny.trainer(".", callbacks=[rounds]).fit(module, PromptDataModule("train.jsonl"), ckpt_path=checkpoint)
-    old, new = (Path(run, "federated/rounds.csv").read_text().splitlines() for run in (sample, "version_0"))
+    old, new = (Path(run, "federated/rounds.csv").read_text("utf-8-sig").splitlines() for run in (sample, "version_0"))
     assert (new[:2], len(new)) == (old, 3)
 
 
@@ -168,6 +168,18 @@ def test_the_labels_that_people_gave_are_trained_on_again(supplement):
     for name in ("labels.jsonl", "labeled.json"):
         assert Path("version_0/selection", name).read_text() == (stored / name).read_text()
     assert trainer.global_step == 1
+
+
+def test_an_annotated_pool_resumes_with_the_rows_that_it_asked_for(supplement):
+    stored = supplement / "annotated/selection"
+    header, *asked = (stored / "to_label_2.csv").read_text("utf-8-sig").splitlines()
+    Path("filled.csv").write_text("\n".join([header, *(f"{line}a" for line in asked)]))
+    trainer = tiny.trainer(".", callbacks=[ActiveLearning("random", 2, 2, 2, 1, labels="filled.csv")])
+    pool = PromptDataModule(supplement / "annotated/pool.jsonl")
+    trainer.fit(tiny.module("base", {"r": 2}), pool, ckpt_path=stored / "round.ckpt")
+    old, new = (set((run / "labels.jsonl").read_text().splitlines()) for run in (stored, Path("version_0/selection")))
+    assert old < new
+    assert len(new) == len(old) + len(asked)
 
 
 def test_a_run_on_a_workbook_is_filtered_and_retrained_and_keeps_its_earlier_check(supplement):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from lightning_lora.errors import InputError, counted
+from lightning_lora.errors import InputError, counted, size
 from lightning_lora.gradients.chunks import rows_per_chunk
 from lightning_lora.gradients.projection import Projection, Shape
 from lightning_lora.influence.estimators import TRACIN, Estimator
@@ -14,6 +14,8 @@ Storage = Literal["auto", "float32", "bfloat16", "none"]
 Side = int | Literal["auto", "none"]
 
 CURVATURE_ROWS = 4096
+SMALL_STORE_BYTES = 250_000_000
+"""A store of up to this size is kept by default, however small the model is."""
 
 _SIDES = (1024, 512, 256, 128, 64, 32, 16)
 _BYTES = {"float32": 4, "bfloat16": 2, "none": 0}
@@ -125,6 +127,11 @@ def choose_way(work: Workload, side: Side, storage: Storage, free: Room, group: 
     )
 
 
+def is_worth_keeping(work: Workload, way: Way, model_bytes: int) -> bool:
+    """Say whether a store that nobody asked for is in proportion to the job: small, or no larger than the model."""
+    return way.storage != "none" and work.needs(way).disk <= max(SMALL_STORE_BYTES, model_bytes)
+
+
 def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[Way]:
     longest = max(max(shape) for shape in work.shapes)
     sides: list[int | None] = [side if isinstance(side, int) and side < longest else None]
@@ -149,10 +156,6 @@ def _lacks(needs: Room, free: Room, share_of_disk: float, share_of_memory: float
         if needed > there * share
     )
     return next(lacks, None)
-
-
-def size(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.{int(count < 1e7)}f} MB"
 
 
 def duration(seconds: float) -> str:
