@@ -4,6 +4,7 @@ import os
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
+import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
@@ -23,6 +24,7 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.rows import Rows
 from lightning_lora.run import announce, callbacks_of, require_only
+from lightning_lora.selection.files import trained_ids
 from lightning_lora.selection.strategies import STRATEGIES, Choose, find_strategy
 
 if TYPE_CHECKING:
@@ -195,13 +197,15 @@ class ActiveLearning(Callback):
         return self._selecting
 
     def _trained_rows(self, trainer: Trainer, data: RowDataModule) -> Rows:
-        """Outside ``fit``: those of this callback's last round, else of the saved pool."""
+        """Outside ``fit``: the rows behind the weights that this callback's run ended on, else the saved pool's."""
         labeling = Labeling(pool_rows(data, self._settings.annotate), trainer.is_global_zero)
         if self._last_state:
             labeling.load_state_dict(self._last_state)
-            return labeling.rows.labeled(labeling.pool.labeled_in(self._last_state["begun"]).tolist())
-        labeling.take_pool(self._settings.pool or "")
-        return labeling.rows.labeled([*labeling.pool.labeled, *labeling.unused])
+            rounds = self._last_state["weights_round"] or self._last_state["begun"]
+            return labeling.rows.labeled(labeling.pool.labeled_in(rounds).tolist())
+        labeling.take_pool(path := self._settings.pool or "")
+        ids, trained = np.concatenate([labeling.pool.labeled, labeling.unused]), trained_ids(path)
+        return labeling.rows.labeled((ids if trained is None else np.intersect1d(ids, trained)).tolist())
 
     def _release(self, trainer: Trainer) -> None:
         if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):

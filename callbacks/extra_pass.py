@@ -11,8 +11,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.errors import require_positive
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.best import BestWeights, best_weights
 from lightning_lora.modules.row_loss import evaluating
-from lightning_lora.run import is_dry_run, require_only
+from lightning_lora.run import find_callback, is_dry_run, require_only
 
 
 @contextmanager
@@ -25,6 +27,8 @@ def extra_pass(module: LightningModule) -> Iterator[None]:
 
 class PeriodicCallback(Callback, ABC):
     """Runs when training ends, every n epochs before that, and after ``Trainer.validate`` and ``Trainer.test``.
+
+    Where a metric is monitored, the run at the end of training sees the weights at which that metric was best.
 
     Attributes:
         group: The name of its options, and of its folder in the run's.
@@ -40,7 +44,7 @@ class PeriodicCallback(Callback, ABC):
 
     @abstractmethod
     def _run(self, trainer: Trainer, subfolder: str) -> None:
-        """Do the work, on every rank. ``subfolder`` is ``epoch_<n>``, or empty for the last weights."""
+        """Do the work, on every rank. ``subfolder`` is ``epoch_<n>``, or empty for the final weights."""
 
     def is_due(self, trainer: Trainer) -> bool:
         """At the end of an epoch."""
@@ -50,6 +54,8 @@ class PeriodicCallback(Callback, ABC):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_only(trainer, self, "Keep one; influence.estimator takes a list.")
+        if stage == TrainerFn.FITTING:
+            BestWeights.follow(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not sooner: only now does the Trainer show loaders that were passed to `fit`.
@@ -63,7 +69,12 @@ class PeriodicCallback(Callback, ABC):
                 self._run(trainer, f"epoch_{trainer.current_epoch + 1}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._run_last(trainer, pl_module)
+        if (keeper := find_callback(trainer, BestWeights)) is not None:
+            keeper.catch_up(trainer)
+            if not isinstance(pl_module, AdaptedModel):  # It keeps its last weights, and may have saved no others.
+                keeper.save(trainer)
+        with best_weights(trainer):
+            self._run_last(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.VALIDATING:

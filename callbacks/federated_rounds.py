@@ -67,7 +67,9 @@ class FederatedRounds(Callback):
         mu: For fedprox. By default 0.01.
         server_learning_rate: For fedadam. By default 0.001.
         evaluate_every_n_rounds: How often the models are measured. They always are after the last round.
-        monitor: What picks the best round. By default personalised/loss, or else global/loss.
+        monitor: What picks the best round, whose model the run then ends on. By default what the Trainer's callbacks
+            monitor. With no such metric the run ends on the last round, and best.ckpt follows personalised/loss, or
+            else global/loss.
         mode: Whether that is best at its min or its max. By default min for a loss, an error or a spread.
         trusted: The rows that contributions are measured against. By default the validation rows, unless those are
             the clients' own files.
@@ -170,7 +172,7 @@ class FederatedRounds(Callback):
         cluster: int | None = None,
         merge: bool = False,
     ) -> None:
-        """Write the last round's global model, or a client's or a cluster's, as a peft adapter with any correction.
+        """Write the global model that the run ended on, or a client's or a cluster's, as a peft adapter with any correction.
 
         Args:
             module: The one that was trained, or one like it. It is left as it is.
@@ -234,8 +236,8 @@ class FederatedRounds(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._federating is not None:
-            self._state = self.state_dict()
             self._federating.end_training()
+            self._state = self.state_dict()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()

@@ -32,6 +32,7 @@ from lightning_lora.influence.study import Asked, Explain, Study
 from lightning_lora.influence.tally import TOP_K, Keeping, Normalization
 from lightning_lora.influence.tokens import attribution
 from lightning_lora.influence.tracin import Trajectory
+from lightning_lora.modules.best import best_in_place
 from lightning_lora.modules.inspection import Layers, tuned_model
 from lightning_lora.run import announce, make_way, run_folder, save_metrics
 
@@ -203,6 +204,8 @@ class InfluenceScoring(CapturingCallback):
         study = Study(harness.train, asked, self._keeping, self._flag, _explainer(harness))
         settings = {"normalize": self._keeping.normalize, "query_kind": self.queries.kind, **capturing.provenance()}
         settings["query_fingerprint"] = asked.rows and asked.rows.fingerprint
+        if (best := best_in_place(harness.trainer)) is not None:
+            settings["weights"] = f"those with {best}"
         # Earlier epochs' gradients are kept only for a GradientCapture that asks for them.
         keep = not subfolder or any(
             other.is_due(harness.trainer) for other in sharing(harness.trainer) if other is not self
@@ -244,7 +247,8 @@ def _explainer(harness: TrainerHarness) -> Explain | None:
 
 def _summary(findings: Findings, folder: Path, store: Path) -> str:
     kept = f"Gradients, kept for later queries: {store}\n" if read_manifest(store) is not None else ""
-    return f"{summarize(findings)}\n\n{kept}Report: {folder / 'report.html'}"
+    weights = f"The scored weights are {findings.settings['weights']}.\n" if "weights" in findings.settings else ""
+    return f"{summarize(findings)}\n\n{weights}{kept}Report: {folder / 'report.html'}"
 
 
 def _warn_of_non_finite(findings: Findings) -> None:

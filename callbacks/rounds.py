@@ -2,18 +2,15 @@
 
 import math
 import random
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch import Callback, Trainer
 
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.seeds import derived_seed
 
 
@@ -94,21 +91,6 @@ def seed_all(*parts: int) -> None:
     state = derived_seed(*parts)
     for set_seed in (random.seed, np.random.seed, torch.manual_seed):
         set_seed(state)
-
-
-def learnt_state(module: LightningModule) -> dict[str, Tensor]:
-    """A copy of all that training changes."""
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in _learnt(module).items()}
-
-
-@torch.no_grad()
-def restore_learnt_state(module: LightningModule, state: Mapping[str, Tensor]) -> None:
-    for name, tensor in _learnt(module).items():
-        tensor.copy_(state[name])
-
-
-def _learnt(module: LightningModule) -> dict[str, Tensor]:
-    return {**trainable_parameters(module), **running_statistics(module)}
 
 
 def _require_whole_rounds(trainer: Trainer, group: str) -> None:

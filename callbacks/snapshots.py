@@ -20,6 +20,8 @@ from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.sources import Source
 from lightning_lora.influence.estimators import TRACIN
 from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
+from lightning_lora.modules.best import BestWeights, best_in_place
+from lightning_lora.run import find_callback
 
 
 class Recorder:
@@ -83,10 +85,15 @@ class Snapshots:
 
     def forget(self) -> None:
         self._recorder = Recorder()
+        self._until_best: tuple[list[Snapshot], list[int]] | None = None
 
     def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
-        if self.is_recording:
-            self._recorder.note_step(module, optimizer)
+        if not self.is_recording:
+            return
+        keeper = find_callback(module.trainer, BestWeights)
+        if keeper is not None and keeper.best is not None and keeper.best.step == module.global_step:
+            self._until_best = self._recorder.until_now(module.trainer)  # Later updates did not shape those weights.
+        self._recorder.note_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
         if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.ends):
@@ -99,8 +106,11 @@ class Snapshots:
         return len(self.at_hand(harness, store)) if self._is_wanted else 0
 
     def at_hand(self, harness: TrainerHarness, store: str | None) -> list[Snapshot]:
+        best = best_in_place(harness.trainer)
         if self._files:
             found = read_snapshots(self._files, harness.module)
+        elif best is not None and best.step < harness.trainer.global_step and self._until_best is not None:
+            found = weighted_by_span(*self._until_best)
         else:
             found = weighted_by_span(*self._recorder.until_now(harness.trainer))
         for path in (Path(store).expanduser() / name / "snapshots.safetensors" for name in TRACIN if store):
@@ -123,8 +133,9 @@ class Snapshots:
             source.keep("snapshots", {f"{t}/{key}": part[key] for t, part in enumerate(snapshots) for key in part})
 
     def state_dict(self) -> dict[str, Any]:
-        return self._recorder.state_dict() if self.is_recording else {}
+        return self._recorder.state_dict() | {"until_best": self._until_best} if self.is_recording else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self.is_recording:
             self._recorder.load_state_dict(state)
+            self._until_best = state.get("until_best")

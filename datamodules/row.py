@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
@@ -24,10 +23,11 @@ from torch.utils.data import (
 from lightning_lora.datamodules.loaders import Collate, DatasetRows
 from lightning_lora.datamodules.plan_loader import plan_loader
 from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
-from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
+from lightning_lora.datamodules.resuming import ExactResuming
+from lightning_lora.errors import InputError, require_between, require_positive
 from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import Rows
-from lightning_lora.run import progress_of, require_same
+from lightning_lora.run import added_callback, progress_of, require_same
 from lightning_lora.text_model import TextModel
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -129,6 +129,8 @@ class RowDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         if getattr(self.trainer, "overfit_batches", 0):
             raise InputError("trainer.overfit_batches is not supported. Train on a few rows, as data.max_rows does.")
+        if self.trainer is not None:
+            added_callback(self.trainer, ExactResuming)
         epoch = self.trainer.current_epoch if self.trainer else 0
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
@@ -163,6 +165,8 @@ class RowDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
             self.seed, self._resumed = state_dict["seed"], state_dict
+        if self.trainer is not None:
+            added_callback(self.trainer, ExactResuming)
 
     @property
     def _rank(self) -> int:
@@ -179,14 +183,6 @@ class RowDataModule(LightningDataModule):
                 "The checkpoint is from the middle of an epoch, and the training rows or their batches have changed "
                 "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches "
                 "(and data.tokens_per_batch, if it was set), or start a new run from the adapter with model.adapter."
-            )
-        if lost := done % self.trainer.accumulate_grad_batches:
-            warnings.warn(
-                f"The checkpoint is from the middle of an update, and lacks the gradient of its first {lost} of "
-                f"{self.trainer.accumulate_grad_batches} batches. Make trainer.val_check_interval a multiple of "
-                "trainer.accumulate_grad_batches.",
-                InputWarning,
-                stacklevel=1,
             )
         return batches[done:]
 

@@ -14,6 +14,7 @@ from lightning_lora.datamodules.row import FileDataModule, RowDataModule
 from lightning_lora.errors import InputError, listing, require_between
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.datamodeling import Retrainings, random_subsets
+from lightning_lora.modules.best import best_weights
 from lightning_lora.rows import Rows
 from lightning_lora.run import callbacks_of, is_spawned
 
@@ -128,5 +129,5 @@ class _QueryLosses(Callback):
         self._harness = TrainerHarness(trainer, self._loss_fn)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        with extra_pass(pl_module):
+        with best_weights(trainer), extra_pass(pl_module):
             self.losses.append(row_losses(self._harness, self._queries, self._queries.ids, "Losses of queries"))

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
@@ -14,7 +15,7 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.callbacks import Checkpoint, RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tqdm.auto import tqdm
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from rich.progress import Progress as RichProgress
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Callback)
+
+SIGTERM_STATUS = 128 + signal.SIGTERM
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -71,11 +75,19 @@ def progress_of(trainer: Trainer) -> Progress:
         elif bar is not None:
             items = tqdm(items, desc=description, leave=False, dynamic_ncols=True)
         for item in items:
-            if trainer.received_sigterm:
-                raise SIGTERMException
+            heed_signals(trainer)
             yield item
 
     return progress
+
+
+def heed_signals(trainer: Trainer) -> None:
+    """Raise, within a long loop, if the process has been told to stop."""
+    if trainer.received_sigterm:
+        raise SIGTERMException(SIGTERM_STATUS)
+    for callback in callbacks_of(trainer):
+        if hasattr(callback, "heed_signal"):  # Our modules take the signals over from Lightning.
+            callback.heed_signal(trainer)
 
 
 def _rich_task(display: "RichProgress", items: Iterable[T], description: str) -> Iterator[T]:
@@ -179,6 +191,20 @@ def make_way(trainer: Trainer, folder: Path) -> None:
 def callbacks_of(trainer: Trainer) -> list[Callback]:
     # Lightning documents this attribute and does not declare it.
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
+    """Return the Trainer's first callback of this class, if it has one."""
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, kind)), None)
+
+
+def added_callback(trainer: Trainer, kind: type[C]) -> C:
+    """Return the Trainer's callback of this class. A new one goes last, but before those that save checkpoints."""
+    if (callback := find_callback(trainer, kind)) is None:
+        callback, callbacks = kind(), callbacks_of(trainer)
+        saving = (index for index, other in enumerate(callbacks) if isinstance(other, Checkpoint))
+        callbacks.insert(next(saving, len(callbacks)), callback)
+    return callback
 
 
 def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:

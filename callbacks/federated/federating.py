@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -38,6 +39,7 @@ from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.shelf import Shelf
 from lightning_lora.files import set_aside
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.best import Best, monitor_of
 from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
@@ -81,7 +83,8 @@ class Federating:
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
         self._outcome: Outcome | None = None
-        self._best = BestRound(settings.monitor, settings.mode)
+        of_trainer = None if settings.monitor else monitor_of(trainer)
+        self._best = BestRound(*of_trainer or (settings.monitor, settings.mode), is_required=bool(settings.monitor))
         self._is_between_rounds, self._is_idle, self._is_settled, self._held = True, False, False, ExitStack()
 
     def start(self) -> None:
@@ -170,9 +173,11 @@ class Federating:
             raise self._best.fault
 
     def end_training(self) -> None:
-        """The module becomes the global model, as an ordinary peft one."""
+        """The module becomes the global model, as an ordinary peft one: of the best round, if a metric is monitored."""
         trainer, aggregator, done = self._trainer, self._aggregator, len(self._record.rounds)
-        if not self._is_between_rounds and trainer.is_global_zero:
+        if self._best.server is not None:
+            self._return_to_best(self._best.server, self._best.found or {})
+        elif not self._is_between_rounds and trainer.is_global_zero:
             message = f"Training was stopped within round {done + 1}. The model is that of the {done} before it."
             warnings.warn(message, InputWarning, stacklevel=1)
         self._held.close()
@@ -214,6 +219,7 @@ class Federating:
             "rounds": list(self._record.rounds),
             "lines": list(self._record.lines),
             "best": self._best.found,
+            "best_server": self._best.server,
         }
 
     @cached_property
@@ -267,6 +273,17 @@ class Federating:
         restore_server(self._aggregator, theirs, self._view.read())
         self._record.rounds, self._record.lines = list(saved["rounds"]), list(saved["lines"])
         self._best.found = saved["best"]
+        if saved.get("best_server") and saved["best"]["monitor"] == self._best.monitor:
+            self._best.server = {name: array.cpu() for name, array in saved["best_server"].items()}
+
+    def _return_to_best(self, server: Arrays, best: Mapping[str, Any]) -> None:
+        self._aggregator.state, figures = dict(server), self._record.rounds[best["round"] - 1]
+        metrics = self._trainer.callback_metrics
+        for name in metrics:
+            if (value := figures.get(re.sub("^val[/_]", "global/", name))) is not None:
+                metrics[name] = torch.tensor(float(value))
+        if isinstance(self._module, AdaptedModel):
+            self._module.best = Best(best["monitor"], best["score"], best["step"], best["round"])
 
     def _trusted_rows(self) -> Rows | None:
         """Only the first process has them."""
@@ -347,7 +364,8 @@ class Federating:
         overall |= {f"global/{re.sub('^val[/_]', '', name)}": value for name, value in validation.items()}
         self._record.add(overall, clients)
         if self._is_measured:
-            self._best.note({**overall, **validation}, len(self._record.rounds), self._record.folder / BEST)
+            position = len(self._record.rounds), self._trainer.global_step
+            self._best.note({**overall, **validation}, *position, self._record.folder / BEST, self._aggregator.state)
         memberships = self._aggregator.state.get("memberships")
         self._record.save(
             self._best.found, memberships if memberships is not None and memberships.shape[1] > 1 else None

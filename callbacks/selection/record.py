@@ -52,6 +52,11 @@ class SelectionRecord:
         sources = [self._sources(ids) for ids in pool.rounds]
         save_pool(self.folder, pool, rows.record, {**self._notes, "sources": sources})
 
+    def note_weights(self, round_number: int) -> None:
+        """Record which round the run's saved weights are from, since later rounds' rows did not shape them."""
+        self._notes = {**self._notes, "weights_round": round_number}
+        self.save_pool()
+
     def save_curve(self, curve: Sequence[Point]) -> None:
         if not self._writes:
             return

@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.callbacks.rounds import Rounds, ValidationWatch, learnt_state, restore_learnt_state
+from lightning_lora.callbacks.rounds import Rounds, ValidationWatch
 from lightning_lora.callbacks.selection.choosing import Chooser
 from lightning_lora.callbacks.selection.labeling import Labeling
 from lightning_lora.callbacks.selection.record import CHECKPOINT, SelectionRecord
@@ -21,8 +21,12 @@ from lightning_lora.datamodules.pool import pool_rows
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning, counted
 from lightning_lora.files import require_version
+from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state
+from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.best import BestWeights, best_in_place
+from lightning_lora.modules.row_loss import RowLossModule
 from lightning_lora.rows import Rows
-from lightning_lora.run import is_dry_run, save_checkpoint
+from lightning_lora.run import find_callback, is_dry_run, save_checkpoint
 from lightning_lora.selection.files import FOLDER, VERSION, Point
 from lightning_lora.selection.trajectories import Trajectories
 
@@ -60,6 +64,7 @@ class Selecting:
         self._initial: dict[str, Tensor] = {}
         self._begun, self._is_between_rounds = 1, True
         self._checkpoint: str | None = None
+        self._weights_round: int | None = None
         self._request, self._measured, self.validation = "", dict[str, float](), ValidationWatch(trainer)
         self._labeled = lru_cache(2)(self._labeled_in)
         chooser.s2l.trajectories, chooser.targeting.recorder = None, Recorder()
@@ -132,9 +137,13 @@ class Selecting:
                 self._advance()
 
     def end_training(self) -> None:
+        keeper = find_callback(self._trainer, BestWeights)
+        best = keeper.best if keeper and isinstance(self._trainer.lightning_module, AdaptedModel) else None
+        self._weights_round = self._begun if best is None else self._rounds.of_epoch(best.epoch - 1) + 1
+        self._record.note_weights(self._weights_round)
         if self._rounds.count == 1 and not self._is_between_rounds:  # It was ended by its steps, or by a callback.
             self._add_point()
-        elif not self._is_between_rounds and self._trainer.is_global_zero:
+        elif not self._is_between_rounds and best is None and self._trainer.is_global_zero:
             last = f" The last whole round is in {self._checkpoint}." if self._checkpoint else ""
             message = f"Training was stopped within round {self._begun}, so the weights are only partly trained.{last}"
             warnings.warn(message, InputWarning, stacklevel=1)
@@ -155,6 +164,7 @@ class Selecting:
             "seed": self._seed,
             "epochs_per_round": self._rounds.epochs,
             "begun": self._begun,
+            "weights_round": self._weights_round,
             "is_between_rounds": self._is_between_rounds,
             "curve": list(self._curve),
             "initial": self._initial,
@@ -203,7 +213,8 @@ class Selecting:
     def _restore(self, saved: Mapping[str, Any], labeling: Labeling) -> None:
         require_version("The checkpoint's pool", saved["version"], VERSION)
         if self._rounds.count > 1 or saved["begun"] > 1:
-            if not saved["is_between_rounds"]:
+            # Another module would go on with other random draws, and with the optimiser of a first round.
+            if not saved["is_between_rounds"] and not isinstance(self._trainer.lightning_module, RowLossModule):
                 raise InputError(f"The checkpoint is from within a round. Give its run's {FOLDER}/{CHECKPOINT}.")
             if saved["epochs_per_round"] != self._rounds.epochs:
                 raise InputError(
@@ -221,6 +232,8 @@ class Selecting:
     def _rows(self, epoch: int | None) -> Rows:
         """On resuming, Lightning also asks for epochs that it will not train."""
         chosen = len(self._labeling.pool.rounds)
+        if epoch is None and (best := best_in_place(self._trainer)) is not None:
+            epoch = best.epoch - 1
         return self._labeled(min(self._begun if epoch is None else self._rounds.of_epoch(epoch) + 1, chosen))
 
     def _labeled_in(self, rounds: int) -> Rows:

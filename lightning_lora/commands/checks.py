@@ -2,28 +2,12 @@
 
 import warnings
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules import LoRAClassifier, saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.pretraining import PretrainingModule
-from lightning_lora.run import callbacks_of
-
-_SCORES = ("accuracy", "f1", "matthews", "pearson", "spearman", "rouge_l", "exact_match")
-
-
-def require_right_direction(trainer: Trainer) -> None:
-    for callback in callbacks_of(trainer):
-        if not isinstance(callback, EarlyStopping | ModelCheckpoint) or callback.mode != "min":
-            continue
-        if (callback.monitor or "").rpartition("/")[2] in _SCORES:
-            raise InputError(
-                f"{type(callback).__name__} looks for the lowest {callback.monitor}, and higher is better. "
-                "Add --trainer.callbacks.mode max after its monitor."
-            )
 
 
 def check_untrained(model: AdaptedModel, command: str) -> None:

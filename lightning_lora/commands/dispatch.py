@@ -8,7 +8,7 @@ from typing import Any, cast
 import yaml
 from jsonargparse import Namespace, set_loader
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint, ProgressBar, TQDMProgressBar
 from lightning.pytorch.cli import ArgsType, LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import TorchCheckpointIO
 
@@ -31,7 +31,7 @@ from lightning_lora.commands.arguments import (
     read_checkpoint,
     require_one_source,
 )
-from lightning_lora.commands.checks import check_untrained, require_right_direction
+from lightning_lora.commands.checks import check_untrained
 from lightning_lora.commands.filtering import run_filter
 from lightning_lora.commands.folders import AtomicCheckpoints, NumberedLogger
 from lightning_lora.commands.messages import plain_errors, plain_warnings
@@ -45,6 +45,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.modules import Distiller, saved
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.best import monitor_of, require_right_direction
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretrained import how_to_run
 from lightning_lora.modules.pretraining import PretrainingModule
@@ -237,8 +238,11 @@ class _CLI(LightningCLI):
         def new_run() -> tuple[Trainer, LightningModule]:
             self.instantiate_classes()
             callbacks = callbacks_of(self.trainer)
+            monitor = monitor_of(self.trainer)
             # They would write over the run's own files, or score again.
             callbacks[:] = [found for found in callbacks if not isinstance(found, Checkpoint | PeriodicCallback)]
+            if monitor is not None:  # It saves nothing, and has each training end on its best weights as the run did.
+                callbacks.append(ModelCheckpoint(monitor=monitor.metric, mode=monitor.mode, save_top_k=0))
             return self.trainer, self.model
 
         cast(CommandTrainer, self.trainer).new_run = new_run

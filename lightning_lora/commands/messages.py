@@ -3,7 +3,6 @@
 import errno
 import logging
 import re
-import signal
 import sys
 import traceback
 import warnings
@@ -15,13 +14,13 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from torch.distributed import DistError
-from torch.multiprocessing import ProcessRaisedException
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from tqdm import tqdm
 
 from lightning_lora.errors import InputError, InputWarning, fail, first_line
+from lightning_lora.run import SIGTERM_STATUS
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_GO_ON = "To go on from a checkpoint, give it as --ckpt_path, with its run's config.yaml as --config."
 # What other libraries log that does not apply to this command, by the logger's name.
 _NOISE = {
     "lightning.pytorch.utilities.rank_zero": " Tip: ",
@@ -35,14 +34,15 @@ def plain_errors() -> Iterator[None]:
     """Bad input, and a fault of the machine, end in one message. Anything else keeps its traceback."""
     try:
         yield
-    except SIGTERMException:
-        fail(f"The run was told to stop. {_GO_ON}", 128 + signal.SIGTERM)
+    except SIGTERMException as error:
+        fail(f"The run was told to stop.{_advice(error)}", SIGTERM_STATUS)
+    except ProcessExitedException as error:
+        if error.exit_code == SIGTERM_STATUS:
+            fail("The run was told to stop.", SIGTERM_STATUS)
+        raise
     except OSError as error:
-        fail(
-            f"{error}. Make room, or set trainer.default_root_dir to a folder that can be written. {_GO_ON}"
-            if error.errno in _CANNOT_WRITE
-            else error
-        )
+        fix = ". Make room, or set trainer.default_root_dir to a folder that can be written."
+        fail(f"{error}{fix if error.errno in _CANNOT_WRITE else ''}{_advice(error)}")
     except (InputError, MisconfigurationException) as error:
         fail(error)
     except ProcessRaisedException as error:  # A spawned process hands back its traceback as text.
@@ -55,7 +55,8 @@ def plain_errors() -> Iterator[None]:
         if _is_lightnings_refusal(error):
             fail(error)
         if _is_from_a_collective(error):
-            fail(f"Another process has died or does not answer; see its output. {_GO_ON} ({first_line(error)})", 1)
+            message = f"Another process has died or does not answer ({first_line(error)}). See its output."
+            fail(f"{message}{_advice(error)}", 1)
         raise
 
 
@@ -83,7 +84,13 @@ def plain_warnings() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")  # No validation rows.
         warnings.filterwarnings("ignore", "Total length of `(Data|Combined)Loader` across")  # No labels yet.
         warnings.filterwarnings("ignore", ".*resuming from a checkpoint that ended before")  # Our plans go on exactly.
+        warnings.filterwarnings("ignore", "The dirpath has changed")  # Each run has a folder of its own.
         yield
+
+
+def _advice(error: BaseException) -> str:
+    """Return what the run has noted on the error about how to go on. Only the run knows what it has saved."""
+    return "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
 
 
 def _is_from_a_collective(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """What a run of the command line keeps, and says at its start and its end."""
 
+import shlex
 import sys
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
+from lightning_lora.callbacks import FederatedRounds
+from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.commands.shorthands import LOADED
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -16,7 +19,8 @@ from lightning_lora.errors import InputError
 from lightning_lora.files import write_text
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.modules.quantization import parameter_count
-from lightning_lora.run import announce, run_folder
+from lightning_lora.modules.stopping import SafeStop
+from lightning_lora.run import announce, find_callback, is_spawned, run_folder
 
 
 class RunRecord(SaveConfigCallback):
@@ -66,18 +70,50 @@ class RunRecord(SaveConfigCallback):
                 "--trainer.max_steps or the number of rounds; or give the checkpoint to export or influence."
             )
 
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not self._has_trained or not trainer.is_global_zero or isinstance(exception, InputError):
+            return
+        # Lightning turns Ctrl-C into a bare exit, and a spawned process does not hand its exception back.
+        if isinstance(exception, KeyboardInterrupt) or is_spawned(trainer):
+            print(_how_to_go_on(trainer, self.config_filename), file=sys.stderr)
+        else:
+            exception.add_note(_how_to_go_on(trainer, self.config_filename))
+
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not trainer.is_global_zero:
             return
-        for best in _checkpointing(trainer) if self._has_trained else ():
-            if best.monitor is not None and best.best_model_score is not None:
-                announce(
-                    f"The best {best.monitor}, {best.best_model_score:.4g}, is that of {best.best_model_path}. "
-                    "The saved weights are the last; export that checkpoint for the best."
-                )
         metrics = trainer.callback_metrics.items()
         shown = (f"{name} {value:.4g}. " for name, value in metrics if name.startswith(("train/loss", "val/", "test/")))
         announce(f"{''.join(shown)}The run's files are in {run_folder(trainer)}")
+
+
+def _how_to_go_on(trainer: Trainer, config_filename: str) -> str:
+    """Say what a run that has stopped early has kept, and which command continues it."""
+    folder, stop = run_folder(trainer), find_callback(trainer, SafeStop)
+    config, ended = ["--config", str(folder / config_filename)], stop is not None and stop.has_training_ended(trainer)
+    for option, weights in (("--model.adapter", folder / "adapter"), ("--model.model_name_or_path", folder / "model")):
+        if ended and weights.is_dir():
+            command = shlex.join(["lightning-lora", "influence", *config, option, str(weights)])
+            how_to_score = f" To score them:\n\n  {command}" if find_callback(trainer, PeriodicCallback) else ""
+            return f"Training had ended, and its weights are in {weights}.{how_to_score}"
+    if (checkpoint := _newest_checkpoint(trainer, folder / config_filename)) is None:
+        return "No checkpoint had been saved, so the run has to start again."
+    command = shlex.join(["lightning-lora", "fit", *config, "--ckpt_path", str(checkpoint)])
+    return f"To go on from the newest checkpoint:\n\n  {command}"
+
+
+def _newest_checkpoint(trainer: Trainer, config: Path) -> Path | None:
+    """Return the last checkpoint since ``config`` was written that can be resumed, or else the run's own start."""
+    folder, stop = run_folder(trainer), find_callback(trainer, SafeStop)
+    paths = [*folder.glob("*/round.ckpt")]
+    if find_callback(trainer, FederatedRounds) is None:  # Its other checkpoints may be from within a round.
+        paths += filter(None, [stop and stop.saved])
+        for saving in _checkpointing(trainer):
+            names = () if saving.save_weights_only else (saving.best_model_path, saving.last_model_path)
+            paths += [Path(name) for name in names if name and Path(name).exists()]
+    started_from = None if trainer.ckpt_path is None else Path(trainer.ckpt_path)
+    own = (path for path in paths if path.stat().st_mtime_ns >= config.stat().st_mtime_ns)
+    return max(own, key=lambda path: path.stat().st_mtime_ns, default=started_from)
 
 
 def _checkpointing(trainer: Trainer) -> list[ModelCheckpoint]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -79,6 +79,21 @@ def running_statistics(model: nn.Module) -> dict[str, Tensor]:
         if getattr(layer, "track_running_stats", False)
         for key, buffer in layer.named_buffers(recurse=False)
     }
+
+
+def learnt_state(model: nn.Module, names: Iterable[str] | None = None) -> dict[str, Tensor]:
+    """Return a copy, on the CPU, of all the tensors that training changes, or of those with these ``names``."""
+    tensors = dict(model.named_parameters()) | running_statistics(model)
+    names = [*trainable_parameters(model), *running_statistics(model)] if names is None else names
+    return {name: tensors[name].detach().to("cpu", copy=True) for name in names}
+
+
+@torch.no_grad()
+def restore_learnt_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+    """Copy what :func:`learnt_state` returned into the model's own tensors."""
+    tensors = dict(model.named_parameters()) | running_statistics(model)
+    for name, values in state.items():
+        tensors[name].copy_(values)
 
 
 def scale_fingerprint(model: nn.Module) -> str:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapter import LoRAOptions, method_of, require_gradients, require_same_scale
+from lightning_lora.modules.best import Best, BestWeights, best_in_place, best_weights, require_right_direction
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
@@ -30,8 +32,9 @@ from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.row_loss import RowLossModule
 from lightning_lora.modules.sharding import require_supported_strategy, shard
+from lightning_lora.modules.stopping import is_last_update
 from lightning_lora.modules.vocabulary import added_tokens
-from lightning_lora.run import is_dry_run, ranks_of, run_folder
+from lightning_lora.run import announce, find_callback, is_dry_run, ranks_of, run_folder
 from lightning_lora.text_model import DataSettings, TextModel
 from lightning_lora.tokenizer import load_tokenizer
 
@@ -60,6 +63,8 @@ class AdaptedModel(RowLossModule, TextModel):
     saves_each_epoch = True
     undo_settling: ExitStack | None = None
     """Gives the adapter back the rank that it had before it took in a federated correction."""
+    best: Best | None = None
+    """When the present weights were reached, if ``fit`` ended by putting back those of a monitored metric's best."""
 
     def __init__(
         self,
@@ -131,6 +136,10 @@ class AdaptedModel(RowLossModule, TextModel):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require_supported_strategy(self.trainer)
+        if stage == TrainerFn.FITTING:
+            require_right_direction(self.trainer)
+            if not self.local_updates:  # Federated rounds keep their own best, which is the server's state.
+                BestWeights.follow(self.trainer)
         if not hasattr(self, "model"):
             self.check_options()
 
@@ -210,6 +219,7 @@ class AdaptedModel(RowLossModule, TextModel):
             )
         if self.undo_settling is not None:
             self.undo_settling.close()
+        self.best = None
         if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
             before = self.config.get_text_config().vocab_size, self._added_tokens()
             self.follow_checkpoint(checkpoint)
@@ -227,17 +237,27 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        self.best = None
         if (folder := self._folder()) is not None:
             set_aside(folder)
 
     def on_train_epoch_end(self) -> None:
         # Not only at the end: callbacks get `on_train_end` first, and a failure in one must not cost the adapter.
-        if self.saves_each_epoch:
-            self._save_in_run()
+        if self.saves_each_epoch or (is_last_update(self.trainer) and not self.local_updates):
+            with best_weights(self.trainer):
+                self._save_in_run()
 
     def on_train_end(self) -> None:
+        keeper = find_callback(self.trainer, BestWeights)
+        if keeper is not None and keeper.best is not None:
+            keeper.put_in_place(self)
+            self.best = keeper.best
         super().on_train_end()
         self._save_in_run()
+
+    def teardown(self, stage: str) -> None:
+        if stage == TrainerFn.FITTING and self.best is not None and (folder := self._folder()) is not None:
+            announce(f"The weights in {folder} are those with {self.best}.")
 
     @property
     def _sharding(self) -> ModelParallelStrategy | None:
@@ -295,8 +315,11 @@ class AdaptedModel(RowLossModule, TextModel):
             self._save(folder, self.model)
 
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
-        data = getattr(self._attached_trainer(), "datamodule", None)
-        saved.save(folder, model, self._tokenizer_if_any(), getattr(data, "provenance", dict)() | self._notes())
+        trainer = self._attached_trainer()
+        notes = getattr(getattr(trainer, "datamodule", None), "provenance", dict)() | self._notes()
+        if (best := self.best or (trainer and best_in_place(trainer))) is not None:
+            notes["best"] = asdict(best)
+        saved.save(folder, model, self._tokenizer_if_any(), notes)
 
     def _notes(self) -> dict[str, Any]:
         recipe = {"kind": self.kind, "quantization": self._recipe.quantization}

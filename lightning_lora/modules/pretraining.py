@@ -133,13 +133,12 @@ class PretrainingModule(LoRACausalLM):
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         tokens = self._positions(batch).sum().cpu()  # Which waits for an accelerator.
         self._count("speed", torch.stack([tokens, torch.tensor(time.perf_counter() - self._began)]))
-        if self.global_step == self.trainer.estimated_stepping_batches:
-            self.trainer.should_stop = True  # Lightning then validates once more.
 
     def on_train_end(self) -> None:
-        super().on_train_end()
-        if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):  # Its interval may have missed this.
+        # The checkpoints' interval may have missed the last weights, which the best are about to replace.
+        if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):
             save_checkpoint(self.trainer, Path(folder, "end.ckpt"))
+        super().on_train_end()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         then = {name: checkpoint["hyper_parameters"].get(name) for name in self._sizes.keys() - {"chunk_size"}}

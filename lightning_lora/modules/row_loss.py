@@ -20,9 +20,10 @@ from lightning_lora.errors import InputError, InputWarning, require_between, req
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.modules.schedule import WarmupCosine
 from lightning_lora.modules.sharding import is_sharded, sum_gradients
+from lightning_lora.modules.stopping import FinalValidation, SafeStop
 from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import RowFeatures, RowLosses
-from lightning_lora.run import ranks_of, require_same, save_metrics
+from lightning_lora.run import added_callback, ranks_of, require_same, save_metrics
 from lightning_lora.seeds import derived_seed
 
 Batch = Mapping[str, Tensor]
@@ -107,6 +108,9 @@ class RowLossModule(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         self._seed = torch.initial_seed()
+        if stage == TrainerFn.FITTING:
+            added_callback(self.trainer, FinalValidation)
+        added_callback(self.trainer, SafeStop).prepare()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["dropout_seed"] = self._seed

@@ -60,6 +60,12 @@ def read_pool(path: str | os.PathLike[str]) -> Pool:
     return pool
 
 
+def trained_ids(path: str | os.PathLike[str]) -> Ids | None:
+    """Return the rows that a run's saved weights were trained on, if its manifest says which round they are from."""
+    pool, manifest = read_pool(path), json.loads((pool_folder(path) / "manifest.json").read_text(encoding="utf-8"))
+    return pool.labeled_in(manifest["weights_round"]) if "weights_round" in manifest else None
+
+
 def _write_records(path: Path, ids: Ids, record: Callable[[int], Mapping[str, Any]]) -> None:
     """What ``json.dump`` would write with an indent of 4, a record at a time."""
     encode = json.JSONEncoder(indent=4, ensure_ascii=False).encode
