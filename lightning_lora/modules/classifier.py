@@ -51,6 +51,7 @@ class LoRAClassifier(AdaptedModel):
         activation_checkpointing: bool = False,
         revision: str | None = None,
         attn_implementation: str | None = None,
+        allow_other_base: bool = False,
         labels: list[str | int] | None = None,
         regression: bool | None = None,
     ) -> None:
@@ -66,6 +67,7 @@ class LoRAClassifier(AdaptedModel):
             activation_checkpointing=activation_checkpointing,
             revision=revision,
             attn_implementation=attn_implementation,
+            allow_other_base=allow_other_base,
         )
         self._outputs: list[tuple[Tensor, Tensor]] = []
         self._has_named_labels = labels is not None

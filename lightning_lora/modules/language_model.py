@@ -51,6 +51,7 @@ class LanguageModel(AdaptedModel):
         activation_checkpointing: bool = False,
         revision: str | None = None,
         attn_implementation: str | None = None,
+        allow_other_base: bool = False,
         max_new_tokens: int = 256,
         answer_metrics: bool | None = None,
     ) -> None:
@@ -66,6 +67,7 @@ class LanguageModel(AdaptedModel):
             activation_checkpointing=activation_checkpointing,
             revision=revision,
             attn_implementation=attn_implementation,
+            allow_other_base=allow_other_base,
         )
         require_positive("model.max_new_tokens", max_new_tokens)
         self.max_new_tokens, self.answer_metrics = max_new_tokens, answer_metrics
