@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from lightning_lora.errors import InputError, first_line, listing
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
+from lightning_lora.modules.checkpoint import has_same_base
 from lightning_lora.modules.row_loss import RowLossModule
 
 
@@ -37,6 +38,10 @@ def read_snapshots(files: Sequence[str], module: LightningModule) -> list[Snapsh
         weights = checkpoint["state_dict"]
         if wrong := [name for name, p in trained.items() if name not in weights or weights[name].shape != p.shape]:
             raise InputError(f"influence.checkpoints has {file!r}, which lacks {listing(wrong, 2)}. Give this model's.")
+        if not has_same_base(checkpoint, module):
+            raise InputError(
+                f"influence.checkpoints has {file!r}, which was trained on another base. Give this model's."
+            )
         snapshot = {f"weights/{name}": weights[name].clone() for name in trained}
         for name, group, state in _by_parameter(file, checkpoint["optimizer_states"], module):
             rate = float(group["lr"])

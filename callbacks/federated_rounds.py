@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.federated.clients import Kind, Partitioning
-from lightning_lora.callbacks.federated.exporting import export
+from lightning_lora.callbacks.federated.exporting import export, require_same_base
 from lightning_lora.callbacks.federated.federating import Federating, Settings
 from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
 from lightning_lora.callbacks.federated.record import require_readable
@@ -184,6 +184,7 @@ class FederatedRounds(Callback):
         if not self._state:
             raise InputError("There is no round to export. Fit first, or use FederatedRounds.from_checkpoint.")
         module.configure_model()
+        require_same_base(self._state, module)
         restore_server(self._aggregator, self._state["server"], LoRAView(module).read())
         export(module, *model_of(self._aggregator, client, cluster), Path(folder).expanduser().resolve(), merge)
 

@@ -22,6 +22,7 @@ from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.callbacks.snapshots import Snapshots
 from lightning_lora.errors import InputError, InputWarning, listing, require_choice, require_positive
 from lightning_lora.gradients.collection import Features, Reduction, Representations, probe_batch
+from lightning_lora.gradients.sources import samples_of
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, TRACIN, Estimator
@@ -193,7 +194,11 @@ class InfluenceScoring(CapturingCallback):
             log_findings(trainer, findings, self.group if name == first else f"{self.group}/{name}")
             if trainer.is_global_zero:
                 notes: Mapping[str, Any] = getattr(harness.datamodule, "training_source", dict)()
-                save_findings(folder if name == first else folder / name, findings, notes)
+                save_findings(
+                    folder if name == first else folder / name,
+                    findings,
+                    {**notes, **samples_of(harness.model, harness.train)},
+                )
                 if name == first:
                     self._summary = _summary(findings, folder, capturing.folder)
                     _warn_of_non_finite(findings)

@@ -14,6 +14,7 @@ from lightning_lora.callbacks.extra_pass import extra_pass, is_snapshot_due
 from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.errors import InputError, InputWarning, counted, listing, require_positive
 from lightning_lora.gradients.collection import row_losses
+from lightning_lora.rows import DATA_SAMPLE, is_same_content
 from lightning_lora.run import is_dry_run, make_way, require_only, run_folder
 from lightning_lora.selection.files import FOLDER
 from lightning_lora.selection.trajectories import FILE, SNAPSHOTS, Trajectories
@@ -45,6 +46,7 @@ class LossTrajectories(Callback):
         self._tokens_per_batch, self._loss_fn = tokens_per_batch, loss_fn
         self._columns: dict[int, Tensor] = {}
         self._fingerprint: str | None = None
+        self._sample: str | None = None
         self._harness: TrainerHarness | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -62,9 +64,10 @@ class LossTrajectories(Callback):
         with extra_pass(pl_module):
             rows = self._harness.train
             row_losses(self._harness, rows, rows.ids[:1])  # A bad loss_fn shows now.
-        if self._columns and rows.fingerprint != self._fingerprint:
+        is_same = rows.fingerprint == self._fingerprint and is_same_content(rows.content_sample, self._sample)
+        if self._columns and not is_same:
             raise InputError("The checkpoint has trajectories of other training rows. Restore those, or start anew.")
-        self._fingerprint = rows.fingerprint
+        self._fingerprint, self._sample = rows.fingerprint, rows.content_sample
         make_way(trainer, self._path(trainer))
 
     def on_train_batch_end(
@@ -90,10 +93,11 @@ class LossTrajectories(Callback):
         self._harness = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"columns": dict(self._columns), "fingerprint": self._fingerprint}
+        return {"columns": dict(self._columns), "fingerprint": self._fingerprint, DATA_SAMPLE: self._sample}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._columns, self._fingerprint = dict(state_dict["columns"]), state_dict["fingerprint"]
+        self._sample = state_dict.get(DATA_SAMPLE)
 
     def _record(self, harness: TrainerHarness) -> None:
         with extra_pass(harness.module):

@@ -19,6 +19,7 @@ from lightning_lora.gradients.blocks import block_shapes
 from lightning_lora.gradients.chunks import Batcher
 from lightning_lora.gradients.collection import finite_part, probe_method
 from lightning_lora.gradients.projection import Projection
+from lightning_lora.gradients.sources import samples_of
 from lightning_lora.gradients.steps import StepTap
 from lightning_lora.gradients.store import GradientStore
 from lightning_lora.influence.budget import Room, Workload, choose_way, size
@@ -77,6 +78,7 @@ class StepCapture:
             "dtype": way.storage,
         }
         manifest |= data.provenance() | {"blocks": {name: list(shape) for name, shape in self._tap.shapes.items()}}
+        manifest |= samples_of(module, self._harness.train)
         self._store = GradientStore(folder, manifest, self._harness.ranks)
         self._store.begin()
         self._plan: Sequence[list[int]] = ()

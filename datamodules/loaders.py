@@ -1,14 +1,15 @@
 """Rows from other people's data sets and loaders, whose indices are the ids."""
 
 import copy
+import dataclasses
 import json
 import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate, groupby, islice
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ Split = Literal["train", "validation"]
 
 _HOOKS = {"train": "train_dataloader", "validation": "val_dataloader"}
 _MOST_DRAWS = 30
+_SAMPLED_ROWS = 64
 
 
 class DatasetRows(Rows):
@@ -69,12 +71,27 @@ class DatasetRows(Rows):
     @cached_property
     def checksum(self) -> str:
         digest = self.fingerprint
-        with isolate_rng(include_cuda=False):  # Items may be changed at random as they are served.
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(0)
+        with _fixed_draws():
             for row in self.ids:
                 digest = fingerprint(digest, *_content(self._dataset[row]))
         return digest
+
+    @cached_property
+    def content_sample(self) -> str | None:
+        places = np.unique(np.linspace(0, len(self.ids) - 1, _SAMPLED_ROWS).round().astype(int))
+        rows = [self.ids[place] for place in places.tolist()]
+
+        def digest() -> str:
+            with _fixed_draws():
+                return fingerprint(*(fingerprint(*_content(_fields_of(self._dataset[row]))) for row in rows))
+
+        # A data set that augments its items with a generator of its own never serves the same ones again.
+        return first if (first := digest()) == digest() else None
+
+    def subset(self, ids: Sequence[int]) -> Self:
+        part = super().subset(ids)
+        vars(part).pop("content_sample", None)
+        return part
 
     def batch(self, ids: Sequence[int]) -> Any:
         # There is no telling how to blank a foreign batch, so an idle one repeats a row, as DistributedSampler does.
@@ -95,6 +112,23 @@ class DatasetRows(Rows):
         with suppress(TypeError, ValueError):
             return {**json.loads(json.dumps(self._dataset[row], allow_nan=False))}
         return super().record(row)
+
+
+@contextmanager
+def _fixed_draws() -> Iterator[None]:
+    """Seed the global generators within the block, since items may be changed at random as they are served."""
+    with isolate_rng(include_cuda=False):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        yield
+
+
+def _fields_of(item: Any) -> Any:
+    """Return the attributes of an item that is an object of the user's own class, and any other item as it is."""
+    if dataclasses.is_dataclass(item):
+        return {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
+    is_known = isinstance(item, torch.Tensor | Mapping | list | tuple) or hasattr(item, "tobytes")
+    return item if is_known else getattr(item, "__dict__", item)
 
 
 def _content(item: Any) -> Iterator[str | torch.Tensor]:

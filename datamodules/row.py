@@ -26,7 +26,7 @@ from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan,
 from lightning_lora.datamodules.resuming import ExactResuming
 from lightning_lora.errors import InputError, require_between, require_positive
 from lightning_lora.progress import Progress, silent
-from lightning_lora.rows import Rows
+from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.run import added_callback, progress_of, require_same
 from lightning_lora.text_model import TextModel
 
@@ -93,7 +93,7 @@ class RowDataModule(LightningDataModule):
 
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
-        return {"data_fingerprint": self.rows("train").fingerprint} if "train" in self.splits else {}
+        return {"data_fingerprint": self.rows("train").fingerprint, **self._sample} if "train" in self.splits else {}
 
     @contextmanager
     def training_on(self, ids: Sequence[int]) -> Iterator[None]:
@@ -160,13 +160,19 @@ class RowDataModule(LightningDataModule):
         trainer, rows = self.trainer, self.rows("train").fingerprint if "train" in self.splits else None
         split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
         budget = {"tokens_per_batch": self.tokens_per_batch} if self.tokens_per_batch else {}
-        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget
+        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget | self._sample
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
             self.seed, self._resumed = state_dict["seed"], state_dict
         if self.trainer is not None:
             added_callback(self.trainer, ExactResuming)
+
+    @property
+    def _sample(self) -> dict[str, str]:
+        """The entry that identifies a user's own data set, whose fingerprint has only its type and length."""
+        sample = self.rows("train").content_sample if "train" in self.splits else None
+        return {} if sample is None else {DATA_SAMPLE: sample}
 
     @property
     def _rank(self) -> int:
@@ -178,7 +184,9 @@ class RowDataModule(LightningDataModule):
         if resumed is None or self.trainer is None:
             return batches
         done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if done and resumed != self.state_dict():
+        now, resumed = self.state_dict(), dict(resumed)
+        has_same_content = is_same_content(resumed.pop(DATA_SAMPLE, None), now.pop(DATA_SAMPLE, None))
+        if done and not (has_same_content and resumed == now):
             raise InputError(
                 "The checkpoint is from the middle of an epoch, and the training rows or their batches have changed "
                 "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches "

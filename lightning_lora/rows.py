@@ -17,6 +17,13 @@ from lightning_lora.files import fingerprint
 
 IGNORED = -100
 """The label of a position that carries no loss."""
+DATA_SAMPLE = "data_sample"
+"""The key under which checkpoints and manifests hold the ``content_sample`` of their training rows."""
+
+
+def is_same_content(first: str | None, second: str | None) -> bool:
+    """Return whether two values of ``Rows.content_sample`` agree. A missing one agrees with any."""
+    return first is None or second is None or first == second
 
 
 class RowLosses(NamedTuple):
@@ -92,6 +99,11 @@ class Rows(ABC):
     def checksum(self) -> str:
         """Changes when any row's content does, also where finding that out takes a pass over the rows."""
         return self.fingerprint
+
+    @property
+    def content_sample(self) -> str | None:
+        """A digest of some of the rows, where ``fingerprint`` does not cover their content and they have a fixed one."""
+        return None
 
     @property
     def input_fingerprint(self) -> str:

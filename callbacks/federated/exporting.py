@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import LightningModule
 from peft import PeftModel
@@ -11,6 +12,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays
 from lightning_lora.files import atomic_path, require_new_folder
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.inspection import tuned_model
@@ -20,6 +22,15 @@ from lightning_lora.modules.lora_view import LoRAView
 def peft_model(module: LightningModule) -> PeftModel | None:
     found = tuned_model(module)
     return found if isinstance(found, PeftModel) else None
+
+
+def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None:
+    """Refuse a module with other frozen weights than those that the rounds in a callback's ``state`` were run on."""
+    if not is_same_base(state.get(BASE_SAMPLE), frozen_sample(module)):
+        raise InputError(
+            f"The rounds were run on a base with other weights than this {type(module).__name__} has. Give it the "
+            "base of that run."
+        )
 
 
 def export(
@@ -38,6 +49,6 @@ def export(
         inside = set(model.parameters())
         others = {name: p for name, p in trainable_parameters(module).items() if p not in inside}
         with atomic_path(folder) as new:
-            saved.save(new, model, None, {})
+            saved.save(new, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
             if rest := {**others, **running_statistics(module)}:
                 save_file({name: part.detach().cpu() for name, part in rest.items()}, new / "other_weights.safetensors")

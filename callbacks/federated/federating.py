@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lightning_lora.callbacks.federated.best import BestRound
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
-from lightning_lora.callbacks.federated.exporting import export, peft_model
+from lightning_lora.callbacks.federated.exporting import export, peft_model, require_same_base
 from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
 from lightning_lora.callbacks.federated.measuring import Measuring
 from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord, require_readable
@@ -38,12 +38,13 @@ from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.shelf import Shelf
 from lightning_lora.files import set_aside
+from lightning_lora.gradients.sources import samples_of
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.best import Best, monitor_of
 from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
-from lightning_lora.rows import Rows
+from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.run import make_way, ranks_of, save_checkpoint, save_metrics
 
 
@@ -92,7 +93,7 @@ class Federating:
         self._held.callback(self._view.release)
         described = described_clients(self._clients, self._view, self._settings.client_ranks, aggregator.shares_scale)
         aggregator.setup(self._view.read(), *described, self._data.seed)
-        self._record = FederationRecord(trainer, self._clients, self._identity)
+        self._record = FederationRecord(trainer, self._clients, self._identity | self._samples)
         if self.saved is not None:
             self._restore(self.saved)
         elif trainer.ckpt_path is not None:
@@ -214,6 +215,7 @@ class Federating:
         return {
             "version": VERSION,
             "identity": self._identity,
+            **self._samples,
             "is_between_rounds": self._is_between_rounds,
             "server": server_state(self._aggregator),
             "rounds": list(self._record.rounds),
@@ -230,6 +232,11 @@ class Federating:
     def _clients(self) -> Clients:
         """Not before a checkpoint has given the datamodule its seed."""
         return self._settings.partitioning.clients(self._data, self._ranks)
+
+    @cached_property
+    def _samples(self) -> dict[str, str | None]:
+        """What identifies the base and the rows. It is taken before any aggregator can freeze a part of the adapter."""
+        return samples_of(self._module, self._data.rows("train"))
 
     @property
     def _identity(self) -> dict[str, Any]:
@@ -261,11 +268,15 @@ class Federating:
             raise InputError(
                 f"The checkpoint has {len(saved['rounds'])} rounds behind it. Raise federated.rounds, or export it."
             )
+        require_same_base(saved, self._module)
         ours, theirs = server_state(self._aggregator), saved["server"]
         kinds = (
             {name: array.shape for name, array in s["arrays"].items() if name == "memberships"} for s in (ours, theirs)
         )
-        if saved["identity"] != self._identity or theirs["clients"] != ours["clients"] or next(kinds) != next(kinds):
+        is_same = saved["identity"] == self._identity and is_same_content(
+            saved.get(DATA_SAMPLE), self._samples[DATA_SAMPLE]
+        )
+        if not is_same or theirs["clients"] != ours["clients"] or next(kinds) != next(kinds):
             raise InputError(
                 f"The checkpoint has {saved['identity']['aggregator']} with {len(theirs['clients']) - 1} clients, "
                 "and this run has another aggregator, or other clients, clusters or rows. Give its run's config.yaml."

@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_lora.errors import InputError, listing
 from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
 from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
 from lightning_lora.gradients.store import GradientStore, read_manifest
 from lightning_lora.progress import Progress, silent
-from lightning_lora.rows import Rows
+from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 
 _CHECKED_ROWS = 4
 _LOSS_TOLERANCE = 0.05
@@ -175,6 +176,11 @@ def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -
     return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
 
 
+def samples_of(model: nn.Module, rows: Rows) -> dict[str, str | None]:
+    """Return the entries of a manifest that identify the frozen weights and a user's own data set."""
+    return {DATA_SAMPLE: rows.content_sample, BASE_SAMPLE: frozen_sample(model)}
+
+
 def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
     """Why the store in ``folder``, if there is one, is not of these features and rows."""
     ranks = features.harness.ranks
@@ -183,7 +189,11 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     for name, ours in identity_of(features, rows, provenance).items():
         if manifest.get(name) != ours:
             return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
-    # Fingerprints cover neither the frozen weights, nor a loss_fn or a collate function.
+    if not is_same_base(manifest.get(BASE_SAMPLE), frozen_sample(features.harness.model)):
+        return "another base model"
+    if not is_same_content(manifest.get(DATA_SAMPLE), rows.content_sample):
+        return "other training rows"
+    # Fingerprints cover neither a loss_fn nor a collate function, and older stores do not identify their base.
     first = next(iter(GradientStore(folder, manifest, ranks).read()), RowGradients.empty({}))
     some = RowGradients(first.rows, first.losses, first.targets, {}).gathered(ranks)
     some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
@@ -200,7 +210,8 @@ def stored(folder: Path, features: Features, rows: Rows, provenance: Mapping[str
     ``provenance`` also has its ``dtype`` and its number of ``curvature_rows``.
     """
     harness = features.harness
-    manifest = read_manifest(folder, harness.ranks) or {**provenance, **identity_of(features, rows, provenance)}
+    if (manifest := read_manifest(folder, harness.ranks)) is None:
+        manifest = {**provenance, **identity_of(features, rows, provenance), **samples_of(harness.model, rows)}
     sample = curvature_sample(rows.ids, manifest["curvature_rows"])
     source = Stored(GradientStore(folder, manifest, harness.ranks), sample, harness.progress)
     source.fill(features, rows, with_factors)

@@ -20,6 +20,7 @@ from lightning_lora.cat.config import DenseConfig
 from lightning_lora.errors import InputError, InputWarning, chosen_options
 from lightning_lora.files import require_new_folder, set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
+from lightning_lora.gradients.identity import BASE_SAMPLE
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapter import LoRAOptions, method_of, require_gradients, require_same_scale
@@ -56,10 +57,13 @@ class AdaptedModel(RowLossModule, TextModel):
         activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
         revision: The base model's branch, tag or commit on the Hub. By default, the adapter's.
         attn_implementation: transformers' attention, such as sdpa, eager or flash_attention_2.
+        allow_other_base: Put an adapter on a base with other weights than it was trained on, which is otherwise refused.
     """
 
     model: Any
     """A ``PeftModel``, or with ``train_all_weights`` a ``PreTrainedModel``."""
+    base_sample = ""
+    """Identifies the frozen weights, once they are loaded."""
     saves_each_epoch = True
     undo_settling: ExitStack | None = None
     """Gives the adapter back the rank that it had before it took in a federated correction."""
@@ -80,6 +84,7 @@ class AdaptedModel(RowLossModule, TextModel):
         activation_checkpointing: bool,
         revision: str | None,
         attn_implementation: str | None,
+        allow_other_base: bool,
     ) -> None:
         if learning_rate is None:
             learning_rate = 2e-5 if train_all_weights else 1e-3
@@ -94,6 +99,7 @@ class AdaptedModel(RowLossModule, TextModel):
             activation_checkpointing=activation_checkpointing,
             revision=revision,
             attn_implementation=attn_implementation,
+            allow_other_base=allow_other_base,
         )
         self.model_name_or_path, self.adapter = self._recipe.base.name_or_path, self._recipe.adapter
         self.data_settings = DataSettings.of(self._recipe.notes())
@@ -155,7 +161,8 @@ class AdaptedModel(RowLossModule, TextModel):
             raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
         self._autocast_dtype = base_dtype(trainer)
         device = trainer.strategy.root_device if trainer else self.device
-        self.model = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device).eval()
+        built = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device)
+        self.model, self.base_sample = built.model.eval(), built.base_sample
         use_onednn(self.model)
         with self._with_portable_attention():
             if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
@@ -210,7 +217,7 @@ class AdaptedModel(RowLossModule, TextModel):
         name = tokenizer.name_or_path if tokenizer else ""
         is_other = name and absolute_if_local(name) != absolute_if_local(self.model_name_or_path)
         notes = self._notes() | ({"tokenizer": absolute_if_local(name)} if is_other else {})
-        checkpoints.drop_frozen(checkpoint, self, notes)
+        checkpoints.drop_frozen(checkpoint, self, notes | {BASE_SAMPLE: self.base_sample})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoints.OF_A_CLIENT in checkpoint:
@@ -230,6 +237,7 @@ class AdaptedModel(RowLossModule, TextModel):
             self._compare_settings(DataSettings.of(checkpoints.notes(checkpoint)))
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._recipe.lora)
+        checkpoints.require_same_base(checkpoint, self, self.model_name_or_path)
         checkpoints.restore_frozen(checkpoint, self)
         super().on_load_checkpoint(checkpoint)
         if checkpoints.CORRECTIONS in checkpoint and not self.local_updates:
@@ -319,6 +327,8 @@ class AdaptedModel(RowLossModule, TextModel):
         notes = getattr(getattr(trainer, "datamodule", None), "provenance", dict)() | self._notes()
         if (best := self.best or (trainer and best_in_place(trainer))) is not None:
             notes["best"] = asdict(best)
+        if isinstance(model, PeftModel):
+            notes[BASE_SAMPLE] = self.base_sample
         saved.save(folder, model, self._tokenizer_if_any(), notes)
 
     def _notes(self) -> dict[str, Any]:

@@ -178,7 +178,7 @@ class BestWeights(Callback):
     def _measure(self, trainer: Trainer) -> list[str | None]:
         """Return the metric, its direction, and what identifies the rows that it is measured on."""
         rows = getattr(getattr(trainer, "datamodule", None), "splits", {}).get("validation")
-        return [*(self._monitor or ()), getattr(rows, "fingerprint", None)]
+        return [*(self._monitor or ()), getattr(rows, "fingerprint", None), getattr(rows, "content_sample", None)]
 
     def _note(self, trainer: Trainer) -> None:
         """All ranks must call this. A value that was noted before is no better than the best, so it changes nothing."""

@@ -9,6 +9,7 @@ from torch import nn
 from lightning_lora.errors import InputError, listing
 from lightning_lora.files import require_version
 from lightning_lora.gradients.blocks import trainable_parameters
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
 
 VERSION = 1
 CORRECTIONS = "base_corrections"
@@ -47,6 +48,23 @@ def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
     require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
     return checkpoint[_KEY]
+
+
+def has_same_base(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
+    """Return whether the checkpoint's frozen weights were the module's, as far as the checkpoint has recorded them."""
+    return is_same_base(checkpoint.get(_KEY, {}).get(BASE_SAMPLE), frozen_sample(module))
+
+
+def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_path: str) -> None:
+    """Refuse a checkpoint that was trained on another base than the module's, which is at ``name_or_path``."""
+    if not has_same_base(checkpoint, module):
+        trained_on = checkpoint["hyper_parameters"].get("model_name_or_path")
+        then = "its files have changed since" if trained_on == name_or_path else f"that was {trained_on}"
+        raise InputError(
+            f"The checkpoint was trained on a base with other weights than those of {name_or_path} ({then}). Set "
+            "model.model_name_or_path to the model that it was trained on. To move to this base on purpose, give the "
+            "run's adapter/ as model.adapter in place of the checkpoint, and set model.allow_other_base to true."
+        )
 
 
 def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:

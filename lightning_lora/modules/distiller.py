@@ -32,6 +32,7 @@ from lightning_lora.distillation.tallies import SecondLoss, Tally
 from lightning_lora.errors import InputError, chosen_options, require_between, require_choice
 from lightning_lora.files import fingerprint, require_version
 from lightning_lora.gradients.blocks import trainable_parameters
+from lightning_lora.gradients.identity import is_same_base
 from lightning_lora.modules.adapter import LoRAOptions
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
@@ -91,6 +92,7 @@ class Distiller(Student):
         activation_checkpointing: bool = False,
         revision: str | None = None,
         attn_implementation: str | None = None,
+        allow_other_base: bool = False,
         max_new_tokens: int = 256,
         answer_metrics: bool | None = None,
         answer_temperature: float = 0.0,
@@ -107,6 +109,7 @@ class Distiller(Student):
             activation_checkpointing=activation_checkpointing,
             revision=revision,
             attn_implementation=attn_implementation,
+            allow_other_base=allow_other_base,
             max_new_tokens=max_new_tokens,
             answer_metrics=answer_metrics,
         )
@@ -118,7 +121,7 @@ class Distiller(Student):
             raise InputError(f"model.divergence is {divergence}, and distillm2 has its own two. Unset it.")
         if divergence_weight == 0 and schedule not in ("dataset", "sequence"):
             raise InputError(f"model.divergence_weight is 0, so {schedule} would learn nothing from samples. Raise it.")
-        self.teacher = Teacher(teacher, teacher_adapter, teacher_quantization)
+        self.teacher = Teacher(teacher, teacher_adapter, teacher_quantization, allow_other_base)
         self.data_settings = replace(
             self.data_settings, template=self.data_settings.template or self.teacher.template()
         )
@@ -129,6 +132,7 @@ class Distiller(Student):
         self.schedule = SCHEDULES[schedule](sampling)
         self._counts, self._gaps, self._plain = Tally(len(_SOURCES)), Tally(len(_AUTHORS), 2), SecondLoss()
         self._sampled_epoch: int | None = None
+        self._origin: dict[str, Any] = {}
         losses = {"divergence": divergence, "mix": mix, "temperature": temperature, "plain_weight": plain_weight}
         losses |= {"divergence_weight": divergence_weight, "answer_temperature": answer_temperature}
         self.save_hyperparameters(self.teacher.options() | {"schedule": schedule, "sampling": sampling} | losses)
@@ -164,11 +168,8 @@ class Distiller(Student):
         self._sampled_epoch, self._plain = None, SecondLoss()
         for tally in (self._counts, self._gaps):
             tally.restart()
-        # Samples that are kept by row would answer other prompts, or be another teacher's.
-        rows = getattr(self._data, "splits", {}).get("train")
-        made_from = [rows and rows.fingerprint, self.teacher.identity, self.schedule.options, self.max_new_tokens]
         if isinstance(self.schedule, SequenceLevel):
-            self.schedule.keep_if_from(fingerprint(json.dumps(made_from, sort_keys=True)))
+            self._keep_own_samples(self.schedule)
         if isinstance(self.schedule, DistiLLM) and self.schedule.policy.baseline is None:
             self._tell_schedule(self._validation_totals())
 
@@ -179,6 +180,7 @@ class Distiller(Student):
             "name": self.schedule.name,
             "counts": self._counts.total,
             "gaps": self._gaps.total,
+            "origin": self._origin,
             "schedule": self.schedule.state_dict(ranks_of(self.trainer)),
         }
 
@@ -195,6 +197,7 @@ class Distiller(Student):
                 "start a new run from the adapter with model.adapter."
             )
         self._counts.total, self._gaps.total = state["counts"].cpu(), state["gaps"].cpu()
+        self._origin = state.get("origin", {})
         self.schedule.load_state_dict(state["schedule"], ranks_of(trainer))
 
     @property
@@ -210,6 +213,19 @@ class Distiller(Student):
         """The skew curriculum starts from the gaps of the first logging window."""
         is_early = self.global_step < max(1, getattr(self.trainer, "log_every_n_steps", 1))
         return is_early and self.schedule.options.get("skew_curriculum", False)
+
+    def _keep_own_samples(self, schedule: SequenceLevel) -> None:
+        """Drop the answers that are kept by row if they are another teacher's. One that was renamed is no other."""
+        then, teacher = self._origin, self.teacher
+        if then and (
+            then["adapter"] != teacher.adapter_fingerprint or not is_same_base(then["base"], teacher.base_sample)
+        ):
+            schedule.keep_if_from("")
+        names = then.get("names", teacher.identity)
+        self._origin = {"base": teacher.base_sample, "adapter": teacher.adapter_fingerprint, "names": names}
+        rows = getattr(self._data, "splits", {}).get("train")
+        made_from = [rows and rows.fingerprint, self._origin["names"], schedule.options, self.max_new_tokens]
+        schedule.keep_if_from(fingerprint(json.dumps(made_from, sort_keys=True)))
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         if isinstance(self.schedule, SequenceLevel) and self._sampled_epoch != self.current_epoch:

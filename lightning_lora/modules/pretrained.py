@@ -1,7 +1,7 @@
 """Loading a base model of any kind. Code that comes with a model is never run."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,14 @@ from typing import Any
 import torch
 import transformers
 from lightning.pytorch import Trainer
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import CONFIG_NAME, cached_file
 
 import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
 from lightning_lora.errors import InputError, first_line
+from lightning_lora.gradients.identity import is_unquantized, sample_of
 from lightning_lora.text_model import Kind, head_classes
 
 _OPTION = "model.model_name_or_path"
@@ -81,6 +84,25 @@ class Pretrained:
                 **options,
             )
         return model, sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+
+    def sample(self, model: PreTrainedModel, left_out: Callable[[str], bool]) -> str:
+        """Return what identifies ``model``, which was loaded from here, without the weights that are ``left_out``.
+
+        The values of a layer that was quantised as it was loaded come from the files, since its own are too coarse.
+        """
+        weights: dict[str, Tensor] = {name: tensor for name, tensor in model.named_parameters() if not left_out(name)}
+        prefix = f"{model.base_model_prefix}."
+        quantized = {name.removeprefix(prefix): name for name, tensor in weights.items() if not is_unquantized(tensor)}
+        for path in self._weight_files() if quantized else ():
+            with safe_open(path, "pt") as file:  # It maps the tensors, and reads only the values that are used.
+                for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                    if (name := quantized.get(key.removeprefix(prefix))) is not None:
+                        weights[name] = file.get_tensor(key)
+        return sample_of(weights.items())
+
+    def _weight_files(self) -> list[Path]:
+        config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
+        return sorted(Path(config or "").parent.glob("model*.safetensors"))
 
     def _options(self) -> dict[str, Any]:
         chosen = {} if self.attn_implementation is None else {"attn_implementation": self.attn_implementation}

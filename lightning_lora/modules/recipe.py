@@ -3,19 +3,27 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from lightning_lora.errors import InputError, InputWarning, listing
+from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
 from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import Pretrained, absolute_if_local, how_to_run
 from lightning_lora.modules.quantization import Quantization, keep_differentiable, loading_options, require_available
 from lightning_lora.modules.targets import head_modules, inner_poolers, is_inside
 from lightning_lora.text_model import Kind
+
+
+class Built(NamedTuple):
+    """A network, and the sample that identifies its frozen base. The sample is empty if all weights are trained."""
+
+    model: PeftModel | PreTrainedModel
+    base_sample: str
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Recipe:
     train_all_weights: bool
     quantization: Quantization
     activation_checkpointing: bool
+    allow_other_base: bool
 
     @classmethod
     def resolve(
@@ -42,6 +51,7 @@ class Recipe:
         activation_checkpointing: bool = False,
         revision: str | None = None,
         attn_implementation: str | None = None,
+        allow_other_base: bool = False,
     ) -> "Recipe":
         if adapter is not None:
             config = adapters.saved_config(adapter, lora)
@@ -64,7 +74,7 @@ class Recipe:
             message = f"model.train_all_weights is set, so model.lora ({listing(lora)}) is not used."
             warnings.warn(message, InputWarning, stacklevel=1)
         base = Pretrained(absolute_if_local(name_or_path), kind, revision, attn_implementation)
-        return cls(base, adapter, lora, train_all_weights, quantization, activation_checkpointing)
+        return cls(base, adapter, lora, train_all_weights, quantization, activation_checkpointing, allow_other_base)
 
     def options(self) -> dict[str, Any]:
         """The module's arguments that lead here, in types that load with ``weights_only=True``."""
@@ -77,6 +87,7 @@ class Recipe:
             "activation_checkpointing": self.activation_checkpointing,
             "revision": self.base.revision,
             "attn_implementation": self.base.attn_implementation,
+            "allow_other_base": self.allow_other_base,
         }
 
     def notes(self) -> dict[str, Any]:
@@ -95,17 +106,17 @@ class Recipe:
 
     def build(
         self, config: PreTrainedConfig, added_tokens: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> PeftModel | PreTrainedModel:
-        """Frozen weights are in ``dtype``, and trained ones in float32 at least."""
-        return self._complete(*self.load_base(config, dtype, device), added_tokens)
+    ) -> Built:
+        """Load the network. Frozen weights are in ``dtype``, and trained ones in float32 at least."""
+        base, random_weights = self.load_base(config, dtype, device)
+        sample = self._checked_sample(base, random_weights)
+        return Built(self._complete(base, random_weights, added_tokens), sample)
 
-    def frozen(
-        self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]
-    ) -> PeftModel | PreTrainedModel:
-        """What :meth:`load_base` gave, with the saved adapter if there is one, for evaluation alone."""
-        self._new_modules(base, random_weights)
+    def frozen(self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]) -> Built:
+        """Prepare what :meth:`load_base` gave for evaluation alone, with the saved adapter if there is one."""
+        sample = self._checked_sample(base, random_weights)
         model = base if self.adapter is None else self._complete(base, random_weights, added_tokens)
-        return model.requires_grad_(False).eval()
+        return Built(model.requires_grad_(False).eval(), sample)
 
     def load_base(
         self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
@@ -153,6 +164,22 @@ class Recipe:
                 "weights that it was trained with are lost. Train it again with their module in modules_to_save."
             )
         return model
+
+    def _checked_sample(self, base: PreTrainedModel, random_weights: list[str]) -> str:
+        """Return the sample of the weights that stay frozen, and refuse an adapter that was trained on others."""
+        new_modules = self._new_modules(base, random_weights)
+        if self.train_all_weights:
+            return ""
+        sample = self.base.sample(base, left_out=lambda name: is_inside(name, new_modules))
+        if self.adapter and not (self.allow_other_base or is_same_base(self.notes().get(BASE_SAMPLE), sample)):
+            trained_on = adapters.saved_config(self.adapter, {}).base_model_name_or_path
+            then = "its files have changed since" if trained_on == self.base.name_or_path else f"that was {trained_on}"
+            raise InputError(
+                f"model.adapter is {self.adapter!r}, which was trained on a base with other weights than those of "
+                f"{self.base.name_or_path} ({then}). Set model.model_name_or_path to the model that it was trained "
+                "on. To move the adapter to this base on purpose, set model.allow_other_base to true."
+            )
+        return sample
 
     def _new_modules(self, base: PreTrainedModel, random_weights: list[str]) -> list[str]:
         """A classifier's head with its pooler. No other weight may be missing."""

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.errors import InputError, listing
+from lightning_lora.files import fingerprint
 from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import saved
 from lightning_lora.modules.head import Head, Readout
@@ -37,13 +39,18 @@ class Teacher:
 
     Attributes:
         model: There once it is loaded.
+        base_sample: Identifies its base, once it is loaded.
     """
 
     model: Any
+    base_sample: str
 
-    def __init__(self, name: str | None, adapter: str | None, quantization: Quantization | None) -> None:
+    def __init__(
+        self, name: str | None, adapter: str | None, quantization: Quantization | None, allow_other_base: bool
+    ) -> None:
         self._name, self._adapter = (path and absolute_if_local(os.fspath(path)) for path in (name, adapter))
         self._quantization, self._dtype = quantization, torch.float32
+        self._allow_other_base = allow_other_base
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -54,7 +61,9 @@ class Teacher:
         if adapter is None and name and (Path(name) / "adapter_config.json").is_file():
             name, adapter = None, name
         with _naming_the_teacher():
-            return Recipe.resolve("causal", name, adapter, {}, quantization=self._quantization)
+            return Recipe.resolve(
+                "causal", name, adapter, {}, quantization=self._quantization, allow_other_base=self._allow_other_base
+            )
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -88,6 +97,13 @@ class Teacher:
         """Its names without their folders, which may move, and the fingerprint of weights that were trained here."""
         paths = self.recipe.base.name_or_path, self.recipe.adapter or ""
         return [*(Path(path).name for path in paths), self.recipe.notes().get("model_fingerprint")]
+
+    @cached_property
+    def adapter_fingerprint(self) -> str | None:
+        """A digest of its adapter's weights, if it has an adapter."""
+        adapter = self.recipe.adapter
+        weights = load_file(Path(adapter, adapters.WEIGHTS)) if adapter else {}
+        return adapter and fingerprint(*(weights[name] for name in sorted(weights)))
 
     def template(self) -> str | None:
         """The one that it was tuned with here, if it is at hand."""
@@ -128,7 +144,7 @@ class Teacher:
                 base, random_weights = self.recipe.load_base(self.config, dtype, device)
             else:
                 base, random_weights = _on_layers_of(shared, self.recipe.base.empty(self.config)), []
-            model = self.recipe.frozen(base, random_weights, self._added_tokens)
+            model, self.base_sample = self.recipe.frozen(base, random_weights, self._added_tokens)
         use_onednn(model)
         self.model, ids = model, torch.arange(4, device=model.device)[None]
         with self._autocast():

@@ -1,0 +1,73 @@
+"""Recognising a base model by a few values from each of its weights.
+
+A digest would change with the precision that the weights are held in. The values themselves can be compared up to
+rounding, which still tells a model from one that was fine-tuned from it.
+"""
+
+import base64
+import zlib
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_lora.errors import InputError
+
+BASE_SAMPLE = "base_sample"
+"""The key under which checkpoints and manifests hold the sample of their base."""
+
+_VALUES, _MOST_TENSORS = 4, 512
+_RECORD = np.dtype([("key", "<u4"), ("values", "<f4", _VALUES)])
+_RELATIVE_ROUNDING = 2**-7 + 2**-10
+"""The two samples may each have been rounded to bfloat16 and to float16, in either order."""
+_ABSOLUTE_ROUNDING = 2**-24
+"""The spacing of float16's smallest numbers."""
+_WRAPPERS = ("base_layer", "original_module", "token_adapter")
+"""peft moves a module's own weights under these names."""
+
+
+def is_unquantized(tensor: Tensor) -> bool:
+    """Return whether the tensor holds weights as ordinary floating-point numbers."""
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 1
+
+
+def sample_of(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    """Return, in base64, a few evenly spread values of each named tensor under a checksum of its name and shape.
+
+    Stored files depend on this choice of values. Quantised and sharded tensors are left out.
+    """
+    records = []
+    for name, tensor in tensors:
+        if is_unquantized(tensor) and tensor.numel() and not isinstance(tensor, DTensor):
+            own_name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+            key, size = zlib.crc32(f"{own_name} {list(tensor.shape)}".encode()), tensor.numel()
+            positions = [(key + index * size // _VALUES) % size for index in range(_VALUES)]
+            records.append((key, tensor.detach().take(torch.tensor(positions, device=tensor.device)).tolist()))
+    return base64.b64encode(np.array(sorted(records)[:_MOST_TENSORS], _RECORD).tobytes()).decode()
+
+
+def frozen_sample(model: nn.Module) -> str:
+    """Return the sample of the weights that are not trained. Our own modules took theirs as the base was loaded."""
+    if hasattr(model, BASE_SAMPLE):
+        return getattr(model, BASE_SAMPLE)
+    # An adapter is frozen when it is loaded for scoring, and trainable before. Only tensors in both samples count.
+    return sample_of((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
+
+
+def is_same_base(first: str | None, second: str | None) -> bool:
+    """Return whether the tensors that both samples have agree up to rounding. A missing sample agrees with any."""
+    ours, theirs = _decoded(first), _decoded(second)
+    return all(
+        np.allclose(ours[key], theirs[key], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING, equal_nan=True)
+        for key in ours.keys() & theirs.keys()
+    )
+
+
+def _decoded(sample: str | None) -> Mapping[int, np.ndarray]:
+    try:
+        records = np.frombuffer(base64.b64decode(sample or "", validate=True), _RECORD)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"The entry {BASE_SAMPLE} of a saved file is damaged. Copy the file again.") from error
+    return dict(zip(records["key"].tolist(), records["values"], strict=True))
