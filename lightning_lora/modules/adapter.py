@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +19,7 @@ from transformers.models.auto import modeling_auto
 
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_positive
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
-from lightning_lora.modules.vocabulary import token_layers
+from lightning_lora.modules.vocabulary import train_tokens
 from lightning_lora.text_model import Kind
 
 _TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
@@ -75,14 +76,16 @@ def new_config(
         require_between("model.lora.layers_to_transform", layer, 0, text_config.num_hidden_layers - 1)
     require_modules("model.lora.modules_to_save", settings.get("modules_to_save", []), base)
     settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", []), *new_modules])) or None
-    tokens = sorted({*settings.get("trainable_token_indices", []), *new_tokens})
+    tokens = sorted({*settings.pop("trainable_token_indices", []), *new_tokens})
     for token in tokens:
         require_between("model.lora.trainable_token_indices", token, 0, text_config.vocab_size - 1)
-    settings["trainable_token_indices"] = token_layers(base, tokens, settings["modules_to_save"] or []) or None
     try:
-        return LoraConfig(task_type=_TASKS[kind], **settings)
+        config = LoraConfig(task_type=_TASKS[kind], **settings)
     except ValueError as error:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
+    with suppress(re.error):  # peft meets a bad pattern again when it attaches the adapter, which explains it.
+        train_tokens(config, base, tokens, has_old_tokens=len(tokens) > len(set(new_tokens)))
+    return config
 
 
 def kind_of(config: PeftConfig) -> Kind | None:
@@ -158,6 +161,7 @@ def attach(base: PreTrainedModel, config: Any, kind: Kind, folder: str | None) -
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")  # peft corrects it by itself.
+            warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True`")  # Merging unties them.
             model = get_peft_model(base, config)
     except (ValueError, re.error) as error:
         if not isinstance(config, LoraConfig):

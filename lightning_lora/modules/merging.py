@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -27,6 +28,10 @@ def merged(model: PeftModel) -> PreTrainedModel:
         for name, parameter in list(module.named_parameters(recurse=False)):
             values = parameter.detach().clone() if module in changed else parameter.detach()
             setattr(module, name, nn.Parameter(values, requires_grad=False))
+    # peft cannot merge LoRA factors into a layer that is wrapped for its trained tokens, so those go in first.
+    for path, module in list(twin.named_modules()):
+        if isinstance(module, TrainableTokensWrapper):
+            twin.set_submodule(path, module.unload_and_optionally_merge_module(True, False, None))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         try:

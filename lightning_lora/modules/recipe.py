@@ -16,6 +16,7 @@ from lightning_lora.modules import saved
 from lightning_lora.modules.pretrained import Pretrained, absolute_if_local, how_to_run
 from lightning_lora.modules.quantization import Quantization, keep_differentiable, loading_options, require_available
 from lightning_lora.modules.targets import head_modules, inner_poolers, is_inside
+from lightning_lora.modules.vocabulary import grow_embeddings
 from lightning_lora.text_model import Kind
 
 
@@ -138,8 +139,7 @@ class Recipe:
     ) -> PeftModel | PreTrainedModel:
         new_modules = self._new_modules(base, random_weights)
         if added_tokens and added_tokens[-1] >= base.config.get_text_config().vocab_size:
-            has_weights = base.device.type != "meta"
-            base.resize_token_embeddings(added_tokens[-1] + 1, mean_resizing=has_weights)
+            new_modules += grow_embeddings(base, added_tokens[-1] + 1, keeps_head=self.adapter is None)
         if self.activation_checkpointing:
             if not base.supports_gradient_checkpointing:
                 raise InputError(f"model.activation_checkpointing is set, and {type(base).__name__} has none. Drop it.")

@@ -60,7 +60,7 @@ def as_names(targets: list[str] | str) -> list[str] | None:
 
 def require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
     """peft passes over names that match nothing."""
-    paths = [path for path, _ in base.named_modules()]
+    paths = [path for path, _ in base.named_modules(remove_duplicate=False)]
     if unmatched := [name for name in names if not any(f".{path}".endswith(f".{name}") for path in paths)]:
         raise InputError(f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {choices(base)}")
 

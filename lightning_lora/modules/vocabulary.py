@@ -1,8 +1,15 @@
-"""Tokens that the base model has never seen."""
+"""Tokens that the base model has never seen, and how an adapter trains and saves their embeddings."""
 
+import re
+
+import torch
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.errors import InputError
+from lightning_lora.modules.targets import head_modules
 
 
 def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: PreTrainedConfig) -> list[int]:
@@ -17,10 +24,88 @@ def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: Pr
     return sorted(token for token in added if token >= known)
 
 
-def token_layers(base: PreTrainedModel, tokens: list[int], trained_whole: list[str]) -> dict[str, list[int]]:
-    """peft's ``trainable_token_indices`` that trains these tokens as inputs and as outputs."""
-    layers = [base.get_input_embeddings()]
-    if (head := base.get_output_embeddings()) is not None and head.weight is not layers[0].weight:
-        layers.append(head)
-    paths = [path for path, module in base.named_modules() if module in layers]
-    return {path: tokens for path in paths if tokens and path.rpartition(".")[2] not in trained_whole}
+def grow_embeddings(base: PreTrainedModel, size: int, keeps_head: bool) -> list[str]:
+    """Give ``base`` this many embeddings, and return the modules that an adapter has to save whole because of that.
+
+    Some models, such as Flan-T5, are configured as tied and have a head of their own. Resizing replaces that head with
+    the embeddings, also when plain peft loads the adapter. If ``keeps_head``, it is put back, and has to be saved.
+    """
+    head = base.get_output_embeddings()
+    own_head = head.weight.detach().clone() if keeps_head and _only_seems_tied(base) else None
+    base.resize_token_embeddings(size, mean_resizing=base.device.type != "meta")
+    if own_head is None:
+        return []
+    new_rows = own_head.mean(0).expand(size - len(own_head), -1)
+    base.get_output_embeddings().weight = nn.Parameter(torch.cat([own_head, new_rows]))
+    return head_modules(base)
+
+
+def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], has_old_tokens: bool) -> None:
+    """Complete ``config`` so that it trains and saves these tokens, both as inputs and as outputs.
+
+    Where peft can, only the tokens' own rows are trained. Where it cannot, the layer is trained whole.
+    ``has_old_tokens`` says whether the base has learnt any of them, so that their rows have to start as they are.
+    """
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    paths, readers = {module: path for path, module in base.named_modules()}, _embedding_layers(base)
+    # In an encoder-decoder model, the module that holds the embeddings is never run, so it cannot be adapted itself.
+    holder, head_path = paths[embeddings], paths.get(head)
+    is_idle_holder_named = holder not in readers and _is_changed(config, holder)
+    if is_idle_holder_named or (tokens and any(_is_changed(config, path) for path in readers)):
+        _save_whole(config, readers)
+    if is_idle_holder_named:  # Its parameters would get no gradient, which DDP refuses.
+        _leave_out(config, holder)
+    if not tokens:
+        return
+
+    # peft hands an embedding's trained rows to the head of a tied model, unless the embedding is trained whole.
+    is_handed_on = _is_configured_as_tied(base) and not _is_whole(config, readers[0])
+    if head_path and is_handed_on:
+        if _only_seems_tied(base) and (has_old_tokens or _is_changed(config, head_path)):
+            _save_whole(config, [head_path])
+        if _is_whole(config, head_path):
+            _save_whole(config, readers)
+            config.ensure_weight_tying = len(readers) == 1 and not _only_seems_tied(base)
+
+    layers = [] if _is_whole(config, readers[0]) else [holder]
+    if head_path and not _is_whole(config, head_path) and (not is_handed_on or _only_seems_tied(base)):
+        layers.append(f"{head_path}.base_layer" if _is_changed(config, head_path) else head_path)
+    config.trainable_token_indices = dict.fromkeys(layers, tokens) or None
+
+
+def _is_configured_as_tied(base: PreTrainedModel) -> bool:
+    return getattr(base.config, "tie_word_embeddings", False) and base.get_output_embeddings() is not None
+
+
+def _only_seems_tied(base: PreTrainedModel) -> bool:
+    """Return whether the model has a head of its own, although its configuration says that it has not."""
+    return _is_configured_as_tied(base) and base.get_output_embeddings().weight is not base.get_input_embeddings().weight
+
+
+def _embedding_layers(base: PreTrainedModel) -> list[str]:
+    """Return the paths of the layers that look the input's tokens up. An encoder and a decoder each have their own."""
+    weight = base.get_input_embeddings().weight
+    modules = base.named_modules(remove_duplicate=False)
+    paths = [path for path, module in modules if isinstance(module, nn.Embedding) and module.weight is weight]
+    return paths[1:] if base.config.is_encoder_decoder and len(paths) > 1 else paths
+
+
+def _leave_out(config: LoraConfig, path: str) -> None:
+    config.modules_to_save = [name for name in config.modules_to_save or () if not f".{path}".endswith(f".{name}")]
+    if isinstance(excluded := config.exclude_modules or set(), str):
+        config.exclude_modules = f"{excluded}|{re.escape(path)}"
+    elif check_target_module_exists(config, path):
+        config.exclude_modules = {*excluded, path}  # type: ignore[assignment]
+
+
+def _save_whole(config: LoraConfig, paths: list[str]) -> None:
+    config.modules_to_save = [*(config.modules_to_save or ()), *(path for path in paths if not _is_whole(config, path))]
+
+
+def _is_whole(config: LoraConfig, path: str) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in config.modules_to_save or ())
+
+
+def _is_changed(config: LoraConfig, path: str) -> bool:
+    """Return whether the layer is trained whole or gets LoRA factors."""
+    return _is_whole(config, path) or bool(check_target_module_exists(config, path))

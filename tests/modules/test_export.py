@@ -28,7 +28,8 @@ def assert_exports_agree(module, loader, base, folder, ids=IDS):
     torch.manual_seed(1)
     assert_near(logits(loader.from_pretrained(folder / "merged"), ids), expected, 1e-5)
     plain = loader.from_pretrained(base, **({"num_labels": 3} if module.kind == "classifier" else {}))
-    plain.resize_token_embeddings(len(AutoTokenizer.from_pretrained(folder / "adapter")))
+    if (size := len(AutoTokenizer.from_pretrained(folder / "adapter"))) > plain.config.vocab_size:
+        plain.resize_token_embeddings(size)
     assert_near(logits(PeftModel.from_pretrained(plain, folder / "adapter"), ids), expected, 1e-6)
     ours = type(module)(adapter=folder / "adapter")
     ours.configure_model()
