@@ -95,6 +95,7 @@ _READERS = {
     ".png": imread,
     ".yaml": lambda path: yaml.safe_load(path.read_bytes()),
     ".csv": _is_whole_table,
+    ".md": _is_whole_text,
     ".html": _is_whole_text,
 }
 

@@ -279,10 +279,11 @@ def test_the_best_checkpoint_is_named_and_exports(fit, validation_file, capsys):
         "9",
     ]
     main([*fit, *best, *stop, "--trainer.max_epochs", "20"])
-    loss, path = re.search(r"The best val/loss, (\S+), is that of (\S+)\. ", capsys.readouterr().out).groups()
-    assert "epoch=0" in path
+    said = r"adapter are those with the best val/loss, (\S+), from update \d+ in epoch 1\."
+    loss, (path,) = re.search(said, capsys.readouterr().out)[1], map(str, RUN.glob("checkpoints/epoch=0*"))
     assert (RUN / "influence/scores.safetensors").exists()
     main(["export", "--ckpt_path", path, "--output", "best"])
+    assert len({Path(folder, "adapter_model.safetensors").read_bytes() for folder in ("best", RUN / "adapter")}) == 1
     main(["validate", "--model.adapter", "best", "--data.validation", validation_file, "--model.max_new_tokens", "3"])
     found = json.loads((RUN.with_name("version_1") / "metrics.json").read_text())
     assert found.keys() == {"val/loss", "val/rouge_l", "val/exact_match"}

@@ -1,11 +1,13 @@
 """Runs that are killed, stopped or starved leave whole files, and go on to the result of an unbroken run."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
 import re
 import resource
+import shlex
 import signal
 import subprocess
 import sys
@@ -126,6 +128,49 @@ def test_a_stop_or_a_full_disk(unbroken, tmp_path, name, options, code, message)
     assert_goes_on(tmp_path, name, *expected)
 
 
+def follow_advice(folder, errors):
+    """Run the command that a stopped run has named."""
+    with contextlib.chdir(folder):
+        runs.command(*shlex.split(re.search(r"^  lightning-lora (.*)", errors, re.MULTILINE)[1]))
+    return runs.results(folder / runs.FIRST.with_name("version_1"))
+
+
+def _stopped_in_an_update(folder, arguments, update, rank="0"):
+    updates = itertools.count(1)
+
+    def stop(*_):
+        if next(updates) == update and os.environ.get("LOCAL_RANK", "0") == rank:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    register_optimizer_step_post_hook(stop)
+    _run(folder, arguments)
+
+
+@pytest.mark.parametrize("update", [1, 5])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "Federated rounds" else pytest.mark.soak) for name in runs.RUNS]
+)
+def test_the_advice_after_sigterm_is_true(unbroken, tmp_path, name, update):
+    update = 2 if update > 1 and name in ("Active learning", "S2L") else update
+    assert exit_code(started(_stopped_in_an_update, runs.prepare(tmp_path), runs.fit_arguments(name), update)) == 143
+    errors = (tmp_path / "errors.txt").read_text()
+    if (name, update) in (("Federated rounds", 1), ("S2L", 1), ("S2L", 2)):
+        assert "--ckpt_path" not in errors
+    else:
+        assert_close(follow_advice(tmp_path, errors), unbroken[name][0], atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rank", ["0", pytest.param("1", marks=pytest.mark.soak)])
+def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, rank):
+    arguments = runs.fit_arguments("Influence", "--config=ddp", "--trainer.devices=2", processes=2)
+    ranks = started_ranks(_stopped_in_an_update, runs.prepare(tmp_path), arguments, 2, rank)
+    assert list(map(exit_code, ranks)) == [143, 143]
+    advice = shlex.split(re.search(r"^  lightning-lora (.*)", (tmp_path / "errors0.txt").read_text(), re.MULTILINE)[1])
+    assert advice[-1].endswith("stopped-step=2.ckpt")
+    assert list(map(exit_code, started_ranks(_run, tmp_path, advice))) == [0, 0]
+    assert_close(runs.results(tmp_path / "lightning_logs/version_1"), unbroken["Influence"][0], atol=5e-5, rtol=1e-3)
+
+
 def _stopped_while_scoring(folder):
     def listen(event, args):
         if event == "os.rename" and str(args[1]).endswith("gradients/manifest.json"):
@@ -138,6 +183,7 @@ def _stopped_while_scoring(folder):
 def test_scoring_heeds_sigterm(unbroken, tmp_path):
     assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path))) == 143
     assert not list(tmp_path.rglob("scores.safetensors"))
+    assert re.search(r"Training had ended.*lightning-lora influence", (tmp_path / "errors.txt").read_text(), re.DOTALL)
     assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
 
 

@@ -12,7 +12,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays
 from lightning_lora.files import atomic_path, require_new_folder
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
-from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
 from lightning_lora.modules import saved
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.inspection import tuned_model
@@ -26,7 +26,7 @@ def peft_model(module: LightningModule) -> PeftModel | None:
 
 def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None:
     """Refuse a module with other frozen weights than those that the rounds in a callback's ``state`` were run on."""
-    if not is_same_base(state.get(BASE_SAMPLE), frozen_sample(module)):
+    if not is_base_of(module, state.get(BASE_SAMPLE)):
         raise InputError(
             f"The rounds were run on a base with other weights than this {type(module).__name__} has. Give it the "
             "base of that run."

@@ -24,8 +24,10 @@ _RELATIVE_ROUNDING = 2**-7 + 2**-10
 """The two samples may each have been rounded to bfloat16 and to float16, in either order."""
 _ABSOLUTE_ROUNDING = 2**-24
 """The spacing of float16's smallest numbers."""
-_WRAPPERS = ("base_layer", "original_module", "token_adapter")
+_WRAPPERS = ("base_layer", "token_adapter")
 """peft moves a module's own weights under these names."""
+_UNUSED_SHARE = 0.05
+"""Of another module's frozen tensors, so many may differ. A pooler that it never runs is drawn anew at each loading."""
 
 
 def is_unquantized(tensor: Tensor) -> bool:
@@ -52,17 +54,24 @@ def frozen_sample(model: nn.Module) -> str:
     """Return the sample of the weights that are not trained. Our own modules took theirs as the base was loaded."""
     if hasattr(model, BASE_SAMPLE):
         return getattr(model, BASE_SAMPLE)
-    # An adapter is frozen when it is loaded for scoring, and trainable before. Only tensors in both samples count.
-    return sample_of((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
+    frozen = ((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
+    # peft keeps the original of a module that it trains whole, and does not run it.
+    return sample_of((name, tensor) for name, tensor in frozen if ".original_module." not in name)
 
 
-def is_same_base(first: str | None, second: str | None) -> bool:
+def is_same_base(first: str | None, second: str | None, tolerated_share: float = 0) -> bool:
     """Return whether the tensors that both samples have agree up to rounding. A missing sample agrees with any."""
     ours, theirs = _decoded(first), _decoded(second)
-    return all(
-        np.allclose(ours[key], theirs[key], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING, equal_nan=True)
+    differing = [
+        not np.allclose(ours[key], theirs[key], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING, equal_nan=True)
         for key in ours.keys() & theirs.keys()
-    )
+    ]
+    return sum(differing) <= tolerated_share * len(differing)
+
+
+def is_base_of(model: nn.Module, sample: str | None) -> bool:
+    """Return whether a stored ``sample`` is that of the model's frozen weights."""
+    return is_same_base(sample, frozen_sample(model), 0 if hasattr(model, BASE_SAMPLE) else _UNUSED_SHARE)
 
 
 def _decoded(sample: str | None) -> Mapping[int, np.ndarray]:

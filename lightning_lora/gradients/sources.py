@@ -13,7 +13,7 @@ from lightning_lora.errors import InputError, listing
 from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
 from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
-from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
 from lightning_lora.gradients.store import GradientStore, read_manifest
 from lightning_lora.progress import Progress, silent
 from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
@@ -189,7 +189,7 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     for name, ours in identity_of(features, rows, provenance).items():
         if manifest.get(name) != ours:
             return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
-    if not is_same_base(manifest.get(BASE_SAMPLE), frozen_sample(features.harness.model)):
+    if not is_base_of(features.harness.model, manifest.get(BASE_SAMPLE)):
         return "another base model"
     if not is_same_content(manifest.get(DATA_SAMPLE), rows.content_sample):
         return "other training rows"

@@ -1,7 +1,6 @@
 """What the three kinds of model share: a pretrained base, what is trained on it, and how that is saved."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict
@@ -17,13 +16,21 @@ from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.cat.config import DenseConfig
-from lightning_lora.errors import InputError, InputWarning, chosen_options
+from lightning_lora.datamodules.row import FileDataModule
+from lightning_lora.errors import InputError, chosen_options
 from lightning_lora.files import require_new_folder, set_aside
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.gradients.identity import BASE_SAMPLE
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules import saved
-from lightning_lora.modules.adapter import LoRAOptions, method_of, require_gradients, require_same_scale
+from lightning_lora.modules.adapter import (
+    ASKED,
+    LoRAOptions,
+    asked_options,
+    method_of,
+    require_gradients,
+    require_same_scale,
+)
 from lightning_lora.modules.best import Best, BestWeights, best_in_place, best_weights, require_right_direction
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
@@ -34,7 +41,7 @@ from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.row_loss import RowLossModule
 from lightning_lora.modules.sharding import require_supported_strategy, shard
 from lightning_lora.modules.stopping import is_last_update
-from lightning_lora.modules.vocabulary import added_tokens
+from lightning_lora.modules.vocabulary import Tokens, added_tokens, lone_token_parameters
 from lightning_lora.run import announce, find_callback, is_dry_run, ranks_of, run_folder
 from lightning_lora.text_model import DataSettings, TextModel
 from lightning_lora.tokenizer import load_tokenizer
@@ -105,6 +112,8 @@ class AdaptedModel(RowLossModule, TextModel):
         self.data_settings = DataSettings.of(self._recipe.notes())
         self._autocast_dtype = torch.float32
         self._checked: object = None
+        self._built_for = Tokens([])
+        self._followed_notes: Mapping[str, Any] | None = None
         self._base_tokens: int | None = None
         optimization = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         self.save_hyperparameters(self._recipe.options() | optimization | {"warmup_fraction": warmup_fraction})
@@ -121,6 +130,11 @@ class AdaptedModel(RowLossModule, TextModel):
             return load_tokenizer(self.adapter, "model.adapter")
         return self._base_tokenizer()
 
+    @property
+    def unscored_parameters(self) -> set[torch.nn.Parameter]:
+        """The end token's embedding, if no other token's is trained. Scoring it would take the rows one at a time."""
+        return lone_token_parameters(self.model, self._end_token)
+
     def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         is_fixed = self.adapter is not None or hasattr(self, "model")
         before = self._tokenizer_if_any() if is_fixed else None
@@ -133,7 +147,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def check_options(self) -> None:
         """Try the options on the bare architecture, so that a mistake shows before any weights are fetched."""
-        question = self._task_config(), self._added_tokens()
+        question = self._task_config(), self._tokens()
         if question != self._checked:
             with torch.random.fork_rng(devices=[]):
                 self._recipe.try_out(*question)
@@ -161,7 +175,8 @@ class AdaptedModel(RowLossModule, TextModel):
             raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
         self._autocast_dtype = base_dtype(trainer)
         device = trainer.strategy.root_device if trainer else self.device
-        built = self._recipe.build(self._task_config(), self._added_tokens(), self._autocast_dtype, device)
+        self._built_for = self._tokens()
+        built = self._recipe.build(self._task_config(), self._built_for, self._autocast_dtype, device)
         self.model, self.base_sample = built.model.eval(), built.base_sample
         use_onednn(self.model)
         with self._with_portable_attention():
@@ -205,7 +220,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def follow_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Take over the data settings and the tokenizer of a checkpoint's run, before rows are made."""
-        notes = checkpoints.notes(checkpoint)
+        notes = self._followed_notes = checkpoints.notes(checkpoint)
         self.data_settings = DataSettings.of(notes)
         if "tokenizer" in notes:
             with suppress(InputError):  # It has moved, and data.tokenizer has to say where.
@@ -227,14 +242,7 @@ class AdaptedModel(RowLossModule, TextModel):
         if self.undo_settling is not None:
             self.undo_settling.close()
         self.best = None
-        if self._attached_trainer() is None:  # load_from_checkpoint, which has built the model already.
-            before = self.config.get_text_config().vocab_size, self._added_tokens()
-            self.follow_checkpoint(checkpoint)
-            if before != (self.config.get_text_config().vocab_size, self._added_tokens()):
-                del self.model
-            self.configure_model()
-        else:
-            self._compare_settings(DataSettings.of(checkpoints.notes(checkpoint)))
+        self._take_settings(checkpoint)
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._recipe.lora)
         checkpoints.require_same_base(checkpoint, self, self.model_name_or_path)
@@ -272,6 +280,23 @@ class AdaptedModel(RowLossModule, TextModel):
         trainer = self._attached_trainer()
         return trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
 
+    def _take_settings(self, checkpoint: Mapping[str, Any]) -> None:
+        """Follow a checkpoint that comes after the rows and the network were made, and make those again if need be."""
+        notes, trainer = checkpoints.notes(checkpoint), self._attached_trainer()
+        before, data = (self.config.get_text_config().vocab_size, self._built_for), getattr(trainer, "datamodule", None)
+        if trainer is None:
+            self.follow_checkpoint(checkpoint)
+        # A sharding strategy has already asked for the loaders, and has wrapped the network.
+        elif self._sharding is None and notes != self._followed_notes:
+            self._followed_notes, settings = notes, checkpoints.with_row_settings(self.data_settings, checkpoint)
+            if isinstance(data, FileDataModule) and settings != self.data_settings:
+                self.data_settings = settings
+                data.load_for(self)  # Options that the datamodule was given still win.
+        checkpoints.compare_settings(checkpoint, self.data_settings)
+        if hasattr(self, "model") and before != (self.config.get_text_config().vocab_size, self._tokens()):
+            del self.model
+        self.configure_model()
+
     def _take_corrections(self, checkpoint: dict[str, Any]) -> None:
         """Into the adapter, whose rank grows."""
         if (trainer := self._attached_trainer()) is not None and trainer.state.fn == TrainerFn.FITTING:
@@ -303,14 +328,6 @@ class AdaptedModel(RowLossModule, TextModel):
         is_half = self._autocast_dtype.itemsize == 2
         return torch.autocast(self.model.device.type, self._autocast_dtype) if is_half else nullcontext()
 
-    def _compare_settings(self, then: DataSettings) -> None:
-        for name, value in self.data_settings.known().items():
-            if then.known().get(name, value) != value:
-                message = f"The checkpoint was trained with {name} {then.known()[name]!r}, and the data has {value!r}."
-                if name == "labels":
-                    raise InputError(f"{message} Give the checkpoint's as model.labels.")
-                warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
-
     def _folder(self) -> Path | None:
         """Where this process saves what it trained, if it does. All ranks must call this."""
         if is_dry_run(self.trainer):
@@ -328,11 +345,14 @@ class AdaptedModel(RowLossModule, TextModel):
         if (best := self.best or (trainer and best_in_place(trainer))) is not None:
             notes["best"] = asdict(best)
         if isinstance(model, PeftModel):
-            notes[BASE_SAMPLE] = self.base_sample
+            asked = self._recipe.notes().get(ASKED, {}) if self.adapter else asked_options(self._recipe.lora)
+            notes |= {ASKED: asked, BASE_SAMPLE: self.base_sample}
         saved.save(folder, model, self._tokenizer_if_any(), notes)
 
     def _notes(self) -> dict[str, Any]:
-        recipe = {"kind": self.kind, "quantization": self._recipe.quantization}
+        recipe: dict[str, Any] = {"kind": self.kind, "quantization": self._recipe.quantization}
+        if (end := self._end_token) is not None:
+            recipe["end_token"] = end
         return {**recipe, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
 
     def _base_tokenizer(self) -> PreTrainedTokenizerBase:
@@ -346,6 +366,22 @@ class AdaptedModel(RowLossModule, TextModel):
             return self.tokenizer
         except InputError:  # The model has none, and the user brought token ids.
             return None
+
+    def _tokens(self) -> Tokens:
+        """Return the tokens that a new adapter trains. A checkpoint's adapter keeps those that it was made with."""
+        if self.adapter is not None or self._recipe.train_all_weights:
+            return Tokens(self._added_tokens())
+        notes = self._followed_notes
+        return Tokens(self._added_tokens(), self._template_end() if notes is None else notes.get("end_token"))
+
+    def _template_end(self) -> int | None:
+        """Return the token with which a chat template ends a reply, if the model has to write that."""
+        return None
+
+    @property
+    def _end_token(self) -> int | None:
+        """The template's end token, if the adapter was made to train it."""
+        return self._recipe.notes().get("end_token") if self.adapter else self._built_for.end
 
     def _added_tokens(self) -> Sequence[int]:
         if (tokenizer := self._tokenizer_if_any()) is None:

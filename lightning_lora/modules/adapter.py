@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_positive
+from lightning_lora.modules.saved import notes
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
 from lightning_lora.modules.vocabulary import train_tokens
 from lightning_lora.text_model import Kind
@@ -35,6 +36,8 @@ _REFUSED = {
 _OWN_MODULE = "Load it in a LightningModule of your own, and give its Trainer InfluenceScoring."
 _ALPHA = 16
 WEIGHTS = "adapter_model.safetensors"
+ASKED = "lora_options"
+"""The entry of an adapter's notes with the user's own values of the options that we add to."""
 STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """Values of ``init_lora_weights``."""
 
@@ -121,14 +124,22 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     config.inference_mode = config.is_prompt_learning
     if not isinstance(config, LoraConfig):
         return config
+    asked = notes(folder).get(ASKED, {})
     for name, value in options.items():
-        if not _agrees(name, value, getattr(config, name)):
+        is_as_asked = name in asked and asked[name] == asked_options(options)[name]
+        if not is_as_asked and not _agrees(name, value, getattr(config, name)):
             raise InputError(
                 f"model.lora.{name} is {options[name]}, but the adapter {folder} was made with "
                 f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
             )
     config.lora_dropout = options.get("lora_dropout", config.lora_dropout)
     return config
+
+
+def asked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the options that :func:`new_config` may change for the sake of tokens, in JSON's types."""
+    names = options.keys() & {"modules_to_save", "exclude_modules", "trainable_token_indices"}
+    return {name: options[name] if isinstance(options[name], str) else sorted(options[name]) for name in sorted(names)}
 
 
 def _agrees(name: str, given: Any, saved: Any) -> bool:

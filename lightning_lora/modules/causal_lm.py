@@ -49,21 +49,20 @@ class LoRACausalLM(LanguageModel):
         return self.model.token_masks(*masks) if masks and hasattr(self.model, "token_masks") else masks
 
     def on_fit_start(self) -> None:
-        if self.trainer.is_global_zero and (token := self._unlearnt_terminator()) is not None:
+        # A new adapter trains that token. One that is given keeps its own settings.
+        is_head_trained = any(parameter.requires_grad for parameter in self.model.get_output_embeddings().parameters())
+        token = None if is_head_trained else self._template_end()
+        if self.trainer.is_global_zero and token is not None and token not in end_tokens(self.model):
             warnings.warn(
                 f"The chat template ends a reply with {self.tokenizer.decode([token])}, which is not among the base "
-                "model's end tokens. If the base never learnt it, an adapter alone may not teach it to stop. Train it "
-                f"with model.lora.trainable_token_indices [{token}], or set data.template to plain.",
+                "model's end tokens, and this adapter was made without training it. If the base never learnt that "
+                "token, the model may not learn to stop. A new adapter would train it.",
                 InputWarning,
                 stacklevel=1,
             )
 
-    def _unlearnt_terminator(self) -> int | None:
-        if self.data_settings.template != "chat":
-            return None
-        token = self._prompter().stop_ids[0]
-        is_trained = any(parameter.requires_grad for parameter in self.model.get_output_embeddings().parameters())
-        return None if is_trained or token in end_tokens(self.model) else token
+    def _template_end(self) -> int | None:
+        return self._prompter().stop_ids[0] if self.data_settings.template == "chat" else None
 
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
         if isinstance(model, PreTrainedModel) and self.data_settings.template is not None:

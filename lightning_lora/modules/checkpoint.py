@@ -1,15 +1,18 @@
 """Checkpoints that hold only what was trained, and still load strictly."""
 
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from lightning_lora.errors import InputError, listing
+from lightning_lora.errors import InputError, InputWarning, listing
 from lightning_lora.files import require_version
 from lightning_lora.gradients.blocks import trainable_parameters
-from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_same_base
+from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
+from lightning_lora.text_model import DataSettings
 
 VERSION = 1
 CORRECTIONS = "base_corrections"
@@ -50,9 +53,26 @@ def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return checkpoint[_KEY]
 
 
+def with_row_settings(settings: DataSettings, checkpoint: Mapping[str, Any]) -> DataSettings:
+    """Return ``settings`` with the checkpoint's way of making rows. The task and the rows' layout stay as they are."""
+    then = DataSettings.of(notes(checkpoint)).known()
+    return replace(settings, **{name: then[name] for name in then.keys() - {"labels", "regression", "layout"}})
+
+
+def compare_settings(checkpoint: Mapping[str, Any], settings: DataSettings) -> None:
+    """Refuse other classes than the checkpoint's, and warn of any other setting that the user has changed."""
+    then = DataSettings.of(notes(checkpoint)).known()
+    for name, value in settings.known().items():
+        if then.get(name, value) != value:
+            message = f"The checkpoint was trained with {name} {then[name]!r}, and the data has {value!r}."
+            if name == "labels":
+                raise InputError(f"{message} Give the checkpoint's as model.labels.")
+            warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
+
+
 def has_same_base(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
     """Return whether the checkpoint's frozen weights were the module's, as far as the checkpoint has recorded them."""
-    return is_same_base(checkpoint.get(_KEY, {}).get(BASE_SAMPLE), frozen_sample(module))
+    return is_base_of(module, checkpoint.get(_KEY, {}).get(BASE_SAMPLE))
 
 
 def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_path: str) -> None:

@@ -58,7 +58,8 @@ def scored_parameters(module: nn.Module, layers: Layers) -> Scored:
     takes that for a Hugging Face model with no adapter, unless only something on top of it is trained.
     """
     adapters, models = _adapters(module), hugging_face_models(module)
-    trained = {name: p for name, p in trainable_parameters(module).items() if p not in adapters.inactive}
+    left_out = adapters.inactive | getattr(module, "unscored_parameters", set())
+    trained = {name: p for name, p in trainable_parameters(module).items() if p not in left_out}
     own = set(trained.values()) - adapters.active
     is_tuned = any(p in own for model in models for p in model.base_model.parameters())
     if layers == "linear" or (layers == "auto" and models and not adapters.is_on and (is_tuned or not own)):

@@ -1,7 +1,6 @@
 """From a module's options to its network: the base, its added tokens, and the adapter or the weights to train."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,10 +12,11 @@ from lightning_lora.errors import InputError, InputWarning, listing
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
 from lightning_lora.modules import adapter as adapters
 from lightning_lora.modules import saved
+from lightning_lora.modules.generation import end_tokens
 from lightning_lora.modules.pretrained import Pretrained, absolute_if_local, how_to_run
 from lightning_lora.modules.quantization import Quantization, keep_differentiable, loading_options, require_available
 from lightning_lora.modules.targets import head_modules, inner_poolers, is_inside
-from lightning_lora.modules.vocabulary import grow_embeddings
+from lightning_lora.modules.vocabulary import Tokens, grow_embeddings, train_end_token
 from lightning_lora.text_model import Kind
 
 
@@ -99,24 +99,22 @@ class Recipe:
     def is_quantized(self, config: PreTrainedConfig) -> bool:
         return self.quantization != "none" or getattr(config, "quantization_config", None) is not None
 
-    def try_out(self, config: PreTrainedConfig, added_tokens: Sequence[int]) -> None:
+    def try_out(self, config: PreTrainedConfig, tokens: Tokens) -> None:
         """Raise what :meth:`build` would, as far as that is known without the weights."""
         if self.train_all_weights and self.is_quantized(config):
             raise InputError(f"model.train_all_weights is set, and {self.base.name_or_path} is quantised. Drop it.")
-        self._complete(self.base.empty(config), [], added_tokens)
+        self._complete(self.base.empty(config), [], tokens)
 
-    def build(
-        self, config: PreTrainedConfig, added_tokens: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> Built:
+    def build(self, config: PreTrainedConfig, tokens: Tokens, dtype: torch.dtype, device: torch.device) -> Built:
         """Load the network. Frozen weights are in ``dtype``, and trained ones in float32 at least."""
         base, random_weights = self.load_base(config, dtype, device)
         sample = self._checked_sample(base, random_weights)
-        return Built(self._complete(base, random_weights, added_tokens), sample)
+        return Built(self._complete(base, random_weights, tokens), sample)
 
-    def frozen(self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]) -> Built:
+    def frozen(self, base: PreTrainedModel, random_weights: list[str], tokens: Tokens) -> Built:
         """Prepare what :meth:`load_base` gave for evaluation alone, with the saved adapter if there is one."""
         sample = self._checked_sample(base, random_weights)
-        model = base if self.adapter is None else self._complete(base, random_weights, added_tokens)
+        model = base if self.adapter is None else self._complete(base, random_weights, tokens)
         return Built(model.requires_grad_(False).eval(), sample)
 
     def load_base(
@@ -135,11 +133,11 @@ class Recipe:
         return base, random_weights
 
     def _complete(
-        self, base: PreTrainedModel, random_weights: list[str], added_tokens: Sequence[int]
+        self, base: PreTrainedModel, random_weights: list[str], tokens: Tokens
     ) -> PeftModel | PreTrainedModel:
         new_modules = self._new_modules(base, random_weights)
-        if added_tokens and added_tokens[-1] >= base.config.get_text_config().vocab_size:
-            new_modules += grow_embeddings(base, added_tokens[-1] + 1, keeps_head=self.adapter is None)
+        if tokens.added and tokens.added[-1] >= base.config.get_text_config().vocab_size:
+            new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head=self.adapter is None)
         if self.activation_checkpointing:
             if not base.supports_gradient_checkpointing:
                 raise InputError(f"model.activation_checkpointing is set, and {type(base).__name__} has none. Drop it.")
@@ -149,7 +147,9 @@ class Recipe:
 
         config: Any
         if self.adapter is None:
-            config = adapters.new_config(self.lora, base, self.base.kind, new_modules, list(added_tokens))
+            config = adapters.new_config(self.lora, base, self.base.kind, new_modules, list(tokens.added))
+            if tokens.end is not None and tokens.end not in end_tokens(base):
+                train_end_token(config, base, tokens.end)
         else:
             config = adapters.saved_config(self.adapter, self.lora)
         if base.device.type == "meta" and adapters.method_of(config) != "LORA":

@@ -9,7 +9,9 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import atomic_path, require_version, write_json
+from lightning_lora.files import atomic_path, require_version, write_json, write_text
+from lightning_lora.gradients.identity import is_unquantized
+from lightning_lora.modules.card import adapter_card
 
 VERSION = 1
 _MANIFEST = "lightning_lora.json"
@@ -21,18 +23,23 @@ def save(
     tokenizer: PreTrainedTokenizerBase | None,
     notes: Mapping[str, Any],
 ) -> None:
-    """Write the folder in place of what was there."""
+    """Write the folder in place of what was there. Its files say which type the model has to be loaded in."""
+    is_adapter = isinstance(model, PeftModel)
+    weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
+    # What an adapter trains is in float32, whatever its base is in.
+    frozen = next((parameter for parameter in weights if is_adapter and not parameter.requires_grad), weights[0])
+    dtype = str(frozen.dtype).removeprefix("torch.")
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             # An adapter that came with embeddings of its own has to pass them on.
             model.save_pretrained(str(temporary), save_embedding_layers=getattr(model, "saves_embeddings", False))
-            (temporary / "README.md").unlink(missing_ok=True)  # peft's blank model card.
+            write_text(temporary / "README.md", adapter_card(model, dtype, notes.get("quantization")))
         else:
             model.save_pretrained(temporary)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
-        name = "adapter" if isinstance(model, PeftModel) else "model"
-        write_json(temporary / _MANIFEST, {"format": f"lightning_lora.{name}", "version": VERSION, **notes})
+        header = {"format": f"lightning_lora.{'adapter' if is_adapter else 'model'}", "version": VERSION}
+        write_json(temporary / _MANIFEST, {**header, "dtype": dtype, **notes})
 
 
 def notes(folder: str) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from lightning_lora.modules.onednn import use_onednn
 from lightning_lora.modules.pretrained import absolute_if_local
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
-from lightning_lora.modules.vocabulary import added_tokens
+from lightning_lora.modules.vocabulary import Tokens, added_tokens
 from lightning_lora.tokenizer import load_tokenizer
 
 _OPTIONS = {
@@ -126,7 +126,7 @@ class Teacher:
             )
         if self.recipe.adapter is not None:
             with _naming_the_teacher(), torch.random.fork_rng(devices=[]):
-                self.recipe.try_out(self.config, self._added_tokens)
+                self.recipe.try_out(self.config, Tokens(self._added_tokens))
 
     def can_share(self, student: Recipe) -> bool:
         """Whether both have one base, which neither changes."""
@@ -144,7 +144,7 @@ class Teacher:
                 base, random_weights = self.recipe.load_base(self.config, dtype, device)
             else:
                 base, random_weights = _on_layers_of(shared, self.recipe.base.empty(self.config)), []
-            model, self.base_sample = self.recipe.frozen(base, random_weights, self._added_tokens)
+            model, self.base_sample = self.recipe.frozen(base, random_weights, Tokens(self._added_tokens))
         use_onednn(model)
         self.model, ids = model, torch.arange(4, device=model.device)[None]
         with self._autocast():

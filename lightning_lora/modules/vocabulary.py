@@ -1,6 +1,8 @@
 """Tokens that the base model has never seen, and how an adapter trains and saves their embeddings."""
 
 import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig
@@ -10,6 +12,18 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from lightning_lora.errors import InputError
 from lightning_lora.modules.targets import head_modules
+
+
+class Tokens(NamedTuple):
+    """The tokens whose embeddings a new adapter has to train.
+
+    Attributes:
+        added: The ids that the base model does not have.
+        end: The id that ends a reply under the chat template. It is trained unless the base ends its texts with it.
+    """
+
+    added: Sequence[int]
+    end: int | None = None
 
 
 def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: PreTrainedConfig) -> list[int]:
@@ -73,13 +87,34 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     config.trainable_token_indices = dict.fromkeys(layers, tokens) or None
 
 
+def train_end_token(config: LoraConfig, base: PreTrainedModel, token: int) -> None:
+    """Complete ``config`` so that the model can learn to write a token that its base has never written."""
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    paths = {module: path for path, module in base.named_modules()}
+    if _is_changed(config, paths[head]):
+        return
+    stays_tied = head.weight is embeddings.weight and not _is_changed(config, paths[embeddings])
+    layers: Any = config.trainable_token_indices or {paths[embeddings if stays_tied else head]: []}
+    config.trainable_token_indices = {path: sorted({*tokens, token}) for path, tokens in layers.items()}
+
+
+def lone_token_parameters(model: nn.Module, token: int | None) -> set[nn.Parameter]:
+    """Return the parameters that hold this token's trained rows, unless they hold other tokens' too."""
+    layers = getattr(getattr(model, "active_peft_config", None), "trainable_token_indices", None)
+    if not isinstance(layers, dict) or any(tokens != [token] for tokens in layers.values()):
+        return set()
+    return {parameter for name, parameter in model.named_parameters() if ".trainable_tokens_delta." in name}
+
+
 def _is_configured_as_tied(base: PreTrainedModel) -> bool:
     return getattr(base.config, "tie_word_embeddings", False) and base.get_output_embeddings() is not None
 
 
 def _only_seems_tied(base: PreTrainedModel) -> bool:
     """Return whether the model has a head of its own, although its configuration says that it has not."""
-    return _is_configured_as_tied(base) and base.get_output_embeddings().weight is not base.get_input_embeddings().weight
+    return (
+        _is_configured_as_tied(base) and base.get_output_embeddings().weight is not base.get_input_embeddings().weight
+    )
 
 
 def _embedding_layers(base: PreTrainedModel) -> list[str]:

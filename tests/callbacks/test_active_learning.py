@@ -164,15 +164,24 @@ def test_a_function_gets_and_gives_ids(fit, tmp_path):
         fit(tmp_path, strategy=lambda candidates, count: candidates.labeled)
 
 
-def test_a_checkpoint_from_within_a_round_or_of_another_pool_is_refused(bases, train_file, tmp_path):
-    def fit(file=train_file, checkpoint=None, *callbacks, **options):
-        trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning("random", **SIZES | options), *callbacks])
+def test_another_modules_checkpoint_from_within_a_round_is_refused(tmp_path):
+    def fit(*callbacks, checkpoint=None):
+        trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning("random", **SIZES), *callbacks])
+        trainer.fit(Plain(), plain_data(), ckpt_path=checkpoint)
+
+    fit(LambdaCallback(on_train_batch_end=lambda t, *_: t.save_checkpoint(tmp_path / "step.ckpt")))
+    with pytest.raises(InputError, match=r"within a round.*round\.ckpt"):
+        fit(checkpoint=tmp_path / "step.ckpt")
+
+
+def test_a_checkpoint_of_another_pool_is_refused(bases, train_file, tmp_path):
+    def fit(file=train_file, checkpoint=None, **options):
+        trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning("random", **SIZES | options)])
         trainer.fit(tiny.module(bases["llama"]), PromptDataModule(file), ckpt_path=checkpoint)
 
-    fit(train_file, None, LambdaCallback(on_train_batch_end=lambda t, *_: t.save_checkpoint(tmp_path / "step.ckpt")))
+    fit()
     other, closed = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records(21)[::-1]), tmp_path / "version_0/selection"
     for message, arguments in {
-        r"within a round.*round\.ckpt": {"checkpoint": tmp_path / "step.ckpt"},
         "checkpoint is from other training rows": {"file": other, "checkpoint": closed / "round.ckpt"},
         "which is from other training rows": {"file": other, "pool": closed},
         "rounds had 2 epochs": {"checkpoint": closed / "round.ckpt", "epochs_per_round": 3},

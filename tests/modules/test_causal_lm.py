@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig
 
 from lightning_lora import LoRACausalLM
+from lightning_lora.callbacks import GradientCapture
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules.head import Head
@@ -49,7 +50,6 @@ def test_row_features(base, batch):
         assert_near(features.margin[row], (p[:, 0] - p[:, 1]).mean())
 
 
-@pytest.mark.filterwarnings("ignore:The chat template ends a reply")
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_the_adapter_opens_in_plain_peft(bases, train_file, batch, tmp_path, architecture):
     module = tiny.module(bases[architecture])
@@ -125,11 +125,41 @@ def test_an_adapter_whose_start_changed_the_base(base, batch, tmp_path):
     assert_near(module.eval()(ids), plain(ids).logits)
 
 
-def test_other_data_options_than_the_checkpoints_get_a_warning(base, train_file, tmp_path):
-    (trainer := tiny.trainer(tmp_path)).fit(tiny.module(base), PromptDataModule(train_file, max_length=50))
+def test_rows_are_made_as_the_checkpoints_were_unless_an_option_says_otherwise(base, train_file, tmp_path):
+    data = PromptDataModule(train_file, train_file, template="Q: {prompt} A:")
+    (trainer := tiny.trainer(tmp_path)).fit(tiny.module(base), data)
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
-    with pytest.warns(InputWarning, match="trained with max_length 50, and the data has 128"):
-        tiny.trainer(tmp_path).validate(tiny.module(base), PromptDataModule(validation=train_file), ckpt_path=path)
+
+    def loss(**options):
+        data = PromptDataModule(validation=train_file, **options)
+        return tiny.trainer(tmp_path).validate(tiny.module(base), data, path, verbose=False)[0]["val/loss"]
+
+    assert loss() == pytest.approx(float(trainer.callback_metrics["val/loss"]))
+    with pytest.warns(InputWarning, match="trained with"):
+        assert loss(template="plain") != loss()
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_chat_templates_unlearnt_end_token_is_trained(train_file, tmp_path, is_tied):
+    base, words = tiny.save_model(tmp_path / "base", tie_word_embeddings=is_tied), tiny.tokenizer(tiny.CHATML)
+    words.save_pretrained(base)
+    data, end = PromptDataModule(train_file, train_file), words.convert_tokens_to_ids("<|turn|>")
+    trainer = tiny.trainer(tmp_path, callbacks=[GradientCapture(during_training=True)])
+    trainer.fit(module := tiny.module(base), data)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    module.export(tmp_path / "merged", merge=True)
+    before, after = (AutoModelForCausalLM.from_pretrained(folder) for folder in (base, tmp_path / "merged"))
+    assert (before.lm_head.weight != after.lm_head.weight).any(1).nonzero().flatten().tolist() == [end]
+    assert after.config.tie_word_embeddings == is_tied
+    assert_near(tiny.trained_weights(LoRACausalLM.load_from_checkpoint(path)), tiny.trained_weights(module), 0)
+
+    # A checkpoint that was made without that token goes on without it.
+    saved = torch.load(path)
+    del saved["lightning_lora"]["end_token"]
+    saved["state_dict"] = {name: value for name, value in saved["state_dict"].items() if "lora_" in name}
+    torch.save(saved, path)
+    tiny.trainer(tmp_path).validate(module := tiny.module(base), data, path, verbose=False)
+    assert_near(tiny.trained_weights(module), saved["state_dict"], 0)
 
 
 def test_options_may_not_contradict_an_adapter(foreign_adapter):

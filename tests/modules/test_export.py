@@ -84,6 +84,50 @@ def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_p
     assert_near(logits(kind.module.load_from_checkpoint(tmp_path / "last.ckpt").model, ids), logits(module.model, ids))
 
 
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
+@pytest.mark.parametrize("head", ["tied", "untied", "t5", "flan"])
+@pytest.mark.parametrize(
+    ("adapted", "whole"),
+    [("", ""), ("head", ""), ("input", ""), ("", "head"), ("", "input"), ("head", "input"), ("input", "head")],
+)
+def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_path, head, adapted, whole):
+    kind = tiny.KINDS["causal" if "tied" in head else "seq2seq"]
+    base = tiny.save_model(tmp_path / "base", kind.base, tie_word_embeddings=head != "untied")
+    plain, tokenizer = kind.plain.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    if head == "flan":  # It is configured as tied, and has a head of its own.
+        plain.lm_head.weight = torch.nn.Parameter(torch.randn_like(plain.lm_head.weight))
+        plain.save_pretrained(base)
+    tokenizer.add_tokens(["brandnew"])
+    query, embeddings = ("q_proj", "embed_tokens") if "tied" in head else ("q", "shared")
+    names = {"head": ["lm_head"], "input": [embeddings], "": []}
+    lora = {"target_modules": [query, *names[adapted]], "modules_to_save": names[whole], "init_lora_weights": True}
+    data = PromptDataModule([{"prompt": "a brandnew", "response": "brandnew b"}] * 5, tokenizer=tokenizer)
+    module, batch = tiny.built_for(data, base, lora, cls=kind.module)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    module.row_losses(batch).loss.sum().backward()
+    assert all(parameter.grad is not None for parameter in trained)
+    assert_near(logits(module.model)[..., :-1], logits(plain), 1e-5)
+
+    torch.optim.Adam(trained, 0.05).step()
+    assert_exports_agree(module, kind.plain, base, tmp_path, torch.tensor([[5, len(tokenizer) - 1, 7]]))
+    kind.module(adapter=tmp_path / "adapter", lora=lora)  # As with the run's config.yaml.
+
+
+def test_the_saved_files_say_which_type_gives_the_trained_logits(kind, train_file, tmp_path):
+    base = tmp_path / "base"
+    kind.plain.from_pretrained(kind.base, dtype=torch.bfloat16).save_pretrained(base)
+    AutoTokenizer.from_pretrained(kind.base).save_pretrained(base)
+    module, _ = tiny.built_for(kind.data(train_file), base, cls=kind.module)
+    module.export(tmp_path / "adapter")
+    module.export(tmp_path / "merged", merge=True)
+    for folder in ("adapter", "merged"):
+        assert json.loads((tmp_path / folder / "lightning_lora.json").read_text())["dtype"] == "float32"
+    code, names = (tmp_path / "adapter/README.md").read_text().split("```")[1].removeprefix("python"), {}
+    exec(code.replace("path/to/this/folder", str(tmp_path / "adapter")), names)
+    for plain in (names["model"], kind.plain.from_pretrained(tmp_path / "merged")):
+        assert_near(logits(plain), logits(module.model), 1e-5)
+
+
 def test_another_models_tokenizer_is_refused(train_file, tmp_path):
     base, other = tmp_path / "base", tiny.tokenizer()
     LlamaConfig(vocab_size=100).save_pretrained(base)

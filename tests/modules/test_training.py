@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError
 from lightning_lora.modules.schedule import WarmupCosine
 from tests import reference, tiny
 from tests.reference import assert_near
@@ -178,15 +178,15 @@ def test_a_finished_run_goes_on_with_new_settings_and_batches(base, train_file, 
     assert rates == pytest.approx([0.5 * (1 + math.cos(math.pi * step / 9)) / 2 for step in (6, 7, 8)])
 
 
-def test_resuming_in_the_middle_of_an_update_gets_a_warning(base, train_file, tmp_path):
+def test_resuming_in_the_middle_of_an_update_repeats_its_first_batches(base, train_file, tmp_path):
     def save(trainer, module, outputs, batch, index):
         if index == 2:
             trainer.save_checkpoint(tmp_path / "odd.ckpt")
 
     def fit(callbacks, checkpoint):
         trainer = tiny.trainer(tmp_path, accumulate_grad_batches=2, callbacks=callbacks)
-        trainer.fit(tiny.module(base), PromptDataModule(train_file, batch_size=4), ckpt_path=checkpoint)
+        trainer.fit(module := tiny.module(base), PromptDataModule(train_file, batch_size=4), ckpt_path=checkpoint)
+        return tiny.trained_weights(module)
 
-    fit([LambdaCallback(on_train_batch_end=save)], None)
-    with pytest.warns(InputWarning, match="first 1 of 2 batches"):
-        fit([], tmp_path / "odd.ckpt")
+    expected = fit([LambdaCallback(on_train_batch_end=save)], None)
+    assert_near(fit([], tmp_path / "odd.ckpt"), expected, 0)
