@@ -2,9 +2,11 @@
 
 import contextlib
 import csv
+import json
 import os
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,23 @@ def test_two_processes_equal_one_or_are_refused_with_the_way_out(alone, strategy
     else:
         assert (TABLE[name][strategy], "error:" in errors) == ("yes", False), errors
         runs.assert_same_results(first / runs.FIRST, expected / runs.FIRST)
+
+
+@pytest.mark.parametrize(
+    "strategy", ["FSDP2", *(pytest.param(name, marks=pytest.mark.soak) for name in ("DDP", "Spawned DDP"))]
+)
+@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.soak)])
+def test_two_processes_end_on_the_best_weights_of_one_under_a_chat_template(tmp_path, strategy, is_tied):
+    options = [f"--trainer.callbacks{part}" for part in ("+=EarlyStopping", ".monitor=val/loss", ".mode=max")]
+    for name in ("alone", "two"):
+        base = tiny.save_model(runs.prepare(tmp_path / name) / "base", num_hidden_layers=1, tie_word_embeddings=is_tied)
+        tiny.tokenizer(tiny.CHATML).save_pretrained(base)
+    with contextlib.chdir(tmp_path / "alone"):
+        runs.command(*runs.fit_arguments("Influence", *options))
+    run = _fit if strategy == "Spawned DDP" else partial(on_two_ranks, _fit)
+    run("Influence", strategy, tmp_path / "two", False, *options)
+    runs.assert_same_results(tmp_path / "two" / runs.FIRST, tmp_path / "alone" / runs.FIRST)
+    assert json.loads((tmp_path / "two" / runs.FIRST / "adapter/lightning_lora.json").read_text())["best"]["epoch"] == 1
 
 
 def test_gradients_that_another_run_left_on_a_host_are_not_used(tmp_path):

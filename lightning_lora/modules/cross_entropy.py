@@ -27,6 +27,25 @@ def fused_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, tar
     return _FusedCrossEntropy.apply(hidden, weight, bias, targets, hidden.requires_grad and torch.is_grad_enabled())
 
 
+def cross_entropy_with_rows(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, rows: Tensor
+) -> Tensor:
+    """Return :func:`fused_cross_entropy` for a frozen ``weight`` in which trained ``rows`` replace those of ``tokens``.
+
+    The frozen entries go through the fused loss, which gives the log of their total odds against one of them, the
+    pivot. The few trained logits are taken relative to the same pivot and added to that total.
+    """
+    hidden, rows = at_least_float32(hidden), at_least_float32(rows)
+    bias = hidden.new_zeros(len(weight)) if bias is None else at_least_float32(bias)
+    frozen_bias, is_target = bias.index_fill(0, tokens, -torch.inf), targets[:, None] == tokens
+    pivots = targets.where(~is_target.any(1), frozen_bias.argmax())
+    with torch.autocast(hidden.device.type, enabled=False):
+        frozen = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
+        pivot_logits = (hidden * weight[pivots]).sum(1) + bias[pivots]
+        trained = hidden @ rows.T + bias[tokens] - pivot_logits[:, None]
+    return torch.cat([frozen[:, None], trained], 1).logsumexp(1) - (trained * is_target).sum(1)
+
+
 class _FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(

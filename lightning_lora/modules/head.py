@@ -2,17 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from lightning_lora.errors import InputWarning
-from lightning_lora.modules.cross_entropy import at_least_float32, fused_cross_entropy, tile_shape
+from lightning_lora.modules.cross_entropy import (
+    at_least_float32,
+    cross_entropy_with_rows,
+    fused_cross_entropy,
+    tile_shape,
+)
 from lightning_lora.modules.onednn import OneDNNLinear
 
 
@@ -55,12 +61,27 @@ class Head:
             bias = None if layer.bias is None else layer.bias[:vocabulary]
             return fused_cross_entropy(hidden, layer.weight[:vocabulary], bias, targets)
 
+        if (trained := self._trained_rows()) is not None and vocabulary is None:
+            frozen = layer.original_module
+            return cross_entropy_with_rows(hidden, frozen.weight, frozen.bias, targets, *trained)
+
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:
             return cross_entropy(self(hidden)[:, :vocabulary], targets, reduction="none")
 
         size, _ = tile_shape(hidden.device)
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def _trained_rows(self) -> tuple[Tensor, Tensor] | None:
+        """Return the ids and the rows of the trained tokens, if the head is otherwise plain and frozen."""
+        if not isinstance(self.layer, TrainableTokensWrapper) or self.layer.disable_adapters:
+            return None
+        adapter, frozen = self.layer.token_adapter, replace(self, layer=self.layer.original_module)
+        if not frozen.is_plain or any(parameter.requires_grad for parameter in frozen.layer.parameters()):
+            return None
+        (name,) = adapter.active_adapters
+        rows = adapter.trainable_tokens_delta[name]
+        return torch.tensor(adapter.token_indices[name], device=rows.device), rows
 
     def reduce_logits(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """``reduce(logits)``, which must keep the first axis, chunk by chunk."""

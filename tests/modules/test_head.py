@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,6 +39,24 @@ def test_losses_and_gradients_equal_plain_cross_entropy(positions, vocabulary, b
     assert_near(found, expected, 1e-6)
     inputs = [hidden, *(layer.parameters() if trained else ())]
     for pair in zip(*(torch.autograd.grad(losses @ weights, inputs) for losses in (found, expected)), strict=True):
+        assert_near(*pair, 1e-5)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_trained_rows_in_a_frozen_head_equal_plain_cross_entropy(has_bias):
+    torch.manual_seed(0)
+    layer = nn.Linear(6, WIDTH + 5, bias=has_bias, device=DEVICE).requires_grad_(False)
+    wrapper = TrainableTokensWrapper(layer, "default", [0, WIDTH + 1])
+    rows = wrapper.token_adapter.trainable_tokens_delta["default"].requires_grad_()
+    rows.data.normal_()
+    hidden = torch.randn(5, 6, device=DEVICE, requires_grad=True)
+    targets = torch.tensor([0, 1, WIDTH + 1, 7, WIDTH + 4], device=DEVICE)
+    with WidestLogits(WIDTH + 5) as widest:
+        found = Head(wrapper).token_losses(hidden, targets)
+    expected = cross_entropy(wrapper(hidden), targets, reduction="none")
+    assert widest.positions == 1  # A bias, and no logits.
+    assert_near(found, expected, 1e-6)
+    for pair in zip(*(torch.autograd.grad(losses.sum(), [hidden, rows]) for losses in (found, expected)), strict=True):
         assert_near(*pair, 1e-5)
 
 
