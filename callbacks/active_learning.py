@@ -24,7 +24,7 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, require_between, require_choice, require_positive
 from lightning_lora.rows import Rows
 from lightning_lora.run import announce, callbacks_of, require_only
-from lightning_lora.selection.files import trained_ids
+from lightning_lora.selection.files import pool_notes, read_pool
 from lightning_lora.selection.strategies import STRATEGIES, Choose, find_strategy
 
 if TYPE_CHECKING:
@@ -204,8 +204,10 @@ class ActiveLearning(Callback):
             rounds = self._last_state["weights_round"] or self._last_state["begun"]
             return labeling.rows.labeled(labeling.pool.labeled_in(rounds).tolist())
         labeling.take_pool(path := self._settings.pool or "")
-        ids, trained = np.concatenate([labeling.pool.labeled, labeling.unused]), trained_ids(path)
-        return labeling.rows.labeled((ids if trained is None else np.intersect1d(ids, trained)).tolist())
+        ids = np.concatenate([labeling.pool.labeled, labeling.unused])
+        if (rounds := pool_notes(path).get("weights_round")) is not None:
+            ids = np.intersect1d(ids, read_pool(path).labeled_in(rounds))
+        return labeling.rows.labeled(ids.tolist())
 
     def _release(self, trainer: Trainer) -> None:
         if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):

@@ -172,7 +172,7 @@ class FederatedRounds(Callback):
         cluster: int | None = None,
         merge: bool = False,
     ) -> None:
-        """Write the global model that the run ended on, or a client's or a cluster's, as a peft adapter with any correction.
+        """Write the run's final global model, or a client's or a cluster's, as a peft adapter with any correction.
 
         Args:
             module: The one that was trained, or one like it. It is left as it is.

@@ -84,7 +84,8 @@ class LossTrajectories(Callback):
         rows, path = self._harness.train, self._path(trainer)
         if trainer.is_global_zero:
             losses, ids = torch.stack(list(self._columns.values()), 1), torch.tensor(rows.ids)
-            Trajectories(losses, ids, torch.tensor(list(self._columns)), rows.input_fingerprint).save(path)
+            steps = torch.tensor(list(self._columns))
+            Trajectories(losses, ids, steps, rows.input_fingerprint, rows.content_sample).save(path)
             if lost := ids[~losses.isfinite().all(1)].tolist():
                 message = f"{counted(len(lost), 'row')} had no target or no finite loss, and cannot be selected"
                 warnings.warn(f"{message}: row {listing(lost)}.", InputWarning, stacklevel=1)

@@ -102,7 +102,7 @@ class Rows(ABC):
 
     @property
     def content_sample(self) -> str | None:
-        """A digest of some of the rows, where ``fingerprint`` does not cover their content and they have a fixed one."""
+        """A digest of some of the rows, if their content is fixed and ``fingerprint`` does not cover it."""
         return None
 
     @property

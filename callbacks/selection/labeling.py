@@ -12,7 +12,8 @@ from lightning_lora.callbacks.selection.record import LABELS
 from lightning_lora.datamodules.annotations import OPTION, read_labels
 from lightning_lora.datamodules.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError, InputWarning, counted, listing
-from lightning_lora.selection.files import pool_folder, read_pool
+from lightning_lora.rows import DATA_SAMPLE, is_same_content
+from lightning_lora.selection.files import pool_folder, pool_notes, read_pool
 from lightning_lora.selection.pool import Ids, Pool
 
 
@@ -38,7 +39,8 @@ class Labeling:
     def take_pool(self, path: str) -> None:
         """An earlier run's labelled rows become the first round."""
         saved, labels = read_pool(path), pool_folder(path) / LABELS
-        self._require_same(saved.fingerprint, f"active_learning.pool is {path!r}, which")
+        subject = f"active_learning.pool is {path!r}, which"
+        self._require_same(saved.fingerprint, pool_notes(path).get(DATA_SAMPLE), subject)
         if labels.is_file() and isinstance(self.rows, TextPoolRows):
             read_labels(str(labels), self.rows)
         if self.rows.is_annotated:
@@ -67,12 +69,13 @@ class Labeling:
     def state_dict(self) -> dict[str, Any]:
         return {
             "fingerprint": self.pool.fingerprint,
+            DATA_SAMPLE: self.rows.answered.content_sample,
             "chosen": list(map(torch.from_numpy, self.pool.rounds)),
             "labels": dict(getattr(self.rows, "labels", {})),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._require_same(state["fingerprint"], "The checkpoint")
+        self._require_same(state["fingerprint"], state.get(DATA_SAMPLE), "The checkpoint")
         if isinstance(self.rows, TextPoolRows):
             for row, label in state["labels"].items():
                 self.rows.add_label(row, label)
@@ -84,8 +87,8 @@ class Labeling:
                 )
             self.pool.add(chosen)
 
-    def _require_same(self, fingerprint: str, subject: str) -> None:
-        if fingerprint != self.pool.fingerprint:
+    def _require_same(self, fingerprint: str, sample: str | None, subject: str) -> None:
+        if fingerprint != self.pool.fingerprint or not is_same_content(sample, self.rows.answered.content_sample):
             raise InputError(
                 f"{subject} is from other training rows, so its ids may point elsewhere. Give data.train as it was; "
                 f"new labels go into {OPTION}, and not into the pool's own file."

@@ -25,7 +25,7 @@ from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.best import BestWeights, best_in_place
 from lightning_lora.modules.row_loss import RowLossModule
-from lightning_lora.rows import Rows
+from lightning_lora.rows import DATA_SAMPLE, Rows
 from lightning_lora.run import find_callback, is_dry_run, save_checkpoint
 from lightning_lora.selection.files import FOLDER, VERSION, Point
 from lightning_lora.selection.trajectories import Trajectories
@@ -141,7 +141,10 @@ class Selecting:
         best = keeper.best if keeper and isinstance(self._trainer.lightning_module, AdaptedModel) else None
         self._weights_round = self._begun if best is None else self._rounds.of_epoch(best.epoch - 1) + 1
         self._record.note_weights(self._weights_round)
-        if self._rounds.count == 1 and not self._is_between_rounds:  # It was ended by its steps, or by a callback.
+        if self._rounds.count == 1 and keeper and best:
+            self._measured = keeper.metrics
+            self._add_point()
+        elif self._rounds.count == 1 and not self._is_between_rounds:  # It was ended by its steps, or by a callback.
             self._add_point()
         elif not self._is_between_rounds and best is None and self._trainer.is_global_zero:
             last = f" The last whole round is in {self._checkpoint}." if self._checkpoint else ""
@@ -201,6 +204,7 @@ class Selecting:
             self._chooser.sizes.require_reach(len(pool.rows), self._rounds.count)
         count = 0 if is_given else self._chooser.sizes.next_count(labeling)
         notes = {"strategy": strategy.name, "seed": self._seed, "checkpoint": CHECKPOINT}
+        notes[DATA_SAMPLE] = labeling.rows.answered.content_sample
         self._record = SelectionRecord(self._trainer, labeling.rows, pool, notes)
         self._record.make_way(is_resumed=self.saved is not None)
         if len(labeling.unused) and not count and len(pool.rounds) == len(self._curve):

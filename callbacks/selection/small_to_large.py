@@ -24,6 +24,7 @@ from lightning_lora.errors import InputError, InputWarning, counted, listing, re
 from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.sharding import is_sharded
+from lightning_lora.rows import is_same_content
 from lightning_lora.selection.pool import Ids
 from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE, Selection, select_s2l
 from lightning_lora.selection.trajectories import FILE, SNAPSHOTS, Trajectories, read_trajectories
@@ -63,7 +64,8 @@ class SmallToLarge:
                 f"active_learning.trajectories is {self._saved!r}, which has {len(found.rows):,} rows, and the pool's "
                 f"input has {rows.answered.span:,}. Give those of this pool."
             )
-        if found.fingerprint not in (None, rows.answered.input_fingerprint):
+        has_same_content = is_same_content(found.content_sample, rows.answered.content_sample)
+        if found.fingerprint not in (None, rows.answered.input_fingerprint) or not has_same_content:
             raise InputError(
                 f"active_learning.trajectories is {self._saved!r}, which is from other rows. Give the data.train of "
                 "its run, or unset it to train a proxy."

@@ -9,8 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lightning_lora.callbacks import FederatedRounds
-from lightning_lora.callbacks.extra_pass import PeriodicCallback
+from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
 from lightning_lora.commands.shorthands import LOADED
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -94,7 +93,7 @@ def _how_to_go_on(trainer: Trainer, config_filename: str) -> str:
     for option, weights in (("--model.adapter", folder / "adapter"), ("--model.model_name_or_path", folder / "model")):
         if ended and weights.is_dir():
             command = shlex.join(["lightning-lora", "influence", *config, option, str(weights)])
-            how_to_score = f" To score them:\n\n  {command}" if find_callback(trainer, PeriodicCallback) else ""
+            how_to_score = f" To score them:\n\n  {command}" if find_callback(trainer, InfluenceScoring) else ""
             return f"Training had ended, and its weights are in {weights}.{how_to_score}"
     if (checkpoint := _newest_checkpoint(trainer, folder / config_filename)) is None:
         return "No checkpoint had been saved, so the run has to start again."
@@ -107,7 +106,7 @@ def _newest_checkpoint(trainer: Trainer, config: Path) -> Path | None:
     folder, stop = run_folder(trainer), find_callback(trainer, SafeStop)
     paths = [*folder.glob("*/round.ckpt")]
     if find_callback(trainer, FederatedRounds) is None:  # Its other checkpoints may be from within a round.
-        paths += filter(None, [stop and stop.saved])
+        paths += [stop.saved] if stop and stop.saved else []
         for saving in _checkpointing(trainer):
             names = () if saving.save_weights_only else (saving.best_model_path, saving.last_model_path)
             paths += [Path(name) for name in names if name and Path(name).exists()]

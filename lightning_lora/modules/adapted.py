@@ -64,7 +64,7 @@ class AdaptedModel(RowLossModule, TextModel):
         activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
         revision: The base model's branch, tag or commit on the Hub. By default, the adapter's.
         attn_implementation: transformers' attention, such as sdpa, eager or flash_attention_2.
-        allow_other_base: Put an adapter on a base with other weights than it was trained on, which is otherwise refused.
+        allow_other_base: Accept an adapter that was trained on a base with other weights.
     """
 
     model: Any
@@ -342,7 +342,7 @@ class AdaptedModel(RowLossModule, TextModel):
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
         trainer = self._attached_trainer()
         notes = getattr(getattr(trainer, "datamodule", None), "provenance", dict)() | self._notes()
-        if (best := self.best or (trainer and best_in_place(trainer))) is not None:
+        if (best := self.best or (best_in_place(trainer) if trainer else None)) is not None:
             notes["best"] = asdict(best)
         if isinstance(model, PeftModel):
             asked = self._recipe.notes().get(ASKED, {}) if self.adapter else asked_options(self._recipe.lora)

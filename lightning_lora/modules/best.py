@@ -86,7 +86,10 @@ class BestWeights(Callback):
         self._monitor: Monitor | None = None
         self._module_id: int | None = None
         self._is_epoch_over = self._is_saved = False
-        self._forget()
+        self.best: Best | None = None
+        self.weights: dict[str, Tensor] = {}
+        self.metrics: dict[str, float] = {}
+        self.is_in_place = False
 
     @classmethod
     def follow(cls, trainer: Trainer) -> None:
@@ -170,10 +173,7 @@ class BestWeights(Callback):
         _keep_best_checkpoints(trainer, checkpoint["callbacks"])
 
     def _forget(self) -> None:
-        self.best: Best | None = None
-        self.weights: dict[str, Tensor] = {}
-        self.metrics: dict[str, float] = {}
-        self.is_in_place = False
+        self.best, self.weights, self.metrics, self.is_in_place = None, {}, {}, False
 
     def _measure(self, trainer: Trainer) -> list[str | None]:
         """Return the metric, its direction, and what identifies the rows that it is measured on."""
@@ -190,7 +190,7 @@ class BestWeights(Callback):
         metrics = trainer.strategy.broadcast(own)
         score, sign = metrics.get(metric, math.nan), 1 if mode == "max" else -1
         if math.isfinite(score) and (self.best is None or sign * score > sign * self.best.score):
-            epoch = trainer.fit_loop.epoch_progress.current.started
+            epoch = trainer.fit_loop.epoch_progress.current.ready
             self.best, self.metrics = Best(metric, score, trainer.global_step, epoch), metrics
             self.weights = learnt_state(trainer.lightning_module)
 
@@ -224,6 +224,8 @@ def _keep_best_checkpoints(trainer: Trainer, states: dict[str, Any]) -> None:
     It deletes files only in its own folder, so the earlier run's stay.
     """
     for callback in callbacks_of(trainer):
-        if isinstance(callback, ModelCheckpoint) and callback.monitor and (state := states.get(callback.state_key)):
-            if trainer.strategy.broadcast(Path(state["best_model_path"]).exists()):
-                state["dirpath"] = callback.dirpath
+        if not isinstance(callback, ModelCheckpoint) or not callback.monitor:
+            continue
+        state = states.get(callback.state_key)
+        if state and trainer.strategy.broadcast(Path(state["best_model_path"]).exists()):
+            state["dirpath"] = callback.dirpath

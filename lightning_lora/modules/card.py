@@ -39,9 +39,11 @@ def adapter_card(model: PeftModel, dtype: str, quantization: str | None) -> str:
     task = getattr(config.task_type, "value", config.task_type)
     options: dict[str, Any] = {"dtype": dtype}
     if task == "SEQ_CLS":
-        base = model.get_base_model().config
+        base: Any = model.get_base_model().config
         options |= {"id2label": base.id2label, "pad_token_id": base.get_text_config().pad_token_id}
-        options["ignore_mismatched_sizes"] = True  # The base may have a head for other classes; the adapter has its own.
+        options["ignore_mismatched_sizes"] = (
+            True  # The base may have a head for other classes; the adapter has its own.
+        )
     arguments = ['"path/to/this/folder"', *(f"{name}={value!r}" for name, value in options.items())]
     note = f"\nThe base was also quantised to {quantization} by bitsandbytes, so pass a `quantization_config` too.\n"
     return _TEXT.format(

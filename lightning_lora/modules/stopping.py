@@ -30,7 +30,7 @@ class FinalValidation(Callback):
         self._has_asked_to_stop = False
         self._epoch_interval: int | None = None
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not trainer.enable_validation or not is_last_update(trainer):
             return
         # Lightning validates once more when it is asked to stop, but only in an epoch that has validations.
@@ -47,6 +47,10 @@ class FinalValidation(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._epoch_interval is not None:
             trainer.check_val_every_n_epoch, self._epoch_interval = self._epoch_interval, None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._has_asked_to_stop = False
+        self.on_train_end(trainer, pl_module)
 
     def _withdraw_request(self, trainer: Trainer) -> None:
         """Other callbacks take ``should_stop`` to mean that training was cut short."""
@@ -75,7 +79,7 @@ class SafeStop(Callback):
 
     def prepare(self) -> None:
         """Forget any earlier run. This has to come before Lightning installs its handlers."""
-        self.saved, self._signal, self._epoch, self._is_stopping = None, 0, None, False
+        self.saved, self._epoch, self._is_stopping = None, None, False
         self._users_handler = signal.getsignal(signal.SIGTERM)
 
     def has_training_ended(self, trainer: Trainer) -> bool:
@@ -113,26 +117,31 @@ class SafeStop(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._listen(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         has_updated, self._checked_step = trainer.global_step > self._checked_step, trainer.global_step
         self._epoch = trainer.current_epoch
         if has_updated:
             self._save_and_stop_if_signalled(trainer)
 
-    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             self.heed_signal(trainer)
         elif self._are_validations_in_step:
             self._save_and_stop_if_signalled(trainer)
 
-    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.heed_signal(trainer)
 
-    def on_predict_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:  # type: ignore[override]
+    def on_predict_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self.heed_signal(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._saved_step = trainer.global_step
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._signal:  # It came too late to cut training short, and the program has still been told to stop.
+            self._saved_step = trainer.global_step
+            self._stop(self._signal)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         is_alone_in_fit = trainer.state.fn == TrainerFn.FITTING and trainer.world_size == 1
@@ -154,7 +163,7 @@ class SafeStop(Callback):
             signal.signal(signal.SIGINT, self._on_sigint)
 
     def _release(self) -> None:
-        self._is_listening, self._users_handler = False, None
+        self._is_listening, self._users_handler, self._signal = False, None, 0
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._signal = number
@@ -164,7 +173,7 @@ class SafeStop(Callback):
     def _on_sigint(self, number: int, frame: FrameType | None) -> None:
         self._signal = number
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        rank_zero_info("\nTraining stops after this update. Press Ctrl-C again to stop at once.")
+        rank_zero_info("\nThe run stops as soon as its work is safe. Press Ctrl-C again to stop at once.")
 
     def _save_and_stop_if_signalled(self, trainer: Trainer) -> None:
         """All ranks must call this."""

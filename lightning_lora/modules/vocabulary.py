@@ -127,7 +127,8 @@ def _embedding_layers(base: PreTrainedModel) -> list[str]:
 
 def _leave_out(config: LoraConfig, path: str) -> None:
     config.modules_to_save = [name for name in config.modules_to_save or () if not f".{path}".endswith(f".{name}")]
-    if isinstance(excluded := config.exclude_modules or set(), str):
+    excluded: Any = config.exclude_modules or ()
+    if isinstance(excluded, str):
         config.exclude_modules = f"{excluded}|{re.escape(path)}"
     elif check_target_module_exists(config, path):
         config.exclude_modules = {*excluded, path}  # type: ignore[assignment]

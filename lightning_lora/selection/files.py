@@ -60,10 +60,9 @@ def read_pool(path: str | os.PathLike[str]) -> Pool:
     return pool
 
 
-def trained_ids(path: str | os.PathLike[str]) -> Ids | None:
-    """Return the rows that a run's saved weights were trained on, if its manifest says which round they are from."""
-    pool, manifest = read_pool(path), json.loads((pool_folder(path) / "manifest.json").read_text(encoding="utf-8"))
-    return pool.labeled_in(manifest["weights_round"]) if "weights_round" in manifest else None
+def pool_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the manifest of a pool that :func:`read_pool` has opened."""
+    return json.loads((pool_folder(path) / "manifest.json").read_text(encoding="utf-8"))
 
 
 def _write_records(path: Path, ids: Ids, record: Callable[[int], Mapping[str, Any]]) -> None:

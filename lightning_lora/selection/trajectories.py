@@ -15,6 +15,7 @@ from torch import Tensor
 from lightning_lora.errors import InputError, first_line
 from lightning_lora.files import atomic_path, require_version
 from lightning_lora.gradients.collection import by_id
+from lightning_lora.rows import DATA_SAMPLE
 from lightning_lora.selection.pool import Ids
 
 VERSION = 1
@@ -34,12 +35,14 @@ class Trajectories:
         rows: The ids, ascending.
         steps: The number of updates before each column, ascending.
         fingerprint: Of the rows' input, whatever the tokenizer. The published layout has none.
+        content_sample: Of a user's own data set, as ``Rows`` gives it.
     """
 
     losses: Tensor
     rows: Tensor
     steps: Tensor
     fingerprint: str | None
+    content_sample: str | None = None
 
     def thinned(self, columns: int) -> "Trajectories":
         """With at most so many steps, evenly spaced from the first to the last."""
@@ -53,6 +56,7 @@ class Trajectories:
     def save(self, path: Path) -> None:
         tensors = {name: getattr(self, name).contiguous() for name in ("losses", "rows", "steps")}
         notes = {"format": _FORMAT, "version": str(VERSION), "pool_fingerprint": self.fingerprint or ""}
+        notes[DATA_SAMPLE] = self.content_sample or ""
         with atomic_path(path) as temporary:
             save_file(tensors, temporary, notes)
 
@@ -94,7 +98,7 @@ def _ours(file: Path) -> Trajectories:
             losses, rows, steps = (opened.get_tensor(name).clone() for name in ("losses", "rows", "steps"))
     except SafetensorError as error:
         raise InputError(f"{file} is damaged, or of another kind ({error}). {fix}") from error
-    return Trajectories(losses, rows, steps, notes["pool_fingerprint"] or None)
+    return Trajectories(losses, rows, steps, notes["pool_fingerprint"] or None, notes.get(DATA_SAMPLE) or None)
 
 
 def _published(file: Path) -> Tensor:

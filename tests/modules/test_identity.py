@@ -3,14 +3,16 @@
 import shutil
 from dataclasses import dataclass
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file, save_file
+from torch.utils.data import default_collate
 
 from lightning_lora import Distiller, LoRACausalLM
-from lightning_lora.callbacks import FederatedRounds, InfluenceScoring, LossTrajectories
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, RowDataModule
 from lightning_lora.datamodules.loaders import DatasetRows
 from lightning_lora.errors import InputError
@@ -143,6 +145,21 @@ def test_a_users_data_set_is_known_by_its_content(tmp_path, checkpoint, message)
     fit(0, ckpt_path=tmp_path / f"{checkpoint}.ckpt")
     with pytest.raises(InputError, match=message):
         fit(1, ckpt_path=tmp_path / f"{checkpoint}.ckpt")
+
+
+def test_a_pool_and_its_trajectories_know_items_of_any_class_by_their_content(tmp_path):
+    def fit(value, callback):
+        items = [SimpleNamespace(inputs=torch.full((4,), value + index), label=index % 3) for index in range(8)]
+        data = RowDataModule(
+            items, collate_fn=lambda part: default_collate([tuple(vars(item).values()) for item in part])
+        )
+        tiny.trainer(tmp_path, callbacks=[callback]).fit(Plain(), data)
+
+    fit(0.0, LossTrajectories(1, loss_fn=loss_fn))
+    fit(0.0, ActiveLearning("s2l", 1, 4, trajectories=tmp_path / "version_0"))
+    for options in ({"strategy": "s2l", "trajectories": tmp_path / "version_0"}, {"pool": tmp_path / "version_1"}):
+        with pytest.raises(InputError, match="from other"):
+            fit(1.0, ActiveLearning(rounds=1, initial_size=4, **options))
 
 
 def test_a_data_sets_sample_reads_few_items_of_any_class_and_none_that_vary():

@@ -98,8 +98,10 @@ def test_ctrl_c_saves_a_checkpoint_too_and_the_handlers_are_put_back(fit, tmp_pa
     assert (tmp_path / "version_0/checkpoints/stopped-step=1.ckpt").exists()
 
 
-def test_sigterm_in_the_last_update_lets_the_run_end(fit, tmp_path):
-    fit(signalling("on_train_batch_start", 10))
+def test_sigterm_in_the_last_update_lets_the_run_write_its_results(fit, tmp_path):
+    with pytest.raises(SIGTERMException):
+        fit(signalling("on_train_batch_start", 10))
+    assert (tmp_path / "version_0/metrics.json").exists()
     assert (tmp_path / "version_0/adapter").is_dir()
 
 
