@@ -160,9 +160,10 @@ def test_the_advice_after_sigterm_is_true(unbroken, tmp_path, name, update):
         assert_close(follow_advice(tmp_path, errors), unbroken[name][0], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("rank", ["0", pytest.param("1", marks=pytest.mark.soak)])
-def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, rank):
-    arguments = runs.fit_arguments("Influence", "--config=ddp", "--trainer.devices=2", processes=2)
+@pytest.mark.parametrize(("strategy", "rank"), [("DDP", "1"), pytest.param("FSDP2", "0", marks=pytest.mark.soak)])
+def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, strategy, rank):
+    option = f"--trainer.strategy={runs.STRATEGIES[strategy]}"
+    arguments = runs.fit_arguments("Influence", option, "--trainer.devices=2", processes=2)
     ranks = started_ranks(_stopped_in_an_update, runs.prepare(tmp_path), arguments, 2, rank)
     assert list(map(exit_code, ranks)) == [143, 143]
     advice = shlex.split(re.search(r"^  lightning-lora (.*)", (tmp_path / "errors0.txt").read_text(), re.MULTILINE)[1])
