@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.extra_pass import PeriodicCallback
 from lightning_lora.callbacks.federated.clients import Kind, Partitioning
-from lightning_lora.callbacks.federated.exporting import export
+from lightning_lora.callbacks.federated.exporting import export, require_same_base
 from lightning_lora.callbacks.federated.federating import Federating, Settings
 from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
 from lightning_lora.callbacks.federated.record import require_readable
@@ -67,7 +67,9 @@ class FederatedRounds(Callback):
         mu: For fedprox. By default 0.01.
         server_learning_rate: For fedadam. By default 0.001.
         evaluate_every_n_rounds: How often the models are measured. They always are after the last round.
-        monitor: What picks the best round. By default personalised/loss, or else global/loss.
+        monitor: What picks the best round, whose model the run then ends on. By default what the Trainer's callbacks
+            monitor. With no such metric the run ends on the last round, and best.ckpt follows personalised/loss, or
+            else global/loss.
         mode: Whether that is best at its min or its max. By default min for a loss, an error or a spread.
         trusted: The rows that contributions are measured against. By default the validation rows, unless those are
             the clients' own files.
@@ -170,7 +172,7 @@ class FederatedRounds(Callback):
         cluster: int | None = None,
         merge: bool = False,
     ) -> None:
-        """Write the last round's global model, or a client's or a cluster's, as a peft adapter with any correction.
+        """Write the run's final global model, or a client's or a cluster's, as a peft adapter with any correction.
 
         Args:
             module: The one that was trained, or one like it. It is left as it is.
@@ -182,6 +184,7 @@ class FederatedRounds(Callback):
         if not self._state:
             raise InputError("There is no round to export. Fit first, or use FederatedRounds.from_checkpoint.")
         module.configure_model()
+        require_same_base(self._state, module)
         restore_server(self._aggregator, self._state["server"], LoRAView(module).read())
         export(module, *model_of(self._aggregator, client, cluster), Path(folder).expanduser().resolve(), merge)
 
@@ -234,8 +237,8 @@ class FederatedRounds(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._federating is not None:
-            self._state = self.state_dict()
             self._federating.end_training()
+            self._state = self.state_dict()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()

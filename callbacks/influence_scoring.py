@@ -21,6 +21,7 @@ from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
 from lightning_lora.callbacks.snapshots import Snapshots
 from lightning_lora.errors import InputError, InputWarning, listing, require_choice, require_positive
 from lightning_lora.gradients.collection import Features, Reduction, Representations, probe_batch
+from lightning_lora.gradients.sources import samples_of
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, TRACIN, Estimator
@@ -31,6 +32,7 @@ from lightning_lora.influence.study import Asked, Explain, Study
 from lightning_lora.influence.tally import TOP_K, Keeping, Normalization
 from lightning_lora.influence.tokens import attribution
 from lightning_lora.influence.tracin import Trajectory
+from lightning_lora.modules.best import best_in_place
 from lightning_lora.modules.inspection import Layers, tuned_model
 from lightning_lora.run import announce, make_way, run_folder, save_metrics
 
@@ -192,9 +194,15 @@ class InfluenceScoring(CapturingCallback):
             log_findings(trainer, findings, self.group if name == first else f"{self.group}/{name}")
             if trainer.is_global_zero:
                 notes: Mapping[str, Any] = getattr(harness.datamodule, "training_source", dict)()
-                save_findings(folder if name == first else folder / name, findings, notes)
+                save_findings(
+                    folder if name == first else folder / name,
+                    findings,
+                    {**notes, **samples_of(harness.model, harness.train)},
+                )
                 if name == first:
                     self._summary = summarize(findings)
+                    if "weights" in findings.settings:
+                        self._summary += f"\n\nThe scored weights are {findings.settings['weights']}."
                     _warn_of_non_finite(findings)
         if trainer.is_global_zero:
             last_lines = filter(None, [capturing.outcome(), f"Report: {folder / 'report.html'}"])
@@ -206,6 +214,8 @@ class InfluenceScoring(CapturingCallback):
         study = Study(harness.train, asked, self._keeping, self._flag, _explainer(harness))
         settings = {"normalize": self._keeping.normalize, "query_kind": self.queries.kind, **capturing.provenance()}
         settings["query_fingerprint"] = asked.rows and asked.rows.fingerprint
+        if (best := best_in_place(harness.trainer)) is not None:
+            settings["weights"] = f"those with {best}"
         # Earlier epochs' gradients are kept only for a GradientCapture that asks for them.
         keep = not subfolder or any(
             other.is_due(harness.trainer) for other in sharing(harness.trainer) if other is not self

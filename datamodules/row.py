@@ -2,7 +2,6 @@
 
 import os
 import random
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
@@ -24,10 +23,11 @@ from torch.utils.data import (
 from lightning_lora.datamodules.loaders import Collate, DatasetRows
 from lightning_lora.datamodules.plan_loader import plan_loader
 from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
-from lightning_lora.errors import InputError, InputWarning, require_between, require_positive
+from lightning_lora.datamodules.resuming import ExactResuming
+from lightning_lora.errors import InputError, require_between, require_positive
 from lightning_lora.progress import Progress, silent
-from lightning_lora.rows import Rows
-from lightning_lora.run import progress_of, require_same
+from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
+from lightning_lora.run import added_callback, progress_of, require_same
 from lightning_lora.text_model import TextModel
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -93,7 +93,7 @@ class RowDataModule(LightningDataModule):
 
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
-        return {"data_fingerprint": self.rows("train").fingerprint} if "train" in self.splits else {}
+        return {"data_fingerprint": self.rows("train").fingerprint, **self._sample} if "train" in self.splits else {}
 
     @contextmanager
     def training_on(self, ids: Sequence[int]) -> Iterator[None]:
@@ -129,6 +129,8 @@ class RowDataModule(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         if getattr(self.trainer, "overfit_batches", 0):
             raise InputError("trainer.overfit_batches is not supported. Train on a few rows, as data.max_rows does.")
+        if self.trainer is not None:
+            added_callback(self.trainer, ExactResuming)
         epoch = self.trainer.current_epoch if self.trainer else 0
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
@@ -158,11 +160,19 @@ class RowDataModule(LightningDataModule):
         trainer, rows = self.trainer, self.rows("train").fingerprint if "train" in self.splits else None
         split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
         budget = {"tokens_per_batch": self.tokens_per_batch} if self.tokens_per_batch else {}
-        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget
+        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget | self._sample
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
             self.seed, self._resumed = state_dict["seed"], state_dict
+        if self.trainer is not None:
+            added_callback(self.trainer, ExactResuming)
+
+    @property
+    def _sample(self) -> dict[str, str]:
+        """The entry that identifies a user's own data set, whose fingerprint has only its type and length."""
+        sample = self.rows("train").content_sample if "train" in self.splits else None
+        return {} if sample is None else {DATA_SAMPLE: sample}
 
     @property
     def _rank(self) -> int:
@@ -174,19 +184,13 @@ class RowDataModule(LightningDataModule):
         if resumed is None or self.trainer is None:
             return batches
         done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if done and resumed != self.state_dict():
+        now, resumed = self.state_dict(), dict(resumed)
+        has_same_content = is_same_content(resumed.pop(DATA_SAMPLE, None), now.pop(DATA_SAMPLE, None))
+        if done and not (has_same_content and resumed == now):
             raise InputError(
                 "The checkpoint is from the middle of an epoch, and the training rows or their batches have changed "
                 "since. Restore data.train, data.batch_size, trainer.devices and trainer.accumulate_grad_batches "
                 "(and data.tokens_per_batch, if it was set), or start a new run from the adapter with model.adapter."
-            )
-        if lost := done % self.trainer.accumulate_grad_batches:
-            warnings.warn(
-                f"The checkpoint is from the middle of an update, and lacks the gradient of its first {lost} of "
-                f"{self.trainer.accumulate_grad_batches} batches. Make trainer.val_check_interval a multiple of "
-                "trainer.accumulate_grad_batches.",
-                InputWarning,
-                stacklevel=1,
             )
         return batches[done:]
 

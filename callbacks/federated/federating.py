@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_lora.callbacks.federated.best import BestRound
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
-from lightning_lora.callbacks.federated.exporting import export, peft_model
+from lightning_lora.callbacks.federated.exporting import export, peft_model, require_same_base
 from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
 from lightning_lora.callbacks.federated.measuring import Measuring
 from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord, require_readable
@@ -37,11 +38,13 @@ from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.shelf import Shelf
 from lightning_lora.files import set_aside
+from lightning_lora.gradients.sources import samples_of
 from lightning_lora.modules.adapted import AdaptedModel
+from lightning_lora.modules.best import Best, monitor_of
 from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
-from lightning_lora.rows import Rows
+from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.run import make_way, ranks_of, save_checkpoint, save_metrics
 
 
@@ -81,7 +84,8 @@ class Federating:
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
         self._outcome: Outcome | None = None
-        self._best = BestRound(settings.monitor, settings.mode)
+        of_trainer = None if settings.monitor else monitor_of(trainer)
+        self._best = BestRound(*of_trainer or (settings.monitor, settings.mode), is_required=bool(settings.monitor))
         self._is_between_rounds, self._is_idle, self._is_settled, self._held = True, False, False, ExitStack()
 
     def start(self) -> None:
@@ -89,7 +93,7 @@ class Federating:
         self._held.callback(self._view.release)
         described = described_clients(self._clients, self._view, self._settings.client_ranks, aggregator.shares_scale)
         aggregator.setup(self._view.read(), *described, self._data.seed)
-        self._record = FederationRecord(trainer, self._clients, self._identity)
+        self._record = FederationRecord(trainer, self._clients, self._identity | self._samples)
         if self.saved is not None:
             self._restore(self.saved)
         elif trainer.ckpt_path is not None:
@@ -170,9 +174,11 @@ class Federating:
             raise self._best.fault
 
     def end_training(self) -> None:
-        """The module becomes the global model, as an ordinary peft one."""
+        """The module becomes the global model, as an ordinary peft one: of the best round, if a metric is monitored."""
         trainer, aggregator, done = self._trainer, self._aggregator, len(self._record.rounds)
-        if not self._is_between_rounds and trainer.is_global_zero:
+        if self._best.server is not None:
+            self._return_to_best(self._best.server, self._best.found or {})
+        elif not self._is_between_rounds and trainer.is_global_zero:
             message = f"Training was stopped within round {done + 1}. The model is that of the {done} before it."
             warnings.warn(message, InputWarning, stacklevel=1)
         self._held.close()
@@ -209,11 +215,13 @@ class Federating:
         return {
             "version": VERSION,
             "identity": self._identity,
+            **self._samples,
             "is_between_rounds": self._is_between_rounds,
             "server": server_state(self._aggregator),
             "rounds": list(self._record.rounds),
             "lines": list(self._record.lines),
             "best": self._best.found,
+            "best_server": self._best.server,
         }
 
     @cached_property
@@ -224,6 +232,11 @@ class Federating:
     def _clients(self) -> Clients:
         """Not before a checkpoint has given the datamodule its seed."""
         return self._settings.partitioning.clients(self._data, self._ranks)
+
+    @cached_property
+    def _samples(self) -> dict[str, str | None]:
+        """What identifies the base and the rows. It is taken before any aggregator can freeze a part of the adapter."""
+        return samples_of(self._module, self._data.rows("train"))
 
     @property
     def _identity(self) -> dict[str, Any]:
@@ -255,11 +268,15 @@ class Federating:
             raise InputError(
                 f"The checkpoint has {len(saved['rounds'])} rounds behind it. Raise federated.rounds, or export it."
             )
+        require_same_base(saved, self._module)
         ours, theirs = server_state(self._aggregator), saved["server"]
         kinds = (
             {name: array.shape for name, array in s["arrays"].items() if name == "memberships"} for s in (ours, theirs)
         )
-        if saved["identity"] != self._identity or theirs["clients"] != ours["clients"] or next(kinds) != next(kinds):
+        is_same = saved["identity"] == self._identity and is_same_content(
+            saved.get(DATA_SAMPLE), self._samples[DATA_SAMPLE]
+        )
+        if not is_same or theirs["clients"] != ours["clients"] or next(kinds) != next(kinds):
             raise InputError(
                 f"The checkpoint has {saved['identity']['aggregator']} with {len(theirs['clients']) - 1} clients, "
                 "and this run has another aggregator, or other clients, clusters or rows. Give its run's config.yaml."
@@ -267,6 +284,17 @@ class Federating:
         restore_server(self._aggregator, theirs, self._view.read())
         self._record.rounds, self._record.lines = list(saved["rounds"]), list(saved["lines"])
         self._best.found = saved["best"]
+        if saved.get("best_server") and saved["best"]["monitor"] == self._best.monitor:
+            self._best.server = {name: array.cpu() for name, array in saved["best_server"].items()}
+
+    def _return_to_best(self, server: Arrays, best: Mapping[str, Any]) -> None:
+        self._aggregator.state, figures = dict(server), self._record.rounds[best["round"] - 1]
+        metrics = self._trainer.callback_metrics
+        for name in metrics:
+            if (value := figures.get(re.sub("^val[/_]", "global/", name))) is not None:
+                metrics[name] = torch.tensor(float(value))
+        if isinstance(self._module, AdaptedModel):
+            self._module.best = Best(best["monitor"], best["score"], best["step"], best["round"])
 
     def _trusted_rows(self) -> Rows | None:
         """Only the first process has them."""
@@ -347,7 +375,8 @@ class Federating:
         overall |= {f"global/{re.sub('^val[/_]', '', name)}": value for name, value in validation.items()}
         self._record.add(overall, clients)
         if self._is_measured:
-            self._best.note({**overall, **validation}, len(self._record.rounds), self._record.folder / BEST)
+            position = len(self._record.rounds), self._trainer.global_step
+            self._best.note({**overall, **validation}, *position, self._record.folder / BEST, self._aggregator.state)
         memberships = self._aggregator.state.get("memberships")
         self._record.save(
             self._best.found, memberships if memberships is not None and memberships.shape[1] > 1 else None

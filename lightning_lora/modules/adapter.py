@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -17,8 +18,9 @@ from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_positive
+from lightning_lora.modules.saved import notes
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
-from lightning_lora.modules.vocabulary import token_layers
+from lightning_lora.modules.vocabulary import train_tokens
 from lightning_lora.text_model import Kind
 
 _TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
@@ -34,6 +36,8 @@ _REFUSED = {
 _OWN_MODULE = "Load it in a LightningModule of your own, and give its Trainer InfluenceScoring."
 _ALPHA = 16
 WEIGHTS = "adapter_model.safetensors"
+ASKED = "lora_options"
+"""The entry of an adapter's notes with the user's own values of the options that we add to."""
 STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """Values of ``init_lora_weights``."""
 
@@ -75,14 +79,16 @@ def new_config(
         require_between("model.lora.layers_to_transform", layer, 0, text_config.num_hidden_layers - 1)
     require_modules("model.lora.modules_to_save", settings.get("modules_to_save", []), base)
     settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", []), *new_modules])) or None
-    tokens = sorted({*settings.get("trainable_token_indices", []), *new_tokens})
+    tokens = sorted({*settings.pop("trainable_token_indices", []), *new_tokens})
     for token in tokens:
         require_between("model.lora.trainable_token_indices", token, 0, text_config.vocab_size - 1)
-    settings["trainable_token_indices"] = token_layers(base, tokens, settings["modules_to_save"] or []) or None
     try:
-        return LoraConfig(task_type=_TASKS[kind], **settings)
+        config = LoraConfig(task_type=_TASKS[kind], **settings)
     except ValueError as error:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
+    with suppress(re.error):  # peft meets a bad pattern again when it attaches the adapter, which explains it.
+        train_tokens(config, base, tokens, has_old_tokens=len(tokens) > len(set(new_tokens)))
+    return config
 
 
 def kind_of(config: PeftConfig) -> Kind | None:
@@ -118,14 +124,22 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     config.inference_mode = config.is_prompt_learning
     if not isinstance(config, LoraConfig):
         return config
+    asked = notes(folder).get(ASKED, {})
     for name, value in options.items():
-        if not _agrees(name, value, getattr(config, name)):
+        is_as_asked = name in asked and asked[name] == asked_options(options)[name]
+        if not is_as_asked and not _agrees(name, value, getattr(config, name)):
             raise InputError(
                 f"model.lora.{name} is {options[name]}, but the adapter {folder} was made with "
                 f"{getattr(config, name)}. Leave the option out: an adapter keeps its own settings."
             )
     config.lora_dropout = options.get("lora_dropout", config.lora_dropout)
     return config
+
+
+def asked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the options that :func:`new_config` may change for the sake of tokens, in JSON's types."""
+    names = options.keys() & {"modules_to_save", "exclude_modules", "trainable_token_indices"}
+    return {name: options[name] if isinstance(options[name], str) else sorted(options[name]) for name in sorted(names)}
 
 
 def _agrees(name: str, given: Any, saved: Any) -> bool:
@@ -158,6 +172,7 @@ def attach(base: PreTrainedModel, config: Any, kind: Kind, folder: str | None) -
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="fan_in_fan_out is set to")  # peft corrects it by itself.
+            warnings.filterwarnings("ignore", message="Model has `tie_word_embeddings=True`")  # Merging unties them.
             model = get_peft_model(base, config)
     except (ValueError, re.error) as error:
         if not isinstance(config, LoraConfig):

@@ -60,6 +60,11 @@ def read_pool(path: str | os.PathLike[str]) -> Pool:
     return pool
 
 
+def pool_notes(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return the manifest of a pool that :func:`read_pool` has opened."""
+    return json.loads((pool_folder(path) / "manifest.json").read_text(encoding="utf-8"))
+
+
 def _write_records(path: Path, ids: Ids, record: Callable[[int], Mapping[str, Any]]) -> None:
     """What ``json.dump`` would write with an indent of 4, a record at a time."""
     encode = json.JSONEncoder(indent=4, ensure_ascii=False).encode
