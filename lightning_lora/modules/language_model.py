@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning_lora.run import heed_signals
 from torch import Tensor
 
 from lightning_lora.answers import exact_match, rouge_l, split_reasoning
@@ -200,17 +200,15 @@ class LanguageModel(AdaptedModel):
         return self._decoded(self._answer_ids(prompts, decoding))
 
     def _answer_ids(self, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
-        decoding = replace(decoding, after_token=self._heed_sigterm)
+        decoding = replace(decoding, after_token=self._heed_signals)
         with evaluating(self), torch.no_grad(), self._autocast():
             return continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._in_step)
 
-    def _heed_sigterm(self) -> None:
-        """Lightning looks for SIGTERM only between steps. A validation in ``fit`` goes on, to save a checkpoint."""
+    def _heed_signals(self) -> None:
+        """Stop within an answer on a signal. A validation in ``fit`` finishes its batch, to save a checkpoint."""
         trainer = self._attached_trainer()
-        if trainer is None or not trainer.received_sigterm:
-            return
-        if not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
-            raise SIGTERMException
+        if trainer is not None and not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
+            heed_signals(trainer)
 
     def _decoded(self, answers: Sequence[list[int]]) -> list[str]:
         prompter = self._prompter()
