@@ -41,7 +41,7 @@ def read_tsv(path: Path, reading: Reading) -> NumberedRecords:
 @contextmanager
 def open_grid(path: Path, reading: Reading, usual: str) -> Iterator[tuple[Iterator[GridRow], str]]:
     """Every row of cells, with the header and what is above it, and their delimiter."""
-    with open_text(path) as text:
+    with open_text(path, reading.notes) as text:
         dialect = _detect(text, usual)
         yield _rows(text, dialect), dialect.delimiter
 

@@ -1,8 +1,12 @@
 """Telling a text file's encoding from its bytes."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import BinaryIO
+
+import chardet
 
 from lightning_lora.datamodules.readers.parts import ContentError
 
@@ -13,7 +17,13 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+# Windows-1252 leaves most of these bytes undefined. 0x8e is rare in it, and is the commonest accent of Mac Roman.
+_NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8e\x8f\x90\x9d]")
+_CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1259), 850, 874, 932, 949)), "mac_roman", "gb18030", "big5")
+"""The encodings in which spreadsheets and editors save text when they do not use Unicode."""
 _CHUNK_BYTES = 1 << 20
+_SAMPLE_CHUNKS = 64
 
 
 def marked_encoding(start: bytes) -> str | None:
@@ -26,18 +36,33 @@ def marked_encoding(start: bytes) -> str | None:
     return None
 
 
-def encoding_of(file: BinaryIO) -> str:
-    """Return UTF-16 or UTF-32 where the file's first bytes show it, and otherwise UTF-8."""
-    encoding = marked_encoding(file.read(4))
-    file.seek(0)
-    return encoding or "utf-8-sig"
+def detect_encoding(file: BinaryIO, notes: list[str]) -> str:
+    """UTF-8, UTF-16 or UTF-32; or Windows-1252, with a note, where no other code page fits the file's start better."""
+    if encoding := marked_encoding(file.read(4)):
+        return encoding
+    if (bad := _first_bad_byte(islice(_chunks(file), _SAMPLE_CHUNKS))) is None:
+        return "utf-8-sig"
+    if _is_windows_1252(b"".join(islice(_chunks(file), _SAMPLE_CHUNKS))):
+        notes.append(f"{bad}, which is not UTF-8, so the file was read as Windows-1252")
+        return "cp1252"
+    raise not_utf8(file)
 
 
 def not_utf8(file: BinaryIO) -> ContentError:
     return ContentError(
-        f"is not UTF-8 text: {_first_bad_byte(_chunks(file))}. Save it as UTF-8, because the older encodings cannot "
-        'be told apart. In Excel, choose the type "CSV UTF-8" or xlsx.'
+        f"is not UTF-8 text: {_first_bad_byte(_chunks(file))}, and its encoding is not clear. Save it as UTF-8. In "
+        'Excel, choose the type "CSV UTF-8" or xlsx.'
     )
+
+
+def _is_windows_1252(sample: bytes) -> bool:
+    """Only the lines that are not ASCII are judged, since a few Polish lines would be lost among English ones."""
+    if _MULTIBYTE_UTF8.search(sample) or _NOT_WINDOWS_1252.search(sample):
+        return False
+    lines = sample.replace(b"\xa0", b" ").splitlines()  # The no-break space is the same in all Windows code pages.
+    evidence = b"\n".join(line for line in lines if not line.isascii())
+    likeliest = chardet.detect(evidence, include_encodings=_CODE_PAGES, empty_input_encoding="cp1252")["encoding"]
+    return likeliest is not None and evidence.decode(likeliest, "replace") == evidence.decode("cp1252")
 
 
 def _first_bad_byte(chunks: Iterable[bytes]) -> str | None:

@@ -31,7 +31,7 @@ class _Shape(Enum):
 
 
 def read_json(path: Path, reading: Reading) -> NumberedRecords:
-    with open_text(path) as text:
+    with open_text(path, reading.notes) as text:
         scanner = Scanner(text)
         if scanner.peek() == "[":
             yield from _array(scanner)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 from lightning_lora.datamodules.readers import limits
-from lightning_lora.datamodules.readers.encoding import encoding_of, not_utf8
+from lightning_lora.datamodules.readers.encoding import detect_encoding, not_utf8
 from lightning_lora.datamodules.readers.parts import ContentError
 from lightning_lora.errors import first_line
 
@@ -36,10 +36,11 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, notes: list[str]) -> Iterator[TextIO]:
     """Every kind of line ending is read as a line feed."""
     with open_bytes(path) as file:
-        encoding = encoding_of(file)
+        encoding = detect_encoding(file, notes)
+        file.seek(0)
         with io.TextIOWrapper(file, encoding) as text:
             try:
                 yield text

@@ -11,7 +11,7 @@ _Lines = Iterable[tuple[int, str]]
 
 
 def read_text(path: Path, reading: Reading) -> NumberedRecords:
-    with open_text(path) as file:
+    with open_text(path, reading.notes) as file:
         lines = numbered_lines(file)
         if reading.text_unit == "line":
             texts = _single(lines, may_be_table=".txt" in map(str.lower, path.suffixes))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from lightning_lora.datamodules.readers.encoding import encoding_of
+from lightning_lora.datamodules.readers.encoding import detect_encoding
 from lightning_lora.datamodules.readers.parts import Reading
 from lightning_lora.datamodules.readers.streams import open_bytes
 
@@ -54,7 +54,8 @@ class Cut:
 
 def _exact_encoding(file: BinaryIO) -> str:
     """Python's codecs that take off a mark would write their own, in this machine's byte order."""
-    encoding = encoding_of(file)
+    encoding = detect_encoding(file, [])
+    file.seek(0)
     if encoding in ("utf-16", "utf-32"):
         encoding += "-le" if file.read(1) == b"\xff" else "-be"
         file.seek(0)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning_lora.run import heed_signals
 from torch import Tensor
 
 from lightning_lora.answers import exact_match, rouge_l, split_reasoning
@@ -23,7 +22,7 @@ from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
 from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import ranks_of
+from lightning_lora.run import heed_signals, ranks_of
 from lightning_lora.text_model import max_tokens
 
 Prompt = str | list[dict[str, Any]]

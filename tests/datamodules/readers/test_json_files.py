@@ -52,13 +52,29 @@ def test_files_as_people_save_them(write, records, name, content):
     assert records(write(name, content)) == ROWS
 
 
-@pytest.mark.parametrize(("text", "codec"), [("café", "cp1252"), ("był", "cp1250"), ("café", "mac-roman")])
-def test_an_older_encoding_is_not_guessed(write, records, text, codec):
-    with pytest.raises(InputError, match=r"line 2 has the byte 0x.*CSV UTF-8"):
-        records(write("rows.jsonl", f'\n{{"text": "{text}"}}'.encode(codec)))
+@pytest.mark.parametrize("text", ["café", "I haven\u2019t got it", "Größe", "£5 or €6", "10\u00a0kg", "el niño"])
+def test_windows_1252_is_read_with_a_warning(write, records, text):
+    with pytest.warns(InputWarning, match="line 2 has the byte 0x.*Windows-1252"):
+        assert records(write("rows.jsonl", f'\n{{"text": "{text}"}}'.encode("cp1252"))) == [{"text": text}]
 
 
-def test_a_bad_byte_far_into_the_file_is_found(write, records, monkeypatch):
+@pytest.mark.parametrize(
+    ("text", "codec"),
+    [
+        ("Dziękuję bardzo", "cp1250"),
+        ("çok güzel değil", "cp1254"),
+        ("хорошо", "cp1251"),
+        ("café", "mac-roman"),
+        ("Größe für Männer", "mac-roman"),
+        ("早上好", "gbk"),
+    ],
+)
+def test_another_code_page_is_refused_among_english_rows(write, records, text, codec):
+    with pytest.raises(InputError, match=r"line 41 has the byte 0x.*CSV UTF-8"):
+        records(write("rows.jsonl", ('{"text": "Where is it?"}\n' * 40 + f'{{"text": "{text}"}}').encode(codec)))
+
+
+def test_a_bad_byte_beyond_the_sample_is_found(write, records, monkeypatch):
     monkeypatch.setattr(encoding, "_CHUNK_BYTES", 7)
     with pytest.raises(InputError, match="line 201 has the byte 0xe9"):
         records(write("rows.jsonl", CLEAN.encode() * 100 + b'{"text": "\xe9"}'))
