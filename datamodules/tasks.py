@@ -5,7 +5,7 @@ Where the labels could mean either, the error says so and names the option that 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from lightning_lora.datamodules.example import fault_in
@@ -50,9 +50,9 @@ def find_task(
         return Task(None)
     table, column = columns[0]
     counts = _counts(columns)
-    # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide. Percentages count as they are shown.
+    # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
     exact_counts = _counts([(table.with_numbers(column), column) for table, column in columns])
-    labels = counts if any("%" in label for label in counts) else exact_counts
+    labels = counts if _are_unrounded_percentages(counts, exact_counts) else exact_counts
     declared = table.class_names.get(column)
     may_be_numbers = regression is None and not multi_label and declared is None
     if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(of_head) == 1):
@@ -79,6 +79,15 @@ def _counts(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
     for table, column in columns:
         counts.update(label_counts(table, column))
     return counts
+
+
+def _are_unrounded_percentages(shown: Collection[str], exact: Collection[str]) -> bool:
+    """Whether a workbook shows its numbers as percentages with all their digits, which may then be classes."""
+
+    def values(labels: Collection[str]) -> set[float]:
+        return {round(number, 9) for label in labels if (number := number_in(label)) is not None}
+
+    return any("%" in label for label in shown) and values(shown) == values(exact)
 
 
 def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_output: bool) -> bool:

@@ -18,10 +18,14 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
-# Windows-1252 leaves most of these bytes undefined. 0x8e is rare in it, and is the commonest accent of Mac Roman.
-_NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8e\x8f\x90\x9d]")
+_NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8e\x8f\x90\x9d]|(?<![\w\xc0-\xff])[\xc0-\xff]{2,}(?![\w\xc0-\xff])")
+"""A byte that Windows-1252 leaves undefined, Mac Roman's commonest accent, or a word with no ASCII letter."""
 _CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1259), 850, 874, 932, 949)), "mac_roman", "gb18030", "big5")
 """The encodings in which spreadsheets and editors save text when they do not use Unicode."""
+_NO_EVIDENCE = re.compile(rb"\xa0|\x92(?=(?:s|t|d|m|ll|re|ve)\b)")
+"""A no-break space and the apostrophe of an English contraction are the same in all of Windows' code pages."""
+_CLOSE_SECOND = 0.75
+"""Windows-1252 is by far the commonest code page, so it needs only this share of the best guess's confidence."""
 _CHUNK_BYTES = 1 << 20
 _SAMPLE_CHUNKS = 64
 
@@ -59,10 +63,14 @@ def _is_windows_1252(sample: bytes) -> bool:
     """Only the lines that are not ASCII are judged, since a few Polish lines would be lost among English ones."""
     if _MULTIBYTE_UTF8.search(sample) or _NOT_WINDOWS_1252.search(sample):
         return False
-    lines = sample.replace(b"\xa0", b" ").splitlines()  # The no-break space is the same in all Windows code pages.
+    lines = _NO_EVIDENCE.sub(b" ", sample).splitlines()
     evidence = b"\n".join(line for line in lines if not line.isascii())
-    likeliest = chardet.detect(evidence, include_encodings=_CODE_PAGES, empty_input_encoding="cp1252")["encoding"]
-    return likeliest is not None and evidence.decode(likeliest, "replace") == evidence.decode("cp1252")
+    guesses = chardet.detect_all(
+        evidence, ignore_threshold=True, include_encodings=_CODE_PAGES, empty_input_encoding="cp1252"
+    )
+    least_confidence = _CLOSE_SECOND * guesses[0]["confidence"]
+    likely = [guess["encoding"] for guess in guesses if guess["confidence"] >= least_confidence]
+    return any(name and evidence.decode(name, "replace") == evidence.decode("cp1252") for name in likely)
 
 
 def _first_bad_byte(chunks: Iterable[bytes]) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import StoppingCriteriaList
 
 from lightning_lora.cat.cache import Cache
 
@@ -13,12 +14,18 @@ Choose = Callable[[Tensor], Tensor]
 
 
 def continuations(
-    new_cache: Callable[[int], Cache], prompts: Sequence[Tensor], count: int, choose: Choose, stops: Sequence[int]
+    new_cache: Callable[[int], Cache],
+    prompts: Sequence[Tensor],
+    count: int,
+    choose: Choose,
+    stops: Sequence[int],
+    criteria: StoppingCriteriaList | None = None,
 ) -> list[Tensor]:
-    """Up to ``count`` new tokens for each prompt, through the first of ``stops``."""
+    """Up to ``count`` new tokens for each prompt, through the first of ``stops`` or until the ``criteria`` end it."""
     found: dict[int, Tensor] = {}
     for group in _groups([len(prompt) for prompt in prompts], count):
-        found |= zip(group, _together(new_cache, [prompts[row] for row in group], count, choose, stops), strict=True)
+        answers = _together(new_cache, [prompts[row] for row in group], count, choose, stops, criteria)
+        found |= zip(group, answers, strict=True)
     return [found[row] for row in range(len(prompts))]
 
 
@@ -31,7 +38,12 @@ def _groups(lengths: Sequence[int], count: int) -> Iterator[list[int]]:
 
 
 def _together(
-    new_cache: Callable[[int], Cache], prompts: list[Tensor], count: int, choose: Choose, stops: Sequence[int]
+    new_cache: Callable[[int], Cache],
+    prompts: list[Tensor],
+    count: int,
+    choose: Choose,
+    stops: Sequence[int],
+    criteria: StoppingCriteriaList | None,
 ) -> list[Tensor]:
     """All rows are prefilled as far as the shortest. From there, a row is fed its prompt until that runs out."""
     lengths, device = [len(prompt) for prompt in prompts], prompts[0].device
@@ -42,8 +54,11 @@ def _together(
     for place in range(min(lengths), tokens.shape[1]):
         is_new = starts <= place
         tokens[:, place] = chosen = choose(logits).where(is_new, tokens[:, place])
-        ends = ends.clamp(max=place + 1).where(is_new & torch.isin(chosen, stop_ids), ends)
-        if place + 1 == tokens.shape[1] or (stops and ends.max() <= place + 1):
+        is_end = torch.isin(chosen, stop_ids)
+        if criteria:
+            is_end |= criteria(tokens[:, : place + 1], logits)
+        ends = ends.clamp(max=place + 1).where(is_new & is_end, ends)
+        if place + 1 == tokens.shape[1] or ((stops or criteria) and ends.max() <= place + 1):
             break
         logits = cache.step(chosen)
     return [row[start:end] for row, start, end in zip(tokens, lengths, ends.tolist(), strict=True)]

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutput
 
 from lightning_lora.cat.blocks import causal_attention
@@ -71,6 +71,7 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         generation_config: GenerationConfig | None = None,
         chunk_size: int | None = None,
         synced_gpus: bool = False,
+        stopping_criteria: StoppingCriteriaList | None = None,
         **options: Any,
     ) -> Tensor:
         """Greedy or sampled, with transformers' names for the length, the end tokens, temperature, top-k and top-p."""
@@ -87,7 +88,7 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         self._require_room(longest + count - 1)
         stops = [ends] if isinstance(ends, int) else list(ends or ())
         cache = partial(self.new_cache, chunk_size=chunk_size)
-        answers = continuations(cache, prompts, count, partial(_chosen, settings), stops)
+        answers = continuations(cache, prompts, count, partial(_chosen, settings), stops, stopping_criteria)
         padding = next((token for token in (settings.pad_token_id, *stops) if token is not None), 0)
         return torch.cat([input_ids, pad_sequence(answers, batch_first=True, padding_value=padding)], 1)
 

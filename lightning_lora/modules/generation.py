@@ -76,12 +76,12 @@ def continue_prompts(
 
 @torch.no_grad()
 def answered_batch(
-    model: Any, prompts: Sequence[list[int]], stops: list[int], max_new_tokens: int, in_step: Ranks = ALONE
+    model: Any, prompts: Sequence[list[int]], stops: list[int], decoding: Decoding, in_step: Ranks = ALONE
 ) -> dict[str, torch.Tensor]:
-    """A training batch of the prompts with their greedy answers, and an end token where an answer has ended."""
+    """A training batch of the prompts with their answers, and an end token where an answer has ended."""
     prompts = [prompt or stops[:1] for prompt in prompts]
-    answers = continue_prompts(model, prompts, stops, Decoding(max_new_tokens), in_step)
-    inputs, labels = list(prompts), [[*answer, stops[0]][:max_new_tokens] for answer in answers]
+    answers = continue_prompts(model, prompts, stops, decoding, in_step)
+    inputs, labels = list(prompts), [[*answer, stops[0]][: decoding.max_new_tokens] for answer in answers]
     if not model.config.is_encoder_decoder:
         inputs = [prompt + answer for prompt, answer in zip(prompts, labels, strict=True)]
         labels = [[IGNORED] * len(prompt) + answer for prompt, answer in zip(prompts, labels, strict=True)]

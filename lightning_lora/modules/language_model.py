@@ -119,7 +119,8 @@ class LanguageModel(AdaptedModel):
             return batch
         with evaluating(self), self._autocast():
             stops = self._prompter().stop_ids
-            return answered_batch(self.model, self._prompts(batch), stops, self.max_new_tokens, self._in_step)
+            decoding = Decoding(self.max_new_tokens, after_token=self._heed_signals)
+            return answered_batch(self.model, self._prompts(batch), stops, decoding, self._in_step)
 
     def row_answers(self, batch: Batch) -> list[str]:
         """The model's greedy answer to each row's prompt."""

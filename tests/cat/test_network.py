@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MaxLengthCriteria, StoppingCriteriaList
 
 from lightning_lora.cat import layout as layouts
 from lightning_lora.cat.config import CATConfig, DenseConfig
@@ -164,6 +164,13 @@ def test_a_batch_of_unequal_prompts_continues_each_as_a_loop_does(name, size, st
         while len(tokens) < length + 7 and stop not in tokens[length:].tolist():
             tokens = torch.cat([tokens, model(tokens[None], chunk_size=size).logits[0, -1].argmax()[None]])
         assert answer[answer >= 0].tolist() == tokens[length:].tolist()
+
+
+def test_stopping_criteria_end_an_answer():
+    model = made("cat")
+    criteria = StoppingCriteriaList([MaxLengthCriteria(8)])
+    stopped = model.generate(IDS[:2, :5], max_new_tokens=7, stopping_criteria=criteria)
+    assert_close(stopped, model.generate(IDS[:2, :5], max_new_tokens=3))
 
 
 def test_samples_follow_the_tempered_distribution_within_its_nucleus():

@@ -45,6 +45,11 @@ def test_the_order_of_a_heads_classes_holds_in_any_case():
         (["1,5", "2", "3,05"], {}, [1.5, 2, 3.05]),
         (["1,5", "2"], {"column": "score"}, [1.5, 2]),
         (["1,5", "20%", "1,234.5", "\u22123"], {"regression": True}, [1.5, 0.2, 1234.5, -3]),
+        (
+            ["(2.75)", "2.75-", "1 234,5", "1'234.5", "\uff0d\uff11\uff0e\uff15"],
+            {},
+            [-2.75, -2.75, 1234.5, 1234.5, -1.5],
+        ),
         ([f"{share}%" for share in range(12)], {}, [share / 100 for share in range(12)]),
     ],
 )

@@ -160,6 +160,9 @@ def test_a_chat_templates_unlearnt_end_token_is_trained(train_file, tmp_path, is
     torch.save(saved, path)
     tiny.trainer(tmp_path).validate(module := tiny.module(base), data, path, verbose=False)
     assert_near(tiny.trained_weights(module), saved["state_dict"], 0)
+    module.export(tmp_path / "adapter")
+    with pytest.warns(InputWarning, match=r"<\|turn\|>.*made without training it"):
+        tiny.trainer(tmp_path).fit(LoRACausalLM(adapter=tmp_path / "adapter"), data)
 
 
 def test_options_may_not_contradict_an_adapter(foreign_adapter):

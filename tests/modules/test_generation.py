@@ -73,13 +73,16 @@ def test_a_reasoning_model_answers_what_it_has_memorised_and_gets_a_full_score(t
     assert (found["test/exact_match"], found["test/rouge_l"]) == (100, 100)
 
 
-def test_sigterm_ends_an_answer_at_its_next_token(base, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_query", [False, True])
+def test_sigterm_ends_an_answer_at_its_next_token(base, tmp_path, monkeypatch, is_query):
     module, steps = tiny.built(base, max_new_tokens=50), []
     module.trainer = tiny.trainer(tmp_path)
     module.model.get_base_model().register_forward_hook(lambda *_: steps.append(None))
     monkeypatch.setattr(type(module.trainer), "received_sigterm", property(lambda _: len(steps) >= 2))
+    ids = torch.tensor([[5, 6, 7]])
+    query = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": torch.tensor([[-100, -100, 7]])}
     with pytest.raises(SIGTERMException):
-        module.generate(["a"])
+        module.self_answered(query) if is_query else module.generate(["a"])
     assert len(steps) == 2
 
 
@@ -101,16 +104,6 @@ def test_sampling_follows_the_seed(base):
     assert module.generate(["a"], max_new_tokens=5, temperature=1.0, top_p=0) == module.generate(
         ["a"], max_new_tokens=5
     )
-
-
-def test_a_terminator_that_the_base_may_not_know_gets_a_warning_and_its_fix_works(base, train_file, tmp_path):
-    tokenizer = tiny.tokenizer(tiny.CHATML)
-    token = tokenizer.convert_tokens_to_ids("<|turn|>")
-    with pytest.warns(InputWarning, match=rf"<\|turn\|>.*trainable_token_indices \[{token}\]"):
-        tiny.trainer(tmp_path).fit(tiny.module(base), PromptDataModule(train_file, tokenizer=tokenizer))
-    module = tiny.module(base, {"trainable_token_indices": [token]})
-    tiny.trainer(tmp_path).fit(module, PromptDataModule(train_file, tokenizer=tokenizer))
-    assert any("lm_head" in name for name in tiny.trained_weights(module))
 
 
 @pytest.mark.parametrize(

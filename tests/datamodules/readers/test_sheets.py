@@ -69,7 +69,10 @@ def test_scores_keep_their_digits_and_classes_are_named_as_shown(workbook, base)
 
     assert labels([0.255, 0.2], "0%") == pytest.approx([0.255, 0.2])
     assert labels([1234.56, -3], '"$"#,##0;("$"#,##0)') == pytest.approx([1234.56, -3])
-    assert labels([0.1, 0.2], "0%", regression=False) == ["10%", "20%"]
+    assert labels([0.1, 0.2], "0%") == ["10%", "20%"]
+    assert labels([0.1, 0.2], "0%", regression=True) == pytest.approx([0.1, 0.2])
+    assert labels([3.4, 2], "0") == pytest.approx([3.4, 2])
+    assert labels([1000, 2000], "#,##0") == ["1,000", "2,000"]
     assert labels([1, 2], '"Tier "0') == ["Tier 1", "Tier 2"]
 
 

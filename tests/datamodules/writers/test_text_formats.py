@@ -56,7 +56,7 @@ def test_a_file_larger_than_the_readers_buffers(rewritten, name):
 @pytest.mark.parametrize(
     ("name", "before", "dropped", "after"),
     [
-        ("a.csv", b"sep=;\nTitle\n\nA;B\n1;x\nA;B\n\xe9;007\n3;y", [0, 2], b"sep=;\nTitle\n\nA;B\nA;B\n\xe9;007\n"),
+        ("a.csv", b"sep=;\nTitle\n\nA;B\n1;x\nA;B\nth\xe9;07\n3;y", [0, 2], b"sep=;\nTitle\n\nA;B\nA;B\nth\xe9;07\n"),
         ("a.csv", b"a,b\r\r\n1,2\r\r\n3,4\r\r\n", [0], b"a,b\r\r\n3,4\r\r\n"),
         ("a.tsv", b'a\tb\n"x" y\t1\n"z\t2\nw\t3\n', [1], b'a\tb\n"x" y\t1\nw\t3\n'),
         ("a.jsonl", b'{"a":1.50}\n{"a":2}{"A": 1E3}\n\n{"a":NaN}\n', [1], b'{"a":1.50}\n{"A": 1E3}\n\n{"a":NaN}\n'),
