@@ -1,8 +1,8 @@
 """What the three kinds of model share: a pretrained base, what is trained on it, and how that is saved."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -35,7 +35,7 @@ from lightning_lora.modules.best import Best, BestWeights, best_in_place, best_w
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
-from lightning_lora.modules.pretrained import absolute_if_local, base_dtype
+from lightning_lora.modules.pretrained import absolute_if_local, base_dtype, portable_attention
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.row_loss import RowLossModule
@@ -180,7 +180,7 @@ class AdaptedModel(RowLossModule, TextModel):
         self.model, self.base_sample = built.model.eval(), built.base_sample
         use_onednn(self.model)
         self._prepare_weights()
-        with self._with_portable_attention():
+        with portable_attention(self.model, self._recipe.base.attn_implementation):
             if self.adapter is not None and method_of(self.model.active_peft_config) != "LORA":
                 with self._autocast(), torch.enable_grad():
                     require_gradients(self.model, self.adapter)
@@ -314,15 +314,6 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def _check_model(self) -> None:
         """Refuse a model that was just built, and is in evaluation mode, if it cannot be trained rightly."""
-
-    @contextmanager
-    def _with_portable_attention(self) -> Iterator[None]:
-        """A model may be built on the CPU and moved later, and FlashAttention runs only on a GPU."""
-        with ExitStack() as undo:
-            if (chosen := self._recipe.base.attn_implementation) and self.model.device.type == "cpu":
-                self.model.set_attn_implementation("eager")
-                undo.callback(self.model.set_attn_implementation, chosen)
-            yield
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Trained weights are in float32 beside a 16-bit base, also outside the Trainer's own context."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -142,6 +142,16 @@ def base_dtype(trainer: Trainer | None) -> torch.dtype:
     precision = "32-true" if trainer is None else str(trainer.precision)
     types = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
     return types.get(precision.partition("-")[0], torch.float32)
+
+
+@contextmanager
+def portable_attention(model: Any, chosen: str | None) -> Iterator[None]:
+    """Use eager attention while on the CPU. The ``chosen`` kind may be FlashAttention, which runs only on a GPU."""
+    with ExitStack() as undo:
+        if chosen and model.device.type == "cpu":
+            model.set_attn_implementation("eager")
+            undo.callback(model.set_attn_implementation, chosen)
+        yield
 
 
 def absolute_if_local(name_or_path: str) -> str:
