@@ -7,6 +7,9 @@ from typing import Any
 
 from lightning_lora.datamodules.example import Example, Turn
 
+TOOL_CALL = "<tool_call>"
+"""The tag that opens a tool call where it is written as text."""
+
 
 def conversation(turns: Sequence[Turn], tools: Sequence[dict[str, Any]] = ()) -> Example:
     """The example's ``response`` is the last turn, if that is a reply, and its ``prompt`` is all that comes before."""
@@ -28,4 +31,4 @@ def to_last_trained_reply(example: Example) -> Example:
 def spoken(turn: Turn) -> str:
     """A turn's content, followed by its tool calls in the tags of Hermes' and Qwen's templates."""
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
-    return "\n".join(filter(None, [turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
+    return "\n".join(filter(None, [turn["content"], *(f"{TOOL_CALL}\n{call}\n</tool_call>" for call in calls)]))

@@ -191,10 +191,8 @@ class DistillationDataModule(PromptDataModule):
     ) -> tuple[DataSettings, Encoder]:
         is_foreign = "train" in self._indexed and not self._made_with.known()
         usual = saved.template or ("alpaca" if is_foreign else None)
-        arguments = self._made_with.template_arguments or saved.template_arguments
-        settings, template = self._template_settings(
-            kind, tokenizer, replace(saved, template=usual, template_arguments=arguments)
-        )
+        of_files = saved.with_prompts_of(self._made_with)
+        settings, template = self._template_settings(kind, tokenizer, replace(of_files, template=usual))
         alike = (own.max_prompt_length for own in (self._made_with, saved) if own.max_length == max_length)
         earlier = next(alike, None)
         most = self._chosen("max_prompt_length", self.max_prompt_length, earlier, max_length // 2)

@@ -84,6 +84,7 @@ class Example:
         for turn in self.turns:
             yield from turn_texts(turn)
         yield from strings_in(self.tools)
+        yield from _keys_in(self.tools)
 
     def map_texts(self, change: Callable[[str], str]) -> "Example":
         """Apply ``change`` to every text that is meant to reach the model."""
@@ -100,12 +101,12 @@ def is_target(turn: Turn) -> bool:
 
 
 def turn_texts(turn: Turn) -> Iterator[str]:
-    """A turn's content, its reasoning, and the names and arguments of its tool calls."""
+    """A turn's content, its reasoning, its speaker, and the names and arguments of its tool calls."""
     yield turn["content"]
-    if REASONING in turn:
-        yield turn[REASONING]
+    yield from (str(turn[key]) for key in (REASONING, "name", "tool_call_id") if key in turn)
     for call in turn.get("tool_calls", ()):
         yield from strings_in(call["function"])
+        yield from _keys_in(call["function"]["arguments"])
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -115,6 +116,14 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from strings_in(item)
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        yield from map(str, value)
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        yield from _keys_in(item)
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from lightning_lora.datamodules.conversations import conversation
 from lightning_lora.datamodules.example import Example, Turn, cell_text, paragraphs, whole_characters
-from lightning_lora.datamodules.marks import mark_columns, row_mark, with_message_marks
+from lightning_lora.datamodules.marks import listed_marks, mark_columns, row_mark, with_message_marks
 from lightning_lora.datamodules.messages import (
     UNREAD,
     holds_messages,
@@ -119,8 +120,8 @@ class Layout:
             turns = self._read(record, "messages", read_turns)
             for name in self.marks:
                 if self._marks_messages(record, name):
-                    turns = with_message_marks(turns, record[name], name)
-        elif holds_messages(prompt) or (isinstance(response, list) and holds_messages(response)):
+                    turns = with_message_marks(turns, listed_marks(record[name]) or [], name)
+        elif holds_messages(prompt) or holds_messages(response):
             turns = self._prompt_and_completion(record)
         else:
             instruction, context, answer = (self._text(record, role) for role in ("prompt", "input", "response"))
@@ -131,7 +132,7 @@ class Layout:
                 turns.append({"role": "assistant", "content": answer})
             fields = None if history else {"prompt": question, "response": answer}
 
-        turns = _with_system(history + turns, self._text(record, "system"))
+        turns = _with_system(history + turns, self._system(record))
         return Example(
             fields or conversation(turns).fields,
             turns,
@@ -145,7 +146,8 @@ class Layout:
         """The turns of a row whose prompt or completion is a list of messages. Only the completion is trained."""
         prompt = self._turns(record, "prompt", "user")
         if (context := self._text(record, "input")).strip():
-            prompt.append({"role": "user", "content": context})
+            asked = prompt.pop() if prompt and prompt[-1]["role"] == "user" else {"role": "user", "content": ""}
+            prompt.append(asked | {"content": paragraphs(asked["content"], context)})
         completion = self._turns(record, "response", "assistant")
         if completion[: len(prompt)] == prompt:  # Some data sets repeat the prompt at the start of the completion.
             completion = completion[len(prompt) :]
@@ -157,11 +159,19 @@ class Layout:
         text = self._text(record, role)
         return [{"role": speaker, "content": text}] if text.strip() else []
 
+    def _system(self, record: Mapping[str, Any]) -> str:
+        """Anthropic's layout may give the system prompt as a list of parts."""
+        if not isinstance(parts := self._cell(record, "system"), list):
+            return self._text(record, "system")
+        return read_turns([{"role": "system", "content": parts}], self.columns["system"])[0]["content"]
+
     def _marks_messages(self, record: Mapping[str, Any], column: str) -> bool:
-        return self.name == "conversation" and isinstance(record.get(column), list)
+        return self.name == "conversation" and listed_marks(record.get(column)) is not None
 
     def _cell(self, record: Mapping[str, Any], role: str) -> Any:
-        return record.get(self.columns[role]) if role in self.columns else None
+        cell = record.get(self.columns[role]) if role in self.columns else None
+        is_one_message = isinstance(cell, dict) and cell.keys() >= {"role", "content"}
+        return [cell] if is_one_message else cell
 
     def _text(self, record: Mapping[str, Any], role: str) -> str:
         return cell_text(record, self.columns.get(role))
@@ -186,7 +196,11 @@ def _with_system(turns: list[Turn], system: str) -> list[Turn]:
     if not turns or turns[0]["role"] != "system":
         return [{"role": "system", "content": system}, *turns]
     own = turns[0]["content"]
-    return turns if system.strip() in own else [turns[0] | {"content": paragraphs(system, own)}, *turns[1:]]
+    return (
+        turns
+        if own.lstrip().startswith(system.strip())
+        else [turns[0] | {"content": paragraphs(system, own)}, *turns[1:]]
+    )
 
 
 def _unread_keys(turns: Sequence[Turn]) -> list[Remark]:
@@ -237,6 +251,14 @@ class _Columns:
                 found.append(name)
         return found
 
+    def are_prompts(self, column: str) -> bool:
+        """Whether most of a column's first conversations end without a reply, so that another column has that."""
+        cells = [record.get(column) for record in islice(self.table.records(), _SAMPLED_ROWS)]
+        with suppress(InputError):  # It will be raised again, with the row's place.
+            conversations = [read_turns(cell, column) for cell in cells if holds_messages(cell)]
+            return 2 * sum(turns[-1]["role"] != "assistant" for turns in conversations if turns) > len(cells)
+        return False
+
     def pair(self, pairs: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
         return next((pair for pair in pairs if len(self.among(pair)) == 2), None)
 
@@ -269,7 +291,12 @@ def prompt_layout(table: Table, named: Mapping[str, str], optional: Sequence[str
     if conversations and not columns.named.keys() & {"prompt", "response"}:
         if len(conversations) > 1:
             raise columns.unclear(["messages"])
-        return columns.layout("conversation", messages=conversations, **setting)
+        responses = columns.candidates("response", _RESPONSES)
+        if not (responses and columns.are_prompts(conversations[0])):
+            return columns.layout("conversation", messages=conversations, **setting)
+        if len(responses) > 1:
+            raise columns.unclear(["prompt", "response"])
+        return columns.layout("prompt_response", prompt=conversations, response=responses, **setting)
 
     setting["history"] = columns.of_lists("history", ("history",))
     prompts, responses = columns.candidates("prompt", _PROMPTS), columns.candidates("response", _RESPONSES)

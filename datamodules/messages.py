@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from lightning_lora.answers import split_reasoning
 from lightning_lora.datamodules.example import REASONING, Turn, paragraphs, whole_characters
 from lightning_lora.datamodules.marks import MESSAGE_KEYS, message_mark
 from lightning_lora.errors import InputError
@@ -52,12 +53,15 @@ def holds_messages(cell: Any) -> bool:
 
 def read_turns(cell: Any, column: str) -> list[Turn]:
     """Read a list of messages, or that list as text. Bare strings are the user's and the assistant's in turn."""
-    turns = []
+    turns: list[Turn] = []
     for index, message in enumerate(_list_in(cell, column, "messages")):
         if isinstance(message, str):
             message = {"role": "assistant" if index % 2 else "user", "content": message}
         try:
-            turns += _turns(message)
+            new = _turns(message)
+            if turns and turns[-1]["role"] == "assistant" and _speaker(_normalized(message)) in _CALL_PARTS:
+                new = _with_calls(turns.pop(), new[0])
+            turns += new
         except InputError as error:
             raise InputError(f"message {index + 1} in the column {column!r} {error}") from error
     return turns
@@ -78,7 +82,12 @@ def read_tools(cell: Any, column: str) -> list[dict[str, Any]]:
     tools = _list_in(cell, column, "tools")
     if not all(isinstance(tool, dict) for tool in tools):
         raise InputError(f"the column {column!r} has {str(cell)[:60]!r}. Give a list with an object for each tool.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools]
+
+
+def _function(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """Anthropic calls a function's parameters its input schema."""
+    return {"parameters" if key == "input_schema" else key: value for key, value in schema.items()}
 
 
 def read_arguments(cell: Any, column: str) -> dict[str, Any]:
@@ -120,14 +129,17 @@ def _turns(message: Any) -> list[Turn]:
     if not isinstance(message, dict):
         raise InputError(f"is {str(message)[:60]!r}. Give an object with a role and content.")
     given = _normalized(message)
-    speaker = str(given.get("role", given.get("from", ""))).strip().casefold()
+    speaker = _speaker(given)
     if speaker not in _ROLE_OF:
         raise InputError(f"has the role {speaker!r}. Give it one of {', '.join(_ROLES)}.")
     role = _ROLE_OF[speaker]
     content = _first(given, _CONTENT_KEYS, "")
     calls = _first(given, _CALL_KEYS, None)
     if speaker in _CALL_PARTS:
-        content, calls = "", content
+        thought, calls = split_reasoning(content) if isinstance(content, str) else ("", content)
+        content = [{"type": "reasoning", "text": thought}]
+    elif isinstance(content, str) and given.get("refusal", content) != content:
+        content = paragraphs(content, _text(given["refusal"]))
 
     parts = _parts(content, is_result=role == "tool")
     turn: Turn = {"role": role, "content": _joined(parts, _TEXT_PARTS)}
@@ -146,6 +158,17 @@ def _turns(message: Any) -> list[Turn]:
     results = [_result(part) for part in parts if part["type"] in _RESULT_PARTS]
     has_only_results = results and not (turn["content"] or reasoning or tool_calls)
     return results if has_only_results else [*results, turn]
+
+
+def _speaker(message: Mapping[str, Any]) -> str:
+    return str(message.get("role", message.get("from", ""))).strip().casefold()
+
+
+def _with_calls(reply: Turn, calling: Turn) -> list[Turn]:
+    """A message of tool calls belongs to the reply right before it, unless it has its own reasoning or mark."""
+    if REASONING in calling or reply.get("weight") != calling.get("weight"):
+        return [reply, calling]
+    return [reply | {"tool_calls": [*reply.get("tool_calls", ()), *calling.get("tool_calls", ())]}]
 
 
 def _normalized(mapping: Mapping[str, Any]) -> dict[str, Any]:
@@ -194,7 +217,15 @@ def _text(value: Any) -> str:
 
 
 def _joined(parts: list[dict[str, Any]], types: tuple[str, ...]) -> str:
-    return "".join(_text(_payload(part)) for part in parts if part["type"] in types)
+    return "".join(_part_text(part) for part in parts if part["type"] in types)
+
+
+def _part_text(part: Mapping[str, Any]) -> str:
+    """Mistral's reasoning is itself a list of text parts."""
+    payload = _payload(part)
+    if isinstance(payload, list) and all(isinstance(item, dict) and "text" in item for item in payload):
+        return "".join(_text(item["text"]) for item in payload)
+    return _text(payload)
 
 
 def _result(part: Mapping[str, Any]) -> Turn:

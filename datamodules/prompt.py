@@ -4,17 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from lightning_lora.datamodules.chat_settings import chat_settings_for
 from lightning_lora.datamodules.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from lightning_lora.datamodules.indexed.folders import locate
 from lightning_lora.datamodules.layouts import Layout, prompt_layout
 from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.surveys import has_reasoning
 from lightning_lora.datamodules.templates import Template, check_template, choose_template, default_template
-from lightning_lora.datamodules.templates.chat import ChatTemplate
-from lightning_lora.datamodules.templates.thinking import SWITCH
 from lightning_lora.datamodules.text import Source, TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.text_model import DataSettings, Kind
@@ -141,20 +138,14 @@ class PromptDataModule(TextDataModule):
     ) -> tuple[DataSettings, Template]:
         """The template that the options and the model's ``saved`` settings come to, and the settings that make it."""
         name = self._chosen("template", self.template, saved.template, default_template(tokenizer, kind))
-        earlier = saved.template_arguments if name == "chat" else None
-        arguments = self._chosen("template_arguments", self.template_arguments, earlier, {})
-        settings = DataSettings(name, template_arguments=arguments or None, special_tokens=saved.special_tokens)
-        template = choose_template(tokenizer, settings)
-
-        drops_reasoning = isinstance(template, ChatTemplate) and template.thinking.is_closed
-        if drops_reasoning and SWITCH not in arguments and self._trains_reasoning():
-            rank_zero_info(f"The training rows have reasoning, so the chat template is given {SWITCH}: true.")
-            settings = replace(settings, template_arguments={**arguments, SWITCH: True})
-            template = choose_template(tokenizer, settings)
-        return settings, template
-
-    def _trains_reasoning(self) -> bool:
-        if "train" not in self.sources:
-            return False
-        table = self._table("train")
-        return has_reasoning(table, self._layout(table, "train"))
+        settings = DataSettings(name, special_tokens=saved.special_tokens)
+        if name == "chat":
+            settings = replace(
+                settings, template_arguments=saved.template_arguments, preserve_thinking=saved.preserve_thinking
+            )
+        arguments = self._chosen("template_arguments", self.template_arguments, settings.template_arguments, {})
+        settings = replace(settings, template_arguments=arguments or None)
+        if name == "chat" and "train" in self.sources:
+            table = self._table("train")
+            settings = chat_settings_for(table, self._layout(table, "train"), tokenizer, settings)
+        return settings, choose_template(tokenizer, settings)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from lightning_lora.answers import split_reasoning
 from lightning_lora.cache import writing
-from lightning_lora.datamodules.example import REASONING, fault_in
+from lightning_lora.datamodules.example import REASONING, Turn, fault_in
 from lightning_lora.datamodules.layouts import Layout, label_text
 from lightning_lora.datamodules.readers import Table
 from lightning_lora.errors import InputError
@@ -40,11 +40,42 @@ def has_reasoning(table: Table, layout: Layout) -> bool:
     """Whether any reply that is trained has reasoning, in a field of its own or in ``<think>`` tags."""
 
     def reasons(record: Mapping[str, Any]) -> bool:
-        example = layout.example(record)
-        replies = [example.turns[index] for index in example.trained_replies if example.is_trained]
-        return any(REASONING in reply or split_reasoning(reply["content"])[0] for reply in replies)
+        return any(map(_reasons, _trained_replies(layout, record)))
 
     return _cached(table, f"reasoning in {layout.origins}", lambda: any(_each(table, reasons)))
+
+
+def trains_earlier_replies(table: Table, layout: Layout, with_reasoning: bool) -> bool:
+    """Whether any row trains a reply before its last one; or, ``with_reasoning``, such a reply that has reasoning."""
+
+    def trains(record: Mapping[str, Any]) -> bool:
+        return any(not with_reasoning or _reasons(reply) for reply in _trained_replies(layout, record)[:-1])
+
+    return _cached(table, f"earlier replies in {layout.origins}, {with_reasoning}", lambda: any(_each(table, trains)))
+
+
+def shared_arguments(table: Table, layout: Layout) -> dict[str, Any]:
+    """The arguments for the chat template that every row gives, with the same value."""
+    if "template_arguments" not in layout.columns:
+        return {}
+
+    def shared() -> dict[str, Any]:
+        of_rows = _each(table, lambda record: layout.example(record).template_arguments)
+        found = dict(next(of_rows, {}))
+        for arguments in of_rows:
+            found = {name: value for name, value in found.items() if arguments.get(name) == value}
+        return found
+
+    return _cached(table, f"arguments in {layout.origins}", shared)
+
+
+def _trained_replies(layout: Layout, record: Mapping[str, Any]) -> list[Turn]:
+    example = layout.example(record)
+    return [example.turns[index] for index in example.trained_replies if example.is_trained]
+
+
+def _reasons(reply: Turn) -> bool:
+    return REASONING in reply or bool(split_reasoning(reply["content"])[0])
 
 
 def _each(table: Table, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:

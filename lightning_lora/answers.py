@@ -10,25 +10,43 @@ _IDEOGRAPH = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
 _WORD = regex.compile(rf"{_IDEOGRAPH}|[[\p{{L}}\p{{M}}\p{{N}}]--{_IDEOGRAPH}]+", regex.VERSION1)
 _PLAIN_FORMS = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 _WRAPPED = regex.compile(r"""(\*\*|["'`])((?:(?!\1).)+)\1|\((\p{L}+)\)""", regex.DOTALL)
-_THOUSANDS = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-# What ends a sentence or a clause. After a digit, an exclamation mark may be a factorial.
+# Within brackets, as in [1,200], a comma separates items.
+_THOUSANDS = regex.compile(r"(?<![\d.,\[({])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 _FINAL_PUNCTUATION = regex.compile(
-    r"""(?<=[\w)\]"'%*`+-])(?:[.,;:?]|(?<!\d)!)+(?=\s|$)|(?<=.)[\u3002\uff01\uff1f\u0964]$"""
+    r"""
+    (?<=[^\s\p{P}] | [)\]"'%*-]) (?: [,;:] | \.(?!\.) ) (?=\s|$)  # An ellipsis stays, as in 0.333...
+    | (?<=[\w)"']) \?+ !* (?=\s|$)
+    | (?<=\p{L}{2} | ["']) !+ (?=\s|$)  # After a digit, one letter or a bracket, it may be a factorial.
+    | (?<=\w) \ \. $
+    | (?<=.) [\u3002\uff01\uff1f\u0964\u061f] $
+    """,
+    regex.VERBOSE,
 )
 
 THINK, THINK_END = "<think>", "</think>"
 """The tags around the reasoning that comes before an answer."""
 
 
+_END_OF_REASONING = regex.compile(rf"^{THINK_END}|{THINK_END}\n", regex.MULTILINE)
+
+
 def split_reasoning(reply: str) -> tuple[str, str]:
     """The reasoning at the start of a reply, if it has any, and the answer that follows.
+
+    A model whose prompt opens the reasoning writes only the closing tag, at the start or the end of a line. Anywhere
+    else, that tag is part of the answer.
 
     >>> split_reasoning("<think>Light scatters.</think>blue")
     ('Light scatters.', 'blue')
     """
-    if not reply.lstrip().startswith(THINK) or THINK_END not in reply:
+    is_opened = reply.lstrip().startswith(THINK)
+    text = reply.lstrip().removeprefix(THINK) if is_opened else reply
+    if (is_opened or THINK not in text) and _END_OF_REASONING.search(text):
+        reasoning, answer = _END_OF_REASONING.split(text, maxsplit=1)
+    elif is_opened and THINK_END in text:
+        reasoning, _, answer = text.partition(THINK_END)
+    else:
         return "", reply
-    reasoning, _, answer = reply.lstrip().removeprefix(THINK).partition(THINK_END)
     return reasoning.strip("\n") if reasoning.strip() else "", answer.lstrip("\n")
 
 

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -26,6 +26,7 @@ class DataSettings:
         multi_label: Whether a row may have any number of those classes.
         template_arguments: What the chat template is given, such as ``enable_thinking``.
         special_tokens: The special tokens whose names are read as those tokens in the user's text.
+        preserve_thinking: Whether a conversation's earlier replies keep their reasoning and its frame.
     """
 
     template: str | None = None
@@ -38,10 +39,16 @@ class DataSettings:
     multi_label: bool | None = None
     template_arguments: dict[str, Any] | None = None
     special_tokens: list[str] | None = None
+    preserve_thinking: bool | None = None
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "DataSettings":
         return cls(**{field.name: saved.get(field.name) for field in fields(cls)})
+
+    def with_prompts_of(self, other: "DataSettings") -> "DataSettings":
+        """Take over those of another model's or file's settings that decide how a prompt is laid out."""
+        names = ("template", "template_arguments", "special_tokens", "preserve_thinking")
+        return replace(self, **{name: value for name, value in other.known().items() if name in names})
 
     def known(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -42,6 +42,7 @@ def test_every_script_counts(answer, reference, expected):
         *[("-1.5", "15"), ("-1.5", "1.5"), ("1/2", "12"), ("A+", "A-"), ("C++", "C#"), (".5", "5"), ("5!", "5")],
         *[("50%", "50"), ("$5", "5"), ("1,2", "12"), ("1,5", "15"), ("10:30", "1030"), ("(5)", "5"), ("x>1", "x<1")],
         *[("a != b", "a = b"), ("f'", "f"), ("+", "-"), ("?", "!"), (":)", ":("), ("x²", "x2"), ("?", "")],
+        *[("n!", "n"), ("(n-1)!", "(n-1)"), ("[1,200]", "[1200]"), ("0.333...", "0.333"), ("a+?", "a+")],
     ],
 )
 def test_signs_and_other_punctuation_with_a_meaning_count(answer, reference):
@@ -53,6 +54,7 @@ def test_signs_and_other_punctuation_with_a_meaning_count(answer, reference):
     [
         *[("-1.5.", "\u22121.5"), ("1,000", "1000"), ("Yes, it is.", "yes it  is"), ('"Paris."', "paris")],
         *[("**B**.", "(b)"), ("cafe\u0301", "CAFÉ"), ("it\u2019s", "it's"), ("很好。", "很好"), ("A+.", "a+")],
+        *[("5 €.", "5 €"), ("20°.", "20°"), ("$x$.", "$x$"), ("Paris .", "Paris"), ("مرحبا؟", "مرحبا")],
     ],
 )
 def test_what_does_not_change_an_answer_does_not_count(answer, reference):

@@ -34,6 +34,7 @@ _MARKED_PROMPTS = Remark(
     "did not train the prompts that are marked for training in {}",
     advice="To train all prompts, set data.train_on_prompts.",
 )
+_SHORTENED = Remark("left out the earliest exchanges of {}, to fit data.max_length")
 
 
 class _PromptEncoder(ABC):
@@ -195,7 +196,11 @@ def shortened_remark(most: int) -> str:
 
 
 class Seq2SeqEncoder(_PromptEncoder):
-    """The target is the last reply that is trained. Both sides are cut on the right, and keep their end token."""
+    """The target is the last reply that is trained.
+
+    A conversation that is too long loses its earliest exchanges. Then both sides are cut on the right, and keep their
+    end token.
+    """
 
     def length(self, row: Encoded) -> int:
         return len(row.ids) + len(row.second)
@@ -214,6 +219,23 @@ class Seq2SeqEncoder(_PromptEncoder):
                     "Set data.prompt_column and data.response_column, or use --config finetune with a causal model."
                 )
             examples = [Example({}, [{"role": "user", "content": example.fields["text"]}]) for example in examples]
+        fitting = [self._latest_exchanges(example) for example in examples]
+        shortened_rows = [[_SHORTENED] * (new is not old) for new, old in zip(fitting, examples, strict=True)]
+        return list(map(with_remarks, self._encode_whole(fitting), shortened_rows))
+
+    def _latest_exchanges(self, example: Example) -> Example:
+        """Leave out a conversation's earliest exchanges until it fits, since the target answers its last prompt."""
+        turns = example.turns
+        prompts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        starts = [index for index in prompts[1:] if turns[index - 1]["role"] == "assistant"]
+        shorter = example
+        for start in starts:
+            if len(self._literal([self._template.source(shorter)])[0]["input_ids"]) <= self._max_length:
+                break
+            shorter = replace(example, turns=[*turns[: prompts[0]], *turns[start:]])
+        return shorter
+
+    def _encode_whole(self, examples: Sequence[Example]) -> list[Outcome]:
         sources = [self._template.source(example) for example in examples]
         targets = [self._target(example) for example in examples]
         source_ids = (row["input_ids"] for row in self._literal(sources))

@@ -48,8 +48,8 @@ class Template(Protocol):
     def source(self, example: Example) -> str:
         """All that precedes the last reply, as the text for an encoder."""
 
-    def unframed(self, generated: str) -> str:
-        """A generated text without what the template puts around a reply."""
+    def unframed(self, generated: str, is_cut: bool) -> str:
+        """A generated text without what the template puts around a reply. It ``is_cut`` if it ran out of tokens."""
 
 
 def started(ids: list[int], start: list[int]) -> list[int]:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
-from lightning_lora.datamodules.example import Example, Turn
+from lightning_lora.datamodules.example import REASONING, Example, Turn
 from lightning_lora.datamodules.templates.base import Dialogue, end_token, without
 from lightning_lora.datamodules.templates.framing import marker_pattern
 from lightning_lora.datamodules.templates.literal import LiteralTokenizer, Span
 from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Renderer, Tools, shared_start
 from lightning_lora.datamodules.templates.rewriting import PROBE_CALL, Rewriter
-from lightning_lora.datamodules.templates.thinking import SWITCH, find_thinking
+from lightning_lora.datamodules.templates.thinking import SWITCH, THOUGHT, find_thinking, with_hidden_tags
 from lightning_lora.errors import InputError
 
 _HEADER_CHARACTERS = 100
@@ -29,12 +29,21 @@ class ChatTemplate:
     So training starts that reply from the very tokens that generation does. Replies are found by rendering the
     conversation with a stand-in for each. Their text is never searched for, since a prompt may hold it too.
 
+    Args:
+        tokenizer: It has the template.
+        arguments: What the template is given besides the messages.
+        preserve_thinking: Lay out every earlier reply as it was when it was the last. Reasoning models' templates
+            otherwise strip it of its frame, so that it would be trained after a prompt that generation never gives.
+
     Attributes:
         thinking: How the template frames reasoning.
     """
 
-    def __init__(self, tokenizer: LiteralTokenizer, arguments: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, tokenizer: LiteralTokenizer, arguments: Mapping[str, Any] | None = None, preserve_thinking: bool = False
+    ) -> None:
         _require_chat_template(tokenizer)
+        self._preserve_thinking = preserve_thinking
         self.tokenizer, self._arguments = tokenizer, dict(arguments or {})
         self._renderer = Renderer(tokenizer.tokenizer, self._arguments)
         self._markers = marker_pattern(tokenizer.tokenizer)
@@ -66,6 +75,15 @@ class ChatTemplate:
                 return [self.terminator, last]
         return [self.terminator]
 
+    def keeps_earlier_replies(self, with_reasoning: bool) -> bool:
+        """Whether a reply that the conversation goes on from still follows its generation prompt, reasoning and all."""
+        reply = self.thinking.placed(STAND_IN | {REASONING: THOUGHT}) if with_reasoning else STAND_IN
+        first = self.thinking.edited(self._prompt([USER], (), self._renderer.attempt))
+        second = self._prompt([USER, reply, USER], (), self._renderer.attempt)
+        first_ids, second_ids = self.tokenizer.ids([first, second])
+        is_prefix = second_ids[: len(first_ids)] == first_ids
+        return not second or (is_prefix and (THOUGHT in second or not with_reasoning))
+
     def takes(self, argument: str) -> bool:
         """Whether an argument of this name has any effect."""
         can_be_switched = self.thinking.is_open or self.thinking.is_closed
@@ -80,7 +98,9 @@ class ChatTemplate:
         for example, (text, spans), encoding in zip(examples, laid_out, encodings, strict=True):
             ids, offsets = encoding["input_ids"], encoding["offset_mapping"]
             replies = [self._token_span(text, span, offsets) for span in spans]
-            if example.is_answered:
+            if self._preserve_thinking and len(spans) > example.is_answered:
+                ids, replies = self._tokenized_by_turn(text, spans)
+            elif example.is_answered:
                 ids, replies[-1] = self._with_own_prompt(text, spans[-1], ids, offsets)
             dialogues.append(Dialogue(ids, replies, text))
         return dialogues
@@ -89,8 +109,8 @@ class ChatTemplate:
         text, spans = self._variant(example)._laid_out(example)
         return text[: spans[-1][0]] if example.is_answered else text
 
-    def unframed(self, generated: str) -> str:
-        return self.thinking.unframed(generated.removesuffix(self._before_end))
+    def unframed(self, generated: str, is_cut: bool) -> str:
+        return self.thinking.unframed(generated.removesuffix(self._before_end), is_cut)
 
     def _variant(self, example: Example) -> "ChatTemplate":
         """The template with a row's own arguments, which go before those of the whole data set."""
@@ -98,7 +118,8 @@ class ChatTemplate:
             return self
         key = json.dumps(example.template_arguments, sort_keys=True)
         if key not in self._variants:
-            self._variants[key] = ChatTemplate(self.tokenizer, {**self._arguments, **example.template_arguments})
+            arguments = {**self._arguments, **example.template_arguments}
+            self._variants[key] = ChatTemplate(self.tokenizer, arguments, self._preserve_thinking)
         return self._variants[key]
 
     def _token_span(self, text: str, characters: Span, offsets: list[Span]) -> Span:
@@ -106,6 +127,17 @@ class ChatTemplate:
         start, stop = (self.tokenizer.offset(text, position) for position in characters)
         first = bisect_right(offsets, start, key=lambda span: span[1])
         return first, bisect_left(offsets, stop, key=lambda span: span[0])
+
+    def _tokenized_by_turn(self, text: str, replies: list[Span]) -> tuple[list[int], list[Span]]:
+        """Tokenise each reply apart from what precedes it, so that each has the prompt that generation gives it."""
+        ids: list[int] = []
+        spans, done = [], 0
+        for start, stop in replies:
+            ids += self.tokenizer.continuation_ids(text[done:start]) if ids else self.tokenizer.ids([text[:start]])[0]
+            reply = self.tokenizer.continuation_ids(text[start:stop])
+            spans.append((len(ids), len(ids) + len(reply)))
+            ids, done = ids + reply, stop
+        return ids + self.tokenizer.continuation_ids(text[done:]), spans
 
     def _with_own_prompt(self, text: str, reply: Span, ids: list[int], offsets: list[Span]) -> tuple[list[int], Span]:
         """Make the ids before the last reply those that its prompt has alone, and give that reply's span of them.
@@ -135,14 +167,17 @@ class ChatTemplate:
             self.thinking.placed(turn | {"content": without(turn["content"], self.end)})
             if turn["role"] == "assistant"
             else turn
-            for turn in example.turns
+            for turn in map(with_hidden_tags, example.turns)
         ]
         if example.is_rendered:
             return self._already_rendered(example)
         turns, tools = self._rewriter.rewrite(turns, example.tools)
         history = turns[:-1] if example.is_answered else turns
         prompt = self._prompt(history, tools, self._renderer.render)
-        text, spans = self._with_earlier_replies(prompt, history, tools)
+        if self._preserve_thinking and _starts_with_a_prompt(history):
+            text, spans = self._with_preserved_replies(history, tools)
+        else:
+            text, spans = self._with_earlier_replies(prompt, history, tools)
         text = self.thinking.edited(text)
         if not example.is_answered:
             return text, spans
@@ -182,6 +217,25 @@ class ChatTemplate:
                 text, done = text + reply, stop
         return text + prompt[done:], spans
 
+    def _with_preserved_replies(self, history: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
+        """The generation prompt, in which each earlier reply follows the generation prompt that it once had."""
+        replies = [index for index, turn in enumerate(history) if turn["role"] == "assistant"]
+        text, spans = "", []
+        for previous, index in zip([None, *replies], [*replies, len(history)], strict=True):
+            prompt = self._prompt(history[:index], tools, self._renderer.render)
+            done = 0
+            if previous is not None:
+                others = [*history[:previous], STAND_IN, *history[previous + 1 : index]]
+                replaced = self._prompt(others, tools, self._renderer.attempt)
+                done = self._reply_stop(prompt, replaced, history[: previous + 1], tools)[0]
+            text += prompt[done:]
+            if index < len(history):
+                text = self.thinking.edited(text)
+                reply = self._last_reply(self.thinking.edited(prompt), history[: index + 1], tools)[0]
+                spans.append((len(text), len(text) + len(reply)))
+                text += reply
+        return text, spans
+
     def _last_reply(self, prompt: str, turns: list[Turn], tools: Tools) -> tuple[str, str]:
         """What follows the generation prompt: the last reply with its end token, and what comes after that."""
         replaced = self._renderer.attempt([*turns[:-1], STAND_IN], tools)
@@ -212,6 +266,11 @@ class ChatTemplate:
         if "tool_calls" in turns[-1] and closed and text.startswith(closed):
             return len(closed), "" if self._ends_turns else self.end
         raise InputError(_NOT_SHOWN)
+
+
+def _starts_with_a_prompt(turns: list[Turn]) -> bool:
+    """A greeting that opens a conversation has no generation prompt."""
+    return next((turn["role"] for turn in turns if turn["role"] != "system"), None) == "user"
 
 
 def _reply_start(text: str, opening: str, replaced: str) -> int:

@@ -20,7 +20,7 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, settings: DataSettings) 
     check_template(settings.template)
     literal, arguments = LiteralTokenizer(tokenizer, settings.special_tokens or ()), settings.template_arguments or {}
     if settings.template == "chat":
-        template = ChatTemplate(literal, arguments)
+        template = ChatTemplate(literal, arguments, bool(settings.preserve_thinking))
         if unused := [name for name in arguments if not template.takes(name)]:
             raise InputError(
                 f"data.template_arguments has {unused[0]!r}, which the chat template of {tokenizer.name_or_path} "

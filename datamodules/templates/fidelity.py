@@ -4,7 +4,7 @@ import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
-from lightning_lora.answers import THINK, THINK_END
+from lightning_lora.answers import split_reasoning
 from lightning_lora.datamodules.example import REASONING, Example, Turn, is_target, paragraphs, strings_in
 from lightning_lora.datamodules.remarks import Remark
 from lightning_lora.datamodules.templates.literal import LiteralTokenizer, unescape
@@ -22,18 +22,19 @@ def template_losses(example: Example, rendered: str) -> list[Remark]:
     """
     if example.is_rendered:
         return []
-    parts = [part for turn in example.turns for part in _parts(turn)]
+    parts = [part for turn in example.turns for part in _parts(turn, example.is_answered)]
     if example.parts:  # A template may put the instruction and its input apart.
         parts = [part for part in parts if part[1] != paragraphs(*example.parts).strip()]
         parts += [("prompt", text.strip()) for text in example.parts]
     for tool in example.tools:
         parts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
-    lost = dict.fromkeys(what for what, text in parts if not _is_shown(text, rendered))
+    rendered = unescape(rendered)
+    lost = dict.fromkeys(what for what, text in parts if not _is_shown(unescape(text), rendered))
     sentence = "the template left out or changed part of the {} of {{}}"
     return [Remark(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
 
 
-def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
+def _parts(turn: Turn, is_answered: bool) -> Iterator[tuple[str, str]]:
     """Each text of a turn, with what a message calls it."""
     content = turn["content"]
     if "name" in turn and turn["role"] != "tool":
@@ -42,10 +43,10 @@ def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
         yield "prompt", content.strip()
         yield "reasoning", turn.get(REASONING, "").strip()
         return
-    reasoning, _, answer = content.rpartition(THINK_END)
-    what = "reasoning" if is_target(turn) else _EARLIER_REASONING
+    reasoning, answer = split_reasoning(content)
+    what = "reasoning" if is_answered and is_target(turn) else _EARLIER_REASONING
     yield what, turn.get(REASONING, "").strip()
-    yield what, reasoning.strip().removeprefix(THINK).strip()
+    yield what, reasoning.strip()
     answer = answer.lstrip("\n").rstrip()
     yield "response", answer if answer.startswith((_TWO_SPACES, "\t")) else answer.lstrip()
     for call in turn.get("tool_calls", ()):

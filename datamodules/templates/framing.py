@@ -55,18 +55,27 @@ class ChatFraming:
         self._controls = name_pattern(self.control_names)
 
     def is_rendered(self, text: str, is_prompt: bool) -> bool:
-        """Whether a text starts as the model's conversations do. A prompt must also end by opening a reply."""
-        if self._without_start(text).startswith(tuple(self._openings)):
-            return not is_prompt or text.rstrip().endswith(tuple(self._reply_openings))
+        """Whether a text starts as the model's conversations do. A prompt must also end within a reply's turn."""
+        follows_start = bool(self._start) and text.lstrip().startswith(self._start)
+        has_bare_system = follows_start and any(opening in text for opening in self._openings)  # As DeepSeek's have.
+        if has_bare_system or self._without_start(text).startswith(tuple(self._openings)):
+            return not is_prompt or self._ends_in_reply(text)
         return not (is_prompt and self._openings) and self._is_framed(text.strip(), is_prompt)
+
+    def _ends_in_reply(self, text: str) -> bool:
+        """A reply's header may be followed by an empty think block, or by the first words of the reply."""
+        ends = [text.rfind(header) + len(header) for header in self._reply_openings if header in text]
+        return bool(ends) and not self.turn_names.intersection(self._markers.findall(text, max(ends)))
 
     def _is_framed(self, text: str, is_prompt: bool) -> bool:
         """Without a template to go by, a text counts as laid out if it uses special tokens as a template would."""
         first = self._controls.match(text)
         if first is None:
             return False
-        if first[0] == self._tokenizer.cls_token or _FIRST_TURN.match(text):
+        if _FIRST_TURN.match(text):
             return True
+        if first[0] == self._tokenizer.cls_token:
+            return text.endswith(str(self._tokenizer.sep_token))
         if first[0] != self._tokenizer.bos_token:
             return False
         rest = text[first.end() :]
@@ -85,7 +94,7 @@ class ChatFraming:
             self.turn_names |= set(self._markers.findall(text)) - {THINK, THINK_END}
             self._add_opening(first)
             header = last.partition(THINK)[0].strip()
-            self._reply_openings |= set(filter(None, [last.strip(), header, header + THINK * bool(header)]))
+            self._reply_openings |= set(filter(None, [last.strip(), header]))
         # A conversation may also lack the default system prompt, and start as a later prompt does.
         _, reply, after = renderer.attempt(conversations[0]).partition(STAND_IN["content"])
         between = after.partition(USER["content"])[0].lstrip()

@@ -24,6 +24,8 @@ _ESCAPE, _ALIAS = "\ufdd0\ufdd1", "\ufdd2\ufdd3"
 
 _CHARACTERS_AT_ONCE = 2**18
 _WORD_END = re.compile(r"(?<=\w) (?=\w)")
+_SENTINEL = re.compile(r"<extra_id_\d+>")
+"""T5's data marks gaps with these. They frame nothing, and its tokenizer cannot spell them as text."""
 _ANCHORS = ("\n", "0", ".")
 
 Span = tuple[int, int]
@@ -43,7 +45,7 @@ class LiteralTokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, special_tokens: Iterable[str] = ()) -> None:
         self.tokenizer = tokenizer
         self.framing = ChatFraming(tokenizer)
-        self._meant = set(special_tokens)
+        self._meant = {*special_tokens, *filter(_SENTINEL.fullmatch, self.framing.control_names)}
         self._names = name_pattern(self.framing.control_names)
 
     def names_in(self, text: str) -> list[str]:
@@ -52,7 +54,7 @@ class LiteralTokenizer:
 
     def escape(self, text: str) -> str:
         """Mark the names of special tokens in the user's text, so that they will be tokenised as text."""
-        return self._names.sub(lambda name: name[0] if name[0] in self._meant else _escaped(name[0]), text)
+        return self._names.sub(lambda name: name[0] if name[0] in self._meant else escaped(name[0]), text)
 
     def __call__(
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, as_targets: bool = False, **options: Any
@@ -136,7 +138,8 @@ def unescape(text: str) -> str:
     return text.replace(_ESCAPE, "")
 
 
-def _escaped(name: str) -> str:
+def escaped(name: str) -> str:
+    """A token's name in the form that templates do not recognise, and that is tokenised as text."""
     return "".join(character + _ESCAPE for character in name)
 
 

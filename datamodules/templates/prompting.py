@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora.answers import THINK, THINK_END
 from lightning_lora.datamodules.conversations import conversation
 from lightning_lora.datamodules.example import Example, whole_characters
 from lightning_lora.datamodules.messages import read_turns
@@ -65,11 +66,14 @@ class Prompter:
             del kept[0]
         return str(self.tokenizer.decode([token for token in kept if token != self.tokenizer.pad_token_id]))
 
-    def answer(self, tokens: Sequence[int]) -> str:
+    def answer(self, tokens: Sequence[int], is_cut: bool = False) -> str:
         """A generated reply without the template's frame and the white space around it. Indentation stays."""
         text = self.decode(tokens)
         if self.kind == "causal":
-            text = self.template.unframed(text)
+            text = self.template.unframed(text, is_cut)
+        else:  # T5 has no token for "<", so it writes the tags around its reasoning as best it can.
+            for tag in (THINK_END, THINK):
+                text = text.replace(self.decode(self._literal.ids([tag])[0]).strip() or tag, tag, 1)
         return _LEADING_SPACE.sub("", text.rstrip())
 
     def reference(self, response: str) -> str:

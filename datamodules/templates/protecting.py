@@ -44,7 +44,7 @@ def protected(
 def without_end(text: str, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> str:
     """Take one of the ``ends`` off a text that names no other special token, so that it will not get two."""
     names = [name for name in tokenizer.names_in(text) if name not in _REASONING_TAGS]
-    if len(names) == 1 and names[0] in ends and text.rstrip().endswith(names[0]):
+    if len(names) == 1 and names[0] in ends and text.rstrip().endswith(names[0]) and text.strip() != names[0]:
         return text.rstrip().removesuffix(names[0])
     return text
 
@@ -55,7 +55,11 @@ def _is_rendered(example: Example, tokenizer: LiteralTokenizer) -> bool:
     # Only a prompt that came as one string can be. The content of a message never is.
     prompt = example.turns[0]["content"]
     is_string = example.fields.get("prompt", "").startswith(prompt[:100]) and example.turns[0]["role"] == "user"
-    return is_string and len(example.turns) <= 2 and tokenizer.framing.is_rendered(prompt, is_prompt=True)
+    if not is_string or len(example.turns) > 2:
+        return False
+    # The header of the reply's turn may stand at the start of the completion.
+    header = example.turns[-1]["content"].partition("\n")[0] if example.is_answered else ""
+    return any(tokenizer.framing.is_rendered(text, is_prompt=True) for text in {prompt, prompt + header})
 
 
 def _without_ends(example: Example, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> Example:

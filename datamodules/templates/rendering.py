@@ -88,7 +88,7 @@ def _with_fixed_date(source: str) -> str:
     """Shadow the ``strftime_now`` that transformers gives to templates. It passes no function on as an argument."""
     if "strftime_now" not in source:
         return source
-    directives = sorted(set(re.findall(r"%[aAbBdHIjmMpSyY]", source)))
+    directives = sorted(set(re.findall(r"%[aAbBcdDeFHIjmMpRSTuwxXyYzZ]", source)))
     filters = "".join(f" | replace('{directive}', '{FIXED_DATE.strftime(directive)}')" for directive in directives)
     unpadded = f" | replace('%-d', '{FIXED_DATE.day}') | replace('%-m', '{FIXED_DATE.month}')"
     return "{% macro strftime_now(format) %}{{ format" + unpadded + filters + " }}{% endmacro %}" + source

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from lightning_lora.answers import split_reasoning
 from lightning_lora.datamodules.conversations import spoken
 from lightning_lora.datamodules.example import Turn, paragraphs
 from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, Renderer, Tools
@@ -25,6 +26,8 @@ class Rewriter:
 
     shows_tools: bool = False
     shows_calls: bool = False
+    shows_parallel_calls: bool = False
+    shows_text_with_calls: bool = False
     shows_results: bool = False
     shows_system: bool = True
     shows_later_system: bool = True
@@ -37,9 +40,12 @@ class Rewriter:
         result: Turn = {"role": "tool", "content": _PROBE * 2}
         shows_calls = _PROBE in renderer.attempt([USER, PROBE_CALL])
         asking = [USER, PROBE_CALL if shows_calls else STAND_IN]
+        parallel = renderer.attempt([USER, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}])
         return cls(
             shows_tools=_PROBE in renderer.attempt([USER, STAND_IN], [{"type": "function", "function": tool}]),
             shows_calls=shows_calls,
+            shows_parallel_calls=parallel.count(_PROBE) > 1,
+            shows_text_with_calls=STAND_IN["content"] in renderer.attempt([USER, PROBE_CALL | STAND_IN]),
             shows_results=_PROBE * 2 in renderer.attempt([*asking, result, STAND_IN]),
             shows_system=_PROBE in renderer.attempt([system, USER, STAND_IN]),
             shows_later_system=_PROBE in renderer.attempt([USER, STAND_IN, system, USER, STAND_IN]),
@@ -49,11 +55,17 @@ class Rewriter:
         """The turns and the tools to give to the template."""
         if not self.shows_tools:
             turns, tools = _tools_in_system(turns, tools), ()
-        if not self.shows_calls:
+        exceeds_template = self.shows_calls and not all(map(self._shows_calls_of, turns))
+        if exceeds_template or not self.shows_calls:
             turns = _calls_in_content(turns)
-        if not self.shows_results:
+        if exceeds_template or not self.shows_results:
             turns = _results_from_user(turns)
         return self._system_from_user(turns), tools
+
+    def _shows_calls_of(self, turn: Turn) -> bool:
+        calls = turn.get("tool_calls", ())
+        has_text = bool(calls) and bool(split_reasoning(turn["content"])[1].strip())
+        return (self.shows_parallel_calls or len(calls) < 2) and (self.shows_text_with_calls or not has_text)
 
     def _system_from_user(self, turns: Sequence[Turn]) -> list[Turn]:
         """A system turn that the template would not show joins the user's turn beside it."""
@@ -91,12 +103,16 @@ def _calls_in_content(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _results_from_user(turns: Sequence[Turn]) -> list[Turn]:
-    """Results that follow one another become one turn, so that the roles still alternate."""
+    """Results become one turn with those and with the user's turns beside them, so that the roles still alternate."""
     rewritten: list[Turn] = []
-    for role, run in groupby(turns, lambda turn: turn["role"]):
-        if role == "tool":
-            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
-            rewritten.append({"role": "user", "content": "\n".join(results)})
+    for _, group in groupby(turns, lambda turn: turn["role"] in ("tool", "user")):
+        run = list(group)
+        if any(turn["role"] == "tool" for turn in run):
+            rewritten.append({"role": "user", "content": "\n".join(map(_as_users_text, run))})
         else:
             rewritten += run
     return rewritten
+
+
+def _as_users_text(turn: Turn) -> str:
+    return f"<tool_response>\n{turn['content']}\n</tool_response>" if turn["role"] == "tool" else turn["content"]

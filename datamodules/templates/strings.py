@@ -70,7 +70,7 @@ class StringTemplate(ABC):
         *earlier, (last, _) = self._exchanges(example)
         return ("".join(opening + (reply or "") for opening, reply in earlier) + last).removesuffix("\n")
 
-    def unframed(self, generated: str) -> str:
+    def unframed(self, generated: str, is_cut: bool) -> str:
         return generated.removeprefix(self._gap).rstrip().removesuffix(self._tail)
 
     def _exchanges(self, example: Example) -> list[tuple[str, str | None]]:

@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 
 from lightning_lora.answers import THINK, THINK_END, split_reasoning
 from lightning_lora.datamodules.example import REASONING, Turn
+from lightning_lora.datamodules.templates.literal import escaped
 from lightning_lora.datamodules.templates.rendering import STAND_IN, USER, shared_start
 
 SWITCH = "enable_thinking"
 """The template argument that turns reasoning on or off."""
 
 _OPENING, _CLOSING = f"{THINK}\n", f"\n{THINK_END}\n\n"
-_THOUGHT = "\ue000thought\ue000"
+THOUGHT = "\ue000thought\ue000"
+"""Reasoning that shows where a template puts it."""
 
 
 @dataclass(frozen=True)
@@ -48,23 +50,25 @@ class Thinking:
             return self.empty + answer
         return self.opening + reasoning.strip("\n") + self.closing + answer
 
-    def unframed(self, generated: str) -> str:
+    def unframed(self, generated: str, is_cut: bool) -> str:
         """A generated text without the template's frame. Any reasoning stays in front, in ``<think>`` tags."""
         text, opening, closing = generated.lstrip(), self.opening.strip(), self.closing.strip()
         if self.empty.strip() and text.startswith(self.empty.strip()):
             return text.removeprefix(self.empty.strip())
+        if is_cut and self.is_open and closing not in text:
+            return _OPENING + text
         is_framed = self.is_open or self.has_field
         if not (is_framed and closing and text.startswith(opening) and closing in text):
-            return generated
+            # A row's own template arguments may have opened the reasoning.
+            return inline(*split_reasoning(generated)) if self.has_field else generated
+        # The reasoning may mention the closing tag, so one with the template's white space counts first.
+        closing = self.closing.rstrip() if self.closing.rstrip() in text else closing
         reasoning, _, answer = text.removeprefix(opening).partition(closing)
         return inline(reasoning.strip(), answer.lstrip("\n"))
 
     def split(self, reply: Turn) -> tuple[str, Turn]:
         """A reply's reasoning, whether it has a field or stands in the content, and the reply without it."""
-        content = reply["content"]
-        if self.is_open and THINK_END in content and THINK not in content:
-            content = THINK + content  # It was saved as such a model generates it.
-        written, answer = split_reasoning(content)
+        written, answer = split_reasoning(reply["content"])
         reasoning = "\n\n".join(filter(None, [reply.get(REASONING), written]))
         return reasoning, {key: value for key, value in reply.items() if key != REASONING} | {"content": answer}
 
@@ -76,6 +80,21 @@ class Thinking:
         if not reasoning:
             return bare
         return bare | ({REASONING: reasoning} if self.has_field else {"content": inline(reasoning, bare["content"])})
+
+
+def with_hidden_tags(turn: Turn) -> Turn:
+    """Escape the reasoning tags that a turn only mentions, since templates cut a message wherever they are."""
+    content = turn["content"]
+    if THINK not in content and THINK_END not in content + turn.get(REASONING, ""):
+        return turn
+    texts = split_reasoning(content) if turn["role"] == "assistant" else ("", content)
+    reasoning, answer = map(_hidden, texts)
+    frame = content.removesuffix(texts[1]).replace(texts[0], reasoning, 1)
+    return turn | {"content": frame + answer} | ({REASONING: _hidden(turn[REASONING])} if REASONING in turn else {})
+
+
+def _hidden(text: str) -> str:
+    return text.replace(THINK, escaped(THINK)).replace(THINK_END, escaped(THINK_END))
 
 
 def inline(reasoning: str, answer: str) -> str:
@@ -92,8 +111,8 @@ def find_thinking(prompt: str, render: Callable[[list[Turn]], str], is_enabled: 
         is_enabled: The value of ``enable_thinking``. It is applied here if the template has not heeded it.
     """
     plain = render([USER, STAND_IN]).partition(STAND_IN["content"])[0]
-    reasoned = render([USER, STAND_IN | {REASONING: _THOUGHT}]).partition(STAND_IN["content"])[0]
-    before, thought, closing = reasoned.partition(_THOUGHT)
+    reasoned = render([USER, STAND_IN | {REASONING: THOUGHT}]).partition(STAND_IN["content"])[0]
+    before, thought, closing = reasoned.partition(THOUGHT)
     thinking = Thinking(closing=closing, has_field=True) if thought else Thinking()
     if plain.startswith(prompt):
         thinking = replace(thinking, empty=plain.removeprefix(prompt))

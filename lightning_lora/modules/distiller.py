@@ -122,9 +122,8 @@ class Distiller(Student):
         if divergence_weight == 0 and schedule not in ("dataset", "sequence"):
             raise InputError(f"model.divergence_weight is 0, so {schedule} would learn nothing from samples. Raise it.")
         self.teacher = Teacher(teacher, teacher_adapter, teacher_quantization, allow_other_base)
-        self.data_settings = replace(
-            self.data_settings, template=self.data_settings.template or self.teacher.template()
-        )
+        if self.data_settings.template is None:
+            self.data_settings = self.data_settings.with_prompts_of(self.teacher.data_settings())
         self.divergence = Divergence.named(divergence or SCHEDULES[schedule].divergence, mix, temperature)
         self.divergence_weight, self.plain_weight = divergence_weight, plain_weight
         self.answer_temperature = answer_temperature

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_lora.answers import exact_match, rouge_l, split_reasoning
+from lightning_lora.datamodules.conversations import TOOL_CALL
 from lightning_lora.datamodules.special_tokens import meant_tokens
 from lightning_lora.datamodules.templates import Prompter, prompter
 from lightning_lora.errors import InputError, require_positive
@@ -130,7 +132,7 @@ class LanguageModel(AdaptedModel):
         """The same with at most so many tokens, each with whether it was cut there."""
         limit = min(max_new_tokens, self.max_new_tokens)
         answers = self._answer_ids(self._prompts(batch), Decoding(limit))
-        return [(text, len(ids) == limit) for text, ids in zip(self._decoded(answers), answers, strict=True)]
+        return [(text, len(ids) == limit) for text, ids in zip(self._decoded(answers, limit), answers, strict=True)]
 
     def generate(
         self,
@@ -184,10 +186,20 @@ class LanguageModel(AdaptedModel):
             return
         scores = torch.zeros(3)
         for row, reply in self._answers_by_row(batch).items():
-            answer = split_reasoning(reply)[1]
-            references = [split_reasoning(self._prompter().reference(text))[1] for text in rows.references(row)]
+            written = list(map(self._prompter().reference, rows.references(row)))
+            if any(TOOL_CALL in text for text in written):  # Each template writes a call in its own way.
+                written.append(self._trained_reply(batch, row))
+            answer, references = split_reasoning(reply)[1], [split_reasoning(text)[1] for text in written]
             scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
         self._totals["answers"] = self._totals.get("answers", 0) + scores
+
+    def _trained_reply(self, batch: Batch, row: int) -> str:
+        """A row's last reply as the model would answer if it gave every target token."""
+        index = batch["rows"].tolist().index(row)
+        start = int(batch["prompt_lengths"][index]) if "prompt_lengths" in batch else 0
+        stops = self._prompter().stop_ids
+        targets = [token for token in batch["labels"][index, start:].tolist() if token != IGNORED]
+        return self._prompter().answer(list(takewhile(lambda token: token not in stops, targets)))
 
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
@@ -197,7 +209,7 @@ class LanguageModel(AdaptedModel):
                 self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
     def _answers(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
-        return self._decoded(self._answer_ids(prompts, decoding))
+        return self._decoded(self._answer_ids(prompts, decoding), decoding.max_new_tokens)
 
     def _answer_ids(self, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
         decoding = replace(decoding, after_token=self._heed_signals)
@@ -210,9 +222,12 @@ class LanguageModel(AdaptedModel):
         if trainer is not None and not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
             heed_signals(trainer)
 
-    def _decoded(self, answers: Sequence[list[int]]) -> list[str]:
+    def _decoded(self, answers: Sequence[list[int]], limit: int | None = None) -> list[str]:
+        """The answers as text. One that has ``limit`` tokens was cut off there."""
         prompter = self._prompter()
-        return list(map(prompter.decode if self.data_settings.layout == "text" else prompter.answer, answers))
+        if self.data_settings.layout == "text":
+            return list(map(prompter.decode, answers))
+        return [prompter.answer(tokens, is_cut=len(tokens) == limit) for tokens in answers]
 
     def _prompter(self) -> Prompter:
         """It is made again only when the tokenizer or the settings have changed, since that probes the template."""

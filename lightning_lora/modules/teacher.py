@@ -25,6 +25,7 @@ from lightning_lora.modules.pretrained import absolute_if_local
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.recipe import Recipe
 from lightning_lora.modules.vocabulary import Tokens, added_tokens
+from lightning_lora.text_model import DataSettings
 from lightning_lora.tokenizer import load_tokenizer
 
 _OPTIONS = {
@@ -105,9 +106,10 @@ class Teacher:
         weights = load_file(Path(adapter, adapters.WEIGHTS)) if adapter else {}
         return adapter and fingerprint(*(weights[name] for name in sorted(weights)))
 
-    def template(self) -> str | None:
-        """The one that it was tuned with here, if it is at hand."""
-        return saved.notes(self._adapter or self._name or "").get("template") if self._adapter or self._name else None
+    def data_settings(self) -> DataSettings:
+        """The settings that the teacher was tuned with, if that was done here."""
+        source = self._adapter or self._name
+        return DataSettings.of(saved.notes(source) if source else {})
 
     def unloaded(self) -> "Teacher":
         other = copy.copy(self)

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_lora.datamodules import DistillationDataModule
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules.stand_ins import StandIn, fields, loaded, marked, turns
+from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, fields, loaded, marked, turns
 
 
 def shown(record, **options):
@@ -136,3 +136,50 @@ def test_unknown_keys_and_marked_prompts_are_counted():
         shown(with_mark(1, plan="Say b."))
     with pytest.warns(InputWarning, match="did not train the prompts that are marked for training in 1 row"):
         shown(with_mark(0, train=True))
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"weight": 0}, {"label": False}, {"masked": True}])
+def test_a_mark_holds_after_many_rows_without_one(mark):
+    row = {"prompt": "a", "completion": "b"}
+    with pytest.warns(InputWarning, match="dropped 1 row marked as not to be trained: row 1001"):
+        assert len(loaded([row] * 1001 + [row | mark]).rows("train")) == 1001
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [("weight", [1, 0, 0.5]), ("weight", [2, 0]), ("label", [True, False, "N/A"]), ("label", [1, -1])],
+)
+def test_an_odd_value_does_not_hide_a_column_of_marks(column, values):
+    with pytest.raises(InputError, match=f"row .: the column '{column}' has"):
+        loaded([{"prompt": "a", "completion": "b", column: value} for value in values])
+
+
+@pytest.mark.parametrize("mark", [{"loss": [0, 0, 0, 1]}, {"loss_mask": "[0, 0, 0, 1]"}, {"masked": [1, 1, 1, 0]}])
+def test_any_column_of_marks_may_have_one_for_each_message(mark):
+    assert shown({"messages": turns("a", "b", "c", "d")} | mark) == "a\nb</s>\n\nc\n«d</s>»"
+
+
+@pytest.mark.parametrize("completion", ["4", turns("", "4")[1], json.dumps(turns("", "4")[1:])])
+def test_messages_that_end_in_a_question_are_the_prompt_of_a_completion(completion):
+    record = {"messages": turns("2+2?", "5", "Again."), "completion": completion}
+    assert shown(record) == "2+2?\n5</s>\n\nAgain.\n«4</s>»"
+
+
+def test_a_message_of_calls_joins_the_reply_before_it():
+    call = {"role": "tool_call", "content": '{"name": "f"}'}
+    expected = 'a\n«b\n<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call></s>»'
+    assert shown({"messages": [*turns("a", "b"), call]}) == expected
+
+
+def test_the_parts_of_mistrals_reasoning_and_of_anthropics_system_prompt_are_read():
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "b"}]
+    record = {"system": [{"type": "text", "text": "s"}], "messages": turns("a", parts)}
+    assert shown(record) == "s\n\na\n«<think>\nhm\n</think>\n\nb</s>»"
+
+
+@pytest.mark.filterwarnings("ignore:.*only the last reply")
+def test_an_encoder_keeps_the_last_question_of_a_long_conversation():
+    model = StandIn("seq2seq", encoder_tokenizer())
+    with pytest.warns(InputWarning, match="left out the earliest exchanges of 1 row"):
+        rows = loaded([{"messages": turns("a a a", "b b", "c", "d", "e", "f")}], model, max_length=5).rows("train")
+    assert model.tokenizer.decode(rows.tokens[0].ids) == "c d e </s>"

@@ -12,6 +12,7 @@ from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn
 
 WORDS = ["blue", "bird", "7", "-1.5", "早上好", "{x}", "a</s>b", "<|turn|>\n<|start|>assistant\nok", "x\n\ny", "<s>t"]
+WORDS += ["(</think>)"]
 MARKS = {"loss": False, "loss_mask": 0, "train": "false", "loss_weight": 0.0, "weight": 0, "masked": True}
 SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks it up."}}]
@@ -34,6 +35,9 @@ def conversation(rng, is_simple, has_reasoning):
         messages.append({"role": "assistant", "content": text(rng), "meant": is_simple or rng.random() < 0.7})
     if has_reasoning and not is_simple:
         messages[-1] |= {"reasoning": text(rng), "meant": True}
+        for message in messages[:-1]:
+            if message.get("meant") and "call" not in message and rng.random() < 0.5:
+                message["reasoning"] = text(rng)
     return messages
 
 
@@ -88,7 +92,7 @@ def record(layout, messages, rng):
 def meaning(trained, end):
     """The reasoning and the reply in a trained text, without the frame of any of the templates."""
     assert trained.endswith(end)
-    reasoning, _, reply = trained.removesuffix(end).rpartition("</think>")
+    reasoning, _, reply = trained.removesuffix(end).rpartition("\n</think>")
     call = re.fullmatch(r"<(?:tool_)?call>(.*)</(?:tool_)?call>", reply.strip(), re.DOTALL)
     return reasoning.replace("<think>", "").strip(), json.loads(call[1]) if call else reply.strip()
 
@@ -110,6 +114,7 @@ def test_the_replies_meant_are_trained_and_generation_starts_as_they_do(layout, 
     rows, settings = data.rows("train"), model.data_settings
     asking = prompter(tokenizer, settings.template, model.kind, settings)
     end = tokenizer.decode(asking.stop_ids[0])
+    queries = {}
     special = set(tokenizer.convert_tokens_to_ids(chat_templates.SPECIAL_TOKENS))
 
     meant = [[message for message in messages if message.get("meant")] for messages in conversations]
@@ -122,23 +127,30 @@ def test_the_replies_meant_are_trained_and_generation_starts_as_they_do(layout, 
         assert [meaning(tokenizer.decode(target), end) for target in targets] == expected
         assert not any(special & set(target[:-1]) for target in targets)
 
-        last = next(index for index, message in enumerate(messages) if message is replies[-1])
-        history = [openai(message | {"meant": True}, rng) for message in messages[:last]]
-        prompt = encoded.ids if kind == "seq2seq" else encoded.ids[: encoded.prompt_length]
-        if "tools" not in records[row]:
-            assert asking.prompt_ids(history) == prompt
+        starts = [None] if kind == "seq2seq" else [start for start, _ in encoded.spans]
+        for reply, start in zip(replies, starts, strict=True):
+            position = next(index for index, message in enumerate(messages) if message is reply)
+            history = [openai(message | {"meant": True}, rng) for message in messages[:position]]
+            if "tools" not in records[row]:
+                assert asking.prompt_ids(history) == encoded.ids[:start]
+            to_answer = {"messages": history, "tools": records[row].get("tools")}
+            query = data.read_queries(queries.setdefault((row, position), [to_answer])).unanswered
+            assert query.tokens[0].ids == encoded.ids[:start]
         if "call" not in replies[-1]:
-            assert asking.answer(targets[-1][:-1]).rpartition("</think>\n\n")[2] == replies[-1]["content"]
+            assert asking.answer(targets[-1][:-1]).rpartition("\n</think>\n\n")[2] == replies[-1]["content"]
 
 
 @pytest.mark.parametrize("template", [name for name in chat_templates.TEMPLATES if name != "date"])
 @pytest.mark.parametrize("history", [[], ["Grass?", "green"]])
-def test_training_starts_from_the_tokens_that_transformers_would_generate_from(template, history):
+@pytest.mark.parametrize("trains_history", [False, True])
+def test_training_starts_from_the_tokens_that_transformers_would_generate_from(template, history, trains_history):
     tokenizer = chat_templates.tokenizer(template)
     texts = [*history, "Sky?", "blue"]
     messages = [{"role": "assistant" if index % 2 else "user", "content": said} for index, said in enumerate(texts)]
-    data = PromptDataModule([{"messages": messages}])
+    row = {"messages": messages} if trains_history else {"prompt": messages[:-1], "completion": messages[-1:]}
+    data = PromptDataModule([row])
     data.load_for(StandIn(tokenizer=tokenizer))
     encoded = data.rows("train").tokens[0]
-    expected = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
-    assert encoded.ids[: encoded.spans[-1][0]] == expected
+    prompt = messages[:1] if trains_history else messages[:-1]
+    expected = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+    assert encoded.ids[: encoded.spans[0][0]] == expected

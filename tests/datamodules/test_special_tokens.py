@@ -132,3 +132,27 @@ def test_a_model_that_knows_the_name_as_a_piece_does_not_make_the_token(make):
     (ids,) = literal.ids([literal.escape("a</s>b") + "</s>"])
     assert (specials(tokenizer, ids), tokenizer.decode(ids[:-1])) == (["</s>"], "a</s>b")
     assert tokenizer.encode("a</s>b") == before
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response"),
+    [
+        (RENDERED + "<think>\n\n</think>\n\n", "a"),
+        (RENDERED + "Answer:", " a"),
+        ("<|start|>user\nq<|turn|>\n", "<|start|>assistant\na"),
+    ],
+)
+def test_a_rendered_prompt_may_end_anywhere_in_the_replys_turn(prompt, response):
+    rows = loaded([{"prompt": prompt, "response": response}], StandIn(tokenizer=tiny.tokenizer(tiny.CHATML))).rows(
+        "train"
+    )
+    assert specials(rows.tokenizer, rows.tokens[0].ids) == ["<|start|>", "<|turn|>"] * 2
+
+
+def test_the_key_of_an_argument_stays_text():
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"</s>": 1}}}]}
+    assert specials_of({"messages": [*turns("q"), reply]}) == ["</s>"]
+
+
+def test_a_reply_that_only_names_the_end_token_is_text():
+    assert marked(loaded([{"prompt": "q", "response": "</s>"}]).rows("train")) == "q\n«</s></s>»"

@@ -7,7 +7,7 @@ from transformers import LlamaTokenizer
 
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.datamodules.templates import prompter
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError
 from tests import tiny
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
 
@@ -108,7 +108,7 @@ def test_chat_ids_are_the_templates_own(texts):
 def test_generation_gets_the_prompt_that_training_had(chat_template, template, messages):
     model = StandIn(tokenizer=tiny.tokenizer(chat_template, adds_start=True))
     data = loaded([{"messages": messages}], model, predict=[{"messages": messages[:-1]}], template=template)
-    asking = prompter(model.tokenizer, model.data_settings.template, "causal")
+    asking = prompter(model.tokenizer, model.data_settings.template, "causal", model.data_settings)
     for split in ("train", "predict"):
         batch = data.rows(split).batch([0])
         assert batch["input_ids"][0, : batch["prompt_lengths"]].tolist() == asking.prompt_ids(messages[:-1])
@@ -210,10 +210,9 @@ def test_a_token_that_would_span_the_boundary_is_split():
     assert marked(rows) == "<s>a «yes</s>»"
 
 
-def test_text_that_the_template_leaves_out_is_counted():
-    records = [{"messages": turns("a", "<think>hm</think>b", *later)} for later in ((), ("c", "d"))]
-    with pytest.warns(InputWarning, match="left out or changed part of the reasoning of 1 row: row 1"):
-        rows_of(records, REASONING)
+def test_the_reasoning_of_an_earlier_reply_is_kept_if_that_reply_is_trained():
+    rows = rows_of([{"messages": turns("a", "<think>hm</think>b", "c", "d")}], REASONING)
+    assert "hm" in marked(rows).partition("»")[0].partition("«")[2]
 
 
 @pytest.mark.parametrize(

@@ -74,3 +74,28 @@ def test_a_template_is_always_given_the_same_date():
 def test_arguments_without_an_effect_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         replies("opens its own reasoning", [PLAIN], **options)
+
+
+def test_arguments_that_every_row_has_are_kept_for_generation():
+    model, off = StandIn(tokenizer=chat_templates.tokenizer("opens its own reasoning")), {"enable_thinking": False}
+    loaded([PLAIN | {"chat_template_kwargs": off}, PLAIN], model)
+    assert model.data_settings.template_arguments is None
+    loaded([PLAIN | {"chat_template_kwargs": off}] * 2, model)
+    assert model.data_settings.template_arguments == off
+
+
+def test_reasoning_that_was_cut_off_is_not_taken_for_the_answer():
+    tokenizer = chat_templates.tokenizer("prompt opens reasoning")
+    assert prompter(tokenizer, None, "causal").answer(tokenizer.encode("Lig"), is_cut=True) == "<think>\nLig"
+
+
+def test_calls_that_a_template_cannot_show_are_written_into_the_reply():
+    tokenizer = chat_templates.tokenizer("date")
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "{{ m.content }}", "{{ '' if m.tool_calls else m.content }}"
+    )
+    calls = [{"function": {"name": "f", "arguments": {"n": number}}} for number in (1, 2)]
+    record = {"messages": [*turns("a"), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]}
+    (reply,) = replies(None, [record], StandIn(tokenizer=tokenizer))
+    assert (reply.startswith("«Wait."), reply.count("<tool_call>")) == (True, 2)

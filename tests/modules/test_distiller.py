@@ -173,14 +173,17 @@ def test_kept_answers_do_not_outlive_their_rows(pair, train_file, validation_fil
 
 
 def test_a_head_may_lack_the_tokenizers_last_token_and_the_template_is_the_teachers(base, train_file, tmp_path):
-    (taught := tiny.built_for(rows(train_file, template="Q{prompt}A{response}"), base, {"r": 2})[0]).export(
-        tmp_path / "teacher"
-    )
+    (
+        taught := tiny.built_for(
+            rows(train_file, template="Q{prompt}A{response}", special_tokens=["<s>"]), base, {"r": 2}
+        )[0]
+    ).export(tmp_path / "teacher")
     (narrow := plain(base)).resize_token_embeddings(260)
     narrow.save_pretrained(tmp_path / "narrow")
     tiny.tokenizer().save_pretrained(tmp_path / "narrow")
     model, batch = built((tmp_path / "narrow", tmp_path / "teacher"), rows(train_file))
     assert model.data_settings.template == taught.data_settings.template
+    assert model.data_settings.special_tokens == ["<s>"]
     assert model.row_losses(batch).loss.min() > 0
 
 

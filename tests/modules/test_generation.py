@@ -11,6 +11,7 @@ from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.modules.generation import Decoding, continue_prompts
 from tests import tiny
 from tests.datamodules import chat_templates
+from tests.datamodules.stand_ins import turns
 
 ROWS = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde f"}]
 LEARNS = {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}
@@ -58,6 +59,20 @@ def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, t
     (found,) = tiny.trainer(tmp_path).test(reloaded, PromptDataModule(test=other), verbose=False)
     assert found["test/exact_match"] == 50
     assert found["test/rouge_l"] == pytest.approx((100 + rouge_l("cde f", ["cde g h"])) / 2)
+
+
+@pytest.mark.parametrize("template", ["opens its own reasoning", "prompt opens reasoning"])
+def test_every_reply_of_a_memorised_conversation_is_generated(tmp_path, template):
+    base = tiny.save_model(tmp_path / "base", words=chat_templates.tokenizer(template))
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    messages = turns("Sky?", "blue", "Grass?", "green")
+    rows = [{"messages": messages}, {"messages": [*turns("Go"), call]}]
+    module = tiny.module(base, LEARNS | {"modules_to_save": ["lm_head"]}, learning_rate=0.02)
+    data = PromptDataModule(rows, test=rows, template_arguments={"enable_thinking": False})
+    tiny.trainer(tmp_path, max_steps=120, max_epochs=-1).fit(module, data)
+    module = LoRACausalLM(adapter=tmp_path / "version_0/adapter")
+    assert module.generate([messages[:1], messages[:3]]) == ["blue", "green"]
+    assert tiny.trainer(tmp_path).test(module, data, verbose=False)[0]["test/exact_match"] == 100
 
 
 @pytest.mark.parametrize("template", ["opens its own reasoning", "prompt opens reasoning"])
