@@ -59,7 +59,9 @@ class Preview:
             "Unused": listing(map(repr, rows.layout.unused), 20),
             "Template": rows.template,
             "Classes": settings.labels and f"{len(settings.labels):,}: {listing(settings.labels, 10)}",
-            "Labels": settings.regression and "numbers, for regression",
+            "Labels": "any number of classes for each row"
+            if settings.multi_label
+            else settings.regression and "numbers, for regression",
             "Tokens": "{min:,} to {max:,} a row; median {median:,}, 95% within {p95:,}; {total:,} in all".format_map(
                 self._lengths()
             ),
@@ -112,11 +114,14 @@ def _pieces(rows: TokenizedRows, row: int) -> list[_Piece]:
     if encoded.bounds:
         parts = (encoded.ids[start:stop] for start, stop in pairwise([0, *encoded.bounds, len(encoded.ids)]))
         return [_Piece(_decoded(rows, ids), index % 2 == 1) for index, ids in enumerate(parts) if ids]
+    source = _Piece(_decoded(rows, encoded.ids), False)
+    if settings.labels and settings.multi_label and not math.isnan(encoded.label):
+        classes = [_Piece(settings.labels[index], True) for index in encoded.classes] or [_Piece("no class", False)]
+        return [source, _Piece("\n->", False), *(piece for found in classes for piece in (_Piece(" ", False), found))]
     if not math.isnan(encoded.label):
         target = settings.labels[int(encoded.label)] if settings.labels else str(encoded.label)
     else:
         target = _decoded(rows, list(encoded.second)) if settings.template else ""
-    source = _Piece(_decoded(rows, encoded.ids), False)
     return [source, _Piece("\n-> ", False), _Piece(target, True)] if target else [source]
 
 

@@ -21,7 +21,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.files import fingerprint
 from lightning_lora.progress import Progress
 
-_VERSION = 3
+_VERSION = 4
 """Goes up with every change to the tokens or notes that the same input gives."""
 
 _CHUNK_ROWS = 1024

@@ -11,6 +11,10 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 Kind = Literal["causal", "seq2seq", "classifier"]
 
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+# An underscore or a hyphen between words, or a full stop after the last word.
+_LIKE_A_SPACE = re.compile(r"(?<=[^\W_])_(?=[^\W_])|(?<=[^\W\d_])(-(?=[^\W\d_])|\.$)")
+# Word processors curl apostrophes and lengthen hyphens, and an emoji may come with a variation selector.
+_PLAIN_CHARACTERS = str.maketrans("\u2018\u2019\u2010\u2013\u2014\u2212", "''----", "\ufe0e\ufe0f")
 
 
 @dataclass(frozen=True)
@@ -82,13 +86,15 @@ def class_name(label: str) -> str:
 
 
 def class_key(label: str) -> str:
-    """What is the same for all spellings of a class: in any case or Unicode form, and with any white space.
+    """What is the same for all spellings of a class: in any case or Unicode form, and however its words are spaced.
 
-    >>> class_key("Cafe\u0301  Menu") == class_key("caf\u00e9 menu")
+    >>> class_key("Cafe\u0301  Menu") == class_key("caf\u00e9_menu")
     True
     """
     visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
-    return " ".join(unicodedata.normalize("NFC", class_name(visible).casefold()).split())
+    name = class_name(unicodedata.normalize("NFKC", visible).translate(_PLAIN_CHARACTERS))
+    folded = unicodedata.normalize("NFC", name.replace("\u0130", "I").casefold())  # A Turkish dotted capital I.
+    return " ".join(_LIKE_A_SPACE.sub(" ", folded).split())
 
 
 def head_classes(config: PreTrainedConfig | None) -> list[str] | None:

@@ -96,6 +96,8 @@ class ClassifierEncoder:
             return UNTRAINED
         needed = (field for field in example.fields if field != "label" or needs_answers)
         if empty := next((field for field in needed if not example.fields[field].strip()), None if ids else "text"):
+            if empty == "label" and self._multi_label:
+                return Outcome(None, [Remark("dropped {} with no label", advice="Write [] for a row with no class.")])
             return dropped(f"with no {empty}")
         remarks = self._check.losses(example.texts(), ids, is_target=False)
         if len(ids) > self._max_length:
@@ -119,8 +121,8 @@ class ClassifierEncoder:
         encoded = encoded._replace(label=min(indices, default=-1), classes=indices if self._multi_label else ())
         respelt = list(filter(self._classes.is_respelt, names))
         advice = "To keep such classes apart, name them all in model.labels."
-        remark = Remark("read a label as the class that differs only in case or Unicode form in {}", respelt, advice)
-        return Outcome(encoded, [remark] if respelt else [])
+        text = "read a label as the class that differs only in case, spacing or Unicode form in {}"
+        return Outcome(encoded, [Remark(text, respelt, advice)] if respelt else [])
 
 
 def _number(label: str) -> float:

@@ -4,6 +4,7 @@ import pytest
 import torch
 from datasets import ClassLabel, Dataset, List
 
+from lightning_lora.datamodules.preview import preview
 from lightning_lora.errors import InputError, InputWarning
 from tests.datamodules.stand_ins import StandIn, loaded
 
@@ -27,8 +28,27 @@ def with_head(*names, **config):
 
 @pytest.mark.parametrize("other", ["Café", "cafe\u0301", "café\u200b", "CAFÉ"])
 def test_spellings_of_a_class_are_one_class(other):
-    with pytest.warns(InputWarning, match="differs only in case or Unicode form in 1 row"):
+    with pytest.warns(InputWarning, match="differs only in case, spacing or Unicode form in 1 row"):
         assert read(["café", other, "café", "tea"]) == (["café", "tea"], [0, 0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        ("spam", "\uff53\uff50\uff41\uff4d"),
+        ("spam", "Spam."),
+        ("not spam", "not_spam"),
+        ("follow up", "Follow-up"),
+        ("can't", "can\u2019t"),
+        ("-1", "\u22121"),
+        ("iyi", "\u0130yi"),
+        ("\u2764", "\u2764\ufe0f"),
+    ],
+)
+def test_other_ways_to_type_a_class_are_that_class(name, other):
+    with pytest.warns(InputWarning, match="differs only in"):
+        classes, labels = read([name, other, name, "z"])
+    assert [classes[label] for label in labels] == [name, name, name, "z"]
 
 
 def test_classes_that_the_user_names_stay_apart():
@@ -50,6 +70,8 @@ def test_the_order_of_a_heads_classes_holds_in_any_case():
             {},
             [-2.75, -2.75, 1234.5, 1234.5, -1.5],
         ),
+        (["$1.50", "-$2", "($1,234.50)"], {}, [1.5, -2, -1234.5]),
+        (["1,50 \u20ac", "1.234,50\u00a0\u20ac"], {}, [1.5, 1234.5]),
         ([f"{share}%" for share in range(12)], {}, [share / 100 for share in range(12)]),
     ],
 )
@@ -65,6 +87,12 @@ def test_scores_as_spreadsheets_write_them(labels, options, numbers):
         (["Portland, OR", "Salem, OR"], {"multi_label": False}),
         (["1", "N/A"], {"regression": False}),
         (["1.5", "new", "old"], {}),
+        (["[HAM]", "[SPAM]"], {}),
+        (["(none, other)", "Sci/Tech"], {}),
+        (["bad", "good", "very bad", "very good"], {}),
+        (["A", "A+", "A-"], {}),
+        (["1 star", "2 stars"], {}),
+        (["de/en", "en/de"], {"multi_label": False}),
         (list(map(str, range(77))), {}),
     ],
 )
@@ -84,10 +112,54 @@ def test_lists_of_one_label_are_one_class_each():
         ["bug|ui", "ui | bug", "docs", "[]"],
         [["bug", "ui"], ["ui", "bug", "ui"], ["docs"], []],
         ["['bug', 'ui']", '["ui", "bug"]', "docs", "[]"],
+        ["['bug' 'ui']", "['ui'\n 'bug']", "['docs']", "[]"],
+        ["('bug', 'ui')", "{'ui', 'bug'}", "('docs',)", "set()"],
+        ["[bug, ui]", "{ui,bug}", "[docs]", "{}"],
+        ['"bug", "ui"', "'ui','bug'", '"docs"', "[]"],
+        ["bug\u3001ui", "ui\u3001bug", "docs", "[]"],
     ],
 )
 def test_several_labels_in_a_cell(labels):
     assert read(labels) == (["bug", "docs", "ui"], [[1, 0, 1], [1, 0, 1], [0, 1, 0], [0, 0, 0]])
+
+
+@pytest.mark.parametrize("separator", ["/", " + ", " & ", " and ", " "])
+def test_labels_joined_by_what_is_often_part_of_a_name(separator):
+    labels = [f"bug{separator}ui", f"ui{separator}bug", "ui"]
+    assert read(labels) == (["bug", "ui"], [[1, 1], [1, 1], [0, 1]])
+    assert read(labels[:2], multi_label=True) == (["bug", "ui"], [[1, 1], [1, 1]])
+
+
+def test_a_file_may_mix_its_separators():
+    labels = ["bug,ui", "ui;bug", "db, ui;bug", "ui", "bug"]
+    assert read(labels) == (["bug", "db", "ui"], [[1, 0, 1], [1, 0, 1], [1, 1, 1], [0, 0, 1], [1, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["[0 1 1]", "[1 0 0]"],
+        ["[0. 1. 1.]", "[1. 0. 0.]"],
+        ["0,1,1", "1,0,0"],
+        ["[False, True, True]", "[True, False, False]"],
+    ],
+)
+def test_a_0_or_a_1_for_each_class(labels):
+    assert read(labels) == (["0", "1", "2"], [[0, 1, 1], [1, 0, 0]])
+
+
+def test_a_0_or_a_1_for_each_of_two_classes():
+    labels = [[0, 1], [1, 0], [1, 1], [0, 0]]
+    assert read(labels) == (["class 0", "class 1"], labels)
+    assert read(labels, model=StandIn("classifier", labels=["rude", "spam"])) == (["rude", "spam"], labels)
+    assert read([[0, 1], [1], [0]]) == (["0", "1"], [[1, 1], [0, 1], [1, 0]])
+
+
+def test_a_preview_shows_all_of_a_rows_classes():
+    data = loaded([{"text": "a", "label": label} for label in (["ui", "bug"], [])], StandIn("classifier"))
+    shown = preview(data)
+    assert [example["trained"] for example in shown.as_json()["examples"]] == [["bug", "ui"], []]
+    assert all(text in shown.as_text() for text in ("any number of classes", "-> [[bug]] [[ui]]", "-> no class"))
 
 
 def test_other_forms_of_several_labels():
@@ -121,7 +193,16 @@ def test_rows_without_labels_have_no_target():
         (["1,234"], {"regression": True}, "the label is '1,234', and regression needs a number"),
         (range(0, 100, 7), {"column": "score"}, "15 different ones. Set data.regression"),
         (range(1000, 9000, 250), {}, "32 different ones. Set data.regression"),
-        ([f"${price}.99" for price in range(30)], {}, "look like amounts"),
+        ([f"{weight} kg" for weight in range(30)], {}, "look like amounts"),
+        (["4.5 stars", "1 star"], {}, "look like amounts"),
+        (["4.5/5", "3/5"], {}, "look like amounts"),
+        (["$1.50", "\u20ac2.50"], {}, "in several currencies"),
+        (["2,50 \u20ac", "1.000 \u20ac"], {}, "row 1: the label is '1.000 \u20ac', and regression needs a number"),
+        (["1.5", "1.5", "1.5", "good", "bad"], {}, "row 3: the label is 'good', and regression needs a number"),
+        (["1", "2", "not rated"], {}, "row 2: the label is 'not rated', and the others are numbers"),
+        (["20%", "50%", "N/A"], {}, "row 2: the label is 'N/A', and the others are numbers"),
+        ([[0.1, 0.9], [0.7, 0.3]], {}, "look like several scores or probabilities"),
+        (["de/en", "en/de"], {}, "one class or several. Set data.multi_label"),
         (["Yes, surely", "Yes, maybe", "No"], {}, "one class or several. Set data.multi_label"),
         ([["a", "b"], ["a"]], {"multi_label": False}, "row 0: .* takes one class for each row"),
         (["a"], {"multi_label": True, "regression": True}, "Drop one"),
