@@ -3,6 +3,7 @@
 import math
 import pkgutil
 import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Any, NoReturn
@@ -20,6 +21,8 @@ class InputWarning(UserWarning):
 
 def fail(error: object, status: int = 2) -> NoReturn:
     """End the command with one message."""
+    if isinstance(error, BaseException):
+        traceback.clear_frames(error.__traceback__)  # This closes any progress bar, which would share the line.
     print(f"error: {error}", file=sys.stderr)
     raise SystemExit(status) from None
 

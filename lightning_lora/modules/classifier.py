@@ -24,7 +24,7 @@ from lightning_lora.classification import (
 from lightning_lora.errors import InputError, listing
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.adapter import LoRAOptions
-from lightning_lora.modules.classifier_head import output_layer, output_order, reorder_outputs
+from lightning_lora.modules.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
 from lightning_lora.modules.cross_entropy import at_least_float32
 from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
@@ -242,14 +242,19 @@ class LoRAClassifier(AdaptedModel):
     def _prepare_weights(self) -> None:
         """Keep the base's own head only as far as its outputs stand for the same classes."""
         theirs, ours = head_classes(self.config), self.data_settings.labels
-        if self.adapter is not None or not theirs or not ours or len(theirs) != len(ours):
+        if not theirs or (ours is None and len(theirs) == 1):
             return
-        order, trainer = output_order(ours, theirs), self._attached_trainer()
+        order, outputs = output_order(ours or [], theirs), self.model.config.num_labels
+        if order is not None and (original := original_output_layer(self.model, outputs)) is not None:
+            reorder_outputs(original, order)
+        if self.adapter is not None:
+            return
+        trainer = self._attached_trainer()
         if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
             return  # The user has renamed the classes of a head that is used as it stands.
         if order is None:
             rank_zero_info(f"The base's head is for {listing(theirs)}, so its last layer is trained anew.")
-        if (layer := output_layer(self.model, len(ours))) is not None:
+        if (layer := output_layer(self.model, outputs)) is not None:
             reorder_outputs(layer, order)
 
     def _remember_task(self) -> None:

@@ -32,3 +32,10 @@ def output_layer(model: nn.Module, outputs: int) -> nn.Linear | None:
     """The last trained linear layer that has so many outputs."""
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
     return next((layer for layer in reversed(layers) if layer.weight.requires_grad), None)
+
+
+def original_output_layer(model: nn.Module, outputs: int) -> nn.Linear | None:
+    """The base's own copy of that layer, which peft keeps and which answers when the adapter is off."""
+    layers = [layer for name, layer in model.named_modules() if "original_module" in name.split(".")]
+    fitting = (layer for layer in reversed(layers) if isinstance(layer, nn.Linear) and layer.out_features == outputs)
+    return next(fitting, None)

@@ -13,7 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import is_linear, trainable_parameters
-from lightning_lora.text_model import head_classes
+from lightning_lora.modules.classifier_head import output_order
+from lightning_lora.text_model import TextModel, head_classes
 
 Layers = Literal["auto", "trained", "linear"]
 
@@ -80,7 +81,7 @@ def scored_parameters(module: nn.Module, layers: Layers) -> Scored:
 
 
 def has_base(module: nn.Module) -> bool:
-    """Whether there is an adapter to turn off, and a model that can answer without it. A new head cannot."""
+    """Whether there is an adapter to turn off, and a model that can answer without it. A head for other classes cannot."""
     model = tuned_model(module)
     if model is None or not _adapters(model).is_on:
         return False
@@ -93,7 +94,9 @@ def has_base(module: nn.Module) -> bool:
     config = getattr(module, "config", None)
     config = config if isinstance(config, PreTrainedConfig) else base.config
     if type(base).__name__.endswith("ForSequenceClassification"):
-        return len(head_classes(config) or ()) == base.config.num_labels
+        theirs = head_classes(config) or []
+        ours = module.data_settings.labels if isinstance(module, TextModel) else None
+        return len(theirs) == base.config.num_labels and (ours is None or output_order(ours, theirs) is not None)
     return type(base).__name__ in (config.architectures or ())
 
 

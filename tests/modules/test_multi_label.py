@@ -16,6 +16,7 @@ from lightning_lora.classification import multi_label_counts, multi_label_metric
 from lightning_lora.commands.predictions import PredictionWriter
 from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
+from lightning_lora.modules.inspection import adapter_off, has_base
 from tests import tiny
 from tests.reference import assert_near
 
@@ -109,10 +110,27 @@ def test_a_bases_head_keeps_the_meaning_of_its_outputs(sentiment, labels):
     theirs = AutoModelForSequenceClassification.from_pretrained(sentiment).to(tiny.DEVICE)(batch["input_ids"]).logits
     order = [module.data_settings.labels.index(name) for name in ("positive", "negative")]
     assert_near(module(batch["input_ids"])[:, order], theirs)
+    with adapter_off(module):
+        assert_near(module(batch["input_ids"])[:, order], theirs)
 
 
-@pytest.mark.parametrize("names", [["good", "bad"], ["0", "1"]])
+def test_a_saved_adapter_turns_off_to_the_bases_classes(sentiment, tmp_path):
+    data = ClassificationDataModule([{"text": "a", "label": label} for label in ["negative", "positive"] * 3])
+    module, batch = tiny.built_for(data, sentiment, cls=LoRAClassifier, labels=["negative", "positive"])
+    module.export(tmp_path / "adapter")
+    again = LoRAClassifier(adapter=str(tmp_path / "adapter"))
+    again.configure_model()
+    again.eval().to(tiny.DEVICE)
+    theirs = AutoModelForSequenceClassification.from_pretrained(sentiment).to(tiny.DEVICE)(batch["input_ids"]).logits
+    assert_near(again(batch["input_ids"]), module(batch["input_ids"]))
+    assert has_base(again)
+    with adapter_off(again):
+        assert_near(again(batch["input_ids"]).flip(1), theirs)
+
+
+@pytest.mark.parametrize("names", [["good", "bad"], ["0", "1"], ["positive", "negative", "neutral"], ["0.5", "2"]])
 def test_a_head_for_other_classes_starts_anew(sentiment, tmp_path, names):
     module = tiny.module(sentiment, cls=LoRAClassifier, learning_rate=1e-12)
     tiny.trainer(tmp_path).fit(module, ClassificationDataModule([{"text": "a", "label": name} for name in names]))
     assert module(torch.tensor([[1, 2]])).abs().max() < 1e-9
+    assert not has_base(module)
