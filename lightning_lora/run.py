@@ -109,10 +109,22 @@ def boards_of(trainer: Trainer) -> list[Any]:
 def board_of(logger: TensorBoardLogger) -> Any:
     """Return the logger's writer. Its files may get the rows' text, so they are made as private as the data."""
     board = logger.experiment
-    for events in Path(logger.log_dir).glob("events.out.tfevents.*") if has_private_sources() else ():
-        with suppress(PermissionError):  # It is from another user's run.
-            restrict(events)
+    _restrict_files(logger.log_dir)
     return board
+
+
+def restrict_logs(trainer: Trainer) -> None:
+    """Make the loggers' events and ``hparams.yaml``, which name a classifier's classes, as private as the data."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if isinstance(logger.log_dir, str):
+            _restrict_files(logger.log_dir)
+
+
+def _restrict_files(log_dir: str) -> None:
+    for pattern in ("events.out.tfevents.*", "hparams.yaml") if has_private_sources() else ():
+        for file in Path(log_dir).glob(pattern):
+            with suppress(PermissionError):  # It is from another user's run.
+                restrict(file)
 
 
 def announce(text: str) -> None:

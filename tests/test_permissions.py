@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import InfluenceScoring
-from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 from lightning_lora.datamodules.readers import read
 from lightning_lora.datamodules.writers import write_rows
 from lightning_lora.files import write_text
@@ -48,8 +49,22 @@ def test_a_runs_reports_and_tensorboard_text_are_private(source, base, tmp_path)
     logger = TensorBoardLogger(tmp_path, "run")
     trainer = tiny.trainer(tmp_path, logger=logger, callbacks=[InfluenceScoring("dot")])
     trainer.validate(tiny.module(base, max_new_tokens=1), PromptDataModule(source, tiny.records(2)), verbose=False)
-    files = [path for path in tmp_path.glob("run/**/*") if path.is_file() and path.name != "hparams.yaml"]
+    files = [path for path in tmp_path.glob("run/**/*") if path.is_file()]
     assert {"report.html", "rows.csv", "events.out"} <= {path.name.partition(".tfevents")[0] for path in files}
     assert set(map(mode, files)) == {0o600}
     del trainer
     gc.collect()  # Other tests must not find the source open.
+
+
+def test_the_logged_names_of_a_private_files_classes_are_private(source, base, tmp_path):
+    tiny.write_jsonl(source, [{"text": "a", "label": label} for label in ("flu", "gout")])
+    source.chmod(0o600)
+    module, data = tiny.module(base, cls=LoRAClassifier), ClassificationDataModule(source, predict=source)
+    for command in ("fit", "predict"):
+        trainer = tiny.trainer(tmp_path, logger=TensorBoardLogger(tmp_path, command))
+        getattr(trainer, command)(module, datamodule=data)
+        files = [path for path in tmp_path.glob(f"{command}/*/*") if path.is_file() and b"gout" in path.read_bytes()]
+        assert len(files) == 2
+        assert set(map(mode, files)) == {0o600}
+    del trainer, module, data
+    gc.collect()

@@ -112,6 +112,8 @@ def _plain(value: Any, depth: int, padded: bool = False) -> Any:
             return {str(key): _plain(item, depth + 1, padded) for key, item in kept}
         case list() | tuple():
             return [_plain(item, depth + 1, padded) for item in value]
+        case set() | frozenset():
+            return _plain(sorted(value, key=str), depth, padded)
         case np.ndarray() if value.dtype == object and value.ndim:
             # This is how Arrow hands a list to pandas, with every struct padded to the same keys.
             return [_plain(item, depth + 1, padded=True) for item in value]

@@ -30,7 +30,7 @@ from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import ranks_of
+from lightning_lora.run import ranks_of, restrict_logs
 from lightning_lora.text_model import DataSettings, has_multi_label_head, head_classes
 from lightning_lora.tokenizer import padding_id
 
@@ -117,6 +117,22 @@ class LoRAClassifier(AdaptedModel):
                 f"The head of {self.model_name_or_path} is for {listing(theirs)}, and the rows have "
                 f"{listing(ours or ['numbers'])}. Name its classes, in its order, in --model.labels. {fix}"
             )
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        restrict_logs(self.trainer)
+
+    def on_validation_start(self) -> None:
+        super().on_validation_start()
+        restrict_logs(self.trainer)
+
+    def on_test_start(self) -> None:
+        super().on_test_start()
+        restrict_logs(self.trainer)
+
+    def on_predict_start(self) -> None:
+        super().on_predict_start()
+        restrict_logs(self.trainer)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None

@@ -81,7 +81,7 @@ def scored_parameters(module: nn.Module, layers: Layers) -> Scored:
 
 
 def has_base(module: nn.Module) -> bool:
-    """Whether there is an adapter to turn off, and a model that can answer without it. A head for other classes cannot."""
+    """Whether there is an adapter to turn off, and a model that can answer without it. A new head cannot."""
     model = tuned_model(module)
     if model is None or not _adapters(model).is_on:
         return False

@@ -111,6 +111,7 @@ def test_lists_of_one_label_are_one_class_each():
         ["bug; ui", "ui;bug;", "docs", "[]"],
         ["bug|ui", "ui | bug", "docs", "[]"],
         [["bug", "ui"], ["ui", "bug", "ui"], ["docs"], []],
+        [{"bug", "ui"}, ("ui", "bug"), {"docs"}, set()],
         ["['bug', 'ui']", '["ui", "bug"]', "docs", "[]"],
         ["['bug' 'ui']", "['ui'\n 'bug']", "['docs']", "[]"],
         ["('bug', 'ui')", "{'ui', 'bug'}", "('docs',)", "set()"],
