@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,7 +15,10 @@ from lightning_lora.errors import require_positive
 from lightning_lora.modules.adapted import AdaptedModel
 from lightning_lora.modules.best import BestWeights, best_weights
 from lightning_lora.modules.row_loss import evaluating
-from lightning_lora.run import find_callback, is_dry_run, require_only
+from lightning_lora.run import find_callback, is_dry_run, require_only, save_metrics
+
+_INTERRUPTED = "interrupted_passes"
+"""A checkpoint's entry with the epoch whose pass a signal has cut short, by the callback's group."""
 
 
 @contextmanager
@@ -37,6 +41,8 @@ class PeriodicCallback(Callback, ABC):
     def __init__(self, group: str, every_n_epochs: int | None) -> None:
         require_positive(f"{group}.every_n_epochs", every_n_epochs)
         self.group, self.every_n_epochs = group, every_n_epochs
+        self._last_run_epoch = 0
+        self._interrupted_epoch: int | None = None
 
     @abstractmethod
     def _prepare(self, trainer: Trainer) -> None:
@@ -62,11 +68,24 @@ class PeriodicCallback(Callback, ABC):
         if not is_dry_run(trainer):
             with extra_pass(pl_module):
                 self._prepare(trainer)
+        if self._interrupted_epoch is not None:
+            self._run_after_epoch(trainer, self._interrupted_epoch)
+        self._interrupted_epoch, self._last_run_epoch = None, 0
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.is_due(trainer) and not is_dry_run(trainer):
-            with extra_pass(pl_module):
-                self._run(trainer, f"epoch_{trainer.current_epoch + 1}")
+        if self.is_due(trainer):
+            self._run_after_epoch(trainer, trainer.current_epoch + 1)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        epochs: Any = trainer.fit_loop.epoch_progress.current
+        is_ending_an_epoch = epochs.processed > epochs.completed  # A resumed run will not end that epoch again.
+        if trainer.interrupted and is_ending_an_epoch and self.is_due(trainer):
+            is_done = self._last_run_epoch == epochs.processed
+            checkpoint.setdefault(_INTERRUPTED, {})[self.group] = None if is_done else epochs.processed
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._interrupted_epoch = checkpoint.get(_INTERRUPTED, {}).get(self.group)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (keeper := find_callback(trainer, BestWeights)) is not None:
@@ -74,6 +93,7 @@ class PeriodicCallback(Callback, ABC):
             if not isinstance(pl_module, AdaptedModel):  # It keeps its last weights, and may have saved no others.
                 keeper.save(trainer)
         with best_weights(trainer):
+            save_metrics(trainer)  # The run may be stopped within the long pass.
             self._run_last(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,6 +102,12 @@ class PeriodicCallback(Callback, ABC):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._run_last(trainer, pl_module)
+
+    def _run_after_epoch(self, trainer: Trainer, number: int) -> None:
+        if not is_dry_run(trainer):
+            with extra_pass(trainer.lightning_module):
+                self._run(trainer, f"epoch_{number}")
+        self._last_run_epoch = number
 
     def _run_last(self, trainer: Trainer, module: LightningModule) -> None:
         if not is_dry_run(trainer):

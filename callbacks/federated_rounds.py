@@ -25,6 +25,7 @@ from lightning_lora.errors import InputError, require_between, require_choice, r
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
 from lightning_lora.modules.lora_view import LoRAView
+from lightning_lora.modules.monitoring import require_right_direction
 from lightning_lora.run import announce, callbacks_of, is_dry_run, is_spawned, require_only
 
 if TYPE_CHECKING:
@@ -274,6 +275,7 @@ def _require_suitable(trainer: Trainer, module: LightningModule) -> None:
         )
     if not isinstance(trainer.limit_train_batches, float) or trainer.limit_train_batches != 1:
         raise InputError("trainer.limit_train_batches is set, and would cut into the rounds. Unset it.")
+    require_right_direction(trainer)
     if not module.automatic_optimization:
         raise InputError(f"{type(module).__name__} optimises by hand, which the rounds cannot follow. Let Lightning.")
     for other in callbacks_of(trainer):

@@ -69,6 +69,9 @@ class LossTrajectories(Callback):
             raise InputError("The checkpoint has trajectories of other training rows. Restore those, or start anew.")
         self._fingerprint, self._sample = rows.fingerprint, rows.content_sample
         make_way(trainer, self._path(trainer))
+        # A checkpoint may be from before the snapshot of its update, or from within it.
+        if trainer.global_step and is_snapshot_due(trainer, self.snapshots, list(self._columns)):
+            self._record(self._harness)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int

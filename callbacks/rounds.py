@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
+from lightning_lora.run import callbacks_of
 from lightning_lora.seeds import derived_seed
 
 
@@ -24,6 +26,7 @@ class Rounds:
 
     def __init__(self, trainer: Trainer, group: str, count: int, epochs: int | None, is_strict: bool = False) -> None:
         self._trainer, self.count, self._changes = trainer, count, ExitStack()
+        self._pause = self._changes.enter_context(ExitStack())
         if count > 1 or is_strict:
             _require_whole_rounds(trainer, group)
             self.set(trainer, "reload_dataloaders_every_n_epochs", 1)
@@ -34,6 +37,17 @@ class Rounds:
     def validate_once_a_round(self) -> None:
         if self.count > 1 and self._trainer.enable_validation:
             self.set(self._trainer, "check_val_every_n_epoch", self.epochs)
+
+    def pause_early_stopping(self, is_paused: bool) -> None:
+        """Keep ``EarlyStopping`` from looking for its metric at the end of an epoch that measures nothing.
+
+        It chose to look there from the Trainer's settings before the rounds changed them, and has no public switch.
+        """
+        self._pause.close()
+        for callback in callbacks_of(self._trainer) if is_paused else ():
+            if isinstance(callback, EarlyStopping) and callback._check_on_train_epoch_end:
+                self._pause.callback(setattr, callback, "_check_on_train_epoch_end", True)
+                callback._check_on_train_epoch_end = False
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Until :meth:`close`."""

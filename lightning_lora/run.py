@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 import psutil
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -37,6 +37,14 @@ SIGTERM_STATUS = 128 + signal.SIGTERM
 _CGROUP = Path("/sys/fs/cgroup")
 
 _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
+
+
+def attached_trainer(module: LightningModule) -> Trainer | None:
+    """Return the module's Trainer, if it has been given to one."""
+    try:
+        return module.trainer
+    except RuntimeError:
+        return None
 
 
 def ranks_of(trainer: Trainer) -> Ranks:

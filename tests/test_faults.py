@@ -19,11 +19,12 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from safetensors.torch import load_file
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
-from lightning_lora.callbacks import ActiveLearning, FederatedRounds
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from tests import runs, tiny
 from tests.processes import exit_code, started, started_ranks
@@ -149,10 +150,14 @@ def test_a_full_disk_under_tensorboard_gives_one_message(tmp_path):
     assert "Traceback" not in errors
 
 
+def advice_in(errors):
+    return shlex.split(re.search(r"^  lightning-lora (.*)", errors, re.MULTILINE)[1])
+
+
 def follow_advice(folder, errors):
     """Run the command that a stopped run has named."""
     with contextlib.chdir(folder):
-        runs.command(*shlex.split(re.search(r"^  lightning-lora (.*)", errors, re.MULTILINE)[1]))
+        runs.command(*advice_in(errors))
     return runs.results(folder / runs.FIRST.with_name("version_1"))
 
 
@@ -187,26 +192,44 @@ def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, st
     arguments = runs.fit_arguments("Influence", option, "--trainer.devices=2", processes=2)
     ranks = started_ranks(_stopped_in_an_update, runs.prepare(tmp_path), arguments, 2, rank)
     assert list(map(exit_code, ranks)) == [143, 143]
-    advice = shlex.split(re.search(r"^  lightning-lora (.*)", (tmp_path / "errors0.txt").read_text(), re.MULTILINE)[1])
+    advice = advice_in((tmp_path / "errors0.txt").read_text())
     assert advice[-1].endswith("stopped-step=2.ckpt")
     assert list(map(exit_code, started_ranks(_run, tmp_path, advice))) == [0, 0]
     assert_close(runs.results(tmp_path / "lightning_logs/version_1"), unbroken["Influence"][0], atol=5e-5, rtol=1e-3)
 
 
-def _stopped_while_scoring(folder):
-    def listen(event, args):
-        if event == "os.rename" and str(args[1]).endswith("gradients/manifest.json"):
-            os.kill(os.getpid(), signal.SIGTERM)
+def _stopped_while_scoring(folder, arguments):
+    score = InfluenceScoring._run
 
-    sys.addaudithook(listen)
-    _run(folder, runs.fit_arguments("Influence"))
+    def score_after_signal(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        score(*arguments)
+
+    InfluenceScoring._run = score_after_signal
+    _run(folder, arguments)
 
 
-def test_scoring_heeds_sigterm(unbroken, tmp_path):
-    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path))) == 143
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("Influence", ""),
+        ("Influence", "--influence.estimator=tracin"),
+        ("Influence", "--influence.every_n_epochs=1"),
+        ("Active learning", "--config=influence"),
+    ],
+)
+def test_the_advice_after_sigterm_in_scoring_gives_the_scores(tmp_path, name, options):
+    arguments = runs.fit_arguments(name, "--model.max_new_tokens=1", *options.split())
+    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path), arguments)) == 143
     assert not list(tmp_path.rglob("scores.safetensors"))
-    assert re.search(r"Training had ended.*lightning-lora influence", (tmp_path / "errors.txt").read_text(), re.DOTALL)
-    assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
+    errors = (tmp_path / "errors.txt").read_text()
+    has_training_ended = "every_n_epochs" not in options
+    assert ("Training had ended" in errors) == has_training_ended
+    assert (tmp_path / runs.FIRST / "metrics.json").exists() == has_training_ended
+    with contextlib.chdir(tmp_path):
+        runs.command(*advice_in(errors))
+        runs.command(*arguments)
+        assert_close(*(load_file(f"lightning_logs/version_{run}/influence/scores.safetensors") for run in (1, 2)))
 
 
 @pytest.mark.soak

@@ -161,6 +161,16 @@ def test_tracins_stores_answer_queries_with_no_pass_over_the_rows(supplement, mo
         assert_near(load_file(Path("version_0", name)), load_file(run / name), 1e-3)
 
 
+def test_a_checkpoint_with_an_added_token_keeps_its_trained_layers_through_further_training(supplement):
+    shutil.copytree(supplement / "added_token", ".", dirs_exist_ok=True)
+    module, rows = LoRACausalLM.load_from_checkpoint("last.ckpt"), PromptDataModule("train.jsonl", "validation.jsonl")
+    (metrics,) = tiny.trainer(".").validate(module, rows, verbose=False)
+    assert metrics["val/loss"] == pytest.approx(json.loads(Path("metrics.json").read_text())["val/loss"], abs=1e-4)
+    (trainer := tiny.trainer(".", max_epochs=2)).fit(module, rows, ckpt_path="last.ckpt")
+    trainer.save_checkpoint("later.ckpt")
+    assert_near(*map(tiny.trained_weights, (LoRACausalLM.load_from_checkpoint("later.ckpt"), module)), 0)
+
+
 def test_the_labels_that_people_gave_are_trained_on_again(supplement):
     stored = supplement / "annotated/selection"
     trainer = tiny.trainer(".", callbacks=[ActiveLearning("random", 1, 2, 2, 1, pool=stored)])

@@ -40,9 +40,10 @@ from lightning_lora.federated.shelf import Shelf
 from lightning_lora.files import set_aside
 from lightning_lora.gradients.sources import samples_of
 from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.best import Best, monitor_of
+from lightning_lora.modules.best import Best
 from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
 from lightning_lora.modules.lora_view import LoRAView
+from lightning_lora.modules.monitoring import monitor_of
 from lightning_lora.modules.row_loss import RowLossModule, evaluating
 from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.run import make_way, ranks_of, save_checkpoint, save_metrics
@@ -157,6 +158,7 @@ class Federating:
 
     def start_validation(self) -> None:
         self._load_global()
+        self._rounds.pause_early_stopping(False)
         self._validation.start()
 
     def end_validation(self) -> None:
@@ -166,6 +168,7 @@ class Federating:
     def end_round(self) -> None:
         self._load_global()
         self._close_round({})
+        self._rounds.pause_early_stopping(not self._is_measured)
         if self._is_between_rounds:
             is_best = self._best.is_round(len(self._record.rounds))
             for name in [BEST] * is_best + [LAST]:

@@ -65,7 +65,7 @@ class Selecting:
         self._begun, self._is_between_rounds = 1, True
         self._checkpoint: str | None = None
         self._weights_round: int | None = None
-        self._request, self._measured, self.validation = "", dict[str, float](), ValidationWatch(trainer)
+        self._request, self._measured, self._validation = "", dict[str, float](), ValidationWatch(trainer)
         self._labeled = lru_cache(2)(self._labeled_in)
         chooser.s2l.trajectories, chooser.targeting.recorder = None, Recorder()
         data.narrowing = self._rows
@@ -116,13 +116,18 @@ class Selecting:
         if self._chooser.strategy.name == "less" and self._trainer.is_last_batch and self._rounds.epochs:
             self._chooser.targeting.end_epoch(self._trainer, self._rounds.epochs)
 
+    def start_validation(self) -> None:
+        self._rounds.pause_early_stopping(False)
+        self._validation.start()
+
     def end_validation(self) -> None:
         """A checkpoint that is saved now has the round's metrics, and can be resumed."""
-        self._measured = self.validation.metrics()
+        self._measured = self._validation.metrics()
         if self._rounds.is_last_epoch and self._trainer.is_last_batch and not self._is_between_rounds:
             self._close_round()
 
     def end_epoch(self) -> None:
+        self._rounds.pause_early_stopping(self._rounds.count > 1 and not self._rounds.is_last_epoch)
         if not self._rounds.is_last_epoch or is_dry_run(self._trainer):
             return
         if not self._is_between_rounds:

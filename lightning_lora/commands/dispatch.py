@@ -45,8 +45,8 @@ from lightning_lora.errors import InputError
 from lightning_lora.modules import Distiller, saved
 from lightning_lora.modules import checkpoint as checkpoints
 from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.best import monitor_of, require_right_direction
 from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.modules.monitoring import monitor_of, require_right_direction
 from lightning_lora.modules.pretrained import how_to_run
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.run import callbacks_of

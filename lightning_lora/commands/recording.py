@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.commands.shorthands import LOADED
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -72,6 +72,8 @@ class RunRecord(SaveConfigCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not self._has_trained or not trainer.is_global_zero or isinstance(exception, InputError):
             return
+        if (stop := find_callback(trainer, SafeStop)) is not None:  # Its own hook comes after this one.
+            stop.save_after_interrupted_pass(trainer)
         # Lightning turns Ctrl-C into a bare exit, and a spawned process does not hand its exception back.
         if isinstance(exception, KeyboardInterrupt) or is_spawned(trainer):
             print(_how_to_go_on(trainer, self.config_filename), file=sys.stderr)
@@ -92,13 +94,27 @@ def _how_to_go_on(trainer: Trainer, config_filename: str) -> str:
     config, ended = ["--config", str(folder / config_filename)], stop is not None and stop.has_training_ended(trainer)
     for option, weights in (("--model.adapter", folder / "adapter"), ("--model.model_name_or_path", folder / "model")):
         if ended and weights.is_dir():
-            command = shlex.join(["lightning-lora", "influence", *config, option, str(weights)])
-            how_to_score = f" To score them:\n\n  {command}" if find_callback(trainer, InfluenceScoring) else ""
+            how_to_score = _how_to_score(trainer, folder / config_filename, [option, str(weights)])
             return f"Training had ended, and its weights are in {weights}.{how_to_score}"
     if (checkpoint := _newest_checkpoint(trainer, folder / config_filename)) is None:
         return "No checkpoint had been saved, so the run has to start again."
     command = shlex.join(["lightning-lora", "fit", *config, "--ckpt_path", str(checkpoint)])
     return f"To go on from the newest checkpoint:\n\n  {command}"
+
+
+def _how_to_score(trainer: Trainer, config: Path, weights_options: list[str]) -> str:
+    """Give the command that scores the rows of a run whose training has ended, if that run was to score them."""
+    if (scoring := find_callback(trainer, InfluenceScoring)) is None:
+        return ""
+    command = ["lightning-lora", "influence", "--config", str(config)]
+    if find_callback(trainer, ActiveLearning) is not None:
+        command += ["--active_learning.pool", str(config.parent)]
+    if not scoring.follows_training:
+        return f" To score them:\n\n  {shlex.join([*command, *weights_options])}"
+    if (checkpoint := _newest_checkpoint(trainer, config)) is None:
+        return " No checkpoint has TracIn's snapshots, so the run has to start again to score them."
+    command += ["--ckpt_path", str(checkpoint)]
+    return f" To score the newest checkpoint, which has TracIn's snapshots:\n\n  {shlex.join(command)}"
 
 
 def _newest_checkpoint(trainer: Trainer, config: Path) -> Path | None:

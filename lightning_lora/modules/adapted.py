@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from peft import PeftModel
@@ -31,7 +30,7 @@ from lightning_lora.modules.adapter import (
     require_gradients,
     require_same_scale,
 )
-from lightning_lora.modules.best import Best, BestWeights, best_in_place, best_weights, require_right_direction
+from lightning_lora.modules.best import Best, BestWeights, best_in_place, best_weights
 from lightning_lora.modules.lora_view import LoRAView
 from lightning_lora.modules.merging import merged
 from lightning_lora.modules.onednn import use_onednn
@@ -42,7 +41,7 @@ from lightning_lora.modules.row_loss import RowLossModule
 from lightning_lora.modules.sharding import require_supported_strategy, shard
 from lightning_lora.modules.stopping import is_last_update
 from lightning_lora.modules.vocabulary import Tokens, added_tokens, lone_token_parameters
-from lightning_lora.run import announce, find_callback, is_dry_run, ranks_of, run_folder
+from lightning_lora.run import announce, attached_trainer, find_callback, is_dry_run, ranks_of, run_folder
 from lightning_lora.text_model import DataSettings, TextModel
 from lightning_lora.tokenizer import load_tokenizer
 
@@ -75,7 +74,7 @@ class AdaptedModel(RowLossModule, TextModel):
     undo_settling: ExitStack | None = None
     """Gives the adapter back the rank that it had before it took in a federated correction."""
     best: Best | None = None
-    """When the present weights were reached, if ``fit`` ended by putting back those of a monitored metric's best."""
+    """When the present weights were reached, if they are those of a monitored metric's best."""
 
     def __init__(
         self,
@@ -115,6 +114,10 @@ class AdaptedModel(RowLossModule, TextModel):
         self._built_for = Tokens([])
         self._followed_notes: Mapping[str, Any] | None = None
         self._base_tokens: int | None = None
+        # The type of the base under which the present weights were trained, if an earlier run trained them.
+        self._trained_in: str | None = self._recipe.notes().get("dtype") if self.adapter else None
+        if self.adapter and (best := self._recipe.notes().get("best")):
+            self.best = Best(**best)
         optimization = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         self.save_hyperparameters(self._recipe.options() | optimization | {"warmup_fraction": warmup_fraction})
 
@@ -156,17 +159,16 @@ class AdaptedModel(RowLossModule, TextModel):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         require_supported_strategy(self.trainer)
-        if stage == TrainerFn.FITTING:
-            require_right_direction(self.trainer)
-            if not self.local_updates:  # Federated rounds keep their own best, which is the server's state.
-                BestWeights.follow(self.trainer)
+        # Federated rounds keep their own best, which is the server's state.
+        if stage == TrainerFn.FITTING and not self.local_updates:
+            BestWeights.follow(self.trainer)
         if not hasattr(self, "model"):
             self.check_options()
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
             return
-        trainer, sharding = self._attached_trainer(), self._sharding
+        trainer, sharding = attached_trainer(self), self._sharding
         is_quantized = self._recipe.is_quantized(self.config)
         if sharding is not None and isinstance(self.config, DenseConfig):
             raise InputError("A CAT or its dense baseline does not work with ModelParallelStrategy. Use ddp.")
@@ -233,6 +235,7 @@ class AdaptedModel(RowLossModule, TextModel):
         name = tokenizer.name_or_path if tokenizer else ""
         is_other = name and absolute_if_local(name) != absolute_if_local(self.model_name_or_path)
         notes = self._notes() | ({"tokenizer": absolute_if_local(name)} if is_other else {})
+        notes |= {"token_layout": self._built_for.layout, "dtype": self._trained_in or saved.dtype_of(self.model)}
         checkpoints.drop_frozen(checkpoint, self, notes | {BASE_SAMPLE: self.base_sample})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -242,7 +245,7 @@ class AdaptedModel(RowLossModule, TextModel):
             )
         if self.undo_settling is not None:
             self.undo_settling.close()
-        self.best = None
+        self.best, self._trained_in = None, checkpoints.notes(checkpoint).get("dtype")
         self._take_settings(checkpoint)
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._recipe.lora)
@@ -254,7 +257,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.best = None
+        self.best = self._trained_in = None
         if (folder := self._folder()) is not None:
             set_aside(folder)
 
@@ -278,12 +281,12 @@ class AdaptedModel(RowLossModule, TextModel):
 
     @property
     def _sharding(self) -> ModelParallelStrategy | None:
-        trainer = self._attached_trainer()
+        trainer = attached_trainer(self)
         return trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
 
     def _take_settings(self, checkpoint: Mapping[str, Any]) -> None:
         """Follow a checkpoint that comes after the rows and the network were made, and make those again if need be."""
-        notes, trainer = checkpoints.notes(checkpoint), self._attached_trainer()
+        notes, trainer = checkpoints.notes(checkpoint), attached_trainer(self)
         before, data = (self.config.get_text_config().vocab_size, self._built_for), getattr(trainer, "datamodule", None)
         if trainer is None:
             self.follow_checkpoint(checkpoint)
@@ -300,7 +303,7 @@ class AdaptedModel(RowLossModule, TextModel):
 
     def _take_corrections(self, checkpoint: dict[str, Any]) -> None:
         """Into the adapter, whose rank grows."""
-        if (trainer := self._attached_trainer()) is not None and trainer.state.fn == TrainerFn.FITTING:
+        if (trainer := attached_trainer(self)) is not None and trainer.state.fn == TrainerFn.FITTING:
             raise InputError("The checkpoint is from federated rounds. Go on with those, or from its run's adapter/.")
         self.load_state_dict(checkpoint["state_dict"], strict=self.strict_loading)
         view = LoRAView(self)
@@ -335,13 +338,13 @@ class AdaptedModel(RowLossModule, TextModel):
             self._save(folder, self.model)
 
     def _save(self, folder: Path, model: PeftModel | PreTrainedModel) -> None:
-        trainer = self._attached_trainer()
+        trainer = attached_trainer(self)
         notes = getattr(getattr(trainer, "datamodule", None), "provenance", dict)() | self._notes()
         if (best := self.best or (best_in_place(trainer) if trainer else None)) is not None:
             notes["best"] = asdict(best)
         if isinstance(model, PeftModel):
             asked = self._recipe.notes().get(ASKED, {}) if self.adapter else asked_options(self._recipe.lora)
-            notes |= {ASKED: asked, BASE_SAMPLE: self.base_sample}
+            notes |= {ASKED: asked, BASE_SAMPLE: self.base_sample, "dtype": self._trained_in}
         saved.save(folder, model, self._tokenizer_if_any(), notes)
 
     def _notes(self) -> dict[str, Any]:
@@ -366,8 +369,9 @@ class AdaptedModel(RowLossModule, TextModel):
         """Return the tokens that a new adapter trains. A checkpoint's adapter keeps those that it was made with."""
         if self.adapter is not None or self._recipe.train_all_weights:
             return Tokens(self._added_tokens())
-        notes = self._followed_notes
-        return Tokens(self._added_tokens(), self._template_end() if notes is None else notes.get("end_token"))
+        if (notes := self._followed_notes) is None:
+            return Tokens(self._added_tokens(), self._template_end())
+        return Tokens(self._added_tokens(), notes.get("end_token"), notes.get("token_layout", 1))
 
     def _template_end(self) -> int | None:
         """Return the token with which a chat template ends a reply, if the model has to write that."""
@@ -388,9 +392,3 @@ class AdaptedModel(RowLossModule, TextModel):
             with suppress(InputError):
                 self._base_tokenizer()
         return self._base_tokens
-
-    def _attached_trainer(self) -> Trainer | None:
-        try:
-            return self.trainer
-        except RuntimeError:
-            return None

@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 from lightning_lora.errors import InputError, first_line, listing, require_between, require_positive
 from lightning_lora.modules.saved import notes
 from lightning_lora.modules.targets import as_names, choices, default_targets, require_modules
-from lightning_lora.modules.vocabulary import train_tokens
+from lightning_lora.modules.vocabulary import Tokens, train_tokens, train_tokens_in_first_layout
 from lightning_lora.text_model import Kind
 
 _TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
@@ -62,7 +62,7 @@ class LoRAOptions:
 
 
 def new_config(
-    options: Mapping[str, Any], base: PreTrainedModel, kind: Kind, new_modules: list[str], new_tokens: list[int]
+    options: Mapping[str, Any], base: PreTrainedModel, kind: Kind, new_modules: list[str], new_tokens: Tokens
 ) -> LoraConfig:
     """A configuration for a fresh adapter on ``base``, which need have no weights. What is new is trained whole."""
     settings: dict[str, Any] = {"r": 8, "lora_alpha": _ALPHA, **options}
@@ -79,15 +79,18 @@ def new_config(
         require_between("model.lora.layers_to_transform", layer, 0, text_config.num_hidden_layers - 1)
     require_modules("model.lora.modules_to_save", settings.get("modules_to_save", []), base)
     settings["modules_to_save"] = list(dict.fromkeys([*settings.get("modules_to_save", []), *new_modules])) or None
-    tokens = sorted({*settings.pop("trainable_token_indices", []), *new_tokens})
+    tokens = sorted({*settings.pop("trainable_token_indices", []), *new_tokens.added})
     for token in tokens:
         require_between("model.lora.trainable_token_indices", token, 0, text_config.vocab_size - 1)
     try:
         config = LoraConfig(task_type=_TASKS[kind], **settings)
     except ValueError as error:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
+    if new_tokens.layout == 1:
+        train_tokens_in_first_layout(config, base, tokens)
+        return config
     with suppress(re.error):  # peft meets a bad pattern again when it attaches the adapter, which explains it.
-        train_tokens(config, base, tokens, has_old_tokens=len(tokens) > len(set(new_tokens)))
+        train_tokens(config, base, tokens, has_old_tokens=len(tokens) > len(new_tokens.added))
     return config
 
 

@@ -1,40 +1,30 @@
 """Keeping the weights at which a monitored metric was best."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.errors import InputError
 from lightning_lora.files import atomic_path, require_version, set_aside
 from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state, trainable_parameters
-from lightning_lora.run import added_callback, callbacks_of, find_callback, is_dry_run, run_folder
+from lightning_lora.modules.monitoring import Monitor, measured_rows, monitor_of, require_right_direction
+from lightning_lora.run import added_callback, callbacks_of, find_callback, is_dry_run, ranks_of, run_folder
 
 VERSION = 1
 
 _KEY = "best_weights"
-_COUNTERS = ("step", "epoch", "global_step")
-"""``ModelCheckpoint`` is given these as its monitor to keep the newest checkpoints."""
-_SCORE = re.compile(r"(val|test)/.*(accuracy|f1|matthews|pearson|spearman|rouge_l|exact_match).*")
-
-
-class Monitor(NamedTuple):
-    """A logged metric's name, and whether it is best at its ``min`` or at its ``max``."""
-
-    metric: str
-    mode: str
+_VALIDATION = ("val/", "val_")
 
 
 @dataclass(frozen=True)
@@ -48,26 +38,6 @@ class Best:
 
     def __str__(self) -> str:
         return f"the best {self.monitor}, {self.score:.4g}, from update {self.step:,} in epoch {self.epoch:,}"
-
-
-def monitor_of(trainer: Trainer) -> Monitor | None:
-    """Return what the Trainer's first ``ModelCheckpoint`` with a metric monitors, or else its ``EarlyStopping``."""
-    for kind in (ModelCheckpoint, EarlyStopping):
-        for callback in callbacks_of(trainer):
-            if isinstance(callback, kind) and callback.monitor and callback.monitor not in _COUNTERS:
-                return Monitor(callback.monitor, callback.mode)
-    return None
-
-
-def require_right_direction(trainer: Trainer) -> None:
-    """Refuse a callback that looks for the lowest value of one of our scores, as Lightning's do by default."""
-    for callback in callbacks_of(trainer):
-        is_minimizing = isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.mode == "min"
-        if is_minimizing and _SCORE.fullmatch(metric := getattr(callback, "monitor", None) or ""):
-            raise InputError(
-                f"{type(callback).__name__} looks for the lowest {metric}, and higher is better. Give it mode='max'; "
-                "on the command line, add --trainer.callbacks.mode max after its monitor."
-            )
 
 
 class BestWeights(Callback):
@@ -85,6 +55,8 @@ class BestWeights(Callback):
     def __init__(self) -> None:
         self._monitor: Monitor | None = None
         self._module_id: int | None = None
+        self._measure: list[str | None] | None = None
+        self._validated_weights: dict[str, Tensor] = {}
         self._is_epoch_over = self._is_saved = False
         self.best: Best | None = None
         self.weights: dict[str, Tensor] = {}
@@ -93,12 +65,16 @@ class BestWeights(Callback):
 
     @classmethod
     def follow(cls, trainer: Trainer) -> None:
-        """Follow the ``fit`` that is being set up, if a metric is monitored. A further one keeps the best so far."""
+        """Follow the ``fit`` that is being set up, if a metric is monitored.
+
+        A further ``fit`` keeps the best so far, provided that it measures the same metric on the same rows.
+        """
+        require_right_direction(trainer)
         monitor = None if is_dry_run(trainer) else monitor_of(trainer)
         if monitor is None and find_callback(trainer, cls) is None:
             return
         self, module_id = added_callback(trainer, cls), id(trainer.lightning_module)
-        if (monitor, module_id) != (self._monitor, self._module_id) or not trainer.global_step:
+        if module_id != self._module_id or not trainer.global_step:
             self._forget()
         self._monitor, self._module_id = monitor, module_id
         self.is_in_place = self._is_saved = False
@@ -106,12 +82,23 @@ class BestWeights(Callback):
     def put_in_place(self, module: LightningModule) -> None:
         """Give the module the best weights for good, and the Trainer their metrics."""
         restore_learnt_state(module, self.weights)
-        module.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self.metrics.items()})
+        self.log_metrics(module.trainer)
         self.is_in_place = True
+
+    def log_metrics(self, trainer: Trainer) -> None:
+        """Replace the Trainer's validation metrics with those of the best weights."""
+        logged = trainer.callback_metrics
+        for name in [name for name in logged if name.startswith(_VALIDATION)]:
+            del logged[name]
+        logged.update({name: torch.tensor(value) for name, value in self.metrics.items()})
+
+    def is_last(self, trainer: Trainer) -> bool:
+        """Return whether the best weights are those that the module was left with by its last update."""
+        return self.best is not None and self.best.step == trainer.global_step and not _is_averaging(trainer)
 
     def save(self, trainer: Trainer) -> None:
         """Write the best weights into the run's folder, unless they are the last. All ranks must call this."""
-        if self.best is None or self.best.step == trainer.global_step or self._is_saved:
+        if self.best is None or self.is_last(trainer) or self._is_saved:
             return
         path, self._is_saved = run_folder(trainer) / "best_weights.safetensors", True
         if trainer.is_global_zero:
@@ -122,9 +109,21 @@ class BestWeights(Callback):
                 save_file(tensors, temporary, {name: str(value) for name, value in notes.items()})
         rank_zero_info(f"The module keeps its last weights. Those with {self.best}, are in {path}")
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        measure = self._present_measure(trainer)
+        if measure != self._measure:  # The new scores could not be compared with the earlier ones.
+            self._forget()
+        self._measure = measure
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        # By the time that the score is known, WeightAveraging has taken the average out of the module again.
+        if _is_averaging(trainer) and not self._validated_weights:
+            self._validated_weights = learnt_state(pl_module)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
             self._note(trainer)
+        self._validated_weights = {}
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note(trainer)
@@ -151,10 +150,10 @@ class BestWeights(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.catch_up(trainer)
         if self.best is not None and self._monitor is not None:
-            is_in_checkpoint = self.is_in_place or self.best.step == trainer.global_step
+            is_in_checkpoint = self.is_last(trainer) or (self.is_in_place and not _is_averaging(trainer))
             checkpoint[_KEY] = {
                 "version": VERSION,
-                "measure": self._measure(trainer),
+                "measure": self._measure,
                 "best": asdict(self.best),
                 "metrics": self.metrics,
                 "weights": None if is_in_checkpoint else self.weights,
@@ -162,10 +161,13 @@ class BestWeights(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self._forget()
-        if trainer.state.fn != TrainerFn.FITTING or (state := checkpoint.get(_KEY)) is None:
+        if trainer.state.fn != TrainerFn.FITTING or self._monitor is None:
+            return
+        self._measure = self._present_measure(trainer)
+        if (state := checkpoint.get(_KEY) or self._state_from_best_file(trainer, checkpoint)) is None:
             return
         require_version("The checkpoint's record of the best weights", state["version"], VERSION)
-        if state["measure"] != self._measure(trainer):  # The new scores could not be compared with that one.
+        if state["measure"] != self._measure:
             return
         self.best, self.metrics = Best(**state["best"]), dict(state["metrics"])
         saved = state["weights"]
@@ -175,10 +177,30 @@ class BestWeights(Callback):
     def _forget(self) -> None:
         self.best, self.weights, self.metrics, self.is_in_place = None, {}, {}, False
 
-    def _measure(self, trainer: Trainer) -> list[str | None]:
+    def _present_measure(self, trainer: Trainer) -> list[str | None]:
         """Return the metric, its direction, and what identifies the rows that it is measured on."""
-        rows = getattr(getattr(trainer, "datamodule", None), "splits", {}).get("validation")
-        return [*(self._monitor or ()), getattr(rows, "fingerprint", None), getattr(rows, "content_sample", None)]
+        return [] if self._monitor is None else [*self._monitor, *measured_rows(trainer, self._monitor.metric)]
+
+    def _state_from_best_file(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+        """For a checkpoint that was saved without this callback, take the best from its ``ModelCheckpoint``'s file."""
+        savers = (other for other in callbacks_of(trainer) if isinstance(other, ModelCheckpoint))
+        saver = next((other for other in savers if (other.monitor, other.mode) == self._monitor), None)
+        state = saver and checkpoint.get("callbacks", {}).get(saver.state_key)
+        if not state or not state["best_model_path"]:
+            return None
+        recorded = Path(state["best_model_path"])
+        places = (Path(trainer.ckpt_path or "").with_name(recorded.name), recorded)  # The run may have been moved.
+        path = next((place for place in places if place.is_file()), None)
+        if not all(ranks_of(trainer).gather(path is not None)) or path is None:
+            return None
+        stored, score = torch.load(path, "cpu", weights_only=True), float(state["best_model_score"])
+        return {
+            "version": VERSION,
+            "measure": self._measure,
+            "best": asdict(Best(state["monitor"], score, stored["global_step"], stored["epoch"] + 1)),
+            "metrics": {state["monitor"]: score},
+            "weights": {name: stored["state_dict"][name] for name in learnt_state(trainer.lightning_module)},
+        }
 
     def _note(self, trainer: Trainer) -> None:
         """All ranks must call this. A value that was noted before is no better than the best, so it changes nothing."""
@@ -186,13 +208,13 @@ class BestWeights(Callback):
             return
         (metric, mode), logged = self._monitor, trainer.callback_metrics
         # A module need not average its metrics, so the first rank's decide.
-        own = {name: float(value) for name, value in logged.items() if name == metric or name.startswith("val/")}
+        own = {name: float(value) for name, value in logged.items() if name == metric or name.startswith(_VALIDATION)}
         metrics = trainer.strategy.broadcast(own)
         score, sign = metrics.get(metric, math.nan), 1 if mode == "max" else -1
         if math.isfinite(score) and (self.best is None or sign * score > sign * self.best.score):
             epoch = trainer.fit_loop.epoch_progress.current.ready
             self.best, self.metrics = Best(metric, score, trainer.global_step, epoch), metrics
-            self.weights = learnt_state(trainer.lightning_module)
+            self.weights = self._validated_weights or learnt_state(trainer.lightning_module)
 
 
 def best_in_place(trainer: Trainer) -> Best | None:
@@ -203,19 +225,26 @@ def best_in_place(trainer: Trainer) -> Best | None:
 
 @contextmanager
 def best_weights(trainer: Trainer) -> Iterator[Best | None]:
-    """Give the module the best weights of this ``fit`` within the block, if there are any, and then its own back."""
+    """Within the block, give the module the best weights of this ``fit`` and the Trainer their metrics, if any."""
     keeper, module = find_callback(trainer, BestWeights), trainer.lightning_module
     if keeper is None or keeper.best is None or keeper.is_in_place or trainer.state.fn != TrainerFn.FITTING:
         yield best_in_place(trainer)
         return
-    last = {} if keeper.best.step == trainer.global_step else learnt_state(module, keeper.weights)
+    last = {} if keeper.is_last(trainer) else learnt_state(module, keeper.weights)
+    last_metrics = dict(trainer.callback_metrics)
     try:
+        keeper.log_metrics(trainer)
         restore_learnt_state(module, keeper.weights if last else {})
         keeper.is_in_place = True
         yield keeper.best
     finally:
         restore_learnt_state(module, last)
+        trainer.callback_metrics.update(last_metrics)
         keeper.is_in_place = False
+
+
+def _is_averaging(trainer: Trainer) -> bool:
+    return find_callback(trainer, WeightAveraging) is not None
 
 
 def _keep_best_checkpoints(trainer: Trainer, states: dict[str, Any]) -> None:

@@ -16,6 +16,7 @@ from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
 from lightning_lora.modules.row_loss import Batch
 from lightning_lora.modules.sharding import is_sharded
 from lightning_lora.rows import IGNORED, RowLosses
+from lightning_lora.run import attached_trainer
 
 
 class LoRACausalLM(LanguageModel):
@@ -35,7 +36,7 @@ class LoRACausalLM(LanguageModel):
         return self._in_passes(self.row_losses, batch)
 
     def _in_passes(self, row_losses: Callable[[Batch], RowLosses], batch: Batch) -> RowLosses:
-        tokens, trainer = tokens_per_pass(self.device), self._attached_trainer()
+        tokens, trainer = tokens_per_pass(self.device), attached_trainer(self)
         # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
         if tokens is None or (trainer and (is_sharded(trainer) or getattr(trainer.precision_plugin, "scaler", None))):
             return self._passed(None, row_losses(batch))

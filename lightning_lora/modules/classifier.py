@@ -30,7 +30,7 @@ from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import ranks_of
+from lightning_lora.run import attached_trainer, ranks_of
 from lightning_lora.text_model import DataSettings, has_multi_label_head, head_classes
 from lightning_lora.tokenizer import padding_id
 
@@ -244,7 +244,7 @@ class LoRAClassifier(AdaptedModel):
         theirs, ours = head_classes(self.config), self.data_settings.labels
         if self.adapter is not None or not theirs or not ours or len(theirs) != len(ours):
             return
-        order, trainer = output_order(ours, theirs), self._attached_trainer()
+        order, trainer = output_order(ours, theirs), attached_trainer(self)
         if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
             return  # The user has renamed the classes of a head that is used as it stands.
         if order is None:

@@ -40,7 +40,7 @@ from lightning_lora.modules.student import Student
 from lightning_lora.modules.teacher import Teacher
 from lightning_lora.modules.uncertainty import sum_by_row
 from lightning_lora.rows import IGNORED, RowLosses
-from lightning_lora.run import progress_of, ranks_of
+from lightning_lora.run import attached_trainer, progress_of, ranks_of
 
 VERSION = 1
 
@@ -185,7 +185,7 @@ class Distiller(Student):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if (trainer := self._attached_trainer()) is None or trainer.state.fn != TrainerFn.FITTING:
+        if (trainer := attached_trainer(self)) is None or trainer.state.fn != TrainerFn.FITTING:
             return
         if (state := checkpoint.get("distillation")) is None:
             raise InputError("The checkpoint is not from distillation. Give its run's adapter/ as model.adapter.")

@@ -24,7 +24,7 @@ from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
 from lightning_lora.ranks import ALONE, Ranks
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import heed_signals, ranks_of
+from lightning_lora.run import attached_trainer, heed_signals, ranks_of
 from lightning_lora.text_model import max_tokens
 
 Prompt = str | list[dict[str, Any]]
@@ -218,7 +218,7 @@ class LanguageModel(AdaptedModel):
 
     def _heed_signals(self) -> None:
         """Stop within an answer on a signal. A validation in ``fit`` finishes its batch, to save a checkpoint."""
-        trainer = self._attached_trainer()
+        trainer = attached_trainer(self)
         if trainer is not None and not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
             heed_signals(trainer)
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import transformers
 from lightning.pytorch import Trainer
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
 import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
@@ -94,15 +95,16 @@ class Pretrained:
         prefix = f"{model.base_model_prefix}."
         quantized = {name.removeprefix(prefix): name for name, tensor in weights.items() if not is_unquantized(tensor)}
         for path in self._weight_files() if quantized else ():
-            with safe_open(path, "pt") as file:  # It maps the tensors, and reads only the values that are used.
-                for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                    if (name := quantized.get(key.removeprefix(prefix))) is not None:
-                        weights[name] = file.get_tensor(key)
+            # The tensors are memory-mapped, so only the values that are used are read.
+            for key, tensor in load_state_dict(path).items():
+                if (name := quantized.get(key.removeprefix(prefix))) is not None:
+                    weights[name] = tensor
         return sample_of(weights.items())
 
     def _weight_files(self) -> list[Path]:
         config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
-        return sorted(Path(config or "").parent.glob("model*.safetensors"))
+        folder = Path(config or "").parent
+        return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
     def _options(self) -> dict[str, Any]:
         chosen = {} if self.attn_implementation is None else {"attn_implementation": self.attn_implementation}

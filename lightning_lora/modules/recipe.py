@@ -137,7 +137,8 @@ class Recipe:
     ) -> PeftModel | PreTrainedModel:
         new_modules = self._new_modules(base, random_weights)
         if tokens.added and tokens.added[-1] >= base.config.get_text_config().vocab_size:
-            new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head=self.adapter is None)
+            keeps_head = self.adapter is None and tokens.layout > 1
+            new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head)
         if self.activation_checkpointing:
             if not base.supports_gradient_checkpointing:
                 raise InputError(f"model.activation_checkpointing is set, and {type(base).__name__} has none. Drop it.")
@@ -147,7 +148,7 @@ class Recipe:
 
         config: Any
         if self.adapter is None:
-            config = adapters.new_config(self.lora, base, self.base.kind, new_modules, list(tokens.added))
+            config = adapters.new_config(self.lora, base, self.base.kind, new_modules, tokens)
             if tokens.end is not None and tokens.end not in end_tokens(base):
                 train_end_token(config, base, tokens.end)
         else:

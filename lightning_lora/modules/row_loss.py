@@ -110,7 +110,7 @@ class RowLossModule(LightningModule, ABC):
         self._seed = torch.initial_seed()
         if stage == TrainerFn.FITTING:
             added_callback(self.trainer, FinalValidation)
-        added_callback(self.trainer, SafeStop).prepare()
+        added_callback(self.trainer, SafeStop).prepare(is_federated=self.local_updates)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["dropout_seed"] = self._seed

@@ -25,10 +25,7 @@ def save(
 ) -> None:
     """Write the folder in place of what was there. Its files say which type the model has to be loaded in."""
     is_adapter = isinstance(model, PeftModel)
-    weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
-    # What an adapter trains is in float32, whatever its base is in.
-    frozen = next((parameter for parameter in weights if is_adapter and not parameter.requires_grad), weights[0])
-    dtype = str(frozen.dtype).removeprefix("torch.")
+    dtype = notes.get("dtype") or dtype_of(model)
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             # An adapter that came with embeddings of its own has to pass them on.
@@ -39,7 +36,14 @@ def save(
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
         header = {"format": f"lightning_lora.{'adapter' if is_adapter else 'model'}", "version": VERSION}
-        write_json(temporary / _MANIFEST, {**header, "dtype": dtype, **notes})
+        write_json(temporary / _MANIFEST, {**header, **notes, "dtype": dtype})
+
+
+def dtype_of(model: PeftModel | PreTrainedModel) -> str:
+    """Return the name of the base's type. What an adapter trains is in float32, whatever its base is in."""
+    weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
+    frozen = (parameter for parameter in weights if isinstance(model, PeftModel) and not parameter.requires_grad)
+    return str(next(frozen, weights[0]).dtype).removeprefix("torch.")
 
 
 def notes(folder: str) -> dict[str, Any]:

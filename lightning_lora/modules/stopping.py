@@ -18,9 +18,10 @@ from lightning_lora.run import SIGTERM_STATUS, is_dry_run, ranks_of, run_folder,
 
 def is_last_update(trainer: Trainer) -> bool:
     """Return whether the batch that was trained last is the last of the whole ``fit``."""
-    is_stopped = trainer.should_stop and not (trainer.min_epochs or trainer.min_steps)
-    is_out_of_epochs = trainer.is_last_batch and trainer.current_epoch + 1 >= (trainer.max_epochs or 0) > 0
-    return is_stopped or is_out_of_epochs or trainer.global_step == trainer.max_steps
+    whole_epochs = trainer.current_epoch + trainer.is_last_batch
+    may_stop = whole_epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
+    is_out_of_epochs = trainer.is_last_batch and whole_epochs >= (trainer.max_epochs or 0) > 0
+    return (trainer.should_stop and may_stop) or is_out_of_epochs or trainer.global_step == trainer.max_steps
 
 
 class FinalValidation(Callback):
@@ -28,15 +29,17 @@ class FinalValidation(Callback):
 
     def __init__(self) -> None:
         self._has_asked_to_stop = False
-        self._epoch_interval: int | None = None
+        self._changed_settings: list[tuple[Any, str, Any]] = []
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not trainer.enable_validation or not is_last_update(trainer):
             return
-        # Lightning validates once more when it is asked to stop, but only in an epoch that has validations.
+        # Lightning validates once more when it is asked to stop, if it may stop and the epoch has validations.
         self._has_asked_to_stop, trainer.should_stop = not trainer.should_stop, True
         if (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1):
-            self._epoch_interval, trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch, 1
+            self._change(trainer, "check_val_every_n_epoch", 1)
+        self._change(trainer.fit_loop, "min_epochs", 0)
+        self._change(trainer.fit_loop.epoch_loop, "min_steps", None)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._withdraw_request(trainer)
@@ -45,12 +48,17 @@ class FinalValidation(Callback):
         self._withdraw_request(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._epoch_interval is not None:
-            trainer.check_val_every_n_epoch, self._epoch_interval = self._epoch_interval, None
+        while self._changed_settings:
+            setattr(*self._changed_settings.pop())
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._has_asked_to_stop = False
         self.on_train_end(trainer, pl_module)
+
+    def _change(self, owner: Any, name: str, value: Any) -> None:
+        """Change a setting until training ends."""
+        self._changed_settings.append((owner, name, getattr(owner, name)))
+        setattr(owner, name, value)
 
     def _withdraw_request(self, trainer: Trainer) -> None:
         """Other callbacks take ``should_stop`` to mean that training was cut short."""
@@ -73,20 +81,22 @@ class SafeStop(Callback):
         self.saved: Path | None = None
         self._signal = self._saved_step = self._checked_step = 0
         self._epoch: int | None = None
-        self._are_validations_in_step = self._is_stopping = False
+        self._max_epochs: int | None = None
+        self._are_validations_in_step = self._is_stopping = self._is_federated = False
         self._users_handler: Any = None
         self._is_listening = False
 
-    def prepare(self) -> None:
+    def prepare(self, is_federated: bool) -> None:
         """Forget any earlier run. This has to come before Lightning installs its handlers."""
         self.saved, self._epoch, self._is_stopping = None, None, False
+        self._is_federated = is_federated
         self._users_handler = signal.getsignal(signal.SIGTERM)
 
     def has_training_ended(self, trainer: Trainer) -> bool:
         """Return whether the last epoch is over, so that only the work of other callbacks is left."""
         if self._epoch in (None, trainer.current_epoch):
             return False
-        is_out_of_epochs = trainer.current_epoch == trainer.max_epochs
+        is_out_of_epochs = trainer.current_epoch == self._max_epochs
         return trainer.should_stop or is_out_of_epochs or trainer.global_step == trainer.max_steps
 
     def heed_signal(self, trainer: Trainer) -> None:
@@ -97,6 +107,12 @@ class SafeStop(Callback):
         is_in_an_epoch = trainer.state.fn == TrainerFn.FITTING and self._epoch == trainer.current_epoch
         if self._signal and not (trainer.world_size > 1 and is_in_an_epoch and self._has_unsaved_updates(trainer)):
             self._stop(self._signal)
+
+    def save_after_interrupted_pass(self, trainer: Trainer) -> None:
+        """Save any unsaved updates. This has to wait until the pass has given the module its own weights back."""
+        is_alone_in_fit = trainer.state.fn == TrainerFn.FITTING and trainer.world_size == 1
+        if self._is_stopping and is_alone_in_fit and self._has_unsaved_updates(trainer):
+            self._save(trainer)
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
@@ -120,6 +136,7 @@ class SafeStop(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         has_updated, self._checked_step = trainer.global_step > self._checked_step, trainer.global_step
         self._epoch = trainer.current_epoch
+        self._max_epochs = trainer.max_epochs  # A callback that has set it may put it back when the run fails.
         if has_updated:
             self._save_and_stop_if_signalled(trainer)
 
@@ -144,9 +161,7 @@ class SafeStop(Callback):
             self._stop(self._signal)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        is_alone_in_fit = trainer.state.fn == TrainerFn.FITTING and trainer.world_size == 1
-        if self._is_stopping and is_alone_in_fit and self._has_unsaved_updates(trainer):
-            self._save(trainer)
+        self.save_after_interrupted_pass(trainer)
         self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -185,12 +200,12 @@ class SafeStop(Callback):
         if self._has_unsaved_updates(trainer):
             self._save(trainer)
         # After the last update of the run or of a federated round, little is left before its result is written.
-        if not (is_last_update(trainer) or (_is_federated(trainer) and trainer.is_last_batch)):
+        if not (is_last_update(trainer) or (self._is_federated and trainer.is_last_batch)):
             self._stop(self._signal)
 
     def _has_unsaved_updates(self, trainer: Trainer) -> bool:
         """Within a federated round the module has one client's weights, from which no run can be resumed."""
-        return trainer.global_step > self._saved_step and not _is_federated(trainer) and not is_dry_run(trainer)
+        return trainer.global_step > self._saved_step and not self._is_federated and not is_dry_run(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         path = run_folder(trainer) / "checkpoints" / f"stopped-step={trainer.global_step}.ckpt"
@@ -202,7 +217,3 @@ class SafeStop(Callback):
     def _stop(self, number: int) -> None:
         self._is_stopping = True
         raise KeyboardInterrupt if number == signal.SIGINT else SIGTERMException(SIGTERM_STATUS)
-
-
-def _is_federated(trainer: Trainer) -> bool:
-    return getattr(trainer.lightning_module, "local_updates", False)

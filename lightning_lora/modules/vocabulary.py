@@ -1,5 +1,6 @@
 """Tokens that the base model has never seen, and how an adapter trains and saves their embeddings."""
 
+import copy
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,10 +21,12 @@ class Tokens(NamedTuple):
     Attributes:
         added: The ids that the base model does not have.
         end: The id that ends a reply under the chat template. It is trained unless the base ends its texts with it.
+        layout: Which layers train them. A checkpoint records this, since its tensors fit no other layout.
     """
 
     added: Sequence[int]
     end: int | None = None
+    layout: int = 2
 
 
 def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: PreTrainedConfig) -> list[int]:
@@ -68,9 +71,14 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     if is_idle_holder_named or (tokens and any(_is_changed(config, path) for path in readers)):
         _save_whole(config, readers)
     if is_idle_holder_named:  # Its parameters would get no gradient, which DDP refuses.
-        _leave_out(config, holder)
+        config.modules_to_save = [name for name in config.modules_to_save or () if not _names(name, holder)]
+        _exclude(config, holder)
     if not tokens:
         return
+
+    is_head_targeted = head_path is not None and _is_targeted(config, head_path)
+    if head_path and is_head_targeted and config.use_dora:  # peft's DoRA cannot wrap a layer with trained rows.
+        _save_whole(config, [head_path])
 
     # peft hands an embedding's trained rows to the head of a tied model, unless the embedding is trained whole.
     is_handed_on = _is_configured_as_tied(base) and not _is_whole(config, readers[0])
@@ -79,12 +87,22 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
             _save_whole(config, [head_path])
         if _is_whole(config, head_path):
             _save_whole(config, readers)
-            config.ensure_weight_tying = len(readers) == 1 and not _only_seems_tied(base)
+            config.ensure_weight_tying = len(readers) == 1 and not (_only_seems_tied(base) or is_head_targeted)
 
     layers = [] if _is_whole(config, readers[0]) else [holder]
     if head_path and not _is_whole(config, head_path) and (not is_handed_on or _only_seems_tied(base)):
         layers.append(f"{head_path}.base_layer" if _is_changed(config, head_path) else head_path)
     config.trainable_token_indices = dict.fromkeys(layers, tokens) or None
+
+
+def train_tokens_in_first_layout(config: LoraConfig, base: PreTrainedModel, tokens: list[int]) -> None:
+    """Complete ``config`` for a checkpoint of layout 1, which has the tokens' rows of each layer that is not whole."""
+    layers = [base.get_input_embeddings()]
+    if (head := base.get_output_embeddings()) is not None and head.weight is not layers[0].weight:
+        layers.append(head)
+    paths = [path for path, module in base.named_modules() if module in layers]
+    partial_layers = [path for path in paths if path.rpartition(".")[2] not in (config.modules_to_save or ())]
+    config.trainable_token_indices = dict.fromkeys(partial_layers, tokens) if tokens and partial_layers else None
 
 
 def train_end_token(config: LoraConfig, base: PreTrainedModel, token: int) -> None:
@@ -125,8 +143,8 @@ def _embedding_layers(base: PreTrainedModel) -> list[str]:
     return paths[1:] if base.config.is_encoder_decoder and len(paths) > 1 else paths
 
 
-def _leave_out(config: LoraConfig, path: str) -> None:
-    config.modules_to_save = [name for name in config.modules_to_save or () if not f".{path}".endswith(f".{name}")]
+def _exclude(config: LoraConfig, path: str) -> None:
+    """Keep LoRA factors off this layer."""
     excluded: Any = config.exclude_modules or ()
     if isinstance(excluded, str):
         config.exclude_modules = f"{excluded}|{re.escape(path)}"
@@ -139,9 +157,21 @@ def _save_whole(config: LoraConfig, paths: list[str]) -> None:
 
 
 def _is_whole(config: LoraConfig, path: str) -> bool:
-    return any(f".{path}".endswith(f".{name}") for name in config.modules_to_save or ())
+    return any(_names(name, path) for name in config.modules_to_save or ())
+
+
+def _names(name: str, path: str) -> bool:
+    """Return whether peft takes ``name`` for the module at ``path``."""
+    return f".{path}".endswith(f".{name}")
 
 
 def _is_changed(config: LoraConfig, path: str) -> bool:
     """Return whether the layer is trained whole or gets LoRA factors."""
-    return _is_whole(config, path) or bool(check_target_module_exists(config, path))
+    return _is_whole(config, path) or _is_targeted(config, path)
+
+
+def _is_targeted(config: LoraConfig, path: str) -> bool:
+    """Return whether ``target_modules`` names the layer, even if it is trained whole."""
+    targets = copy.copy(config)
+    targets.modules_to_save = None
+    return bool(check_target_module_exists(targets, path))

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
@@ -99,6 +101,61 @@ def test_a_best_that_was_measured_on_other_rows_is_forgotten(monitored, train_fi
     assert_near(tiny.trained_weights(trainer.lightning_module), script.weights[2], 0)
 
 
+@pytest.mark.parametrize("is_resumed", [False, True], ids=["one Trainer", "a checkpoint"])
+@pytest.mark.parametrize("are_other_rows", [False, True])
+def test_a_further_fit_keeps_the_best_only_on_the_same_rows(base, tmp_path, is_resumed, are_other_rows):
+    def loaders(seed):
+        rows = tiny.rows_of(tiny.records(4, seed))
+        items = [rows.batch([row]) for row in rows.ids]
+        return [DataLoader(items, collate_fn=lambda batch: batch[0]) for _ in ("train", "validation")]
+
+    script, module = Scripted(best_epoch=0), tiny.module(base, max_new_tokens=1)
+    trainer = tiny.trainer(tmp_path, callbacks=[script, EarlyStopping("val/score")])
+    trainer.fit(module, *loaders(0))
+    trainer.save_checkpoint(checkpoint := tmp_path / "first.ckpt")
+    if is_resumed:
+        trainer = tiny.trainer(tmp_path, callbacks=[script, EarlyStopping("val/score")])
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(module, *loaders(int(are_other_rows)), ckpt_path=checkpoint if is_resumed else None)
+    assert_near(tiny.trained_weights(module), script.weights[int(are_other_rows)], 0)
+
+
+def test_a_checkpoint_with_no_record_of_the_best_takes_it_from_the_best_file(monitored, tmp_path):
+    fit, folder, expected = monitored
+    checkpoint = torch.load(folder / "step=8.ckpt")
+    del checkpoint["best_weights"]
+    torch.save(checkpoint, tmp_path / "earlier.ckpt")
+    module = fit(tmp_path, tmp_path / "earlier.ckpt")[0].lightning_module
+    assert_near(tiny.trained_weights(module), expected, 0)
+    assert (module.best.step, module.best.epoch) == (6, 2)
+
+
+@pytest.mark.filterwarnings("ignore:You're using the WeightAveraging")
+@pytest.mark.parametrize("best_epoch", [0, 1])
+def test_under_weight_averaging_the_best_is_the_average(base, train_file, validation_file, tmp_path, best_epoch):
+    script, data = Scripted(best_epoch), PromptDataModule(train_file, validation_file)
+    callbacks = [EMAWeightAveraging(decay=0.7), script, EarlyStopping("val/score")]
+    tiny.trainer(tmp_path, max_epochs=2, callbacks=callbacks).fit(tiny.module(base, learning_rate=0.02), data)
+    (metrics,) = tiny.trainer(tmp_path).validate(LoRACausalLM(adapter=tmp_path / "version_0/adapter"), data)
+    assert metrics["val/loss"] == pytest.approx(script.losses[best_epoch], abs=1e-6)
+
+
+@pytest.mark.parametrize("is_first", [False, True], ids=["after the rounds", "before the rounds"])
+@pytest.mark.parametrize("kind_of_rounds", ["active", "federated"])
+def test_early_stopping_looks_once_at_each_measured_round(
+    base, train_file, validation_file, tmp_path, kind_of_rounds, is_first
+):
+    rounds = ActiveLearning("random", 4, 2, 2, 2)
+    if kind_of_rounds == "federated":
+        rounds = FederatedRounds("fedavg", 2, 8, evaluate_every_n_rounds=2, contribution=False)
+    callbacks = [script := Scripted(), rounds]
+    callbacks.insert(0 if is_first else 2, EarlyStopping("val/score", patience=2))
+    module = tiny.module(base, max_new_tokens=1)
+    tiny.trainer(tmp_path, callbacks=callbacks).fit(module, PromptDataModule(train_file, validation_file))
+    assert list(script.weights) == [1, 3, 5]
+    assert module.best.epoch == 2
+
+
 def test_the_adapter_of_a_run_that_fails_has_the_best_so_far(monitored, train_file, tmp_path):
     class Failing(Callback):
         def on_train_end(self, trainer, module):
@@ -114,6 +171,8 @@ def test_another_module_is_scored_at_its_best_and_keeps_its_last_weights(tmp_pat
     callbacks = [InfluenceScoring("dot", loss_fn=loss_fn), script, EarlyStopping("val/score", patience=1)]
     tiny.trainer(tmp_path, max_epochs=9, callbacks=callbacks).fit(module := Plain(), plain_data())
     assert_near(tiny.trained_weights(module), script.weights[2], 0)
+    assert json.loads((tmp_path / "version_0/metrics.json").read_text())["val/score"] == 0.5
+    assert module.trainer.callback_metrics["val/score"] == 1.5
     best = load_file(tmp_path / "version_0/best_weights.safetensors")
     assert_near({name: best[name] for name in script.weights[1]}, script.weights[1], 0)
     module.load_state_dict(best)
@@ -156,3 +215,10 @@ def test_looking_for_the_lowest_score_is_refused(base, train_file, tmp_path):
         tiny.trainer(tmp_path, callbacks=[EarlyStopping("val/rouge_l")]).fit(
             tiny.module(base), PromptDataModule(train_file)
         )
+
+
+@pytest.mark.parametrize("metric", ["val/accuracy", "val_acc", "validation_F1_macro"])
+def test_another_modules_worst_weights_are_not_scored_as_its_best(tmp_path, metric):
+    callbacks = [InfluenceScoring("dot", loss_fn=loss_fn), EarlyStopping(metric)]
+    with pytest.raises(InputError, match="higher is better"):
+        tiny.trainer(tmp_path, callbacks=callbacks).fit(Plain(), plain_data())

@@ -87,10 +87,14 @@ def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_p
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 @pytest.mark.parametrize("head", ["tied", "untied", "t5", "flan"])
 @pytest.mark.parametrize(
-    ("adapted", "whole"),
-    [("", ""), ("head", ""), ("input", ""), ("", "head"), ("", "input"), ("head", "input"), ("input", "head")],
+    ("adapted", "whole", "use_dora"),
+    [
+        *[(adapted, whole, False) for adapted in ("", "head", "input") for whole in ("", "head", "input")],
+        ("head", "", True),
+        ("head", "input", True),
+    ],
 )
-def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_path, head, adapted, whole):
+def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_path, head, adapted, whole, use_dora):
     kind = tiny.KINDS["causal" if "tied" in head else "seq2seq"]
     base = tiny.save_model(tmp_path / "base", kind.base, tie_word_embeddings=head != "untied")
     plain, tokenizer = kind.plain.from_pretrained(base), AutoTokenizer.from_pretrained(base)
@@ -101,6 +105,7 @@ def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_
     query, embeddings = ("q_proj", "embed_tokens") if "tied" in head else ("q", "shared")
     names = {"head": ["lm_head"], "input": [embeddings], "": []}
     lora = {"target_modules": [query, *names[adapted]], "modules_to_save": names[whole], "init_lora_weights": True}
+    lora["use_dora"] = use_dora
     data = PromptDataModule([{"prompt": "a brandnew", "response": "brandnew b"}] * 5, tokenizer=tokenizer)
     module, batch = tiny.built_for(data, base, lora, cls=kind.module)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -181,3 +186,17 @@ def test_tokens_may_be_added_to_the_modules_own_tokenizer(base, tmp_path):
     (module := LoRACausalLM(base)).tokenizer.add_tokens(["brandnew"])
     tiny.trainer(tmp_path).fit(module, PromptDataModule([{"text": "a brandnew"}]))
     assert logits(module.model).shape[-1] == 262
+
+
+def test_an_export_keeps_the_type_and_the_best_of_the_run_that_trained_it(base, train_file, tmp_path):
+    saving = ModelCheckpoint(tmp_path, "best", monitor="train/loss")
+    trainer = tiny.trainer(tmp_path, precision="bf16-mixed", callbacks=[saving], enable_checkpointing=True)
+    trainer.fit(tiny.module(base), PromptDataModule(train_file))
+    LoRACausalLM(adapter=tmp_path / "version_0/adapter").export(tmp_path / "copy")
+    LoRACausalLM.load_from_checkpoint(tmp_path / "best.ckpt").export(tmp_path / "of_checkpoint")
+    tiny.trainer(tmp_path).fit(LoRACausalLM(adapter=tmp_path / "copy"), PromptDataModule(train_file))
+    folders = ("version_0/adapter", "copy", "of_checkpoint", "version_1/adapter")
+    notes = [json.loads((tmp_path / folder / "lightning_lora.json").read_text()) for folder in folders]
+    assert [found["dtype"] for found in notes] == ["bfloat16", "bfloat16", "bfloat16", "float32"]
+    assert notes[1]["best"] == notes[0]["best"]
+    assert "best" not in notes[3]

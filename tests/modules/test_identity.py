@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -77,6 +78,17 @@ def test_quantising_a_base_neither_changes_nor_hides_which_it_is(base, tmp_path,
     LoRACausalLM(adapter=adapter, quantization="none").configure_model()
     with pytest.raises(InputError, match="other weights"):
         LoRACausalLM(sibling(base, tmp_path / "other"), adapter).configure_model()
+
+
+def test_a_quantised_base_in_pytorchs_own_format_is_known_too(base, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.built(base).export(adapter := tmp_path / "adapter")
+    for folder in (shutil.copytree(base, tmp_path / "same"), Path(sibling(base, tmp_path / "other"))):
+        torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+        (folder / "model.safetensors").unlink()
+    LoRACausalLM(tmp_path / "same", adapter, quantization="4bit").configure_model()
+    with pytest.raises(InputError, match="other weights"):
+        LoRACausalLM(tmp_path / "other", adapter, quantization="4bit").configure_model()
 
 
 def test_the_command_line_does_not_merge_into_another_base(base, tmp_path, capsys):

@@ -7,8 +7,9 @@ import pytest
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from safetensors.torch import load_file
 
-from lightning_lora.callbacks import ActiveLearning, InfluenceScoring
+from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import PromptDataModule
 from tests import tiny
 from tests.reference import assert_near
@@ -55,14 +56,18 @@ def fit(base, tmp_path):
         ({"max_steps": 2, "check_val_every_n_epoch": 2}, [2]),
         ({"max_epochs": 3, "check_val_every_n_epoch": 2}, [6, 9]),
         ({"max_epochs": 1, "val_check_interval": 4}, [2, 3]),
-        ({}, None),
+        ({"max_epochs": 1, "min_epochs": 1, "val_check_interval": 4}, [2, 3]),
+        ({"max_steps": 2, "min_steps": 5}, [2]),
+        ({"is_out_of_time": True}, [1]),
+        ({"is_out_of_time": True, "min_epochs": 1}, [3]),
+        ({"is_out_of_time": True, "min_epochs": 0, "min_steps": 2}, [2]),
     ],
     ids=str,
 )
 def test_the_last_weights_are_validated_once(fit, options, steps):
     callbacks = [EarlyStopping("val/loss")]
-    if steps is None:  # As max_time does, whenever that is.
-        options, steps = {"check_val_every_n_epoch": 2}, [1]
+    if options.pop("is_out_of_time", False):  # As max_time does, whenever that is.
+        options["check_val_every_n_epoch"] = 2
         callbacks.append(LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", t.global_step > 0)))
     assert [step for step, _ in fit(*callbacks, **options)[1]] == steps
 
@@ -109,7 +114,24 @@ def test_sigterm_ends_a_pass_between_epochs_and_keeps_the_updates(fit, tmp_path)
     with pytest.raises(SIGTERMException):
         fit(signalling("on_train_epoch_end", 1), InfluenceScoring("dot", every_n_epochs=1))
     assert not list(tmp_path.rglob("scores.safetensors"))
-    assert_near(fit(checkpoint=tmp_path / "version_0/checkpoints/stopped-step=3.ckpt")[0], fit()[0], 0)
+    checkpoint = tmp_path / "version_0/checkpoints/stopped-step=3.ckpt"
+    resumed, _ = fit(InfluenceScoring("dot", every_n_epochs=1), checkpoint=checkpoint)
+    assert_near(resumed, fit(InfluenceScoring("dot", every_n_epochs=1))[0], 0)
+    assert_near(*(load_file(tmp_path / f"version_{run}/influence/epoch_1/scores.safetensors") for run in (1, 2)), 0)
+
+
+def test_a_snapshot_of_the_losses_that_sigterm_cut_short_is_taken_on_resuming(fit, tmp_path):
+    with pytest.raises(SIGTERMException):
+        fit(signalling("on_train_batch_end", 4), LossTrajectories(3))
+    fit(LossTrajectories(3), checkpoint=tmp_path / "version_0/checkpoints/stopped-step=2.ckpt")
+    fit(LossTrajectories(3))
+    assert_near(*(load_file(tmp_path / f"version_{run}/selection/trajectories.safetensors") for run in (1, 2)), 0)
+
+
+def test_sigterm_in_a_federated_rounds_pass_saves_no_clients_weights(fit, tmp_path):
+    with pytest.raises(SIGTERMException):
+        fit(signalling("on_train_batch_end", 3), FederatedRounds("fedavg", 2, 2), accumulate_grad_batches=1)
+    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 @pytest.mark.parametrize("command", ["validate", "test", "predict"])

@@ -121,6 +121,23 @@ def make_supplement(name):
         shutil.copytree("tracin/version_0", SAMPLES / name / "tracin", ignore=shutil.ignore_patterns("*.html"))
         save_annotated_pool(SAMPLES / name / "annotated")
         save_workbook_run(SAMPLES / name / "workbook")
+        save_added_token_run(SAMPLES / name / "added_token")
+
+
+def save_added_token_run(folder):
+    """A checkpoint on a tied base, whose embeddings are trained whole and have an added token."""
+    folder.mkdir()
+    tiny.save_model("tied", tie_word_embeddings=True, hidden_size=4, intermediate_size=4, num_hidden_layers=1)
+    (tokenizer := tiny.tokenizer()).add_tokens(["k?"])
+    tokenizer.save_pretrained("tied_tokenizer")
+    module = tiny.module("tied", {"r": 2, "modules_to_save": ["embed_tokens"]})
+    trainer = tiny.trainer("added_token", accelerator="cpu")
+    trainer.fit(module, PromptDataModule("train.jsonl", "validation.jsonl", tokenizer="tied_tokenizer"))
+    with mock.patch("lightning_lora.modules.adapted.absolute_if_local", str):
+        trainer.save_checkpoint(folder / "last.ckpt")
+    shutil.copy("added_token/version_0/metrics.json", folder)
+    for name in ("tied", "tied_tokenizer"):
+        shutil.copytree(name, folder / name)
 
 
 def save_annotated_pool(folder):
