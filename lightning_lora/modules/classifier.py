@@ -30,7 +30,7 @@ from lightning_lora.modules.quantization import Quantization
 from lightning_lora.modules.row_loss import Batch, evaluating
 from lightning_lora.modules.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
 from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import ranks_of, restrict_logs
+from lightning_lora.run import attached_trainer, ranks_of, restrict_logs
 from lightning_lora.text_model import DataSettings, has_multi_label_head, head_classes
 from lightning_lora.tokenizer import padding_id
 
@@ -265,7 +265,7 @@ class LoRAClassifier(AdaptedModel):
             reorder_outputs(original, order)
         if self.adapter is not None:
             return
-        trainer = self._attached_trainer()
+        trainer = attached_trainer(self)
         if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
             return  # The user has renamed the classes of a head that is used as it stands.
         if order is None:
