@@ -20,6 +20,7 @@ CURRENCY = re.compile(r"\s?(?<![A-Z])([A-Z]{0,2}[$\u00a3\u00a5\u20a0-\u20bf])\s?
 _BRACKETED = re.compile(r"""\[(.*)\]|\{([^:]*)\}|\((['"].*,.*|\d+,[\d\s,]*|)\)|set\(()\)""", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _BARE_INDICATOR = re.compile(r"[01](?:(?:[,;|] ?| )[01]){2,}")
+_TAGS = re.compile(r"(?:<[^<>\s]+>)+")
 _TRUTH_VALUES = {"0", "1", "false", "true"}
 
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s?(%?)")
@@ -67,10 +68,23 @@ def listed_labels(label: str) -> list[str] | None:
     """
     if _BARE_INDICATOR.fullmatch(label):
         return re.findall("[01]", label)
+    if _TAGS.fullmatch(label):
+        return label[1:-1].split("><")
+    if (marked := _marked_keys(label)) is not None:
+        return marked
     if (found := _BRACKETED.fullmatch(label)) is None or number_in(label) is not None:
         return None
     items = _items(next(inner for inner in found.groups() if inner is not None))
     return None if items is None else [name for item in items if (name := class_name(item))]
+
+
+def _marked_keys(label: str) -> list[str] | None:
+    """The classes that a label such as ``{"bug": 1, "ui": 0}`` marks. Other labels give ``None``."""
+    for parse in (json.loads, ast.literal_eval) if label.startswith("{") else ():
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError):
+            if isinstance(marks := parse(label), dict) and all(mark in (0, 1, None) for mark in marks.values()):
+                return [class_name(str(name)) for name, mark in marks.items() if mark]
+    return None
 
 
 def _items(text: str) -> list[str] | None:

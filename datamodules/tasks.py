@@ -31,6 +31,7 @@ _MISSING = re.compile(
     r"not (available|applicable|rated|scored)",
     re.IGNORECASE,
 )
+_WRITTEN_GAPS = ("nan", "NaN", "<NA>", "#N/A", "NULL", "\\N")
 _SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
 _NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")
@@ -77,6 +78,8 @@ def find_task(
 
     are_declared = declared is not None and set(counts) <= set(declared)
     are_formatted_numbers = counts != exact_counts and all(number_in(label) is not None for label in exact_counts)
+    if not are_declared and regression is None and (gaps := [label for label in counts if label in _WRITTEN_GAPS]):
+        _refuse_missing(table, column, gaps, "which programs write for a missing value")
     if are_declared or are_formatted_numbers:
         cells, is_multi = {label: [label] for label in counts}, bool(multi_label)
     else:
@@ -143,7 +146,7 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
     if is_sparse or (is_score_column and len(values) > _FEW_CLASSES):
         raise InputError(f"{has}, and {len(values):,} different ones. {choose}")
     if missing and not words:
-        _refuse_missing(table, column, missing)
+        _refuse_missing(table, column, missing, "and the others are numbers")
     return False
 
 
@@ -156,11 +159,11 @@ def _are_amounts(labels: Collection[str]) -> bool:
     return len(amounts) == len(labels) and len(units) == 1 and any(found[2] for found in amounts)
 
 
-def _refuse_missing(table: Table, column: str, missing: list[str]) -> None:
+def _refuse_missing(table: Table, column: str, missing: list[str], reason: str) -> None:
     for row, record in enumerate(table.records()):
         if (label := label_text(record, column)) in missing:
             problem = (
-                f"the label is {label!r}, and the others are numbers. Leave it blank if the row has no label. If it "
+                f"the label is {label!r}, {reason}. Leave it blank if the row has no label. If it "
                 "is a class, set data.regression to false."
             )
             raise fault_in(table, row, InputError(problem))

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 Kind = Literal["causal", "seq2seq", "classifier"]
 
+_OTHER_SPELLINGS = {"true": "1", "+1": "1", "false": "0"}
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 # An underscore or a hyphen between words, or a full stop after the last word.
 _LIKE_A_SPACE = re.compile(r"(?<=[^\W_])_(?=[^\W_])|(?<=[^\W\d_])(-(?=[^\W\d_])|\.$)")
@@ -94,7 +95,8 @@ def class_key(label: str) -> str:
     visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
     name = class_name(unicodedata.normalize("NFKC", visible).translate(_PLAIN_CHARACTERS))
     folded = unicodedata.normalize("NFC", name.replace("\u0130", "I").casefold())  # A Turkish dotted capital I.
-    return " ".join(_LIKE_A_SPACE.sub(" ", folded).split())
+    key = " ".join(_LIKE_A_SPACE.sub(" ", folded).split())
+    return _OTHER_SPELLINGS.get(key, key)
 
 
 def head_classes(config: PreTrainedConfig | None) -> list[str] | None:

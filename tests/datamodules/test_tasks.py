@@ -41,6 +41,8 @@ def test_spellings_of_a_class_are_one_class(other):
         ("follow up", "Follow-up"),
         ("can't", "can\u2019t"),
         ("-1", "\u22121"),
+        ("1", "+1"),
+        ("0", "FALSE"),
         ("iyi", "\u0130yi"),
         ("\u2764", "\u2764\ufe0f"),
     ],
@@ -88,6 +90,8 @@ def test_scores_as_spreadsheets_write_them(labels, options, numbers):
         (["1", "N/A"], {"regression": False}),
         (["1.5", "new", "old"], {}),
         (["[HAM]", "[SPAM]"], {}),
+        (["<ham>", "<spam>"], {}),
+        (["eng", "nan"], {"regression": False}),
         (["(none, other)", "Sci/Tech"], {}),
         (["bad", "good", "very bad", "very good"], {}),
         (["A", "A+", "A-"], {}),
@@ -212,3 +216,21 @@ def test_rows_without_labels_have_no_target():
 def test_unclear_labels_are_refused(labels, options, message):
     with pytest.raises(InputError, match=message):
         read(labels, **options)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["<bug><ui>", "<ui>"],
+        ["{'bug': 1, 'ui': True}", "{'bug': 0, 'ui': 1}"],
+        ['{"bug": true, "ui": 1.0}', '{"bug": false, "ui": true}'],
+    ],
+)
+def test_tags_and_marked_keys_are_several_classes(labels):
+    assert read(labels) == (["bug", "ui"], [[1, 1], [0, 1]])
+
+
+@pytest.mark.parametrize("gap", ["nan", "<NA>", "#N/A"])
+def test_a_written_gap_among_named_classes_is_refused(gap):
+    with pytest.raises(InputError, match="which programs write for a missing value"):
+        read(["ham", gap, "spam"])
