@@ -31,7 +31,8 @@ _MISSING = re.compile(
     r"not (available|applicable|rated|scored)",
     re.IGNORECASE,
 )
-_WRITTEN_GAPS = ("nan", "NaN", "<NA>", "#N/A", "NULL", "\\N")
+_WRITTEN_GAPS = ("<NA>", "#N/A", "\\N")
+"""Other marks, such as ``nan`` and ``None``, may be the names of classes."""
 _SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
 _NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")

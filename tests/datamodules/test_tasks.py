@@ -91,7 +91,7 @@ def test_scores_as_spreadsheets_write_them(labels, options, numbers):
         (["1.5", "new", "old"], {}),
         (["[HAM]", "[SPAM]"], {}),
         (["<ham>", "<spam>"], {}),
-        (["eng", "nan"], {"regression": False}),
+        (["<NA>", "eng"], {"regression": False}),
         (["(none, other)", "Sci/Tech"], {}),
         (["bad", "good", "very bad", "very good"], {}),
         (["A", "A+", "A-"], {}),
@@ -230,7 +230,7 @@ def test_tags_and_marked_keys_are_several_classes(labels):
     assert read(labels) == (["bug", "ui"], [[1, 1], [0, 1]])
 
 
-@pytest.mark.parametrize("gap", ["nan", "<NA>", "#N/A"])
+@pytest.mark.parametrize("gap", ["<NA>", "#N/A"])
 def test_a_written_gap_among_named_classes_is_refused(gap):
     with pytest.raises(InputError, match="which programs write for a missing value"):
         read(["ham", gap, "spam"])
