@@ -197,7 +197,7 @@ class TrainerHarness:
                     answers = self.module.short_answers(batch, max_new_tokens)
                 else:
                     answers = [(answer, False) for answer in self.module.row_answers(batch)]
-                found |= zip(part, answers, strict=False)
+                found |= {row: answer for row, answer in zip(part, answers, strict=False) if answer is not None}
         return {row: answer for part in self.ranks.gather(found) for row, answer in part.items()}
 
     def token_masks(self, batch: Any) -> Sequence[Tensor]:

@@ -19,9 +19,9 @@ def conversation(turns: Sequence[Turn], tools: Sequence[dict[str, Any]] = ()) ->
     return Example({"prompt": prompt, "response": response}, turns, tools)
 
 
-def to_last_trained_reply(example: Example) -> Example:
-    """Leave out the turns that follow the last reply that is trained, since they carry no loss."""
-    trained = example.trained_replies
+def to_last_trained_reply(example: Example, most_replies: int | None = None) -> Example:
+    """Leave out the turns that carry no loss: those after the last trained reply, or after ``most_replies`` of them."""
+    trained = example.trained_replies[:most_replies]
     if not trained or trained[-1] == len(example.turns) - 1:
         return example
     turns = example.turns[: trained[-1] + 1]

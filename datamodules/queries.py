@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_lora.datamodules.conversations import to_last_trained_reply
 from lightning_lora.datamodules.encoders import Encoded, Encoder
+from lightning_lora.datamodules.encoders.base import dropped
 from lightning_lora.datamodules.example import Example, cell_text, fault_in, is_target
 from lightning_lora.datamodules.layouts import Layout
 from lightning_lora.datamodules.readers import Table
@@ -136,6 +137,12 @@ class QueryTable:
                 ((encoded, remarks),) = self._encoder.encode([example], needs_answers)
             except InputError as error:
                 raise fault_in(self.table, row, error) from error
+            if encoded is not None and (replies := encoded.replies_before_cut):
+                text = self._texts[row]
+                if self._is_unwanted or CORRECTION in text.fields:  # The query is about the reply that was cut off.
+                    encoded, remarks = dropped("whose last reply starts beyond data.max_length")
+                else:
+                    self._texts[row] = replace(text, fields=to_last_trained_reply(example, replies).fields)
             counter.add(row, remarks)
             if encoded is not None:
                 tokens[row] = encoded

@@ -5,6 +5,7 @@ import json
 from array import array
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -72,8 +73,13 @@ class TokenizedRows(Rows):
         record = self.table.record(row)
         example = self.layout.example(record)
         example = example.with_answer(self._answers[row]) if row in self._answers else example
-        fields = (to_last_trained_reply(example) if self._work.needs_answers else example).fields
-        return RowText(*self.table.origin(row), self.layout.group(record), fields)
+        if self._work.needs_answers:
+            replies = None
+            if len(example.trained_replies) > 1:
+                with suppress(KeyError):  # The row was dropped.
+                    replies = self.tokens[row].replies_before_cut
+            example = to_last_trained_reply(example, replies)
+        return RowText(*self.table.origin(row), self.layout.group(record), example.fields)
 
     def encode(self, example: Example) -> Encoded:
         """One more row, as these were made. Errors go on from its place."""

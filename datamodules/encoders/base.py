@@ -34,6 +34,11 @@ class Encoded(NamedTuple):
     def spans(self) -> list[tuple[int, int]]:
         return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
 
+    @property
+    def replies_before_cut(self) -> int | None:
+        """How many replies have a loss, if the row is a conversation that was cut before its last reply."""
+        return len(self.spans) if self.spans and not self.prompt_length else None
+
 
 class Outcome(NamedTuple):
     """A row's tokens, or none if it is dropped, and what happened to it."""

@@ -128,11 +128,15 @@ class LanguageModel(AdaptedModel):
         """The model's greedy answer to each row's prompt."""
         return self._answers(self._prompts(batch), Decoding(self.max_new_tokens))
 
-    def short_answers(self, batch: Batch, max_new_tokens: int) -> list[tuple[str, bool]]:
-        """The same with at most so many tokens, each with whether it was cut there."""
-        limit = min(max_new_tokens, self.max_new_tokens)
-        answers = self._answer_ids(self._prompts(batch), Decoding(limit))
-        return [(text, len(ids) == limit) for text, ids in zip(self._decoded(answers, limit), answers, strict=True)]
+    def short_answers(self, batch: Batch, max_new_tokens: int) -> list[tuple[str, bool] | None]:
+        """The same with at most so many tokens, each with whether it was cut there.
+
+        A conversation that was cut before its last reply has no prompt to answer, and gives ``None``.
+        """
+        limit, prompts = min(max_new_tokens, self.max_new_tokens), self._prompts(batch)
+        answers = self._answer_ids(prompts, Decoding(limit))
+        found = zip(prompts, self._decoded(answers, limit), answers, strict=True)
+        return [(text, len(ids) == limit) if prompt else None for prompt, text, ids in found]
 
     def generate(
         self,

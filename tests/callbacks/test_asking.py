@@ -124,3 +124,18 @@ def test_an_answer_that_runs_away_is_cut_in_proportion_to_the_training_rows(base
     assert "did not end its answer to 1 row" in said[0]
     assert lines[0]["response"] == module.generate(["kl?"], max_new_tokens=32)[0]
     assert lines[1]["answer"] == module.generate(["mn?"], max_new_tokens=32)[0] + " [...]"
+
+
+def test_a_conversation_that_was_cut_shows_the_reply_that_was_scored(base, train_file, tmp_path, capsys):
+    texts = ["k?", "aa", "l?", "b" * 90, "m?", "cc"]
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 3, texts, strict=True)]
+    data = PromptDataModule(train_file, tokenizer=tiny.tokenizer(tiny.CHATML), max_length=64)
+    with pytest.warns(InputWarning, match="cut 1 row"):
+        *_, (line,) = ask(tmp_path, tiny.module(base, max_new_tokens=3), data, "dot", queries=[{"messages": turns}])
+    assert line["response"] == "b" * 90
+    assert "model's answer" not in capsys.readouterr().out
+    with pytest.warns(InputWarning, match="cut 1 row"):
+        rows = tiny.rows_of([{"messages": turns}], tokenizer=tiny.tokenizer(tiny.CHATML), max_length=64)
+    assert rows.describe(0).fields["response"] == "b" * 90
+    with pytest.warns(InputWarning, match="last reply starts beyond"), pytest.raises(InputError, match="no usable"):
+        data.read_queries([{"messages": turns}], is_unwanted=True)
