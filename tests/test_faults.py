@@ -225,11 +225,18 @@ def test_the_advice_after_sigterm_in_scoring_gives_the_scores(tmp_path, name, op
     errors = (tmp_path / "errors.txt").read_text()
     has_training_ended = "every_n_epochs" not in options
     assert ("Training had ended" in errors) == has_training_ended
+    assert bool(re.search(r"Training had ended.*lightning-lora influence", errors, re.DOTALL)) == has_training_ended
+    runs.assert_whole(tmp_path / "lightning_logs")
     assert (tmp_path / runs.FIRST / "metrics.json").exists() == has_training_ended
     with contextlib.chdir(tmp_path):
         runs.command(*advice_in(errors))
         runs.command(*arguments)
         assert_close(*(load_file(f"lightning_logs/version_{run}/influence/scores.safetensors") for run in (1, 2)))
+
+
+def test_a_run_that_was_stopped_in_scoring_goes_on_from_its_checkpoint(unbroken, tmp_path):
+    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path), runs.fit_arguments("Influence"))) == 143
+    assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
 
 
 @pytest.mark.soak

@@ -118,6 +118,7 @@ def test_sigterm_ends_a_pass_between_epochs_and_keeps_the_updates(fit, tmp_path)
     resumed, _ = fit(InfluenceScoring("dot", every_n_epochs=1), checkpoint=checkpoint)
     assert_near(resumed, fit(InfluenceScoring("dot", every_n_epochs=1))[0], 0)
     assert_near(*(load_file(tmp_path / f"version_{run}/influence/epoch_1/scores.safetensors") for run in (1, 2)), 0)
+    assert_near(fit(checkpoint=checkpoint)[0], fit()[0], 0)
 
 
 def test_a_snapshot_of_the_losses_that_sigterm_cut_short_is_taken_on_resuming(fit, tmp_path):
