@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.run import callbacks_of
+from lightning_lora.run import callbacks_of, set_temporarily
 from lightning_lora.seeds import derived_seed
 
 
@@ -46,13 +46,11 @@ class Rounds:
         self._pause.close()
         for callback in callbacks_of(self._trainer) if is_paused else ():
             if isinstance(callback, EarlyStopping) and callback._check_on_train_epoch_end:
-                self._pause.callback(setattr, callback, "_check_on_train_epoch_end", True)
-                callback._check_on_train_epoch_end = False
+                set_temporarily(self._pause, callback, "_check_on_train_epoch_end", False)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Until :meth:`close`."""
-        self._changes.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
+        set_temporarily(self._changes, owner, name, value)
 
     def close(self) -> None:
         self._changes.close()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate, groupby, islice
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self, TypeGuard, cast
 
 import numpy as np
 import torch
@@ -42,6 +42,11 @@ _MOST_DRAWS = 30
 _SAMPLED_ROWS = 64
 
 
+def has_indexed_rows(dataset: object) -> TypeGuard[Sequence[Any]]:
+    """Return whether this is a map-style data set with at least one row."""
+    return not isinstance(dataset, IterableDataset) and isinstance(dataset, Sized) and len(dataset) > 0
+
+
 class DatasetRows(Rows):
     """A map-style data set. Its batches are what its collate function makes of its items.
 
@@ -58,7 +63,7 @@ class DatasetRows(Rows):
         batch_size: int | None = None,
         tokenizer: Any = None,
     ) -> None:
-        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or len(dataset) == 0:
+        if not has_indexed_rows(dataset):
             raise InputError(
                 f"Cannot take rows from this {type(dataset).__name__}; give a map-style data set with rows."
             )

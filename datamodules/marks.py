@@ -11,8 +11,18 @@ from lightning_lora.datamodules.example import Turn
 from lightning_lora.datamodules.readers import Table
 from lightning_lora.errors import InputError
 
-_WEIGHTS = ("weight", "loss_weight", "loss_scale")
-_MARKS = (*_WEIGHTS, "loss", "loss_mask", "step_loss_mask", "train", "training", "trainable", "masked")
+_MARKS = (
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "train",
+    "training",
+    "trainable",
+    "masked",
+)
 _RATINGS = ("label", "kto_tag")
 """In KTO's layouts, these say whether a reply is a good one. Elsewhere a label may mean anything."""
 

@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from uuid import uuid4
@@ -45,6 +45,12 @@ def attached_trainer(module: LightningModule) -> Trainer | None:
         return module.trainer
     except RuntimeError:
         return None
+
+
+def set_temporarily(changes: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute, and put its present value back when ``changes`` is closed."""
+    changes.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def ranks_of(trainer: Trainer) -> Ranks:

@@ -175,7 +175,7 @@ class ChatTemplate:
         history = turns[:-1] if example.is_answered else turns
         prompt = self._prompt(history, tools, self._renderer.render)
         if self._preserve_thinking and _starts_with_a_prompt(history):
-            text, spans = self._with_preserved_replies(history, tools)
+            text, spans = self._with_preserved_replies(prompt, history, tools)
         else:
             text, spans = self._with_earlier_replies(prompt, history, tools)
         text = self.thinking.edited(text)
@@ -217,19 +217,20 @@ class ChatTemplate:
                 text, done = text + reply, stop
         return text + prompt[done:], spans
 
-    def _with_preserved_replies(self, history: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
+    def _with_preserved_replies(self, last_prompt: str, history: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
         """The generation prompt, in which each earlier reply follows the generation prompt that it once had."""
         replies = [index for index, turn in enumerate(history) if turn["role"] == "assistant"]
         text, spans = "", []
         for previous, index in zip([None, *replies], [*replies, len(history)], strict=True):
-            prompt = self._prompt(history[:index], tools, self._renderer.render)
+            is_last = index == len(history)
+            prompt = last_prompt if is_last else self._prompt(history[:index], tools, self._renderer.render)
             done = 0
             if previous is not None:
                 others = [*history[:previous], STAND_IN, *history[previous + 1 : index]]
                 replaced = self._prompt(others, tools, self._renderer.attempt)
                 done = self._reply_stop(prompt, replaced, history[: previous + 1], tools)[0]
             text += prompt[done:]
-            if index < len(history):
+            if not is_last:
                 text = self.thinking.edited(text)
                 reply = self._last_reply(self.thinking.edited(prompt), history[: index + 1], tools)[0]
                 spans.append((len(text), len(text) + len(reply)))

@@ -81,10 +81,15 @@ def running_statistics(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def learnt_names(model: nn.Module) -> list[str]:
+    """Return the names of all the tensors that training changes."""
+    return [*trainable_parameters(model), *running_statistics(model)]
+
+
 def learnt_state(model: nn.Module, names: Iterable[str] | None = None) -> dict[str, Tensor]:
     """Return a copy, on the CPU, of all the tensors that training changes, or of those with these ``names``."""
     tensors = dict(model.named_parameters()) | running_statistics(model)
-    names = [*trainable_parameters(model), *running_statistics(model)] if names is None else names
+    names = learnt_names(model) if names is None else names
     return {name: tensors[name].detach().to("cpu", copy=True) for name in names}
 
 

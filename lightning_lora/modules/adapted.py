@@ -108,15 +108,16 @@ class AdaptedModel(RowLossModule, TextModel):
             allow_other_base=allow_other_base,
         )
         self.model_name_or_path, self.adapter = self._recipe.base.name_or_path, self._recipe.adapter
-        self.data_settings = DataSettings.of(self._recipe.notes())
+        notes = self._recipe.notes()
+        self.data_settings = DataSettings.of(notes)
         self._autocast_dtype = torch.float32
         self._checked: object = None
         self._built_for = Tokens([])
         self._followed_notes: Mapping[str, Any] | None = None
         self._base_tokens: int | None = None
         # The type of the base under which the present weights were trained, if an earlier run trained them.
-        self._trained_in: str | None = self._recipe.notes().get("dtype") if self.adapter else None
-        if self.adapter and (best := self._recipe.notes().get("best")):
+        self._trained_in: str | None = notes.get("dtype") if self.adapter else None
+        if self.adapter and (best := notes.get("best")):
             self.best = Best(**best)
         optimization = {"learning_rate": learning_rate, "weight_decay": weight_decay}
         self.save_hyperparameters(self._recipe.options() | optimization | {"warmup_fraction": warmup_fraction})

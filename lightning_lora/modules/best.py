@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_lora.files import atomic_path, require_version, set_aside
-from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state, trainable_parameters
+from lightning_lora.gradients.blocks import learnt_names, learnt_state, restore_learnt_state, trainable_parameters
 from lightning_lora.modules.monitoring import Monitor, measured_rows, monitor_of, require_right_direction
 from lightning_lora.run import added_callback, callbacks_of, find_callback, is_dry_run, ranks_of, run_folder
 
@@ -199,7 +199,7 @@ class BestWeights(Callback):
             "measure": self._measure,
             "best": asdict(Best(state["monitor"], score, stored["global_step"], stored["epoch"] + 1)),
             "metrics": {state["monitor"]: score},
-            "weights": {name: stored["state_dict"][name] for name in learnt_state(trainer.lightning_module)},
+            "weights": {name: stored["state_dict"][name] for name in learnt_names(trainer.lightning_module)},
         }
 
     def _note(self, trainer: Trainer) -> None:

@@ -30,12 +30,17 @@ def reorder_outputs(layer: nn.Linear, order: list[int] | None) -> None:
 
 def output_layer(model: nn.Module, outputs: int) -> nn.Linear | None:
     """The last trained linear layer that has so many outputs."""
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == outputs]
-    return next((layer for layer in reversed(layers) if layer.weight.requires_grad), None)
+    trained = (layer for layer in _layers_with(model, outputs).values() if layer.weight.requires_grad)
+    return next(trained, None)
 
 
 def original_output_layer(model: nn.Module, outputs: int) -> nn.Linear | None:
     """The base's own copy of that layer, which peft keeps and which answers when the adapter is off."""
-    layers = [layer for name, layer in model.named_modules() if "original_module" in name.split(".")]
-    fitting = (layer for layer in reversed(layers) if isinstance(layer, nn.Linear) and layer.out_features == outputs)
-    return next(fitting, None)
+    originals = (layer for name, layer in _layers_with(model, outputs).items() if "original_module" in name.split("."))
+    return next(originals, None)
+
+
+def _layers_with(model: nn.Module, outputs: int) -> dict[str, nn.Linear]:
+    """The linear layers that have so many outputs, by name, with the last one first."""
+    modules = reversed(list(model.named_modules()))
+    return {name: layer for name, layer in modules if isinstance(layer, nn.Linear) and layer.out_features == outputs}

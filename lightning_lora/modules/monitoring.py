@@ -1,14 +1,12 @@
 """The metric that a Trainer's callbacks monitor, and the rows that it is measured on."""
 
 import re
-from collections.abc import Sized
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch.utils.data import IterableDataset
 
-from lightning_lora.datamodules.loaders import DatasetRows, Split, find_loaders
+from lightning_lora.datamodules.loaders import DatasetRows, Split, find_loaders, has_indexed_rows
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.run import callbacks_of
@@ -53,10 +51,6 @@ def measured_rows(trainer: Trainer, metric: str) -> list[str | None]:
     if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
         parts = [data.splits[split]] if split in data.splits else []
     else:
-        datasets: list[Any] = [getattr(loader, "dataset", None) for loader in find_loaders(trainer, split)]
-        parts = [DatasetRows(dataset, None) for dataset in datasets if _has_indexed_rows(dataset)]
+        datasets = [getattr(loader, "dataset", None) for loader in find_loaders(trainer, split)]
+        parts = [DatasetRows(dataset, None) for dataset in datasets if has_indexed_rows(dataset)]
     return trainer.strategy.broadcast([digest for part in parts for digest in (part.fingerprint, part.content_sample)])
-
-
-def _has_indexed_rows(dataset: Any) -> bool:
-    return not isinstance(dataset, IterableDataset) and isinstance(dataset, Sized) and len(dataset) > 0

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -13,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lora.errors import counted
-from lightning_lora.run import SIGTERM_STATUS, is_dry_run, ranks_of, run_folder, save_checkpoint
+from lightning_lora.run import SIGTERM_STATUS, is_dry_run, ranks_of, run_folder, save_checkpoint, set_temporarily
 
 
 def is_last_update(trainer: Trainer) -> bool:
@@ -29,7 +30,7 @@ class FinalValidation(Callback):
 
     def __init__(self) -> None:
         self._has_asked_to_stop = False
-        self._changed_settings: list[tuple[Any, str, Any]] = []
+        self._changes = ExitStack()
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         if not trainer.enable_validation or not is_last_update(trainer):
@@ -37,9 +38,9 @@ class FinalValidation(Callback):
         # Lightning validates once more when it is asked to stop, if it may stop and the epoch has validations.
         self._has_asked_to_stop, trainer.should_stop = not trainer.should_stop, True
         if (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1):
-            self._change(trainer, "check_val_every_n_epoch", 1)
-        self._change(trainer.fit_loop, "min_epochs", 0)
-        self._change(trainer.fit_loop.epoch_loop, "min_steps", None)
+            set_temporarily(self._changes, trainer, "check_val_every_n_epoch", 1)
+        set_temporarily(self._changes, trainer.fit_loop, "min_epochs", 0)
+        set_temporarily(self._changes, trainer.fit_loop.epoch_loop, "min_steps", None)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._withdraw_request(trainer)
@@ -48,17 +49,11 @@ class FinalValidation(Callback):
         self._withdraw_request(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        while self._changed_settings:
-            setattr(*self._changed_settings.pop())
+        self._changes.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._has_asked_to_stop = False
         self.on_train_end(trainer, pl_module)
-
-    def _change(self, owner: Any, name: str, value: Any) -> None:
-        """Change a setting until training ends."""
-        self._changed_settings.append((owner, name, getattr(owner, name)))
-        setattr(owner, name, value)
 
     def _withdraw_request(self, trainer: Trainer) -> None:
         """Other callbacks take ``should_stop`` to mean that training was cut short."""

@@ -50,6 +50,11 @@ def is_inside(path: str, modules: Iterable[str]) -> bool:
     return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
+def is_named(path: str, name: str) -> bool:
+    """Return whether peft takes ``name`` for the module at ``path``."""
+    return f".{path}".endswith(f".{name}")
+
+
 def as_names(targets: list[str] | str) -> list[str] | None:
     """The names in a list or between commas; ``None`` for a pattern, which is what peft takes any string for."""
     if not isinstance(targets, str):
@@ -61,7 +66,7 @@ def as_names(targets: list[str] | str) -> list[str] | None:
 def require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
     """peft passes over names that match nothing."""
     paths = [path for path, _ in base.named_modules(remove_duplicate=False)]
-    if unmatched := [name for name in names if not any(f".{path}".endswith(f".{name}") for path in paths)]:
+    if unmatched := [name for name in names if not any(is_named(path, name) for path in paths)]:
         raise InputError(f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {choices(base)}")
 
 

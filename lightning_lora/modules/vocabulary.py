@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.errors import InputError
-from lightning_lora.modules.targets import head_modules
+from lightning_lora.modules.targets import head_modules, is_named
 
 
 class Tokens(NamedTuple):
@@ -71,7 +71,7 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     if is_idle_holder_named or (tokens and any(_is_changed(config, path) for path in readers)):
         _save_whole(config, readers)
     if is_idle_holder_named:  # Its parameters would get no gradient, which DDP refuses.
-        config.modules_to_save = [name for name in config.modules_to_save or () if not _names(name, holder)]
+        config.modules_to_save = [name for name in config.modules_to_save or () if not is_named(holder, name)]
         _exclude(config, holder)
     if not tokens:
         return
@@ -157,12 +157,7 @@ def _save_whole(config: LoraConfig, paths: list[str]) -> None:
 
 
 def _is_whole(config: LoraConfig, path: str) -> bool:
-    return any(_names(name, path) for name in config.modules_to_save or ())
-
-
-def _names(name: str, path: str) -> bool:
-    """Return whether peft takes ``name`` for the module at ``path``."""
-    return f".{path}".endswith(f".{name}")
+    return any(is_named(path, name) for name in config.modules_to_save or ())
 
 
 def _is_changed(config: LoraConfig, path: str) -> bool:
