@@ -31,8 +31,8 @@ def peak_bytes() -> int:
 
 def loss(is_chunked: bool, trains_head: bool) -> tuple[float, float, float]:
     from lightning_lora.distillation.divergences import Divergence
-    from lightning_lora.modules.distillation_loss import DistillationLoss
-    from lightning_lora.modules.head import Head
+    from lightning_lora.distillation.loss import DistillationLoss
+    from lightning_lora.models.lm_head import Head
 
     torch.manual_seed(0)
     own, theirs = (nn.Linear(WIDTH, VOCABULARY, bias=False).requires_grad_(flag) for flag in (trains_head, False))

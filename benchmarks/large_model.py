@@ -17,14 +17,14 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from lightning_lora.core.rows import RowLosses
 from lightning_lora.gradients.blocks import linear_layers
-from lightning_lora.gradients.capture import Method, batch_gradients
+from lightning_lora.gradients.capture import CapturePlan, batch_gradients
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.projection import Shape
 from lightning_lora.gradients.store import GradientStore
-from lightning_lora.influence.budget import CURVATURE_ROWS, Way, Workload
+from lightning_lora.influence.budget import CURVATURE_ROWS, StoragePlan, Workload
 from lightning_lora.influence.estimators import Estimator
-from lightning_lora.rows import RowLosses
 
 TOKENS, ROWS, SIDE = 512, 1_000_000, 64
 
@@ -51,7 +51,7 @@ def captured_row() -> tuple[dict[str, Shape], int, int]:
         trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         ids = torch.zeros(1, TOKENS, dtype=torch.long)
         with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-            blocks = batch_gradients(Method(trained, linear_layers(model, trained)), forward).blocks
+            blocks = batch_gradients(CapturePlan(trained, linear_layers(model, trained)), forward).blocks
     weights = {StorageWeakRef(weight.untyped_storage()) for weight in model.parameters()}
     shapes = {name: tuple(block.shape[1:]) for name, block in blocks.items()}
     return shapes, counter.get_total_flops(), sum(saved[storage] for storage in saved.keys() - weights)
@@ -78,7 +78,7 @@ def main() -> None:
     table_head("Side", "Values", "Bytes a value", "Disk GB", "Minutes to read", "EK-FAC GB", "Host, device MB a query")
     for side in (None, SIDE):
         one, two = (Workload([*shapes.values()], ROWS, count, [Estimator("ekfac")], CURVATURE_ROWS) for count in (1, 2))
-        way, projected = Way(side, "bfloat16"), dict(zip(shapes, one.projected(side), strict=True))
+        way, projected = StoragePlan(side, "bfloat16"), dict(zip(shapes, one.projected(side), strict=True))
         size = stored_bytes(projected, 64 if side else 4)
         factors, _ = Estimator("ekfac").curvature_bytes(projected.values(), CURVATURE_ROWS)
         query = [round((more - less) / 1e6) for more, less in zip(two.needs(way)[1:], one.needs(way)[1:], strict=True)]

@@ -23,10 +23,10 @@ from command import table_head, table_row
 from lightning_lora.gradients.chunks import RowGradients, rows_per_chunk
 from lightning_lora.gradients.sources import Stored, curvature_sample
 from lightning_lora.gradients.store import GradientStore
+from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
 from lightning_lora.influence.budget import CURVATURE_ROWS
 from lightning_lora.influence.estimators import Estimator
 from lightning_lora.influence.scoring import Scorer, stream_scores
-from lightning_lora.influence.tally import Keeping, Tally
 
 SHAPE, QUERIES = (64, 64), 100
 MANIFEST = {"id": "benchmark", "dtype": "bfloat16", "blocks": {"block": SHAPE}}
@@ -58,7 +58,7 @@ def score_store(folder: Path, rows: int) -> tuple[float, int]:
     began, store = time.perf_counter(), GradientStore(folder, MANIFEST)
     queries = store.read()[-1].select(slice(QUERIES))
     source = Stored(store, curvature_sample(range(rows), CURVATURE_ROWS))
-    tally = Tally(torch.arange(rows), -torch.ones(QUERIES), Keeping())
+    tally = ScoreAccumulator(torch.arange(rows), -torch.ones(QUERIES), ScoreOptions())
     stream_scores(source, [Scorer(Estimator("ekfac"), source, queries.blocks)], [tally])
     best, seconds = tally.influence().highest.indices[:, 0], time.perf_counter() - began
     is_done.set()

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.encoders import ClassifierEncoder, Encoder
-from lightning_lora.datamodules.labels import Classes
-from lightning_lora.datamodules.layouts import Layout, label_layout
-from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.surveys import label_counts
-from lightning_lora.datamodules.tasks import Task, find_task
+from lightning_lora.core.data_settings import DataSettings, Kind, class_key, has_multi_label_head, head_classes
+from lightning_lora.datamodules.formatting.labels import Classes
+from lightning_lora.datamodules.formatting.layouts import Layout, label_layout
+from lightning_lora.datamodules.formatting.surveys import label_counts
+from lightning_lora.datamodules.formatting.tasks import Task, find_task
+from lightning_lora.datamodules.io import Table, TextUnit
 from lightning_lora.datamodules.text import Source, TextDataModule
+from lightning_lora.datamodules.tokenization.encoders import ClassifierEncoder, Encoder
 from lightning_lora.errors import InputError
-from lightning_lora.text_model import DataSettings, Kind, class_key, has_multi_label_head, head_classes
 
 
 class ClassificationDataModule(TextDataModule):

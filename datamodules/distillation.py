@@ -17,21 +17,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.datamodules import readers
-from lightning_lora.datamodules.encoders import CausalEncoder, Encoder
+from lightning_lora.core.data_settings import DataSettings, Kind, TextModel
+from lightning_lora.core.files import require_new_folder
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_positive
+from lightning_lora.datamodules import io as readers
+from lightning_lora.datamodules.formatting.layouts import prompt_layout
+from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
 from lightning_lora.datamodules.indexed.folders import STEMS, Location, locate, locate_splits, read_manifest
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
 from lightning_lora.datamodules.indexed.rows import IndexedRows
-from lightning_lora.datamodules.layouts import prompt_layout
+from lightning_lora.datamodules.io import Table, TextUnit
 from lightning_lora.datamodules.prompt import PromptDataModule
-from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.templates import prompter
-from lightning_lora.datamodules.text import Recipe, Source
-from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.errors import InputError, InputWarning, listing, require_positive
-from lightning_lora.files import require_new_folder
-from lightning_lora.text_model import DataSettings, Kind, TextModel
+from lightning_lora.datamodules.text import EncodingConfig, Source
+from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputError, InputWarning
 
 
 class DistillationDataModule(PromptDataModule):
@@ -126,7 +128,7 @@ class DistillationDataModule(PromptDataModule):
             self._opened_for = recipe.fingerprint
         if isinstance(train := self.splits.get("train"), IndexedRows) and isinstance(module, TextModel):
             layout = "text" if train.is_plain else "prompt_response"
-            module.use_data(recipe.tokenizer, replace(recipe.settings, layout=layout))
+            module.set_data_settings(recipe.tokenizer, replace(recipe.settings, layout=layout))
 
     def plain_batch(self, rows: Sequence[int], epoch: int) -> dict[str, Tensor]:
         """A piece of plain text for each of these training rows. The pieces are cycled, in a new order each time."""
@@ -171,7 +173,7 @@ class DistillationDataModule(PromptDataModule):
     def _given_splits(self) -> set[str]:
         return super()._given_splits | self._indexed.keys()
 
-    def _recipe_for(self, module: LightningModule | TextModel | None) -> Recipe:
+    def _recipe_for(self, module: LightningModule | TextModel | None) -> EncodingConfig:
         # The files' own settings go before the model's, since their prompts are already laid out.
         for location in list(self._indexed.values())[:1]:
             made = DataSettings.of(read_manifest(location.folder))
@@ -201,7 +203,7 @@ class DistillationDataModule(PromptDataModule):
         settings = replace(settings, train_on_prompts=False, max_length=max_length, max_prompt_length=most)
         return settings, CausalEncoder(template, max_length, False, most)
 
-    def _rows(self, table: Table, split: str, recipe: Recipe) -> TokenizedRows:
+    def _rows(self, table: Table, split: str, recipe: EncodingConfig) -> TokenizedRows:
         if self._joins_texts and (layout := self._layout(table, split)).name == "text":
             most = self.max_rows if split == "train" else None
             return whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress, most)

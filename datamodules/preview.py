@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_lora.core.rows import Rows
+from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.errors import InputError, counted, listing
-from lightning_lora.rows import Rows
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputError
 
 _SHOWN_CHARACTERS = 600
 _LEAST_OF_A_PIECE = 80

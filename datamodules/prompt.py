@@ -6,15 +6,15 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.chat_settings import chat_settings_for
-from lightning_lora.datamodules.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
+from lightning_lora.core.data_settings import DataSettings, Kind
+from lightning_lora.datamodules.formatting.chat_settings import chat_settings_for
+from lightning_lora.datamodules.formatting.layouts import Layout, prompt_layout
+from lightning_lora.datamodules.formatting.templates import Template, check_template, choose_template, default_template
 from lightning_lora.datamodules.indexed.folders import locate
-from lightning_lora.datamodules.layouts import Layout, prompt_layout
-from lightning_lora.datamodules.readers import Table, TextUnit
-from lightning_lora.datamodules.templates import Template, check_template, choose_template, default_template
+from lightning_lora.datamodules.io import Table, TextUnit
 from lightning_lora.datamodules.text import Source, TextDataModule
+from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from lightning_lora.errors import InputError
-from lightning_lora.text_model import DataSettings, Kind
 
 
 class PromptDataModule(TextDataModule):

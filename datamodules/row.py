@@ -3,9 +3,8 @@
 import os
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import contextmanager
-from functools import lru_cache
+from collections import OrderedDict
+from collections.abc import Sequence, Sized
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -19,16 +18,21 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
 )
+from torch.utils.hooks import RemovableHandle
 
-from lightning_lora.datamodules.loaders import Collate, DatasetRows
-from lightning_lora.datamodules.plan_loader import plan_loader
-from lightning_lora.datamodules.plans import Plan, budget_plan, evaluation_plan, training_plan
-from lightning_lora.datamodules.resuming import ExactResuming
-from lightning_lora.errors import InputError, require_between, require_positive
-from lightning_lora.progress import Progress, silent
-from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
-from lightning_lora.run import added_callback, progress_of, require_same
-from lightning_lora.text_model import TextModel
+from lightning_lora.core.data_settings import TextModel
+from lightning_lora.core.progress import Progress, silent
+from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
+from lightning_lora.core.validation import require_between, require_positive
+from lightning_lora.datamodules.batching.loaders import Collate, DatasetRows
+from lightning_lora.datamodules.batching.plan_loader import plan_loader
+from lightning_lora.datamodules.batching.plans import Plan, budget_plan, evaluation_plan, training_plan
+from lightning_lora.datamodules.batching.resuming import ExactResuming
+from lightning_lora.datamodules.batching.samplers import EpochSampler, SubsetSampler
+from lightning_lora.errors import InputError
+from lightning_lora.runtime.callbacks import ensure_callback
+from lightning_lora.runtime.console import progress_bars
+from lightning_lora.runtime.distributed import require_same
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -61,10 +65,7 @@ class RowDataModule(LightningDataModule):
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
         """A budget that replaces ``batch_size``, for subclasses whose rows have lengths."""
-        self.narrowing: Callable[[int | None], Rows] | None = None
-        """While only some rows are trained on: those of an epoch, or for ``None`` those behind the present weights."""
-        self.planner: Callable[[int], Plan] | None = None
-        """Gives an epoch's plan in place of the usual one."""
+        self._samplers: OrderedDict[int, EpochSampler] = OrderedDict()
         self.private: set[str] = set()
         """The splits of which each process has other rows."""
         self.skips_validation = False
@@ -83,33 +84,38 @@ class RowDataModule(LightningDataModule):
 
     def rows(self, split: str, epoch: int | None = None) -> Rows:
         """The rows in use of a split that has to be there. The test rows stand in for ``predict``."""
-        if split == "train" and self.narrowing is not None:
-            return self.narrowing(epoch)
         if split == "predict" and split not in self.splits and "test" in self.splits:
             split = "test"
         if split not in self.splits:
             raise InputError(f"data.{split} is not set; give the {split} rows.")
-        return self.splits[split]
+        rows = self.splits[split]
+        if split == "train":
+            for sampler in self._samplers.values():
+                rows = sampler.select_rows(rows, epoch)
+        return rows
 
     def provenance(self) -> dict[str, Any]:
         """What a result should record about the data that made it."""
         return {"data_fingerprint": self.rows("train").fingerprint, **self._sample} if "train" in self.splits else {}
 
-    @contextmanager
-    def training_on(self, ids: Sequence[int]) -> Iterator[None]:
-        """Within the block, only these of the training rows are in use."""
-        # Not at once: a datamodule that reads text may only get its rows, or get them again, when a Trainer starts.
-        subset = lru_cache(1)(lambda rows: rows.subset(ids))
-        self.narrowing = lambda _: subset(self.splits["train"])
-        try:
-            yield
-        finally:
-            self.narrowing = None
+    def use_sampler(self, sampler: EpochSampler) -> RemovableHandle:
+        """Let ``sampler`` choose the training rows or batches, until the returned handle is removed.
+
+        The handle is also a context manager, which removes the sampler on leaving the block.
+        """
+        handle = RemovableHandle(self._samplers)
+        self._samplers[handle.id] = sampler
+        return handle
+
+    def training_on(self, ids: Sequence[int]) -> RemovableHandle:
+        """Return a context manager within which only the training rows with these ids are used."""
+        return self.use_sampler(SubsetSampler(ids))
 
     def plan(self, epoch: int) -> Plan:
         """For each process, the epoch's training batches as lists of row ids."""
-        if self.planner is not None:
-            return self.planner(epoch)
+        for sampler in reversed(self._samplers.values()):
+            if (plan := sampler.plan(epoch)) is not None:
+                return plan
         return self.plan_of(self.rows("train", epoch), self.seed, epoch, self.trainer.world_size if self.trainer else 1)
 
     def plan_of(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
@@ -130,7 +136,7 @@ class RowDataModule(LightningDataModule):
         if getattr(self.trainer, "overfit_batches", 0):
             raise InputError("trainer.overfit_batches is not supported. Train on a few rows, as data.max_rows does.")
         if self.trainer is not None:
-            added_callback(self.trainer, ExactResuming)
+            ensure_callback(self.trainer, ExactResuming)
         epoch = self.trainer.current_epoch if self.trainer else 0
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
@@ -166,7 +172,7 @@ class RowDataModule(LightningDataModule):
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
             self.seed, self._resumed = state_dict["seed"], state_dict
         if self.trainer is not None:
-            added_callback(self.trainer, ExactResuming)
+            ensure_callback(self.trainer, ExactResuming)
 
     @property
     def _sample(self) -> dict[str, str]:
@@ -229,7 +235,7 @@ class FileDataModule(RowDataModule, ABC):
 
     @property
     def _progress(self) -> Progress:
-        return progress_of(self.trainer) if self.trainer else silent
+        return progress_bars(self.trainer) if self.trainer else silent
 
     @property
     def _is_first(self) -> bool:

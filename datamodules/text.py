@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,20 +16,23 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.datamodules import readers
-from lightning_lora.datamodules.encoders import Encoder
-from lightning_lora.datamodules.layouts import Layout
-from lightning_lora.datamodules.queries import QueryTable, query_layout
-from lightning_lora.datamodules.readers import Table, TextUnit
+from lightning_lora.core.data_settings import DataSettings, Kind, TextModel, max_tokens
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.text import suggestion
+from lightning_lora.core.validation import require_choice, require_positive
+from lightning_lora.datamodules import io as readers
+from lightning_lora.datamodules.formatting.layouts import Layout
+from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.io import Table, TextUnit
+from lightning_lora.datamodules.io.sites import sites_of
+from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.datamodules.row import FileDataModule
-from lightning_lora.datamodules.sites import sites_of
-from lightning_lora.datamodules.special_tokens import meant_tokens
-from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
-from lightning_lora.errors import InputError, InputWarning, require_choice, require_positive, suggestion
-from lightning_lora.files import fingerprint
-from lightning_lora.text_model import DataSettings, Kind, TextModel, max_tokens
-from lightning_lora.tokenizer import load_tokenizer
+from lightning_lora.datamodules.tokenization.encoders import Encoder
+from lightning_lora.datamodules.tokenization.job import TokenizationJob, tokenizer_fingerprint
+from lightning_lora.datamodules.tokenization.queries import QueryTable, query_layout
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.models.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -51,7 +55,7 @@ _USES: dict[Kind, str] = {
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncodingConfig:
     """How rows are made for one model. ``embeddings`` is set if the model cannot grow any."""
 
     tokenizer: PreTrainedTokenizerBase
@@ -105,7 +109,7 @@ class TextDataModule(FileDataModule):
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(os.fspath(tokenizer), "data.tokenizer")
         self._own_tokenizer = tokenizer
-        self._recipe: Recipe | None = None
+        self._recipe: EncodingConfig | None = None
         self._tables: dict[str, Table] = {}
         self._undivided: TokenizedRows | None = None
         self._queries: dict[Hashable, QueryTable] = {}
@@ -151,18 +155,22 @@ class TextDataModule(FileDataModule):
                 rank_zero_info(f"Held out {len(self.splits['validation']):,} of the training rows for validation.")
         self._recipe = recipe
         if isinstance(module, TextModel):
-            module.use_data(recipe.tokenizer, recipe.settings)
+            module.set_data_settings(recipe.tokenizer, recipe.settings)
 
     def for_another_model(self) -> Self:
         """The same training rows and no others, to be tokenised for whatever model they are given to."""
         other = copy.copy(self)
-        other.sources, other.splits, other.narrowing = {"train": self.sources["train"]}, {}, None
+        other.sources, other.splits, other._samplers = {"train": self.sources["train"]}, {}, OrderedDict()
         other._fraction = other._own_tokenizer = other._recipe = other._resumed = None
         return other
 
     def sites(self) -> dict[str, list[Path]]:
         """If a callback takes each file for a client: the files of each split that has one for every client."""
-        if self.trainer is None or "train" not in self.sources or not self._is_wanted("splits_by_file"):
+        if (
+            self.trainer is None
+            or "train" not in self.sources
+            or not data_requirements(self.trainer).one_client_per_file
+        ):
             return {}
         if self.max_rows is not None:
             raise InputError("data.max_rows is set, and would cut the last clients' files. Unset it.")
@@ -208,16 +216,13 @@ class TextDataModule(FileDataModule):
         return {*self.sources, *["validation"] * (self._fraction is not None)}
 
     @property
-    def _made_recipe(self) -> Recipe:
+    def _made_recipe(self) -> EncodingConfig:
         return self._recipe or self._recipe_for(None)
 
     @property
     def _is_pool(self) -> bool:
         """Whether a callback selects from the training rows, which may then lack their labels."""
-        return self._is_wanted("selects_rows")
-
-    def _is_wanted(self, wish: str) -> bool:
-        return any(getattr(callback, wish, False) for callback in getattr(self.trainer, "callbacks", ()))
+        return data_requirements(self.trainer).keep_unlabeled_rows
 
     def _query_table(self, table: Table, layout: Layout, is_unwanted: bool = False) -> QueryTable:
         recipe = self._made_recipe
@@ -227,7 +232,7 @@ class TextDataModule(FileDataModule):
         rank_zero_info(queries.summary())
         return queries
 
-    def _recipe_for(self, module: LightningModule | TextModel | None) -> Recipe:
+    def _recipe_for(self, module: LightningModule | TextModel | None) -> EncodingConfig:
         config = getattr(module, "config", None)
         config = config if isinstance(config, PreTrainedConfig) else None
         if isinstance(module, TextModel):
@@ -253,7 +258,7 @@ class TextDataModule(FileDataModule):
         layout = self._layout(self._table("train"), "train").name if "train" in self.sources else saved.layout
         settings, has_encoder = replace(settings, layout=layout), bool(config and config.is_encoder_decoder)
         made_from = fingerprint(kind, json.dumps([settings.known(), has_encoder]), tokenizer_fingerprint(tokenizer))
-        return Recipe(tokenizer, settings, encoder, made_from, embeddings)
+        return EncodingConfig(tokenizer, settings, encoder, made_from, embeddings)
 
     def _chosen(self, option: str, given: T | None, saved: T | None, default: T) -> T:
         """The user's value, else the one that the model was trained with, else the default."""
@@ -295,11 +300,11 @@ class TextDataModule(FileDataModule):
                 )
         return layout
 
-    def _rows(self, table: Table, split: str, recipe: Recipe) -> TokenizedRows:
+    def _rows(self, table: Table, split: str, recipe: EncodingConfig) -> TokenizedRows:
         max_rows = self.max_rows if split == "train" else None
         layout = self._reconciled(self._layout(table, split), recipe.settings.layout, split)
         needs_answers = split != "predict"
-        work = Tokenizing(
+        work = TokenizationJob(
             _for_labels(table, layout, recipe), layout, recipe.encoder, recipe.fingerprint, needs_answers, max_rows
         )
         rows = TokenizedRows(work, recipe.tokenizer, recipe.settings, self._progress)
@@ -331,7 +336,7 @@ class TextDataModule(FileDataModule):
             )
 
 
-def _for_labels(table: Table, layout: Layout, recipe: Recipe) -> Table:
+def _for_labels(table: Table, layout: Layout, recipe: EncodingConfig) -> Table:
     """Regression takes a workbook's exact numbers, and not the rounded text that the sheet shows."""
     is_regression = recipe.settings.regression and "label" in layout.columns
     return table.with_numbers(layout.columns["label"]) if is_regression else table

@@ -8,21 +8,23 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules import readers
+from lightning_lora.core.data_settings import DataSettings, TextModel, max_tokens
+from lightning_lora.core.text import counted
+from lightning_lora.core.validation import require_choice, require_positive
+from lightning_lora.datamodules import io as readers
+from lightning_lora.datamodules.formatting.layouts import prompt_layout
+from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.formatting.templates.base import end_token
 from lightning_lora.datamodules.indexed.files import IndexedFiles
 from lightning_lora.datamodules.indexed.folders import Location, locate_splits, read_manifest
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts
 from lightning_lora.datamodules.indexed.windows import Windows
-from lightning_lora.datamodules.layouts import prompt_layout
-from lightning_lora.datamodules.readers import TextUnit
+from lightning_lora.datamodules.io import TextUnit
 from lightning_lora.datamodules.row import FileDataModule
-from lightning_lora.datamodules.special_tokens import meant_tokens
-from lightning_lora.datamodules.templates.base import end_token
 from lightning_lora.datamodules.text import Source
-from lightning_lora.datamodules.tokenizing import tokenizer_fingerprint
-from lightning_lora.errors import InputError, counted, require_choice, require_positive
-from lightning_lora.text_model import DataSettings, TextModel, max_tokens
-from lightning_lora.tokenizer import BYTES, load_tokenizer
+from lightning_lora.datamodules.tokenization.job import tokenizer_fingerprint
+from lightning_lora.errors import InputError
+from lightning_lora.models.tokenizer import BYTES, load_tokenizer
 
 _HELD_OUT, _MOST_HELD_OUT, _MAX_LENGTH, _PIECE = 0.05, 1000, 1024, 2**16
 
@@ -104,7 +106,7 @@ class TokenDataModule(FileDataModule):
             self._made_for = wanted
         if isinstance(module, TextModel):
             settings = DataSettings(max_length=length, layout="text", special_tokens=self._meant_tokens)
-            module.use_data(tokenizer, settings if self._sources else module.data_settings)
+            module.set_data_settings(tokenizer, settings if self._sources else module.data_settings)
 
     def _tokenizer_for(self, module: LightningModule | TextModel | None) -> PreTrainedTokenizerBase:
         if self._own_tokenizer is None and self._indexed and getattr(module, "takes_any_tokenizer", module is None):

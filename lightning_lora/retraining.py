@@ -8,15 +8,18 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from torch import Tensor
 
-from lightning_lora.callbacks.extra_pass import extra_pass
-from lightning_lora.callbacks.harness import LossFunction, TrainerHarness
+from lightning_lora.callbacks.common.periodic import extra_pass
+from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
+from lightning_lora.core.rows import Rows
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_between
 from lightning_lora.datamodules.row import FileDataModule, RowDataModule
-from lightning_lora.errors import InputError, listing, require_between
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.datamodeling import Retrainings, random_subsets
-from lightning_lora.modules.best import best_weights
-from lightning_lora.rows import Rows
-from lightning_lora.run import callbacks_of, is_spawned
+from lightning_lora.runtime.callbacks import callbacks_of
+from lightning_lora.runtime.distributed import is_spawned
+from lightning_lora.training.best_weights import best_weights
 
 __all__ = ["removal_check", "retrain_on_subsets"]
 
@@ -126,8 +129,8 @@ class _QueryLosses(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if is_spawned(trainer):
             raise InputError("Spawned processes cannot hand the losses back. Set the Trainer's strategy to ddp.")
-        self._harness = TrainerHarness(trainer, self._loss_fn)
+        self._runner = LightningRunner(trainer, self._loss_fn)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with best_weights(trainer), extra_pass(pl_module):
-            self.losses.append(row_losses(self._harness, self._queries, self._queries.ids, "Losses of queries"))
+            self.losses.append(row_losses(self._runner, self._queries, self._queries.ids, "Losses of queries"))

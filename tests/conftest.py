@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-from tests import tiny
+from tests.helpers import tiny
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

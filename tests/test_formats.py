@@ -20,12 +20,12 @@ from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRA
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
-from lightning_lora.datamodules.readers import store
+from lightning_lora.datamodules.io import store
 from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
-from tests import runs, tiny
-from tests.reference import assert_near
+from tests.helpers import runs, tiny
+from tests.helpers.reference import assert_near
 
 SAMPLES = Path(__file__).with_name("samples")
 

@@ -9,18 +9,19 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "__main__",
     "cli",
-    "commands",
     "retraining",
     "callbacks",
     "__init__ modules",
+    "training",
     "datamodules",
-    "run",
+    "runtime",
     "selection",
-    "cat distillation federated influence",
-    "gradients",
-    "answers classification figures markdown rows text_model tokenizer",
-    "cache files",
-    "configs errors permissions progress ranks seeds",
+    "distillation federated influence",
+    "models",
+    "cat gradients",
+    "cache",
+    "configs core",
+    "errors",
 ]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 DEPTHS = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
@@ -42,6 +43,6 @@ def test_no_import_points_up_and_no_method_imports_lightning(folder):
         own = Path(path.relative_to(ROOT).parts[folder == "lightning_lora"]).stem
         for package, part, *_ in (f"{name}.".split(".") for name in imports(path)):
             is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS.get(part, 0) <= DEPTHS[own]
-            if is_up or (package in LIGHTNING and DEPTHS[own] > DEPTHS["run"]):
+            if is_up or (package in LIGHTNING and DEPTHS[own] > DEPTHS["runtime"]):
                 faults.append(f"{path.relative_to(ROOT)} imports {package}.{part}")
     assert not faults

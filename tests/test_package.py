@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lora import answers
 from lightning_lora.cli import main
+from lightning_lora.core import answer_metrics as answers
 from lightning_lora.influence import datamodeling, metrics, scoring
 from lightning_lora.selection import s2l
-from tests import runs, tiny
-from tests.processes import on_two_ranks
+from tests.helpers import runs, tiny
+from tests.helpers.processes import on_two_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [

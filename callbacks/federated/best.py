@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_lora.errors import InputError, listing
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays
 
 

@@ -7,16 +7,18 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.rows import Rows
+from lightning_lora.core.text import counted
+from lightning_lora.core.validation import require_choice, require_positive
+from lightning_lora.datamodules.io.sites import site_names
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.datamodules.sites import site_names
 from lightning_lora.datamodules.text import TextDataModule
-from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.errors import InputError, counted, require_choice, require_positive
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputError
 from lightning_lora.federated import partition
 from lightning_lora.federated.partition import Integers
-from lightning_lora.files import fingerprint
-from lightning_lora.ranks import Ranks
-from lightning_lora.rows import Rows
 
 Kind = Literal["auto", "iid", "dirichlet", "column", "files"]
 
@@ -75,7 +77,7 @@ class Partitioning:
     def is_by_files(self) -> bool:
         return self._kind == "files"
 
-    def clients(self, data: RowDataModule, ranks: Ranks) -> Clients:
+    def clients(self, data: RowDataModule, ranks: DistributedContext) -> Clients:
         clients = _of_files(data, ranks) if self.is_by_files else self._of_shared_rows(data)
         if self.num_clients not in (None, len(clients.names)):
             raise InputError(
@@ -150,11 +152,11 @@ class Partitioning:
         return None if given is None else str(name.item() if hasattr(name := given[row], "item") else name)
 
 
-def _of_files(data: RowDataModule, ranks: Ranks) -> Clients:
+def _of_files(data: RowDataModule, ranks: DistributedContext) -> Clients:
     if not isinstance(data, TextDataModule):
         raise InputError("federated.partition is files, and the datamodule reads none. Give each row's client instead.")
     names = site_names(data.sites()["train"])
-    own = range(ranks.index, len(names), ranks.size)
+    own = range(ranks.rank, len(names), ranks.world_size)
     parts: dict[str, dict[int, list[int]]] = {split: {} for split in _SPLITS}
     for split in data.private & data.splits.keys():
         rows: Any = data.splits[split]
@@ -162,7 +164,9 @@ def _of_files(data: RowDataModule, ranks: Ranks) -> Clients:
         for index, span in zip(own, rows.table.part_rows(), strict=True):
             parts[split][index] = ids[(span.start <= ids) & (ids < span.stop)].tolist()
     counts = {
-        i: n for part in ranks.gather({i: len(ids) for i, ids in parts["train"].items()}) for i, n in part.items()
+        i: n
+        for part in ranks.all_gather_object({i: len(ids) for i, ids in parts["train"].items()})
+        for i, n in part.items()
     }
     sizes = [counts[index] for index in range(len(names))]
     return Clients(names, sizes, parts["train"], parts["validation"], fingerprint(str([names, sizes])), is_bound=True)

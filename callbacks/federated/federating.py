@@ -12,12 +12,14 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_lora.callbacks.common.round_schedule import Rounds, ValidationWatch, seed_all
+from lightning_lora.callbacks.common.runner import LossFunction
 from lightning_lora.callbacks.federated.best import BestRound
 from lightning_lora.callbacks.federated.clients import Clients, Partitioning
-from lightning_lora.callbacks.federated.exporting import export, peft_model, require_same_base
-from lightning_lora.callbacks.federated.local_training import LocalSettings, LocalTraining, Turns
-from lightning_lora.callbacks.federated.measuring import Measuring
-from lightning_lora.callbacks.federated.record import BEST, FOLDER, LAST, VERSION, FederationRecord, require_readable
+from lightning_lora.callbacks.federated.evaluation import ClientEvaluator
+from lightning_lora.callbacks.federated.export import export, peft_model, require_same_base
+from lightning_lora.callbacks.federated.local_training import ClientSchedule, LocalSettings, LocalTraining
+from lightning_lora.callbacks.federated.outputs import BEST, FOLDER, LAST, VERSION, FederationRecord, require_readable
 from lightning_lora.callbacks.federated.serving import (
     Outcome,
     described_clients,
@@ -26,27 +28,28 @@ from lightning_lora.callbacks.federated.serving import (
     serve,
     server_state,
 )
-from lightning_lora.callbacks.harness import LossFunction
-from lightning_lora.callbacks.rounds import Rounds, ValidationWatch, seed_all
-from lightning_lora.datamodules.plans import Plan
+from lightning_lora.core.files import back_up_existing
+from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
+from lightning_lora.datamodules.batching.plans import Plan
+from lightning_lora.datamodules.batching.samplers import EpochSampler
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload
+from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.measures import Sums, metrics_of, pooled
 from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
-from lightning_lora.federated.shelf import Shelf
-from lightning_lora.files import set_aside
+from lightning_lora.federated.upload_buffer import UploadBuffer
 from lightning_lora.gradients.sources import samples_of
-from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.best import Best
-from lightning_lora.modules.checkpoint import CORRECTIONS, OF_A_CLIENT
-from lightning_lora.modules.lora_view import LoRAView
-from lightning_lora.modules.monitoring import monitor_of
-from lightning_lora.modules.row_loss import RowLossModule, evaluating
-from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
-from lightning_lora.run import make_way, ranks_of, save_checkpoint, save_metrics
+from lightning_lora.modules.base import RowLossModule, evaluating
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.run_folder import back_up_on_rank_zero, save_checkpoint, save_metrics
+from lightning_lora.training.best_weights import Best
+from lightning_lora.training.checkpoint import CORRECTIONS, OF_A_CLIENT
+from lightning_lora.training.monitoring import monitor_of
+from lightning_lora.training.update_policy import UpdatePolicy
 
 
 @dataclass(frozen=True)
@@ -64,24 +67,29 @@ class Settings:
     loss_fn: LossFunction | None
 
 
-class Federating:
+class Federating(EpochSampler, UpdatePolicy):
     """All ranks must make the same calls.
 
     Attributes:
         saved: A checkpoint's state.
     """
 
+    is_local = True
+
+    def adjust_gradients(self) -> None:
+        self._local.adjust_gradients()
+
     def __init__(self, trainer: Trainer, data: RowDataModule, aggregator: Aggregator, settings: Settings) -> None:
         self._trainer, self._data, self._aggregator, self._settings = trainer, data, aggregator, settings
-        self._ranks, self._module = ranks_of(trainer), trainer.lightning_module
+        self._ranks, self._module = distributed_context(trainer), trainer.lightning_module
         self._rounds = Rounds(trainer, "federated", settings.rounds, 1, is_strict=True)
         self._rounds.set(trainer, "check_val_every_n_epoch", settings.evaluate_every_n_rounds)
-        self._rounds.set(data, "planner", self._plan)
+        self._rounds.hold(data.use_sampler(self))
         if isinstance(self._module, RowLossModule):
-            self._rounds.set(self._module, "local_updates", True)
+            self._rounds.hold(self._module.use_update_policy(self))
         self.saved: Mapping[str, Any] | None = None
         self._validation, self._batch, self._has_client = ValidationWatch(trainer), ExitStack(), False
-        self._turns: dict[int, Turns] = {}
+        self._turns: dict[int, ClientSchedule] = {}
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
         self._outcome: Outcome | None = None
@@ -100,20 +108,16 @@ class Federating:
         elif trainer.ckpt_path is not None:
             raise InputError(f"The checkpoint {trainer.ckpt_path} is not federated. Name its adapter in model.adapter.")
         self._local = LocalTraining(trainer, self._view, aggregator, self._settings.local)
-        self._shelf = Shelf(self._record.folder.parent)
+        self._shelf = UploadBuffer(self._record.folder.parent)
         self._held.callback(self._shelf.clear)
         self._trusted = self._trusted_rows()
         if (probe := self._trusted or self._data.splits.get("validation")) is not None:
             self._measuring.sums(probe, probe.ids[:1])  # A bad loss_fn shows now.
-        if isinstance(self._module, RowLossModule):
-            self._rounds.set(self._module, "on_gradients", self._local.adjust_gradients)
-        if isinstance(self._module, AdaptedModel):  # Between rounds, its adapter alone may not be the model.
-            self._rounds.set(self._module, "saves_each_epoch", False)
         if (no_sync := getattr(trainer.model, "no_sync", None)) is not None:
             self._held.enter_context(no_sync())
         self._load(aggregator.everyone)
         if self.saved is None:
-            make_way(trainer, self._record.folder)
+            back_up_on_rank_zero(trainer, self._record.folder)
         self._record.save_partition()
 
     def start_round(self) -> None:
@@ -185,17 +189,18 @@ class Federating:
             message = f"Training was stopped within round {done + 1}. The model is that of the {done} before it."
             warnings.warn(message, InputWarning, stacklevel=1)
         self._held.close()
-        undo = self._view.settle(*model_of(aggregator, None, None))
-        if isinstance(self._module, AdaptedModel):
-            self._module.undo_settling = undo
+        if isinstance(self._module, TransformersModule):
+            self._module.load_lora_state(*model_of(aggregator, None, None))
+        else:
+            self._view.merge_corrections(*model_of(aggregator, None, None))
         self._is_settled = True
         if trainer.is_global_zero and peft_model(self._module) is not None:
             clusters = getattr(aggregator, "clusters", 1)
             models: dict[str, int | None] = {f"cluster_{k}": k for k in range(clusters if clusters > 1 else 0)}
             for name, cluster in (
-                models | ({} if isinstance(self._module, AdaptedModel) else {"global": None})
+                models | ({} if isinstance(self._module, TransformersModule) else {"global": None})
             ).items():
-                set_aside(self._record.folder / name)
+                back_up_existing(self._record.folder / name)
                 export(self._module, *model_of(aggregator, None, cluster), self._record.folder / name)
         save_metrics(trainer)
 
@@ -228,8 +233,8 @@ class Federating:
         }
 
     @cached_property
-    def _measuring(self) -> Measuring:
-        return Measuring(self._trainer, self._settings.loss_fn)
+    def _measuring(self) -> ClientEvaluator:
+        return ClientEvaluator(self._trainer, self._settings.loss_fn)
 
     @cached_property
     def _clients(self) -> Clients:
@@ -252,16 +257,20 @@ class Federating:
 
     def _owners(self, round_: int) -> dict[int, int]:
         drawn = participants(len(self._clients.names), self._settings.sample_rate, self._data.seed, round_)
-        return self._clients.owners(drawn, self._ranks.size)
+        return self._clients.owners(drawn, self._ranks.world_size)
 
-    def _plan(self, round_: int) -> Plan:
-        """Only this process's part is filled in. The first call for a round is a collective."""
+    def plan(self, epoch: int) -> Plan:
+        round_ = epoch
         if round_ not in self._turns:
             window, local = self._trainer.accumulate_grad_batches, self._settings.local
-            own = (index for index, owner in self._owners(round_).items() if owner == self._ranks.index)
+            own = (index for index, owner in self._owners(round_).items() if owner == self._ranks.rank)
             batches = {i: local.batches(self._data, self._clients.train[i], i, round_, window) for i in own}
-            self._turns = {round_: Turns(batches, max(self._ranks.gather(sum(map(len, batches.values())))))}
-        return [self._turns[round_].batches if rank == self._ranks.index else [] for rank in range(self._ranks.size)]
+            self._turns = {
+                round_: ClientSchedule(batches, max(self._ranks.all_gather_object(sum(map(len, batches.values())))))
+            }
+        return [
+            self._turns[round_].batches if rank == self._ranks.rank else [] for rank in range(self._ranks.world_size)
+        ]
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         require_readable(saved)
@@ -296,7 +305,7 @@ class Federating:
         for name in metrics:
             if (value := figures.get(re.sub("^val[/_]", "global/", name))) is not None:
                 metrics[name] = torch.tensor(float(value))
-        if isinstance(self._module, AdaptedModel):
+        if isinstance(self._module, TransformersModule):
             self._module.best = Best(best["monitor"], best["score"], best["step"], best["round"])
 
     def _trusted_rows(self) -> Rows | None:
@@ -305,7 +314,7 @@ class Federating:
         if not self._settings.contribution or not self._trainer.is_global_zero:
             return None
         if given is not None:
-            return self._measuring.harness.answered_rows(given, "federated.trusted")
+            return self._measuring.runner.answered_rows(given, "federated.trusted")
         return None if "validation" in self._data.private else self._data.splits.get("validation")
 
     def _load(self, client: Client) -> None:
@@ -356,8 +365,8 @@ class Federating:
     def _measure(self, outcome: Outcome) -> None:
         local = {index: sums for index, sums in self._local_sums.items() if not outcome.clients[index]["rejected"]}
         kinds: dict[str, dict[int, Sums]] = {"local": local, "personalised": {}, "global": {}}
-        owners, self._local_sums = self._clients.owners(range(len(self._clients.names)), self._ranks.size), {}
-        own = [i for i, owner in owners.items() if owner == self._ranks.index and self._clients.validation.get(i)]
+        owners, self._local_sums = self._clients.owners(range(len(self._clients.names)), self._ranks.world_size), {}
+        own = [i for i, owner in owners.items() if owner == self._ranks.rank and self._clients.validation.get(i)]
         for index in own:
             self._load(self._aggregator.clients[index])
             kinds["personalised"] |= self._sums(index)
@@ -365,7 +374,7 @@ class Federating:
             self._load(self._aggregator.everyone)
             kinds["global"] = {index: self._sums(index)[index] for index in own}
         for kind, parts in kinds.items():
-            sums = {index: found for part in self._ranks.gather(parts) for index, found in part.items()}
+            sums = {index: found for part in self._ranks.all_gather_object(parts) for index, found in part.items()}
             metrics = {index: metrics_of(found) for index, found in sums.items()}
             outcome.overall.update({f"{kind}/{name}": value for name, value in pooled(sums, metrics).items()})
             for index, found in metrics.items():

@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple, get_args
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_lora.core.seeds import derived_seed
+from lightning_lora.core.validation import require_between, require_choice, require_positive
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import require_between, require_choice, require_positive
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Client
-from lightning_lora.modules.lora_view import LoRAView
-from lightning_lora.seeds import derived_seed
+from lightning_lora.federated.lora_state import LoRAView
 
 Schedule = Literal["constant", "linear"]
 
@@ -42,7 +42,7 @@ class LocalSettings:
         return found
 
 
-class Place(NamedTuple):
+class BatchPosition(NamedTuple):
     """Of a batch, among the ``length`` of its client."""
 
     client: int
@@ -50,17 +50,19 @@ class Place(NamedTuple):
     length: int
 
 
-class Turns:
+class ClientSchedule:
     """A round's batches in one process: its clients' back to back, and then idle ones while others still train."""
 
     def __init__(self, batches: dict[int, list[list[int]]], longest: int) -> None:
         self._clients, self._starts = list(batches), list(accumulate(map(len, batches.values()), initial=0))
         self.batches = [batch for own in batches.values() for batch in own] + [[]] * (longest - self._starts[-1])
 
-    def place(self, batch: int) -> Place | None:
+    def place(self, batch: int) -> BatchPosition | None:
         if (turn := bisect_right(self._starts, batch) - 1) == len(self._clients):
             return None
-        return Place(self._clients[turn], batch - self._starts[turn], self._starts[turn + 1] - self._starts[turn])
+        return BatchPosition(
+            self._clients[turn], batch - self._starts[turn], self._starts[turn + 1] - self._starts[turn]
+        )
 
 
 class LocalTraining:
@@ -81,7 +83,7 @@ class LocalTraining:
         trained = (tensor for tensor in self._view.tensors.values() if tensor.requires_grad)
         self._anchors = [(tensor, tensor.detach().clone()) for tensor in trained] if aggregator.proximal else ()
 
-    def set_rate(self, place: Place, round_: int) -> None:
+    def set_rate(self, place: BatchPosition, round_: int) -> None:
         window, share = self._trainer.accumulate_grad_batches, self._settings.round_decay**round_
         if self._settings.schedule == "linear":
             share *= 1 - place.position // window / math.ceil(place.length / window)

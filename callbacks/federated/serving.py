@@ -6,13 +6,14 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from lightning_lora.callbacks.federated.clients import Clients
-from lightning_lora.errors import InputError, listing
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload, byte_count
 from lightning_lora.federated.fedhft import FedHFT
-from lightning_lora.federated.shelf import Shelf
+from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.updates import aggregation_error, length_of, update_of
-from lightning_lora.modules.lora_view import LoRAView
+from lightning_lora.federated.upload_buffer import UploadBuffer
 
 Figures = dict[str, Any]
 Gains = Callable[[Arrays, Sequence[Arrays]], list[float]]
@@ -43,7 +44,9 @@ def described_clients(
     return each, Client(None, "global", sum(sizes), view.ranks, view.scales)
 
 
-def serve(aggregator: Aggregator, uploads: Sequence[Upload], round_: int, shelf: Shelf, gains: Gains | None) -> Outcome:
+def serve(
+    aggregator: Aggregator, uploads: Sequence[Upload], round_: int, shelf: UploadBuffer, gains: Gains | None
+) -> Outcome:
     earlier, everyone = copy.copy(aggregator), aggregator.everyone
     earlier.state = dict(aggregator.state)
     rejected = aggregator.receive(uploads, round_)

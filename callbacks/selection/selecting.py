@@ -11,24 +11,27 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_lora.callbacks.rounds import Rounds, ValidationWatch
-from lightning_lora.callbacks.selection.choosing import Chooser
-from lightning_lora.callbacks.selection.labeling import Labeling
-from lightning_lora.callbacks.selection.record import CHECKPOINT, SelectionRecord
-from lightning_lora.callbacks.snapshots import Recorder
-from lightning_lora.datamodules.annotations import Format
-from lightning_lora.datamodules.pool import pool_rows
+from lightning_lora.callbacks.common.round_schedule import Rounds, ValidationWatch
+from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
+from lightning_lora.callbacks.selection.labels import LabelState
+from lightning_lora.callbacks.selection.outputs import CHECKPOINT, SelectionRecord
+from lightning_lora.callbacks.selection.selectors import Chooser
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.rows import DATA_SAMPLE, Rows
+from lightning_lora.core.text import counted
+from lightning_lora.datamodules.annotation.files import Format
+from lightning_lora.datamodules.annotation.pool import pool_rows
+from lightning_lora.datamodules.batching.samplers import EpochSampler
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError, InputWarning, counted
-from lightning_lora.files import require_version
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state
-from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.best import BestWeights, best_in_place
-from lightning_lora.modules.row_loss import RowLossModule
-from lightning_lora.rows import DATA_SAMPLE, Rows
-from lightning_lora.run import find_callback, is_dry_run, save_checkpoint
+from lightning_lora.modules.base import RowLossModule
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.callbacks import find_callback
+from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint
 from lightning_lora.selection.files import FOLDER, VERSION, Point
 from lightning_lora.selection.trajectories import Trajectories
+from lightning_lora.training.best_weights import BestWeights, best_in_place
 
 _EPOCHS = 5
 
@@ -45,7 +48,7 @@ class Settings:
     seed: int | None
 
 
-class Selecting:
+class Selecting(EpochSampler):
     """All ranks must make the same calls.
 
     Attributes:
@@ -67,8 +70,11 @@ class Selecting:
         self._weights_round: int | None = None
         self._request, self._measured, self._validation = "", dict[str, float](), ValidationWatch(trainer)
         self._labeled = lru_cache(2)(self._labeled_in)
-        chooser.s2l.trajectories, chooser.targeting.recorder = None, Recorder()
-        data.narrowing = self._rows
+        chooser.s2l.trajectories, chooser.targeting.recorder = None, SnapshotRecorder()
+        self._rounds.hold(data.use_sampler(self))
+
+    def select_rows(self, rows: Rows, epoch: int | None) -> Rows:
+        return self._rows(epoch)
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """Take a checkpoint's state. A sharding strategy loads it after the start, which is then made again."""
@@ -103,7 +109,7 @@ class Selecting:
         if self._settings.restart and rounds.current:
             restore_learnt_state(self._trainer.lightning_module, self._initial)
         rounds.begin(self._seed)
-        self._chooser.targeting.recorder = Recorder()
+        self._chooser.targeting.recorder = SnapshotRecorder()
         used = f"{len(self._rows(None)):,} of {counted(len(self._labeling.pool.rows), 'row')}"
         epochs = f", for {counted(rounds.epochs or 0, 'epoch')}" * (rounds.count > 1)
         rank_zero_info(f"\nRound {rounds.current + 1} of {rounds.count}: training on {used}{epochs}.")
@@ -143,7 +149,7 @@ class Selecting:
 
     def end_training(self) -> None:
         keeper = find_callback(self._trainer, BestWeights)
-        best = keeper.best if keeper and isinstance(self._trainer.lightning_module, AdaptedModel) else None
+        best = keeper.best if keeper and isinstance(self._trainer.lightning_module, TransformersModule) else None
         self._weights_round = self._begun if best is None else self._rounds.of_epoch(best.epoch - 1) + 1
         self._record.note_weights(self._weights_round)
         if self._rounds.count == 1 and keeper and best:
@@ -187,9 +193,9 @@ class Selecting:
         return self._data.seed if self._settings.seed is None else self._settings.seed
 
     @cached_property
-    def _labeling(self) -> Labeling:
+    def _labeling(self) -> LabelState:
         settings, strategy = self._settings, self._chooser.strategy
-        labeling = Labeling(pool_rows(self._data, settings.annotate), self._trainer.is_global_zero)
+        labeling = LabelState(pool_rows(self._data, settings.annotate), self._trainer.is_global_zero)
         if strategy.needs_labels and labeling.rows.is_annotated:
             raise InputError(
                 f"active_learning.strategy is {strategy.name!r}, which reads the candidates' labels, and some rows "
@@ -211,7 +217,7 @@ class Selecting:
         notes = {"strategy": strategy.name, "seed": self._seed, "checkpoint": CHECKPOINT}
         notes[DATA_SAMPLE] = labeling.rows.answered.content_sample
         self._record = SelectionRecord(self._trainer, labeling.rows, pool, notes)
-        self._record.make_way(is_resumed=self.saved is not None)
+        self._record.prepare_folder(is_resumed=self.saved is not None)
         if len(labeling.unused) and not count and len(pool.rounds) == len(self._curve):
             pool.add(labeling.unused)
         elif count and not labeling.rows.is_annotated:
@@ -219,7 +225,7 @@ class Selecting:
         self._record.save_pool()
         return labeling
 
-    def _restore(self, saved: Mapping[str, Any], labeling: Labeling) -> None:
+    def _restore(self, saved: Mapping[str, Any], labeling: LabelState) -> None:
         require_version("The checkpoint's pool", saved["version"], VERSION)
         if self._rounds.count > 1 or saved["begun"] > 1:
             # Another module would go on with other random draws, and with the optimiser of a first round.

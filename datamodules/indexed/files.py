@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_lora.cache import cache_folder
+from lightning_lora.core.permissions import SourceFiles
 from lightning_lora.errors import InputError
-from lightning_lora.permissions import SourceFiles
 
 SHARD_TOKENS = 2**30
 

@@ -11,9 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from lightning_lora.core.files import write_json
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.text import first_line
 from lightning_lora.datamodules.indexed.files import IndexedFiles, has_split, separator_of
-from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import fingerprint, require_version, write_json
+from lightning_lora.errors import InputError
 
 VERSION = 1
 STEMS = {"train": "train", "validation": "valid", "test": "test"}

@@ -9,18 +9,20 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.cache import writing
-from lightning_lora.datamodules.encoders import CausalEncoder
+from lightning_lora.core.data_settings import DataSettings
+from lightning_lora.core.files import atomic_path
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.progress import Progress
+from lightning_lora.core.text import counted
+from lightning_lora.datamodules.formatting.layouts import Layout
+from lightning_lora.datamodules.formatting.templates import choose_template
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, Record, write_split
 from lightning_lora.datamodules.indexed.folders import STEMS, VERSION, Location, vocabulary_fingerprint, write_manifest
-from lightning_lora.datamodules.layouts import Layout
-from lightning_lora.datamodules.readers import Table
-from lightning_lora.datamodules.templates import choose_template
-from lightning_lora.datamodules.tokenized import TokenizedRows
-from lightning_lora.datamodules.tokenizing import Tokenizing, tokenizer_fingerprint
-from lightning_lora.errors import InputWarning, counted
-from lightning_lora.files import atomic_path, fingerprint
-from lightning_lora.progress import Progress
-from lightning_lora.text_model import DataSettings
+from lightning_lora.datamodules.io import Table
+from lightning_lora.datamodules.tokenization.encoders import CausalEncoder
+from lightning_lora.datamodules.tokenization.job import TokenizationJob, tokenizer_fingerprint
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputWarning
 
 
 def whole_texts(
@@ -35,7 +37,7 @@ def whole_texts(
     template = choose_template(tokenizer, DataSettings("plain", special_tokens=settings.special_tokens))
     encoder = CausalEncoder(template, 2**31 - 1, train_on_prompts=True)
     recipe = fingerprint("whole", tokenizer_fingerprint(tokenizer), json.dumps(settings.special_tokens))
-    work = Tokenizing(table, layout, encoder, recipe, True, max_rows)
+    work = TokenizationJob(table, layout, encoder, recipe, True, max_rows)
     rows = TokenizedRows(work, tokenizer, settings, progress)
     rows.require_rows()
     return rows

@@ -12,15 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.encoders import Encoded
-from lightning_lora.datamodules.encoders.base import cut_remark
-from lightning_lora.datamodules.encoders.generative import causal_batch, shortened, shortened_remark
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.rows import Rows, RowText
+from lightning_lora.core.text import counted, first_line, listing
+from lightning_lora.datamodules.formatting.templates.literal import start_ids
 from lightning_lora.datamodules.indexed.files import IndexedFiles
 from lightning_lora.datamodules.indexed.folders import Location, read_manifest, survey
-from lightning_lora.datamodules.templates.literal import start_ids
-from lightning_lora.errors import InputError, counted, first_line, listing
-from lightning_lora.files import fingerprint
-from lightning_lora.rows import Rows, RowText
+from lightning_lora.datamodules.tokenization.encoders import Encoded
+from lightning_lora.datamodules.tokenization.encoders.base import cut_remark
+from lightning_lora.datamodules.tokenization.encoders.generative import causal_batch, shortened, shortened_remark
+from lightning_lora.errors import InputError
 
 
 class IndexedRows(Rows):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.datamodules.encoders.base import padded
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.rows import IGNORE_INDEX, Rows, RowText
 from lightning_lora.datamodules.indexed.files import IndexedFiles
 from lightning_lora.datamodules.indexed.folders import Location, read_manifest, survey
-from lightning_lora.files import fingerprint
-from lightning_lora.rows import IGNORED, Rows, RowText
+from lightning_lora.datamodules.tokenization.encoders.base import padded
 
 
 class Windows(Rows):
@@ -52,8 +52,8 @@ class Windows(Rows):
         return {
             "input_ids": padded(inputs, end),
             "attention_mask": padded([[1] * max(1, len(row)) for row in inputs], 0),
-            "labels": padded(inputs, IGNORED),
-            "shift_labels": padded([window[1:] for window in windows], IGNORED),
+            "labels": padded(inputs, IGNORE_INDEX),
+            "shift_labels": padded([window[1:] for window in windows], IGNORE_INDEX),
             "prompt_lengths": torch.tensor(list(map(len, inputs))),
             "rows": torch.tensor(list(ids) or [-1]),
         }

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from lightning_lora.cache import entries
-from lightning_lora.errors import InputError, first_line
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
 
 _held_until_exit: dict[Path, "Lease"] = {}
 

@@ -6,7 +6,9 @@ from transformers import PreTrainedConfig
 
 from lightning_lora.cat.blocks import Shape, usual_mlp_width
 from lightning_lora.cat.layout import Layout
-from lightning_lora.errors import InputError, listing, require_positive
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_positive
+from lightning_lora.errors import InputError
 
 
 class DenseConfig(PreTrainedConfig):

@@ -21,7 +21,9 @@ from lightning_lora.cat.compressor import Compressor
 from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.cat.decoder import ChunkDecoder, Decoder
 from lightning_lora.cat.generation import continuations
-from lightning_lora.errors import InputError, listing, require_positive
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_positive
+from lightning_lora.errors import InputError
 
 _LACKING = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "repetition_penalty": 1}
 _LACKING |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0, "typical_p": 1}

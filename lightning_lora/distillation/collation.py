@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lightning_lora.rows import IGNORED
+from lightning_lora.core.rows import IGNORE_INDEX
 
 Batch = Mapping[str, Tensor]
 
@@ -45,7 +45,7 @@ class Parts(NamedTuple):
 
 def parts_of(batch: Batch, padding: int) -> Parts:
     ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"][:, 1:]
-    lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (labels != IGNORED).int().argmax(1)
+    lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (labels != IGNORE_INDEX).int().argmax(1)
     width = min(int(lengths.max()), ids.shape[1])
     columns = torch.arange(-width, 0, device=ids.device) + lengths[:, None]
     prompts = ids.gather(1, columns.clamp(0, ids.shape[1] - 1)).where(columns >= 0, padding)
@@ -63,6 +63,6 @@ def batch_of(samples: Sequence[Sample], padding: int) -> dict[str, Tensor]:
     return {
         "input_ids": padded([prompt + answer for prompt, answer in samples], padding),
         "attention_mask": padded([[1] * len(prompt + answer) for prompt, answer in samples], 0),
-        "labels": padded([[IGNORED] * len(prompt) + answer for prompt, answer in samples], IGNORED),
+        "labels": padded([[IGNORE_INDEX] * len(prompt) + answer for prompt, answer in samples], IGNORE_INDEX),
         "prompt_lengths": torch.tensor([len(prompt) for prompt, _ in samples]),
     }

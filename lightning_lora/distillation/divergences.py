@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from lightning_lora.errors import InputError, require_between, require_choice, require_positive
+from lightning_lora.core.validation import require_between, require_choice, require_positive
+from lightning_lora.errors import InputError
 
 Name = Literal["forward_kl", "reverse_kl", "symmetric_kl", "jsd", "tvd", "skew_kl", "skew_reverse_kl"]
 

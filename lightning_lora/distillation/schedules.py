@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.validation import require_between, require_choice, require_positive
 from lightning_lora.distillation.collation import Sample
 from lightning_lora.distillation.divergences import Name
 from lightning_lora.distillation.rules import Freshness, OffPolicy, Source, balance
 from lightning_lora.distillation.samples import ReplayBuffer, packed, unpacked
-from lightning_lora.errors import InputError, require_between, require_choice, require_positive
-from lightning_lora.ranks import Ranks
+from lightning_lora.errors import InputError
 
 ScheduleName = Literal["dataset", "sequence", "gkd", "distillm", "distillm2"]
-Author = Literal["teacher", "student"]
+SampleSource = Literal["teacher", "student"]
 
 
 @dataclass
@@ -60,14 +61,14 @@ class Step(NamedTuple):
     rows: Sequence[int]
     progress: float
     random: np.random.Generator
-    write: Callable[[Author], list[Sample]]
-    in_step: Ranks
+    write: Callable[[SampleSource], list[Sample]]
+    in_step: DistributedContext
 
 
-class Lesson(NamedTuple):
+class SampleBatch(NamedTuple):
     """Samples to train on. With a ``weight``, each counts as much, whatever its length."""
 
-    author: Author
+    author: SampleSource
     samples: Sequence[Sample]
     weight: float | None = None
 
@@ -82,7 +83,7 @@ class Schedule:
     name: ClassVar[ScheduleName] = "dataset"
     divergence: ClassVar[Name] = "skew_reverse_kl"
     defaults: ClassVar[Mapping[str, Any]] = {}
-    sampled_ahead: ClassVar[Sequence[Author]] = ()
+    sampled_ahead: ClassVar[Sequence[SampleSource]] = ()
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self.defaults.keys():
@@ -97,15 +98,15 @@ class Schedule:
             require_positive(f"model.sampling.{name}", options.get(name))
         require_choice("model.sampling.freshness", options.get("freshness", "constant"), get_args(Freshness))
 
-    def lessons(self, step: Step) -> tuple[Source, list[Lesson]]:
+    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
         """No lessons stand for the batch as it is."""
         return "dataset", []
 
-    def state_dict(self, ranks: Ranks) -> dict[str, Any]:
+    def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
         """A collective."""
         return {}
 
-    def load_state_dict(self, state: Mapping[str, Any], ranks: Ranks) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
         pass
 
 
@@ -115,11 +116,11 @@ class GKD(Schedule):
     name, divergence = "gkd", "jsd"
     defaults: ClassVar = {"temperature": 0.9, "top_p": 1.0, "student_share": 0.5, "from_teacher": False}
 
-    def lessons(self, step: Step) -> tuple[Source, list[Lesson]]:
-        if step.in_step.gather(step.random.random() < self.options["student_share"])[0]:
-            return "generated", [Lesson("student", step.write("student"))]
+    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
+        if step.in_step.all_gather_object(step.random.random() < self.options["student_share"])[0]:
+            return "generated", [SampleBatch("student", step.write("student"))]
         if self.options["from_teacher"]:
-            return "generated", [Lesson("teacher", step.write("teacher"))]
+            return "generated", [SampleBatch("teacher", step.write("teacher"))]
         return "dataset", []
 
 
@@ -134,26 +135,29 @@ class DistiLLM(Schedule):
         super().__init__(given)
         self.policy, self.buffer = OffPolicy(self.options["student_share"]), ReplayBuffer(self.options["buffer_size"])
 
-    def lessons(self, step: Step) -> tuple[Source, list[Lesson]]:
-        is_full = all(step.in_step.gather(self.buffer.is_full))
+    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
+        is_full = all(step.in_step.all_gather_object(self.buffer.is_full))
         own = self.policy.source(step.random.random(), step.progress, is_full, self.options["freshness"])
-        if (source := step.in_step.gather(own)[0]) == "dataset":
+        if (source := step.in_step.all_gather_object(own)[0]) == "dataset":
             return source, []
         if source == "replayed":
-            return source, [Lesson("student", self.buffer.drawn(len(step.rows), step.random))]
+            return source, [SampleBatch("student", self.buffer.drawn(len(step.rows), step.random))]
         self.buffer.samples += (samples := step.write("student"))
-        return source, [Lesson("student", samples)]
+        return source, [SampleBatch("student", samples)]
 
     def validated(self, loss: float) -> None:
         self.policy = self.policy.after_validation(loss, self.options["tolerance"], self.options["increment"])
 
-    def state_dict(self, ranks: Ranks) -> dict[str, Any]:
-        return {"policy": asdict(self.policy), "buffers": list(map(packed, ranks.gather(list(self.buffer.samples))))}
+    def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
+        return {
+            "policy": asdict(self.policy),
+            "buffers": list(map(packed, ranks.all_gather_object(list(self.buffer.samples)))),
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any], ranks: Ranks) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
         self.policy, buffers = replace(self.policy, **state["policy"]), state["buffers"]
         self.buffer.samples.clear()
-        self.buffer.samples += unpacked(buffers[ranks.index % len(buffers)])
+        self.buffer.samples += unpacked(buffers[ranks.rank % len(buffers)])
 
 
 class SequenceLevel(Schedule):
@@ -167,11 +171,11 @@ class SequenceLevel(Schedule):
     name: ClassVar[ScheduleName] = "sequence"
     divergence: ClassVar[Name] = "forward_kl"
     defaults: ClassVar[Mapping[str, Any]] = {"temperature": 0.9, "top_p": 1.0, "batch_size": 32}
-    sampled_ahead: ClassVar[Sequence[Author]] = ("teacher",)
+    sampled_ahead: ClassVar[Sequence[SampleSource]] = ("teacher",)
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         super().__init__(given)
-        self.samples: dict[Author, dict[int, Sample]] = {author: {} for author in self.sampled_ahead}
+        self.samples: dict[SampleSource, dict[int, Sample]] = {author: {} for author in self.sampled_ahead}
         self.epoch, self._made_from = 0, ""
 
     def keep_if_from(self, made_from: str) -> None:
@@ -185,14 +189,14 @@ class SequenceLevel(Schedule):
             self.samples.get("student", {}).clear()
         self.epoch = epoch
 
-    def lessons(self, step: Step) -> tuple[Source, list[Lesson]]:
-        return "replayed", [Lesson("teacher", [self.samples["teacher"][row] for row in step.rows])]
+    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
+        return "replayed", [SampleBatch("teacher", [self.samples["teacher"][row] for row in step.rows])]
 
-    def state_dict(self, ranks: Ranks) -> dict[str, Any]:
+    def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
         kept = {author: packed(own.values()) | {"rows": list(own)} for author, own in self.samples.items()}
         return {"epoch": self.epoch, "made_from": self._made_from, "samples": kept}
 
-    def load_state_dict(self, state: Mapping[str, Any], ranks: Ranks) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
         self.epoch, self._made_from = state["epoch"], state["made_from"]
         for author, kept in state["samples"].items():
             self.samples[author] = dict(zip(kept["rows"], unpacked(kept), strict=True))
@@ -206,10 +210,12 @@ class DistiLLM2(SequenceLevel):
     defaults |= {"balance_curriculum": False, "skew_curriculum": False}
     sampled_ahead = ("teacher", "student")
 
-    def lessons(self, step: Step) -> tuple[Source, list[Lesson]]:
+    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
         weight = balance(step.progress) if self.options["balance_curriculum"] else 1.0
-        weights: dict[Author, float] = {"teacher": 2 - weight, "student": weight}
-        return "replayed", [Lesson(by, [self.samples[by][row] for row in step.rows], weights[by]) for by in weights]
+        weights: dict[SampleSource, float] = {"teacher": 2 - weight, "student": weight}
+        return "replayed", [
+            SampleBatch(by, [self.samples[by][row] for row in step.rows], weights[by]) for by in weights
+        ]
 
 
 SCHEDULES = {kind.name: kind for kind in (Schedule, SequenceLevel, GKD, DistiLLM, DistiLLM2)}

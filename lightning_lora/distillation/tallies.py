@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_lora.ranks import Ranks
-from lightning_lora.rows import RowLosses
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.rows import RowLosses
 
 
 class Tally:
@@ -19,8 +19,8 @@ class Tally:
         """With a tensor of this process's own: spawned processes are handed one in shared memory."""
         self.pending = torch.zeros_like(self.pending)
 
-    def pool(self, ranks: Ranks) -> None:
-        self.total, self.pending = self.total + ranks.sum(self.pending), torch.zeros_like(self.pending)
+    def pool(self, ranks: DistributedContext) -> None:
+        self.total, self.pending = self.total + ranks.all_reduce(self.pending), torch.zeros_like(self.pending)
 
 
 class SecondLoss:
@@ -42,13 +42,13 @@ class SecondLoss:
         else:
             self._totals, self._gradients = self._totals + totals, list(map(torch.add, self._gradients, found))
 
-    def apply(self, parameters: Sequence[Tensor], weight: float, ranks: Ranks) -> Tensor | None:
+    def apply(self, parameters: Sequence[Tensor], weight: float, ranks: DistributedContext) -> Tensor | None:
         """Add ``weight`` times the mean's gradient to the parameters', and give that mean."""
         if self._totals is None:
             return None
-        (loss, targets), self._totals = ranks.sum(self._totals), None
+        (loss, targets), self._totals = ranks.all_reduce(self._totals), None
         for parameter in reversed(parameters):
-            gradient = ranks.sum(self._gradients.pop()) * (weight / targets.clamp(min=1))
+            gradient = ranks.all_reduce(self._gradients.pop()) * (weight / targets.clamp(min=1))
             gradient.nan_to_num_(0, 0, 0)  # A float16 overflow, which the gradient scaler has not seen.
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return loss / targets.clamp(min=1)

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lora.errors import InputError, listing, require_choice
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_choice
+from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays, Client, Upload, whole_names
 from lightning_lora.federated.lowrank import LowRank, truncated
 

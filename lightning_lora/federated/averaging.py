@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad
 
-from lightning_lora.errors import require_between, require_positive
+from lightning_lora.core.validation import require_between, require_positive
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting, state_rank_of
 from lightning_lora.federated.arrays import Arrays, Client, Upload, adapter_of, as_correction, correction_of
 from lightning_lora.federated.lowrank import LowRank, summed

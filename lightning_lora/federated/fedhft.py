@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lightning_lora.errors import InputError, require_between, require_positive
+from lightning_lora.core.seeds import derived_seed
+from lightning_lora.core.validation import require_between, require_positive
+from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting, state_rank_of
 from lightning_lora.federated.arrays import Arrays, Client, Upload, adapter_of, as_correction, correction_of
 from lightning_lora.federated.clustering import refitted
 from lightning_lora.federated.lowrank import LowRank, stacked, summed, truncated
 from lightning_lora.federated.partition import dealt_levels
-from lightning_lora.seeds import derived_seed
 
 _NO_MEMBER = 1e-3
 """Below this a membership counts as 0, or an empty cluster would take a whole step from those who are not in it."""

@@ -7,7 +7,12 @@ from statistics import pstdev
 import torch
 from torch import Tensor
 
-from lightning_lora.classification import class_metrics, multi_label_counts, multi_label_losses, multi_label_metrics
+from lightning_lora.core.classification_metrics import (
+    class_metrics,
+    multi_label_counts,
+    multi_label_losses,
+    multi_label_metrics,
+)
 
 Sums = dict[str, Tensor]
 """``loss`` and ``targets``; and ``confusion`` for classes, ``moments`` for numbers, or the multi-label counts."""

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from inspect import isabstract, signature
 from typing import Any
 
-from lightning_lora.errors import InputError, imported, listing, require_choice
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import import_object, require_choice
+from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.averaging import FedAdam, FedAvg, FedExLoRA, FedProx, FFALoRA, HetLoRA
 from lightning_lora.federated.fedhft import FedHFT
@@ -50,7 +52,7 @@ def _class_of(name: str) -> type[Aggregator]:
         known = next((key for key in AGGREGATORS if plain in (key.replace("_", ""), key.removesuffix("_lora"))), name)
         require_choice("federated.aggregator", known, list(AGGREGATORS))
         return AGGREGATORS[known]
-    cls = imported("federated.aggregator", name)
+    cls = import_object("federated.aggregator", name)
     if not (isinstance(cls, type) and issubclass(cls, Aggregator)) or isabstract(cls):
         raise InputError(f"federated.aggregator is {name!r}; give a subclass of Aggregator that has aggregate.")
     return cls

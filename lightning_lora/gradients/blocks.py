@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_lora.files import fingerprint
+from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.gradients.projection import WHOLE, Projection, Shape
 
 Blocks = Mapping[str, Tensor]

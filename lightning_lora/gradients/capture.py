@@ -19,7 +19,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
-from lightning_lora.errors import InputError, listing
+from lightning_lora.core.rows import RowLosses
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import (
     Blocks,
     Factors,
@@ -31,7 +33,6 @@ from lightning_lora.gradients.blocks import (
 )
 from lightning_lora.gradients.outer_products import add_lower
 from lightning_lora.gradients.projection import WHOLE, Projection, Shape
-from lightning_lora.rows import RowLosses
 
 Forward = Callable[[], RowLosses]
 """Runs the model on one batch and returns a loss per row."""
@@ -52,7 +53,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Method:
+class CapturePlan:
     """How the per-row gradients of some of a model's ``parameters`` can be had.
 
     Attributes:
@@ -91,7 +92,7 @@ class BatchGradients:
 
 
 @torch.enable_grad()
-def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> Method:
+def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> CapturePlan:
     """Watch one pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
     layers = linear_layers(model, parameters)
     local = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
@@ -108,20 +109,20 @@ def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, ro
                 "Pass them to fully_shard as ignored_params."
             )
         obstacle = f"some trained parameters do not belong to linear layers ({listing(others, 2)})"
-        return Method(parameters, layers, obstacle)
+        return CapturePlan(parameters, layers, obstacle)
     mixed = _blocks_that_mix_rows(calls, rows) or [
         call.block
         for call, delta in zip(calls, deltas, strict=True)
         if delta is not None and (delta[1:].abs() > 0).any()
     ]
     if mixed:
-        return Method(parameters, layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
-    return Method(parameters, layers)
+        return CapturePlan(parameters, layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
+    return CapturePlan(parameters, layers)
 
 
 @torch.enable_grad()
 def batch_gradients(
-    method: Method,
+    method: CapturePlan,
     forward: Forward,
     projection: Projection = WHOLE,
     factors: Mapping[str, Factors] | None = None,
@@ -157,7 +158,9 @@ def batch_gradients(
 
 
 @torch.enable_grad()
-def token_shares(method: Method, forward: Forward, directions: Blocks, projection: Projection) -> dict[int, Tensor]:
+def token_shares(
+    method: CapturePlan, forward: Forward, directions: Blocks, projection: Projection
+) -> dict[int, Tensor]:
     """For a batch of one row: each position's part of its gradient's inner product with one row of ``directions``.
 
     Layers that see sequences of the same length add up, under that length. Blocks that are not hooked are left out.
@@ -170,7 +173,7 @@ def token_shares(method: Method, forward: Forward, directions: Blocks, projectio
     return shares
 
 
-def _terms(method: Method, forward: Forward, projection: Projection) -> tuple[RowLosses, list[Term]]:
+def _terms(method: CapturePlan, forward: Forward, projection: Projection) -> tuple[RowLosses, list[Term]]:
     with _recording(method.layers) as record:
         found, calls = record(forward)
         rows = len(found.loss)

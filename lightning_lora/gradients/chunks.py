@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.gradients.projection import Shape
-from lightning_lora.ranks import Ranks
 
 _FEWEST_BYTES, _MOST_BYTES = 2**25, 2**28
 _FEWEST_ROWS = 64
@@ -57,7 +57,7 @@ class RowGradients:
         is_in = torch.isin(self.rows, ids)
         return self if is_in.all() else self.select(is_in)
 
-    def gathered(self, ranks: Ranks) -> "RowGradients":
+    def gathered(self, ranks: DistributedContext) -> "RowGradients":
         """The rows of all ranks, by ascending id."""
         order = ranks.concatenate(self.rows).argsort()
         return self.map(lambda tensor: ranks.concatenate(tensor)[order])

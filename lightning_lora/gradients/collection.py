@@ -8,14 +8,14 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.progress import Progress
+from lightning_lora.core.rows import RowLosses, Rows
 from lightning_lora.gradients.blocks import Factors, Parameters, block_shapes
-from lightning_lora.gradients.capture import BatchGradients, Method, batch_gradients, choose_method
+from lightning_lora.gradients.capture import BatchGradients, CapturePlan, batch_gradients, choose_method
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.outer_products import mirror_lower
 from lightning_lora.gradients.projection import Projection, Shape
-from lightning_lora.progress import Progress
-from lightning_lora.ranks import Ranks
-from lightning_lora.rows import RowLosses, Rows
 
 Reduction = Literal["sum", "mean"]
 Measure = Callable[[Sequence[int], Any], Sequence[Tensor]]
@@ -24,11 +24,11 @@ Measure = Callable[[Sequence[int], Any], Sequence[Tensor]]
 _PROBE_ROWS = 3
 
 
-class Harness(Protocol):
+class ModelRunner(Protocol):
     """A model, and the way to run it on rows. Where it is sharded, all ranks must make the same calls."""
 
     model: nn.Module
-    ranks: Ranks
+    ranks: DistributedContext
     progress: Progress
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
@@ -63,8 +63,8 @@ class Features(ABC):
     shapes: Mapping[str, Shape]
     one_at_a_time, sees_answers = False, True
 
-    def __init__(self, harness: Harness) -> None:
-        self.harness = harness
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
 
     @abstractmethod
     def of_rows(self, batch: Any) -> BatchGradients:
@@ -78,8 +78,8 @@ class Features(ABC):
         return {}
 
     def batches(self, rows: Rows, ids: Sequence[int], description: str) -> Iterator[tuple[list[int], Any]]:
-        for batch in self.harness.progress(self.harness.plan(rows, ids, self.one_at_a_time), description):
-            yield batch, self.harness.load(rows, batch)
+        for batch in self.runner.progress(self.runner.plan(rows, ids, self.one_at_a_time), description):
+            yield batch, self.runner.load(rows, batch)
 
     def stream(self, rows: Rows, ids: Sequence[int]) -> Iterator[RowGradients]:
         """This rank's share of these training rows, without those that are not finite."""
@@ -90,7 +90,7 @@ class Features(ABC):
         """The finite ones of all these rows, on every rank, by ascending id."""
         batches = self.batches(rows, rows.ids, f"{self.noun} of queries")
         joined = RowGradients.joined([finite_part(ids, self.of_queries(batch)) for ids, batch in batches])
-        return joined.gathered(self.harness.ranks)
+        return joined.gathered(self.runner.ranks)
 
 
 class Gradients(Features):
@@ -98,28 +98,28 @@ class Gradients(Features):
 
     name = "gradients"
 
-    def __init__(self, harness: Harness, method: Method, projection: Projection) -> None:
-        super().__init__(harness)
+    def __init__(self, runner: ModelRunner, method: CapturePlan, projection: Projection) -> None:
+        super().__init__(runner)
         self.method, self.projection = method, projection
         self.shapes, self.one_at_a_time = block_shapes(method.parameters, projection), method.obstacle is not None
 
     def of_rows(self, batch: Any, factors: Mapping[str, Factors] | None = None) -> BatchGradients:
-        forward = partial(self.harness.losses, batch)
-        return batch_gradients(self.method, forward, self.projection, factors, self.harness.token_masks(batch))
+        forward = partial(self.runner.losses, batch)
+        return batch_gradients(self.method, forward, self.projection, factors, self.runner.token_masks(batch))
 
     def identity(self) -> dict[str, Any]:
         return {"projection": self.projection.side}
 
     def summing_factors(self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors]) -> Iterator[RowGradients]:
         """:meth:`stream`, by whose end ``factors`` has any sums over tokens that EK-FAC needs, of all ranks."""
-        ranks = self.harness.ranks
+        ranks = self.runner.ranks
         zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
         for name, shape in self.shapes.items() if self.method.is_hooked else ():
             factors[name] = Factors(*(zeros(side, side) for side in shape))
         for batch_ids, batch in self.batches(rows, ids, "Gradients of training rows"):
             yield finite_part(batch_ids, self.of_rows(batch, factors if batch_ids else None))
         for name, pair in factors.items():  # One at a time: together they can be larger than the model.
-            factors[name] = Factors(*(mirror_lower(ranks.sum(side)) for side in pair))
+            factors[name] = Factors(*(mirror_lower(ranks.all_reduce(side)) for side in pair))
 
 
 class Representations(Features):
@@ -127,27 +127,27 @@ class Representations(Features):
 
     name, noun, sees_answers = "representations", "Representations", False
 
-    def __init__(self, harness: Harness, rows: Rows) -> None:
-        super().__init__(harness)
-        self.shapes = {"hidden": (1, self.of_rows(probe_batch(harness, rows)).blocks["hidden"].shape[2])}
+    def __init__(self, runner: ModelRunner, rows: Rows) -> None:
+        super().__init__(runner)
+        self.shapes = {"hidden": (1, self.of_rows(probe_batch(runner, rows)).blocks["hidden"].shape[2])}
 
     @torch.no_grad()
     def of_rows(self, batch: Any) -> BatchGradients:
-        losses, targets = self.harness.losses(batch)
-        hidden = nn.functional.normalize(self.harness.hidden(batch).float())
+        losses, targets = self.runner.losses(batch)
+        hidden = nn.functional.normalize(self.runner.hidden(batch).float())
         return BatchGradients(
             losses, targets, {"hidden": hidden[:, None]}, losses.isfinite() & hidden.isfinite().all(1)
         )
 
 
-def probe_batch(harness: Harness, rows: Rows) -> Any:
+def probe_batch(runner: ModelRunner, rows: Rows) -> Any:
     """The shortest row, a few times."""
     shortest = rows.ids[0] if rows.lengths is None else min(zip(rows.lengths, rows.ids, strict=True))[1]
-    return harness.load(rows, [shortest] * _PROBE_ROWS)
+    return runner.load(rows, [shortest] * _PROBE_ROWS)
 
 
-def probe_method(harness: Harness, parameters: Parameters, rows: Rows) -> Method:
-    return choose_method(harness.model, parameters, partial(harness.losses, probe_batch(harness, rows)), _PROBE_ROWS)
+def probe_method(runner: ModelRunner, parameters: Parameters, rows: Rows) -> CapturePlan:
+    return choose_method(runner.model, parameters, partial(runner.losses, probe_batch(runner, rows)), _PROBE_ROWS)
 
 
 def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
@@ -160,18 +160,18 @@ def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
 
 @torch.no_grad()
 def row_values(
-    harness: Harness, rows: Rows, ids: Sequence[int], measure: Measure, description: str | None = None
+    runner: ModelRunner, rows: Rows, ids: Sequence[int], measure: Measure, description: str | None = None
 ) -> list[Tensor]:
     """What ``measure`` gives for these rows, in their order, on every rank. An id that is no row's gets NaN."""
-    plan: Iterable[list[int]] = harness.plan(rows, ids) or [[]]
+    plan: Iterable[list[int]] = runner.plan(rows, ids) or [[]]
     parts = [
         [
             torch.tensor(batch).long(),
-            *(v[: len(batch)].float().cpu() for v in measure(batch, harness.load(rows, batch))),
+            *(v[: len(batch)].float().cpu() for v in measure(batch, runner.load(rows, batch))),
         ]
-        for batch in (plan if description is None else harness.progress(plan, description))
+        for batch in (plan if description is None else runner.progress(plan, description))
     ]
-    found, *columns = (harness.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
+    found, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
     return [by_id(found, column, torch.tensor(ids).long()) for column in columns]
 
 
@@ -186,11 +186,11 @@ def by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
     return found
 
 
-def row_losses(harness: Harness, rows: Rows, ids: Sequence[int], description: str | None = None) -> Tensor:
+def row_losses(runner: ModelRunner, rows: Rows, ids: Sequence[int], description: str | None = None) -> Tensor:
     """The losses of these rows, on every rank. A row with no target has none, and gets NaN."""
 
     def measure(_: Sequence[int], batch: Any) -> list[Tensor]:
-        loss, targets = harness.losses(batch)
+        loss, targets = runner.losses(batch)
         return [loss.where(targets > 0, torch.nan)]
 
-    return row_values(harness, rows, ids, measure, description)[0]
+    return row_values(runner, rows, ids, measure, description)[0]

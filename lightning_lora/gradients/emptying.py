@@ -8,24 +8,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.gradients.store import GradientStore
-from lightning_lora.ranks import Ranks
 
 
 def is_emptied(manifest: Mapping[str, Any] | None) -> bool:
     return bool(manifest and manifest.get("emptied"))
 
 
-def empty_store(folder: Path, manifest: Mapping[str, Any], ranks: Ranks) -> None:
+def empty_store(folder: Path, manifest: Mapping[str, Any], ranks: DistributedContext) -> None:
     """Remove the gradients and all that was computed from them. All ranks must call this."""
     GradientStore(folder, {**manifest, "emptied": True, "shards": []}, ranks).begin()
     for path in folder.glob("*.safetensors"):
         if path.stem != "snapshots":
             path.unlink(missing_ok=True)
-    ranks.gather(None)
+    ranks.all_gather_object(None)
 
 
-def reopen_store(folder: Path, manifest: Mapping[str, Any], dtype: str, ranks: Ranks) -> None:
+def reopen_store(folder: Path, manifest: Mapping[str, Any], dtype: str, ranks: DistributedContext) -> None:
     """Let an emptied store be filled again, with gradients of this type. All ranks must call this."""
     GradientStore(folder, {**manifest, "emptied": False, "dtype": dtype}, ranks).begin()
 

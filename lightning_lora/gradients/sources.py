@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_lora.errors import InputError, listing
+from lightning_lora.core.progress import Progress, silent
+from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
 from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
 from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
 from lightning_lora.gradients.store import GradientStore, read_manifest
-from lightning_lora.progress import Progress, silent
-from lightning_lora.rows import DATA_SAMPLE, Rows, is_same_content
 
 _CHECKED_ROWS = 4
 _LOSS_TOLERANCE = 0.05
@@ -48,7 +49,7 @@ def curvature_sample(ids: Sequence[int], size: int) -> Sample:
     return {name: torch.from_numpy(np.sort(part)) for name, part in parts.items()}
 
 
-class Source(ABC):
+class GradientSource(ABC):
     """This rank's share of the training rows' features. All ranks must make the same calls."""
 
     @abstractmethod
@@ -69,7 +70,7 @@ class Source(ABC):
         """Spare a later query the work, where there is a place to keep it."""
 
 
-class InMemory(Source):
+class InMemory(GradientSource):
     """Gradients that are at hand. They all define the curvature, and their ids are their positions."""
 
     def __init__(self, blocks: Blocks, chunk_rows: int | None = None) -> None:
@@ -87,7 +88,7 @@ class InMemory(Source):
         return {}
 
 
-class Streamed(Source):
+class Streamed(GradientSource):
     """Nothing is kept: the model runs over the sample, and then once over all rows."""
 
     def __init__(self, features: Features, rows: Rows, sample: Sample) -> None:
@@ -107,7 +108,7 @@ class Streamed(Source):
         return factors
 
 
-class Stored(Source):
+class Stored(GradientSource):
     def __init__(self, store: GradientStore, sample: Sample, progress: Progress = silent) -> None:
         self.store, self._sample, self._progress = store, sample, progress
         self._factors: dict[str, Factors] | None = None
@@ -170,7 +171,7 @@ def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -
     """What a store has to agree on to be used."""
     blocks = {name: list(shape) for name, shape in features.shapes.items()}
     shared = {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction", "dtype")}
-    shared |= {"scale_fingerprint": scale_fingerprint(features.harness.model), "data_checksum": rows.checksum}
+    shared |= {"scale_fingerprint": scale_fingerprint(features.runner.model), "data_checksum": rows.checksum}
     if isinstance(features, Gradients):
         shared["curvature_rows"] = provenance["curvature_rows"]
     return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
@@ -183,13 +184,13 @@ def samples_of(model: nn.Module, rows: Rows) -> dict[str, str | None]:
 
 def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
     """Why the store in ``folder``, if there is one, is not of these features and rows."""
-    ranks = features.harness.ranks
+    ranks = features.runner.ranks
     if (manifest := read_manifest(folder, ranks)) is None:
         return None
     for name, ours in identity_of(features, rows, provenance).items():
         if manifest.get(name) != ours:
             return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
-    if not is_base_of(features.harness.model, manifest.get(BASE_SAMPLE)):
+    if not is_base_of(features.runner.model, manifest.get(BASE_SAMPLE)):
         return "another base model"
     if not is_same_content(manifest.get(DATA_SAMPLE), rows.content_sample):
         return "other training rows"
@@ -197,7 +198,7 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     first = next(iter(GradientStore(folder, manifest, ranks).read()), RowGradients.empty({}))
     some = RowGradients(first.rows, first.losses, first.targets, {}).gathered(ranks)
     some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
-    now = row_losses(features.harness, rows, some.rows.tolist()) if len(some) else some.losses
+    now = row_losses(features.runner, rows, some.rows.tolist()) if len(some) else some.losses
     for row, then, loss in zip(some.rows.tolist(), some.losses.tolist(), now.tolist(), strict=True):
         if not abs(np.nan_to_num(loss) - then) <= _LOSS_TOLERANCE * (abs(then) + 1):
             return f"another base model, precision, loss or data: row {row} had the loss {then:.3g}, and has {loss:.3g}"
@@ -209,10 +210,10 @@ def stored(folder: Path, features: Features, rows: Rows, provenance: Mapping[str
 
     ``provenance`` also has its ``dtype`` and its number of ``curvature_rows``.
     """
-    harness = features.harness
-    if (manifest := read_manifest(folder, harness.ranks)) is None:
-        manifest = {**provenance, **identity_of(features, rows, provenance), **samples_of(harness.model, rows)}
+    runner = features.runner
+    if (manifest := read_manifest(folder, runner.ranks)) is None:
+        manifest = {**provenance, **identity_of(features, rows, provenance), **samples_of(runner.model, rows)}
     sample = curvature_sample(rows.ids, manifest["curvature_rows"])
-    source = Stored(GradientStore(folder, manifest, harness.ranks), sample, harness.progress)
+    source = Stored(GradientStore(folder, manifest, runner.ranks), sample, runner.progress)
     source.fill(features, rows, with_factors)
     return source

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import block_shapes, finite_rows
-from lightning_lora.gradients.capture import BatchGradients, Method
+from lightning_lora.gradients.capture import BatchGradients, CapturePlan
 from lightning_lora.gradients.projection import Projection
-from lightning_lora.rows import RowLosses
 
 
 @dataclass
@@ -33,7 +33,7 @@ class StepTap:
         loss_scale: What the loss has been multiplied by, for the backward passes from now on.
     """
 
-    def __init__(self, method: Method, projection: Projection) -> None:
+    def __init__(self, method: CapturePlan, projection: Projection) -> None:
         self._method, self._projection = method, projection
         self.shapes = block_shapes(method.parameters, projection)
         self._passes, self.loss_scale = [_Pass()], 1.0

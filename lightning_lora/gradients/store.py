@@ -17,10 +17,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import atomic_path, require_version, write_json
+from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
+from lightning_lora.core.files import atomic_path, write_json
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.ranks import ALONE, Ranks
 
 VERSION = 1
 
@@ -29,9 +31,9 @@ _SHARD = re.compile(r"shard_(\d+)_(\d+)\.safetensors")
 _COLUMNS = ("rows", "losses", "targets")
 
 
-def read_manifest(folder: Path, ranks: Ranks = ALONE) -> dict[str, Any] | None:
+def read_manifest(folder: Path, ranks: DistributedContext = SINGLE_PROCESS) -> dict[str, Any] | None:
     """The first rank's, which is the only one where machines do not share a file system."""
-    return ranks.gather(_own_manifest(folder))[0]
+    return ranks.all_gather_object(_own_manifest(folder))[0]
 
 
 def _own_manifest(folder: Path) -> dict[str, Any] | None:
@@ -74,18 +76,20 @@ class GradientStore:
             each of the store's files, since another machine's folder may hold those of another run.
     """
 
-    def __init__(self, folder: Path, manifest: Mapping[str, Any], ranks: Ranks = ALONE) -> None:
+    def __init__(self, folder: Path, manifest: Mapping[str, Any], ranks: DistributedContext = SINGLE_PROCESS) -> None:
         self.folder, self.ranks = folder, ranks
         self.manifest = {"format": _FORMAT, "version": VERSION, "complete": False, **manifest}
         if "id" not in manifest:
-            self.manifest["id"] = ranks.gather(uuid4().hex)[0]
+            self.manifest["id"] = ranks.all_gather_object(uuid4().hex)[0]
         found = sorted((int(m[1]), int(m[2])) for path in folder.glob("*") if (m := _SHARD.fullmatch(path.name)))
         # A rank reads what it wrote, so that machines need not share a file system.
         names = (
-            f"shard_{writer}_{number}.safetensors" for writer, number in found if writer % ranks.size == ranks.index
+            f"shard_{writer}_{number}.safetensors"
+            for writer, number in found
+            if writer % ranks.world_size == ranks.rank
         )
         self._shards = {name: self._rows_of(name) for name in names if self._is_own(name)}
-        self._next = 1 + max((number for writer, number in found if writer == ranks.index), default=-1)
+        self._next = 1 + max((number for writer, number in found if writer == ranks.rank), default=-1)
 
     def held(self) -> Tensor:
         """The ids of all ranks' rows, ascending."""
@@ -96,13 +100,13 @@ class GradientStore:
         self._write_manifest(complete=False)
 
     def write(self, chunk: RowGradients) -> None:
-        name, dtype = f"shard_{self.ranks.index}_{self._next}.safetensors", getattr(torch, self.manifest["dtype"])
+        name, dtype = f"shard_{self.ranks.rank}_{self._next}.safetensors", getattr(torch, self.manifest["dtype"])
         tensors = {column: getattr(chunk, column) for column in _COLUMNS} | dict(chunk.columns)
         self._save(name, tensors | {f"blocks/{key}": block.to(dtype) for key, block in chunk.blocks.items()})
         self._shards[name], self._next = chunk.rows, self._next + 1
 
     def finish(self, non_finite: Sequence[int]) -> None:
-        parts = self.ranks.gather([{"file": name, "rows": len(rows)} for name, rows in self._shards.items()])
+        parts = self.ranks.all_gather_object([{"file": name, "rows": len(rows)} for name, rows in self._shards.items()])
         shards = [shard for part in parts for shard in part]
         self._write_manifest(complete=True, non_finite_rows=list(non_finite), shards=shards)
 
@@ -125,26 +129,26 @@ class GradientStore:
     def recall(self, name: str) -> dict[str, Tensor] | None:
         """What was kept under this name, if every rank can see it."""
         path = self.folder / f"{name}.safetensors"
-        if not all(self.ranks.gather(path.is_file() and self._is_own(path.name))):
+        if not all(self.ranks.all_gather_object(path.is_file() and self._is_own(path.name))):
             return None
         with _naming_damage(path):
             return load_file(path)
 
     def keep(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         """Keep what was worked out from the gradients, unless the folder can only be read."""
-        if self.ranks.index == 0 and os.access(self.folder, os.W_OK):
+        if self.ranks.rank == 0 and os.access(self.folder, os.W_OK):
             self._save(f"{name}.safetensors", tensors)
-        self.ranks.gather(None)
+        self.ranks.all_gather_object(None)
 
     def discard(self, name: str) -> None:
-        if self.ranks.index == 0 and os.access(self.folder, os.W_OK):
+        if self.ranks.rank == 0 and os.access(self.folder, os.W_OK):
             (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
 
     def _write_manifest(self, **state: Any) -> None:
         self.manifest |= state
-        if self.ranks.index == 0:
+        if self.ranks.rank == 0:
             write_json(self.folder / "manifest.json", self.manifest)
-        self.ranks.gather(None)
+        self.ranks.all_gather_object(None)
 
     def _save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         with atomic_path(self.folder / name) as temporary:

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from lightning_lora.errors import InputError, counted, size
+from lightning_lora.core.text import counted, size
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.chunks import rows_per_chunk
 from lightning_lora.gradients.projection import Projection, Shape
+from lightning_lora.influence.accumulator import MATRIX_VALUES
 from lightning_lora.influence.estimators import TRACIN, Estimator
-from lightning_lora.influence.tally import MATRIX_VALUES
 
 Storage = Literal["auto", "float32", "bfloat16", "none"]
 Side = int | Literal["auto", "none"]
@@ -24,14 +25,14 @@ _SHARE_OF_DISK, _SHARE_OF_MEMORY = 0.5, 0.8
 """How much of what is free a choice that the user did not make may take."""
 
 
-class Way(NamedTuple):
+class StoragePlan(NamedTuple):
     """The length that long sides are projected to, if they are, and how the gradients are stored."""
 
     side: int | None
     storage: Storage
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     """Bytes: on disk, in a process's memory, and on its accelerator. ``device`` is ``None`` where there is none."""
 
     disk: int
@@ -72,7 +73,7 @@ class Workload:
         kinds = {estimator.features for estimator in self.estimators} | ({"gradients"} if self.needs_store else set())
         return {kind: self.snapshots if kind in TRACIN else 1 for kind in ("gradients", *TRACIN) if kind in kinds}
 
-    def needs(self, way: Way) -> Room:
+    def needs(self, way: StoragePlan) -> MemoryBudget:
         shapes, values = self.projected(way.side), self.values(way.side)
         widest = values * max(self.passes.values(), default=0)
         curvature = [estimator.curvature_bytes(shapes, self.sample) for estimator in self.estimators]
@@ -85,9 +86,11 @@ class Workload:
         # The preconditioned queries of estimators that share a pass; and their gradients, twice while they are joined.
         sharing = sum(estimator.direction_bytes for estimator in self.estimators if estimator.features == "gradients")
         on_device += chunk + self.queries * max(sharing * values, 4 * widest)
-        return Room(disk, on_host + chunk + 8 * self.queries * widest + tallies * len(self.estimators), on_device)
+        return MemoryBudget(
+            disk, on_host + chunk + 8 * self.queries * widest + tallies * len(self.estimators), on_device
+        )
 
-    def multiplications(self, way: Way) -> int:
+    def multiplications(self, way: StoragePlan) -> int:
         """About how many the scoring takes, besides running the model."""
         shapes, values = self.projected(way.side), self.values(way.side)
         return sum(
@@ -97,7 +100,7 @@ class Workload:
         )
 
 
-def choose_way(work: Workload, side: Side, storage: Storage, free: Room, group: str) -> Way:
+def choose_way(work: Workload, side: Side, storage: Storage, free: MemoryBudget, group: str) -> StoragePlan:
     """Whole gradients come before projected ones; and for each, float32 before bfloat16 before no store at all.
 
     Args:
@@ -127,12 +130,12 @@ def choose_way(work: Workload, side: Side, storage: Storage, free: Room, group: 
     )
 
 
-def is_worth_keeping(work: Workload, way: Way, model_bytes: int) -> bool:
+def is_worth_keeping(work: Workload, way: StoragePlan, model_bytes: int) -> bool:
     """Say whether a store that nobody asked for is in proportion to the job: small, or no larger than the model."""
     return way.storage != "none" and work.needs(way).disk <= max(SMALL_STORE_BYTES, model_bytes)
 
 
-def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[Way]:
+def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[StoragePlan]:
     longest = max(max(shape) for shape in work.shapes)
     sides: list[int | None] = [side if isinstance(side, int) and side < longest else None]
     if side == "auto":
@@ -140,10 +143,10 @@ def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[Way]:
         if work.is_whole_model:
             sides = [length for length in sides if work.values(length) <= _WHOLE_MODEL_VALUES] or sides[-1:]
     kinds: Sequence[Storage] = ("float32", "bfloat16") if work.needs_store else ("float32", "bfloat16", "none")
-    return (Way(length, kind) for length in sides for kind in (kinds if storage == "auto" else [storage]))
+    return (StoragePlan(length, kind) for length in sides for kind in (kinds if storage == "auto" else [storage]))
 
 
-def _lacks(needs: Room, free: Room, share_of_disk: float, share_of_memory: float) -> str | None:
+def _lacks(needs: MemoryBudget, free: MemoryBudget, share_of_disk: float, share_of_memory: float) -> str | None:
     on_device = needs.device or 0
     places = {
         "disk": (needs.disk, free.disk, share_of_disk),

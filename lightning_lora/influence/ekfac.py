@@ -10,10 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.progress import Progress
 from lightning_lora.gradients.blocks import Blocks, Factors
-from lightning_lora.gradients.sources import Source
-from lightning_lora.progress import Progress
-from lightning_lora.ranks import Ranks
+from lightning_lora.gradients.sources import GradientSource
 
 _PARTS = ("outputs", "inputs", "eigenvalues")
 
@@ -49,7 +49,9 @@ class EKFAC:
         return (self.basis.rotate(gradients).square() * self.inverse_eigenvalues).sum((1, 2))
 
 
-def fit_ekfac(train: Source, like: Blocks, damping: float, ranks: Ranks, progress: Progress) -> dict[str, EKFAC]:
+def fit_ekfac(
+    train: GradientSource, like: Blocks, damping: float, ranks: DistributedContext, progress: Progress
+) -> dict[str, EKFAC]:
     """Fit every block whose gradients are not all zero. ``like`` has the blocks' shapes and type."""
     found = train.recall("ekfac")
     if found is None:
@@ -64,7 +66,7 @@ def fit_ekfac(train: Source, like: Blocks, damping: float, ranks: Ranks, progres
     return fitted
 
 
-def _decompose(train: Source, like: Blocks, ranks: Ranks, progress: Progress) -> dict[str, Tensor]:
+def _decompose(train: GradientSource, like: Blocks, ranks: DistributedContext, progress: Progress) -> dict[str, Tensor]:
     """The two eigenbases of each block, and the mean of its sample's squared gradients in them."""
     dtype = next(iter(like.values())).dtype
     bases = _eigenbases(train.factors() or _gradient_factors(train, like, ranks), dtype, ranks, progress)
@@ -74,15 +76,15 @@ def _decompose(train: Source, like: Blocks, ranks: Ranks, progress: Progress) ->
         rows += len(chunk)
         for name, basis in bases.items():
             sums[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
-    rows = max(1, sum(ranks.gather(rows)))
+    rows = max(1, sum(ranks.all_gather_object(rows)))
     return {
         f"{part}/{name}": tensor
         for name, basis in bases.items()
-        for part, tensor in zip(_PARTS, (basis.outputs, basis.inputs, ranks.sum(sums[name]) / rows), strict=True)
+        for part, tensor in zip(_PARTS, (basis.outputs, basis.inputs, ranks.all_reduce(sums[name]) / rows), strict=True)
     }
 
 
-def _gradient_factors(train: Source, like: Blocks, ranks: Ranks) -> dict[str, Factors]:
+def _gradient_factors(train: GradientSource, like: Blocks, ranks: DistributedContext) -> dict[str, Factors]:
     """``sum G G^T`` and ``sum G^T G``, which stand in where no factors were summed over tokens."""
     zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
     sums = {name: Factors(*(zeros(side, side) for side in like[name].shape[1:])) for name in like}
@@ -91,11 +93,11 @@ def _gradient_factors(train: Source, like: Blocks, ranks: Ranks) -> dict[str, Fa
             block = chunk.blocks[name].to(ranks.device, torch.float64)
             outputs += torch.einsum("noi,npi->op", block, block)
             inputs += torch.einsum("noi,noj->ij", block, block)
-    return {name: Factors(*(ranks.sum(side) for side in pair)) for name, pair in sums.items()}
+    return {name: Factors(*(ranks.all_reduce(side) for side in pair)) for name, pair in sums.items()}
 
 
 def _eigenbases(
-    factors: dict[str, Factors], dtype: torch.dtype, ranks: Ranks, progress: Progress
+    factors: dict[str, Factors], dtype: torch.dtype, ranks: DistributedContext, progress: Progress
 ) -> dict[str, Eigenbasis]:
     """Ranks share the decompositions out. That also gives them one basis where eigenvectors are not unique.
 
@@ -104,8 +106,8 @@ def _eigenbases(
     names = list(factors)
     sides = [side for name in names for side in factors.pop(name)]
     by_size = sorted(range(len(sides)), key=lambda index: len(sides[index]))
-    owners = {index: turn % ranks.size for turn, index in enumerate(by_size)}
-    for index in progress([index for index in by_size if owners[index] == ranks.index], "Fitting eigenbases"):
+    owners = {index: turn % ranks.world_size for turn, index in enumerate(by_size)}
+    for index in progress([index for index in by_size if owners[index] == ranks.rank], "Fitting eigenbases"):
         sides[index] = torch.linalg.eigh(sides[index].to(ranks.device, torch.float64)).eigenvectors.to(dtype)
     for index, side in enumerate(sides):
         sides[index] = ranks.broadcast(side.to(ranks.device, dtype).contiguous(), owners[index])

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from lightning_lora.errors import InputError, require_choice, require_positive
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.progress import Progress
+from lightning_lora.core.validation import require_choice, require_positive
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import Blocks
 from lightning_lora.gradients.projection import Shape
-from lightning_lora.gradients.sources import Source
+from lightning_lora.gradients.sources import GradientSource
 from lightning_lora.influence.ekfac import fit_ekfac
 from lightning_lora.influence.fisher import fit_datainf, fit_exact, fit_lissa
 from lightning_lora.influence.preconditioner import Identity, Preconditioner
-from lightning_lora.progress import Progress
-from lightning_lora.ranks import Ranks
 
 OF_GRADIENTS = ("ekfac", "dot", "datainf", "exact", "lissa")
 """Those that need nothing but the gradients at one set of weights."""
@@ -67,7 +68,9 @@ class Estimator:
         )
         return {"estimator": self.name, **damping, **lissa}
 
-    def fit(self, train: Source, like: Blocks, ranks: Ranks, progress: Progress) -> Mapping[str, Preconditioner]:
+    def fit(
+        self, train: GradientSource, like: Blocks, ranks: DistributedContext, progress: Progress
+    ) -> Mapping[str, Preconditioner]:
         """Fit the curvature of all ranks' sample. ``like`` has the blocks' shapes and type.
 
         A block whose gradients are all zero has no curvature to invert. It is left out, and so contributes 0.

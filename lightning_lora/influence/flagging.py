@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_lora.influence.findings import Flags, Influence
+from lightning_lora.influence.result import Flags, Influence
 
 _DEVIATIONS = 1.25
 _SHARE_OF_HIGHEST = 0.1

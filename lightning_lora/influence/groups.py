@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lightning_lora.influence.findings import GroupMap, Influence
 from lightning_lora.influence.metrics import Cover, GroupAUC, Top1
+from lightning_lora.influence.result import GroupMap, Influence
 
 _MAPPED = 100
 

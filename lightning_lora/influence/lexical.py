@@ -6,9 +6,9 @@ import numpy as np
 import regex
 import torch
 
+from lightning_lora.core.rows import RowText
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.influence.tally import Tally
-from lightning_lora.rows import RowText
+from lightning_lora.influence.accumulator import ScoreAccumulator
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[\w--[{_UNSPACED}]]+", regex.V1)
@@ -20,7 +20,9 @@ def words(text: RowText) -> list[str]:
     return _WORD.findall(" ".join(value for name, value in text.fields.items() if name != "correction").casefold())
 
 
-def tally_lexical(train: RowGradients, texts: Iterable[RowText], queries: Sequence[RowText], tally: Tally) -> None:
+def tally_lexical(
+    train: RowGradients, texts: Iterable[RowText], queries: Sequence[RowText], tally: ScoreAccumulator
+) -> None:
     """``texts`` are those of ``train``, whose blocks are not used."""
     # It takes a second to import, and most runs have no use for it.
     from sklearn.feature_extraction.text import TfidfVectorizer

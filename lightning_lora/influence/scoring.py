@@ -9,16 +9,18 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from lightning_lora.errors import InputError, InputWarning, listing, require_choice
-from lightning_lora.files import fingerprint
+from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext, with_float64
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.progress import Progress, silent
+from lightning_lora.core.text import listing
+from lightning_lora.core.validation import require_choice
+from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.blocks import Blocks, finite_rows, row_count
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.gradients.sources import InMemory, Source
+from lightning_lora.gradients.sources import GradientSource, InMemory
+from lightning_lora.influence.accumulator import Normalization, ScoreAccumulator, normalized
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, OF_GRADIENTS, Estimator
 from lightning_lora.influence.fisher import LiSSA
-from lightning_lora.influence.tally import Normalization, Tally, normalized
-from lightning_lora.progress import Progress, silent
-from lightning_lora.ranks import ALONE, Ranks, with_float64
 
 
 class Scorer:
@@ -32,7 +34,12 @@ class Scorer:
 
     @torch.no_grad()
     def __init__(
-        self, estimator: Estimator, train: Source, queries: Blocks, ranks: Ranks = ALONE, progress: Progress = silent
+        self,
+        estimator: Estimator,
+        train: GradientSource,
+        queries: Blocks,
+        ranks: DistributedContext = SINGLE_PROCESS,
+        progress: Progress = silent,
     ) -> None:
         self.estimator, self._device = estimator, ranks.device
         self._curvature = estimator.fit(train, queries, ranks, progress)
@@ -48,7 +55,7 @@ class Scorer:
                     preconditioner.residual(block if len(block) else preconditioner.basis.to(ranks.device))
                 )
         self.residual = max(residuals, default=None)
-        if self.residual is not None and self.residual > 2 * estimator.lissa_tolerance and ranks.index == 0:
+        if self.residual is not None and self.residual > 2 * estimator.lissa_tolerance and ranks.rank == 0:
             warnings.warn(
                 f"LiSSA has not converged in {estimator.lissa_steps:,} steps: its relative residual is "
                 f"{self.residual:.2g}. Raise influence.lissa_steps or influence.damping, or use the estimator 'exact'.",
@@ -69,7 +76,12 @@ class Scorer:
         return scores.T.cpu(), own.cpu() if self_influence is None else self_influence
 
 
-def stream_scores(train: Source, scorers: Sequence[Scorer], tallies: Sequence[Tally], ranks: Ranks = ALONE) -> None:
+def stream_scores(
+    train: GradientSource,
+    scorers: Sequence[Scorer],
+    tallies: Sequence[ScoreAccumulator],
+    ranks: DistributedContext = SINGLE_PROCESS,
+) -> None:
     """One pass over the training rows, for any number of estimators. Self-influence is worked out once for a store."""
     names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
     kept = [train.recall(name) for name in names]
@@ -129,7 +141,7 @@ def score(
         raise InputError("train has no row with finite gradients; give at least one.")
 
     source = InMemory(train)
-    scorer = Scorer(settings, source, queries, Ranks(device=with_float64(device)))
+    scorer = Scorer(settings, source, queries, DistributedContext(device=with_float64(device)))
     found = [normalized(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.everything("")]
     scores = torch.full((len(kept_queries), len(kept_rows)), torch.nan, dtype=dtype)
     scores[kept_queries[:, None] & kept_rows] = torch.cat(found, 1).flatten().to(dtype)

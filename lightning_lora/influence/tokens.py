@@ -6,8 +6,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_lora.influence.findings import Attribution, Stretch
-from lightning_lora.rows import IGNORED
+from lightning_lora.core.rows import IGNORE_INDEX
+from lightning_lora.influence.result import Attribution, Stretch
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -36,10 +36,10 @@ def attribution(
     elif has_encoder:
         widths = (width for width in (len(labels), len(labels) + 1) if width != len(ids) and width in shares)
         decoder = next((shares[width][: len(labels)] for width in widths), torch.zeros(len(labels)))
-        is_target = labels != IGNORED
+        is_target = labels != IGNORE_INDEX
         turns = [("prompt", ids[is_real], scores[is_real]), ("reply", labels[is_target], decoder[is_target])]
     else:
-        is_target = labels != IGNORED
+        is_target = labels != IGNORE_INDEX
         predicts = torch.cat([is_target[1:], torch.tensor([False])])
         scores = torch.zeros_like(scores).index_add_(0, torch.arange(len(ids)) + predicts, scores)
         turns = list(_turns(ids[is_real], scores[is_real], is_target[is_real]))

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.errors import InputError
-from lightning_lora.files import fingerprint
 from lightning_lora.gradients.blocks import finite_rows
 from lightning_lora.gradients.capture import BatchGradients, batch_gradients
 from lightning_lora.gradients.collection import Features, Gradients
@@ -63,7 +63,7 @@ class Trajectory(Features):
     """A row's gradients at every snapshot. Its loss is that at the present weights, which are put back."""
 
     def __init__(self, gradients: Gradients, snapshots: Sequence[Snapshot], with_adam: bool) -> None:
-        super().__init__(gradients.harness)
+        super().__init__(gradients.runner)
         self.name, self.one_at_a_time = "tracin_adam" if with_adam else "tracin", gradients.one_at_a_time
         self.shapes = {f"{t}/{name}": shape for t in range(len(snapshots)) for name, shape in gradients.shapes.items()}
         self.snapshots, self._gradients, self._with_adam = snapshots, gradients, with_adam
@@ -84,11 +84,11 @@ class Trajectory(Features):
         return self._at_snapshots(batch, with_adam=False)
 
     def _at_snapshots(self, batch: Any, with_adam: bool) -> BatchGradients:
-        forward = partial(self.harness.losses, batch)
+        forward = partial(self.runner.losses, batch)
         method, projection = self._gradients.method, self._gradients.projection
         blocks = {}
         for t, snapshot in enumerate(self.snapshots):
-            with _weights_of(snapshot, self.harness.model):
+            with _weights_of(snapshot, self.runner.model):
                 change = partial(_adam_step, snapshot) if with_adam else None
                 found = batch_gradients(method, forward, projection, change=change)
             for name, block in found.blocks.items():

@@ -7,11 +7,11 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from lightning_lora.cat.config import CATConfig
-from lightning_lora.errors import require_choice
+from lightning_lora.core.rows import RowLosses
+from lightning_lora.core.validation import require_choice
+from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import Prompt
 from lightning_lora.modules.pretraining import PretrainingModule
-from lightning_lora.modules.row_loss import Batch
-from lightning_lora.rows import RowLosses
 
 ChunkOrder = Literal["cycle", "random"]
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.errors import InputWarning
-from lightning_lora.modules.generation import end_tokens
+from lightning_lora.models.generation import end_tokens
+from lightning_lora.models.micro_batching import losses_in_passes, tokens_per_pass
+from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import LanguageModel
-from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
-from lightning_lora.modules.row_loss import Batch
-from lightning_lora.modules.sharding import is_sharded
-from lightning_lora.rows import IGNORED, RowLosses
-from lightning_lora.run import attached_trainer
+from lightning_lora.runtime.compat import attached_trainer
+from lightning_lora.training.sharding import is_sharded
 
 
 class LoRACausalLM(LanguageModel):
@@ -78,11 +78,13 @@ class LoRACausalLM(LanguageModel):
     def _targets(self, batch: Batch) -> Tensor:
         if "shift_labels" in batch:
             return batch["shift_labels"]
-        return pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+        return pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
 
     def _positions(self, batch: Batch) -> Tensor:
         return batch["attention_mask"].bool()
 
     def _prompts(self, batch: Batch) -> list[list[int]]:
-        lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (batch["labels"] != IGNORED).int().argmax(1)
+        lengths = (
+            batch["prompt_lengths"] if "prompt_lengths" in batch else (batch["labels"] != IGNORE_INDEX).int().argmax(1)
+        )
         return [ids[:length] for ids, length in zip(batch["input_ids"].tolist(), lengths.tolist(), strict=True)]

@@ -14,28 +14,31 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.classification import (
+from lightning_lora.core.classification_metrics import (
     class_metrics,
     multi_label_counts,
     multi_label_losses,
     multi_label_metrics,
     regression_metrics,
 )
-from lightning_lora.errors import InputError, listing
-from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.adapter import LoRAOptions
-from lightning_lora.modules.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
-from lightning_lora.modules.cross_entropy import at_least_float32
-from lightning_lora.modules.quantization import Quantization
-from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.modules.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
-from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import attached_trainer, ranks_of, restrict_logs
-from lightning_lora.text_model import DataSettings, has_multi_label_head, head_classes
-from lightning_lora.tokenizer import padding_id
+from lightning_lora.core.data_settings import DataSettings, has_multi_label_head, head_classes
+from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
+from lightning_lora.models.adapters import LoRAOptions
+from lightning_lora.models.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
+from lightning_lora.models.cross_entropy import at_least_float32
+from lightning_lora.models.quantization import Quantization
+from lightning_lora.models.tokenizer import padding_id
+from lightning_lora.models.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
+from lightning_lora.modules.base import Batch, evaluating
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.compat import attached_trainer
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.tensorboard import restrict_logs
 
 
-class LoRAClassifier(AdaptedModel):
+class LoRAClassifier(TransformersModule):
     """A Hugging Face sequence classifier with a LoRA adapter. Its head is trained whole.
 
     Batches hold ``input_ids``, ``attention_mask`` and ``labels``: a class's index or -100, or a number or NaN.
@@ -101,9 +104,9 @@ class LoRAClassifier(AdaptedModel):
             self.data_settings = replace(self.data_settings, regression=False)
         self._remember_task()
 
-    def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+    def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         self._use_task(settings)
-        super().use_data(tokenizer, settings)
+        super().set_data_settings(tokenizer, settings)
         self._remember_task()
 
     def require_trained_head(self, fix: str) -> None:
@@ -206,7 +209,7 @@ class LoRAClassifier(AdaptedModel):
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
         predicted, labels = (
-            ranks_of(self.trainer).concatenate(torch.cat(part)) for part in zip(*self._outputs, strict=True)
+            distributed_context(self.trainer).concatenate(torch.cat(part)) for part in zip(*self._outputs, strict=True)
         )
         self._outputs.clear()
         if len(labels):
@@ -232,7 +235,7 @@ class LoRAClassifier(AdaptedModel):
         if self.data_settings.multi_label:
             return RowLosses(multi_label_losses(logits, labels), (~labels[:, 0].isnan()).long())
         if not self.data_settings.regression:
-            return RowLosses(cross_entropy(logits, labels, reduction="none"), (labels != IGNORED).long())
+            return RowLosses(cross_entropy(logits, labels, reduction="none"), (labels != IGNORE_INDEX).long())
         is_labelled = ~labels.isnan()
         return RowLosses((logits[:, 0] - labels.nan_to_num()).square() * is_labelled, is_labelled.long())
 

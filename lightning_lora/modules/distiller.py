@@ -13,38 +13,42 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
-from lightning_lora.datamodules.plans import evaluation_plan
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
+from lightning_lora.core.validation import chosen_options, require_between, require_choice
+from lightning_lora.datamodules.batching.plans import evaluation_plan
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.distillation.collation import Sample, batch_of, parts_of
 from lightning_lora.distillation.divergences import Divergence, Name
 from lightning_lora.distillation.rules import Source, adapted_skews
 from lightning_lora.distillation.schedules import (
     SCHEDULES,
-    Author,
     DistiLLM,
-    Lesson,
+    SampleBatch,
+    SampleSource,
     SamplingOptions,
     ScheduleName,
     SequenceLevel,
     Step,
 )
 from lightning_lora.distillation.tallies import SecondLoss, Tally
-from lightning_lora.errors import InputError, chosen_options, require_between, require_choice
-from lightning_lora.files import fingerprint, require_version
+from lightning_lora.distillation.teacher import Teacher
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.identity import is_same_base
-from lightning_lora.modules.adapter import LoRAOptions
-from lightning_lora.modules.quantization import Quantization
-from lightning_lora.modules.row_loss import Batch, evaluating
+from lightning_lora.models.adapters import LoRAOptions
+from lightning_lora.models.quantization import Quantization
+from lightning_lora.models.uncertainty import sum_by_row
+from lightning_lora.modules.base import Batch, evaluating
 from lightning_lora.modules.student import Student
-from lightning_lora.modules.teacher import Teacher
-from lightning_lora.modules.uncertainty import sum_by_row
-from lightning_lora.rows import IGNORED, RowLosses
-from lightning_lora.run import attached_trainer, progress_of, ranks_of
+from lightning_lora.runtime.compat import attached_trainer
+from lightning_lora.runtime.console import progress_bars
+from lightning_lora.runtime.distributed import distributed_context
 
 VERSION = 1
 
-_AUTHORS: Sequence[Author] = get_args(Author)
+_AUTHORS: Sequence[SampleSource] = get_args(SampleSource)
 _SOURCES: Sequence[Source] = get_args(Source)
 
 
@@ -149,7 +153,7 @@ class Distiller(Student):
             raise InputError(f"{problem} samples answers, and plain texts have no prompts. Set it to dataset.")
         if schedule.sampled_ahead and not isinstance(data, TextDataModule):
             raise InputError(f"{problem} answers the rows ahead of each epoch. Give a DistillationDataModule.")
-        if self.local_updates and schedule.name not in ("dataset", "gkd"):
+        if self.update_policy.is_local and schedule.name not in ("dataset", "gkd"):
             raise InputError(f"{problem} would carry samples from client to client. Set it to dataset or gkd.")
         if isinstance(schedule, DistiLLM):
             if (rows := getattr(data, "batch_size", 0)) > schedule.options["buffer_size"]:
@@ -180,7 +184,7 @@ class Distiller(Student):
             "counts": self._counts.total,
             "gaps": self._gaps.total,
             "origin": self._origin,
-            "schedule": self.schedule.state_dict(ranks_of(self.trainer)),
+            "schedule": self.schedule.state_dict(distributed_context(self.trainer)),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -197,7 +201,7 @@ class Distiller(Student):
             )
         self._counts.total, self._gaps.total = state["counts"].cpu(), state["gaps"].cpu()
         self._origin = state.get("origin", {})
-        self.schedule.load_state_dict(state["schedule"], ranks_of(trainer))
+        self.schedule.load_state_dict(state["schedule"], distributed_context(trainer))
 
     @property
     def _data(self) -> Any:
@@ -239,7 +243,7 @@ class Distiller(Student):
         random = np.random.default_rng(int(torch.randint(2**62, ())))  # The step is seeded by its place in the run.
         step = Step(rows, progress, random, partial(self._written, prompts=prompts), self._in_step)
         source, lessons = self.schedule.lessons(step)
-        self._counts.pending[_SOURCES.index(source)] += bool((batch["labels"] != IGNORED).any())
+        self._counts.pending[_SOURCES.index(source)] += bool((batch["labels"] != IGNORE_INDEX).any())
         if not lessons:
             return self.step_losses(batch)
         batches = (self._on_device(batch_of(lesson.samples, self.tokenizer.eos_token_id)) for lesson in lessons)
@@ -264,7 +268,7 @@ class Distiller(Student):
     def _tell_schedule(self, totals: Tensor) -> None:
         """Of a validation's summed cross-entropy and its targets."""
         if isinstance(self.schedule, DistiLLM):
-            loss, targets = ranks_of(self.trainer).sum(totals)
+            loss, targets = distributed_context(self.trainer).all_reduce(totals)
             if targets:
                 self.schedule.validated(float(loss / targets))
 
@@ -275,7 +279,7 @@ class Distiller(Student):
         loader = (trainer.val_dataloaders if self._data is None else self._data.val_dataloader()) or ()
         with evaluating(self), self._seeded():
             batches = islice(loader, limit if isinstance(limit, int) else int(limit * len(loader)))
-            for batch in progress_of(trainer)(batches, "Validation before training"):
+            for batch in progress_bars(trainer)(batches, "Validation before training"):
                 loss, targets = self._cross_entropies(self._on_device(batch))
                 totals += torch.stack([loss.sum(), targets.sum()])
         return totals
@@ -283,12 +287,12 @@ class Distiller(Student):
     def _on_device(self, batch: Batch) -> Batch:
         return {name: tensor.to(self.device) for name, tensor in batch.items()}
 
-    def _written(self, author: Author, prompts: Sequence[list[int]]) -> list[Sample]:
+    def _written(self, author: SampleSource, prompts: Sequence[list[int]]) -> list[Sample]:
         return self._sample(author, prompts, self.schedule.options["temperature"], self.schedule.options["top_p"])
 
     def _sample_ahead(self, schedule: SequenceLevel, batch_idx: int) -> None:
         """For the rows that this epoch will still reach, in batches that do not depend on the number of ranks."""
-        trainer, ranks = self.trainer, ranks_of(self.trainer)
+        trainer, ranks = self.trainer, distributed_context(self.trainer)
         epoch = self._sampled_epoch = self.current_epoch
         schedule.begin(epoch)
         rows, end = self._data.rows("train", epoch), trainer.num_training_batches
@@ -297,16 +301,16 @@ class Distiller(Student):
         needed = {row for own in self._data.plan(epoch) for batch in own[batch_idx:end] for row in batch}
         for author, known in schedule.samples.items():
             missing, found = rows.among(sorted(needed - known.keys())), dict[int, Sample]()
-            plan = evaluation_plan(*missing, processes=ranks.size, batch_size=schedule.options["batch_size"])
-            for ids in progress_of(trainer)(plan[ranks.index], f"The {author}'s answers"):
+            plan = evaluation_plan(*missing, processes=ranks.world_size, batch_size=schedule.options["batch_size"])
+            for ids in progress_bars(trainer)(plan[ranks.rank], f"The {author}'s answers"):
                 with self._seeded(epoch, _AUTHORS.index(author), *ids):
                     prompts = parts_of(rows.batch(ids), self.tokenizer.eos_token_id).prompts
                     found |= zip(ids, self._written(author, prompts), strict=False)
-            known |= sorted(pair for part in ranks.gather(found) for pair in part.items())
+            known |= sorted(pair for part in ranks.all_gather_object(found) for pair in part.items())
 
-    def _lesson_losses(self, lesson: Lesson, batch: Batch) -> RowLosses:
+    def _lesson_losses(self, lesson: SampleBatch, batch: Batch) -> RowLosses:
         divergence, is_students = self.divergence, lesson.author == "student"
-        targets, weights = (batch["labels"] != IGNORED).sum(1), None
+        targets, weights = (batch["labels"] != IGNORE_INDEX).sum(1), None
         if lesson.weight is not None:
             if is_students:
                 divergence = replace(divergence, name="skew_reverse_kl", detaches_mixture=True)
@@ -317,7 +321,7 @@ class Distiller(Student):
         return RowLosses(sum_by_row(found.loss, has_target), targets)
 
     @torch.no_grad()
-    def _skews(self, batch: Batch, author: Author, skew: float) -> Tensor:
+    def _skews(self, batch: Batch, author: SampleSource, skew: float) -> Tensor:
         place = _AUTHORS.index(author)
         with evaluating(self):
             (own, targets), (other, _) = (self._cross_entropies(batch, _AUTHORS[at]) for at in (place, 1 - place))

@@ -10,27 +10,30 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from lightning_lora.answers import exact_match, rouge_l, split_reasoning
-from lightning_lora.datamodules.conversations import TOOL_CALL
-from lightning_lora.datamodules.special_tokens import meant_tokens
-from lightning_lora.datamodules.templates import Prompter, prompter
-from lightning_lora.errors import InputError, require_positive
-from lightning_lora.modules.adapted import AdaptedModel
-from lightning_lora.modules.adapter import LoRAOptions
-from lightning_lora.modules.generation import Decoding, answered_batch, continue_prompts
-from lightning_lora.modules.head import Head, Readout
-from lightning_lora.modules.quantization import Quantization
-from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.modules.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
-from lightning_lora.ranks import ALONE, Ranks
-from lightning_lora.rows import IGNORED, RowFeatures, RowLogits, RowLosses
-from lightning_lora.run import attached_trainer, heed_signals, ranks_of
-from lightning_lora.text_model import max_tokens
+from lightning_lora.core.answer_metrics import exact_match, rouge_l, split_reasoning
+from lightning_lora.core.data_settings import max_tokens
+from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
+from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
+from lightning_lora.core.validation import require_positive
+from lightning_lora.datamodules.formatting.conversations import TOOL_CALL
+from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.formatting.templates import Prompter, prompter
+from lightning_lora.errors import InputError
+from lightning_lora.models.adapters import LoRAOptions
+from lightning_lora.models.generation import Decoding, answered_batch, continue_prompts
+from lightning_lora.models.lm_head import Head, HeadSplit
+from lightning_lora.models.quantization import Quantization
+from lightning_lora.models.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
+from lightning_lora.modules.base import Batch, evaluating
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.compat import attached_trainer
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.signals import raise_if_interrupted
 
 Prompt = str | list[dict[str, Any]]
 
 
-class LanguageModel(AdaptedModel):
+class LanguageModel(TransformersModule):
     """A model that predicts tokens. Its head runs only where there is a target.
 
     Args:
@@ -39,7 +42,7 @@ class LanguageModel(AdaptedModel):
             testing does, and so does the validate command.
     """
 
-    _readout = Readout()
+    _readout = HeadSplit()
     _last_prompter: tuple[object, Prompter] | None = None
 
     def __init__(
@@ -96,13 +99,13 @@ class LanguageModel(AdaptedModel):
 
     def row_losses(self, batch: Batch) -> RowLosses:
         hidden, targets = self._hidden_states(self._inputs(batch)), self._targets(batch)
-        has_target = targets != IGNORED
+        has_target = targets != IGNORE_INDEX
         losses = self._head.token_losses(hidden[has_target], targets[has_target])
         return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
 
     @torch.no_grad()
     def row_features(self, batch: Batch) -> RowFeatures:
-        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORED
+        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORE_INDEX
         first_targets = hidden[torch.arange(len(hidden), device=hidden.device), has_target.int().argmax(1)]
         is_real = self._positions(batch)
         with self._autocast():
@@ -111,7 +114,7 @@ class LanguageModel(AdaptedModel):
 
     @torch.no_grad()
     def row_logits(self, batch: Batch) -> RowLogits:
-        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORED
+        hidden, has_target = self._hidden_states(self._inputs(batch)), self._targets(batch) != IGNORE_INDEX
         with self._autocast():
             return RowLogits(self._head(hidden[has_target]), has_target)
 
@@ -202,13 +205,13 @@ class LanguageModel(AdaptedModel):
         index = batch["rows"].tolist().index(row)
         start = int(batch["prompt_lengths"][index]) if "prompt_lengths" in batch else 0
         stops = self._prompter().stop_ids
-        targets = [token for token in batch["labels"][index, start:].tolist() if token != IGNORED]
+        targets = [token for token in batch["labels"][index, start:].tolist() if token != IGNORE_INDEX]
         return self._prompter().answer(list(takewhile(lambda token: token not in stops, targets)))
 
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
         if "answers" in self._totals:
-            rouge, exact, rows = ranks_of(self.trainer).sum(self._totals.pop("answers"))
+            rouge, exact, rows = distributed_context(self.trainer).all_reduce(self._totals.pop("answers"))
             if rows:
                 self._log_shared({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
@@ -224,7 +227,7 @@ class LanguageModel(AdaptedModel):
         """Stop within an answer on a signal. A validation in ``fit`` finishes its batch, to save a checkpoint."""
         trainer = attached_trainer(self)
         if trainer is not None and not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
-            heed_signals(trainer)
+            raise_if_interrupted(trainer)
 
     def _decoded(self, answers: Sequence[list[int]], limit: int | None = None) -> list[str]:
         """The answers as text. One that has ``limit`` tokens was cut off there."""
@@ -243,8 +246,8 @@ class LanguageModel(AdaptedModel):
         return self._last_prompter[1]
 
     @property
-    def _in_step(self) -> Ranks:
-        return ALONE if self._sharding is None else ranks_of(self.trainer)
+    def _in_step(self) -> DistributedContext:
+        return SINGLE_PROCESS if self._sharding is None else distributed_context(self.trainer)
 
     @property
     def _head(self) -> Head:
@@ -257,4 +260,4 @@ class LanguageModel(AdaptedModel):
         ids = torch.arange(4, device=self.model.device)[None]
         inputs = self._inputs({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
         with self._autocast():
-            self._readout = Readout.tried(self.model, self, inputs)
+            self._readout = HeadSplit.tried(self.model, self, inputs)

@@ -13,17 +13,20 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.cat.config import DenseConfig
-from lightning_lora.errors import InputError, require_between
-from lightning_lora.markdown import table, verbatim
+from lightning_lora.core.data_settings import DataSettings
+from lightning_lora.core.markdown import table, verbatim
+from lightning_lora.core.rows import RowLosses
+from lightning_lora.core.validation import require_between
+from lightning_lora.errors import InputError
+from lightning_lora.models.generation import Decoding
+from lightning_lora.models.loading import Pretrained
+from lightning_lora.models.tokenizer import BYTES, load_tokenizer
+from lightning_lora.modules.base import Batch
 from lightning_lora.modules.causal_lm import LoRACausalLM
-from lightning_lora.modules.generation import Decoding
-from lightning_lora.modules.pretrained import Pretrained
-from lightning_lora.modules.row_loss import Batch
-from lightning_lora.modules.schedule import FlooredCosine
-from lightning_lora.rows import RowLosses
-from lightning_lora.run import boards_of, ranks_of, save_checkpoint
-from lightning_lora.text_model import DataSettings
-from lightning_lora.tokenizer import BYTES, load_tokenizer
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.run_folder import save_checkpoint
+from lightning_lora.runtime.tensorboard import tensorboard_writers
+from lightning_lora.training.schedule import FlooredCosine
 
 _NEW, _SAMPLE_PROMPT, _SAMPLE_TOKENS = "<a new model>", 32, 128
 _HIGHEST_LOSS = 88
@@ -101,7 +104,7 @@ class PretrainingModule(LoRACausalLM):
         """Whether the vocabulary is still open, so that token files may bring their own."""
         return self._is_new and not hasattr(self, "model") and self.tokenizer.name_or_path == BYTES
 
-    def use_data(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
+    def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         if (not self._is_new or hasattr(self, "model")) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"data.tokenizer is {tokenizer.name_or_path!r}, and the model has another. Unset it.")
         if settings.max_length and settings.max_length < (largest := max(getattr(self.config, "chunk_sizes", [0]))):
@@ -124,7 +127,7 @@ class PretrainingModule(LoRACausalLM):
         self.model.is_compiled = self._compiles
         counts = self.model.parameter_counts()
         rank_zero_info("\n".join(f"{name:<28}{count:>14,}" for name, count in counts.items()))
-        for board in boards_of(self.trainer):
+        for board in tensorboard_writers(self.trainer):
             board.add_text("parameters", table(["component", "count"], ([k, f"{n:,}"] for k, n in counts.items())))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -154,7 +157,7 @@ class PretrainingModule(LoRACausalLM):
         is_last = self.global_step + 1 == self._schedule.steps
         if is_last or (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
             for name in sorted(name for name in self._totals if name == "speed" or name.startswith("train/")):
-                total, count = ranks_of(self.trainer).sum(self._totals.pop(name))
+                total, count = distributed_context(self.trainer).all_reduce(self._totals.pop(name))
                 if name == "speed":
                     self.log("train/tokens_per_second", total * self.trainer.world_size / count)
                 elif count:
@@ -170,12 +173,16 @@ class PretrainingModule(LoRACausalLM):
 
     def _log_evaluation(self, split: str) -> None:
         for name in sorted(name for name in self._totals if name.startswith(f"{split}/loss")):
-            loss, targets = ranks_of(self.trainer).sum(self._totals.pop(name))
+            loss, targets = distributed_context(self.trainer).all_reduce(self._totals.pop(name))
             if targets:
                 found = {name.replace("loss", "perplexity"): (loss / targets).clamp(max=_HIGHEST_LOSS).exp()}
                 self._log_shared(found | ({} if name == f"{split}/loss" else {name: loss / targets}), on_bar=False)
         super()._log_evaluation(split)
-        if not self.trainer.sanity_checking and self.trainer.is_global_zero and (boards := boards_of(self.trainer)):
+        if (
+            not self.trainer.sanity_checking
+            and self.trainer.is_global_zero
+            and (boards := tensorboard_writers(self.trainer))
+        ):
             prompt = self._sample_prompt[: self.config.context // 2]
             with self._seeded():
                 (text,) = self._answers([prompt], Decoding(min(self.max_new_tokens, _SAMPLE_TOKENS), 1.0))

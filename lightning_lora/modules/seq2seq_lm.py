@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lightning_lora.modules.head import Head
+from lightning_lora.core.rows import IGNORE_INDEX
+from lightning_lora.models.lm_head import Head
+from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import LanguageModel
-from lightning_lora.modules.row_loss import Batch
-from lightning_lora.rows import IGNORED
 
 
 class LoRASeq2SeqLM(LanguageModel):
@@ -38,17 +38,17 @@ class LoRASeq2SeqLM(LanguageModel):
             shifted = self.model.prepare_decoder_input_ids_from_labels(labels)
         else:
             shifted = pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
-            shifted = shifted.masked_fill(shifted == IGNORED, self.config.pad_token_id)
+            shifted = shifted.masked_fill(shifted == IGNORE_INDEX, self.config.pad_token_id)
         given = {name: batch[name] for name in ("input_ids", "attention_mask") if name in batch}
         return given | {"decoder_input_ids": shifted}
 
     def _targets(self, batch: Batch) -> Tensor:
         # Gradient capture tells a layer's side by the width of its input, so one more column of padding breaks a tie.
         labels = batch["labels"]
-        return pad(labels, (0, 1), value=IGNORED) if labels.shape == batch["input_ids"].shape else labels
+        return pad(labels, (0, 1), value=IGNORE_INDEX) if labels.shape == batch["input_ids"].shape else labels
 
     def _positions(self, batch: Batch) -> Tensor:
-        is_real = self._targets(batch) != IGNORED
+        is_real = self._targets(batch) != IGNORE_INDEX
         is_real[:, 0] = True
         return is_real
 

@@ -8,21 +8,22 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from lightning_lora.core.data_settings import max_tokens
+from lightning_lora.core.markdown import table
+from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.distillation.collation import Sample, parts_of
 from lightning_lora.distillation.divergences import Divergence
-from lightning_lora.distillation.schedules import Author
+from lightning_lora.distillation.loss import DistillationLoss, TokenLosses
+from lightning_lora.distillation.schedules import SampleSource
+from lightning_lora.distillation.teacher import Teacher
 from lightning_lora.errors import InputError
-from lightning_lora.markdown import table
+from lightning_lora.models.generation import Decoding, continue_prompts
+from lightning_lora.models.uncertainty import sum_by_row
+from lightning_lora.modules.base import Batch, evaluating
 from lightning_lora.modules.causal_lm import LoRACausalLM
-from lightning_lora.modules.distillation_loss import DistillationLoss, TokenLosses
-from lightning_lora.modules.generation import Decoding, continue_prompts
-from lightning_lora.modules.row_loss import Batch, evaluating
-from lightning_lora.modules.sharding import shard
-from lightning_lora.modules.teacher import Teacher
-from lightning_lora.modules.uncertainty import sum_by_row
-from lightning_lora.rows import IGNORED, RowLosses
-from lightning_lora.run import boards_of, ranks_of
-from lightning_lora.text_model import max_tokens
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.tensorboard import tensorboard_writers
+from lightning_lora.training.sharding import shard
 
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 4, 1000
 
@@ -81,7 +82,7 @@ class Student(LoRACausalLM):
             is_shared = sharding is None and self.teacher.can_share(self._recipe)
             self.teacher.load(self._autocast_dtype, self.model.device, self.model if is_shared else None)
             if sharding is not None:
-                shard(self.teacher.base, sharding, ranks_of(self.trainer))
+                shard(self.teacher.base, sharding, distributed_context(self.trainer))
         self.teacher.to(self.model.device)
         return self.teacher
 
@@ -93,7 +94,7 @@ class Student(LoRACausalLM):
         A tensor as the divergence's ``mix``, like ``row_weights``, has a value for each row.
         """
         (inputs, labels, _), teacher = parts_of(batch, self.tokenizer.eos_token_id), self._loaded_teacher()
-        has_target = labels != IGNORED
+        has_target = labels != IGNORE_INDEX
         owners = has_target.nonzero()[:, 0]
         if isinstance(divergence.mix, Tensor):
             divergence = replace(divergence, mix=divergence.mix[owners])
@@ -104,10 +105,10 @@ class Student(LoRACausalLM):
         with self._autocast():
             return loss(own, taught, labels[has_target], weights), has_target
 
-    def _cross_entropies(self, batch: Batch, of: Author = "student") -> RowLosses:
+    def _cross_entropies(self, batch: Batch, of: SampleSource = "student") -> RowLosses:
         """Over the tokenizer's ids, as in the divergence."""
         inputs, labels, _ = parts_of(batch, self.tokenizer.eos_token_id)
-        has_target = labels != IGNORED
+        has_target = labels != IGNORE_INDEX
         if of == "student":
             head, hidden = self._head, self._hidden_states(inputs)
         else:
@@ -117,7 +118,9 @@ class Student(LoRACausalLM):
         return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
 
     @torch.no_grad()
-    def _sample(self, author: Author, prompts: Sequence[list[int]], temperature: float, top_p: float) -> list[Sample]:
+    def _sample(
+        self, author: SampleSource, prompts: Sequence[list[int]], temperature: float, top_p: float
+    ) -> list[Sample]:
         """Answers that fit in a row, each with the very prompt that it was sampled from."""
         limit = self.data_settings.max_length or max_tokens(self.teacher.config) or 2**31
         room = min(self.max_new_tokens, limit - (self.data_settings.max_prompt_length or 0))
@@ -144,7 +147,7 @@ class Student(LoRACausalLM):
     def _log_evaluation(self, split: str) -> None:
         has_answers = "answers" in self._totals
         super()._log_evaluation(split)
-        divergence, targets = ranks_of(self.trainer).sum(self._totals.pop("divergence"))
+        divergence, targets = distributed_context(self.trainer).all_reduce(self._totals.pop("divergence"))
         if targets:
             self._log_shared({f"{split}/divergence": divergence / targets})
         if has_answers:
@@ -152,7 +155,7 @@ class Student(LoRACausalLM):
 
     def _show_answers(self, split: str) -> None:
         """The first rows' prompts, with the teacher's greedy answers and the student's."""
-        parts, self._shown = ranks_of(self.trainer).gather(self._shown), ()
+        parts, self._shown = distributed_context(self.trainer).all_gather_object(self._shown), ()
         if not (shown := sorted(found for part in parts for found in part)[:_SHOWN_ROWS]):
             return
         rows, prompts, answers = zip(*shown, strict=True)
@@ -160,5 +163,5 @@ class Student(LoRACausalLM):
         taught = self._decoded([[token for token in answer if token not in stops] for _, answer in samples])
         lines = zip(map(str, rows), map(self._prompter().decode, prompts), taught, answers, strict=True)
         text = table(["row", "prompt", "teacher", "student"], lines, _SHOWN_CHARACTERS)
-        for board in boards_of(self.trainer):
+        for board in tensorboard_writers(self.trainer):
             board.add_text(f"{split}/answers", text, self.trainer.global_step)

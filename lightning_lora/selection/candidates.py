@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_lora.errors import InputError, require_choice
+from lightning_lora.core.validation import require_choice
+from lightning_lora.errors import InputError
 from lightning_lora.selection.acquisition import highest
 from lightning_lora.selection.pool import Ids
 

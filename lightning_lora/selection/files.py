@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import atomic_path, require_version, write_json
+from lightning_lora.core.files import atomic_path, write_json
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
 from lightning_lora.selection.pool import Ids, Pool
 
 VERSION = 1

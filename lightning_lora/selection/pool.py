@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_lora.errors import InputError, listing
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
 
 Ids = NDArray[np.int64]
 

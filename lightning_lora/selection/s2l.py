@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import threadpool_limits
 
-from lightning_lora.errors import InputError, require_positive
+from lightning_lora.core.validation import require_positive
+from lightning_lora.errors import InputError
 from lightning_lora.selection.pool import Ids
 
 CLUSTERS, MIN_CLUSTER_SIZE = 100, 3

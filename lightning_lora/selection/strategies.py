@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_lora.errors import InputError, imported, require_choice
+from lightning_lora.core.validation import import_object, require_choice
+from lightning_lora.errors import InputError
 from lightning_lora.selection import acquisition
 from lightning_lora.selection.candidates import Candidates, Feature
 
@@ -64,7 +65,7 @@ def find_strategy(given: str | Choose) -> Strategy:
         name = given.lower().replace("-", "_")
         require_choice("active_learning.strategy", name := _OTHER_NAMES.get(name, name), list(STRATEGIES))
         return STRATEGIES[name]
-    function = imported("active_learning.strategy", given) if isinstance(given, str) else given
+    function = import_object("active_learning.strategy", given) if isinstance(given, str) else given
     if not callable(function):
         raise InputError(f"active_learning.strategy is {given!r}; give a name, or a function of (candidates, count).")
     name = f"{getattr(function, '__module__', '')}.{getattr(function, '__name__', type(function).__name__)}"

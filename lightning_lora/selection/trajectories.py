@@ -12,10 +12,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lightning_lora.errors import InputError, first_line
-from lightning_lora.files import atomic_path, require_version
+from lightning_lora.core.files import atomic_path
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.rows import DATA_SAMPLE
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import by_id
-from lightning_lora.rows import DATA_SAMPLE
 from lightning_lora.selection.pool import Ids
 
 VERSION = 1

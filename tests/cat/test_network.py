@@ -16,7 +16,7 @@ from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.cat.layout import Layout
 from lightning_lora.cat.models import CATForCausalLM
 from lightning_lora.errors import InputError
-from tests.tiny import DEVICE
+from tests.helpers.tiny import DEVICE
 
 SIZES = {"vocab_size": 11, "context": 40, "layers": 2, "width": 16, "heads": 4, "mlp_width": 16}
 CONFIGS = {

@@ -5,9 +5,9 @@ from itertools import groupby
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
+from lightning_lora.core.data_settings import DataSettings, TextModel
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
-from lightning_lora.text_model import DataSettings, TextModel
-from tests import tiny
+from tests.helpers import tiny
 
 
 class StandIn(TextModel):

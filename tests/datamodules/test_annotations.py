@@ -4,10 +4,10 @@ import json
 import pytest
 
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
-from lightning_lora.datamodules.annotations import read_labels, write_rows_to_label
-from lightning_lora.datamodules.pool import pool_rows
+from lightning_lora.datamodules.annotation.files import read_labels, write_rows_to_label
+from lightning_lora.datamodules.annotation.pool import pool_rows
 from lightning_lora.errors import InputError
-from tests import tiny
+from tests.helpers import tiny
 
 TEXTS = ["known", "also known", "=1+1", 'a "quote",\nand a line', "שלום", "1/2", "last"]
 

@@ -4,8 +4,8 @@ from datasets import ClassLabel, Dataset
 
 from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError, InputWarning
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, loaded
+from tests.helpers import tiny
 
 
 def labelled(*labels):

@@ -7,12 +7,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_lora.datamodules import DistillationDataModule
-from lightning_lora.datamodules.encoders import clipping
-from lightning_lora.datamodules.templates import prompter
+from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.tokenization.encoders import clipping
 from lightning_lora.errors import InputWarning
-from tests import tiny
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
+from tests.helpers import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_lora.errors.InputWarning")
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
-from lightning_lora.datamodules.templates import prompter
+from lightning_lora.datamodules.formatting.templates import prompter
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn
 

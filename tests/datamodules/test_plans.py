@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.plans import budget_plan, evaluation_plan, training_plan
+from lightning_lora.datamodules.batching.plans import budget_plan, evaluation_plan, training_plan
 
 LENGTHS = st.lists(st.integers(1, 50), min_size=1, max_size=70)
 SMALL = st.integers(1, 4)

@@ -4,8 +4,8 @@ import pytest
 
 from lightning_lora.datamodules.preview import preview, show_row
 from lightning_lora.errors import InputWarning
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, loaded, turns
+from tests.helpers import tiny
 
 
 def test_what_was_read_dropped_and_trained(tmp_path, capsys):

@@ -2,12 +2,12 @@ import pytest
 from lightning.pytorch import LightningModule
 from transformers import LlamaConfig, T5Config
 
+from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.templates import prompter
+from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.text_model import DataSettings
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, fields, loaded, marked, turns
+from tests.helpers import tiny
 
 ROWS = [{"prompt": "a", "response": "b"}, {"prompt": "a", "response": "bcd"}]
 

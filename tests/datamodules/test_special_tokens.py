@@ -7,11 +7,11 @@ from transformers import AutoConfig, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.templates import prompter
-from lightning_lora.datamodules.templates.literal import LiteralTokenizer
+from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 from lightning_lora.errors import InputError, InputWarning
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
+from tests.helpers import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kept the names of special tokens as text")
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.templates import prompter
+from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.errors import InputError
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
+from tests.helpers import tiny
 
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"

@@ -5,8 +5,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests import tiny
 from tests.datamodules.stand_ins import loaded
+from tests.helpers import tiny
 
 ROWS = tiny.records(40)
 

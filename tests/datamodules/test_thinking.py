@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_lora.datamodules.templates import prompter
+from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.errors import InputError, InputWarning
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lightning_lora.datamodules import tokenizing
-from lightning_lora.datamodules.encoders import CausalEncoder
+from lightning_lora.core.fingerprints import fingerprint
+from lightning_lora.datamodules.tokenization import job as tokenizing
+from lightning_lora.datamodules.tokenization.encoders import CausalEncoder
 from lightning_lora.errors import InputWarning
-from lightning_lora.files import fingerprint
-from tests import tiny
 from tests.datamodules.stand_ins import StandIn, loaded, marked
+from tests.helpers import tiny
 
 ROWS = tiny.records(30)
 

@@ -13,13 +13,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
+from lightning_lora.distillation import loss as distillation_loss
 from lightning_lora.distillation.divergences import Divergence, Name
+from lightning_lora.distillation.loss import DistillationLoss
 from lightning_lora.errors import InputError
-from lightning_lora.modules import distillation_loss
-from lightning_lora.modules.distillation_loss import DistillationLoss
-from lightning_lora.modules.head import Head
-from tests import reference
-from tests.tiny import DEVICE
+from lightning_lora.models.lm_head import Head
+from tests.helpers import reference
+from tests.helpers.tiny import DEVICE
 
 NAMES = get_args(Name)
 PUBLISHED = json.loads(Path(__file__).with_name("reference_losses.json").read_text())

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from lightning_lora.core.distributed import SINGLE_PROCESS
 from lightning_lora.distillation.collation import Sample, batch_of, parts_of
 from lightning_lora.distillation.rules import OffPolicy, adapted_skews, balance
 from lightning_lora.distillation.samples import packed, unpacked
 from lightning_lora.distillation.schedules import GKD, DistiLLM, Step
 from lightning_lora.errors import InputError
-from lightning_lora.ranks import ALONE
 
 END = 9
 
@@ -18,7 +18,7 @@ def step(number, progress=0.5):
     def write(_author):
         return [Sample([number], [row]) for row in range(2)]
 
-    return Step([0, 1], progress, np.random.default_rng(number), write, ALONE)
+    return Step([0, 1], progress, np.random.default_rng(number), write, SINGLE_PROCESS)
 
 
 def test_samples_keep_their_first_token_and_every_token_that_equals_the_padding():

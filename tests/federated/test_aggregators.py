@@ -11,7 +11,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated import Client, FedHFT, Upload
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator
 from lightning_lora.federated.updates import aggregation_error, update_of
-from tests.reference import assert_near
+from tests.helpers.reference import assert_near
 
 SHAPES, RANK, ALPHA = {"square": (4, 4), "wide": (4, 6), "tall": (10, 5)}, 3, 6
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.federated.lowrank import LowRank, inner, stacked, summed, truncated
-from tests.reference import assert_near
+from tests.helpers.reference import assert_near
 
 sides = st.integers(1, 9)
 

@@ -6,16 +6,16 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_lora.callbacks.harness import TrainerHarness
+from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import batch_gradients, choose_method
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.collection import Gradients, probe_method
 from lightning_lora.gradients.projection import Projection
-from lightning_lora.rows import RowLosses
-from tests import reference, tiny
-from tests.reference import assert_near
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 
@@ -34,14 +34,14 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=Non
     """With an idle batch at the end."""
     trainer = tiny.trainer(None)
     trainer.strategy.connect(module)
-    harness = TrainerHarness(trainer, row_losses and (lambda _, batch: row_losses(batch).loss), reduction)
+    runner = LightningRunner(trainer, row_losses and (lambda _, batch: row_losses(batch).loss), reduction)
 
     def plan(rows, ids, one_at_a_time):
         size = 1 if one_at_a_time else batch_size
         return [ids[start : start + size] for start in range(0, len(ids), size)] + [[]]
 
-    harness.plan, factors = plan, {}
-    gradients = Gradients(harness, probe_method(harness, trainable_parameters(module), rows), Projection(side))
+    runner.plan, factors = plan, {}
+    gradients = Gradients(runner, probe_method(runner, trainable_parameters(module), rows), Projection(side))
     found = RowGradients.joined(list(gradients.summing_factors(rows, rows.ids, factors)))
     return gradients.method, SimpleNamespace(**vars(found), factors=factors)
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_lora.errors import InputError
-from lightning_lora.influence.budget import Room, Way, Workload, choose_way, is_worth_keeping
+from lightning_lora.influence.budget import MemoryBudget, StoragePlan, Workload, choose_way, is_worth_keeping
 from lightning_lora.influence.estimators import Estimator
 
 GB = 10**9
@@ -14,15 +14,15 @@ LARGE = Workload([s for out, into in SIDES for s in ((16, into), (out, 16))] * 3
 @pytest.mark.parametrize(
     ("work", "free", "way"),
     [
-        (SMALL, Room(100 * GB, 16 * GB), Way(None, "float32")),
-        (SMALL, Room(5 * GB, 16 * GB), Way(None, "bfloat16")),
-        (SMALL, Room(1 * GB, 16 * GB), Way(None, "none")),
-        (Workload(**vars(SMALL) | {"needs_store": True}), Room(1 * GB, 16 * GB), Way(128, "float32")),
-        (LARGE, Room(1000 * GB, 128 * GB, 60 * GB), Way(1024, "none")),
+        (SMALL, MemoryBudget(100 * GB, 16 * GB), StoragePlan(None, "float32")),
+        (SMALL, MemoryBudget(5 * GB, 16 * GB), StoragePlan(None, "bfloat16")),
+        (SMALL, MemoryBudget(1 * GB, 16 * GB), StoragePlan(None, "none")),
+        (Workload(**vars(SMALL) | {"needs_store": True}), MemoryBudget(1 * GB, 16 * GB), StoragePlan(128, "float32")),
+        (LARGE, MemoryBudget(1000 * GB, 128 * GB, 60 * GB), StoragePlan(1024, "none")),
         (
             Workload([(2048, 512)] * 24, 900, 10, [], 900, is_whole_model=True),
-            Room(GB * GB, GB * GB),
-            Way(128, "float32"),
+            MemoryBudget(GB * GB, GB * GB),
+            StoragePlan(128, "float32"),
         ),
     ],
 )
@@ -39,7 +39,7 @@ def test_the_most_exact_way_that_fits_is_chosen(work, free, way):
 )
 def test_what_the_user_asked_for_is_refused_if_it_does_not_fit(side, storage, message):
     with pytest.raises(InputError, match=message):
-        choose_way(LARGE, side, storage, Room(1000 * GB, 128 * GB, 60 * GB), "influence")
+        choose_way(LARGE, side, storage, MemoryBudget(1000 * GB, 128 * GB, 60 * GB), "influence")
 
 
 @pytest.mark.parametrize(
@@ -47,4 +47,4 @@ def test_what_the_user_asked_for_is_refused_if_it_does_not_fit(side, storage, me
 )
 def test_a_store_is_worth_keeping_if_it_is_small_or_no_larger_than_the_model(rows, model_bytes, is_kept):
     work = Workload([(8, 60_000)], rows, 50, [Estimator("dot")], rows)
-    assert is_worth_keeping(work, Way(None, "float32"), model_bytes) == is_kept
+    assert is_worth_keeping(work, StoragePlan(None, "float32"), model_bytes) == is_kept

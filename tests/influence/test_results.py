@@ -3,12 +3,12 @@ import csv
 import torch
 from safetensors.torch import load_file
 
+from lightning_lora.core.rows import RowText
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.influence.findings import Findings, Queries, ScoredRows
+from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
+from lightning_lora.influence.files import save_findings
 from lightning_lora.influence.flagging import flag_rows
-from lightning_lora.influence.results import save_findings
-from lightning_lora.influence.tally import Keeping, Tally
-from lightning_lora.rows import RowText
+from lightning_lora.influence.result import InfluenceResult, Queries, ScoredRows
 
 TEXTS = {0: "<script>alert(1)</script>", 2: "=HYPERLINK(1)", 3: 'a, "b"\nc {{ 7 * 7 }}', 7: "مرحبا \x1b[2J"}
 
@@ -21,10 +21,13 @@ def findings():
         return ScoredRows(torch.tensor(ids), torch.ones(len(ids)), torch.ones(len(ids), dtype=torch.int64), describe)
 
     train, queries = rows(list(TEXTS)), Queries(rows([0]), ["trusted"], torch.tensor([2.5]), {0: "=1+1"})
-    tally, scores = Tally(train.ids, queries.signs, Keeping(top_k=2)), torch.tensor([[1.0, -3.0, 2.0, -1.0]]).double()
+    tally, scores = (
+        ScoreAccumulator(train.ids, queries.signs, ScoreOptions(top_k=2)),
+        torch.tensor([[1.0, -3.0, 2.0, -1.0]]).double(),
+    )
     tally.add(RowGradients(train.ids, train.losses, train.targets, {}), scores, torch.ones(4), torch.ones(1))
     influence = tally.influence()
-    return Findings(influence, train, queries, flag_rows(influence, 1, 1, True), {"estimator": "dot"})
+    return InfluenceResult(influence, train, queries, flag_rows(influence, 1, 1, True), {"estimator": "dot"})
 
 
 def read(path):
@@ -48,7 +51,7 @@ def test_the_csv_files_keep_text_as_text(tmp_path):
 
 
 def test_a_matrix_that_is_too_large_is_saved_as_its_two_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_lora.influence.tally.MATRIX_VALUES", 3)
+    monkeypatch.setattr("lightning_lora.influence.accumulator.MATRIX_VALUES", 3)
     save_findings(tmp_path, findings(), {})
     assert {name: tensor.tolist() for name, tensor in load_file(tmp_path / "scores.safetensors").items()} == {
         "scores": [[2, 1]],

@@ -12,9 +12,9 @@ from lightning_lora.influence import score
 from lightning_lora.influence.estimators import OF_GRADIENTS, Estimator
 from lightning_lora.influence.fisher import _largest_eigenvalue, fit_lissa
 from lightning_lora.influence.scoring import Scorer
-from tests import reference
-from tests.reference import assert_near
-from tests.tiny import DEVICE
+from tests.helpers import reference
+from tests.helpers.reference import assert_near
+from tests.helpers.tiny import DEVICE
 
 # The estimators' formulas, evaluated in float64 by other code on invented gradients.
 CASES = json.loads(Path(__file__).with_name("reference_scores.json").read_text())["cases"]

@@ -4,15 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
 from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.groups import Groups
-from lightning_lora.influence.tally import Keeping, Tally
-from tests.reference import assert_near
+from tests.helpers.reference import assert_near
 
 
 def tallied(scores, own, query_own, signs, keeping, order, chunk):
     """The ids are 0, 2, 4 and so on."""
-    tally = Tally(2 * torch.arange(scores.shape[1]), signs, keeping)
+    tally = ScoreAccumulator(2 * torch.arange(scores.shape[1]), signs, keeping)
     for at in order.split(chunk):
         tally.add(RowGradients(2 * at, at.float(), at, {}), scores[:, at], own[at], query_own)
     return tally
@@ -31,7 +31,7 @@ def test_equals_the_whole_matrix_in_any_order_and_chunks(seed, chunk, top_k, mis
     own, query_own = (torch.rand(size, generator=generator).double() + 0.1 for size in (12, 3))
     signs, groups = torch.tensor([-1.0, 1, -1]), torch.tensor([0, 1, -1] * 4)
     order = torch.randperm(12, generator=generator)[missing:]
-    tally = tallied(scores, own, query_own, signs, Keeping(normalize, top_k, groups), order, chunk)
+    tally = tallied(scores, own, query_own, signs, ScoreOptions(normalize, top_k, groups), order, chunk)
 
     kept, found = order.sort().values, tally.influence()
     scores, own = scores[:, kept], own[kept]
@@ -48,9 +48,9 @@ def test_equals_the_whole_matrix_in_any_order_and_chunks(seed, chunk, top_k, mis
 
 @pytest.mark.parametrize(("has_groups", "whole"), [(False, []), (True, [0, 3])])
 def test_beyond_the_limit_only_the_queries_for_the_metrics_are_whole(monkeypatch, has_groups, whole):
-    monkeypatch.setattr("lightning_lora.influence.tally.MATRIX_VALUES", 9)
+    monkeypatch.setattr("lightning_lora.influence.accumulator.MATRIX_VALUES", 9)
     groups, scores, asked = Groups("aabb"), torch.tensor([[4.0, 3, 2, 1]] * 6).double(), list("aaabbb")
-    keeping = Keeping(groups=groups.mapped if has_groups else None)
+    keeping = ScoreOptions(groups=groups.mapped if has_groups else None)
     found = tallied(scores, torch.ones(4), torch.ones(6), torch.ones(6), keeping, torch.arange(4), 3).influence()
     assert (found.whole_queries.tolist(), found.scores.shape) == (whole, (len(whole), 4))
     assert found.harm.tolist() == [24, 18, 12, 6]
@@ -63,7 +63,7 @@ def test_the_rule_flags_what_stands_out_whatever_the_gradients_size_and_a_count_
     cosines = torch.cat([torch.linspace(0.01, 0.3, 98), torch.tensor([-0.5, -0.6])]).double()[None]
     own = torch.ones(100).double()
     cosines[0, 0], own[0] = -0.01, 1e8
-    arguments = own, torch.ones(1), -torch.ones(1), Keeping(), torch.arange(100), 100
+    arguments = own, torch.ones(1), -torch.ones(1), ScoreOptions(), torch.arange(100), 100
     found = tallied(cosines * own.sqrt(), *arguments).influence()
 
     def flagged(*options):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from lightning_lora.core.rows import RowText
 from lightning_lora.influence.lexical import words
 from lightning_lora.influence.tokens import attribution
-from lightning_lora.rows import RowText
-from tests import tiny
+from tests.helpers import tiny
 
 WORDS = tiny.tokenizer()
 

@@ -13,9 +13,9 @@ from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests import tiny
-from tests.callbacks.test_active_learning import Plain, loss_fn, plain_data
-from tests.reference import assert_near
+from tests.callbacks.selection.test_active_learning import Plain, loss_fn, plain_data
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
 

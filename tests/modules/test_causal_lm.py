@@ -12,9 +12,9 @@ from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import GradientCapture
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.modules.head import Head
-from tests import reference, tiny
-from tests.reference import assert_near
+from lightning_lora.models.lm_head import Head
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -13,8 +13,8 @@ from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassificatio
 from lightning_lora import LoRAClassifier
 from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
-from tests import reference, tiny
-from tests.reference import assert_near
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 
 @pytest.fixture(scope="module")

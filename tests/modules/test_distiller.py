@@ -17,11 +17,12 @@ from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceS
 from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule
 from lightning_lora.distillation.collation import Sample, batch_of
-from lightning_lora.distillation.schedules import Lesson
+from lightning_lora.distillation.schedules import SampleBatch
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.modules.head import Head
-from tests import reference, tiny
-from tests.processes import on_two_ranks
+from lightning_lora.models.lm_head import Head
+from lightning_lora.training.update_policy import UpdatePolicy
+from tests.helpers import reference, tiny
+from tests.helpers.processes import on_two_ranks
 
 SCHEDULES = {
     "dataset": {},
@@ -115,7 +116,7 @@ def test_a_pair_of_distillm2_weighs_each_answer_alike_whatever_its_length(pair, 
     samples, teacher = [Sample([5, 6], [7]), Sample([8], [1, 2, 3, 4, 5, 6])], plain(pair[1])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for author, name in (("teacher", "skew_kl"), ("student", "skew_reverse_kl")):
-        found, counts = model._lesson_losses(Lesson(author, samples, 1.25), tiny.on_device(batch_of(samples, 0)))
+        found, counts = model._lesson_losses(SampleBatch(author, samples, 1.25), tiny.on_device(batch_of(samples, 0)))
         ids = [torch.tensor(prompt + answer, device=tiny.DEVICE) for prompt, answer in samples]
         alone = (expected_loss(model, teacher, *row, name, 0.1, detached=True) for row in zip(ids, (2, 1), strict=True))
         assert_close(found, expected := 1.25 * torch.stack([loss.mean() for loss in alone]))
@@ -126,7 +127,12 @@ def test_a_pair_of_distillm2_weighs_each_answer_alike_whatever_its_length(pair, 
 def test_an_update_is_that_of_the_formula_with_each_term_a_mean_of_its_own(pair, train_file, plain_file, tmp_path):
     data, seen = rows(train_file, plain=plain_file, batch_size=2), []
     model, _ = built(pair, data, divergence_weight=0.5, plain_weight=0.7)
-    model.on_gradients = lambda: seen.extend(p.grad.clone() for p in model.parameters() if p.requires_grad)
+
+    class GradientRecorder(UpdatePolicy):
+        def adjust_gradients(self):
+            seen.extend(p.grad.clone() for p in model.parameters() if p.requires_grad)
+
+    model.use_update_policy(GradientRecorder())
     tiny.trainer(tmp_path, max_steps=1, max_epochs=None, accumulate_grad_batches=3).fit(model.train(), data)
     model, ids = built(pair, rows(train_file), divergence_weight=0.5)[0], [r for b in data.plan(0)[0][:3] for r in b]
     loss, targets = model.row_losses(tiny.on_device(data.rows("train").batch(ids)))

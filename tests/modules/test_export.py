@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests import tiny
-from tests.reference import assert_near
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
 
 IDS = torch.tensor([[5, 6, 7, 8, 9]])
 

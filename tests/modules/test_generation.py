@@ -5,13 +5,13 @@ import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lora import LoRACausalLM
-from lightning_lora.answers import rouge_l
+from lightning_lora.core.answer_metrics import rouge_l
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.modules.generation import Decoding, continue_prompts
-from tests import tiny
+from lightning_lora.models.generation import Decoding, continue_prompts
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import turns
+from tests.helpers import tiny
 
 ROWS = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde f"}]
 LEARNS = {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}

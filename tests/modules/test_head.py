@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_lora.modules.cross_entropy import fused_cross_entropy, tile_shape
-from lightning_lora.modules.head import Head
-from tests import tiny
-from tests.reference import assert_near
-from tests.tiny import DEVICE
+from lightning_lora.models.cross_entropy import fused_cross_entropy, tile_shape
+from lightning_lora.models.lm_head import Head
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
+from tests.helpers.tiny import DEVICE
 
 CHUNK, WIDTH = tile_shape(DEVICE)
 

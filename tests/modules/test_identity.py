@@ -15,11 +15,11 @@ from torch.utils.data import default_collate
 from lightning_lora import Distiller, LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, RowDataModule
-from lightning_lora.datamodules.loaders import DatasetRows
+from lightning_lora.datamodules.batching.loaders import DatasetRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_same_base, sample_of
-from tests import runs, tiny
-from tests.callbacks.test_active_learning import Plain, loss_fn
+from tests.callbacks.selection.test_active_learning import Plain, loss_fn
+from tests.helpers import runs, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
 

@@ -14,8 +14,8 @@ from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import choose_method
-from tests import reference, tiny
-from tests.reference import assert_near
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 ALL_LINEAR = {"target_modules": "all-linear"}
 

@@ -12,13 +12,13 @@ from transformers import AutoModelForSequenceClassification
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
-from lightning_lora.classification import multi_label_counts, multi_label_metrics
-from lightning_lora.commands.predictions import PredictionWriter
+from lightning_lora.cli.predictions import PredictionWriter
+from lightning_lora.core.classification_metrics import multi_label_counts, multi_label_metrics
 from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.modules.inspection import adapter_off, has_base
-from tests import tiny
-from tests.reference import assert_near
+from lightning_lora.models.inspection import adapter_off, has_base
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
 
 ROWS = [{"text": f"{text}.", "labels": list(text)} for text in ("a", "b", "c", "ab", "ca", "bc", "abc", "")]
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_lora.modules import onednn
-from lightning_lora.modules.onednn import OneDNNLinear, use_onednn
-from tests import tiny
-from tests.reference import assert_near
+from lightning_lora.models import onednn
+from lightning_lora.models.onednn import OneDNNLinear, use_onednn
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
 
 IS_AMD = onednn._is_amd.__wrapped__
 needs_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs x86")

@@ -7,9 +7,9 @@ import torch
 from lightning_lora import LoRACausalLM
 from lightning_lora.cli import main
 from lightning_lora.errors import InputError
-from lightning_lora.modules.adapter import kind_of, saved_config
-from lightning_lora.modules.pretrained import saved_kind
-from tests import reference, tiny
+from lightning_lora.models.adapters import kind_of, saved_config
+from lightning_lora.models.loading import saved_kind
+from tests.helpers import reference, tiny
 
 PROMPT = {"num_virtual_tokens": 3, "task_type": "CAUSAL_LM"}
 

@@ -8,13 +8,14 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM
+from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.modules import onednn, passes
-from lightning_lora.modules.passes import losses_in_passes, tokens_per_pass
-from lightning_lora.rows import IGNORED, RowLosses
-from tests import reference, tiny
-from tests.processes import on_two_ranks
-from tests.reference import assert_near
+from lightning_lora.models import micro_batching as passes
+from lightning_lora.models import onednn
+from lightning_lora.models.micro_batching import losses_in_passes, tokens_per_pass
+from tests.helpers import reference, tiny
+from tests.helpers.processes import on_two_ranks
+from tests.helpers.reference import assert_near
 
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 2}
 _ATTENTION = tiny.ARCHITECTURES["llama"]
@@ -41,7 +42,7 @@ def assert_equals_rows_alone(module, batch):
     expected_gradients = gradients(module, expected.sum() / 4)
     for tokens in (1, 40, 1000):
         loss, targets = in_passes(module, batch, tokens)
-        assert targets.equal((batch["labels"] != IGNORED).sum(1))
+        assert targets.equal((batch["labels"] != IGNORE_INDEX).sum(1))
         assert_near(loss, expected)
         assert_near(flat(gradients(module, loss.sum() / 4)), flat(expected_gradients))
 
@@ -89,14 +90,14 @@ def test_padding_on_the_left_stays_masked(base, batch):
 
 @given(lengths=st.lists(st.integers(0, 20), min_size=1, max_size=9), tokens=st.integers(1, 60))
 def test_every_row_is_in_one_pass_within_the_budget(lengths, tokens):
-    labels = torch.where(torch.arange(20) < torch.tensor(lengths)[:, None], 1, IGNORED)
+    labels = torch.where(torch.arange(20) < torch.tensor(lengths)[:, None], 1, IGNORE_INDEX)
     weight, ids = torch.nn.Parameter(torch.ones(())), torch.arange(len(lengths))
     unused = torch.nn.Parameter(torch.ones(()))
 
     def row_losses(part, positions):
         assert part["rows"].tolist() == positions
         assert len(part["rows"]) == 1 or part["labels"].numel() <= tokens
-        return RowLosses(weight * part["rows"], (part["labels"] != IGNORED).sum(1))
+        return RowLosses(weight * part["rows"], (part["labels"] != IGNORE_INDEX).sum(1))
 
     loss, targets = losses_in_passes(row_losses, {"labels": labels, "rows": ids}, [weight, unused], tokens)
     loss.sum().backward()

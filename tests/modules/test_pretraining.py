@@ -18,9 +18,9 @@ from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.modules.cat_lm import chunk_size_at
-from lightning_lora.modules.schedule import FlooredCosine
-from tests import tiny
-from tests.processes import on_two_ranks
+from lightning_lora.training.schedule import FlooredCosine
+from tests.helpers import tiny
+from tests.helpers.processes import on_two_ranks
 
 TEXT = "".join(f"Line {number} of the café's text.\n\n" for number in range(15)).strip()
 SIZES = {"context": 32, "layers": 1, "width": 16, "heads": 2, "mlp_width": 16}
@@ -75,7 +75,7 @@ def test_token_files_and_rows_give_the_same_stream_without_separators(base, trai
 
 
 def test_a_long_text_is_tokenised_as_a_whole(base, text, monkeypatch):
-    monkeypatch.setattr("lightning_lora.datamodules.templates.literal._CHARACTERS_AT_ONCE", 9)
+    monkeypatch.setattr("lightning_lora.datamodules.formatting.templates.literal._CHARACTERS_AT_ONCE", 9)
     (data := TokenDataModule([{"text": "may you say yes " * 9}], 0, tokenizer=base)).setup()
     assert data.rows("train").window(0)[:-1] == tiny.tokenizer().encode("may you say yes " * 9)
 

@@ -4,8 +4,8 @@ import torch
 from lightning_lora import LoRASeq2SeqLM
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests import reference, tiny
-from tests.reference import assert_near
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 
 @pytest.mark.parametrize("architecture", tiny.SEQ2SEQ)

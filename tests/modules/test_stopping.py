@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import PromptDataModule
-from tests import tiny
-from tests.reference import assert_near
+from tests.helpers import tiny
+from tests.helpers.reference import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
 

@@ -1,8 +1,8 @@
 import pytest
 
 from lightning_lora.datamodules import PromptDataModule
-from tests import reference, tiny
-from tests.reference import assert_near
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 SIZES = tiny.ARCHITECTURES["llama"]
 UNKNOWN_TO_PEFT = {

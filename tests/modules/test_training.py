@@ -8,9 +8,9 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.modules.schedule import WarmupCosine
-from tests import reference, tiny
-from tests.reference import assert_near
+from lightning_lora.training.schedule import WarmupCosine
+from tests.helpers import reference, tiny
+from tests.helpers.reference import assert_near
 
 DROPOUT = {"lora_dropout": 0.3}
 

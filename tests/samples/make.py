@@ -18,7 +18,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
-from tests import runs, tiny
+from tests.helpers import runs, tiny
 
 SAMPLES = Path(__file__).parent
 
@@ -32,8 +32,8 @@ def save_once(trainer, *_):
 def among_inputs():
     """Work in a scratch folder that has a copy of `inputs`."""
     # A module makes its base's path absolute, and a sample must hold no machine's path.
-    relative = mock.patch("lightning_lora.modules.recipe.absolute_if_local", str)
-    teachers = mock.patch("lightning_lora.modules.teacher.absolute_if_local", str)
+    relative = mock.patch("lightning_lora.models.builder.absolute_if_local", str)
+    teachers = mock.patch("lightning_lora.distillation.teacher.absolute_if_local", str)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative, teachers:
         shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
         yield
@@ -133,7 +133,7 @@ def save_added_token_run(folder):
     module = tiny.module("tied", {"r": 2, "modules_to_save": ["embed_tokens"]})
     trainer = tiny.trainer("added_token", accelerator="cpu")
     trainer.fit(module, PromptDataModule("train.jsonl", "validation.jsonl", tokenizer="tied_tokenizer"))
-    with mock.patch("lightning_lora.modules.adapted.absolute_if_local", str):
+    with mock.patch("lightning_lora.modules.transformers_module.absolute_if_local", str):
         trainer.save_checkpoint(folder / "last.ckpt")
     shutil.copy("added_token/version_0/metrics.json", folder)
     for name in ("tied", "tied_tokenizer"):

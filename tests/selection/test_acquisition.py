@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributions import Categorical
 
-from lightning_lora.modules.uncertainty import uncertainty
+from lightning_lora.models.uncertainty import uncertainty
 from lightning_lora.selection import acquisition
 from lightning_lora.selection.less import projection_to
-from tests.reference import assert_near
+from tests.helpers.reference import assert_near
 
 rng = np.random.default_rng
 

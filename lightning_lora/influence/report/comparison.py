@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_lora.influence.findings import Findings
+from lightning_lora.influence.result import InfluenceResult
 
 _WIDTH, _HEIGHT = 600, 240
 _UNFLAGGED_TOP = 20
@@ -41,7 +41,7 @@ def ranks(values: Tensor) -> Tensor:
     return (counts.cumsum(0) - (counts.double() + 1) / 2)[inverse]
 
 
-def compare_with_loss(findings: Findings) -> Comparison:
+def compare_with_loss(findings: InfluenceResult) -> Comparison:
     harm, losses = findings.influence.harm, findings.train.losses.cpu()
     correlation = None
     if len(harm) > 2 and harm.min() < harm.max() and losses.min() < losses.max():
@@ -52,7 +52,7 @@ def compare_with_loss(findings: Findings) -> Comparison:
     return Comparison(correlation, len(suspects), len(set(suspects) & set(by_loss)))
 
 
-def scatter(findings: Findings) -> Scatter:
+def scatter(findings: InfluenceResult) -> Scatter:
     harm, is_flagged = findings.influence.harm.float().nan_to_num().double(), findings.flags.is_flagged.cpu()
     low, high = min(0.0, float(harm.min())), max(0.0, float(harm.max()))
     scale = _HEIGHT / (high - low or 1.0)

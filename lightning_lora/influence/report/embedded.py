@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_lora.influence.findings import Findings, ScoredRows
 from lightning_lora.influence.report import wording
 from lightning_lora.influence.report.comparison import ranks
 from lightning_lora.influence.report.excerpts import ROW_CHARACTERS, cut
+from lightning_lora.influence.result import InfluenceResult, ScoredRows
 
 Behind = Mapping[int, Sequence[tuple[int, float]]]
 """A query's index -> the index and the score of each row behind it."""
 
 
-def choose_rows(findings: Findings, needed: Iterable[int], most: int) -> list[int]:
+def choose_rows(findings: InfluenceResult, needed: Iterable[int], most: int) -> list[int]:
     """The ``needed`` and the flagged rows, then those that stand out most in any column. The most harmful first."""
     influence = findings.influence
     order = influence.harm.argsort(descending=True, stable=True)
@@ -29,13 +29,13 @@ def choose_rows(findings: Findings, needed: Iterable[int], most: int) -> list[in
     return order[torch.isin(order, relevance.topk(most).indices)].tolist()
 
 
-def embedded_json(findings: Findings, rows: list[int], behind: Behind) -> str:
+def embedded_json(findings: InfluenceResult, rows: list[int], behind: Behind) -> str:
     """With no ``<``, so that no text can end the element that holds it."""
     data = {"rows": _rows(findings, rows), "queries": _queries(findings, rows, behind)}
     return json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _rows(findings: Findings, rows: list[int]) -> dict[str, Any]:
+def _rows(findings: InfluenceResult, rows: list[int]) -> dict[str, Any]:
     train, influence = findings.train, findings.influence
     return _texts(train, rows, [train.describe(row).fields for row in train.ids[rows].tolist()]) | {
         "harm": _numbers(influence.harm[rows]),
@@ -45,7 +45,7 @@ def _rows(findings: Findings, rows: list[int]) -> dict[str, Any]:
     }
 
 
-def _queries(findings: Findings, rows: list[int], behind: Behind) -> dict[str, Any]:
+def _queries(findings: InfluenceResult, rows: list[int], behind: Behind) -> dict[str, Any]:
     queries, order = findings.queries, list(behind)
     positions = {row: position for position, row in enumerate(rows)}
     fields = [

@@ -3,8 +3,8 @@
 from collections.abc import Container, Mapping
 from dataclasses import replace
 
-from lightning_lora.influence.findings import ScoredRows
-from lightning_lora.rows import RowText
+from lightning_lora.core.rows import RowText
+from lightning_lora.influence.result import ScoredRows
 
 ROW_CHARACTERS = 3_000
 GAP = " […] "

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightning_lora.figures import Image, heat_map
-from lightning_lora.influence.findings import GroupMap
+from lightning_lora.core.plotting import Image, heat_map
+from lightning_lora.influence.result import GroupMap
 
 
 def map_image(group_map: GroupMap) -> Image:

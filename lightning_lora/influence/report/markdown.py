@@ -1,13 +1,13 @@
 """The most harmful rows as a table for TensorBoard's text panel."""
 
-from lightning_lora.influence.findings import Findings
+from lightning_lora.core.markdown import table
 from lightning_lora.influence.report.wording import figure
-from lightning_lora.markdown import table
+from lightning_lora.influence.result import InfluenceResult
 
 _ROWS = 20
 
 
-def top_rows_markdown(findings: Findings) -> str:
+def top_rows_markdown(findings: InfluenceResult) -> str:
     train, suspects = findings.train, findings.most_harmful(_ROWS)
     if not suspects:
         return f"{findings.harm_meaning}\n\nNo row does harm."

@@ -9,12 +9,12 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from lightning_lora.errors import counted, listing, one_line
-from lightning_lora.influence.findings import SIGN, Findings, Ranking
+from lightning_lora.core.text import counted, listing, one_line
 from lightning_lora.influence.report import comparison, shading, wording
 from lightning_lora.influence.report.duplicates import group_near_duplicates
 from lightning_lora.influence.report.embedded import choose_rows, embedded_json
 from lightning_lora.influence.report.excerpts import ROW_CHARACTERS, Excerpts, cut
+from lightning_lora.influence.result import SIGN, InfluenceResult, Ranking
 
 MOST_ROWS = 100_000
 MOST_QUERIES = 5_000
@@ -26,7 +26,7 @@ _ROWS_PER_QUERY = 5
 _PACKAGE = "lightning_lora.influence.report"
 
 
-def render_report(findings: Findings) -> str:
+def render_report(findings: InfluenceResult) -> str:
     worst = findings.queries.worst_first()[:MOST_QUERIES]
     behind = {query: _pairs(findings.blamed(query), _ROWS_PER_QUERY) for query in worst}
     explained = {query for query, _ in findings.attributions}
@@ -66,7 +66,7 @@ def _pairs(ranking: Ranking, most: int) -> list[tuple[int, float]]:
     return list(zip(ranking.indices[:most].tolist(), ranking.scores[:most].tolist(), strict=True))
 
 
-def _opposed(findings: Findings, query: int) -> list[tuple[int, float]]:
+def _opposed(findings: InfluenceResult, query: int) -> list[tuple[int, float]]:
     """The rows that pull the other way from those behind the query."""
     sign = float(findings.queries.signs[query])
     indices, scores = findings.influence.highest if sign < 0 else findings.influence.lowest

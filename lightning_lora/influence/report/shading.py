@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from lightning_lora.influence.findings import Attribution, GroupMap
 from lightning_lora.influence.report.excerpts import GAP
 from lightning_lora.influence.report.wording import figure
+from lightning_lora.influence.result import Attribution, GroupMap
 
 SHADES = 8
 _TURN_TOKENS = 400

@@ -1,12 +1,12 @@
 """A few lines for the terminal."""
 
-from lightning_lora.errors import counted, one_line
-from lightning_lora.influence.findings import Findings, ScoredRows
+from lightning_lora.core.text import counted, one_line
 from lightning_lora.influence.report import wording
 from lightning_lora.influence.report.wording import figure
+from lightning_lora.influence.result import InfluenceResult, ScoredRows
 
 
-def summarize(findings: Findings) -> str:
+def summarize(findings: InfluenceResult) -> str:
     train, queries = findings.train, findings.queries
     figures = "".join(
         f", {name} {value:.3g}" + ("" if floor is None else f" (lexical floor {floor:.3g})")
@@ -23,7 +23,7 @@ def summarize(findings: Findings) -> str:
     return "\n".join(lines)
 
 
-def _query_lines(findings: Findings, query: int) -> list[str]:
+def _query_lines(findings: InfluenceResult, query: int) -> list[str]:
     queries = findings.queries
     loss = figure(queries.rows.losses[query])
     if queries.base_losses is not None:

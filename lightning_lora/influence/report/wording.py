@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, SupportsFloat
 
-from lightning_lora.influence.findings import Queries
+from lightning_lora.influence.result import Queries
 
 _FLOOR = "lexical/"
 _ANSWER_NAMES = {"trusted": "trusted answer", "own": "model's answer"}

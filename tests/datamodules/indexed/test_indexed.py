@@ -18,7 +18,7 @@ from lightning_lora.datamodules.indexed.folders import Location, survey
 from lightning_lora.datamodules.indexed.rows import IndexedRows
 from lightning_lora.distillation.collation import parts_of
 from lightning_lora.errors import InputError, InputWarning
-from tests import tiny
+from tests.helpers import tiny
 
 HERE = Path(__file__).parent
 WORDS = tiny.tokenizer()

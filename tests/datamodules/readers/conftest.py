@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.readers import limits, read
+from lightning_lora.datamodules.io import limits, read
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.readers import encoding, json_scanner, read
+from lightning_lora.datamodules.io import encoding, json_scanner, read
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"prompt": "café?", "response": "007"}, {"prompt": "a\u2028b", "response": "null"}]

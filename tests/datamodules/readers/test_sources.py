@@ -7,7 +7,7 @@ import datasets
 import pytest
 from datasets import Dataset, DatasetDict
 
-from lightning_lora.datamodules.readers import check, read
+from lightning_lora.datamodules.io import check, read
 from lightning_lora.errors import InputError, InputWarning
 
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from lightning_lora.datamodules.readers import delimited, read, store
+from lightning_lora.datamodules.io import delimited, read, store
 from lightning_lora.errors import InputError, InputWarning
 
 pytestmark = pytest.mark.usefixtures("cache")

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.readers import read
+from lightning_lora.datamodules.io import read
 from lightning_lora.errors import InputError
 
 

@@ -9,7 +9,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, Value
 from pyarrow import parquet
 
-from lightning_lora.datamodules.readers import read
+from lightning_lora.datamodules.io import read
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"text": "a"}, {"text": "b"}]

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 import torch
 
-from lightning_lora.influence.findings import (
+from lightning_lora.core.rows import RowText
+from lightning_lora.influence.result import (
     Attribution,
-    Findings,
     Flags,
     GroupMap,
     Influence,
+    InfluenceResult,
     Queries,
     Ranking,
     ScoredRows,
     Stretch,
 )
-from lightning_lora.rows import RowText
 
 MARKUP = "</script><script>document.title = 'ran'</script><img src=x onerror=alert(1)><!--<script>"
 ARABIC = "مرحبا بالعالم"
@@ -46,7 +46,7 @@ def findings_of(train, queries, scores, **others):
     whole = torch.arange(len(queries))
     influence = Influence(harm, harm / 2, self_influence, *rankings, scores, whole, torch.zeros(len(queries), 0))
     flags = Flags(harm > 2, "A row is flagged if its harm is above 2.")
-    return Findings(influence, train, queries, flags, {"estimator": "dot"}, **others)
+    return InfluenceResult(influence, train, queries, flags, {"estimator": "dot"}, **others)
 
 
 def one_query(role="trusted", loss=4.0, base_loss=1.0, **others):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from scipy.stats import spearmanr
 
-from lightning_lora.influence.findings import Attribution, Flags, GroupMap, Queries, Stretch
+from lightning_lora.core.rows import RowText
 from lightning_lora.influence.report import page, render_report, summarize, top_rows_markdown
 from lightning_lora.influence.report.comparison import compare_with_loss
 from lightning_lora.influence.report.duplicates import group_near_duplicates
 from lightning_lora.influence.report.shading import shaded_turns
-from lightning_lora.rows import RowText
+from lightning_lora.influence.result import Attribution, Flags, GroupMap, Queries, Stretch
 from tests.influence.report import made_up
 from tests.influence.report.made_up import findings_of, plain_texts, scored_rows
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from lightning_lora.influence.findings import GroupMap
 from lightning_lora.influence.report import map_image, top_rows_markdown
+from lightning_lora.influence.result import GroupMap
 from tests.influence.report import made_up
 
 

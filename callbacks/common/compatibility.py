@@ -1,0 +1,65 @@
+"""The callbacks that cannot share a Trainer, in one table."""
+
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+
+from lightning_lora.errors import InputError
+from lightning_lora.runtime.callbacks import callbacks_of
+
+
+class Role(Enum):
+    """Something that a callback does during ``fit``, and that another callback may be unable to work with."""
+
+    SCORES_ROWS = auto()
+    """It runs the module on the training rows, and expects one model on all processes."""
+    FOLLOWS_ONE_TRAINING = auto()
+    """It records a single training from its first step to its last."""
+    RECORDS_TRAJECTORIES = auto()
+    """It writes loss trajectories into the run's own folder."""
+    SELECTS_ROWS = auto()
+    """It decides which rows are trained on."""
+    TRAINS_IN_ROUNDS = auto()
+    """It runs several trainings within one ``fit``."""
+    TRAINS_A_PROXY = auto()
+    """It trains a proxy model, whose loss trajectories go into the run's own folder."""
+    TRAINS_CLIENTS = auto()
+    """It gives each process other weights, those of a federated client."""
+
+
+@runtime_checkable
+class HasRoles(Protocol):
+    """A callback that takes part in the check for conflicts."""
+
+    def roles(self) -> Mapping[Role, str]:
+        """Return each of the callback's roles, with the class name or option by which a message should call it."""
+
+
+_NOT_WITH_CLIENTS = (
+    "{first} cannot be used with federated rounds. Remove it from this run. The influence command can score the "
+    "adapter afterwards."
+)
+_CONFLICTS = {
+    (Role.SCORES_ROWS, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
+    (Role.SELECTS_ROWS, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
+    (Role.RECORDS_TRAJECTORIES, Role.TRAINS_A_PROXY): (
+        "{first} would write over the trajectories of the S2L proxy. Remove it and set active_learning.snapshots, or "
+        "set trajectories.output to another file."
+    ),
+    (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_IN_ROUNDS): (
+        "{first} follows one training from start to end, and {second}. Remove it, or set the rounds to 1."
+    ),
+}
+
+
+def require_compatible_callbacks(trainer: Trainer) -> None:
+    """Raise ``InputError`` if two of the Trainer's callbacks have roles that conflict."""
+    names: dict[Role, str] = {}
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, HasRoles):
+            names |= callback.roles()
+    for (first, second), message in _CONFLICTS.items():
+        if first in names and second in names:
+            raise InputError(message.format(first=names[first], second=names[second]))

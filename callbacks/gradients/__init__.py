@@ -1,0 +1,1 @@
+"""The ``GradientCapture`` callback, and the capture that it shares with ``InfluenceScoring``."""

@@ -1,0 +1,1 @@
+"""The ``InfluenceScoring`` callback and its parts."""

@@ -1,0 +1,1 @@
+"""Planning batches of row ids, and serving them through a ``DataLoader``."""

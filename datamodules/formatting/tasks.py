@@ -1,0 +1,288 @@
+"""Telling from a column of labels what a classifier is to predict: a number, one class, or any number of classes.
+
+Where the labels could mean either, the error says so and names the option that decides.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from lightning_lora.core.data_settings import class_key, class_name
+from lightning_lora.core.text import listing
+from lightning_lora.datamodules.formatting.example import fault_in
+from lightning_lora.datamodules.formatting.labels import (
+    CURRENCY,
+    SEPARATORS,
+    WEAK_SEPARATORS,
+    is_indicator,
+    joined_labels,
+    listed_labels,
+    number_in,
+)
+from lightning_lora.datamodules.formatting.layouts import label_text
+from lightning_lora.datamodules.formatting.surveys import label_counts
+from lightning_lora.datamodules.io import Table
+from lightning_lora.errors import InputError
+
+MOST_CLASSES = 100_000
+
+_MISSING = re.compile(
+    r"#?n[/.]?a\.?|<na>|nan|none|null|nil|[-\u2013\u2014?.]+|tb[acd]|unknown|missing|pending|unrated|"
+    r"not (available|applicable|rated|scored)",
+    re.IGNORECASE,
+)
+_WRITTEN_GAPS = ("<NA>", "#N/A", "\\N")
+"""Other marks, such as ``nan`` and ``None``, may be the names of classes."""
+_SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
+_QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
+_NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")
+_TWO_NUMBERS = re.compile(r"-?\d+,\d+")
+_SURE_DECIMAL = re.compile(r"-\d+,\d+|\d+,0\d+|(\d+),\1")
+"""These cannot be two numbered classes."""
+_FEW_CLASSES = 11
+"""A scale from 0 to 10 still counts as classes."""
+
+
+Cells = dict[str, list[str]]
+"""The names in each different cell."""
+
+
+class Task(NamedTuple):
+    """``classes`` is ``None`` for regression."""
+
+    classes: list[str] | None
+    multi_label: bool = False
+
+
+def find_task(
+    columns: Sequence[tuple[Table, str]], regression: bool | None, multi_label: bool | None, of_head: list[str]
+) -> Task:
+    """Find what these columns of labels ask for, as far as the options leave that open.
+
+    Args:
+        columns: Tables, each with its column of labels. Errors name the first.
+        regression: The user's choice, or ``None``.
+        multi_label: The user's choice, or ``None``.
+        of_head: The classes of the base's own head. They keep their order if the tables have no others.
+    """
+    if regression:
+        return Task(None)
+    table, column = columns[0]
+    counts = _counts(columns)
+    # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
+    exact_counts = _counts([(table.with_numbers(column), column) for table, column in columns])
+    labels = counts if _are_unrounded_percentages(counts, exact_counts) else exact_counts
+    declared = table.class_names.get(column)
+    may_be_numbers = regression is None and not multi_label and declared is None
+    if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(of_head) == 1):
+        return Task(None)
+
+    are_declared = declared is not None and set(counts) <= set(declared)
+    are_formatted_numbers = counts != exact_counts and all(number_in(label) is not None for label in exact_counts)
+    if not are_declared and regression is None and (gaps := [label for label in counts if label in _WRITTEN_GAPS]):
+        _refuse_missing(table, column, gaps, "which programs write for a missing value")
+    if are_declared or are_formatted_numbers:
+        cells, is_multi = {label: [label] for label in counts}, bool(multi_label)
+    else:
+        cells, is_multi = _split_cells(table, column, counts, multi_label)
+    classes = _in_order_of_head(declared or _classes(cells, counts), of_head)
+    if not 2 <= len(classes) <= MOST_CLASSES:
+        count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
+        raise InputError(
+            f"{table.name} has {count} classes in the column {column!r}: {listing(map(repr, classes)) or 'none'}. "
+            "Name another data.label_column, or all the classes in model.labels, or set data.regression for numbers."
+        )
+    return Task(classes, is_multi)
+
+
+def _counts(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
+    counts = Counter[str]()
+    for table, column in columns:
+        counts.update(label_counts(table, column))
+    return counts
+
+
+def _are_unrounded_percentages(shown: Collection[str], exact: Collection[str]) -> bool:
+    """Whether a workbook shows its numbers as percentages with all their digits, which may then be classes."""
+
+    def values(labels: Collection[str]) -> set[float]:
+        return {round(number, 9) for label in labels if (number := number_in(label)) is not None}
+
+    return any("%" in label for label in shown) and values(shown) == values(exact)
+
+
+def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_output: bool) -> bool:
+    """Whether the labels are numbers to predict. Any label among scores that is none is refused later, by its line."""
+    numbers = {label: number for label in labels if (number := number_in(label)) is not None}
+    missing = [label for label in labels if _MISSING.fullmatch(label)]
+    words = len(labels) - len(numbers) - len(missing)
+    is_score_column = bool(_SCORE_COLUMN.search(column))
+    has = f"{table.name} has labels such as {listing(map(repr, list(labels)[:3]))} in the column {column!r}"
+    choose = "Set data.regression to true if they are numbers to predict, or to false if they are classes."
+
+    if pairs := [label for label in labels if _TWO_NUMBERS.fullmatch(label)]:
+        if any(label.count(",") > 1 and label not in numbers for label in labels) or words > len(numbers) + len(pairs):
+            return False
+        if is_score_column or has_one_output or any(map(_SURE_DECIMAL.fullmatch, pairs)):
+            return True
+        raise InputError(
+            f"{table.name} has labels such as {pairs[0]!r} in the column {column!r}, which may be a number or two "
+            "classes. Set data.regression to true for numbers, or data.multi_label to true for classes."
+        )
+    if len({found[1] for label in numbers if (found := CURRENCY.search(label))}) > 1:
+        raise InputError(f"{has}, in several currencies. Convert them to one. {choose}")
+    are_most_rows_numbers = 2 * sum(labels[label] for label in numbers) > sum(labels.values())
+    if not numbers or (words > len(numbers) and not are_most_rows_numbers):
+        if _are_amounts(labels.keys() - missing):
+            raise InputError(f"{has}, which look like amounts. Write them as bare numbers. {choose}")
+        return False
+    is_fractional = any(not number.is_integer() for label, number in numbers.items() if "%" not in label)
+    if is_fractional or (has_one_output and not words):
+        return True
+    if any("%" in label for label in numbers) and (is_score_column or len(numbers) > _FEW_CLASSES):
+        return True
+
+    values = set(numbers.values())
+    is_sparse = len(values) > 2 * _FEW_CLASSES and max(values) - min(values) > 4 * len(values)
+    if is_sparse or (is_score_column and len(values) > _FEW_CLASSES):
+        raise InputError(f"{has}, and {len(values):,} different ones. {choose}")
+    if missing and not words:
+        _refuse_missing(table, column, missing, "and the others are numbers")
+    return False
+
+
+def _are_amounts(labels: Collection[str]) -> bool:
+    """Whether the labels are many quantities, or fractions with one unit, such as ``4.5 stars`` and ``3 stars``."""
+    if len(labels) > 2 * _FEW_CLASSES and all(map(_QUANTITY.fullmatch, labels)):
+        return True
+    amounts = [found for label in labels if (found := _NUMBER_AND_UNIT.fullmatch(label))]
+    units = {(found[1], found[3]) for found in amounts}
+    return len(amounts) == len(labels) and len(units) == 1 and any(found[2] for found in amounts)
+
+
+def _refuse_missing(table: Table, column: str, missing: list[str], reason: str) -> None:
+    for row, record in enumerate(table.records()):
+        if (label := label_text(record, column)) in missing:
+            problem = (
+                f"the label is {label!r}, {reason}. Leave it blank if the row has no label. If it "
+                "is a class, set data.regression to false."
+            )
+            raise fault_in(table, row, InputError(problem))
+
+
+def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_label: bool | None) -> tuple[Cells, bool]:
+    """The names in each different cell, and whether a row may have several."""
+    lists = {label: items for label in labels if (items := listed_labels(label)) is not None}
+    lengths = {len(items) for items in lists.values()}
+    if len(lengths) == 1 and all(map(is_indicator, lists.values())):
+        # Two classes need other names than 0 and 1, or [0, 1] would name them both.
+        names = ["class 0", "class 1"] if lengths == {2} else list(map(str, range(max(lengths))))
+        return dict.fromkeys(lists, names), True
+    if multi_label is None and lengths - {1}:
+        _refuse_lists_of_scores(table, column, lists)
+        multi_label = True
+
+    others = {label: [class_name(label)] for label in labels if label not in lists}
+    if multi_label is not False and (joined := _joined_cells(table, column, others, bool(multi_label))):
+        return lists | joined, True
+    if not multi_label:  # The brackets of a class such as [SPAM] are part of its name.
+        lists |= {label: [label] for label, items in lists.items() if _is_bare_word(label, items)}
+    return lists | others, bool(multi_label)
+
+
+def _is_bare_word(label: str, items: list[str]) -> bool:
+    return items == [label[1:-1].strip()] and number_in(items[0]) is None
+
+
+def _refuse_lists_of_scores(table: Table, column: str, lists: Cells) -> None:
+    numbers = [number_in(item) for items in lists.values() for item in items]
+    is_one_length = len({len(items) for items in lists.values()}) == 1
+    if is_one_length and None not in numbers and any(number % 1 for number in numbers if number):
+        raise InputError(
+            f"{table.name} has labels such as {next(iter(lists))} in the column {column!r}, which look like several "
+            "scores or probabilities. Give each row its classes, or one number. If these numbers are the names of "
+            "classes, set data.multi_label to true."
+        )
+
+
+def _joined_cells(table: Table, column: str, whole: Cells, is_multi_label: bool) -> Cells | None:
+    """The names in each cell if some cells join several, and otherwise ``None``. A file may mix its separators."""
+    cells = whole
+    for separator in (*SEPARATORS, *WEAK_SEPARATORS):
+        if not any(separator in name for names in cells.values() for name in names):
+            continue
+        parts = {name: joined_labels(name, separator) for names in cells.values() for name in names}
+        is_sure = separator in SEPARATORS
+        are_joined = _are_joined(parts) if is_sure else _are_weakly_joined(parts)
+        if cells is whole and is_multi_label:
+            are_joined = is_sure or are_joined is not False
+        if cells is whole and are_joined is None:
+            examples = listing(map(repr, [name for name, found in parts.items() if len(found) > 1][:3]))
+            raise InputError(
+                f"{table.name} has labels such as {examples} in the column {column!r}, and it is not clear whether "
+                "each is one class or several. Set data.multi_label to true if a row can have several classes, or "
+                "else to false."
+            )
+        if are_joined:
+            cells = {label: [part for name in names for part in parts[name]] for label, names in cells.items()}
+    return None if cells is whole else cells
+
+
+def _are_joined(cells: Cells) -> bool | None:
+    """Whether cells such as ``bug,ui`` have several labels, rather than one such as ``Food, Drink``.
+
+    They have if most of their parts also occur alone or in another position. They have not if no part occurs twice.
+    ``None`` says that it is not clear.
+    """
+    compounds, places = _compounds_and_places(cells)
+    parts = {name for names in compounds for name in names}
+    if all(len(places[name]) == 1 for name in parts):
+        return False
+    return 2 * sum(len(set(places[name])) > 1 for name in parts) > len(parts) or None
+
+
+def _are_weakly_joined(cells: Cells) -> bool | None:
+    """The same for cells such as ``bug/ui``, which need more evidence, since ``very good`` is one class.
+
+    They have several labels if, in most of them, every part also occurs alone or in another position, and if the same
+    parts come in two orders. Without that last sign, or with no part that stands alone, it is not clear.
+    """
+    compounds, places = _compounds_and_places(cells)
+    loose = [names for names in compounds if all(len(set(places[name])) > 1 for name in names)]
+    if 2 * len(loose) <= len(compounds):
+        return False
+    has_two_orders = len(set(map(frozenset, loose))) < len(loose)
+    return (has_two_orders and any(None in places[name] for names in loose for name in names)) or None
+
+
+def _compounds_and_places(cells: Cells) -> tuple[list[tuple[str, ...]], dict[str, list[int | None]]]:
+    """The different cells that have several parts, and each part's positions, where ``None`` stands for alone."""
+    different = {tuple(map(class_key, names)) for names in cells.values()}
+    places = defaultdict[str, list[int | None]](list)
+    for names in different:
+        for position, name in enumerate(names):
+            places[name].append(position if len(names) > 1 else None)
+    return [names for names in different if len(names) > 1], places
+
+
+def _classes(cells: Mapping[str, list[str]], counts: Mapping[str, int]) -> list[str]:
+    """The classes in order, by value if all are numbers. Each has the commonest of its spellings."""
+    spellings = defaultdict[str, Counter[str]](Counter)
+    for label, names in cells.items():
+        for name in names:
+            spellings[class_key(name)][name] += counts[label]
+    classes = [max(found, key=lambda name: (found[name], name.isascii(), name)) for found in spellings.values()]
+    numbers = {name: number for name in classes if (number := number_in(name)) is not None}
+    return sorted(classes, key=lambda name: (numbers[name] if len(numbers) == len(classes) else 0, name))
+
+
+def _in_order_of_head(classes: Sequence[str], of_head: list[str]) -> list[str]:
+    """The head's classes, in the rows' spelling, if the rows have no others."""
+    own = {class_key(name): name for name in classes}
+    keys = [class_key(name) for name in of_head]
+    if len(of_head) < 2 or not own.keys() <= set(keys):
+        return list(classes)
+    if len(set(keys)) < len(keys):  # The head tells classes apart by their case.
+        return of_head
+    return [own.get(key, name) for key, name in zip(keys, of_head, strict=True)]

@@ -1,0 +1,112 @@
+"""Which tokens frame a model's conversations, and whether a text is already laid out with them."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora.core.answer_metrics import THINK, THINK_END
+from lightning_lora.datamodules.formatting.example import Turn
+from lightning_lora.datamodules.formatting.templates.rendering import STAND_IN, USER, Renderer
+
+_SYSTEM: Turn = {"role": "system", "content": "\ue000system\ue000"}
+_PLACEHOLDER = re.compile("\ue000[a-z]+\ue000")
+_OPENING_CHARACTERS = 24
+_FIRST_TURN = re.compile(
+    r"\s*(\[INST\]|(<[^<>]*>|#*\s?|<\W)(system|developer|user|human|instruction)\b)", re.IGNORECASE
+)
+"""How the first turn starts in the usual chat formats, as in ``<|im_start|>user`` or ``<|system|>``."""
+
+
+def name_pattern(names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that matches any of these names, the longest first."""
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+
+
+def marker_pattern(tokenizer: PreTrainedTokenizerBase, special_only: bool = False) -> re.Pattern[str]:
+    """A pattern that matches the name of a token that was added to the vocabulary."""
+    added = tokenizer.added_tokens_decoder.values()
+    return name_pattern(
+        token.content for token in added if token.content.strip() and (token.special or not special_only)
+    )
+
+
+class ChatFraming:
+    """What the tokenizer and its chat template, if it has one, put around a text.
+
+    Attributes:
+        turn_names: The names of the tokens with which the chat template starts and ends turns.
+        control_names: Those, and the names of all special tokens. They are not text.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._markers = marker_pattern(tokenizer)
+        self._start = tokenizer.bos_token or ""
+        self._openings: set[str] = set()
+        self._reply_openings: set[str] = set()
+        self.turn_names: set[str] = set()
+        if tokenizer.chat_template:
+            with suppress(ValueError):  # It has several templates, and none is the default.
+                self._probe(Renderer(tokenizer))
+        added = tokenizer.added_tokens_decoder.values()
+        self.control_names = self.turn_names | {token.content for token in added if token.special}
+        self._controls = name_pattern(self.control_names)
+
+    def is_rendered(self, text: str, is_prompt: bool) -> bool:
+        """Whether a text starts as the model's conversations do. A prompt must also end within a reply's turn."""
+        follows_start = bool(self._start) and text.lstrip().startswith(self._start)
+        has_bare_system = follows_start and any(opening in text for opening in self._openings)  # As DeepSeek's have.
+        if has_bare_system or self._without_start(text).startswith(tuple(self._openings)):
+            return not is_prompt or self._ends_in_reply(text)
+        return not (is_prompt and self._openings) and self._is_framed(text.strip(), is_prompt)
+
+    def _ends_in_reply(self, text: str) -> bool:
+        """A reply's header may be followed by an empty think block, or by the first words of the reply."""
+        ends = [text.rfind(header) + len(header) for header in self._reply_openings if header in text]
+        return bool(ends) and not self.turn_names.intersection(self._markers.findall(text, max(ends)))
+
+    def _is_framed(self, text: str, is_prompt: bool) -> bool:
+        """Without a template to go by, a text counts as laid out if it uses special tokens as a template would."""
+        first = self._controls.match(text)
+        if first is None:
+            return False
+        if _FIRST_TURN.match(text):
+            return True
+        if first[0] == self._tokenizer.cls_token:
+            return text.endswith(str(self._tokenizer.sep_token))
+        if first[0] != self._tokenizer.bos_token:
+            return False
+        rest = text[first.end() :]
+        if is_prompt or _FIRST_TURN.match(rest):
+            return bool(_FIRST_TURN.match(rest))
+        # Each end token has to end the text or to come before a new start, unlike HTML's <s> and </s>.
+        after_ends = rest.split(str(self._tokenizer.eos_token))[1:]
+        return all(not later or later.lstrip().startswith(first[0]) for later in after_ends)
+
+    def _probe(self, renderer: Renderer) -> None:
+        conversations = [[USER, STAND_IN, USER], [_SYSTEM, USER]]
+        if self._start and renderer.attempt([USER], to_generate=True).count(self._start) > 1:
+            self._start = ""  # The start token is the one that opens every turn, as in SmolLM2.
+        for text in filter(None, (renderer.attempt(turns, to_generate=True) for turns in conversations)):
+            first, *_, last = _PLACEHOLDER.split(text) if _PLACEHOLDER.search(text) else ("", "")
+            self.turn_names |= set(self._markers.findall(text)) - {THINK, THINK_END}
+            self._add_opening(first)
+            header = last.partition(THINK)[0].strip()
+            self._reply_openings |= set(filter(None, [last.strip(), header]))
+        # A conversation may also lack the default system prompt, and start as a later prompt does.
+        _, reply, after = renderer.attempt(conversations[0]).partition(STAND_IN["content"])
+        between = after.partition(USER["content"])[0].lstrip()
+        if reply and (terminator := self._markers.match(between)):
+            self._add_opening(between[terminator.end() :])
+
+    def _add_opening(self, text: str) -> None:
+        text = self._without_start(text)
+        marker = self._markers.match(text)
+        opening = marker[0] if marker else text.partition("\n")[0][:_OPENING_CHARACTERS].strip()
+        if opening:
+            self._openings.add(opening)
+
+    def _without_start(self, text: str) -> str:
+        return text.lstrip().removeprefix(self._start).lstrip()

@@ -1,0 +1,175 @@
+"""Tokenising so that the user's text stays text, even where it spells a special token such as ``</s>``.
+
+A template joins its own special tokens with the user's text, and a tokenizer cannot tell the two apart. So the names
+in the user's text are escaped before the template sees them. A text with such escapes goes to a copy of the
+tokenizer that knows each special token by an alias alone: the template's names are replaced by their aliases, and
+the user's are unescaped. All other texts go to the tokenizer as it is.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora.datamodules.formatting.templates.framing import ChatFraming, name_pattern
+from lightning_lora.errors import InputError
+
+# Unicode keeps these code points for a program's own use, so no text should have them.
+_ESCAPE, _ALIAS = "\ufdd0\ufdd1", "\ufdd2\ufdd3"
+
+_CHARACTERS_AT_ONCE = 2**18
+_WORD_END = re.compile(r"(?<=\w) (?=\w)")
+_SENTINEL = re.compile(r"<extra_id_\d+>")
+"""T5's data marks gaps with these. They frame nothing, and its tokenizer cannot spell them as text."""
+_ANCHORS = ("\n", "0", ".")
+
+Span = tuple[int, int]
+
+
+class LiteralTokenizer:
+    """A tokenizer, and the means to keep the names of its special tokens as text.
+
+    Args:
+        tokenizer: It is not changed.
+        special_tokens: The names that the user means as tokens, wherever they stand.
+
+    Attributes:
+        framing: How the tokenizer's chat template starts a conversation and opens a reply.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, special_tokens: Iterable[str] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.framing = ChatFraming(tokenizer)
+        self._meant = {*special_tokens, *filter(_SENTINEL.fullmatch, self.framing.control_names)}
+        self._names = name_pattern(self.framing.control_names)
+
+    def names_in(self, text: str) -> list[str]:
+        """The names of special tokens in a text, other than those that the user means as tokens."""
+        return [name for name in self._names.findall(text) if name not in self._meant]
+
+    def escape(self, text: str) -> str:
+        """Mark the names of special tokens in the user's text, so that they will be tokenised as text."""
+        return self._names.sub(lambda name: name[0] if name[0] in self._meant else escaped(name[0]), text)
+
+    def __call__(
+        self, texts: Sequence[str], pairs: Sequence[str] | None = None, as_targets: bool = False, **options: Any
+    ) -> list[dict[str, Any]]:
+        """Tokenise texts that may have escapes, and give the tokenizer's output for each."""
+        columns = [list(texts)] if pairs is None else [list(texts), list(pairs)]
+        rows = _call(self.tokenizer, [list(map(unescape, column)) for column in columns], as_targets, options)
+        for index, row in enumerate(zip(*columns, strict=True)):
+            if any(_ESCAPE in text for text in row):
+                aliased, original_ids = self._aliased
+                (rows[index],) = _call(aliased, [[self._with_aliases(text)] for text in row], as_targets, options)
+                rows[index]["input_ids"] = [original_ids.get(token, token) for token in rows[index]["input_ids"]]
+        return rows
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's ids, with no special token added around them."""
+        return [row["input_ids"] for row in self(texts, add_special_tokens=False)]
+
+    def long_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same for texts of any length. A tokenizer needs hundreds of bytes a token, so a book goes in parts."""
+        if all(len(text) <= _CHARACTERS_AT_ONCE for text in texts):
+            return self.ids(texts)
+        return [[token for part in _parts(text) for token in self.ids([part])[0]] for text in texts]
+
+    def continuation_ids(self, text: str) -> list[int]:
+        """The ids of a text that goes on from another, without the space that SentencePiece puts before a text."""
+        for anchor in _ANCHORS:
+            own, joined = self.ids([anchor, anchor + text])
+            if own and joined[: len(own)] == own:
+                return joined[len(own) :]
+        return self.ids([text])[0]
+
+    def offset(self, text: str, position: int) -> int:
+        """Where a position in a text lies among the character offsets that the tokenizer gives for that text."""
+        return len(self._with_aliases(text[:position])) if _ESCAPE in text else position
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        return start_ids(self.tokenizer)
+
+    def _with_aliases(self, text: str) -> str:
+        def aliased(name: re.Match[str]) -> str:
+            if text.startswith(_ESCAPE, name.end()):  # An escape leaves a name of one character whole.
+                return name[0]
+            if not self.tokenizer.is_fast:
+                raise InputError(
+                    f"the text spells a special token, and this tokenizer cannot keep that apart from {name[0]!r}. "
+                    "Name one that has a tokenizer.json in data.tokenizer."
+                )
+            return _ALIAS + name[0]
+
+        return unescape(self._names.sub(aliased, text))
+
+    @cached_property
+    def _aliased(self) -> tuple[PreTrainedTokenizerBase, dict[int, int]]:
+        """The copy of the tokenizer that knows special tokens by their aliases, and each alias's original id."""
+        aliased = copy.deepcopy(self.tokenizer)
+        aliased.split_special_tokens = True
+        if not aliased.is_fast:
+            return aliased, {}
+        backend, original_ids = aliased.backend_tokenizer, {}
+        for token_id, token in self.tokenizer.added_tokens_decoder.items():
+            if token.content in self.framing.control_names:
+                stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                backend.add_special_tokens([AddedToken(token.content, special=True, normalized=False)])
+                backend.add_tokens([AddedToken(_ALIAS + token.content, normalized=False, **stripping)])
+                original_ids[backend.token_to_id(_ALIAS + token.content)] = token_id
+        _forget_pieces(backend, self.framing.control_names)
+        return aliased, original_ids
+
+
+def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What a tokenizer puts before a text."""
+    marked, (bare,) = tokenizer.encode("a"), tokenizer(["a"], add_special_tokens=False)["input_ids"]
+    return marked[: marked.index(bare[0])] if bare else []
+
+
+def unescape(text: str) -> str:
+    """The text as the user wrote it."""
+    return text.replace(_ESCAPE, "")
+
+
+def escaped(name: str) -> str:
+    """A token's name in the form that templates do not recognise, and that is tokenised as text."""
+    return "".join(character + _ESCAPE for character in name)
+
+
+def _call(
+    tokenizer: PreTrainedTokenizerBase, columns: list[list[str]], as_targets: bool, options: dict[str, Any]
+) -> list[dict[str, Any]]:
+    if not columns[0]:
+        return []
+    texts = {"text_target": columns[0]} if as_targets else dict(zip(("text", "text_pair"), columns, strict=False))
+    encoding = tokenizer(**texts, return_attention_mask=False, verbose=False, **options)
+    return [dict(zip(encoding, row, strict=True)) for row in zip(*encoding.values(), strict=True)]
+
+
+def _forget_pieces(backend: Tokenizer, names: set[str]) -> None:
+    """Stop a tokenizer's model from making special tokens by itself, as T5's does from ``</s>``."""
+    description = json.loads(backend.to_str())
+    model = description["model"]
+    if model["type"] == "Unigram":
+        model["vocab"] = [[_ESCAPE + piece if piece in names else piece, score] for piece, score in model["vocab"]]
+    elif model["type"] == "BPE" and any("".join(merge) in names for merge in model["merges"]):
+        model["merges"] = [merge for merge in model["merges"] if "".join(merge) not in names]
+    else:
+        return
+    backend.model = Tokenizer.from_str(json.dumps(description)).model
+
+
+def _parts(text: str) -> Iterator[str]:
+    """Cut where a word ends and a space follows, as tokenizers do."""
+    start = 0
+    while found := _WORD_END.search(text, start + _CHARACTERS_AT_ONCE):
+        yield text[start : found.start()]
+        start = found.start()
+    yield text[start:]

@@ -1,0 +1,95 @@
+"""Running a tokenizer's chat template, with the user's arguments and a date that never changes."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from lightning_lora.core.text import first_line
+from lightning_lora.datamodules.formatting.example import REASONING, Turn
+from lightning_lora.errors import InputError
+
+Tools = Sequence[dict[str, Any]]
+
+USER: Turn = {"role": "user", "content": "\ue000prompt\ue000"}
+"""A prompt that shows where a template puts one."""
+
+STAND_IN: Turn = {"role": "assistant", "content": "\ue000reply\ue000"}
+"""A reply that shows where a template puts one."""
+
+FIXED_DATE = datetime(2024, 7, 26)
+"""What a template is told that the date is. Llama 3's templates fall back on the same one."""
+
+_TEMPLATE_KEYS = ("role", "content", "tool_calls", "name", "tool_call_id")
+_RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
+
+
+class Renderer:
+    """Turns conversations into text with the tokenizer's chat template.
+
+    The result depends on the conversation and the arguments alone, so that rows have the same tokens on every day.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._arguments = dict(arguments or {})
+        self._sources = {
+            has_tools: _with_fixed_date(tokenizer.get_chat_template(tools=[{}] if has_tools else None))
+            for has_tools in (False, True)
+        }
+
+    def takes(self, argument: str) -> bool:
+        """Whether the template mentions an argument that a user may set."""
+        if argument in _RESERVED_ARGUMENTS or not argument.isidentifier():
+            return False
+        return any(re.search(rf"(?<![\w.'\"]){argument}\b", source) for source in self._sources.values())
+
+    def render(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
+        """Render the turns, followed by the generation prompt if ``to_generate``. Errors go on from a row's place."""
+        schemas: list[Any] | None = list(tools) or None
+        options: dict[str, Any] = {"tools": schemas, "add_generation_prompt": to_generate, "tokenize": False}
+        messages = [_message(turn) for turn in turns]
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, chat_template=self._sources[bool(tools)], **options, **self._arguments
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(
+                f"the chat template refuses the row: {first_line(error).rstrip('.')}. Mend the row, or set "
+                "data.template to plain."
+            ) from error
+        return str(text)
+
+    def attempt(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
+        """The same as :meth:`render`, but empty if the template refuses these turns."""
+        try:
+            return self.render(turns, tools, to_generate)
+        except InputError:
+            return ""
+
+
+def shared_start(first: str, second: str) -> str:
+    """The longest text that two renderings both start with."""
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+
+
+def _message(turn: Turn) -> Turn:
+    """Templates look for a reply's reasoning under any of three names."""
+    message = {key: turn[key] for key in _TEMPLATE_KEYS if key in turn}
+    if REASONING in turn:
+        message |= dict.fromkeys((REASONING, "reasoning", "thinking"), turn[REASONING])
+    return message
+
+
+def _with_fixed_date(source: str) -> str:
+    """Shadow the ``strftime_now`` that transformers gives to templates. It passes no function on as an argument."""
+    if "strftime_now" not in source:
+        return source
+    directives = sorted(set(re.findall(r"%[aAbBcdDeFHIjmMpRSTuwxXyYzZ]", source)))
+    filters = "".join(f" | replace('{directive}', '{FIXED_DATE.strftime(directive)}')" for directive in directives)
+    unpadded = f" | replace('%-d', '{FIXED_DATE.day}') | replace('%-m', '{FIXED_DATE.month}')"
+    return "{% macro strftime_now(format) %}{{ format" + unpadded + filters + " }}{% endmacro %}" + source

@@ -1,0 +1,38 @@
+"""How a callback tells a datamodule to read its files differently."""
+
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+
+from lightning_lora.runtime.callbacks import callbacks_of
+
+
+@dataclass(frozen=True)
+class DataRequirements:
+    """What a callback needs of the way in which the training files are read.
+
+    Attributes:
+        keep_unlabeled_rows: Whether training rows without a label are kept, as a pool to select from.
+        one_client_per_file: Whether each training file is a federated client, so that a process reads only its own.
+    """
+
+    keep_unlabeled_rows: bool = False
+    one_client_per_file: bool = False
+
+
+@runtime_checkable
+class HasDataRequirements(Protocol):
+    """A callback that has requirements. The datamodule asks for them, because it is set up before the callbacks."""
+
+    def data_requirements(self) -> DataRequirements: ...
+
+
+def data_requirements(trainer: Trainer | None) -> DataRequirements:
+    """Combine the requirements of all the Trainer's callbacks."""
+    callbacks = [] if trainer is None else callbacks_of(trainer)
+    declared = [callback.data_requirements() for callback in callbacks if isinstance(callback, HasDataRequirements)]
+    return DataRequirements(
+        keep_unlabeled_rows=any(each.keep_unlabeled_rows for each in declared),
+        one_client_per_file=any(each.one_client_per_file for each in declared),
+    )

@@ -1,8 +1,0 @@
-"""Laying out prompts and replies as token ids, in the same way for training and for generation."""
-
-from lightning_lora.datamodules.templates.base import Template
-from lightning_lora.datamodules.templates.choosing import choose_template, default_template
-from lightning_lora.datamodules.templates.prompting import Prompter, prompter
-from lightning_lora.datamodules.templates.strings import check_template
-
-__all__ = ["Prompter", "Template", "check_template", "choose_template", "default_template", "prompter"]

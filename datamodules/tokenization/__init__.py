@@ -1,0 +1,1 @@
+"""Turning examples into token ids, and caching those on disk."""

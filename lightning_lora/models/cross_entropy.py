@@ -1,0 +1,98 @@
+"""Cross-entropy through a frozen linear head, a tile of logits at a time.
+
+A position's loss depends on its own hidden state alone, so its gradient is taken while the logits are at hand, and
+the backward pass only scales it. Nothing of the vocabulary's width is kept, or computed twice.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from lightning_lora.models.onednn import frozen_linear
+
+
+def tile_shape(device: torch.device) -> tuple[int, int]:
+    """Positions and vocabulary entries per tile. A CPU's tile stays in its cache; a GPU's has to fill it with work."""
+    return (256, 2048) if device.type == "cpu" else (1024, 32768)
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def fused_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    """The loss of each of ``targets``, ``(positions,)``, under the logits ``hidden @ weight.T + bias``."""
+    return _FusedCrossEntropy.apply(hidden, weight, bias, targets, hidden.requires_grad and torch.is_grad_enabled())
+
+
+def cross_entropy_with_rows(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, rows: Tensor
+) -> Tensor:
+    """Return :func:`fused_cross_entropy` for a frozen ``weight`` in which trained ``rows`` replace those of ``tokens``.
+
+    The frozen entries go through the fused loss, which gives the log of their total odds against one of them, the
+    pivot. The few trained logits are taken relative to the same pivot and added to that total.
+    """
+    hidden, rows = at_least_float32(hidden), at_least_float32(rows)
+    bias = hidden.new_zeros(len(weight)) if bias is None else at_least_float32(bias)
+    frozen_bias, is_target = bias.index_fill(0, tokens, -torch.inf), targets[:, None] == tokens
+    pivots = targets.where(~is_target.any(1), frozen_bias.argmax())
+    with torch.autocast(hidden.device.type, enabled=False):
+        frozen = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
+        pivot_logits = (hidden * weight[pivots]).sum(1) + bias[pivots]
+        trained = hidden @ rows.T + bias[tokens] - pivot_logits[:, None]
+    return torch.cat([frozen[:, None], trained], 1).logsumexp(1) - (trained * is_target).sum(1)
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool
+    ) -> Tensor:
+        size, _ = tile_shape(hidden.device)
+        chunks = zip(hidden.to(weight.dtype).split(size), targets.split(size), strict=True)
+        with torch.autocast(hidden.device.type, enabled=False):
+            results = [_losses_and_gradients(states, weight, bias, chosen, with_gradient) for states, chosen in chunks]
+        losses, gradients = (torch.cat(parts) for parts in zip(*results, strict=True))
+        ctx.save_for_backward(gradients.to(hidden.dtype))
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradients,) = ctx.saved_tensors
+        return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None, None, None
+
+
+def _losses_and_gradients(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """A running softmax over the entries *other* than the target, which stays exact where the model is nearly sure.
+
+    With ``odds`` the log of their probability over the target's, the loss is ``softplus(odds)``, and its gradient is
+    ``sigmoid(odds)`` times the difference between their mean row of ``weight`` and the target's row.
+    """
+    weighted_rows = at_least_float32(torch.zeros_like(hidden))
+    target_logits, total = (weighted_rows.new_zeros(len(hidden), 1) for _ in range(2))
+    peak = torch.full_like(total, torch.finfo(total.dtype).min)
+    _, width = tile_shape(hidden.device)
+    for start in range(0, len(weight), width):
+        rows = weight[start : start + width]
+        logits = at_least_float32(frozen_linear(hidden, rows))
+        if bias is not None:
+            logits += bias[start : start + width]
+        columns = (targets[:, None] - start).clamp(0, len(rows) - 1)
+        is_here, found = columns + start == targets[:, None], logits.gather(1, columns)
+        target_logits = found.where(is_here, target_logits)
+        logits.scatter_(1, columns, found.masked_fill(is_here, -torch.inf))
+
+        earlier_peak, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
+        shrink, weights = (earlier_peak - peak).exp(), logits.sub_(peak).exp_()
+        total = total * shrink + weights.sum(1, keepdim=True)
+        if with_gradient:
+            weighted_rows.mul_(shrink).add_(frozen_linear(weights.to(rows.dtype), rows.T))
+
+    odds = (peak - target_logits) + total.log()
+    return softplus(odds, threshold=40).squeeze(1), odds.sigmoid() * (weighted_rows / total - weight[targets])

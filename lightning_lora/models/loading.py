@@ -1,0 +1,183 @@
+"""Loading a base model of any kind. Code that comes with a model is never run."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import CONFIG_NAME, cached_file
+
+import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
+from lightning_lora.core.data_settings import Kind, head_classes
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
+from lightning_lora.gradients.identity import is_unquantized, sample_of
+
+_OPTION = "model.model_name_or_path"
+_LOADERS: dict[Kind, Any] = {
+    "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+}
+_NAMES: dict[Kind, tuple[str, str]] = {
+    "causal": ("a causal language model", "--config finetune (LoRACausalLM)"),
+    "seq2seq": ("a sequence-to-sequence model", "--config seq2seq (LoRASeq2SeqLM)"),
+    "classifier": ("a classifier", "--config classify (LoRAClassifier)"),
+}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Where a base model is, and what it is to be loaded as."""
+
+    name_or_path: str
+    kind: Kind
+    revision: str | None = None
+    attn_implementation: str | None = None
+
+    def config(self) -> PreTrainedConfig:
+        folder = Path(self.name_or_path)
+        if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            raise InputError(f"{_OPTION} is {self.name_or_path!r}, which is an adapter. Pass it as model.adapter.")
+        with self._explained():
+            config = AutoConfig.from_pretrained(self.name_or_path, revision=self.revision, trust_remote_code=False)
+        if self.kind not in (kinds := _kinds_of(config)):
+            fix = f"Use {' or '.join(_NAMES[kind][1] for kind in kinds)}, or name" if kinds else "Name"
+            raise InputError(
+                f"{_OPTION} is {self.name_or_path!r}, a {config.model_type} model, which is not "
+                f"{_NAMES[self.kind][0]}. {fix} another model."
+            )
+        return config
+
+    def empty(self, config: PreTrainedConfig) -> PreTrainedModel:
+        """The architecture without weights, against which options can be checked before anything large is loaded."""
+        try:
+            with torch.device("meta"):
+                model = _LOADERS[self.kind].from_config(copy.deepcopy(config), **self._options())
+        except (ValueError, ImportError, OSError) as error:
+            if self.attn_implementation is None:
+                raise
+            raise InputError(
+                f"model.attn_implementation is {self.attn_implementation!r}, which cannot be used here. Leave it out, "
+                f"or give sdpa or eager. transformers said: {first_line(error)}"
+            ) from error
+        return model
+
+    def load(self, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, list[str]]:
+        """The model, and the names of the weights that were made at random because its files have none that fit."""
+        with self._explained(), _without_load_report():
+            model, report = _LOADERS[self.kind].from_pretrained(
+                self.name_or_path,
+                config=copy.deepcopy(config),
+                revision=self.revision,
+                dtype=dtype,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **self._options(),
+                **options,
+            )
+        return model, sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+
+    def sample(self, model: PreTrainedModel, left_out: Callable[[str], bool]) -> str:
+        """Return what identifies ``model``, which was loaded from here, without the weights that are ``left_out``.
+
+        The values of a layer that was quantised as it was loaded come from the files, since its own are too coarse.
+        """
+        weights: dict[str, Tensor] = {name: tensor for name, tensor in model.named_parameters() if not left_out(name)}
+        prefix = f"{model.base_model_prefix}."
+        quantized = {name.removeprefix(prefix): name for name, tensor in weights.items() if not is_unquantized(tensor)}
+        for path in self._weight_files() if quantized else ():
+            # The tensors are memory-mapped, so only the values that are used are read.
+            for key, tensor in load_state_dict(path).items():
+                if (name := quantized.get(key.removeprefix(prefix))) is not None:
+                    weights[name] = tensor
+        return sample_of(weights.items())
+
+    def _weight_files(self) -> list[Path]:
+        config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
+        folder = Path(config or "").parent
+        return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+    def _options(self) -> dict[str, Any]:
+        chosen = {} if self.attn_implementation is None else {"attn_implementation": self.attn_implementation}
+        return {"trust_remote_code": False, **chosen}
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            revision = "" if self.revision is None else f" at model.revision {self.revision!r}"
+            raise InputError(
+                f"{_OPTION} is {self.name_or_path!r}, which could not be loaded{revision}. Give a folder that "
+                "save_pretrained wrote, or the name of a model on the Hugging Face Hub. "
+                f"transformers said: {first_line(error)}"
+            ) from error
+
+
+def how_to_run(kind: Kind) -> str:
+    """What a model of this kind is called, and the preset and class that take it."""
+    return "{}. Use {}".format(*_NAMES[kind])
+
+
+def saved_kind(name_or_path: str) -> Kind:
+    """What a whole model was saved as. One that cannot be read counts as causal, and loading it will say why."""
+    try:
+        config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
+    except (OSError, ValueError):
+        return "causal"
+    if head_classes(config) is not None:
+        return "classifier"
+    return "seq2seq" if "seq2seq" in _kinds_of(config) else "causal"
+
+
+def base_dtype(precision: str) -> torch.dtype:
+    """The type of the frozen weights. It follows the Trainer's precision, not the type that they were stored in."""
+    types = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
+    return types.get(precision.partition("-")[0], torch.float32)
+
+
+@contextmanager
+def portable_attention(model: Any, chosen: str | None) -> Iterator[None]:
+    """Use eager attention while on the CPU. The ``chosen`` kind may be FlashAttention, which runs only on a GPU."""
+    with ExitStack() as undo:
+        if chosen and model.device.type == "cpu":
+            model.set_attn_implementation("eager")
+            undo.callback(model.set_attn_implementation, chosen)
+        yield
+
+
+def absolute_if_local(name_or_path: str) -> str:
+    """What is saved has to be found again from another working folder."""
+    path = Path(name_or_path).expanduser()
+    return str(path.absolute()) if path.is_dir() else str(name_or_path)
+
+
+def _kinds_of(config: PreTrainedConfig) -> list[Kind]:
+    family = type(config)
+    is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    fits: dict[Kind, bool] = {
+        "causal": family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder),
+        "seq2seq": family in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder,
+        "classifier": family in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    }
+    return [kind for kind, does_fit in fits.items() if does_fit]
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers warns of every new weight. The caller trains those, or refuses the model."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

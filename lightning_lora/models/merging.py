@@ -1,0 +1,49 @@
+"""Folding an adapter into its base."""
+
+import copy
+import warnings
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import TrainableTokensWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from lightning_lora.errors import InputError
+from lightning_lora.models.adapters import method_of
+
+
+def merged(model: PeftModel) -> PreTrainedModel:
+    """A plain model with the same logits. ``model`` is left as it is, and shares the weights that do not change."""
+    method = method_of(model.active_peft_config)
+    refusal = InputError(f"model.adapter is a {method} adapter, which peft cannot merge. Export it without merge.")
+    if not hasattr(model, "merge_and_unload"):
+        raise refusal
+    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    # peft merges in place. With a copy for each layer, an adapter on the embeddings does not reach a tied head either.
+    changed = {layer.get_base_layer() for layer in twin.modules() if isinstance(layer, BaseTunerLayer)}
+    for module in twin.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            values = parameter.detach().clone() if module in changed else parameter.detach()
+            setattr(module, name, nn.Parameter(values, requires_grad=False))
+    # peft cannot merge LoRA factors into a layer that is wrapped for its trained tokens, so those go in first.
+    for path, module in list(twin.named_modules()):
+        if isinstance(module, TrainableTokensWrapper):
+            twin.set_submodule(path, module.unload_and_optionally_merge_module(True, False, None))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        try:
+            plain: Any = twin.merge_and_unload()
+        except NotImplementedError as error:
+            raise refusal from error
+
+    embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
+    if head is not None and getattr(model.config, "tie_word_embeddings", False):
+        if is_tied := torch.equal(head.weight, embeddings.weight):
+            head.weight = embeddings.weight
+        # An encoder and a decoder still share their embeddings, and T5 takes the scale of its logits from this.
+        plain.config.tie_word_embeddings = is_tied or plain.config.is_encoder_decoder
+    # Modules that were trained whole are in float32, whatever the base is in.
+    return plain.to(embeddings.weight.dtype)

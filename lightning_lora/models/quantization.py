@@ -1,0 +1,55 @@
+"""8-bit and 4-bit bases, through bitsandbytes (Dettmers et al., arXiv 2208.07339 and 2305.14314)."""
+
+from importlib.util import find_spec
+from typing import Any, Literal, get_args
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from lightning_lora.core.validation import require_choice
+from lightning_lora.errors import InputError
+
+Quantization = Literal["none", "8bit", "4bit"]
+
+
+def require_available(quantization: str) -> None:
+    require_choice("model.quantization", quantization, get_args(Quantization))
+    if quantization != "none" and find_spec("bitsandbytes") is None:
+        raise InputError(
+            f"model.quantization is {quantization!r}, which needs bitsandbytes. Run `pip install bitsandbytes`, "
+            "or set it to none."
+        )
+
+
+def loading_options(
+    quantization: Quantization, dtype: torch.dtype, device: torch.device, kept: list[str]
+) -> dict[str, Any]:
+    """What ``from_pretrained`` needs to quantise, on ``device``, every linear layer outside the modules ``kept``."""
+    if quantization == "none":
+        return {}
+    config = BitsAndBytesConfig(
+        load_in_8bit=quantization == "8bit",
+        load_in_4bit=quantization == "4bit",
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        # Outliers are found across a batch, so a row's loss would depend on its neighbours.
+        llm_int8_threshold=0.0,
+        llm_int8_skip_modules=kept,
+    )
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def parameter_count(model: nn.Module) -> int:
+    """A 4-bit layer packs its weights into half as many bytes, and remembers their shape."""
+    states = ((parameter, getattr(parameter, "quant_state", None)) for parameter in model.parameters())
+    return sum((parameter if state is None else state).shape.numel() for parameter, state in states)
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """On some CPUs a 4-bit layer's first evaluation would repack it for good, into a form with no backward pass."""
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False

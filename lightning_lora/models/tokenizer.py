@@ -1,0 +1,40 @@
+"""Loading the tokenizer that a module and its data share."""
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
+
+BYTES = "bytes"
+
+
+def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) -> PreTrainedTokenizerBase:
+    """``option`` is the setting that gave ``name_or_path``, for errors."""
+    if name_or_path == BYTES:
+        return _byte_tokenizer()
+    fix = "Give a model that was saved with its tokenizer, or name one in data.tokenizer."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name_or_path, revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{option} is {name_or_path!r}, whose tokenizer could not be loaded. {fix} "
+            f"transformers said: {first_line(error)}"
+        ) from error
+    # From a folder with no tokenizer files, transformers may build one that knows its special tokens and no others.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise InputError(f"{option} is {name_or_path!r}, which has no tokenizer. {fix}")
+    return tokenizer
+
+
+def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """What pads a classifier's rows. A decoder finds each row's last token by it, so model and data must agree."""
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _byte_tokenizer() -> PreTrainedTokenizerBase:
+    """An id is a byte of UTF-8, and 256 ends a text."""
+    backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", name_or_path=BYTES)

@@ -1,0 +1,36 @@
+"""Finding and adding a Trainer's callbacks."""
+
+from typing import TypeVar
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from lightning_lora.errors import InputError
+
+C = TypeVar("C", bound=Callback)
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    # Lightning documents this attribute and does not declare it.
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
+    """Return the Trainer's first callback of this class, if it has one."""
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, kind)), None)
+
+
+def ensure_callback(trainer: Trainer, kind: type[C]) -> C:
+    """Return the Trainer's callback of this class. A new one goes last, but before those that save checkpoints."""
+    if (callback := find_callback(trainer, kind)) is None:
+        callback, callbacks = kind(), callbacks_of(trainer)
+        saving = (index for index, other in enumerate(callbacks) if isinstance(other, Checkpoint))
+        callbacks.insert(next(saving, len(callbacks)), callback)
+    return callback
+
+
+def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
+    if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
+        raise InputError(
+            f"The Trainer has two {type(callback).__name__} callbacks, which would write to one folder. {fix}"
+        )

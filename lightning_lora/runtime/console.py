@@ -1,0 +1,56 @@
+"""Progress bars and messages on the terminal."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sized
+from typing import TYPE_CHECKING, TypeVar
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import RichProgressBar
+from tqdm.auto import tqdm
+
+from lightning_lora.core.progress import Progress
+from lightning_lora.runtime.signals import raise_if_interrupted
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as RichProgress
+
+T = TypeVar("T")
+
+
+def progress_bars(trainer: Trainer) -> Progress:
+    """Bars of the kind that the Trainer draws, if it draws any. Lightning heeds SIGTERM only between its own steps,
+    so these loops do too.
+    """
+    bar = trainer.progress_bar_callback if trainer.is_global_zero else None
+
+    def progress(items: Iterable[T], description: str, /) -> Iterator[T]:
+        if isinstance(bar, RichProgressBar) and bar.progress is not None and bar.progress.live.is_started:
+            items = _rich_task(bar.progress, items, description)
+        elif bar is not None:
+            items = tqdm(items, desc=description, leave=False, dynamic_ncols=True)
+        for item in items:
+            raise_if_interrupted(trainer)
+            yield item
+
+    return progress
+
+
+def _rich_task(display: "RichProgress", items: Iterable[T], description: str) -> Iterator[T]:
+    task = display.add_task(description, total=len(items) if isinstance(items, Sized) else None)
+    try:
+        for item in items:
+            yield item
+            display.update(task, advance=1, refresh=True)
+    finally:
+        display.remove_task(task)
+
+
+def print_paragraph(text: str) -> None:
+    """Print a paragraph."""
+    print_safely(f"\n{text}")
+
+
+def print_safely(text: str) -> None:
+    """Print. What the terminal's encoding lacks is escaped, so that a row's text cannot fail a run."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

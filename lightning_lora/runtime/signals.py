@@ -1,0 +1,19 @@
+"""Stopping a long loop when the process gets a signal."""
+
+import signal
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_lora.runtime.callbacks import callbacks_of
+
+SIGTERM_STATUS = 128 + signal.SIGTERM
+
+
+def raise_if_interrupted(trainer: Trainer) -> None:
+    """Raise, within a long loop, if the process has been told to stop."""
+    if trainer.received_sigterm:
+        raise SIGTERMException(SIGTERM_STATUS)
+    for callback in callbacks_of(trainer):
+        if hasattr(callback, "heed_signal"):  # Our modules take the signals over from Lightning.
+            callback.heed_signal(trainer)

@@ -1,0 +1,110 @@
+"""Checkpoints that hold only what was trained, and still load strictly."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from lightning_lora.core.data_settings import DataSettings
+from lightning_lora.core.manifest import require_version
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.gradients.blocks import trainable_parameters
+from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
+
+VERSION = 1
+CORRECTIONS = "base_corrections"
+"""The entry with what federated rounds have added to the frozen weights, as low-rank factors."""
+OF_A_CLIENT = "within_a_round"
+"""The entry of one whose weights are those of a federated client, half way through its turn."""
+
+_KEY = "lightning_lora"
+
+
+def hide_frozen(module: LightningModule) -> None:
+    """Leave the frozen tensors out of ``state_dict()`` itself, where they are sharded or quantised.
+
+    A sharding strategy gathers that dictionary, and loads into it, before any checkpoint hook runs; and a quantised
+    layer cannot load its own. Loading has to be lenient then, and :func:`restore_frozen` checks the names and shapes.
+    """
+
+    def keep_trained(module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+        for name in state.keys() - {prefix + name for name in trainable_parameters(module)}:
+            del state[name]
+
+    module.register_state_dict_post_hook(keep_trained)
+    module.strict_loading = False
+
+
+def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, notes: Mapping[str, Any]) -> None:
+    """Keep the trained tensors alone: the rest is in the base model's files."""
+    shapes = _trained_shapes(module)
+    checkpoint["state_dict"] = {name: tensor for name, tensor in checkpoint["state_dict"].items() if name in shapes}
+    checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **notes}
+
+
+def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """What :func:`drop_frozen` recorded."""
+    if _KEY not in checkpoint:
+        raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
+    require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
+    return checkpoint[_KEY]
+
+
+def with_row_settings(settings: DataSettings, checkpoint: Mapping[str, Any]) -> DataSettings:
+    """Return ``settings`` with the checkpoint's way of making rows. The task and the rows' layout stay as they are."""
+    then = DataSettings.of(notes(checkpoint)).known()
+    return replace(settings, **{name: then[name] for name in then.keys() - {"labels", "regression", "layout"}})
+
+
+def compare_settings(checkpoint: Mapping[str, Any], settings: DataSettings) -> None:
+    """Refuse other classes than the checkpoint's, and warn of any other setting that the user has changed."""
+    then = DataSettings.of(notes(checkpoint)).known()
+    for name, value in settings.known().items():
+        if then.get(name, value) != value:
+            message = f"The checkpoint was trained with {name} {then[name]!r}, and the data has {value!r}."
+            if name == "labels":
+                raise InputError(f"{message} Give the checkpoint's as model.labels.")
+            warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
+
+
+def has_same_base(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
+    """Return whether the checkpoint's frozen weights were the module's, as far as the checkpoint has recorded them."""
+    return is_base_of(module, checkpoint.get(_KEY, {}).get(BASE_SAMPLE))
+
+
+def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_path: str) -> None:
+    """Refuse a checkpoint that was trained on another base than the module's, which is at ``name_or_path``."""
+    if not has_same_base(checkpoint, module):
+        trained_on = checkpoint["hyper_parameters"].get("model_name_or_path")
+        then = "its files have changed since" if trained_on == name_or_path else f"that was {trained_on}"
+        raise InputError(
+            f"The checkpoint was trained on a base with other weights than those of {name_or_path} ({then}). Set "
+            "model.model_name_or_path to the model that it was trained on. To move to this base on purpose, give the "
+            "run's adapter/ as model.adapter in place of the checkpoint, and set model.allow_other_base to true."
+        )
+
+
+def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
+    """Check that the checkpoint has just the tensors that ``module`` trains, and fill in the rest from ``module``."""
+    needed, saved = _trained_shapes(module), notes(checkpoint)["shapes"]
+    # A sharding strategy has already taken the tensors out and loaded them.
+    if "state_dict" in checkpoint:
+        saved = {name: list(tensor.shape) for name, tensor in checkpoint["state_dict"].items()}
+    if differing := sorted(name for name in needed | saved if needed.get(name) != saved.get(name)):
+        raise InputError(
+            f"The checkpoint and the model differ in {listing(differing, 2)}. "
+            "Use the base model and the model.lora options that it was trained with, which its run's config.yaml has."
+        )
+    if "state_dict" in checkpoint:
+        # A tied tensor has several names, and the checkpoint has the first.
+        live = module.state_dict(keep_vars=True)
+        trained = {id(live[name]): tensor for name, tensor in checkpoint["state_dict"].items()}
+        checkpoint["state_dict"] = {name: trained.get(id(tensor), tensor.detach()) for name, tensor in live.items()}
+
+
+def _trained_shapes(module: nn.Module) -> dict[str, list[int]]:
+    return {name: list(parameter.shape) for name, parameter in trainable_parameters(module).items()}

@@ -1,0 +1,56 @@
+"""The metric that a Trainer's callbacks monitor, and the rows that it is measured on."""
+
+import re
+from typing import NamedTuple
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightning_lora.datamodules.batching.loaders import DatasetRows, Split, find_loaders, has_indexed_rows
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.errors import InputError
+from lightning_lora.runtime.callbacks import callbacks_of
+
+_COUNTERS = ("step", "epoch", "global_step")
+"""``ModelCheckpoint`` is given these as its monitor to keep the newest checkpoints."""
+_SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|matthews|pearson|spearman|rouge_l|exact_match)(?![a-z])")
+_SHORTFALL = re.compile("loss|error|gap|drop|diff|neg|minus|spread|std")
+
+
+class Monitor(NamedTuple):
+    """A logged metric's name, and whether it is best at its ``min`` or at its ``max``."""
+
+    metric: str
+    mode: str
+
+
+def monitor_of(trainer: Trainer) -> Monitor | None:
+    """Return what the Trainer's first ``ModelCheckpoint`` with a metric monitors, or else its ``EarlyStopping``."""
+    for kind in (ModelCheckpoint, EarlyStopping):
+        for callback in callbacks_of(trainer):
+            if isinstance(callback, kind) and callback.monitor and callback.monitor not in _COUNTERS:
+                return Monitor(callback.monitor, callback.mode)
+    return None
+
+
+def require_right_direction(trainer: Trainer) -> None:
+    """Refuse a callback that looks for the lowest value of a score such as accuracy, as Lightning's do by default."""
+    for callback in callbacks_of(trainer):
+        is_minimizing = isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.mode == "min"
+        metric = getattr(callback, "monitor", None) or ""
+        if is_minimizing and _SCORE.search(metric.lower()) and not _SHORTFALL.search(metric.lower()):
+            raise InputError(
+                f"{type(callback).__name__} looks for the lowest {metric}, and higher is better. Give it mode='max'; "
+                "on the command line, add --trainer.callbacks.mode max after its monitor."
+            )
+
+
+def measured_rows(trainer: Trainer, metric: str) -> list[str | None]:
+    """Return what identifies the rows that ``metric`` is measured on. All ranks must call this."""
+    split: Split = "train" if metric.startswith("train") or not trainer.enable_validation else "validation"
+    if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
+        parts = [data.splits[split]] if split in data.splits else []
+    else:
+        datasets = [getattr(loader, "dataset", None) for loader in find_loaders(trainer, split)]
+        parts = [DatasetRows(dataset, None) for dataset in datasets if has_indexed_rows(dataset)]
+    return trainer.strategy.broadcast([digest for part in parts for digest in (part.fingerprint, part.content_sample)])

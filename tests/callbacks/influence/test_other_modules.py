@@ -1,0 +1,104 @@
+"""The callbacks on a module and data that know nothing of this package."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule, LightningModule
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+
+from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.datamodules import RowDataModule
+from lightning_lora.errors import InputError
+from tests.helpers import reference, tiny
+
+
+def loss_fn(module, batch):
+    inputs, labels = batch
+    return cross_entropy(module.network(inputs), labels, reduction="none")
+
+
+class Network(LightningModule):
+    def __init__(self, bias=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.network = nn.Sequential(nn.Linear(4, 6, bias), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(6, 3, bias))
+
+    def training_step(self, batch):
+        return loss_fn(self, batch).mean()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Data(LightningDataModule):
+    def setup(self, stage):
+        generator = torch.Generator().manual_seed(0)
+        self.train, self.validation = (
+            TensorDataset(torch.randn(rows, 4, generator=generator), torch.arange(rows) % 3) for rows in (11, 3)
+        )
+
+    def train_dataloader(self):
+        return DataLoader(self.train, batch_size=4, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.validation, batch_size=2)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_scores_equal_a_loop(tmp_path, bias):
+    module, data = Network(bias), Data()
+    wrapped = RowDataModule.wrap(data)
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("exact", loss_fn=loss_fn)])
+    trainer.fit(module, wrapped)
+    assert trainer.global_step == 3
+
+    def gradients(dataset):
+        rows = [
+            torch.autograd.grad(loss, module.parameters(), retain_graph=True)
+            for loss in loss_fn(module.eval(), dataset.tensors)
+        ]
+        return {
+            index: torch.stack(block).reshape(len(rows), 1, -1) for index, block in enumerate(zip(*rows, strict=True))
+        }
+
+    expected, _ = reference.scores(gradients(data.train), gradients(data.validation), "exact", "cosine")
+    reference.assert_near(
+        load_file(tmp_path / "version_0/influence/scores.safetensors")["scores"], expected.nan_to_num()
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (lambda: RowDataModule.wrap(Data()), {}, "Network has no row_losses method"),
+        (lambda: RowDataModule.wrap(Data()), {"loss_fn": lambda *args: loss_fn(*args).mean()}, "one loss per row"),
+    ],
+)
+def test_what_is_missing_is_named(tmp_path, data, options, message):
+    with pytest.raises(InputError, match=message):
+        tiny.trainer(tmp_path, callbacks=[InfluenceScoring(**options)]).fit(Network(), data())
+
+
+def scaled(self, batch, dataloader_idx):
+    return batch[0] / 255, batch[1]
+
+
+@pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
+@pytest.mark.parametrize("owner", [Network, Data])
+def test_batch_transfer_hooks_apply_to_capture(tmp_path, monkeypatch, hook, owner):
+    monkeypatch.setattr(owner, hook, scaled, raising=False)
+    module, data = Network(), Data()
+    tiny.trainer(tmp_path, callbacks=[GradientCapture(loss_fn=loss_fn)]).fit(module, RowDataModule.wrap(data))
+    expected = loss_fn(module.eval(), scaled(None, data.train.tensors, 0))
+    reference.assert_near(tiny.saved_gradients(tmp_path / "version_0/gradients")["losses"], expected)
+
+
+def test_a_loader_that_takes_only_some_rows_is_not_wrapped(monkeypatch):
+    monkeypatch.setattr(Data, "val_dataloader", lambda self: DataLoader(self.train, sampler=SubsetRandomSampler([0])))
+    with pytest.raises(InputError, match=r"Data.val_dataloader .* takes every row once"):
+        RowDataModule.wrap(Data())

@@ -1,0 +1,1 @@
+"""Models, data, Trainers and reference implementations that the tests share."""

@@ -1,0 +1,92 @@
+"""On a linear regression with some wrong rows, where influence is nearly exact."""
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+from safetensors.torch import load_file
+from scipy.stats import spearmanr
+
+from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.datamodules import RowDataModule
+from lightning_lora.errors import InputError
+from lightning_lora.influence import Retrainings, linear_datamodeling_score
+from lightning_lora.retraining import removal_check, retrain_on_subsets
+from tests.helpers import tiny
+
+WRONG = [3, 11, 19, 27]
+
+
+def loss_fn(module, batch):
+    return (module.line(batch[:, :2])[:, 0] - batch[:, 2]).square()
+
+
+class Regression(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.seen = torch.nn.Linear(2, 1), set()
+
+    def training_step(self, batch):
+        self.seen |= set(batch[:, 3].int().tolist())
+        return loss_fn(self, batch).mean()
+
+    def validation_step(self, batch):
+        self.log("loss", loss_fn(self, batch).mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.25)
+
+
+@pytest.fixture
+def data():
+    inputs = torch.randn(50, 2, generator=torch.Generator().manual_seed(0))
+    rows = torch.cat([inputs, inputs.sum(1, keepdim=True), torch.arange(50)[:, None]], 1)
+    rows[WRONG, 2] += 5
+    return RowDataModule(rows[:40], rows[40:], batch_size=40)
+
+
+@pytest.fixture
+def new_run(tmp_path):
+    def make(**options):
+        make.modules.append(Regression())
+        return tiny.trainer(tmp_path, max_epochs=12, check_val_every_n_epoch=12, **options), make.modules[-1]
+
+    make.modules = []
+    return make
+
+
+def test_the_score_is_the_mean_rank_correlation():
+    generator = torch.Generator().manual_seed(0)
+    included, losses, scores = (torch.rand(shape, generator=generator) for shape in ((9, 6), (9, 3), (3, 6)))
+    retrainings = Retrainings(torch.arange(6), torch.arange(3), included < 0.5, losses.round(decimals=1))
+    sums = [[float(query[subset].sum()) for subset in retrainings.included] for query in scores]
+    expected = sum(spearmanr(sums[query], -retrainings.losses[:, query]).statistic for query in range(3)) / 3
+    assert linear_datamodeling_score(scores, retrainings) == pytest.approx(expected)
+    assert linear_datamodeling_score(0 * scores, retrainings) == 0
+    with pytest.raises(InputError, match=r"shape \(6, 3\)"):
+        linear_datamodeling_score(scores.T, retrainings)
+
+
+def test_influence_predicts_what_retraining_does(new_run, data, tmp_path):
+    retrainings = retrain_on_subsets(new_run, data, subsets=12, loss_fn=loss_fn)
+    assert [module.seen for module in new_run.modules] == [
+        set(row.nonzero()[:, 0].tolist()) for row in retrainings.included
+    ]
+    assert retrainings.included.sum(1).tolist() == [20] * 12
+    trainer, module = new_run(callbacks=[InfluenceScoring("dot", "none", loss_fn=loss_fn)])
+    trainer.fit(module, data)
+    assert module.seen == set(range(40))
+    assert (
+        linear_datamodeling_score(load_file(tmp_path / "version_0/influence/scores.safetensors")["scores"], retrainings)
+        > 0.6
+    )
+
+
+def test_the_check_trains_without_the_flagged_rows_and_without_as_many_others(new_run, data):
+    results = removal_check(new_run, data, WRONG)
+    everything, unflagged, others = (set(range(40)) - module.seen for module in new_run.modules)
+    assert (everything, unflagged, len(others)) == (set(), set(WRONG), 4)
+    assert results["without_flagged"]["loss"] < 0.01 * min(
+        results["all_rows"]["loss"], results["without_random"]["loss"]
+    )
+    with pytest.raises(InputError, match="Row 45 is flagged, and is not a training row"):
+        removal_check(new_run, data, [45])
