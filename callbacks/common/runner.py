@@ -11,6 +11,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.progress import silent
 from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses, Rows
 from lightning_lora.datamodules.batching.loaders import JoinedRows, Split, find_loaders, loader_rows
 from lightning_lora.datamodules.batching.plans import evaluation_plan
@@ -39,8 +41,13 @@ class LightningRunner:
         loss_fn: LossFunction | None = None,
         reduction: Reduction = "sum",
         tokens_per_batch: int | None = None,
+        *,
+        on_this_rank_only: bool = False,
     ) -> None:
         self.trainer, self.ranks, self.progress = trainer, distributed_context(trainer), progress_bars(trainer)
+        if on_this_rank_only:
+            self.ranks = DistributedContext(device=self.ranks.device)
+            self.progress = silent
         self.module: Any = trainer.lightning_module
         self.model: nn.Module = self.module
         self.datamodule: Any = getattr(trainer, "datamodule", None)

@@ -12,8 +12,6 @@ from torch import Tensor, nn
 
 from lightning_lora.callbacks.common.periodic import extra_pass
 from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
-from lightning_lora.core.distributed import DistributedContext
-from lightning_lora.core.progress import silent
 from lightning_lora.core.rows import Rows
 from lightning_lora.federated.arrays import Arrays, correction_of, whole_names
 from lightning_lora.federated.lora_state import LoRAView, add_branch
@@ -28,8 +26,8 @@ class ClientEvaluator:
     """Of the weights that the module has at the moment. Nothing here is a collective."""
 
     def __init__(self, trainer: Trainer, loss_fn: LossFunction | None) -> None:
-        self.runner, self._has_own_loss = LightningRunner(trainer, loss_fn), loss_fn is not None
-        self.runner.ranks, self.runner.progress = DistributedContext(device=self.runner.ranks.device), silent
+        self.runner = LightningRunner(trainer, loss_fn, on_this_rank_only=True)
+        self._has_own_loss = loss_fn is not None
 
     def sums(self, rows: Rows, ids: Sequence[int]) -> Sums:
         runner = self.runner

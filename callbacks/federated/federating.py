@@ -41,7 +41,7 @@ from lightning_lora.federated.measures import Sums, metrics_of, pooled
 from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.upload_buffer import UploadBuffer
-from lightning_lora.gradients.sources import samples_of
+from lightning_lora.gradients.sources import identity_samples
 from lightning_lora.modules.base import RowLossModule, evaluating
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.distributed import distributed_context
@@ -244,7 +244,7 @@ class Federating(EpochSampler, UpdatePolicy):
     @cached_property
     def _samples(self) -> dict[str, str | None]:
         """What identifies the base and the rows. It is taken before any aggregator can freeze a part of the adapter."""
-        return samples_of(self._module, self._data.rows("train"))
+        return identity_samples(self._module, self._data.rows("train"))
 
     @property
     def _identity(self) -> dict[str, Any]:

@@ -18,9 +18,9 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.blocks import block_shapes
 from lightning_lora.gradients.chunks import Batcher
-from lightning_lora.gradients.collection import finite_part, probe_method
+from lightning_lora.gradients.collection import finite_part, probe_capture_plan
 from lightning_lora.gradients.projection import Projection
-from lightning_lora.gradients.sources import samples_of
+from lightning_lora.gradients.sources import identity_samples
 from lightning_lora.gradients.steps import StepTap
 from lightning_lora.gradients.store import GradientStore
 from lightning_lora.influence.budget import MemoryBudget, Workload, choose_way
@@ -50,7 +50,7 @@ class StepCapture:
                 "it, and set gradients.every_n_epochs."
             )
         scored = scored_parameters(module, options.layers)
-        method = probe_method(self._runner, scored.parameters, self._runner.train)
+        method = probe_capture_plan(self._runner, scored.parameters, self._runner.train)
         if method.obstacle or not module.automatic_optimization:
             raise InputError(
                 f"gradients.during_training is set, and {method.obstacle or 'the module optimises by hand'}. Unset "
@@ -82,7 +82,7 @@ class StepCapture:
             "dtype": way.storage,
         }
         manifest |= data.provenance() | {"blocks": {name: list(shape) for name, shape in self._tap.shapes.items()}}
-        manifest |= samples_of(module, self._runner.train)
+        manifest |= identity_samples(module, self._runner.train)
         self._store = GradientStore(folder, manifest, self._runner.ranks)
         self._store.begin()
         self._plan: Sequence[list[int]] = ()

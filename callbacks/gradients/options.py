@@ -61,7 +61,7 @@ class CaptureOptions:
             chosen[option.name] = theirs if ours == option.default else ours
         return replace(self, **chosen)
 
-    def following_store(self, ranks: DistributedContext = SINGLE_PROCESS) -> "CaptureOptions":
+    def with_store_settings(self, ranks: DistributedContext = SINGLE_PROCESS) -> "CaptureOptions":
         """With the settings of the store that is named, if it has been begun."""
         if self.store is None:
             return self

@@ -24,16 +24,16 @@ from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.text import counted, size
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
-from lightning_lora.gradients.collection import Features, Gradients, probe_method
+from lightning_lora.gradients.collection import Features, Gradients, probe_capture_plan
 from lightning_lora.gradients.emptying import empty_store, is_emptied, reopen_store, store_bytes
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.sources import (
     GradientSource,
     Streamed,
     curvature_sample,
-    disagreement,
     identity_of,
-    stored,
+    open_store,
+    store_mismatch,
 )
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.budget import (
@@ -100,7 +100,9 @@ class CaptureSession:
         # Curvature reads the gradients more than once, and TracIn's snapshots need a folder.
         if not (self._is_kept or any(found.has_curvature or found.name in TRACIN for found in self._work.estimators)):
             self.way = self.way._replace(storage="none")
-        self.gradients = Gradients(runner, probe_method(runner, scored.parameters, rows), Projection(self.way.side))
+        self.gradients = Gradients(
+            runner, probe_capture_plan(runner, scored.parameters, rows), Projection(self.way.side)
+        )
         self._layers = "linear" if scored.is_whole_model else "trained"
         if self._work.passes and not (
             options.store and (read_manifest(self.folder, runner.ranks) or {}).get("complete")
@@ -150,7 +152,7 @@ class CaptureSession:
                 reopen_store(folder, earlier, self.way.storage, ranks)
             with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
             try:
-                yield stored(folder, features, rows, provenance, with_factors)
+                yield open_store(folder, features, rows, provenance, with_factors)
                 ranks.all_gather_object(None)  # All have read it.
             finally:
                 if not keep and self.runner.trainer.local_rank == 0:
@@ -207,7 +209,7 @@ class CaptureSession:
         manifest = read_manifest(folder, self.runner.ranks)
         if manifest is not None and is_emptied(manifest):  # It holds no gradients, so their type cannot disagree.
             provenance = provenance | {"dtype": manifest["dtype"]}
-        if (reason := disagreement(folder, features, self.runner.train, provenance)) is None:
+        if (reason := store_mismatch(folder, features, self.runner.train, provenance)) is None:
             return manifest
         if is_named:
             raise InputError(
@@ -299,7 +301,7 @@ def sharing(trainer: Trainer) -> list[CapturingCallback]:
 
 def _shared_options(trainer: Trainer) -> CaptureOptions:
     merged = reduce(CaptureOptions.merged, (callback.options for callback in sharing(trainer)))
-    return merged.following_store(distributed_context(trainer))
+    return merged.with_store_settings(distributed_context(trainer))
 
 
 def _require_new_store(options: CaptureOptions, ranks: DistributedContext) -> None:

@@ -56,7 +56,7 @@ class QuerySource:
     def is_validation(self) -> bool:
         return self.given is None and not self.typed
 
-    def table(self, datamodule: Any) -> QueryTable | None:
+    def read_table(self, datamodule: Any) -> QueryTable | None:
         """Those that have to be read."""
         if isinstance(self.given, DataLoader) or self.is_validation:
             return None
@@ -71,7 +71,7 @@ class QuerySource:
         return datamodule.read_queries(self.given, is_unwanted=self.kind == "unwanted")
 
     def count(self, runner: LightningRunner) -> int:
-        table = self.table(runner.datamodule)
+        table = self.read_table(runner.datamodule)
         if table is not None and len(table.unanswered) and not hasattr(runner.module, "row_answers"):
             raise InputError(
                 f"{table.table.name} has a query with no answer, and {type(runner.module).__name__} has no "
@@ -81,7 +81,7 @@ class QuerySource:
 
     def doubt(self, runner: LightningRunner) -> str | None:
         """What is known to be amiss before any work."""
-        table, train = self.table(runner.datamodule), runner.train
+        table, train = self.read_table(runner.datamodule), runner.train
         if table is not None:
             first = table.describe(0)
         elif (rows := self._ready(runner)) is not None:
@@ -107,7 +107,7 @@ class QuerySource:
 
     def ask(self, runner: LightningRunner) -> QuerySet:
         """At the present weights. All ranks must call this."""
-        table, answers, corrections = self.table(runner.datamodule), {}, None
+        table, answers, corrections = self.read_table(runner.datamodule), {}, None
         if table is None:
             rows = self._ready(runner)
         else:

@@ -30,17 +30,17 @@ from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_choice, require_positive
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.collection import Features, Reduction, Representations, probe_batch
-from lightning_lora.gradients.sources import samples_of
+from lightning_lora.gradients.sources import identity_samples
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.accumulator import TOP_K, Normalization, ScoreOptions
 from lightning_lora.influence.analyzer import Explain, InfluenceAnalyzer, QuerySet
 from lightning_lora.influence.budget import Side, Storage
 from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, TRACIN, Estimator
-from lightning_lora.influence.files import save_findings
 from lightning_lora.influence.report import summarize
 from lightning_lora.influence.result import Attribution, InfluenceResult
 from lightning_lora.influence.tokens import attribution
-from lightning_lora.influence.tracin import Trajectory
+from lightning_lora.influence.tracin import TracInFeatures
+from lightning_lora.influence.writer import save_findings
 from lightning_lora.models.inspection import Layers, tuned_model
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, save_metrics
@@ -146,7 +146,7 @@ class InfluenceScoring(CapturingCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         self._choose_estimators(pl_module)
-        self.queries.table(getattr(trainer, "datamodule", None))
+        self.queries.read_table(getattr(trainer, "datamodule", None))
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         self._snapshots.note_step(pl_module, optimizer)
@@ -209,7 +209,7 @@ class InfluenceScoring(CapturingCallback):
                 save_findings(
                     folder if name == first else folder / name,
                     findings,
-                    {**notes, **samples_of(runner.model, runner.train)},
+                    {**notes, **identity_samples(runner.model, runner.train)},
                 )
                 if name == first:
                     self._summary = summarize(findings)
@@ -238,7 +238,7 @@ class InfluenceScoring(CapturingCallback):
         for kind in dict.fromkeys(estimator.features for estimator in passing):
             features, chosen = self._features(kind, capturing), [found for found in passing if found.features == kind]
             with capturing.source(features, subfolder, keep) as source:
-                if isinstance(features, Trajectory):
+                if isinstance(features, TracInFeatures):
                     self._snapshots.keep_in(source, features.snapshots)
                 findings = study.findings(chosen, features, source, settings | capturing.settings(features))
                 yield from (found for wanted, found in zip(chosen, findings, strict=True) if wanted in self._estimators)
@@ -249,7 +249,7 @@ class InfluenceScoring(CapturingCallback):
         runner = capturing.runner
         if kind in TRACIN:
             snapshots = self._snapshots.at_hand(runner, self.options.store)
-            return Trajectory(capturing.gradients, snapshots, with_adam=kind == "tracin_adam")
+            return TracInFeatures(capturing.gradients, snapshots, with_adam=kind == "tracin_adam")
         return capturing.gradients if kind == "gradients" else Representations(runner, runner.train)
 
 

@@ -38,7 +38,7 @@ class SnapshotRecorder:
         self._rates: dict[str, float] = {}
         self._steps: Counter[str] = Counter()
 
-    def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+    def record_step(self, module: LightningModule, optimizer: Optimizer) -> None:
         names = {parameter: name for name, parameter in module.named_parameters()}
         for group in optimizer.param_groups:
             for name in filter(None, map(names.get, group["params"])):
@@ -46,10 +46,10 @@ class SnapshotRecorder:
                 self._steps[name] += 1
 
     def take(self, trainer: Trainer) -> None:
-        self._taken, self.ends = self.until_now(trainer)
+        self._taken, self.ends = self.snapshots_so_far(trainer)
         self._rates, self._steps = {}, Counter()
 
-    def until_now(self, trainer: Trainer) -> tuple[list[Snapshot], list[int]]:
+    def snapshots_so_far(self, trainer: Trainer) -> tuple[list[Snapshot], list[int]]:
         """Those taken, and one of the present if there have been steps since; and their :attr:`ends`."""
         if not self._steps or not trainer.optimizers:
             return self._taken, self.ends
@@ -93,8 +93,10 @@ class Snapshots:
             return
         keeper = find_callback(module.trainer, BestWeights)
         if keeper is not None and keeper.best is not None and keeper.best.step == module.global_step:
-            self._until_best = self._recorder.until_now(module.trainer)  # Later updates did not shape those weights.
-        self._recorder.note_step(module, optimizer)
+            self._until_best = self._recorder.snapshots_so_far(
+                module.trainer
+            )  # Later updates did not shape those weights.
+        self._recorder.record_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
         if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.ends):
@@ -113,7 +115,7 @@ class Snapshots:
         elif best is not None and best.step < runner.trainer.global_step and self._until_best is not None:
             found = weighted_by_span(*self._until_best)
         else:
-            found = weighted_by_span(*self._recorder.until_now(runner.trainer))
+            found = weighted_by_span(*self._recorder.snapshots_so_far(runner.trainer))
         for path in (Path(store).expanduser() / name / "snapshots.safetensors" for name in TRACIN if store):
             if not found and path.is_file():
                 numbered: dict[int, Snapshot] = defaultdict(dict)

@@ -19,9 +19,9 @@ from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint, trainable_parameters
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.gradients.collection import Gradients, by_id, probe_method
-from lightning_lora.gradients.sources import disagreement, stored
-from lightning_lora.influence.tracin import Trajectory
+from lightning_lora.gradients.collection import Gradients, probe_capture_plan, values_by_id
+from lightning_lora.gradients.sources import open_store, store_mismatch
+from lightning_lora.influence.tracin import TracInFeatures
 from lightning_lora.runtime.memory import free_bytes
 from lightning_lora.selection.less import SNAPSHOTS, VALUES, less_scores, projection_to, task_directions
 from lightning_lora.selection.pool import Ids
@@ -62,7 +62,7 @@ class LESSSelector:
             self.recorder.take(trainer)
 
     def scores(self, runner: LightningRunner, rows: PoolRows, ids: Ids) -> Tensor:
-        snapshots, _ = self.recorder.until_now(runner.trainer)
+        snapshots, _ = self.recorder.snapshots_so_far(runner.trainer)
         if not snapshots or not all(any(key.startswith("betas/") for key in snapshot) for snapshot in snapshots):
             raise InputError(
                 "LESS needs Adam's moments from the round before. Train that round with active_learning.strategy "
@@ -71,34 +71,34 @@ class LESSSelector:
         rates = [[float(part) for key, part in snapshot.items() if key.startswith("rate/")] for snapshot in snapshots]
         # Each snapshot has a cosine of its own, which its rate weighs afterwards.
         unscaled = [{k: torch.ones(()) if k.startswith("rate/") else v for k, v in s.items()} for s in snapshots]
-        features, targets = Trajectory(self._gradients(runner, rows), unscaled, True), self._target_rows(runner)
-        if not len(found := features.queries(targets)):
+        features, targets = TracInFeatures(self._gradients(runner, rows), unscaled, True), self._target_rows(runner)
+        if not len(found := features.query_features(targets)):
             raise InputError("None of the target rows has a finite gradient. Lower model.learning_rate.")
         tasks = [targets.describe(row).group for row in found.rows.tolist()]
         directions = task_directions(found.blocks, tasks, [sum(own) / len(own) for own in rates])
         parts = [(torch.empty(0).long(), torch.empty(0))]
         parts += [(part.rows, less_scores(part.blocks, directions)) for part in self._stream(features, rows, ids)]
         scored, scores = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-        return by_id(scored, scores, torch.from_numpy(ids))
+        return values_by_id(scored, scores, torch.from_numpy(ids))
 
-    def _stream(self, features: Trajectory, pool: PoolRows, ids: Ids) -> Iterable[RowGradients]:
+    def _stream(self, features: TracInFeatures, pool: PoolRows, ids: Ids) -> Iterable[RowGradients]:
         rows, runner = pool.answered.subset(ids.tolist()), features.runner
         if self.store is None:
             return features.stream(rows, rows.ids)
         folder = Path(self.store).expanduser() / f"step_{self.recorder.ends[-1]}"
         made_from = {"model_fingerprint": model_fingerprint(runner.model), "data_fingerprint": rows.fingerprint}
         provenance = {**made_from, "reduction": "mean", "dtype": "float32", "curvature_rows": 1}
-        if reason := disagreement(folder, features, rows, provenance):
+        if reason := store_mismatch(folder, features, rows, provenance):
             raise InputError(
                 f"active_learning.store is {self.store!r}, which was made with {reason}. Resume from its run's "
                 "selection/round_<n>.ckpt, or name a new folder."
             )
-        return stored(folder, features, rows, provenance, with_factors=False).everything("Scoring the pool")
+        return open_store(folder, features, rows, provenance, with_factors=False).chunks("Scoring the pool")
 
     def _gradients(self, runner: LightningRunner, rows: PoolRows) -> Gradients:
         parameters = trainable_parameters(runner.model)
         with torch.enable_grad():
-            method = probe_method(runner, parameters, rows.answered)
+            method = probe_capture_plan(runner, parameters, rows.answered)
         return Gradients(runner, method, projection_to(self._values, block_shapes(parameters).values()))
 
     def _target_rows(self, runner: LightningRunner) -> Rows:

@@ -116,7 +116,7 @@ class Selecting(EpochSampler):
 
     def note_step(self, optimizer: Optimizer) -> None:
         if self._chooser.strategy.name == "less":
-            self._chooser.targeting.recorder.note_step(self._trainer.lightning_module, optimizer)
+            self._chooser.targeting.recorder.record_step(self._trainer.lightning_module, optimizer)
 
     def end_batch(self) -> None:
         if self._chooser.strategy.name == "less" and self._trainer.is_last_batch and self._rounds.epochs:

@@ -226,8 +226,8 @@ class _CLI(LightningCLI):
             data.load_for(model)
         for callback in callbacks_of(self.trainer):
             if isinstance(callback, InfluenceScoring) and command not in ("predict", "retrain", *_WITHOUT_A_RUN):
-                callback.queries.table(data)
-                callback.options.following_store()
+                callback.queries.read_table(data)
+                callback.options.with_store_settings()
         if isinstance(model, TransformersModule) and command != "preview":
             if command not in _TRAINING and self._checkpoint is None and model.adapter is None:
                 check_untrained(model, command)

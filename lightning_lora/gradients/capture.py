@@ -92,7 +92,7 @@ class BatchGradients:
 
 
 @torch.enable_grad()
-def choose_method(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> CapturePlan:
+def choose_capture_plan(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> CapturePlan:
     """Watch one pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
     layers = linear_layers(model, parameters)
     local = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
@@ -132,7 +132,7 @@ def batch_gradients(
     """Run one forward and one backward pass, and return every row's gradient of every block.
 
     Args:
-        method: From :func:`choose_method`. If it names an obstacle, the batch must have one row.
+        method: From :func:`choose_capture_plan`. If it names an obstacle, the batch must have one row.
         forward: Gives the losses to differentiate.
         projection: Of the gradients, and of the factors with them.
         factors: Running sums, to whose lower triangles the real tokens of the finite rows are added in place.

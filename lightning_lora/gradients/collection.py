@@ -12,7 +12,7 @@ from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import Progress
 from lightning_lora.core.rows import RowLosses, Rows
 from lightning_lora.gradients.blocks import Factors, Parameters, block_shapes
-from lightning_lora.gradients.capture import BatchGradients, CapturePlan, batch_gradients, choose_method
+from lightning_lora.gradients.capture import BatchGradients, CapturePlan, batch_gradients, choose_capture_plan
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.outer_products import mirror_lower
 from lightning_lora.gradients.projection import Projection, Shape
@@ -86,7 +86,7 @@ class Features(ABC):
         for batch_ids, batch in self.batches(rows, ids, f"{self.noun} of training rows"):
             yield finite_part(batch_ids, self.of_rows(batch))
 
-    def queries(self, rows: Rows) -> RowGradients:
+    def query_features(self, rows: Rows) -> RowGradients:
         """The finite ones of all these rows, on every rank, by ascending id."""
         batches = self.batches(rows, rows.ids, f"{self.noun} of queries")
         joined = RowGradients.joined([finite_part(ids, self.of_queries(batch)) for ids, batch in batches])
@@ -108,7 +108,7 @@ class Gradients(Features):
         return batch_gradients(self.method, forward, self.projection, factors, self.runner.token_masks(batch))
 
     def identity(self) -> dict[str, Any]:
-        return {"projection": self.projection.side}
+        return {"projection": self.projection.dim}
 
     def summing_factors(self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors]) -> Iterator[RowGradients]:
         """:meth:`stream`, by whose end ``factors`` has any sums over tokens that EK-FAC needs, of all ranks."""
@@ -146,8 +146,8 @@ def probe_batch(runner: ModelRunner, rows: Rows) -> Any:
     return runner.load(rows, [shortest] * _PROBE_ROWS)
 
 
-def probe_method(runner: ModelRunner, parameters: Parameters, rows: Rows) -> CapturePlan:
-    return choose_method(runner.model, parameters, partial(runner.losses, probe_batch(runner, rows)), _PROBE_ROWS)
+def probe_capture_plan(runner: ModelRunner, parameters: Parameters, rows: Rows) -> CapturePlan:
+    return choose_capture_plan(runner.model, parameters, partial(runner.losses, probe_batch(runner, rows)), _PROBE_ROWS)
 
 
 def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
@@ -172,10 +172,10 @@ def row_values(
         for batch in (plan if description is None else runner.progress(plan, description))
     ]
     found, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-    return [by_id(found, column, torch.tensor(ids).long()) for column in columns]
+    return [values_by_id(found, column, torch.tensor(ids).long()) for column in columns]
 
 
-def by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
+def values_by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
     """The ``values`` of the ``wanted`` ids, and NaN for those that are not among ``ids``."""
     if not len(ids):
         return values.new_full((len(wanted), *values.shape[1:]), torch.nan)

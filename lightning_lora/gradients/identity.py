@@ -35,7 +35,7 @@ def is_unquantized(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize > 1
 
 
-def sample_of(tensors: Iterable[tuple[str, Tensor]]) -> str:
+def sample_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
     """Return, in base64, a few evenly spread values of each named tensor under a checksum of its name and shape.
 
     Stored files depend on this choice of values. Quantised and sharded tensors are left out.
@@ -56,7 +56,7 @@ def frozen_sample(model: nn.Module) -> str:
         return getattr(model, BASE_SAMPLE)
     frozen = ((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
     # peft keeps the original of a module that it trains whole, and does not run it.
-    return sample_of((name, tensor) for name, tensor in frozen if ".original_module." not in name)
+    return sample_tensors((name, tensor) for name, tensor in frozen if ".original_module." not in name)
 
 
 def is_same_base(first: str | None, second: str | None, tolerated_share: float = 0) -> bool:

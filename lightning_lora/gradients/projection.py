@@ -19,20 +19,20 @@ class Projection:
     """Shortens every side that is longer than ``side`` to that length. ``None`` changes nothing."""
 
     def __init__(self, side: int | None = None) -> None:
-        self.side = side
+        self.dim = side
         self._signs: dict[tuple[str, torch.device, torch.dtype], Tensor] = {}
 
     def shape(self, shape: Shape) -> Shape:
-        return shape if self.side is None else (min(shape[0], self.side), min(shape[1], self.side))
+        return shape if self.dim is None else (min(shape[0], self.dim), min(shape[1], self.dim))
 
     def vectors(self, vectors: Tensor, block: str, axis: int) -> Tensor:
         """``(..., n)``, along the block's first axis (0) or its second (1)."""
         length = vectors.shape[-1]
-        if self.side is None or length <= self.side:
+        if self.dim is None or length <= self.dim:
             return vectors
         flips = self._cached(f"{block} {axis} {length}", (length,), vectors)
-        matrix = self._cached(f"{self.side} x {length}", (self.side, length), vectors)
-        return (vectors * flips) @ matrix.T / math.sqrt(self.side)
+        matrix = self._cached(f"{self.dim} x {length}", (self.dim, length), vectors)
+        return (vectors * flips) @ matrix.T / math.sqrt(self.dim)
 
     def matrices(self, matrices: Tensor, block: str) -> Tensor:
         """``(rows, out, in)``."""

@@ -53,7 +53,7 @@ class GradientSource(ABC):
     """This rank's share of the training rows' features. All ranks must make the same calls."""
 
     @abstractmethod
-    def everything(self, description: str) -> Iterable[RowGradients]: ...
+    def chunks(self, description: str) -> Iterable[RowGradients]: ...
 
     @abstractmethod
     def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
@@ -78,11 +78,11 @@ class InMemory(GradientSource):
         self._whole = RowGradients(rows, torch.zeros(len(rows)), torch.ones_like(rows), blocks)
         self._step = chunk_rows or rows_per_chunk(sum(block.shape[1:].numel() for block in blocks.values()))
 
-    def everything(self, description: str) -> Iterator[RowGradients]:
+    def chunks(self, description: str) -> Iterator[RowGradients]:
         return (self._whole.select(slice(at, at + self._step)) for at in range(0, len(self._whole), self._step))
 
     def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
-        return self.everything(description)
+        return self.chunks(description)
 
     def factors(self) -> dict[str, Factors]:
         return {}
@@ -94,7 +94,7 @@ class Streamed(GradientSource):
     def __init__(self, features: Features, rows: Rows, sample: Sample) -> None:
         self._features, self._rows, self._sample = features, rows, sample
 
-    def everything(self, description: str) -> Iterator[RowGradients]:
+    def chunks(self, description: str) -> Iterator[RowGradients]:
         return in_large_chunks(self._features.stream(self._rows, self._rows.ids))
 
     def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
@@ -113,7 +113,7 @@ class Stored(GradientSource):
         self.store, self._sample, self._progress = store, sample, progress
         self._factors: dict[str, Factors] | None = None
 
-    def everything(self, description: str) -> Iterable[RowGradients]:
+    def chunks(self, description: str) -> Iterable[RowGradients]:
         return self._progress(self.store.read(), description)
 
     def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
@@ -177,12 +177,12 @@ def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -
     return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
 
 
-def samples_of(model: nn.Module, rows: Rows) -> dict[str, str | None]:
+def identity_samples(model: nn.Module, rows: Rows) -> dict[str, str | None]:
     """Return the entries of a manifest that identify the frozen weights and a user's own data set."""
     return {DATA_SAMPLE: rows.content_sample, BASE_SAMPLE: frozen_sample(model)}
 
 
-def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
+def store_mismatch(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
     """Why the store in ``folder``, if there is one, is not of these features and rows."""
     ranks = features.runner.ranks
     if (manifest := read_manifest(folder, ranks)) is None:
@@ -205,14 +205,16 @@ def disagreement(folder: Path, features: Features, rows: Rows, provenance: Mappi
     return None
 
 
-def stored(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any], with_factors: bool) -> Stored:
-    """Make, finish or just open the store in ``folder``, which must be free of any :func:`disagreement`.
+def open_store(
+    folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any], with_factors: bool
+) -> Stored:
+    """Make, finish or just open the store in ``folder``, which must be free of any :func:`store_mismatch`.
 
     ``provenance`` also has its ``dtype`` and its number of ``curvature_rows``.
     """
     runner = features.runner
     if (manifest := read_manifest(folder, runner.ranks)) is None:
-        manifest = {**provenance, **identity_of(features, rows, provenance), **samples_of(runner.model, rows)}
+        manifest = {**provenance, **identity_of(features, rows, provenance), **identity_samples(runner.model, rows)}
     sample = curvature_sample(rows.ids, manifest["curvature_rows"])
     source = Stored(GradientStore(folder, manifest, runner.ranks), sample, runner.progress)
     source.fill(features, rows, with_factors)

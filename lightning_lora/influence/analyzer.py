@@ -52,9 +52,9 @@ class QuerySet:
         """Of the finite ones. A correction's are taken off its query's."""
         if self.rows is None:
             return RowGradients.empty(features.shapes)
-        found = features.queries(self.rows)
+        found = features.query_features(self.rows)
         if self.corrections is not None and len(self.corrections) and features.sees_answers:
-            right = features.queries(self.corrections)
+            right = features.query_features(self.corrections)
             found = found.among(
                 torch.from_numpy(np.union1d(np.setdiff1d(found.rows, self.corrections.ids), right.rows))
             )

@@ -85,7 +85,7 @@ def stream_scores(
     """One pass over the training rows, for any number of estimators. Self-influence is worked out once for a store."""
     names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
     kept = [train.recall(name) for name in names]
-    for chunk in train.everything(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
+    for chunk in train.chunks(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
         for scorer, tally, known in zip(scorers, tallies, kept, strict=True):
             own = None if known is None else known["values"][torch.searchsorted(known["rows"], chunk.rows)]
             tally.add(chunk, *scorer(chunk, own), scorer.query_self_influence)
@@ -142,7 +142,7 @@ def score(
 
     source = InMemory(train)
     scorer = Scorer(settings, source, queries, DistributedContext(device=with_float64(device)))
-    found = [normalized(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.everything("")]
+    found = [normalized(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.chunks("")]
     scores = torch.full((len(kept_queries), len(kept_rows)), torch.nan, dtype=dtype)
     scores[kept_queries[:, None] & kept_rows] = torch.cat(found, 1).flatten().to(dtype)
     return scores.to(device)

@@ -59,7 +59,7 @@ def _adam_step(snapshot: Snapshot, name: str, gradients: Tensor) -> Tensor:
     return adam_direction(gradients, next(moments), next(moments), snapshot[f"betas/{name}"].tolist())
 
 
-class Trajectory(Features):
+class TracInFeatures(Features):
     """A row's gradients at every snapshot. Its loss is that at the present weights, which are put back."""
 
     def __init__(self, gradients: Gradients, snapshots: Sequence[Snapshot], with_adam: bool) -> None:

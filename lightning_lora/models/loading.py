@@ -19,7 +19,7 @@ import lightning_lora.cat.models  # noqa: F401 (it registers them with transform
 from lightning_lora.core.data_settings import Kind, head_classes
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.identity import is_unquantized, sample_of
+from lightning_lora.gradients.identity import is_unquantized, sample_tensors
 
 _OPTION = "model.model_name_or_path"
 _LOADERS: dict[Kind, Any] = {
@@ -99,7 +99,7 @@ class Pretrained:
             for key, tensor in load_state_dict(path).items():
                 if (name := quantized.get(key.removeprefix(prefix))) is not None:
                     weights[name] = tensor
-        return sample_of(weights.items())
+        return sample_tensors(weights.items())
 
     def _weight_files(self) -> list[Path]:
         config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)

@@ -17,7 +17,7 @@ from lightning_lora.core.manifest import require_version
 from lightning_lora.core.rows import DATA_SAMPLE
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.collection import by_id
+from lightning_lora.gradients.collection import values_by_id
 from lightning_lora.selection.pool import Ids
 
 VERSION = 1
@@ -53,7 +53,7 @@ class Trajectories:
 
     def of(self, ids: Ids) -> Tensor:
         """The losses of these rows. Those of a row that has none are NaN."""
-        return by_id(self.rows, self.losses, torch.from_numpy(ids))
+        return values_by_id(self.rows, self.losses, torch.from_numpy(ids))
 
     def save(self, path: Path) -> None:
         tensors = {name: getattr(self, name).contiguous() for name in ("losses", "rows", "steps")}

@@ -10,9 +10,9 @@ from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
-from lightning_lora.gradients.capture import batch_gradients, choose_method
+from lightning_lora.gradients.capture import batch_gradients, choose_capture_plan
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.gradients.collection import Gradients, probe_method
+from lightning_lora.gradients.collection import Gradients, probe_capture_plan
 from lightning_lora.gradients.projection import Projection
 from tests.helpers import reference, tiny
 from tests.helpers.reference import assert_near
@@ -27,7 +27,7 @@ def rows(tmp_path_factory):
 
 
 def method_for(model, forward, rows):
-    return choose_method(model, trainable_parameters(model), forward, rows)
+    return choose_capture_plan(model, trainable_parameters(model), forward, rows)
 
 
 def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=None):
@@ -41,7 +41,7 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=Non
         return [ids[start : start + size] for start in range(0, len(ids), size)] + [[]]
 
     runner.plan, factors = plan, {}
-    gradients = Gradients(runner, probe_method(runner, trainable_parameters(module), rows), Projection(side))
+    gradients = Gradients(runner, probe_capture_plan(runner, trainable_parameters(module), rows), Projection(side))
     found = RowGradients.joined(list(gradients.summing_factors(rows, rows.ids, factors)))
     return gradients.method, SimpleNamespace(**vars(found), factors=factors)
 
@@ -188,7 +188,7 @@ def test_unusual_uses_of_a_layer(run, plain, is_frozen, is_batched):
     def forward(rows):
         return RowLosses(run(layer, rows).square().sum((1, 2)), torch.ones(len(rows)))
 
-    method = choose_method(layer, {"weight": layer.weight}, partial(forward, inputs), 3)
+    method = choose_capture_plan(layer, {"weight": layer.weight}, partial(forward, inputs), 3)
     assert (method.obstacle is None) == is_batched
     found = [batch_gradients(method, partial(forward, rows)) for rows in inputs.split(3 if is_batched else 1)]
     assert_near(torch.cat([part.blocks["weight"] for part in found]), torch.stack(expected), 1e-5)

@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from lightning_lora.core.rows import RowText
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
-from lightning_lora.influence.files import save_findings
 from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.result import InfluenceResult, Queries, ScoredRows
+from lightning_lora.influence.writer import save_findings
 
 TEXTS = {0: "<script>alert(1)</script>", 2: "=HYPERLINK(1)", 3: 'a, "b"\nc {{ 7 * 7 }}', 7: "مرحبا \x1b[2J"}
 

@@ -35,7 +35,7 @@ def gradients(rows, seed=0, dtype=torch.float64):
 def streamed(train, queries, estimator, chunk_rows=None):
     """The unnormalised scores, and the rows' self-influence."""
     source = InMemory(train, chunk_rows)
-    scores, own = zip(*map(Scorer(Estimator(estimator), source, queries), source.everything("")), strict=True)
+    scores, own = zip(*map(Scorer(Estimator(estimator), source, queries), source.chunks("")), strict=True)
     return torch.cat(scores, 1), torch.cat(own)
 
 

@@ -17,7 +17,7 @@ from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceS
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, RowDataModule
 from lightning_lora.datamodules.batching.loaders import DatasetRows
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.identity import is_same_base, sample_of
+from lightning_lora.gradients.identity import is_same_base, sample_tensors
 from tests.callbacks.selection.test_active_learning import Plain, loss_fn
 from tests.helpers import runs, tiny
 
@@ -42,7 +42,7 @@ def test_rounding_is_no_difference_and_a_small_change_is():
     weights = torch.randn(200, 9, generator=torch.Generator().manual_seed(0)) * torch.logspace(-9, 2, 200)[:, None]
 
     def sample(weights):
-        return sample_of((str(index), row) for index, row in enumerate(weights))
+        return sample_tensors((str(index), row) for index, row in enumerate(weights))
 
     forms = [weights.double(), weights.half(), weights.bfloat16(), weights.half().bfloat16(), weights.bfloat16().half()]
     assert all(is_same_base(sample(first), sample(second)) for first in forms for second in forms)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
-from lightning_lora.gradients.capture import choose_method
+from lightning_lora.gradients.capture import choose_capture_plan
 from tests.helpers import reference, tiny
 from tests.helpers.reference import assert_near
 
@@ -48,7 +48,7 @@ def test_features_and_answers_do_not_depend_on_the_batch(kind, train_file):
 def test_captured_gradients_equal_a_loop(kind, tmp_path, lora):
     module, batch = tiny.built_for(data := kind.data(tiny.records(5)), kind.base, lora, cls=kind.module)
     expected = reference.row_gradients(module, batch)
-    method = choose_method(module, trainable_parameters(module), lambda: module.row_losses(batch), 5)
+    method = choose_capture_plan(module, trainable_parameters(module), lambda: module.row_losses(batch), 5)
     assert (method.obstacle is None) == ("use_dora" not in lora)
     with pytest.warns(UserWarning, match="no queries"):
         tiny.trainer(tmp_path, callbacks=[GradientCapture(), InfluenceScoring()]).validate(module, data, verbose=False)

@@ -80,4 +80,4 @@ def test_no_matrix_of_all_pairs_is_formed(name):
 
 @pytest.mark.parametrize(("values", "side"), [(1, 1), (49, 6), (480, 60), (1120, None)])
 def test_the_projection_for_less_is_the_mildest_that_fits(values, side):
-    assert projection_to(values, [(4, 200), (80, 4)]).side == side
+    assert projection_to(values, [(4, 200), (80, 4)]).dim == side

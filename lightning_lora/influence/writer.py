@@ -8,10 +8,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_lora.core.files import atomic_path, write_csv_rows, write_json, write_text
+from lightning_lora.influence.files import FORMAT, VERSION
 from lightning_lora.influence.report import render_report
 from lightning_lora.influence.result import SIGN, InfluenceResult, ScoredRows
-
-FORMAT, VERSION = "lightning_lora.influence", 1
 
 
 def save_findings(folder: Path, findings: InfluenceResult, notes: Mapping[str, Any]) -> None:
