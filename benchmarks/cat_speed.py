@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from lightning_lora.cat.blocks import causal_attention
 from lightning_lora.cat.config import CATConfig, DenseConfig
-from lightning_lora.cat.layout import Layout
+from lightning_lora.cat.layout import ChunkLayout
 from lightning_lora.cat.models import CATForCausalLM, DenseForCausalLM
 
 SIZES, LENGTHS, HEAD = (4, 8, 16, 32), (128, 256, 512, 1024, 2048, 4096), 64
@@ -75,7 +75,7 @@ def attention(arguments: argparse.Namespace) -> None:
     heads, tokens = arguments.width // HEAD, torch.tensor(LENGTHS[-1])
     table_head("Attention", "Seconds", "Times as fast as dense", "With twice the heads")
     table_row("Dense", dense := seconds(causal_attention, heads, LENGTHS[-1]), "", "")
-    for layout in map(Layout, SIZES):
+    for layout in map(ChunkLayout, SIZES):
         same, doubled = (seconds(layout.attend, count, int(layout.slots(tokens))) for count in (heads, 2 * heads))
         table_row(f"Chunks of {layout.chunk_size}", same, dense / same, dense / doubled)
 

@@ -21,7 +21,13 @@ from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction
 from lightning_lora.models.hf_features import HookedOutputs
-from lightning_lora.models.hf_losses import LOSS_FN_ADVICE, labelled_losses, padded_right, self_answered, target_counts
+from lightning_lora.models.hf_losses import (
+    LOSS_FN_ADVICE,
+    losses_from_labels,
+    move_padding_right,
+    self_answered,
+    target_counts,
+)
 from lightning_lora.models.inspection import tuned_model
 from lightning_lora.runtime.console import progress_bars
 from lightning_lora.runtime.distributed import distributed_context
@@ -138,7 +144,7 @@ class LightningRunner:
         index = rows.loader_of(ids[0]) if isinstance(rows, JoinedRows) and ids else 0
         batch = before(self.trainer.precision_plugin.convert_input(rows.batch(ids)), index)
         batch = after(transfer(batch, self.trainer.strategy.root_device, index), index)
-        return padded_right(batch, self.has_encoder) if self._reads_labels else batch
+        return move_padding_right(batch, self.has_encoder) if self._reads_labels else batch
 
     def losses(self, batch: Any) -> RowLosses:
         self._require_losses()
@@ -152,7 +158,7 @@ class LightningRunner:
                         f"loss_fn returned shape {tuple(loss.shape)}; return one loss per row, not reduced."
                     )
                 return RowLosses(loss, torch.ones_like(loss, dtype=torch.int64))
-            row_losses = getattr(self.module, "row_losses", partial(labelled_losses, self._wrapped))
+            row_losses = getattr(self.module, "row_losses", partial(losses_from_labels, self._wrapped))
             loss, targets = row_losses(batch)
         return RowLosses(loss / targets.clamp(min=1) if self._reduction == "mean" else loss, targets)
 
@@ -186,7 +192,7 @@ class LightningRunner:
             if not (self.is_language_model and isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()):
                 return batch
             most = getattr(self.module, "max_new_tokens", _MAX_NEW_TOKENS)
-            return self_answered(self._wrapped, padded_right(batch, self.has_encoder), most)
+            return self_answered(self._wrapped, move_padding_right(batch, self.has_encoder), most)
 
     def answers(self, rows: Rows, ids: Sequence[int], max_new_tokens: int) -> dict[int, tuple[str, bool]]:
         """The model's own answers by id, on every rank, each with whether it was cut at ``max_new_tokens``."""

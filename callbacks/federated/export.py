@@ -14,7 +14,7 @@ from lightning_lora.federated.arrays import Arrays
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
-from lightning_lora.models import export as saved
+from lightning_lora.models.export import save_model
 from lightning_lora.models.inspection import tuned_model
 from lightning_lora.modules.transformers_module import TransformersModule
 
@@ -49,6 +49,6 @@ def export(
         inside = set(model.parameters())
         others = {name: p for name, p in trainable_parameters(module).items() if p not in inside}
         with atomic_path(folder) as new:
-            saved.save(new, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
+            save_model(new, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
             if rest := {**others, **running_statistics(module)}:
                 save_file({name: part.detach().cpu() for name, part in rest.items()}, new / "other_weights.safetensors")

@@ -47,8 +47,8 @@ from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, save_checkpoint, save_metrics
 from lightning_lora.training.best_weights import Best
-from lightning_lora.training.checkpoint import CORRECTIONS, OF_A_CLIENT
-from lightning_lora.training.monitoring import monitor_of
+from lightning_lora.training.checkpoint import CORRECTIONS, WITHIN_ROUND
+from lightning_lora.training.monitoring import find_monitor
 from lightning_lora.training.update_policy import UpdatePolicy
 
 
@@ -93,7 +93,7 @@ class Federating(EpochSampler, UpdatePolicy):
         self._uploads: dict[int, Arrays] = {}
         self._local_sums: dict[int, Sums] = {}
         self._outcome: Outcome | None = None
-        of_trainer = None if settings.monitor else monitor_of(trainer)
+        of_trainer = None if settings.monitor else find_monitor(trainer)
         self._best = BestRound(*of_trainer or (settings.monitor, settings.mode), is_required=bool(settings.monitor))
         self._is_between_rounds, self._is_idle, self._is_settled, self._held = True, False, False, ExitStack()
 
@@ -207,7 +207,7 @@ class Federating(EpochSampler, UpdatePolicy):
     def notes_on_weights(self) -> dict[str, Any]:
         """For a checkpoint: how the module's own weights fall short of the global model."""
         if self._has_client:
-            return {OF_A_CLIENT: True}
+            return {WITHIN_ROUND: True}
         model = {} if self._is_settled else self._aggregator.model(self._aggregator.everyone)
         corrections = {name: array for name, array in model.items() if name.endswith(("/left", "/right"))}
         return {CORRECTIONS: corrections} if corrections else {}
@@ -306,7 +306,7 @@ class Federating(EpochSampler, UpdatePolicy):
             if (value := figures.get(re.sub("^val[/_]", "global/", name))) is not None:
                 metrics[name] = torch.tensor(float(value))
         if isinstance(self._module, TransformersModule):
-            self._module.best = Best(best["monitor"], best["score"], best["step"], best["round"])
+            self._module.record_best(Best(best["monitor"], best["score"], best["step"], best["round"]))
 
     def _trusted_rows(self) -> Rows | None:
         """Only the first process has them."""

@@ -44,7 +44,7 @@ class StepCapture:
                 "gradients.during_training has to know which rows a batch holds. Give the Trainer "
                 "datamodule=RowDataModule(dataset, collate_fn=...) or datamodule=RowDataModule.wrap(your_datamodule)."
             )
-        if isinstance(module, RowLossModule) and not module.steps_take_their_rows:
+        if isinstance(module, RowLossModule) and not module.trains_on_row_losses:
             raise InputError(
                 "gradients.during_training is set, and the steps also learn from other text than their rows. Unset "
                 "it, and set gradients.every_n_epochs."

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_lora.cat.blocks import attention
 from lightning_lora.cat.compressor import Compressor
 from lightning_lora.cat.decoder import ChunkDecoder, Decoder
-from lightning_lora.cat.layout import Layout
+from lightning_lora.cat.layout import ChunkLayout
 
 
 class KeyValues:
@@ -68,7 +68,7 @@ class DenseCache:
 class CompressedCache:
     """An entry for each head so far, and then the open block's. A finished chunk gives way to its summary."""
 
-    def __init__(self, compressor: Compressor, decoder: ChunkDecoder, layout: Layout, tokens: int) -> None:
+    def __init__(self, compressor: Compressor, decoder: ChunkDecoder, layout: ChunkLayout, tokens: int) -> None:
         self._compressor, self._decoder, self._layout, size = compressor, decoder, layout, layout.chunk_size
         self._projection = compressor.projection_for(size)
         self._positions = torch.arange(layout.stride, device=self._projection.device)

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lightning_lora.cat.blocks import Shape, usual_mlp_width
-from lightning_lora.cat.layout import Layout
+from lightning_lora.cat.layout import ChunkLayout
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
 from lightning_lora.errors import InputError
@@ -78,13 +78,13 @@ class CATConfig(DenseConfig):
         layers, width, heads = (default if own is None else own for own, default in zip(given, usual, strict=True))
         return _shape("compressor_", layers, width, heads, None, self.compressor_mlp_width, self.qk_norm)
 
-    def layout(self, chunk_size: int | None = None) -> Layout:
+    def layout(self, chunk_size: int | None = None) -> ChunkLayout:
         """By default at ``self.chunk_size``, or else at the smallest."""
         size = next(size for size in (chunk_size, self.chunk_size, self.chunk_sizes[0]) if size is not None)
         if size not in self.chunk_sizes:
             trained = listing(self.chunk_sizes, 12)
             raise InputError(f"model.chunk_size is {size}, and the model is trained at {trained}. Give one of those.")
-        return Layout(size, 1 if self.fixed_size else 2)
+        return ChunkLayout(size, 1 if self.fixed_size else 2)
 
 
 def _shape(

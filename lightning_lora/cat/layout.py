@@ -14,7 +14,7 @@ from lightning_lora.cat.blocks import attention
 
 
 @dataclass(frozen=True)
-class Layout:
+class ChunkLayout:
     """``markers`` is the number of slots before a block's tokens: 2, or 1 in the variant with no separator."""
 
     chunk_size: int

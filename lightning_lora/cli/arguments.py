@@ -20,9 +20,9 @@ from lightning_lora.core.text import suggestion
 from lightning_lora.datamodules.indexed.folders import locate
 from lightning_lora.errors import InputError
 from lightning_lora.models import adapters
-from lightning_lora.models import export as saved
+from lightning_lora.models.export import read_metadata
 from lightning_lora.models.loading import saved_kind
-from lightning_lora.training import checkpoint as checkpoints
+from lightning_lora.training.checkpoint import checkpoint_metadata
 
 _PRETRAINED: dict[str | None, str] = {CATConfig.model_type: "cat", DenseConfig.model_type: "dense"}
 _LISTS_OF_NAMES = ("--model.labels", "--data.special_tokens")
@@ -99,16 +99,17 @@ def implied_kind(args: list[str]) -> str:
     given = {flag.replace(".init_args", ""): value for flag, value in pairwise(_split(args)) if value != "null"}
     if "--ckpt_path" in given:
         checkpoint = read_checkpoint(given["--ckpt_path"])
-        return method_of(checkpoint) or checkpoints.notes(checkpoint).get("kind", "causal")
+        return method_of(checkpoint) or checkpoint_metadata(checkpoint).get("kind", "causal")
     if "--model.teacher" in given:
         return "distill"
     if args[:1] == ["tokenize"]:
         return "tokenize"
     if "--model.adapter" in given:
-        return adapters.kind_of(adapters.saved_config(str(Path(given["--model.adapter"]).expanduser()), {})) or "causal"
+        folder = str(Path(given["--model.adapter"]).expanduser())
+        return adapters.adapter_kind(adapters.read_adapter_config(folder, {})) or "causal"
     if "--model.model_name_or_path" in given:
         base = given["--model.model_name_or_path"]
-        notes = saved.notes(base)
+        notes = read_metadata(base)
         preset = _PRETRAINED.get(notes.get("architecture"))
         if preset and notes.get("layout") == "text" and args[0] not in ("fit", "retrain", "predict", "preview"):
             return preset
@@ -118,7 +119,7 @@ def implied_kind(args: list[str]) -> str:
 
 def method_of(checkpoint: dict[str, Any]) -> str | None:
     """The preset of a checkpoint's run, unless that was plain fine-tuning."""
-    architecture = checkpoints.notes(checkpoint).get("architecture")
+    architecture = checkpoint_metadata(checkpoint).get("architecture")
     return "distill" if "teacher" in checkpoint["hyper_parameters"] else _PRETRAINED.get(architecture)
 
 

@@ -5,7 +5,7 @@ import warnings
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.models import export as saved
+from lightning_lora.models.export import read_metadata
 from lightning_lora.modules import LoRAClassifier
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.modules.transformers_module import TransformersModule
@@ -13,7 +13,7 @@ from lightning_lora.modules.transformers_module import TransformersModule
 
 def check_untrained(model: TransformersModule, command: str) -> None:
     """For a command other than ``fit``, that was given neither an adapter nor a checkpoint."""
-    is_ours = bool(saved.notes(model.model_name_or_path))
+    is_ours = bool(read_metadata(model.model_name_or_path))
     fix = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
     if not is_ours and (command == "export" or isinstance(model, PretrainingModule)):
         raise InputError(f"There is nothing trained for {command}. {fix}")

@@ -41,16 +41,16 @@ from lightning_lora.cli.trainer import CommandTrainer
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.tokens import TokenDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.models import export as saved
-from lightning_lora.models.loading import how_to_run
+from lightning_lora.models.export import read_metadata
+from lightning_lora.models.loading import describe_kind
 from lightning_lora.modules import Distiller
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.callbacks import callbacks_of
 from lightning_lora.runtime.plugins import AtomicCheckpoints, NumberedLogger
-from lightning_lora.training import checkpoint as checkpoints
-from lightning_lora.training.monitoring import monitor_of, require_right_direction
+from lightning_lora.training.checkpoint import checkpoint_metadata
+from lightning_lora.training.monitoring import find_monitor, require_right_direction
 
 _CLASSES: dict[str, tuple[str, str]] = {
     "causal": ("lightning_lora.LoRACausalLM", "lightning_lora.datamodules.PromptDataModule"),
@@ -125,8 +125,8 @@ class _CLI(LightningCLI):
         self._checkpoint = read_checkpoint(path)
         require_one_source(self._checkpoint, path, config.model.get("init_args.adapter"))
         if issubclass(model_class, TransformersModule):
-            if (kind := checkpoints.notes(self._checkpoint).get("kind", "causal")) != model_class.kind:
-                raise InputError(f"--ckpt_path is {path!r}, which is from {how_to_run(kind)}.")
+            if (kind := checkpoint_metadata(self._checkpoint).get("kind", "causal")) != model_class.kind:
+                raise InputError(f"--ckpt_path is {path!r}, which is from {describe_kind(kind)}.")
             method = method_of(self._checkpoint)
             is_its_own = issubclass(model_class, pkgutil.resolve_name(_CLASSES[method or kind][0]))
             if (method and not is_its_own) or (not method and issubclass(model_class, PretrainingModule)):
@@ -151,7 +151,7 @@ class _CLI(LightningCLI):
         elif self.subcommand in ("influence", "export") and config.get("model.init_args.adapter") is None:
             base = config.get("model.init_args.model_name_or_path")
             # A whole model: one that was trained here, or any that is to be scored through its own layers.
-            is_whole = base is not None and (self.subcommand == "influence" or saved.notes(base))
+            is_whole = base is not None and (self.subcommand == "influence" or read_metadata(base))
             if is_whole and "train_all_weights" in config.model.init_args:
                 config.model.init_args.train_all_weights = True
         if self.subcommand == "tokenize" and config.get("model.init_args.model_name_or_path", "") is None:
@@ -239,7 +239,7 @@ class _CLI(LightningCLI):
         def new_run() -> tuple[Trainer, LightningModule]:
             self.instantiate_classes()
             callbacks = callbacks_of(self.trainer)
-            monitor = monitor_of(self.trainer)
+            monitor = find_monitor(self.trainer)
             # They would write over the run's own files, or score again.
             callbacks[:] = [found for found in callbacks if not isinstance(found, Checkpoint | PeriodicCallback)]
             if monitor is not None:  # It saves nothing, and has each training end on its best weights as the run did.

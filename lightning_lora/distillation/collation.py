@@ -43,7 +43,7 @@ class Parts(NamedTuple):
         return [row[is_real].tolist() for row, is_real in zip(ids, mask, strict=True)]
 
 
-def parts_of(batch: Batch, padding: int) -> Parts:
+def split_batch(batch: Batch, padding: int) -> Parts:
     ids, labels, mask = batch["input_ids"], batch["labels"], batch["attention_mask"][:, 1:]
     lengths = batch["prompt_lengths"] if "prompt_lengths" in batch else (labels != IGNORE_INDEX).int().argmax(1)
     width = min(int(lengths.max()), ids.shape[1])
@@ -53,7 +53,7 @@ def parts_of(batch: Batch, padding: int) -> Parts:
     return Parts(model, labels[:, 1:], {"input_ids": prompts, "attention_mask": (columns >= 0).long()})
 
 
-def batch_of(samples: Sequence[Sample], padding: int) -> dict[str, Tensor]:
+def collate_samples(samples: Sequence[Sample], padding: int) -> dict[str, Tensor]:
     """No samples give a short row with no target."""
     samples = samples or [Sample([padding] * 2, [])]
 

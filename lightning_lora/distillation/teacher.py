@@ -20,8 +20,8 @@ from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 from lightning_lora.models import adapters
-from lightning_lora.models import export as saved
 from lightning_lora.models.builder import ModelBuilder
+from lightning_lora.models.export import read_metadata
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.loading import absolute_if_local
 from lightning_lora.models.onednn import use_onednn
@@ -110,7 +110,7 @@ class Teacher:
     def data_settings(self) -> DataSettings:
         """The settings that the teacher was tuned with, if that was done here."""
         source = self._adapter or self._name
-        return DataSettings.of(saved.notes(source) if source else {})
+        return DataSettings.of(read_metadata(source) if source else {})
 
     def unloaded(self) -> "Teacher":
         other = copy.copy(self)
@@ -136,7 +136,7 @@ class Teacher:
         ours = self.recipe
         is_same = (ours.base.name_or_path, ours.base.revision) == (student.base.name_or_path, student.base.revision)
         is_frozen = not student.train_all_weights and all(map(_leaves_the_base, (ours.adapter, student.adapter)))
-        is_frozen &= student.lora.get("init_lora_weights", True) in adapters.STARTS_THAT_KEEP_THE_BASE
+        is_frozen &= student.lora.get("init_lora_weights", True) in adapters.BASE_PRESERVING_INITS
         return is_same and is_frozen and ours.quantization == student.quantization and not self._added_tokens
 
     def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
@@ -184,8 +184,8 @@ def _leaves_the_base(adapter: str | None) -> bool:
     """An adapter may bring embeddings of its own, and PiSSA and its like start by changing the base."""
     if adapter is None:
         return True
-    config = adapters.saved_config(adapter, {})
-    if not isinstance(config, LoraConfig) or config.init_lora_weights not in adapters.STARTS_THAT_KEEP_THE_BASE:
+    config = adapters.read_adapter_config(adapter, {})
+    if not isinstance(config, LoraConfig) or config.init_lora_weights not in adapters.BASE_PRESERVING_INITS:
         return False
     with safe_open(Path(adapter) / adapters.WEIGHTS, "pt") as file:
         return all(".lora_" in name for name in file.keys())  # noqa: SIM118 (it is no mapping)

@@ -13,7 +13,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays, change_of, correction_of
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
-from lightning_lora.models.adapters import STARTS_THAT_KEEP_THE_BASE
+from lightning_lora.models.adapters import BASE_PRESERVING_INITS
 
 _INDIRECT = ("MultiheadAttention", "ParamWrapper")
 """peft's layers whose output is not that of the adapted weight."""
@@ -50,7 +50,7 @@ class LoRAView:
                     "add up. Leave out DoRA, lora_bias, embeddings and convolutions."
                 )
         for start in (config.init_lora_weights for config in self._configs()):
-            if start not in STARTS_THAT_KEEP_THE_BASE:
+            if start not in BASE_PRESERVING_INITS:
                 raise InputError(f"The adapter's init_lora_weights is {start!r}, which changes the base. Unset it.")
         self.ranks = {name: int(layer.r[self._adapter]) for name, layer in self.layers.items()}
         self.scales = {name: float(layer.scaling[self._adapter]) for name, layer in self.layers.items()}

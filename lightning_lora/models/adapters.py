@@ -21,7 +21,7 @@ from lightning_lora.core.data_settings import Kind
 from lightning_lora.core.text import first_line, listing
 from lightning_lora.core.validation import require_between, require_positive
 from lightning_lora.errors import InputError
-from lightning_lora.models.export import notes
+from lightning_lora.models.export import read_metadata
 from lightning_lora.models.target_modules import as_names, choices, default_targets, require_modules
 from lightning_lora.models.vocabulary import Tokens, train_tokens, train_tokens_in_first_layout
 
@@ -40,7 +40,7 @@ _ALPHA = 16
 WEIGHTS = "adapter_model.safetensors"
 ASKED = "lora_options"
 """The entry of an adapter's notes with the user's own values of the options that we add to."""
-STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+BASE_PRESERVING_INITS = (True, False, "gaussian", "eva", "orthogonal")
 """Values of ``init_lora_weights``."""
 
 
@@ -96,7 +96,7 @@ def new_config(
     return config
 
 
-def kind_of(config: PeftConfig) -> Kind | None:
+def adapter_kind(config: PeftConfig) -> Kind | None:
     """From its task_type. Without one, peft records the class of the model."""
     if config.task_type is None:
         name = (config.auto_mapping or {}).get("base_model_class")
@@ -108,7 +108,7 @@ def method_of(config: PeftConfig) -> str:
     return str(getattr(config.peft_type, "value", config.peft_type))
 
 
-def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
+def read_adapter_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     """The configuration of an adapter folder. ``options`` may repeat its settings, and may not contradict them."""
     for name in ("adapter_config.json", WEIGHTS):
         if not (Path(folder) / name).is_file():
@@ -129,7 +129,7 @@ def saved_config(folder: str, options: Mapping[str, Any]) -> PeftConfig:
     config.inference_mode = config.is_prompt_learning
     if not isinstance(config, LoraConfig):
         return config
-    asked = notes(folder).get(ASKED, {})
+    asked = read_metadata(folder).get(ASKED, {})
     for name, value in options.items():
         is_as_asked = name in asked and asked[name] == asked_options(options)[name]
         if not is_as_asked and not _agrees(name, value, getattr(config, name)):

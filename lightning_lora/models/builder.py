@@ -13,9 +13,9 @@ from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
 from lightning_lora.models import adapters
-from lightning_lora.models import export as saved
+from lightning_lora.models.export import read_metadata
 from lightning_lora.models.generation import end_tokens
-from lightning_lora.models.loading import Pretrained, absolute_if_local, how_to_run
+from lightning_lora.models.loading import Pretrained, absolute_if_local, describe_kind
 from lightning_lora.models.quantization import Quantization, keep_differentiable, loading_options, require_available
 from lightning_lora.models.target_modules import head_modules, inner_poolers, is_inside
 from lightning_lora.models.vocabulary import Tokens, grow_embeddings, train_end_token
@@ -56,12 +56,12 @@ class ModelBuilder:
         allow_other_base: bool = False,
     ) -> "ModelBuilder":
         if adapter is not None:
-            config = adapters.saved_config(adapter, lora)
-            if (theirs := adapters.kind_of(config) or kind) != kind:
-                raise InputError(f"model.adapter is {adapter!r}, which was trained on {how_to_run(theirs)}.")
+            config = adapters.read_adapter_config(adapter, lora)
+            if (theirs := adapters.adapter_kind(config) or kind) != kind:
+                raise InputError(f"model.adapter is {adapter!r}, which was trained on {describe_kind(theirs)}.")
             if name_or_path in (None, config.base_model_name_or_path):
                 name_or_path, revision = config.base_model_name_or_path, revision or config.revision
-            quantization = quantization or saved.notes(adapter).get("quantization")
+            quantization = quantization or read_metadata(adapter).get("quantization")
         if not name_or_path:
             raise InputError("model.model_name_or_path is not set; name a base model, such as EleutherAI/pythia-70m.")
         quantization = quantization or "none"
@@ -94,7 +94,7 @@ class ModelBuilder:
 
     def notes(self) -> dict[str, Any]:
         """What was recorded with the weights that it starts from, if they are ours and of its kind."""
-        found = saved.notes(self.adapter or self.base.name_or_path)
+        found = read_metadata(self.adapter or self.base.name_or_path)
         return found if found.get("kind", self.base.kind) == self.base.kind else {}
 
     def is_quantized(self, config: PreTrainedConfig) -> bool:
@@ -153,7 +153,7 @@ class ModelBuilder:
             if tokens.end is not None and tokens.end not in end_tokens(base):
                 train_end_token(config, base, tokens.end)
         else:
-            config = adapters.saved_config(self.adapter, self.lora)
+            config = adapters.read_adapter_config(self.adapter, self.lora)
         if base.device.type == "meta" and adapters.method_of(config) != "LORA":
             return base  # Many of the other methods compute with the base's weights as they start.
         config.base_model_name_or_path = None  # peft fills it in, and warns if it named another place.
@@ -174,7 +174,7 @@ class ModelBuilder:
             return ""
         sample = self.base.sample(base, left_out=lambda name: is_inside(name, new_modules))
         if self.adapter and not (self.allow_other_base or is_same_base(self.notes().get(BASE_SAMPLE), sample)):
-            trained_on = adapters.saved_config(self.adapter, {}).base_model_name_or_path
+            trained_on = adapters.read_adapter_config(self.adapter, {}).base_model_name_or_path
             then = "its files have changed since" if trained_on == self.base.name_or_path else f"that was {trained_on}"
             raise InputError(
                 f"model.adapter is {self.adapter!r}, which was trained on a base with other weights than those of "

@@ -19,7 +19,7 @@ VERSION = 1
 _MANIFEST = "lightning_lora.json"
 
 
-def save(
+def save_model(
     folder: Path,
     model: PeftModel | PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
@@ -27,7 +27,7 @@ def save(
 ) -> None:
     """Write the folder in place of what was there. Its files say which type the model has to be loaded in."""
     is_adapter = isinstance(model, PeftModel)
-    dtype = notes.get("dtype") or dtype_of(model)
+    dtype = notes.get("dtype") or base_dtype_name(model)
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             # An adapter that came with embeddings of its own has to pass them on.
@@ -41,14 +41,14 @@ def save(
         write_json(temporary / _MANIFEST, {**header, **notes, "dtype": dtype})
 
 
-def dtype_of(model: PeftModel | PreTrainedModel) -> str:
+def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
     """Return the name of the base's type. What an adapter trains is in float32, whatever its base is in."""
     weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
     frozen = (parameter for parameter in weights if isinstance(model, PeftModel) and not parameter.requires_grad)
     return str(next(frozen, weights[0]).dtype).removeprefix("torch.")
 
 
-def notes(folder: str) -> dict[str, Any]:
+def read_metadata(folder: str) -> dict[str, Any]:
     """What :func:`save` recorded. A folder from elsewhere, or a name on the Hub, has nothing."""
     manifest = Path(folder) / _MANIFEST
     if not manifest.is_file():

@@ -19,7 +19,7 @@ LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss
 _NEEDED = ("attention_mask", "labels")
 
 
-def padded_right(batch: Any, has_encoder: bool) -> Any:
+def move_padding_right(batch: Any, has_encoder: bool) -> Any:
     """A batch in which each row has the loss that it has alone: padding comes last, and is never a target."""
     if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in _NEEDED):
         return batch
@@ -50,7 +50,7 @@ def _move_left(batch: dict[str, Any], names: list[str], is_real: Tensor) -> None
     }
 
 
-def labelled_losses(model: Any, batch: Any) -> RowLosses:
+def losses_from_labels(model: Any, batch: Any) -> RowLosses:
     """The loss that a Hugging Face model takes from ``labels``, summed over each row's targets."""
     if not isinstance(batch, Mapping) or "labels" not in batch:
         raise InputError(f"A batch is a {type(batch).__name__} with no 'labels' entry. {LOSS_FN_ADVICE}")

@@ -123,7 +123,7 @@ class Pretrained:
             ) from error
 
 
-def how_to_run(kind: Kind) -> str:
+def describe_kind(kind: Kind) -> str:
     """What a model of this kind is called, and the preset and class that take it."""
     return "{}. Use {}".format(*_NAMES[kind])
 

@@ -96,7 +96,7 @@ class RowLossModule(LightningModule, ABC):
         return handle
 
     @property
-    def steps_take_their_rows(self) -> bool:
+    def trains_on_row_losses(self) -> bool:
         """Whether a training step's loss is the ``row_losses`` of its batch, and nothing else."""
         return True
 

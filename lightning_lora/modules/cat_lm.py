@@ -93,7 +93,7 @@ class CATLanguageModel(PretrainingModule):
         self.save_hyperparameters({"chunk_order": chunk_order})
 
     @property
-    def steps_take_their_rows(self) -> bool:
+    def trains_on_row_losses(self) -> bool:
         return len(self.config.chunk_sizes) == 1
 
     def generate(

@@ -19,7 +19,7 @@ from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.core.validation import chosen_options, require_between, require_choice
 from lightning_lora.datamodules.batching.plans import evaluation_plan
 from lightning_lora.datamodules.text import TextDataModule
-from lightning_lora.distillation.collation import Sample, batch_of, parts_of
+from lightning_lora.distillation.collation import Sample, collate_samples, split_batch
 from lightning_lora.distillation.divergences import Divergence, Name
 from lightning_lora.distillation.rules import Source, adapted_skews
 from lightning_lora.distillation.schedules import (
@@ -141,7 +141,7 @@ class Distiller(Student):
         self.save_hyperparameters(self.teacher.options() | {"schedule": schedule, "sampling": sampling} | losses)
 
     @property
-    def steps_take_their_rows(self) -> bool:
+    def trains_on_row_losses(self) -> bool:
         return self.schedule.name == "dataset" and not self._has_plain
 
     def setup(self, stage: str) -> None:
@@ -237,7 +237,7 @@ class Distiller(Student):
         if self._has_plain:
             plain = self._on_device(self._data.plain_batch([row for row in rows if row >= 0], self.current_epoch))
             self._plain.add(self._in_passes(self._cross_entropies, plain), list(trainable_parameters(self).values()))
-        prompts = parts_of(batch, self.tokenizer.eos_token_id).prompts
+        prompts = split_batch(batch, self.tokenizer.eos_token_id).prompts
         rows, prompts = [row for row, prompt in zip(rows, prompts, strict=True) if prompt], list(filter(None, prompts))
         progress = min(1, (self.global_step + 1 - self._schedule.first_step) / self._schedule.steps)
         random = np.random.default_rng(int(torch.randint(2**62, ())))  # The step is seeded by its place in the run.
@@ -246,7 +246,7 @@ class Distiller(Student):
         self._counts.pending[_SOURCES.index(source)] += bool((batch["labels"] != IGNORE_INDEX).any())
         if not lessons:
             return self.step_losses(batch)
-        batches = (self._on_device(batch_of(lesson.samples, self.tokenizer.eos_token_id)) for lesson in lessons)
+        batches = (self._on_device(collate_samples(lesson.samples, self.tokenizer.eos_token_id)) for lesson in lessons)
         found = list(map(self._in_passes, (partial(self._lesson_losses, lesson) for lesson in lessons), batches))
         return RowLosses(torch.stack([part.loss for part in found]).sum(0), found[0].targets)
 
@@ -304,7 +304,7 @@ class Distiller(Student):
             plan = evaluation_plan(*missing, processes=ranks.world_size, batch_size=schedule.options["batch_size"])
             for ids in progress_bars(trainer)(plan[ranks.rank], f"The {author}'s answers"):
                 with self._seeded(epoch, _AUTHORS.index(author), *ids):
-                    prompts = parts_of(rows.batch(ids), self.tokenizer.eos_token_id).prompts
+                    prompts = split_batch(rows.batch(ids), self.tokenizer.eos_token_id).prompts
                     found |= zip(ids, self._written(author, prompts), strict=False)
             known |= sorted(pair for part in ranks.all_gather_object(found) for pair in part.items())
 

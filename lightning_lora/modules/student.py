@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.markdown import table
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
-from lightning_lora.distillation.collation import Sample, parts_of
+from lightning_lora.distillation.collation import Sample, split_batch
 from lightning_lora.distillation.divergences import Divergence
 from lightning_lora.distillation.loss import DistillationLoss, TokenLosses
 from lightning_lora.distillation.schedules import SampleSource
@@ -93,7 +93,7 @@ class Student(LoRACausalLM):
 
         A tensor as the divergence's ``mix``, like ``row_weights``, has a value for each row.
         """
-        (inputs, labels, _), teacher = parts_of(batch, self.tokenizer.eos_token_id), self._loaded_teacher()
+        (inputs, labels, _), teacher = split_batch(batch, self.tokenizer.eos_token_id), self._loaded_teacher()
         has_target = labels != IGNORE_INDEX
         owners = has_target.nonzero()[:, 0]
         if isinstance(divergence.mix, Tensor):
@@ -107,7 +107,7 @@ class Student(LoRACausalLM):
 
     def _cross_entropies(self, batch: Batch, of: SampleSource = "student") -> RowLosses:
         """Over the tokenizer's ids, as in the divergence."""
-        inputs, labels, _ = parts_of(batch, self.tokenizer.eos_token_id)
+        inputs, labels, _ = split_batch(batch, self.tokenizer.eos_token_id)
         has_target = labels != IGNORE_INDEX
         if of == "student":
             head, hidden = self._head, self._hidden_states(inputs)

@@ -24,7 +24,6 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.gradients.identity import BASE_SAMPLE
-from lightning_lora.models import export as saved
 from lightning_lora.models.adapters import (
     ASKED,
     LoRAOptions,
@@ -34,6 +33,7 @@ from lightning_lora.models.adapters import (
     require_same_scale,
 )
 from lightning_lora.models.builder import ModelBuilder
+from lightning_lora.models.export import base_dtype_name, save_model
 from lightning_lora.models.loading import absolute_if_local, base_dtype, portable_attention
 from lightning_lora.models.merging import merged
 from lightning_lora.models.onednn import use_onednn
@@ -48,6 +48,7 @@ from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 from lightning_lora.training import checkpoint as checkpoints
 from lightning_lora.training.best_weights import Best, BestWeights, best_in_place, best_weights
+from lightning_lora.training.checkpoint import checkpoint_metadata
 from lightning_lora.training.sharding import require_supported_strategy, shard
 from lightning_lora.training.stopping import is_last_update
 
@@ -235,9 +236,13 @@ class TransformersModule(RowLossModule, TextModel):
         """
         self._undo_lora_state = LoRAView(self).merge_corrections(arrays, scales)
 
+    def record_best(self, best: Best) -> None:
+        """Record that the module's present weights are those at which the monitored metric was best."""
+        self.best = best
+
     def follow_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Take over the data settings and the tokenizer of a checkpoint's run, before rows are made."""
-        notes = self._followed_notes = checkpoints.notes(checkpoint)
+        notes = self._followed_notes = checkpoint_metadata(checkpoint)
         self.data_settings = DataSettings.of(notes)
         if "tokenizer" in notes:
             with suppress(InputError):  # It has moved, and data.tokenizer has to say where.
@@ -249,17 +254,17 @@ class TransformersModule(RowLossModule, TextModel):
         name = tokenizer.name_or_path if tokenizer else ""
         is_other = name and absolute_if_local(name) != absolute_if_local(self.model_name_or_path)
         notes = self._notes() | ({"tokenizer": absolute_if_local(name)} if is_other else {})
-        notes |= {"token_layout": self._built_for.layout, "dtype": self._trained_in or saved.dtype_of(self.model)}
+        notes |= {"token_layout": self._built_for.layout, "dtype": self._trained_in or base_dtype_name(self.model)}
         checkpoints.drop_frozen(checkpoint, self, notes | {BASE_SAMPLE: self.base_sample})
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoints.OF_A_CLIENT in checkpoint:
+        if checkpoints.WITHIN_ROUND in checkpoint:
             raise InputError(
                 "The checkpoint is from within a round, with one client's weights. Give federated/round.ckpt."
             )
         if self._undo_lora_state is not None:
             self._undo_lora_state.close()
-        self.best, self._trained_in = None, checkpoints.notes(checkpoint).get("dtype")
+        self.best, self._trained_in = None, checkpoint_metadata(checkpoint).get("dtype")
         self._take_settings(checkpoint)
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._recipe.lora)
@@ -300,7 +305,7 @@ class TransformersModule(RowLossModule, TextModel):
 
     def _take_settings(self, checkpoint: Mapping[str, Any]) -> None:
         """Follow a checkpoint that comes after the rows and the network were made, and make those again if need be."""
-        notes, trainer = checkpoints.notes(checkpoint), attached_trainer(self)
+        notes, trainer = checkpoint_metadata(checkpoint), attached_trainer(self)
         before, data = (self.config.get_text_config().vocab_size, self._built_for), getattr(trainer, "datamodule", None)
         if trainer is None:
             self.follow_checkpoint(checkpoint)
@@ -359,7 +364,7 @@ class TransformersModule(RowLossModule, TextModel):
         if isinstance(model, PeftModel):
             asked = self._recipe.notes().get(ASKED, {}) if self.adapter else asked_options(self._recipe.lora)
             notes |= {ASKED: asked, BASE_SAMPLE: self.base_sample, "dtype": self._trained_in}
-        saved.save(folder, model, self._tokenizer_if_any(), notes)
+        save_model(folder, model, self._tokenizer_if_any(), notes)
 
     def _notes(self) -> dict[str, Any]:
         recipe: dict[str, Any] = {"kind": self.kind, "quantization": self._recipe.quantization}

@@ -22,7 +22,7 @@ from lightning_lora.gradients.blocks import learnt_names, learnt_state, restore_
 from lightning_lora.runtime.callbacks import callbacks_of, ensure_callback, find_callback
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
-from lightning_lora.training.monitoring import Monitor, measured_rows, monitor_of, require_right_direction
+from lightning_lora.training.monitoring import Monitor, find_monitor, measured_rows, require_right_direction
 
 VERSION = 1
 
@@ -73,7 +73,7 @@ class BestWeights(Callback):
         A further ``fit`` keeps the best so far, provided that it measures the same metric on the same rows.
         """
         require_right_direction(trainer)
-        monitor = None if is_dry_run(trainer) else monitor_of(trainer)
+        monitor = None if is_dry_run(trainer) else find_monitor(trainer)
         if monitor is None and find_callback(trainer, cls) is None:
             return
         self, module_id = ensure_callback(trainer, cls), id(trainer.lightning_module)

@@ -18,7 +18,7 @@ from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
 VERSION = 1
 CORRECTIONS = "base_corrections"
 """The entry with what federated rounds have added to the frozen weights, as low-rank factors."""
-OF_A_CLIENT = "within_a_round"
+WITHIN_ROUND = "within_a_round"
 """The entry of one whose weights are those of a federated client, half way through its turn."""
 
 _KEY = "lightning_lora"
@@ -46,7 +46,7 @@ def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, notes: Mapping[st
     checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **notes}
 
 
-def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """What :func:`drop_frozen` recorded."""
     if _KEY not in checkpoint:
         raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
@@ -56,13 +56,13 @@ def notes(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_row_settings(settings: DataSettings, checkpoint: Mapping[str, Any]) -> DataSettings:
     """Return ``settings`` with the checkpoint's way of making rows. The task and the rows' layout stay as they are."""
-    then = DataSettings.of(notes(checkpoint)).known()
+    then = DataSettings.of(checkpoint_metadata(checkpoint)).known()
     return replace(settings, **{name: then[name] for name in then.keys() - {"labels", "regression", "layout"}})
 
 
 def compare_settings(checkpoint: Mapping[str, Any], settings: DataSettings) -> None:
     """Refuse other classes than the checkpoint's, and warn of any other setting that the user has changed."""
-    then = DataSettings.of(notes(checkpoint)).known()
+    then = DataSettings.of(checkpoint_metadata(checkpoint)).known()
     for name, value in settings.known().items():
         if then.get(name, value) != value:
             message = f"The checkpoint was trained with {name} {then[name]!r}, and the data has {value!r}."
@@ -90,7 +90,7 @@ def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_
 
 def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
     """Check that the checkpoint has just the tensors that ``module`` trains, and fill in the rest from ``module``."""
-    needed, saved = _trained_shapes(module), notes(checkpoint)["shapes"]
+    needed, saved = _trained_shapes(module), checkpoint_metadata(checkpoint)["shapes"]
     # A sharding strategy has already taken the tensors out and loaded them.
     if "state_dict" in checkpoint:
         saved = {name: list(tensor.shape) for name, tensor in checkpoint["state_dict"].items()}

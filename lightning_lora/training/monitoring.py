@@ -24,7 +24,7 @@ class Monitor(NamedTuple):
     mode: str
 
 
-def monitor_of(trainer: Trainer) -> Monitor | None:
+def find_monitor(trainer: Trainer) -> Monitor | None:
     """Return what the Trainer's first ``ModelCheckpoint`` with a metric monitors, or else its ``EarlyStopping``."""
     for kind in (ModelCheckpoint, EarlyStopping):
         for callback in callbacks_of(trainer):

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, MaxLengthCriteria, StoppingCriter
 
 from lightning_lora.cat import layout as layouts
 from lightning_lora.cat.config import CATConfig, DenseConfig
-from lightning_lora.cat.layout import Layout
+from lightning_lora.cat.layout import ChunkLayout
 from lightning_lora.cat.models import CATForCausalLM
 from lightning_lora.errors import InputError
 from tests.helpers.tiny import DEVICE
@@ -65,7 +65,7 @@ def test_logits_are_the_published_ones():
 
 @pytest.mark.parametrize("case", published("mask")["cases"], ids=lambda case: case["slots"])
 def test_layouts_are_the_published_ones(case):
-    layout = Layout(case["chunk_size"], 1 if case["variant"] == "fixed" else 2)
+    layout = ChunkLayout(case["chunk_size"], 1 if case["variant"] == "fixed" else 2)
     slots = int(layout.slots(torch.tensor(case["num_tokens"])))
     assert slots == [*case["slots"].split(), "pad"].index("pad")
     assert layout.positions(slots, DEVICE).tolist() == case["position_ids"][:slots]
@@ -83,7 +83,7 @@ def test_parameter_counts_are_the_published_ones(case):
 @given(st.sampled_from([1, 4, 32, 256]), st.sampled_from([1, 2]), st.integers(1, 700))
 def test_tiled_attention_equals_the_full_mask(size, markers, slots):
     torch.manual_seed(slots)
-    layout, inputs = Layout(size, markers), torch.randn(3, 1, 2, slots, 4, device=DEVICE, requires_grad=True)
+    layout, inputs = ChunkLayout(size, markers), torch.randn(3, 1, 2, slots, 4, device=DEVICE, requires_grad=True)
     found, expected = layout.attend(*inputs), scaled_dot_product_attention(*inputs, layout.mask(slots, DEVICE))
     assert_close(found, expected, atol=1e-5, rtol=1e-4)
     assert_close(*(torch.autograd.grad(out.square().sum(), inputs) for out in (found, expected)), atol=1e-4, rtol=1e-3)
@@ -96,7 +96,7 @@ def test_the_number_of_scores_falls_with_the_chunk_size(monkeypatch):
 
     monkeypatch.setattr(layouts, "attention", counting)
     scores = []
-    for layout in map(Layout, (4, 8, 16, 32)):
+    for layout in map(ChunkLayout, (4, 8, 16, 32)):
         scores.append(0)
         layout.attend(*torch.zeros(3, 1, 1, int(layout.slots(torch.tensor(4096))), 2))
     assert scores == sorted(scores, reverse=True)
@@ -195,7 +195,7 @@ def test_long_input_untrained_sizes_and_left_padding_are_refused_by_name():
 
 
 def test_shares_of_slots_go_to_their_tokens_and_none_is_lost():
-    shares = {int(Layout(4).slots(torch.tensor(6))): torch.ones(10), 6: torch.full([6], 10.0)}
+    shares = {int(ChunkLayout(4).slots(torch.tensor(6))): torch.ones(10), 6: torch.full([6], 10.0)}
     assert made("fixed").shares_by_token({8: torch.ones(8), 5: torch.ones(5)}, 6)[6].tolist() == [4, 2, 2, 3, 1, 1]
     (model := made("cat")).config.chunk_size = 4
     assert model.shares_by_token(shares, 6)[6].tolist() == [33, 11, 11, 13, 1, 1]

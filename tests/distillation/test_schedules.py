@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from lightning_lora.core.distributed import SINGLE_PROCESS
-from lightning_lora.distillation.collation import Sample, batch_of, parts_of
+from lightning_lora.distillation.collation import Sample, collate_samples, split_batch
 from lightning_lora.distillation.rules import OffPolicy, adapted_skews, balance
 from lightning_lora.distillation.samples import packed, unpacked
 from lightning_lora.distillation.schedules import GKD, DistiLLM, Step
@@ -22,7 +22,7 @@ def step(number, progress=0.5):
 
 
 def test_samples_keep_their_first_token_and_every_token_that_equals_the_padding():
-    parts = parts_of(batch_of([Sample([1, 2, 3], [4, 5, END]), Sample([END, 7], [END])], END), END)
+    parts = split_batch(collate_samples([Sample([1, 2, 3], [4, 5, END]), Sample([END, 7], [END])], END), END)
     assert parts.labels.tolist() == [[-100, -100, 4, 5, END], [-100, END, -100, -100, -100]]
     assert parts.model["attention_mask"].sum(1).tolist() == [5, 2]
     assert parts.prompts == [[1, 2, 3], [END, 7]]

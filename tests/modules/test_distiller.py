@@ -16,7 +16,7 @@ from lightning_lora import Distiller, LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
 from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule
-from lightning_lora.distillation.collation import Sample, batch_of
+from lightning_lora.distillation.collation import Sample, collate_samples
 from lightning_lora.distillation.schedules import SampleBatch
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.models.lm_head import Head
@@ -116,7 +116,9 @@ def test_a_pair_of_distillm2_weighs_each_answer_alike_whatever_its_length(pair, 
     samples, teacher = [Sample([5, 6], [7]), Sample([8], [1, 2, 3, 4, 5, 6])], plain(pair[1])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for author, name in (("teacher", "skew_kl"), ("student", "skew_reverse_kl")):
-        found, counts = model._lesson_losses(SampleBatch(author, samples, 1.25), tiny.on_device(batch_of(samples, 0)))
+        found, counts = model._lesson_losses(
+            SampleBatch(author, samples, 1.25), tiny.on_device(collate_samples(samples, 0))
+        )
         ids = [torch.tensor(prompt + answer, device=tiny.DEVICE) for prompt, answer in samples]
         alone = (expected_loss(model, teacher, *row, name, 0.1, detached=True) for row in zip(ids, (2, 1), strict=True))
         assert_close(found, expected := 1.25 * torch.stack([loss.mean() for loss in alone]))

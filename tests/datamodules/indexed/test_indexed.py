@@ -16,7 +16,7 @@ from lightning_lora.datamodules import DistillationDataModule
 from lightning_lora.datamodules.indexed.files import IndexedFiles, Record, write_split
 from lightning_lora.datamodules.indexed.folders import Location, survey
 from lightning_lora.datamodules.indexed.rows import IndexedRows
-from lightning_lora.distillation.collation import parts_of
+from lightning_lora.distillation.collation import split_batch
 from lightning_lora.errors import InputError, InputWarning
 from tests.helpers import tiny
 
@@ -67,7 +67,7 @@ def test_batches_are_the_published_ones_but_for_columns_of_padding(name, ids, ba
     expected = published(name)
     padding, limits = expected["pad_id"], (expected["max_length"], expected["max_prompt_length"])
     rows = IndexedRows(Location(HERE / name, "train"), Vocabulary(padding), *limits)
-    parts, theirs = parts_of(rows.batch(expected[ids]), padding), expected[batch]
+    parts, theirs = split_batch(rows.batch(expected[ids]), padding), expected[batch]
     mask = parts.model["attention_mask"]
     ours = {
         "model": parts.model | {"position_ids": torch.arange(mask.shape[1]) * mask},
@@ -140,7 +140,7 @@ def test_records_without_a_prompt_or_a_target_are_named_and_prompts_lose_their_l
     write_split(tmp_path, "train", [Record([], [1]), Record([1, 2, 3, 4], [5, 6, 7]), Record([1], [])], 9)
     rows = IndexedRows(Location(tmp_path, "train"), Vocabulary(8), 4, 2)
     assert [remark.split()[0] + remark[-1] for remark in rows.remarks] == ["dropped0", "dropped2", "shortened1", "cut1"]
-    parts = parts_of(rows.batch(rows.ids), 8)
+    parts = split_batch(rows.batch(rows.ids), 8)
     assert (parts.prompts, parts.labels.tolist(), list(rows.lengths)) == ([[3, 4]], [[-100, 5, 6]], [4])
 
 

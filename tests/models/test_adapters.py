@@ -7,7 +7,7 @@ import torch
 from lightning_lora import LoRACausalLM
 from lightning_lora.cli import main
 from lightning_lora.errors import InputError
-from lightning_lora.models.adapters import kind_of, saved_config
+from lightning_lora.models.adapters import adapter_kind, read_adapter_config
 from lightning_lora.models.loading import saved_kind
 from tests.helpers import reference, tiny
 
@@ -80,4 +80,4 @@ def test_the_kind_is_known_without_our_notes_or_a_task_type(kind, tmp_path):
     model.save_pretrained(tmp_path / "whole")
     assert saved_kind(str(tmp_path / "whole")) == kind.module.kind
     save_adapter(tmp_path / "adapter", model, peft.LoraConfig())
-    assert (kind_of(saved_config(str(tmp_path / "adapter"), {})) or "causal") == kind.module.kind
+    assert (adapter_kind(read_adapter_config(str(tmp_path / "adapter"), {})) or "causal") == kind.module.kind
