@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_lora.core.token_budget import batch_sizes
+
 Plan = list[Sequence[list[int]]]
 Integers = NDArray[np.int64]
 
@@ -78,7 +80,7 @@ def budget_plan(
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(ids))
     order = order[np.argsort(-np.asarray(lengths)[order], kind="stable")]
-    bounds = _bounds(_sizes(np.asarray(lengths)[order], None, tokens_per_batch))
+    bounds = _bounds(batch_sizes(np.asarray(lengths)[order], max_tokens=tokens_per_batch))
     return _dealt(np.asarray(ids)[order], random.permutation(bounds), processes)
 
 
@@ -97,18 +99,8 @@ def evaluation_plan(
     """
     sizes = np.ones(len(ids), dtype=np.int64) if lengths is None else np.asarray(lengths, dtype=np.int64)
     order = np.argsort(-sizes, kind="stable")
-    bounds = _bounds(_sizes(sizes[order], batch_size, tokens_per_batch))
+    bounds = _bounds(batch_sizes(sizes[order], max_rows=batch_size, max_tokens=tokens_per_batch))
     return [list(batches) for batches in _dealt(np.asarray(ids)[order], bounds, processes)]
-
-
-def _sizes(descending: Integers, batch_size: int | None, tokens_per_batch: int | None) -> Integers:
-    """The number of rows in each batch, if rows of these lengths are taken in order."""
-    sizes, start = [], 0
-    while left := len(descending) - start:
-        fitting = max(1, tokens_per_batch // int(descending[start])) if tokens_per_batch else left
-        sizes.append(min(fitting, batch_size or left, left))
-        start += sizes[-1]
-    return np.array(sizes, dtype=np.int64)
 
 
 def _bounds(sizes: Integers) -> Integers:

@@ -38,14 +38,14 @@ def block_shapes(parameters: Parameters, projection: Projection = WHOLE) -> dict
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """A subclass with a ``forward`` of its own may compute anything, unless it says ``is_plain_linear``."""
-    is_plain = type(layer).forward is nn.Linear.forward or "is_plain_linear" in vars(type(layer))
+    """Return whether the layer is a plain linear one. A subclass that overrides ``forward`` may compute anything."""
+    is_plain = type(layer).forward is nn.Linear.forward
     return is_transposed(layer) or (isinstance(layer, nn.Linear) and is_plain)
 
 
 def is_transposed(layer: nn.Module) -> bool:
     """transformers' ``Conv1D``, as in GPT-2, is a linear layer whose weight is ``(in, out)``."""
-    cls = type(layer).__bases__[0] if "is_plain_linear" in vars(type(layer)) else type(layer)
+    cls = type(layer)
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 

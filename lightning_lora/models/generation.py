@@ -1,24 +1,32 @@
-"""Continuing prompts of unequal lengths in a batch, without the model's own beams and penalties."""
+"""Generating answers to a batch of prompts of unequal lengths, without the model's own beams and penalties."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
 from lightning_lora.core.rows import IGNORE_INDEX
 from lightning_lora.core.validation import require_between, require_positive
+from lightning_lora.models.padding import pad_rows
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """A ``temperature`` of 0 takes the likeliest token. No id reaches ``vocabulary``, though a head may be wider.
+    """The options of generation.
 
-    ``after_token`` is called after each step. It may raise an exception to end generation.
+    Attributes:
+        max_new_tokens: The most tokens in an answer.
+        temperature: The sampling temperature. 0 always takes the likeliest token.
+        top_p: When sampling, only the likeliest tokens that add up to this probability are kept.
+        vocabulary: If set, only ids below this number are generated. A padded output head has more.
+        keeps_stop: Whether an answer includes the token that ended it.
+        after_token: A function to call after each step. It may raise an exception to end generation.
     """
 
     max_new_tokens: int
@@ -35,17 +43,18 @@ class Decoding:
 
 
 class _AfterToken(StoppingCriteria):
-    """Calls a function after each step, and itself stops no row."""
+    """A stopping criterion that stops no row, and only calls a function after each step."""
 
     def __init__(self, function: Callable[[], None]) -> None:
         self._function = function
 
-    def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
         self._function()
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 def end_tokens(model: Any) -> list[int]:
+    """Return the ids at which the model's generation config ends a text."""
     ends = model.generation_config.eos_token_id
     return [ends] if isinstance(ends, int) else list(ends or ())
 
@@ -55,83 +64,132 @@ def continue_prompts(
     prompts: Sequence[list[int]],
     stops: list[int],
     decoding: Decoding,
-    in_step: DistributedContext = SINGLE_PROCESS,
+    shard_ranks: DistributedContext = SINGLE_PROCESS,
 ) -> list[list[int]]:
-    """Each prompt's new tokens, up to the first of ``stops``. ``in_step`` are the ranks that share a sharded model."""
-    # Padding takes up positions, so only prompts with equal room left for an answer share a batch.
-    limit, groups = max_tokens(model.config), dict[int, list[int]]()
-    virtual = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
-    for index, prompt in enumerate(prompts):
-        used = virtual + (1 if model.config.is_encoder_decoder else len(prompt))
-        room = decoding.max_new_tokens if limit is None else min(decoding.max_new_tokens, limit - used)
-        if prompt and room > 0:
-            groups.setdefault(room, []).append(index)
+    """Return the new tokens for each prompt. An empty prompt, or one that fills the model's context, gets none.
 
-    for _ in range(len(groups), max(in_step.all_gather_object(len(groups)))):
-        _generate(model, [stops[:1]], stops, 1, decoding, in_step)
+    Args:
+        model: A causal or sequence-to-sequence model, with or without a peft adapter.
+        prompts: The token ids of each prompt, without padding.
+        stops: The ids that end an answer.
+        decoding: The options of generation.
+        shard_ranks: The ranks over which the model is sharded. They all have to call this function together.
+    """
+    groups = _group_by_answer_length(model, prompts, decoding.max_new_tokens)
+    # Each call to a sharded model is a collective, so a rank with fewer groups makes up for them with dummy calls.
+    for _ in range(len(groups), max(shard_ranks.all_gather_object(len(groups)))):
+        _generate(model, [stops[:1]], stops, 1, decoding, shard_ranks)
+
     answers: list[list[int]] = [[] for _ in prompts]
-    for room, indices in groups.items():
-        outputs = _generate(model, [prompts[index] for index in indices], stops, room, decoding, in_step)
+    for max_new_tokens, indices in groups.items():
+        outputs = _generate(model, [prompts[index] for index in indices], stops, max_new_tokens, decoding, shard_ranks)
         for index, tokens in zip(indices, outputs, strict=True):
-            ends = (end + decoding.keeps_stop for end, token in enumerate(tokens) if token in stops)
-            answers[index] = tokens[: next(ends, None)]
+            answers[index] = _cut_at_stop(tokens, stops, decoding.keeps_stop)
     return answers
 
 
 @torch.no_grad()
-def answered_batch(
+def generate_training_batch(
     model: Any,
     prompts: Sequence[list[int]],
     stops: list[int],
     decoding: Decoding,
-    in_step: DistributedContext = SINGLE_PROCESS,
-) -> dict[str, torch.Tensor]:
-    """A training batch of the prompts with their answers, and an end token where an answer has ended."""
+    shard_ranks: DistributedContext = SINGLE_PROCESS,
+) -> dict[str, Tensor]:
+    """Return a training batch whose targets are the model's own answers, each with an end token if it reached one.
+
+    The arguments are those of :func:`continue_prompts`.
+    """
     prompts = [prompt or stops[:1] for prompt in prompts]
-    answers = continue_prompts(model, prompts, stops, decoding, in_step)
-    inputs, labels = list(prompts), [[*answer, stops[0]][: decoding.max_new_tokens] for answer in answers]
-    if not model.config.is_encoder_decoder:
-        inputs = [prompt + answer for prompt, answer in zip(prompts, labels, strict=True)]
-        labels = [[IGNORE_INDEX] * len(prompt) + answer for prompt, answer in zip(prompts, labels, strict=True)]
+    answers = continue_prompts(model, prompts, stops, decoding, shard_ranks)
+    answers = [[*answer, stops[0]][: decoding.max_new_tokens] for answer in answers]
+    if model.config.is_encoder_decoder:
+        inputs = list(prompts)
+        labels = answers
+    else:
+        inputs = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]
+        labels = [[IGNORE_INDEX] * len(prompt) + answer for prompt, answer in zip(prompts, answers, strict=True)]
+    batch = {
+        "input_ids": pad_rows(inputs, stops[0]),
+        "attention_mask": pad_rows([[1] * len(row) for row in inputs], 0),
+        "labels": pad_rows(labels, IGNORE_INDEX),
+    }
+    limit = max_tokens(model.config)
+    return {name: tensor[:, :limit].contiguous().to(model.device) for name, tensor in batch.items()}
 
-    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-        cut = [torch.tensor(row[: max_tokens(model.config)]) for row in rows]
-        return pad_sequence(cut, batch_first=True, padding_value=filler).to(model.device)
 
-    mask = padded([[1] * len(row) for row in inputs], 0)
-    return {"input_ids": padded(inputs, stops[0]), "attention_mask": mask, "labels": padded(labels, IGNORE_INDEX)}
+def _group_by_answer_length(model: Any, prompts: Sequence[list[int]], max_new_tokens: int) -> dict[int, list[int]]:
+    """Return the indices of the prompts, grouped by the most new tokens that fit after them.
+
+    Padding takes up positions too, so only the prompts of one group can share a batch.
+    """
+    limit = max_tokens(model.config)
+    virtual_tokens = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
+    groups: dict[int, list[int]] = {}
+    for index, prompt in enumerate(prompts):
+        used = virtual_tokens + (1 if model.config.is_encoder_decoder else len(prompt))
+        available = max_new_tokens if limit is None else min(max_new_tokens, limit - used)
+        if prompt and available > 0:
+            groups.setdefault(available, []).append(index)
+    return groups
+
+
+def _cut_at_stop(tokens: list[int], stops: list[int], keeps_stop: bool) -> list[int]:
+    for index, token in enumerate(tokens):
+        if token in stops:
+            return tokens[: index + 1 if keeps_stop else index]
+    return tokens
 
 
 def _generate(
-    model: Any, prompts: list[list[int]], stops: list[int], room: int, decoding: Decoding, in_step: DistributedContext
+    model: Any,
+    prompts: list[list[int]],
+    stops: list[int],
+    max_new_tokens: int,
+    decoding: Decoding,
+    shard_ranks: DistributedContext,
 ) -> list[list[int]]:
-    width, is_seq2seq = max(map(len, prompts)), model.config.is_encoder_decoder
-
-    def padded(rows: list[list[int]], filler: int) -> torch.Tensor:
-        padding = [[filler] * (width - len(row)) for row in rows]
-        joined = [row + pad if is_seq2seq else pad + row for row, pad in zip(rows, padding, strict=True)]
-        return torch.tensor(joined, device=model.device)
-
-    sampling = {"temperature": float(decoding.temperature), "top_p": decoding.top_p, "top_k": 0}
-    outputs = model.config.get_text_config().vocab_size
+    """Call the model's ``generate`` once, and return each row's new tokens with their padding."""
+    is_sampling = decoding.temperature > 0
+    sampling = {"temperature": float(decoding.temperature), "top_p": decoding.top_p, "top_k": 0} if is_sampling else {}
+    head_width = model.config.get_text_config().vocab_size
     settings = GenerationConfig(
-        suppress_tokens=list(range(decoding.vocabulary or outputs, outputs)) or None,
-        max_new_tokens=room,
+        suppress_tokens=list(range(decoding.vocabulary or head_width, head_width)) or None,
+        max_new_tokens=max_new_tokens,
         min_length=0,
         num_beams=1,
         num_return_sequences=1,
         no_repeat_ngram_size=0,
         repetition_penalty=1.0,
-        do_sample=decoding.temperature > 0,
+        do_sample=is_sampling,
         eos_token_id=stops,
         pad_token_id=stops[0],
-        **(sampling if decoding.temperature > 0 else {}),
+        **sampling,
     )
-    output = model.generate(
-        input_ids=padded(prompts, stops[0]),
-        attention_mask=padded([[1] * len(prompt) for prompt in prompts], 0),
-        generation_config=settings,
-        stopping_criteria=StoppingCriteriaList([_AfterToken(decoding.after_token)] if decoding.after_token else []),
-        synced_gpus=in_step.world_size > 1,
-    )
-    return output[:, 1 if is_seq2seq else width :].tolist()
+    is_seq2seq = model.config.is_encoder_decoder
+    side = "right" if is_seq2seq else "left"
+    input_ids = pad_rows(prompts, stops[0], side).to(model.device)
+    with _contiguous_head_inputs(model):
+        output = model.generate(
+            input_ids=input_ids,
+            attention_mask=pad_rows([[1] * len(prompt) for prompt in prompts], 0, side).to(model.device),
+            generation_config=settings,
+            stopping_criteria=StoppingCriteriaList([_AfterToken(decoding.after_token)] if decoding.after_token else []),
+            synced_gpus=shard_ranks.world_size > 1,
+        )
+    first_new = 1 if is_seq2seq else input_ids.shape[1]
+    return output[:, first_new:].tolist()
+
+
+@contextmanager
+def _contiguous_head_inputs(model: Any) -> Iterator[None]:
+    """Make the output head's input contiguous within the block.
+
+    The prompts' last positions reach the head as a slice, for which PyTorch would read a frozen weight once per row.
+    """
+    head = model.get_output_embeddings()
+    if head is None:
+        yield
+        return
+    with head.register_forward_pre_hook(lambda _, args: (args[0].contiguous(), *args[1:])):
+        yield

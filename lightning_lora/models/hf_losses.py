@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.models.cross_entropy import at_least_float32
-from lightning_lora.models.generation import Decoding, answered_batch, end_tokens
+from lightning_lora.models.generation import Decoding, end_tokens, generate_training_batch
 
 LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss per row."
 
@@ -103,4 +103,4 @@ def self_answered(model: Any, batch: Mapping[str, Tensor], max_new_tokens: int) 
     if not (stops := end_tokens(model)):
         raise InputError(f"{type(model).__name__} cannot end an answer. Set its generation_config.eos_token_id.")
     prompts = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
-    return answered_batch(model, prompts, stops, Decoding(max_new_tokens))
+    return generate_training_batch(model, prompts, stops, Decoding(max_new_tokens))

@@ -19,7 +19,6 @@ from lightning_lora.models.cross_entropy import (
     fused_cross_entropy,
     tile_shape,
 )
-from lightning_lora.models.onednn import OneDNNLinear
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Head:
     @property
     def is_plain(self) -> bool:
         """Whether the logits are just those of a linear layer."""
-        return type(self.layer) in (nn.Linear, OneDNNLinear) and self.scale == 1 and self.softcap is None
+        return type(self.layer) is nn.Linear and self.scale == 1 and self.softcap is None
 
     def __call__(self, hidden: Tensor) -> Tensor:
         logits = at_least_float32(self.layer(hidden))

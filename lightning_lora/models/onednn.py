@@ -1,11 +1,11 @@
-"""Products with frozen float32 weights through oneDNN, on AMD processors.
+"""Matrix products with frozen float32 weights through oneDNN, on AMD processors.
 
-PyTorch ships oneDNN but takes MKL for float32, which leaves part of an AMD processor's vector units idle. On
-Intel's, MKL is the faster. Setting ``torch.backends.mkldnn.enabled`` to false gives MKL back.
+PyTorch ships oneDNN but uses MKL for float32, which leaves part of an AMD processor's vector units idle. On Intel's
+processors MKL is faster. Setting ``torch.backends.mkldnn.enabled`` to false switches back to MKL.
 """
 
 import os
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,52 +14,44 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 _FEWEST_POSITIONS = 32
-"""Below this, as in generation, rearranging the weight for oneDNN takes longer than its product saves."""
+"""With fewer positions, as in generation, rearranging the weight for oneDNN takes longer than the product saves."""
 _FEWEST_MULTIPLICATIONS = 2**21
-"""Below this, the call does."""
+"""With fewer multiplications, the overhead of the call outweighs the saving."""
 
 
 def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """``inputs @ weight.T + bias``, for use where autograd is not recording."""
-    if not _suits(inputs, weight):
+    """Return ``inputs @ weight.T + bias``. Call this only where autograd is not recording."""
+    if not _is_faster_with_onednn(inputs, weight):
         return linear(inputs, weight, bias)
     # The result is a view, which autograd would not let a model change in place.
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "").detach()
 
 
-class OneDNNLinear(nn.Linear):
-    """An ``nn.Linear`` that takes oneDNN while it is frozen and its input suits, and the usual way otherwise."""
-
-    is_plain_linear = True
-
-    def forward(self, input: Tensor) -> Tensor:
-        is_trained = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
-        if is_trained or not _suits(input, self.weight):
-            # For a slice, such as a prompt's last position, PyTorch would take a frozen weight once for each row.
-            return super().forward(input.contiguous())
-        return _FrozenLinear.apply(input, self.weight, self.bias)
-
-
-class OneDNNConv1D(Conv1D):
-    """The same for GPT-2's linear layer, whose weight is transposed."""
-
-    is_plain_linear = True
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.weight.requires_grad or self.bias.requires_grad or not _suits(x, self.weight.T):
-            return super().forward(x)
-        return _FrozenLinear.apply(x, self.weight.T, self.bias)
-
-
 def use_onednn(model: nn.Module) -> None:
-    """Give every plain, frozen linear layer one of these classes. Its parameters, names and hooks stay."""
-    classes: dict[type, type] = {nn.Linear: OneDNNLinear, Conv1D: OneDNNConv1D}
+    """Route the model's plain, frozen linear layers through oneDNN. On other makers' processors, change nothing.
+
+    A layer gets a ``forward`` of its own, and keeps its class, parameters and hooks. Code that looks for linear layers
+    therefore finds the same ones on every machine.
+    """
+    if not _is_amd():
+        return
     for layer in model.modules():
-        if type(layer) in classes and not layer.weight.requires_grad:
-            layer.__class__ = classes[type(layer)]
+        if type(layer) in (nn.Linear, Conv1D) and not layer.weight.requires_grad:
+            layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Apply a linear layer through oneDNN while it is frozen and that is faster, and in its usual way otherwise."""
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # GPT-2 stores its weights transposed.
+    is_trained = layer.weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
+    if is_trained or not _is_faster_with_onednn(inputs, weight):
+        return type(layer).forward(layer, inputs)
+    return _FrozenLinear.apply(inputs, weight, layer.bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
+    """A linear map that is differentiated in its inputs only, so that it saves no activations."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(weight)
@@ -71,7 +63,7 @@ class _FrozenLinear(torch.autograd.Function):
         return _FrozenLinear.apply(gradients, weight.T, None), None, None
 
 
-def _suits(inputs: Tensor, weight: Tensor) -> bool:
+def _is_faster_with_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
         inputs.is_cpu
         and not torch.compiler.is_compiling()
@@ -93,12 +85,12 @@ def _is_amd() -> bool:
 
 @cache
 def _prepare_onednn() -> bool:
-    """Whether oneDNN can be used here."""
+    """Limit the size of oneDNN's caches, and return whether oneDNN can be used on this machine."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not (is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return False
-    # Both caches keep the code for 1,024 shapes, half a gigabyte, and rows come in every length. A pass needs a dozen
-    # shapes and compiles them in milliseconds. The capacities have no other switch, and are read at the first product.
+    # By default each cache keeps the code for 1,024 shapes, half a gigabyte, and rows come in every length. A forward
+    # pass needs a dozen shapes and compiles them in milliseconds. oneDNN reads these variables at the first product.
     for capacity in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
         os.environ.setdefault(capacity, "64")
     return True

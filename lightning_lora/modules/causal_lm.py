@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.errors import InputWarning
 from lightning_lora.models.generation import end_tokens
-from lightning_lora.models.micro_batching import losses_in_passes, tokens_per_pass
+from lightning_lora.models.micro_batching import losses_in_micro_batches, tokens_per_micro_batch
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.runtime.compat import attached_trainer
@@ -36,11 +36,11 @@ class LoRACausalLM(LanguageModel):
         return self._in_passes(self.row_losses, batch)
 
     def _in_passes(self, row_losses: Callable[[Batch], RowLosses], batch: Batch) -> RowLosses:
-        tokens, trainer = tokens_per_pass(self.device), attached_trainer(self)
+        tokens, trainer = tokens_per_micro_batch(self.device), attached_trainer(self)
         # Sharded ranks must all make as many passes, and a gradient scaler must see the loss before any backward pass.
         if tokens is None or (trainer and (is_sharded(trainer) or getattr(trainer.precision_plugin, "scaler", None))):
             return self._passed(None, row_losses(batch))
-        return losses_in_passes(
+        return losses_in_micro_batches(
             lambda part, positions: self._passed(positions, row_losses(part)), batch, self.parameters(), tokens
         )
 

@@ -20,7 +20,7 @@ from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
 from lightning_lora.datamodules.formatting.templates import Prompter, prompter
 from lightning_lora.errors import InputError
 from lightning_lora.models.adapters import LoRAOptions
-from lightning_lora.models.generation import Decoding, answered_batch, continue_prompts
+from lightning_lora.models.generation import Decoding, continue_prompts, generate_training_batch
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.models.uncertainty import features_of, mean_by_row, sum_by_row, uncertainty
@@ -125,7 +125,7 @@ class LanguageModel(TransformersModule):
         with evaluating(self), self._autocast():
             stops = self._prompter().stop_ids
             decoding = Decoding(self.max_new_tokens, after_token=self._heed_signals)
-            return answered_batch(self.model, self._prompts(batch), stops, decoding, self._in_step)
+            return generate_training_batch(self.model, self._prompts(batch), stops, decoding, self._in_step)
 
     def row_answers(self, batch: Batch) -> list[str]:
         """The model's greedy answer to each row's prompt."""

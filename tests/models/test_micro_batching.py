@@ -10,9 +10,8 @@ from safetensors.torch import load_file
 from lightning_lora import LoRACausalLM
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.models import micro_batching as passes
-from lightning_lora.models import onednn
-from lightning_lora.models.micro_batching import losses_in_passes, tokens_per_pass
+from lightning_lora.models import micro_batching, onednn
+from lightning_lora.models.micro_batching import losses_in_micro_batches, tokens_per_micro_batch
 from tests.helpers import reference, tiny
 from tests.helpers.processes import on_two_ranks
 from tests.helpers.reference import assert_near
@@ -29,8 +28,8 @@ UNUSUAL = {
 }
 
 
-def in_passes(module, batch, tokens=30):
-    return losses_in_passes(lambda part, _: module.row_losses(part), batch, module.parameters(), tokens)
+def in_micro_batches(module, batch, tokens=30):
+    return losses_in_micro_batches(lambda part, _: module.row_losses(part), batch, module.parameters(), tokens)
 
 
 def gradients(module, loss):
@@ -41,7 +40,7 @@ def assert_equals_rows_alone(module, batch):
     expected = torch.stack([reference.row_loss(module, batch, row) for row in range(len(batch["labels"]))])
     expected_gradients = gradients(module, expected.sum() / 4)
     for tokens in (1, 40, 1000):
-        loss, targets = in_passes(module, batch, tokens)
+        loss, targets = in_micro_batches(module, batch, tokens)
         assert targets.equal((batch["labels"] != IGNORE_INDEX).sum(1))
         assert_near(loss, expected)
         assert_near(flat(gradients(module, loss.sum() / 4)), flat(expected_gradients))
@@ -72,10 +71,10 @@ def test_other_ways_of_training(base, batch, build):
     assert_equals_rows_alone(module.to(tiny.DEVICE).train(), batch)
 
 
-def test_mixed_precision_gives_the_gradients_of_one_pass(base, batch):
+def test_mixed_precision_gives_the_gradients_of_the_whole_batch(base, batch):
     module = tiny.built(base)
     with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
-        losses = in_passes(module, batch).loss, module.row_losses(batch).loss
+        losses = in_micro_batches(module, batch).loss, module.row_losses(batch).loss
     assert_near(*(flat(gradients(module, loss.sum())) for loss in losses), 0.03)
 
 
@@ -85,11 +84,11 @@ def test_padding_on_the_left_stays_masked(base, batch):
         name: torch.stack([row.roll(count) for row, count in zip(batch[name], padding, strict=True)])
         for name in ("input_ids", "attention_mask", "labels")
     }
-    assert_near(in_passes(module, left).loss, module.row_losses(batch).loss)
+    assert_near(in_micro_batches(module, left).loss, module.row_losses(batch).loss)
 
 
 @given(lengths=st.lists(st.integers(0, 20), min_size=1, max_size=9), tokens=st.integers(1, 60))
-def test_every_row_is_in_one_pass_within_the_budget(lengths, tokens):
+def test_every_row_is_in_one_micro_batch_within_the_budget(lengths, tokens):
     labels = torch.where(torch.arange(20) < torch.tensor(lengths)[:, None], 1, IGNORE_INDEX)
     weight, ids = torch.nn.Parameter(torch.ones(())), torch.arange(len(lengths))
     unused = torch.nn.Parameter(torch.ones(()))
@@ -99,13 +98,13 @@ def test_every_row_is_in_one_pass_within_the_budget(lengths, tokens):
         assert len(part["rows"]) == 1 or part["labels"].numel() <= tokens
         return RowLosses(weight * part["rows"], (part["labels"] != IGNORE_INDEX).sum(1))
 
-    loss, targets = losses_in_passes(row_losses, {"labels": labels, "rows": ids}, [weight, unused], tokens)
+    loss, targets = losses_in_micro_batches(row_losses, {"labels": labels, "rows": ids}, [weight, unused], tokens)
     loss.sum().backward()
     assert (loss.tolist(), targets.tolist()) == (ids.tolist(), lengths)
     assert (weight.grad, unused.grad) == (ids.sum(), None)
 
 
-def test_a_pass_frees_its_activations_before_the_next(base, batch):
+def test_a_micro_batch_frees_its_activations_before_the_next(base, batch):
     class Saved:
         alive = most = 0
 
@@ -121,22 +120,22 @@ def test_a_pass_frees_its_activations_before_the_next(base, batch):
     for tokens in (1000, 1):
         Saved.most = 0
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
-            in_passes(module, batch, tokens).loss.sum().backward()
+            in_micro_batches(module, batch, tokens).loss.sum().backward()
         most.append(Saved.most)
     assert most[0] == most[1]
 
 
 def test_weighting_rows_afterwards_is_refused(base, batch):
     with pytest.raises(RuntimeError, match="Weight them in row_losses"):
-        in_passes(tiny.built(base), batch).loss[0].backward()
+        in_micro_batches(tiny.built(base), batch).loss[0].backward()
 
 
 def test_an_accelerator_takes_the_whole_batch():
-    assert tokens_per_pass(torch.device("cuda")) is None
+    assert tokens_per_micro_batch(torch.device("cuda")) is None
 
 
 def fit(kind, tokens, folder, base, train_file):
-    """Updates of eight rows. The ranks' batches take unequal numbers of passes."""
+    """Updates of eight rows. The ranks' batches take unequal numbers of micro-batches."""
     timeout = timedelta(seconds=60)
     strategies = {
         "one": lambda: "auto",
@@ -146,7 +145,7 @@ def fit(kind, tokens, folder, base, train_file):
     options = {"strategy": strategies[kind](), "devices": 1 if kind == "one" else 2, "accumulate_grad_batches": 2}
     trainer = tiny.trainer(folder, accelerator="cpu", **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "_TOKENS_PER_THREAD", tokens)
+        patch.setattr(micro_batching, "_TOKENS_PER_THREAD", tokens)
         patch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 0)
         patch.setattr(onednn, "_is_amd", lambda: True)
         trainer.fit(tiny.module(base), PromptDataModule(train_file, batch_size=4 // trainer.world_size))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_lora.models import onednn
-from lightning_lora.models.onednn import OneDNNLinear, use_onednn
+from lightning_lora.models.onednn import use_onednn
 from tests.helpers import tiny
 from tests.helpers.reference import assert_near
 
@@ -115,6 +115,13 @@ def test_only_plain_frozen_layers_change_and_they_can_be_pickled():
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 2), Special(2, 2).requires_grad_(False))
     parameters = list(model.parameters())
     use_onednn(model)
-    assert [type(layer) for layer in model] == [OneDNNLinear, nn.Linear, Special]
+    assert ["forward" in vars(layer) for layer in model] == [True, False, False]
+    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear, Special]
     assert all(after is before for after, before in zip(model.parameters(), parameters, strict=True))
-    assert type(pickle.loads(pickle.dumps(model[0]))) is OneDNNLinear
+    for twin in (pickle.loads(pickle.dumps(model[0])), copy.deepcopy(model[0])):
+        assert twin.forward.args == (twin,)
+
+
+def test_other_makers_layers_are_left_alone(monkeypatch):
+    monkeypatch.setattr(onednn, "_is_amd", lambda: False)
+    assert "forward" not in vars(twins()[0])

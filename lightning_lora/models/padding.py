@@ -1,0 +1,17 @@
+"""Padding lists of token ids into a tensor."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+def pad_rows(rows: Sequence[Sequence[int]], value: int, side: str = "right") -> Tensor:
+    """Return the rows as one tensor, ``(rows, longest row)``, padded with ``value`` on the left or right.
+
+    >>> pad_rows([[1, 2], [3]], 0, "left").tolist()
+    [[1, 2], [0, 3]]
+    """
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side=side)
