@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, Kind, class_key, has_multi_label_head, head_classes
+from lightning_lora.core.data_settings import DataSettings, ModelKind, class_key, has_multi_label_head, head_classes
 from lightning_lora.datamodules.formatting.labels import Classes
 from lightning_lora.datamodules.formatting.layouts import Layout, label_layout
 from lightning_lora.datamodules.formatting.surveys import label_counts
 from lightning_lora.datamodules.formatting.tasks import Task, find_task
 from lightning_lora.datamodules.io import Table, TextUnit
-from lightning_lora.datamodules.text import Source, TextDataModule
+from lightning_lora.datamodules.text import DataSource, TextDataModule
 from lightning_lora.datamodules.tokenization.encoders import ClassifierEncoder, Encoder
 from lightning_lora.errors import InputError
 
@@ -51,11 +51,11 @@ class ClassificationDataModule(TextDataModule):
 
     def __init__(
         self,
-        train: Source | None = None,
-        validation: float | Source | None = None,
-        test: Source | None = None,
+        train: DataSource | None = None,
+        validation: float | DataSource | None = None,
+        test: DataSource | None = None,
         *,
-        predict: Source | None = None,
+        predict: DataSource | None = None,
         text_column: str | None = None,
         text_pair_column: str | None = None,
         label_column: str | None = None,
@@ -101,7 +101,7 @@ class ClassificationDataModule(TextDataModule):
 
     def _settings(
         self,
-        kind: Kind,
+        kind: ModelKind,
         config: PreTrainedConfig | None,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
@@ -151,12 +151,14 @@ class ClassificationDataModule(TextDataModule):
 
     @property
     def _is_apart(self) -> bool:
-        return bool(self.private) and self.trainer is not None and self.trainer.world_size > 1
+        return bool(self.per_process_splits) and self.trainer is not None and self.trainer.world_size > 1
 
     def _labelled_columns(self) -> list[tuple[Table, str]]:
         """The first split that has labels, with their column. A pool may lack some, so then all splits count."""
         tables = (
-            (self._table(split), split) for split in self.sources if not (self._is_apart and split in self.private)
+            (self._table(split), split)
+            for split in self.sources
+            if not (self._is_apart and split in self.per_process_splits)
         )
         labelled = [
             (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))

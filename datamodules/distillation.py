@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, Kind, TextModel
+from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel
 from lightning_lora.core.files import require_new_folder
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
@@ -25,12 +25,18 @@ from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.formatting.layouts import prompt_layout
 from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
-from lightning_lora.datamodules.indexed.folders import STEMS, Location, locate, locate_splits, read_manifest
+from lightning_lora.datamodules.indexed.folders import (
+    STEMS,
+    Location,
+    find_token_files,
+    find_token_splits,
+    read_manifest,
+)
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
 from lightning_lora.datamodules.indexed.rows import IndexedRows
 from lightning_lora.datamodules.io import Table, TextUnit
 from lightning_lora.datamodules.prompt import PromptDataModule
-from lightning_lora.datamodules.text import EncodingConfig, Source
+from lightning_lora.datamodules.text import DataSource, EncodingConfig
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError, InputWarning
@@ -56,12 +62,12 @@ class DistillationDataModule(PromptDataModule):
 
     def __init__(
         self,
-        train: Source | None = None,
-        validation: float | Source | None = None,
-        test: Source | None = None,
+        train: DataSource | None = None,
+        validation: float | DataSource | None = None,
+        test: DataSource | None = None,
         *,
-        predict: Source | None = None,
-        plain: Source | None = None,
+        predict: DataSource | None = None,
+        plain: DataSource | None = None,
         plain_column: str | None = None,
         prompt_column: str | None = None,
         response_column: str | None = None,
@@ -81,7 +87,7 @@ class DistillationDataModule(PromptDataModule):
         seed: int | None = None,
     ) -> None:
         given: dict[str, Any] = {"train": train, "validation": validation, "test": test, "predict": predict}
-        self._indexed = locate_splits(given)
+        self._indexed = find_token_splits(given)
         if "train" in self._indexed and isinstance(validation, int | float):
             raise InputError(f"data.validation is {validation}, and data.train has token files. Give it to tokenize.")
         super().__init__(
@@ -111,7 +117,7 @@ class DistillationDataModule(PromptDataModule):
     def check_sources(self, needed: str) -> None:
         for location in self._indexed.values():
             IndexedFiles(*location)
-        if self.plain is not None and locate(self.plain, "train") is None:
+        if self.plain is not None and find_token_files(self.plain, "train") is None:
             readers.check(self.plain, "data.plain")
         super().check_sources(needed)
 
@@ -122,7 +128,9 @@ class DistillationDataModule(PromptDataModule):
             for split, location in self._indexed.items():
                 self.splits[split] = self._open(location, self.max_rows if split == "train" else None)
             if self.plain is not None:
-                self._plain_rows = self._open(locate(self.plain, "train") or self._plain_pieces(self.plain), None)
+                self._plain_rows = self._open(
+                    find_token_files(self.plain, "train") or self._plain_pieces(self.plain), None
+                )
                 if not self._plain_rows.is_plain:
                     raise InputError(f"data.plain is {self.plain!r}, whose records have prompts. Give plain text.")
             self._opened_for = recipe.fingerprint
@@ -185,7 +193,7 @@ class DistillationDataModule(PromptDataModule):
 
     def _settings(
         self,
-        kind: Kind,
+        kind: ModelKind,
         config: PreTrainedConfig | None,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
@@ -224,7 +232,7 @@ class DistillationDataModule(PromptDataModule):
             warnings.warn(f"{location}: {remark}.", InputWarning, stacklevel=1)
         return rows
 
-    def _plain_pieces(self, source: Source) -> Location:
+    def _plain_pieces(self, source: DataSource) -> Location:
         recipe, table = self._made_recipe, readers.read(source, "data.plain", self.text_unit, self._progress)
         layout = None
         with suppress(InputError):

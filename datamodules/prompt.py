@@ -6,13 +6,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, Kind
+from lightning_lora.core.data_settings import DataSettings, ModelKind
 from lightning_lora.datamodules.formatting.chat_settings import chat_settings_for
 from lightning_lora.datamodules.formatting.layouts import Layout, prompt_layout
 from lightning_lora.datamodules.formatting.templates import Template, check_template, choose_template, default_template
-from lightning_lora.datamodules.indexed.folders import locate
+from lightning_lora.datamodules.indexed.folders import find_token_files
 from lightning_lora.datamodules.io import Table, TextUnit
-from lightning_lora.datamodules.text import Source, TextDataModule
+from lightning_lora.datamodules.text import DataSource, TextDataModule
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder, Seq2SeqEncoder
 from lightning_lora.errors import InputError
 
@@ -49,17 +49,17 @@ class PromptDataModule(TextDataModule):
             fraction; by default 0.
     """
 
-    _kinds: Sequence[Kind] = ("causal", "seq2seq")
+    _kinds: Sequence[ModelKind] = ("causal", "seq2seq")
     _preset = "--config finetune or --config seq2seq"
     _typed_layout = Layout("prompt_response", {"prompt": "prompt", "response": "response"}, ())
 
     def __init__(
         self,
-        train: Source | None = None,
-        validation: float | Source | None = None,
-        test: Source | None = None,
+        train: DataSource | None = None,
+        validation: float | DataSource | None = None,
+        test: DataSource | None = None,
         *,
-        predict: Source | None = None,
+        predict: DataSource | None = None,
         prompt_column: str | None = None,
         response_column: str | None = None,
         text_column: str | None = None,
@@ -90,7 +90,7 @@ class PromptDataModule(TextDataModule):
                 "of messages, or those of prompts and responses."
             )
         for split, source in {"train": train, "validation": validation, "test": test, "predict": predict}.items():
-            if locate(source, split):
+            if find_token_files(source, split):
                 raise InputError(f"data.{split} has token files. Add --data DistillationDataModule, which reads them.")
         super().__init__(
             {"train": train, "validation": validation, "test": test, "predict": predict},
@@ -118,7 +118,7 @@ class PromptDataModule(TextDataModule):
 
     def _settings(
         self,
-        kind: Kind,
+        kind: ModelKind,
         config: PreTrainedConfig | None,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
@@ -134,7 +134,7 @@ class PromptDataModule(TextDataModule):
         return replace(settings, max_length=max_length), Seq2SeqEncoder(template, max_length)
 
     def _template_settings(
-        self, kind: Kind, tokenizer: PreTrainedTokenizerBase, saved: DataSettings
+        self, kind: ModelKind, tokenizer: PreTrainedTokenizerBase, saved: DataSettings
     ) -> tuple[DataSettings, Template]:
         """The template that the options and the model's ``saved`` settings come to, and the settings that make it."""
         name = self._chosen("template", self.template, saved.template, default_template(tokenizer, kind))

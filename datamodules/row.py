@@ -66,7 +66,7 @@ class RowDataModule(LightningDataModule):
         self.tokens_per_batch: int | None = None
         """A budget that replaces ``batch_size``, for subclasses whose rows have lengths."""
         self._samplers: OrderedDict[int, EpochSampler] = OrderedDict()
-        self.private: set[str] = set()
+        self.per_process_splits: set[str] = set()
         """The splits of which each process has other rows."""
         self.skips_validation = False
         """Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks."""
@@ -116,9 +116,11 @@ class RowDataModule(LightningDataModule):
         for sampler in reversed(self._samplers.values()):
             if (plan := sampler.plan(epoch)) is not None:
                 return plan
-        return self.plan_of(self.rows("train", epoch), self.seed, epoch, self.trainer.world_size if self.trainer else 1)
+        return self.plan_rows(
+            self.rows("train", epoch), self.seed, epoch, self.trainer.world_size if self.trainer else 1
+        )
 
-    def plan_of(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
+    def plan_rows(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
         ids, lengths, trainer = rows.ids, rows.lengths, self.trainer
         if (tokens := self.tokens_per_batch) and lengths is not None:
             return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=seed, epoch=epoch)
@@ -141,7 +143,7 @@ class RowDataModule(LightningDataModule):
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
-        if "validation" in self.private and self.trainer is not None:
+        if "validation" in self.per_process_splits and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []
             if self.trainer.world_size > 1:
@@ -230,7 +232,7 @@ class FileDataModule(RowDataModule, ABC):
         if self.trainer is None:
             return
         for split in ("train", "validation", "test", "predict"):
-            found = self.splits[split].fingerprint if split in self.splits.keys() - self.private else None
+            found = self.splits[split].fingerprint if split in self.splits.keys() - self.per_process_splits else None
             require_same(self.trainer, found, f"data.{split}", "Give every machine the same files and tokenizer.")
 
     @property

@@ -16,15 +16,15 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, Kind, TextModel, max_tokens
+from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel, max_tokens
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import suggestion
 from lightning_lora.core.validation import require_choice, require_positive
 from lightning_lora.datamodules import io as readers
+from lightning_lora.datamodules.client_files import assign_client_files
 from lightning_lora.datamodules.formatting.layouts import Layout
-from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.io import Table, TextUnit
-from lightning_lora.datamodules.io.sites import sites_of
 from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.tokenization.encoders import Encoder
@@ -38,16 +38,16 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from pandas import DataFrame
 
-    Source: TypeAlias = (
+    DataSource: TypeAlias = (
         str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Sequence[Mapping[str, Any]] | Dataset | DataFrame
     )
 else:
-    Source = list[str] | str  # What a command line can give.
+    DataSource = list[str] | str  # What a command line can give.
 
 T = TypeVar("T")
 
 _MAX_LENGTH = 1024
-_USES: dict[Kind, str] = {
+_USES: dict[ModelKind, str] = {
     "causal": "a causal language model, which takes PromptDataModule, as in --config finetune",
     "seq2seq": "a sequence-to-sequence model, which takes PromptDataModule, as in --config seq2seq",
     "classifier": "a classifier, which takes ClassificationDataModule, as in --config classify",
@@ -72,13 +72,13 @@ class TextDataModule(FileDataModule):
         sources: What each split is read from. A validation fraction is not among them.
     """
 
-    _kinds: Sequence[Kind]
+    _kinds: Sequence[ModelKind]
     _preset: str
     _typed_layout: Layout
 
     def __init__(
         self,
-        sources: Mapping[str, Source | float | None],
+        sources: Mapping[str, DataSource | float | None],
         columns: Mapping[str, str | None],
         *,
         text_unit: TextUnit,
@@ -125,7 +125,7 @@ class TextDataModule(FileDataModule):
     @abstractmethod
     def _settings(
         self,
-        kind: Kind,
+        kind: ModelKind,
         config: PreTrainedConfig | None,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
@@ -142,8 +142,8 @@ class TextDataModule(FileDataModule):
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         self._require_rows_to_divide()
-        if sites := self.sites():
-            self.private = {*sites, *["validation"] * (self._fraction is not None)}
+        if sites := self.client_files():
+            self.per_process_splits = {*sites, *["validation"] * (self._fraction is not None)}
         recipe, before = self._recipe_for(module), self._recipe
         if before is None or (recipe.fingerprint, recipe.embeddings) != (before.fingerprint, before.embeddings):
             made = {split: self._rows(self._table(split), split, recipe) for split in self.sources}
@@ -164,7 +164,7 @@ class TextDataModule(FileDataModule):
         other._fraction = other._own_tokenizer = other._recipe = other._resumed = None
         return other
 
-    def sites(self) -> dict[str, list[Path]]:
+    def client_files(self) -> dict[str, list[Path]]:
         """If a callback takes each file for a client: the files of each split that has one for every client."""
         if (
             self.trainer is None
@@ -174,9 +174,11 @@ class TextDataModule(FileDataModule):
             return {}
         if self.max_rows is not None:
             raise InputError("data.max_rows is set, and would cut the last clients' files. Unset it.")
-        return sites_of(self.sources, self.trainer.world_size)
+        return assign_client_files(self.sources, self.trainer.world_size)
 
-    def read_queries(self, source: Source, option: str = "influence.queries", is_unwanted: bool = False) -> QueryTable:
+    def read_queries(
+        self, source: DataSource, option: str = "influence.queries", is_unwanted: bool = False
+    ) -> QueryTable:
         """Further rows, read as the splits were, which need no answers and may have corrections."""
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source), is_unwanted
         if key not in self._queries:
@@ -194,7 +196,7 @@ class TextDataModule(FileDataModule):
 
     def training_source(self) -> dict[str, Any]:
         """How to find the training rows again, so that their files can be written back."""
-        source = self.sites().get("train", self.sources["train"])
+        source = self.client_files().get("train", self.sources["train"])
         names = source if isinstance(source, list | tuple) else [source]
         is_named = all(isinstance(name, str | os.PathLike) for name in names)
         found = {"text_unit": self.text_unit, "fingerprint": self._table("train").fingerprint}
@@ -253,7 +255,7 @@ class TextDataModule(FileDataModule):
         asked = self.max_length and min(self.max_length, limit or self.max_length)
         length = self._chosen("max_length", asked, saved.max_length, _MAX_LENGTH)
         named = saved.special_tokens if self.special_tokens is None else self.special_tokens
-        saved = replace(saved, special_tokens=meant_tokens(tokenizer, module, named))
+        saved = replace(saved, special_tokens=resolve_special_tokens(tokenizer, module, named))
         settings, encoder = self._settings(kind, config, tokenizer, min(length, limit or length), saved)
         layout = self._layout(self._table("train"), "train").name if "train" in self.sources else saved.layout
         settings, has_encoder = replace(settings, layout=layout), bool(config and config.is_encoder_decoder)
@@ -272,7 +274,7 @@ class TextDataModule(FileDataModule):
     def _table(self, split: str) -> Table:
         if split not in self._tables:
             source = self.sources[split]
-            if self.trainer is not None and (files := self.sites().get(split)):
+            if self.trainer is not None and (files := self.client_files().get(split)):
                 source = files[self.trainer.global_rank :: self.trainer.world_size]
             self._tables[split] = readers.read(source, f"data.{split}", self.text_unit, self._progress)
         return self._tables[split]
@@ -320,7 +322,7 @@ class TextDataModule(FileDataModule):
     def _report(self, rows: TokenizedRows, is_pool: bool) -> None:
         lacking = rows.unanswered if is_pool else 0
         rank_zero_info(rows.summary() + f"; {lacking:,} more have no label yet" * bool(lacking))
-        if self._is_first or self.private:
+        if self._is_first or self.per_process_splits:
             rows.warn(note for note in rows.notes if not (is_pool and note.is_about_answers))
 
     def _require_rows_to_divide(self) -> None:
@@ -332,7 +334,7 @@ class TextDataModule(FileDataModule):
     def _hold_out(self) -> None:
         if self._fraction is not None and self._undivided is not None:
             self.splits["train"], self.splits["validation"] = self._undivided.divided(
-                self._fraction, self._holdout_seed, by_file=bool(self.private)
+                self._fraction, self._holdout_seed, by_file=bool(self.per_process_splits)
             )
 
 

@@ -13,15 +13,15 @@ from lightning_lora.core.text import counted
 from lightning_lora.core.validation import require_choice, require_positive
 from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.formatting.layouts import prompt_layout
-from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.formatting.templates.base import end_token
 from lightning_lora.datamodules.indexed.files import IndexedFiles
-from lightning_lora.datamodules.indexed.folders import Location, locate_splits, read_manifest
+from lightning_lora.datamodules.indexed.folders import Location, find_token_splits, read_manifest
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts
 from lightning_lora.datamodules.indexed.windows import Windows
 from lightning_lora.datamodules.io import TextUnit
 from lightning_lora.datamodules.row import FileDataModule
-from lightning_lora.datamodules.text import Source
+from lightning_lora.datamodules.text import DataSource
 from lightning_lora.datamodules.tokenization.job import tokenizer_fingerprint
 from lightning_lora.errors import InputError
 from lightning_lora.models.tokenizer import BYTES, load_tokenizer
@@ -51,9 +51,9 @@ class TokenDataModule(FileDataModule):
 
     def __init__(
         self,
-        train: Source | None = None,
-        validation: float | Source | None = None,
-        test: Source | None = None,
+        train: DataSource | None = None,
+        validation: float | DataSource | None = None,
+        test: DataSource | None = None,
         *,
         text_column: str | None = None,
         text_unit: TextUnit = "file",
@@ -67,7 +67,7 @@ class TokenDataModule(FileDataModule):
         require_choice("data.text_unit", text_unit, get_args(TextUnit))
         require_positive("data.max_length", max_length)
         given: dict[str, Any] = {"train": train, "validation": validation, "test": test}
-        self._indexed, self._fraction = locate_splits(given), None
+        self._indexed, self._fraction = find_token_splits(given), None
         if isinstance(validation, int | float):
             if not 0 <= validation < 1:
                 raise InputError(f"data.validation is {validation}; give a file, or a fraction from 0 to below 1.")
@@ -97,7 +97,7 @@ class TokenDataModule(FileDataModule):
         end_token(tokenizer)
         length = self.max_length or limit or _MAX_LENGTH
         earlier = module.data_settings.special_tokens if isinstance(module, TextModel) else None
-        self._meant_tokens = meant_tokens(
+        self._meant_tokens = resolve_special_tokens(
             tokenizer, module, earlier if self.special_tokens is None else self.special_tokens
         )
         if (wanted := (tokenizer_fingerprint(tokenizer), length)) != self._made_for:

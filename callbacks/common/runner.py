@@ -87,7 +87,7 @@ class LightningRunner:
     @cached_property
     def train(self) -> Rows:
         if isinstance(self.datamodule, RowDataModule):
-            if self.datamodule.private and self.ranks.world_size > 1:
+            if self.datamodule.per_process_splits and self.ranks.world_size > 1:
                 raise InputError("Each process has only its own clients' files. Set trainer.devices to 1.")
             return self.datamodule.rows("train")
         if (rows := self._from_loader("train")) is None:
@@ -141,7 +141,7 @@ class LightningRunner:
             getattr(data if data is not None and is_overridden(hook, data) else self.module, hook)
             for hook in TRANSFER_HOOKS
         )
-        index = rows.loader_of(ids[0]) if isinstance(rows, JoinedRows) and ids else 0
+        index = rows.loader_index(ids[0]) if isinstance(rows, JoinedRows) and ids else 0
         batch = before(self.trainer.precision_plugin.convert_input(rows.batch(ids)), index)
         batch = after(transfer(batch, self.trainer.strategy.root_device, index), index)
         return move_padding_right(batch, self.has_encoder) if self._reads_labels else batch

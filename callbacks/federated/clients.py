@@ -12,7 +12,7 @@ from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import counted
 from lightning_lora.core.validation import require_choice, require_positive
-from lightning_lora.datamodules.io.sites import site_names
+from lightning_lora.datamodules.client_files import client_names
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
@@ -155,10 +155,10 @@ class Partitioning:
 def _of_files(data: RowDataModule, ranks: DistributedContext) -> Clients:
     if not isinstance(data, TextDataModule):
         raise InputError("federated.partition is files, and the datamodule reads none. Give each row's client instead.")
-    names = site_names(data.sites()["train"])
+    names = client_names(data.client_files()["train"])
     own = range(ranks.rank, len(names), ranks.world_size)
     parts: dict[str, dict[int, list[int]]] = {split: {} for split in _SPLITS}
-    for split in data.private & data.splits.keys():
+    for split in data.per_process_splits & data.splits.keys():
         rows: Any = data.splits[split]
         ids = np.asarray(rows.ids)
         for index, span in zip(own, rows.table.part_rows(), strict=True):

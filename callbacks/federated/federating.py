@@ -315,7 +315,7 @@ class Federating(EpochSampler, UpdatePolicy):
             return None
         if given is not None:
             return self._measuring.runner.answered_rows(given, "federated.trusted")
-        return None if "validation" in self._data.private else self._data.splits.get("validation")
+        return None if "validation" in self._data.per_process_splits else self._data.splits.get("validation")
 
     def _load(self, client: Client) -> None:
         self._view.write(self._aggregator.model(client), client.scales)
@@ -370,7 +370,7 @@ class Federating(EpochSampler, UpdatePolicy):
         for index in own:
             self._load(self._aggregator.clients[index])
             kinds["personalised"] |= self._sums(index)
-        if "validation" in self._data.private:  # Otherwise the Trainer's own validation measures the global model.
+        if "validation" in self._data.per_process_splits:  # Otherwise the Trainer validates the global model.
             self._load(self._aggregator.everyone)
             kinds["global"] = {index: self._sums(index)[index] for index in own}
         for kind, parts in kinds.items():

@@ -37,7 +37,7 @@ class LocalSettings:
         rows, found = data.splits["train"].subset(ids), list[list[int]]()
         seed = derived_seed(data.seed, client)
         for epoch in range(round_ * self.epochs, (round_ + 1) * self.epochs):
-            found += data.plan_of(rows, seed, epoch, processes=1)[0]
+            found += data.plan_rows(rows, seed, epoch, processes=1)[0]
             found += [[]] * (-len(found) % window)
         return found
 

@@ -34,11 +34,11 @@ from lightning_lora.runtime.run_folder import is_dry_run
 from lightning_lora.training.monitoring import require_right_direction
 
 if TYPE_CHECKING:
-    from lightning_lora.datamodules.text import Source
+    from lightning_lora.datamodules.text import DataSource
 
     AggregatorOption: TypeAlias = str | Aggregator
     PartitionOption: TypeAlias = Kind | Sequence[Any] | Mapping[str, Sequence[Any]]
-    TrustedOption: TypeAlias = Source | DataLoader[Any]
+    TrustedOption: TypeAlias = DataSource | DataLoader[Any]
 else:
     AggregatorOption, PartitionOption, TrustedOption = str, Kind, str  # What a command line can give.
 

@@ -47,9 +47,9 @@ from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, 
 from lightning_lora.training.best_weights import best_in_place
 
 if TYPE_CHECKING:
-    from lightning_lora.datamodules.text import Source
+    from lightning_lora.datamodules.text import DataSource
 
-    QueriesOption: TypeAlias = Source | DataLoader[Any]
+    QueriesOption: TypeAlias = DataSource | DataLoader[Any]
 else:
     QueriesOption = str  # What a command line can give.
 

@@ -22,7 +22,7 @@ from lightning_lora.callbacks.selection.selecting import Selecting, Settings
 from lightning_lora.callbacks.selection.selectors import Chooser, Sizes
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.validation import require_between, require_choice, require_positive
-from lightning_lora.datamodules.annotation.files import Format
+from lightning_lora.datamodules.annotation.files import LabelFormat
 from lightning_lora.datamodules.annotation.pool import pool_rows
 from lightning_lora.datamodules.batching.samplers import EpochSampler
 from lightning_lora.datamodules.requirements import DataRequirements
@@ -34,10 +34,10 @@ from lightning_lora.selection.files import pool_notes, read_pool
 from lightning_lora.selection.strategies import STRATEGIES, Choose, find_strategy
 
 if TYPE_CHECKING:
-    from lightning_lora.datamodules.text import Source
+    from lightning_lora.datamodules.text import DataSource
 
     StrategyOption: TypeAlias = str | Choose
-    TargetsOption: TypeAlias = Source | DataLoader[Any]
+    TargetsOption: TypeAlias = DataSource | DataLoader[Any]
 else:
     StrategyOption = TargetsOption = str  # What a command line can give.
 
@@ -94,7 +94,7 @@ class ActiveLearning(Callback):
         max_candidates: int | None = None,
         pool: str | None = None,
         labels: str | None = None,
-        label_format: Format = "csv",
+        label_format: LabelFormat = "csv",
         annotate: bool | None = None,
         proxy: str | None = None,
         proxy_options: dict[str, Any] | None = None,
@@ -113,7 +113,7 @@ class ActiveLearning(Callback):
     ) -> None:
         for name, value in (("rounds", rounds), ("epochs_per_round", epochs_per_round), ("snapshots", snapshots)):
             require_positive(f"active_learning.{name}", value)
-        require_choice("active_learning.label_format", label_format, get_args(Format))
+        require_choice("active_learning.label_format", label_format, get_args(LabelFormat))
         require_between("active_learning.seed", seed or 0, 0, 2**32 - 1)
         found = find_strategy(strategy)
         of_proxy = {"proxy": proxy, "proxy_options": proxy_options, "proxy_epochs": proxy_epochs}

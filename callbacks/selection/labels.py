@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_lora.callbacks.selection.outputs import LABELS
 from lightning_lora.core.rows import DATA_SAMPLE, is_same_content
 from lightning_lora.core.text import counted, listing
-from lightning_lora.datamodules.annotation.files import OPTION, read_labels
+from lightning_lora.datamodules.annotation.files import LABELS_OPTION, read_labels
 from lightning_lora.datamodules.annotation.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.selection.files import pool_folder, pool_notes, read_pool
@@ -24,7 +24,7 @@ class LabelState:
     def __init__(self, rows: PoolRows, is_loud: bool) -> None:
         self.rows, self.pool, self._is_loud = rows, Pool(rows.ids, rows.answered.input_fingerprint), is_loud
         if isinstance(rows, TextPoolRows) and not rows.is_annotated and is_loud:
-            rows.answered.warn(note for note in rows.answered.notes if note.is_about_answers)
+            rows.answered.warn_about_missing_answers()
 
     @property
     def unused(self) -> Ids:
@@ -57,8 +57,8 @@ class LabelState:
     def take_labels(self, path: str) -> None:
         if not (isinstance(self.rows, TextPoolRows) and self.rows.is_annotated):
             raise InputError(
-                f"{OPTION} is {path!r}, and the pool has its labels already. Unset it; or, if a few rows lack theirs, "
-                "set active_learning.annotate to true."
+                f"{LABELS_OPTION} is {path!r}, and the pool has its labels already. Unset it; or, if a few rows lack "
+                "theirs, set active_learning.annotate to true."
             )
         new, filled, blank = read_labels(path, self.rows)
         if not filled:
@@ -92,7 +92,7 @@ class LabelState:
         if fingerprint != self.pool.fingerprint or not is_same_content(sample, self.rows.answered.content_sample):
             raise InputError(
                 f"{subject} is from other training rows, so its ids may point elsewhere. Give data.train as it was; "
-                f"new labels go into {OPTION}, and not into the pool's own file."
+                f"new labels go into {LABELS_OPTION}, and not into the pool's own file."
             )
 
     def _warn(self, message: str) -> None:

@@ -12,7 +12,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lora.core.files import back_up_existing, write_csv
 from lightning_lora.core.text import counted, one_line
-from lightning_lora.datamodules.annotation.files import Format, write_rows_to_label
+from lightning_lora.datamodules.annotation.files import LabelFormat, write_rows_to_label
 from lightning_lora.datamodules.annotation.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, is_dry_run, run_folder
@@ -82,7 +82,7 @@ class SelectionRecord:
                 self._trainer, self.folder / "clusters.png", clusters_image(clusters, steps), len(self._pool.rounds) + 1
             )
 
-    def ask_for_labels(self, ids: Ids, form: Format, checkpoint: str | None) -> str:
+    def ask_for_labels(self, ids: Ids, form: LabelFormat, checkpoint: str | None) -> str:
         """Write the rows to label, and return what to tell the user."""
         path, rows = self.folder / f"to_label_{len(self._pool.rounds) + 1}.{form}", self._rows
         if not self._writes or not isinstance(rows, TextPoolRows):

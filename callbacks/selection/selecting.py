@@ -19,7 +19,7 @@ from lightning_lora.callbacks.selection.selectors import Chooser
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.rows import DATA_SAMPLE, Rows
 from lightning_lora.core.text import counted
-from lightning_lora.datamodules.annotation.files import Format
+from lightning_lora.datamodules.annotation.files import LabelFormat
 from lightning_lora.datamodules.annotation.pool import pool_rows
 from lightning_lora.datamodules.batching.samplers import EpochSampler
 from lightning_lora.datamodules.row import RowDataModule
@@ -43,7 +43,7 @@ class Settings:
     restart: bool
     pool: str | None
     labels: str | None
-    label_format: Format
+    label_format: LabelFormat
     annotate: bool | None
     seed: int | None
 

@@ -17,9 +17,9 @@ from lightning_lora.datamodules.formatting.layouts import label_text
 from lightning_lora.datamodules.io import Table, column_key
 from lightning_lora.errors import InputError
 
-Format = Literal["csv", "jsonl"]
+LabelFormat = Literal["csv", "jsonl"]
 
-OPTION = "active_learning.labels"
+LABELS_OPTION = "active_learning.labels"
 
 _TEXTS = ("text", "text_pair", "prompt")
 _LABEL_STUDIO = ("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
@@ -52,7 +52,7 @@ def write_rows_to_label(path: Path, rows: TextPoolRows, ids: Sequence[int]) -> N
 
 def read_labels(source: str, rows: TextPoolRows) -> Returned:
     """Give ``rows`` the labels of a filled-in file."""
-    table = readers.read(source, OPTION)
+    table = readers.read(source, LABELS_OPTION)
     entries = list(_entries(table, rows))
     _require_own_texts(table, entries, rows)
     first: dict[int, _Entry] = {}

@@ -161,18 +161,18 @@ class JoinedRows(Rows):
         self.lengths, self.fingerprint = None, fingerprint(*(part.fingerprint for part in parts))
         self.batch_size = min((part.batch_size for part in parts if part.batch_size), default=None)
 
-    def loader_of(self, row: int) -> int:
+    def loader_index(self, row: int) -> int:
         return bisect_right(self._starts, row) - 1
 
     def by_loader(self, ids: Sequence[int]) -> list[list[int]]:
-        return [list(run) for _, run in groupby(ids, self.loader_of)]
+        return [list(run) for _, run in groupby(ids, self.loader_index)]
 
     def batch(self, ids: Sequence[int]) -> Any:
-        index = self.loader_of(ids[0]) if ids else 0
+        index = self.loader_index(ids[0]) if ids else 0
         return self._parts[index].batch([row - self._starts[index] for row in ids])
 
     def describe(self, row: int) -> RowText:
-        index = self.loader_of(row)
+        index = self.loader_index(row)
         return self._parts[index].describe(row - self._starts[index])
 
 

@@ -12,7 +12,9 @@ from lightning_lora.errors import InputError
 from lightning_lora.models.tokenizer import load_tokenizer
 
 
-def meant_tokens(tokenizer: PreTrainedTokenizerBase, module: object, named: Sequence[str] | None) -> list[str] | None:
+def resolve_special_tokens(
+    tokenizer: PreTrainedTokenizerBase, module: object, named: Sequence[str] | None
+) -> list[str] | None:
     """The names to read as tokens: those that are ``named``, and those that the user added to the tokenizer.
 
     An added token that frames the text, such as a new end token or a new chat template's markers, is not among them.

@@ -41,7 +41,7 @@ class Survey(NamedTuple):
     fingerprint: str
 
 
-def locate(source: Any, split: str) -> Location | None:
+def find_token_files(source: Any, split: str) -> Location | None:
     """Where ``source`` has token files: as a folder, for that split; or as any one of a split's files."""
     if not isinstance(source, str | os.PathLike):
         return None
@@ -56,9 +56,9 @@ def locate(source: Any, split: str) -> Location | None:
     return Location(path, STEMS.get(split, "test")) if has_any else None
 
 
-def locate_splits(sources: Mapping[str, Any]) -> dict[str, Location]:
+def find_token_splits(sources: Mapping[str, Any]) -> dict[str, Location]:
     """Those that have token files. The training folder also serves the splits that were not given."""
-    found = {split: location for split, source in sources.items() if (location := locate(source, split))}
+    found = {split: location for split, source in sources.items() if (location := find_token_files(source, split))}
     for split, stem in STEMS.items() if "train" in found else ():
         if sources[split] is None and has_split(found["train"].folder, stem):
             found[split] = Location(found["train"].folder, stem)

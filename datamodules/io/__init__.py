@@ -8,5 +8,6 @@ from lightning_lora.datamodules.io.parts import TextUnit
 from lightning_lora.datamodules.io.records import column_key
 from lightning_lora.datamodules.io.sources import check, read
 from lightning_lora.datamodules.io.table import Table
+from lightning_lora.datamodules.io.writers import Written, require_unused, write_rows
 
-__all__ = ["Table", "TextUnit", "check", "column_key", "read"]
+__all__ = ["Table", "TextUnit", "Written", "check", "column_key", "read", "require_unused", "write_rows"]

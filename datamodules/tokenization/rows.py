@@ -140,6 +140,10 @@ class TokenizedRows(Rows):
     def warn(self, notes: Iterable[Note]) -> None:
         report(self.table, notes)
 
+    def warn_about_missing_answers(self) -> None:
+        """Warn about the rows that were dropped because they have no label or no response."""
+        self.warn(note for note in self.notes if note.is_about_answers)
+
     def _subset(self, is_in: NDArray[np.bool_]) -> "TokenizedRows":
         part = copy.copy(self)
         columns = (np.asarray(values)[is_in] for values in (self.ids, self.lengths))

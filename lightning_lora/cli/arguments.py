@@ -17,7 +17,7 @@ from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.cli.shorthands import SCORING
 from lightning_lora.configs import presets
 from lightning_lora.core.text import suggestion
-from lightning_lora.datamodules.indexed.folders import locate
+from lightning_lora.datamodules.indexed.folders import find_token_files
 from lightning_lora.errors import InputError
 from lightning_lora.models import adapters
 from lightning_lora.models.export import read_metadata
@@ -87,7 +87,7 @@ def names_token_files(args: list[str]) -> bool:
     sources = (
         value for flag, value in pairwise(_split(args)) if re.fullmatch(r"--data\.(train|validation|test)", flag)
     )
-    return any(locate(source, "train") for source in sources)
+    return any(find_token_files(source, "train") for source in sources)
 
 
 def _split(args: list[str]) -> list[str]:

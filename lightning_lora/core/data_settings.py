@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-Kind = Literal["causal", "seq2seq", "classifier"]
+ModelKind = Literal["causal", "seq2seq", "classifier"]
 
 _OTHER_SPELLINGS = {"true": "1", "+1": "1", "false": "0"}
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
@@ -66,7 +66,7 @@ class TextModel:
         data_settings: Those that its weights were trained with, until :meth:`set_data_settings` replaces them.
     """
 
-    kind: Kind
+    kind: ModelKind
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     data_settings: DataSettings

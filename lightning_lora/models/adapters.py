@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from lightning_lora.core.data_settings import Kind
+from lightning_lora.core.data_settings import ModelKind
 from lightning_lora.core.text import first_line, listing
 from lightning_lora.core.validation import require_between, require_positive
 from lightning_lora.errors import InputError
@@ -25,8 +25,8 @@ from lightning_lora.models.export import read_metadata
 from lightning_lora.models.target_modules import as_names, choices, default_targets, require_modules
 from lightning_lora.models.vocabulary import Tokens, train_tokens, train_tokens_in_first_layout
 
-_TASKS: dict[Kind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
-_CLASSES: dict[Kind, Mapping[str, str]] = {
+_TASKS: dict[ModelKind, str] = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
+_CLASSES: dict[ModelKind, Mapping[str, str]] = {
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "classifier": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
 }
@@ -64,7 +64,7 @@ class LoRAOptions:
 
 
 def new_config(
-    options: Mapping[str, Any], base: PreTrainedModel, kind: Kind, new_modules: list[str], new_tokens: Tokens
+    options: Mapping[str, Any], base: PreTrainedModel, kind: ModelKind, new_modules: list[str], new_tokens: Tokens
 ) -> LoraConfig:
     """A configuration for a fresh adapter on ``base``, which need have no weights. What is new is trained whole."""
     settings: dict[str, Any] = {"r": 8, "lora_alpha": _ALPHA, **options}
@@ -96,7 +96,7 @@ def new_config(
     return config
 
 
-def adapter_kind(config: PeftConfig) -> Kind | None:
+def adapter_kind(config: PeftConfig) -> ModelKind | None:
     """From its task_type. Without one, peft records the class of the model."""
     if config.task_type is None:
         name = (config.auto_mapping or {}).get("base_model_class")
@@ -167,7 +167,7 @@ def require_same_scale(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             )
 
 
-def attach(base: PreTrainedModel, config: Any, kind: Kind, folder: str | None) -> PeftModel:
+def attach(base: PreTrainedModel, config: Any, kind: ModelKind, folder: str | None) -> PeftModel:
     """``base`` with a trainable adapter, whose weights come from ``folder`` if one is given."""
     layers, is_empty = choices(base), base.device.type == "meta"
     if is_empty:

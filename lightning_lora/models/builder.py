@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from lightning_lora.core.data_settings import Kind
+from lightning_lora.core.data_settings import ModelKind
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
@@ -43,7 +43,7 @@ class ModelBuilder:
     @classmethod
     def resolve(
         cls,
-        kind: Kind,
+        kind: ModelKind,
         name_or_path: str | None,
         adapter: str | None,
         lora: dict[str, Any],

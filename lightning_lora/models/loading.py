@@ -16,18 +16,18 @@ from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
 import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
-from lightning_lora.core.data_settings import Kind, head_classes
+from lightning_lora.core.data_settings import ModelKind, head_classes
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_unquantized, sample_tensors
 
 _OPTION = "model.model_name_or_path"
-_LOADERS: dict[Kind, Any] = {
+_LOADERS: dict[ModelKind, Any] = {
     "causal": transformers.AutoModelForCausalLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classifier": transformers.AutoModelForSequenceClassification,
 }
-_NAMES: dict[Kind, tuple[str, str]] = {
+_NAMES: dict[ModelKind, tuple[str, str]] = {
     "causal": ("a causal language model", "--config finetune (LoRACausalLM)"),
     "seq2seq": ("a sequence-to-sequence model", "--config seq2seq (LoRASeq2SeqLM)"),
     "classifier": ("a classifier", "--config classify (LoRAClassifier)"),
@@ -39,7 +39,7 @@ class Pretrained:
     """Where a base model is, and what it is to be loaded as."""
 
     name_or_path: str
-    kind: Kind
+    kind: ModelKind
     revision: str | None = None
     attn_implementation: str | None = None
 
@@ -123,12 +123,12 @@ class Pretrained:
             ) from error
 
 
-def describe_kind(kind: Kind) -> str:
+def describe_kind(kind: ModelKind) -> str:
     """What a model of this kind is called, and the preset and class that take it."""
     return "{}. Use {}".format(*_NAMES[kind])
 
 
-def saved_kind(name_or_path: str) -> Kind:
+def saved_kind(name_or_path: str) -> ModelKind:
     """What a whole model was saved as. One that cannot be read counts as causal, and loading it will say why."""
     try:
         config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
@@ -161,10 +161,10 @@ def absolute_if_local(name_or_path: str) -> str:
     return str(path.absolute()) if path.is_dir() else str(name_or_path)
 
 
-def _kinds_of(config: PreTrainedConfig) -> list[Kind]:
+def _kinds_of(config: PreTrainedConfig) -> list[ModelKind]:
     family = type(config)
     is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    fits: dict[Kind, bool] = {
+    fits: dict[ModelKind, bool] = {
         "causal": family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder),
         "seq2seq": family in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder,
         "classifier": family in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,

@@ -16,7 +16,7 @@ from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
 from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
 from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.formatting.conversations import TOOL_CALL
-from lightning_lora.datamodules.formatting.special_tokens import meant_tokens
+from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.formatting.templates import Prompter, prompter
 from lightning_lora.errors import InputError
 from lightning_lora.models.adapters import LoRAOptions
@@ -241,7 +241,9 @@ class LanguageModel(TransformersModule):
         tokenizer, settings = self.tokenizer, self.data_settings
         made_from = id(tokenizer), len(tokenizer), tokenizer.chat_template, settings
         if self._last_prompter is None or self._last_prompter[0] != made_from:
-            settings = replace(settings, special_tokens=meant_tokens(tokenizer, self, settings.special_tokens))
+            settings = replace(
+                settings, special_tokens=resolve_special_tokens(tokenizer, self, settings.special_tokens)
+            )
             self._last_prompter = made_from, prompter(tokenizer, settings.template, self.kind, settings)
         return self._last_prompter[1]
 

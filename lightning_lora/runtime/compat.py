@@ -1,6 +1,7 @@
 """Every use of a Lightning attribute that is private or undeclared, so that an upgrade has one place to check."""
 
 from contextlib import ExitStack
+from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -39,3 +40,38 @@ def suspend_training_minimums(changes: ExitStack, trainer: Trainer) -> None:
     """Switch off ``min_epochs`` and ``min_steps``, which have no public setters, until ``changes`` is closed."""
     set_temporarily(changes, trainer.fit_loop, "min_epochs", 0)
     set_temporarily(changes, trainer.fit_loop.epoch_loop, "min_steps", None)
+
+
+def loaders_given_to_fit(trainer: Trainer, split: Literal["train", "validation"]) -> Any:
+    """Return the loaders that the running ``Trainer.fit`` got as an argument, or ``None`` if a hook provides them."""
+    loop = trainer.fit_loop if split == "train" else trainer.fit_loop.epoch_loop.val_loop
+    source = getattr(loop, "_data_source", None)
+    return None if source is None or source.is_module() else source.instance
+
+
+def unwrap_distributed_sampler(sampler: Any) -> Any:
+    """Return the user's own sampler if Lightning has wrapped it for DDP, and any other sampler as it is."""
+    if type(sampler).__name__.endswith("DistributedSamplerWrapper"):
+        return sampler.dataset._sampler
+    return sampler
+
+
+def batches_started_in_epoch(trainer: Trainer) -> int:
+    """Return how many training batches of the current epoch have been started, also before a checkpoint."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def cancel_epoch_restart(trainer: Trainer) -> None:
+    """Make a resumed Trainer begin a new epoch, and not continue the checkpoint's."""
+    trainer.fit_loop.epoch_loop.restarting = False
+
+
+def is_validation_due(trainer: Trainer) -> bool:
+    """Return whether the Trainer's intervals call for a validation after the batch that was trained last."""
+    every_n_epochs = trainer.check_val_every_n_epoch
+    every_n_batches = getattr(trainer, "val_check_batch", None)
+    if not trainer.enable_validation or not every_n_batches or (trainer.current_epoch + 1) % (every_n_epochs or 1):
+        return False
+    loop = trainer.fit_loop.epoch_loop
+    batch_index = loop.batch_idx if every_n_epochs else loop.total_batch_idx
+    return (batch_index + 1) % every_n_batches == 0

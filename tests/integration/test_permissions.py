@@ -12,8 +12,7 @@ from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.core.files import write_text
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
-from lightning_lora.datamodules.io import read
-from lightning_lora.datamodules.io.writers import write_rows
+from lightning_lora.datamodules.io import read, write_rows
 from tests.helpers import tiny
 
 

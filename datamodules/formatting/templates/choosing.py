@@ -2,7 +2,7 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, Kind
+from lightning_lora.core.data_settings import DataSettings, ModelKind
 from lightning_lora.datamodules.formatting.templates.base import Template
 from lightning_lora.datamodules.formatting.templates.chat import ChatTemplate
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
@@ -15,7 +15,7 @@ from lightning_lora.datamodules.formatting.templates.strings import (
 from lightning_lora.errors import InputError
 
 
-def default_template(tokenizer: PreTrainedTokenizerBase, kind: Kind) -> str:
+def default_template(tokenizer: PreTrainedTokenizerBase, kind: ModelKind) -> str:
     """The name of the template to use if neither the user nor the model's earlier training names one."""
     return "chat" if kind == "causal" and tokenizer.chat_template else "plain"
 

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.core.answer_metrics import THINK, THINK_END
-from lightning_lora.core.data_settings import DataSettings, Kind
+from lightning_lora.core.data_settings import DataSettings, ModelKind
 from lightning_lora.datamodules.formatting.conversations import conversation
 from lightning_lora.datamodules.formatting.example import Example, whole_characters
 from lightning_lora.datamodules.formatting.messages import read_turns
@@ -26,7 +26,7 @@ _LEADING_SPACE = re.compile(r"\A\s*\n|\A (?! )")
 class Prompter:
     """Turns prompts into the ids that generation starts from, and generated ids into answers."""
 
-    def __init__(self, template: Template, kind: Kind) -> None:
+    def __init__(self, template: Template, kind: ModelKind) -> None:
         self.template, self.kind = template, kind
         self._literal, self.tokenizer = template.tokenizer, template.tokenizer.tokenizer
         self._check = TokenizerCheck(self._literal)
@@ -86,7 +86,7 @@ class Prompter:
 
 
 def prompter(
-    tokenizer: PreTrainedTokenizerBase, template: str | None, kind: Kind, settings: DataSettings | None = None
+    tokenizer: PreTrainedTokenizerBase, template: str | None, kind: ModelKind, settings: DataSettings | None = None
 ) -> Prompter:
     """The prompter for a value of ``data.template``, or for the default one, with the model's other settings."""
     settings = replace(settings or DataSettings(), template=template or default_template(tokenizer, kind))

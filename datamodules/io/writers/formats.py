@@ -9,13 +9,12 @@ from itertools import compress, zip_longest
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from lightning_lora.datamodules.io import TextUnit
 from lightning_lora.datamodules.io.arrow import read_arrow, read_parquet
 from lightning_lora.datamodules.io.delimited import read_csv, read_tsv
 from lightning_lora.datamodules.io.folders import folder_parts
 from lightning_lora.datamodules.io.formats import Reader, file_part, reader_of
 from lightning_lora.datamodules.io.json_files import read_json
-from lightning_lora.datamodules.io.parts import ContentError, Part, Reading
+from lightning_lora.datamodules.io.parts import ContentError, Part, Reading, TextUnit
 from lightning_lora.datamodules.io.sheets import read_workbook
 from lightning_lora.datamodules.io.streams import is_gzip, open_bytes
 from lightning_lora.datamodules.io.text import read_text

@@ -11,10 +11,9 @@ from typing import Any
 
 from lightning_lora.core.permissions import restrict
 from lightning_lora.core.text import counted, first_line, listing
-from lightning_lora.datamodules.io import TextUnit
 from lightning_lora.datamodules.io.folders import folder_parts, is_saved
 from lightning_lora.datamodules.io.objects import holds_rows
-from lightning_lora.datamodules.io.parts import ContentError
+from lightning_lora.datamodules.io.parts import ContentError, TextUnit
 from lightning_lora.datamodules.io.sources import find_parts, read_parts
 from lightning_lora.datamodules.io.writers.formats import write_part
 from lightning_lora.datamodules.io.writers.targets import Target, find_targets

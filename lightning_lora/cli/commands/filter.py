@@ -16,8 +16,7 @@ from safetensors import SafetensorError, safe_open
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import counted, first_line, listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules.io import Table, read
-from lightning_lora.datamodules.io.writers import require_unused, write_rows
+from lightning_lora.datamodules.io import Table, read, require_unused, write_rows
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence.files import FORMAT, VERSION
 

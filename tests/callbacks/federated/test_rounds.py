@@ -24,8 +24,8 @@ from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
 from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule, RowDataModule
 from lightning_lora.datamodules.batching.plans import training_plan
+from lightning_lora.datamodules.client_files import assign_client_files
 from lightning_lora.datamodules.io import formats
-from lightning_lora.datamodules.io.sites import sites_of
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.federated import Aggregator, FedAvg
 from lightning_lora.federated.partition import participants
@@ -370,7 +370,7 @@ def test_validation_files_go_to_their_own_clients(tmp_path):
         sources = {
             k: str(tmp_path / v) if isinstance(v, str) else [tmp_path / name for name in v] for k, v in sources.items()
         }
-        return [(a.stem, b.stem) for a, b in zip(*sites_of(sources, 1).values(), strict=True)]
+        return [(a.stem, b.stem) for a, b in zip(*assign_client_files(sources, 1).values(), strict=True)]
 
     for name in ("t/paris", "t/berlin", "v/paris", "v/berlin", "v1", "v2", "v3"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

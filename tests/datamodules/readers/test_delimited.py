@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.io import read
-from lightning_lora.datamodules.io.writers import write_rows
+from lightning_lora.datamodules.io import read, write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"text": "NA", "label": "007"}, {"text": "a, b", "label": "1.50"}]

@@ -6,8 +6,7 @@ import pytest
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.datamodules import ClassificationDataModule
-from lightning_lora.datamodules.io import limits, read
-from lightning_lora.datamodules.io.writers import write_rows
+from lightning_lora.datamodules.io import limits, read, write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 GRID = [["Text", "label"], ["a", "b"]]

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.io.writers import write_rows
+from lightning_lora.datamodules.io import write_rows
 
 
 @pytest.fixture

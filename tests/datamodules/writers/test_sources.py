@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from lightning_lora.datamodules.io import read
-from lightning_lora.datamodules.io.writers import Written, write_rows
+from lightning_lora.datamodules.io import Written, read, write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 FILES = {"parts/2.txt": "a\nb\n", "parts/10.txt": "c\n", "parts/more/2.txt": "d\ne\n"}

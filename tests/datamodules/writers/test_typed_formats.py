@@ -13,7 +13,7 @@ from openpyxl.styles import Font
 from openpyxl.worksheet.datavalidation import DataValidation
 from openpyxl.worksheet.table import Table
 
-from lightning_lora.datamodules.io.writers import write_rows
+from lightning_lora.datamodules.io import write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*passed over")

@@ -11,7 +11,7 @@ from lightning_lora.errors import InputError
 _NAMINGS: tuple[Callable[[Path], str], ...] = (lambda file: file.name.partition(".")[0], lambda file: file.parent.name)
 
 
-def sites_of(sources: dict[str, Any], processes: int) -> dict[str, list[Path]]:
+def assign_client_files(sources: dict[str, Any], processes: int) -> dict[str, list[Path]]:
     """The training files by name, without opening any; and each one's validation file, if there are several."""
     train, validation = (_files(sources.get(split), f"data.{split}") for split in ("train", "validation"))
     if len(train) < processes:
@@ -37,7 +37,7 @@ def sites_of(sources: dict[str, Any], processes: int) -> dict[str, list[Path]]:
     return {"train": ordered, "validation": [validation[train.index(file)] for file in ordered]}
 
 
-def site_names(files: list[Path]) -> list[str]:
+def client_names(files: list[Path]) -> list[str]:
     """The files' stems, or else their folders' names, or else their paths: the first that tell them apart."""
     return next(names for key in (*_NAMINGS, str) if len(set(names := list(map(key, files)))) == len(files))
 
