@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning_lora.datamodules.io.paths import locate, natural_order
+from lightning_lora.datamodules.io.paths import find_paths, natural_sort_key
 from lightning_lora.errors import InputError
 
 _NAMINGS: tuple[Callable[[Path], str], ...] = (lambda file: file.name.partition(".")[0], lambda file: file.parent.name)
@@ -19,7 +19,7 @@ def assign_client_files(sources: dict[str, Any], processes: int) -> dict[str, li
             f"federated.partition is files, and data.train is {sources['train']!r:.80}. Give a list or a glob of "
             "files, such as 'sites/*.csv', with one for each client and at least one for each process."
         )
-    ordered = sorted(train, key=natural_order)
+    ordered = sorted(train, key=natural_sort_key)
     if len(validation) < 2:
         return {"train": ordered}
     are_listed = all(isinstance(sources[split], list | tuple) for split in ("train", "validation"))
@@ -47,5 +47,5 @@ def _files(source: Any, option: str) -> list[Path]:
     items = source if isinstance(source, list | tuple) else [source]
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return []
-    found = list(dict.fromkeys(path for item in items for path in locate(os.fspath(item), option)))
+    found = list(dict.fromkeys(path for item in items for path in find_paths(os.fspath(item), option)))
     return found if all(path.is_file() for path in found) else []

@@ -21,7 +21,6 @@ from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel
 from lightning_lora.core.files import require_new_folder
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.formatting.layouts import prompt_layout
 from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
@@ -34,7 +33,7 @@ from lightning_lora.datamodules.indexed.folders import (
 )
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
 from lightning_lora.datamodules.indexed.rows import IndexedRows
-from lightning_lora.datamodules.io import Table, TextUnit
+from lightning_lora.datamodules.io import Table, TextUnit, check_source, read_table
 from lightning_lora.datamodules.prompt import PromptDataModule
 from lightning_lora.datamodules.text import DataSource, EncodingConfig
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder
@@ -118,7 +117,7 @@ class DistillationDataModule(PromptDataModule):
         for location in self._indexed.values():
             IndexedFiles(*location)
         if self.plain is not None and find_token_files(self.plain, "train") is None:
-            readers.check(self.plain, "data.plain")
+            check_source(self.plain, "data.plain")
         super().check_sources(needed)
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
@@ -233,7 +232,7 @@ class DistillationDataModule(PromptDataModule):
         return rows
 
     def _plain_pieces(self, source: DataSource) -> Location:
-        recipe, table = self._made_recipe, readers.read(source, "data.plain", self.text_unit, self._progress)
+        recipe, table = self._made_recipe, read_table(source, "data.plain", self.text_unit, self._progress)
         layout = None
         with suppress(InputError):
             layout = prompt_layout(table, {"text": self.plain_column} if self.plain_column else {}, ())

@@ -20,11 +20,10 @@ from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import suggestion
 from lightning_lora.core.validation import require_choice, require_positive
-from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.client_files import assign_client_files
 from lightning_lora.datamodules.formatting.layouts import Layout
 from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
-from lightning_lora.datamodules.io import Table, TextUnit
+from lightning_lora.datamodules.io import Table, TextUnit, check_source, read_table
 from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.tokenization.encoders import Encoder
@@ -138,7 +137,7 @@ class TextDataModule(FileDataModule):
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         self._require_rows_to_divide()
         for split, source in self.sources.items():
-            readers.check(source, f"data.{split}")
+            check_source(source, f"data.{split}")
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         self._require_rows_to_divide()
@@ -182,7 +181,7 @@ class TextDataModule(FileDataModule):
         """Further rows, read as the splits were, which need no answers and may have corrections."""
         key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source), is_unwanted
         if key not in self._queries:
-            table = readers.read(source, option, self.text_unit, self._progress)
+            table = read_table(source, option, self.text_unit, self._progress)
             layout = query_layout(table, self._recognize, self._is_first)
             self._queries[key] = self._query_table(table, layout, is_unwanted)
         return self._queries[key]
@@ -190,7 +189,7 @@ class TextDataModule(FileDataModule):
     def typed_query(self, texts: Mapping[str, str]) -> QueryTable:
         """A ``prompt``, and perhaps its ``response`` and a ``correction``."""
         if (key := json.dumps(texts)) not in self._queries:
-            table = readers.read([texts], "influence.queries")
+            table = read_table([texts], "influence.queries")
             self._queries[key] = self._query_table(table, self._typed_layout)
         return self._queries[key]
 
@@ -276,7 +275,7 @@ class TextDataModule(FileDataModule):
             source = self.sources[split]
             if self.trainer is not None and (files := self.client_files().get(split)):
                 source = files[self.trainer.global_rank :: self.trainer.world_size]
-            self._tables[split] = readers.read(source, f"data.{split}", self.text_unit, self._progress)
+            self._tables[split] = read_table(source, f"data.{split}", self.text_unit, self._progress)
         return self._tables[split]
 
     def _layout(self, table: Table, split: str) -> Layout:
@@ -341,4 +340,4 @@ class TextDataModule(FileDataModule):
 def _for_labels(table: Table, layout: Layout, recipe: EncodingConfig) -> Table:
     """Regression takes a workbook's exact numbers, and not the rounded text that the sheet shows."""
     is_regression = recipe.settings.regression and "label" in layout.columns
-    return table.with_numbers(layout.columns["label"]) if is_regression else table
+    return table.with_exact_numbers(layout.columns["label"]) if is_regression else table

@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora.core.data_settings import DataSettings, TextModel, max_tokens
 from lightning_lora.core.text import counted
 from lightning_lora.core.validation import require_choice, require_positive
-from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.formatting.layouts import prompt_layout
 from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.formatting.templates.base import end_token
@@ -19,7 +18,7 @@ from lightning_lora.datamodules.indexed.files import IndexedFiles
 from lightning_lora.datamodules.indexed.folders import Location, find_token_splits, read_manifest
 from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts
 from lightning_lora.datamodules.indexed.windows import Windows
-from lightning_lora.datamodules.io import TextUnit
+from lightning_lora.datamodules.io import TextUnit, check_source, read_table
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.text import DataSource
 from lightning_lora.datamodules.tokenization.job import tokenizer_fingerprint
@@ -85,7 +84,7 @@ class TokenDataModule(FileDataModule):
         if needed.replace("predict", "test") not in self._sources and not may_hold_out:
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         for split, source in self._sources.items():
-            IndexedFiles(*source) if isinstance(source, Location) else readers.check(source, f"data.{split}")
+            IndexedFiles(*source) if isinstance(source, Location) else check_source(source, f"data.{split}")
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         if getattr(module, "kind", "causal") != "causal":
@@ -121,7 +120,7 @@ class TokenDataModule(FileDataModule):
         location = source = self._sources[split]
         name = str(source)
         if not isinstance(source, Location):
-            table = readers.read(source, f"data.{split}", self.text_unit, self._progress)
+            table = read_table(source, f"data.{split}", self.text_unit, self._progress)
             layout = prompt_layout(table, {"text": self.text_column} if self.text_column else {}, ())
             settings = DataSettings(max_length=_PIECE, special_tokens=self._meant_tokens)
             rows = whole_texts(table, layout, tokenizer, settings, self._progress)

@@ -10,11 +10,10 @@ from typing import Any, Literal, NamedTuple
 from lightning_lora.core.data_settings import class_name
 from lightning_lora.core.files import spreadsheet_text, write_csv, write_text
 from lightning_lora.core.text import listing, one_line
-from lightning_lora.datamodules import io as readers
 from lightning_lora.datamodules.annotation.pool import TextPoolRows
 from lightning_lora.datamodules.formatting.example import cell_text, fault_in
 from lightning_lora.datamodules.formatting.layouts import label_text
-from lightning_lora.datamodules.io import Table, column_key
+from lightning_lora.datamodules.io import Table, column_key, read_table
 from lightning_lora.errors import InputError
 
 LabelFormat = Literal["csv", "jsonl"]
@@ -52,7 +51,7 @@ def write_rows_to_label(path: Path, rows: TextPoolRows, ids: Sequence[int]) -> N
 
 def read_labels(source: str, rows: TextPoolRows) -> Returned:
     """Give ``rows`` the labels of a filled-in file."""
-    table = readers.read(source, LABELS_OPTION)
+    table = read_table(source, LABELS_OPTION)
     entries = list(_entries(table, rows))
     _require_own_texts(table, entries, rows)
     first: dict[int, _Entry] = {}

@@ -99,7 +99,7 @@ class TextPoolRows(PoolRows):
         return self.answered.with_answers(self.labels, self._tokens).subset(ids)
 
     def record(self, row: int) -> dict[str, Any]:
-        return self.answered.table.as_written(self._completed(row))
+        return self.answered.table.in_original_form(self._completed(row))
 
     def source(self, row: int) -> str | None:
         if self.answered.has_groups:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from lightning_lora.cache import writing
+from lightning_lora.cache import lock_for_writing
 from lightning_lora.core.answer_metrics import split_reasoning
 from lightning_lora.core.files import write_json
 from lightning_lora.datamodules.formatting.example import REASONING, Turn, fault_in
@@ -91,6 +91,6 @@ def _cached(table: Table, question: str, find: Callable[[], T]) -> T:
     with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(path.read_text(encoding="utf-8"))["answer"]
     answer = find()
-    with writing(path):
+    with lock_for_writing(path):
         write_json(path, {"answer": answer})
     return answer

@@ -71,7 +71,7 @@ def find_task(
     table, column = columns[0]
     counts = _counts(columns)
     # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
-    exact_counts = _counts([(table.with_numbers(column), column) for table, column in columns])
+    exact_counts = _counts([(table.with_exact_numbers(column), column) for table, column in columns])
     labels = counts if _are_unrounded_percentages(counts, exact_counts) else exact_counts
     declared = table.class_names.get(column)
     may_be_numbers = regression is None and not multi_label and declared is None

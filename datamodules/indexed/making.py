@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.cache import writing
+from lightning_lora.cache import lock_for_writing
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.files import atomic_path
 from lightning_lora.core.fingerprints import fingerprint
@@ -70,7 +70,7 @@ def cached_pieces(rows: TokenizedRows, progress: Progress) -> Location:
     lease.hold_until_exit()  # The pieces are read long after the rows have gone.
     folder = lease.path
     if not folder.is_dir():
-        with writing(folder):
+        with lock_for_writing(folder):
             if not folder.is_dir():  # Another process may have held the lock.
                 with atomic_path(folder) as temporary:
                     temporary.mkdir()

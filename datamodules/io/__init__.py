@@ -1,13 +1,26 @@
-"""Reading the user's rows, from whatever holds them, into a table on disk.
+"""Reading the user's rows into a table on disk, and writing a source back without some of its rows.
 
-A source is located and becomes parts, such as files. Each format's module turns a part into records, and the store
-writes them all to one Arrow file, which a ``Table`` reads.
+A *source* is the value of an option such as ``data.train``: a path, a glob, a hub name or a Python object. It consists
+of *parts*, which are usually files. The module of each format has a reader, which turns a part into *records* (one
+dict for each row), and a writer, which copies a file without some rows. The records of all parts go into one Arrow
+file in the cache, which a ``Table`` reads.
+
+Nothing here imports torch, Lightning or transformers, and ``datasets`` is imported only for its own kinds of source.
 """
 
+from lightning_lora.datamodules.io.filtering import FilterResult, require_unused, write_rows
 from lightning_lora.datamodules.io.parts import TextUnit
 from lightning_lora.datamodules.io.records import column_key
-from lightning_lora.datamodules.io.sources import check, read
+from lightning_lora.datamodules.io.sources import check_source, read_table
 from lightning_lora.datamodules.io.table import Table
-from lightning_lora.datamodules.io.writers import Written, require_unused, write_rows
 
-__all__ = ["Table", "TextUnit", "Written", "check", "column_key", "read", "require_unused", "write_rows"]
+__all__ = [
+    "FilterResult",
+    "Table",
+    "TextUnit",
+    "check_source",
+    "column_key",
+    "read_table",
+    "require_unused",
+    "write_rows",
+]

@@ -1,23 +1,29 @@
-"""CSV and TSV, with whichever delimiter and quoting the file turns out to have."""
+"""Reading and filtering CSV and TSV files, whichever delimiter and quoting they have."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TextIO
 
 from lightning_lora.datamodules.io import limits
-from lightning_lora.datamodules.io.grids import GridRow, grid_records, take_sample, usual_width
-from lightning_lora.datamodules.io.parts import ContentError, NumberedRecords, Reading
-from lightning_lora.datamodules.io.quoting import is_quoted
-from lightning_lora.datamodules.io.streams import numbered_lines, open_text
+from lightning_lora.datamodules.io.grids import GridRow, grid_records, most_common_width, take_sample
+from lightning_lora.datamodules.io.parts import ContentError, FileFormat, FilterJob, NumberedRecords, ReadContext
+from lightning_lora.datamodules.io.plain_text import copy_kept_lines, line_range
+from lightning_lora.datamodules.io.streams import numbered_lines, open_for_copying, open_text
 
 _DELIMITERS = ",;\t|"
-_EXCEL_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
-_QUOTING = 'End a quoted cell with a quote, and double the quotes inside it: "say ""hi""".'
+_EXCEL_LIST_SEPARATORS = ",;"
+_EXCEL_DELIMITER_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
+_TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
+_WELL_QUOTED_TSV_LINE = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
+_QUOTING_ADVICE = 'End a quoted cell with a quote, and double the quotes inside it: "say ""hi""".'
 _START_CHARACTERS = 1 << 21
 """How much of a file is parsed under each delimiter. One very long row would otherwise be in memory several times."""
 
@@ -25,107 +31,225 @@ _START_CHARACTERS = 1 << 21
 @dataclass(frozen=True)
 class _Dialect:
     delimiter: str
-    quoted: bool = True
-    spaced: bool = False
+    has_quoting: bool = True
+    has_space_after_delimiter: bool = False
 
 
-def read_csv(path: Path, reading: Reading, usual: str = ",") -> NumberedRecords:
-    with open_grid(path, reading, usual) as (rows, delimiter):
-        yield from grid_records(rows, reading, delimiter)
+def read_delimited(path: Path, context: ReadContext, default_delimiter: str) -> NumberedRecords:
+    """Yield a record for each row under the header of a CSV or TSV file."""
+    with _open_grid(path, context, default_delimiter) as (rows, delimiter):
+        yield from grid_records(rows, context, delimiter)
 
 
-def read_tsv(path: Path, reading: Reading) -> NumberedRecords:
-    return read_csv(path, reading, usual="\t")
+def filter_delimited(job: FilterJob, default_delimiter: str) -> None:
+    """Copy a CSV or TSV file without the lines of the unwanted rows."""
+    with _open_grid(job.source, job.context, default_delimiter) as (grid, _):
+        copy_kept_lines(job, (line_range(line, cells) for line, cells in _data_rows(grid, job.context)))
+
+
+def filter_delimited_with_quotes(job: FilterJob, default_delimiter: str) -> None:
+    """Write only the header and the kept rows, with every cell in quotes, which leaves a reader nothing to infer."""
+    with (
+        _open_grid(job.source, job.context, default_delimiter) as (grid, delimiter),
+        open_for_copying(job) as (original, output),
+    ):
+        first_line = original.readline()
+        ending = first_line[len(first_line.rstrip("\r\n")) :]
+        writer = csv.writer(output, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator=ending)
+        rows = _data_rows(grid, job.context, with_header=True)
+        writer.writerows(cells for _, cells in compress(rows, b"\1" + job.keep_mask))
+    job.warnings.append(
+        "every cell was put in quotes, and any title left out, because the remaining rows would otherwise be misread"
+    )
+
+
+def _data_rows(grid: Iterable[GridRow], context: ReadContext, with_header: bool = False) -> Iterator[GridRow]:
+    """Yield the original cells of each row that the reader makes a record of, after the header if asked."""
+    cells_by_line: dict[int, Sequence[str]] = {}  # The reader looks some rows ahead before it yields a record.
+
+    def remember_cells() -> Iterator[GridRow]:
+        for line, cells in grid:
+            if cells:
+                cells_by_line[line] = cells
+            yield line, cells
+
+    for position, (line, _) in enumerate(grid_records(remember_cells(), context)):
+        if with_header and position == 0:
+            yield context.header_line, cells_by_line[context.header_line]
+        yield line, cells_by_line.pop(line)
 
 
 @contextmanager
-def open_grid(path: Path, reading: Reading, usual: str) -> Iterator[tuple[Iterator[GridRow], str]]:
-    """Every row of cells, with the header and what is above it, and their delimiter."""
-    with open_text(path, reading.notes) as text:
-        dialect = _detect(text, usual)
-        yield _rows(text, dialect), dialect.delimiter
+def _open_grid(path: Path, context: ReadContext, default_delimiter: str) -> Iterator[tuple[Iterator[GridRow], str]]:
+    """Yield an iterator over all rows of cells, including the header and any titles, and the file's delimiter."""
+    with open_text(path, context.warnings) as text:
+        dialect = _detect_dialect(text, default_delimiter)
+        yield _parse_rows(text, dialect), dialect.delimiter
 
 
-def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
-    """``csv`` has one limit on a cell for the whole process. It is lifted row by row, as files may be read in turns."""
-    before = csv.field_size_limit(2 * limits.ROW_CHARACTERS)
-    try:
-        return next(reader, None)
-    finally:
-        csv.field_size_limit(before)
-
-
-def _rows(text: TextIO, dialect: _Dialect, strict: bool = True) -> Iterator[GridRow]:
-    start, characters = 1, 0
+def _parse_rows(text: TextIO, dialect: _Dialect, strict: bool = True) -> Iterator[GridRow]:
+    row_start = 1
+    row_characters = 0
 
     def lines() -> Iterator[str]:
-        nonlocal characters
+        nonlocal row_characters
         for number, line in numbered_lines(text):
-            characters += len(line) + 1
-            if characters > limits.ROW_CHARACTERS + 1:
-                raise limits.too_long(start, "Look for a quote that is not closed.")
-            yield "\n" if number == 1 and _EXCEL_HINT.fullmatch(line) else line + "\n"
+            row_characters += len(line) + 1
+            if row_characters > limits.ROW_CHARACTERS + 1:
+                raise limits.too_long_error(row_start, "Look for a quote that is not closed.")
+            yield "\n" if number == 1 and _EXCEL_DELIMITER_HINT.fullmatch(line) else line + "\n"
 
     reader = csv.reader(
         lines(),
         delimiter=dialect.delimiter,
-        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
-        skipinitialspace=dialect.spaced,
+        quoting=csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE,
+        skipinitialspace=dialect.has_space_after_delimiter,
         strict=strict,
     )
     try:
         while (cells := _next_cells(reader)) is not None:
-            yield start, cells
-            start, characters = reader.line_num + 1, 0
+            yield row_start, cells
+            row_start = reader.line_num + 1
+            row_characters = 0
     except csv.Error as error:
-        problem = "a quote that is never closed" if "end of data" in str(error) else "text after a closing quote"
-        where = f", on line {reader.line_num}" if reader.line_num > start and "after" in problem else ""
-        raise ContentError(f"has {problem}{where}. {_QUOTING}", start) from error
+        if "end of data" in str(error):
+            problem = "a quote that is never closed"
+        elif reader.line_num > row_start:
+            problem = f"text after a closing quote, on line {reader.line_num}"
+        else:
+            problem = "text after a closing quote"
+        raise ContentError(f"has {problem}. {_QUOTING_ADVICE}", row_start) from error
 
 
-def _detect(text: TextIO, usual: str) -> _Dialect:
-    hint = _EXCEL_HINT.fullmatch(next(numbered_lines(text), (1, ""))[1])
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    """Read one row with the ``csv`` module's limit on a cell raised. That limit is global, so it is restored."""
+    previous_limit = csv.field_size_limit(2 * limits.ROW_CHARACTERS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(previous_limit)
+
+
+def _detect_dialect(text: TextIO, default_delimiter: str) -> _Dialect:
+    _, first_line = next(numbered_lines(text), (1, ""))
+    hint = _EXCEL_DELIMITER_HINT.fullmatch(first_line)
+    del first_line  # It may be very long.
     text.seek(0)
     start = io.StringIO(text.read(_START_CHARACTERS), newline="\n")
-    delimiter = hint[1] if hint else _delimiter(start, usual)
-    sample = _sample(start, delimiter)
-    width = usual_width(len(cells) for _, cells in sample)
+    delimiter = hint[1] if hint else _detect_delimiter(start, default_delimiter)
+    sample = _sample_rows(start, delimiter)
+    width = most_common_width(len(cells) for _, cells in sample)
     if delimiter == "\t":
-        return _Dialect(delimiter, quoted=is_quoted((line for _, line in numbered_lines(text)), width))
+        lines = (line for _, line in numbered_lines(text))
+        return _Dialect(delimiter, has_quoting=_has_tsv_quoting(lines, width))
     header = next((cells for _, cells in sample if len(cells) == width), [])
-    return _Dialect(delimiter, spaced=width > 1 and all(name.startswith(" ") for name in header[1:]))
+    has_spaces = width > 1 and all(name.startswith(" ") for name in header[1:])
+    return _Dialect(delimiter, has_space_after_delimiter=has_spaces)
 
 
-def _delimiter(text: TextIO, usual: str) -> str:
-    """``csv.Sniffer`` goes by how often characters occur, which prose with commas and apostrophes defeats."""
-    samples = {delimiter: _sample(text, delimiter) for delimiter in dict.fromkeys(usual + _DELIMITERS)}
-    if _is_one_column(samples[usual]):
-        return usual
-    return max(samples, key=lambda delimiter: _fit(samples[delimiter]))
+def _detect_delimiter(text: TextIO, default: str) -> str:
+    """Return the delimiter that splits the first rows most evenly.
+
+    ``csv.Sniffer`` goes by how often characters occur, and is misled by prose with commas and apostrophes.
+    """
+    samples = {delimiter: _sample_rows(text, delimiter) for delimiter in dict.fromkeys(default + _DELIMITERS)}
+    if _is_one_column(samples[default]):
+        return default
+    return max(samples, key=lambda delimiter: _evenness(samples[delimiter]))
 
 
 def _is_one_column(sample: list[GridRow]) -> bool:
-    """A name with texts right below it, whatever punctuation they share."""
+    """Return whether the rows are a single column name with texts right below it."""
     if len(sample) < 2 or any(len(cells) > 1 for _, cells in sample):
         return False
-    (line, (name,)), (next_line, _) = sample[:2]
-    return name.strip().isidentifier() and next_line == line + 1
+    header_line, (name,) = sample[0]
+    first_row_line, _ = sample[1]
+    return name.strip().isidentifier() and first_row_line == header_line + 1
 
 
-def _fit(sample: list[GridRow]) -> tuple[float, float, int]:
-    """The share of the rows that a delimiter splits, the share with the usual width, and that width."""
+def _evenness(sample: list[GridRow]) -> tuple[float, float, int]:
+    """Return the fraction of rows with several cells, the fraction with the commonest width, and that width."""
     widths = [len(cells) for _, cells in sample]
-    width = usual_width(widths)
+    width = most_common_width(widths)
     if width == 1:
         return 0, 0, 0
     return sum(each > 1 for each in widths) / len(widths), widths.count(width) / len(widths), width
 
 
-def _sample(text: TextIO, delimiter: str) -> list[GridRow]:
-    """The first rows, leniently: under the wrong delimiter, or in a TSV, a quote may never close."""
+def _sample_rows(text: TextIO, delimiter: str) -> list[GridRow]:
+    """Parse the first rows leniently, since a quote may never close under the wrong delimiter, or in a TSV file."""
+    dialects = [_Dialect(delimiter)]
+    if delimiter == "\t":
+        dialects.append(_Dialect(delimiter, has_quoting=False))
     samples = []
-    for quoted in (True, False) if delimiter == "\t" else (True,):
+    for dialect in dialects:
         with suppress(ContentError):
-            rows = _rows(text, _Dialect(delimiter, quoted), strict=False)
+            rows = _parse_rows(text, dialect, strict=False)
             samples.append(take_sample(row for row in rows if "".join(row[1]).strip()))
-    return max(samples, key=_fit, default=[])
+    return max(samples, key=_evenness, default=[])
+
+
+def _has_tsv_quoting(lines: Iterable[str], width: int) -> bool:
+    """Return whether a TSV file's quotes enclose cells, as from pandas or Excel, or are part of the text, as in MRPC.
+
+    A program that quotes cells either quotes the header too, or quotes only the cells that need it, and it leaves no
+    stray quote. Each line with quotes votes for or against those rules.
+
+    Args:
+        lines: All the lines of the file.
+        width: The number of cells in most rows.
+    """
+    votes = 0
+    starts_in_cell = False
+    has_seen_header = False
+    # Excel also quotes every cell that has its list separator, so one such cell without quotes rules Excel out.
+    lines_quoted_for: Counter[str] = Counter()
+    seen_unquoted: set[str] = set()
+    for line in lines:
+        is_whole_row = line.count("\t") + 1 == width
+        is_header = is_whole_row and not has_seen_header and bool(line.strip())
+        has_seen_header |= is_header
+        for separator in _EXCEL_LIST_SEPARATORS:
+            if not starts_in_cell and separator not in seen_unquoted and _occurs_unquoted(separator, line):
+                seen_unquoted.add(separator)
+        if '"' not in line:
+            continue
+
+        # A line that starts or ends within a cell is judged with the quotes that it lacks.
+        ends_in_cell = (line.count('"') + starts_in_cell) % 2 == 1
+        opening = '"' if starts_in_cell else ""
+        closing = '"' if ends_in_cell else ""
+        if not _WELL_QUOTED_TSV_LINE.fullmatch(opening + line + closing):
+            votes -= 1
+            starts_in_cell = False
+            continue
+        spans_lines = starts_in_cell or ends_in_cell
+        if is_header and not spans_lines:
+            return True
+        if '""' in line or not is_whole_row:
+            votes += 1
+        elif not spans_lines:
+            quoted = [cell for cell in line.split("\t") if '"' in cell]
+            lines_quoted_for.update(each for each in _EXCEL_LIST_SEPARATORS if all(each in cell for cell in quoted))
+            votes -= 1  # No program quotes a cell without a reason. Excel's reason is counted at the end.
+        elif width == 1 and not ends_in_cell:
+            votes += 1
+        starts_in_cell = ends_in_cell
+    excel_votes = [count for separator, count in lines_quoted_for.items() if separator not in seen_unquoted]
+    return votes + 2 * max(excel_votes, default=0) > 0
+
+
+def _occurs_unquoted(character: str, line: str) -> bool:
+    return character in line and any(character in cell and '"' not in cell for cell in line.split("\t"))
+
+
+def _delimited_format(default_delimiter: str) -> FileFormat:
+    writers = (filter_delimited, filter_delimited_with_quotes)
+    return FileFormat(
+        partial(read_delimited, default_delimiter=default_delimiter),
+        [partial(writer, default_delimiter=default_delimiter) for writer in writers],
+    )
+
+
+CSV = _delimited_format(",")
+TSV = _delimited_format("\t")

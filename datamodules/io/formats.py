@@ -1,108 +1,119 @@
 """Telling a file's format from its first bytes and its name."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from lightning_lora.datamodules.io.arrow import read_arrow, read_parquet
-from lightning_lora.datamodules.io.delimited import read_csv, read_tsv
-from lightning_lora.datamodules.io.encoding import marked_encoding
-from lightning_lora.datamodules.io.json_files import read_json
-from lightning_lora.datamodules.io.parts import ContentError, NumberedRecords, Part, Reading, file_digest
-from lightning_lora.datamodules.io.sheets import read_workbook
-from lightning_lora.datamodules.io.streams import open_bytes
-from lightning_lora.datamodules.io.text import read_text
-
-Reader = Callable[[Path, Reading], NumberedRecords]
+from lightning_lora.datamodules.io.arrow import ARROW, PARQUET
+from lightning_lora.datamodules.io.delimited import CSV, TSV
+from lightning_lora.datamodules.io.excel import EXCEL
+from lightning_lora.datamodules.io.json_files import JSON
+from lightning_lora.datamodules.io.parts import (
+    ContentError,
+    FileFormat,
+    NumberedRecords,
+    Part,
+    ReadContext,
+    TextUnit,
+    file_digest,
+)
+from lightning_lora.datamodules.io.plain_text import PLAIN_TEXT
+from lightning_lora.datamodules.io.streams import open_bytes, wide_encoding
 
 TEXT_SUFFIXES = (".txt", ".text", ".md")
-READERS: dict[str, Reader] = {
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-    ".json": read_json,
-    ".csv": read_csv,
-    ".tsv": read_tsv,
-    ".tab": read_tsv,
-    ".xlsx": read_workbook,
-    ".xlsm": read_workbook,
-    ".parquet": read_parquet,
-    ".pq": read_parquet,
-    ".arrow": read_arrow,
-    ".feather": read_arrow,
-    **dict.fromkeys(TEXT_SUFFIXES, read_text),
+FORMAT_OF_SUFFIX: dict[str, FileFormat] = {
+    ".jsonl": JSON,
+    ".ndjson": JSON,
+    ".json": JSON,
+    ".csv": CSV,
+    ".tsv": TSV,
+    ".tab": TSV,
+    ".xlsx": EXCEL,
+    ".xlsm": EXCEL,
+    ".parquet": PARQUET,
+    ".pq": PARQUET,
+    ".arrow": ARROW,
+    ".feather": ARROW,
+    **dict.fromkeys(TEXT_SUFFIXES, PLAIN_TEXT),
 }
+_FORMAT_OF_MAGIC = {b"PAR1": PARQUET, b"ARROW1": ARROW, b"PK\x03\x04": EXCEL}
 
 _SAVE_AS = "Save the rows as JSONL, JSON, CSV, TSV, xlsx, Parquet or plain text."
 _UNPACK = "Unpack it: of the compressed formats, only gzip is read."
-_REFUSED = {
+_ADVICE_FOR_UNSUPPORTED_SUFFIX = {
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth", ".joblib"), f"Opening a pickle can run code. {_SAVE_AS}"),
     **dict.fromkeys((".xls", ".xlsb", ".ods", ".numbers"), "Save it as xlsx or CSV."),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar"), _UNPACK),
     **dict.fromkeys((".pdf", ".doc", ".docx", ".npy", ".npz", ".h5", ".db", ".sqlite"), _SAVE_AS),
 }
-_READER_OF_MARK: dict[bytes, Reader] = {b"PAR1": read_parquet, b"ARROW1": read_arrow, b"PK\x03\x04": read_workbook}
-_REFUSED_MARKS = {
+_PROBLEM_OF_UNSUPPORTED_MAGIC = {
     b"\xd0\xcf\x11\xe0": "is an xls workbook, or one with a password. Save it as xlsx, without a password.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_HEADER = re.compile(r'[\w"]*([\t,;][\w"]+)+[\r\n]')
-_USUAL_COLUMNS = ("text", "sentence", "label", "score", "prompt", "question", "instruction", "input", "response")
+_DELIMITED_HEADER = re.compile(r'[\w"]*([\t,;][\w"]+)+[\r\n]')
+_COMMON_COLUMNS = ("text", "sentence", "label", "score", "prompt", "question", "instruction", "input", "response")
 _HEAD_BYTES = 4096
 
 
 def format_suffix(path: Path) -> str:
-    """``.csv`` for ``Train.CSV.gz``."""
+    """Return the suffix that names a file's format, in lower case and without that of gzip.
+
+    Example:
+        >>> format_suffix(Path("Train.CSV.gz"))
+        '.csv'
+    """
     return Path(path.name.lower().removesuffix(".gz").removesuffix(".gzip")).suffix
 
 
-def refusal(path: Path) -> str | None:
-    """Why a file of this name is not read, and what to do."""
+def explain_unsupported(path: Path) -> str | None:
+    """Return why a file of this name is not read and what to do, or ``None`` if its suffix is acceptable."""
     suffix = format_suffix(path)
-    return f"{suffix} files are not supported. {_REFUSED[suffix]}" if suffix in _REFUSED else None
+    if suffix not in _ADVICE_FOR_UNSUPPORTED_SUFFIX:
+        return None
+    return f"{suffix} files are not supported. {_ADVICE_FOR_UNSUPPORTED_SUFFIX[suffix]}"
 
 
 def file_part(path: Path) -> Part:
-    stamp = _stamp(path)
-    return Part(str(path), f"{format_suffix(path)} {file_digest(path)}", partial(_read, path, stamp), path)
+    """Return the part for one file. Its digest is taken now, and its format is detected when it is read."""
+    size_and_time = _size_and_time(path)
+    digest = f"{format_suffix(path)} {file_digest(path)}"
+    return Part(str(path), digest, partial(_read_file, path, size_and_time), path)
 
 
-def reader_of(path: Path, reading: Reading) -> Reader:
+def detect_format(path: Path, text_unit: TextUnit) -> FileFormat:
+    """Return a file's format. Its content decides where that is clear, and otherwise its suffix does."""
     with open_bytes(path) as file:
         head = file.read(_HEAD_BYTES)
-    for mark, problem in _REFUSED_MARKS.items():
-        if head.startswith(mark):
+    for magic, problem in _PROBLEM_OF_UNSUPPORTED_MAGIC.items():
+        if head.startswith(magic):
             raise ContentError(problem)
-    return _choose_reader(head, format_suffix(path), reading)
+    for magic, file_format in _FORMAT_OF_MAGIC.items():
+        if head.startswith(magic) and b"\0" in head:  # A text may begin with the same letters, but has no zero byte.
+            return file_format
+
+    suffix = format_suffix(path)
+    if suffix in TEXT_SUFFIXES and text_unit != "line":
+        return PLAIN_TEXT
+    start = head.decode(wide_encoding(head) or "utf-8-sig", "ignore")
+    if _JSON_START.match(start):
+        return JSON
+    if suffix == ".txt" and (header := _DELIMITED_HEADER.match(start)):  # Excel saves tab-separated files as .txt.
+        names = set(re.findall(r"\w+", header[0].casefold()))
+        if not names.isdisjoint(_COMMON_COLUMNS):
+            return TSV if "\t" in header[0] else CSV
+    if suffix not in FORMAT_OF_SUFFIX:
+        raise ContentError("does not show its format. End its name in .jsonl, .json, .csv, .tsv, .xlsx or .txt.")
+    return FORMAT_OF_SUFFIX[suffix]
 
 
-def _read(path: Path, stamp: tuple[int, int], reading: Reading) -> NumberedRecords:
-    yield from reader_of(path, reading)(path, reading)
-    # The records would otherwise be stored under the digest of other content.
-    if _stamp(path) != stamp:
+def _read_file(path: Path, size_and_time: tuple[int, int], context: ReadContext) -> NumberedRecords:
+    yield from detect_format(path, context.text_unit).read(path, context)
+    # The records of a file that has changed would be cached under the digest of its earlier content.
+    if _size_and_time(path) != size_and_time:
         raise ContentError("changed while it was being read. Start again when it is complete.")
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _size_and_time(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
-
-
-def _choose_reader(head: bytes, suffix: str, reading: Reading) -> Reader:
-    for mark, reader in _READER_OF_MARK.items():
-        # Text may begin with the same letters, and has no zero byte.
-        if head.startswith(mark) and b"\0" in head:
-            return reader
-    asked_for_text = suffix in TEXT_SUFFIXES and reading.text_unit != "line"
-    start = head.decode(marked_encoding(head) or "utf-8-sig", "ignore")
-    if not asked_for_text and _JSON_START.match(start):
-        return read_json
-    # Excel gives its tab-separated files this suffix.
-    if not asked_for_text and suffix == ".txt" and (header := _HEADER.match(start)):
-        names = set(re.findall(r"\w+", header[0].casefold()))
-        if not names.isdisjoint(_USUAL_COLUMNS):
-            return read_tsv if "\t" in header[0] else read_csv
-    if suffix not in READERS:
-        raise ContentError("does not show its format. End its name in .jsonl, .json, .csv, .tsv, .xlsx or .txt.")
-    return READERS[suffix]

@@ -1,6 +1,7 @@
-"""The form that every reader gives its rows.
+"""The common form into which every reader puts its rows.
 
-A record's keys are column keys. Its cells are text, ``bool``, ``None``, or lists and objects as JSON has them.
+A record maps column keys to cells. A cell is a string, a ``bool``, ``None``, or a list or dict as JSON has them.
+A number that fills a whole cell becomes a string, so that ``007`` and ``1.50`` stay as they were typed.
 """
 
 import math
@@ -20,50 +21,66 @@ _MISSING_IN_PANDAS = {"NAType", "NaTType"}
 _LARGEST_EXACT_INTEGER = 2**53
 
 
-class Number(str):
-    """The text of a cell that was a number."""
+class NumberText(str):
+    """The text of a cell that the file stores as a number."""
 
     __slots__ = ()
 
 
-class Shown(str):
-    """The text to use for a cell of a spreadsheet, where that is not what the file stores.
+class DisplayedText(str):
+    """The text to use for a spreadsheet's cell, where that differs from what the file stores.
 
     Attributes:
-        stored: The cell as the file has it, or ``Ellipsis`` if the file has no cell there.
-        number: The cell's number with all its digits, if it is one. The text may be rounded, or have a unit.
+        stored: The cell as the file stores it, or ``Ellipsis`` if the file has no cell at that place.
+        number: The cell's number with all its digits, if it is a number. The text may be rounded, or have a unit.
     """
 
     stored: Any
     number: str | None
 
     def __new__(cls, text: str, stored: Any, number: str | None = None) -> Self:
-        shown = super().__new__(cls, text)
-        shown.stored, shown.number = stored, number
-        return shown
+        displayed = super().__new__(cls, text)
+        displayed.stored = stored
+        displayed.number = number
+        return displayed
 
 
-def as_stored(cell: Any) -> Any:
-    return cell.stored if isinstance(cell, Shown) else cell
+class NormalizedKey(str):
+    """A column key that differs from the column's name in the file.
+
+    Attributes:
+        original: The name as the file has it.
+    """
+
+    original: str
 
 
-class Key(str):
-    """A column's key, where that is not the name as it was ``written``."""
-
-    written: str
+def stored_value(cell: Any) -> Any:
+    """Return a cell as the file stores it, without a spreadsheet's formatting."""
+    return cell.stored if isinstance(cell, DisplayedText) else cell
 
 
 @lru_cache(maxsize=limits.COLUMNS, typed=True)
 def column_key(name: str) -> str:
-    """Columns are matched without regard to case or to spaces around their names."""
-    if (key := Key(name.strip().casefold())) == name:
+    """Return the key by which a column is matched, which ignores case and surrounding spaces.
+
+    Example:
+        >>> column_key(" Prompt ")
+        'prompt'
+    """
+    key = NormalizedKey(name.strip().casefold())
+    if key == name:
         return name
-    key.written = name
+    key.original = name
     return key
 
 
 def make_record(cells: Iterable[tuple[str, Any]], line: int | None = None) -> Record:
-    """Join named cells. A name may come twice, as long as it is given one value."""
+    """Build a record from pairs of a column name and a cell.
+
+    Raises:
+        ContentError: If a column occurs twice, with two different values that are not blank.
+    """
     record: Record = {}
     for name, value in cells:
         key = column_key(name)
@@ -74,69 +91,80 @@ def make_record(cells: Iterable[tuple[str, Any]], line: int | None = None) -> Re
     return record
 
 
-def typed_records(rows: Iterable[Any]) -> NumberedRecords:
-    """Records from mappings of Python's or NumPy's values."""
+def records_from_mappings(rows: Iterable[Any]) -> NumberedRecords:
+    """Yield a record for each mapping of column names to Python or NumPy values."""
     for row, values in enumerate(rows):
         if not isinstance(values, Mapping):
             raise ContentError(f"is {repr(values)[:40]}, not a dict. Give each row as a dict of its columns.", row=row)
         try:
-            yield None, make_record((str(name), cell(value)) for name, value in values.items())
+            yield None, make_record((str(name), to_cell(value)) for name, value in values.items())
         except ContentError as error:
             raise ContentError(error.problem, row=row) from error
 
 
-def cell(value: Any) -> Any:
-    """A typed value as a cell. A whole number has no point, since one gap makes pandas turn a column to floats."""
-    value = value if type(value) is str else _plain(value, depth=1)
+def to_cell(value: Any) -> Any:
+    """Convert a Python or NumPy value to a cell.
+
+    A whole float loses its decimal point, since one missing value makes pandas turn a column of integers into floats.
+
+    Example:
+        >>> to_cell(3.0), to_cell(float("nan")), to_cell([1.5])
+        ('3', None, [1.5])
+    """
+    if type(value) is str:
+        return value
+    value = _to_json_types(value, depth=1)
     if isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT_INTEGER:
         value = int(value)
-    return Number(value) if type(value) in (int, float) else value
+    return NumberText(value) if type(value) in (int, float) else value
 
 
-def _plain(value: Any, depth: int, padded: bool = False) -> Any:
-    """A value in JSON's types. One that has no such form becomes a placeholder, since its column may be unused."""
+def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
+    """Convert a value to JSON's types. One without a JSON form becomes a placeholder, as its column may be unused."""
     if depth > limits.NESTING:
-        raise limits.too_deep()
+        raise limits.too_deep_error()
     match value:
         case _ if type(value).__name__ in _MISSING_IN_PANDAS:
             return None
         case Enum():
-            return _plain(value.value, depth)
+            return _to_json_types(value.value, depth)
         case None | bool() | int() | str():
             return value
         case float() | np.floating():
-            # Through its text, a float32's 0.1 stays 0.1.
+            # Converting through text keeps a float32's 0.1 from becoming 0.10000000149.
             return None if math.isnan(value) else float(str(value))
         case Mapping():
-            kept = ((key, item) for key, item in value.items() if item is not None or not padded)
-            return {str(key): _plain(item, depth + 1, padded) for key, item in kept}
+            kept = ((key, item) for key, item in value.items() if item is not None or not drop_nulls)
+            return {str(key): _to_json_types(item, depth + 1, drop_nulls) for key, item in kept}
         case list() | tuple():
-            return [_plain(item, depth + 1, padded) for item in value]
+            return [_to_json_types(item, depth + 1, drop_nulls) for item in value]
         case set() | frozenset():
-            return _plain(sorted(value, key=str), depth, padded)
+            return _to_json_types(sorted(value, key=str), depth, drop_nulls)
         case np.ndarray() if value.dtype == object and value.ndim:
-            # This is how Arrow hands a list to pandas, with every struct padded to the same keys.
-            return [_plain(item, depth + 1, padded=True) for item in value]
+            # Arrow hands a list to pandas as such an array, and pads every struct in it with nulls to the same keys.
+            return [_to_json_types(item, depth + 1, drop_nulls=True) for item in value]
         case bytes() | bytearray() | memoryview():
             return {"bytes": len(value)}
+        case Decimal() if value.is_nan():
+            return None
         case Decimal():
-            return None if value.is_nan() else format(value, "f") if depth == 1 else float(value)
+            return format(value, "f") if depth == 1 else float(value)
         case np.datetime64():
-            return _plain(value.astype("datetime64[us]").item(), depth)
+            return _to_json_types(value.astype("datetime64[us]").item(), depth)
         case datetime() if value.tzinfo is None and value.time() == time():
             return value.date().isoformat()
         case date() | time():
             return value.isoformat()
         case _ if hasattr(value, "tolist"):
-            return _plain(value.tolist(), depth)
+            return _to_json_types(value.tolist(), depth)
         case _ if type(value).__module__.startswith("PIL."):
             return {"type": "image"}
-        case _ if not _has_a_text(type(value)):
+        case _ if not _defines_str(type(value)):
             return {"type": type(value).__name__}
         case _:
             return str(value)
 
 
-def _has_a_text(kind: type) -> bool:
-    """As a UUID, a path or a duration does, where most objects only have a ``repr``."""
-    return any("__str__" in vars(base) for base in kind.__mro__[:-1])
+def _defines_str(cls: type) -> bool:
+    """Return whether a class has a ``__str__`` other than ``object``'s, as UUIDs, paths and durations do."""
+    return any("__str__" in vars(base) for base in cls.__mro__[:-1])

@@ -1,197 +1,162 @@
-"""A source's rows, as they lie in the cache."""
+"""Access to a source's rows in the cache."""
 
 import copy
 import hashlib
 import json
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 
-from lightning_lora.cache import VARIABLE, Lease, cache_folder
+from lightning_lora.cache import Lease, cache_folder
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.permissions import SourceFiles
 from lightning_lora.datamodules.io.parts import Record
-from lightning_lora.errors import InputError
-
-SCHEMA = pa.schema([("record", pa.string()), ("underlying", pa.string()), ("line", pa.int64())])
-"""Rows differ in their keys and types, so each is kept as JSON text. Line 0 stands for none.
-
-``underlying`` is empty unless the row has ``Shown`` cells. It then has the record as ``stored``, and their ``numbers``.
-"""
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """What is known about an Arrow file of rows.
-
-    Attributes:
-        names: The columns' names as they were written, where those are not their keys.
-        numbers: The columns whose texts were all numbers.
-        formatted: The columns with a number that a workbook shows in a format.
-        totals: The ids of the rows that sum up other rows.
-        batch_starts: The first row of each of the file's batches.
-        part_starts: The first row of each part. ``line_words`` and ``notes`` also go by part.
-    """
-
-    rows: int
-    columns: list[str]
-    names: dict[str, str]
-    numbers: list[str]
-    formatted: list[str]
-    totals: list[int]
-    class_names: dict[str, list[str]]
-    batch_starts: list[int]
-    part_starts: list[int]
-    line_words: list[str]
-    notes: list[list[str]]
+from lightning_lora.datamodules.io.store import StoredRows
 
 
 class Table:
-    """Rows by id, which is their position in the whole source. A pickled table holds a path and no rows.
+    """The rows of a source by their ids, which are their positions in the whole source, counted from 0.
+
+    The rows stay on disk, and a pickle of a table holds only their path.
 
     Attributes:
         name: What messages call the source.
-        columns: The rows' column keys, in order of first appearance.
-        cache_key: Changes when the files or the readers do, so it must not be stored with a run.
-        class_names: The classes of each ``ClassLabel`` column, whose cells hold those names.
+        columns: The column keys, in order of first appearance.
+        cache_key: A digest that changes when the files or the readers do. It must not be stored with a run.
+        class_names: The class names of each ``ClassLabel`` column, whose cells hold those names.
         totals: The ids of a spreadsheet's rows that sum up other rows. Their cells are blank.
     """
 
-    def __init__(self, name: str, part_names: list[str], lease: Lease, manifest: Manifest, files: SourceFiles) -> None:
-        self.name, self.cache_key = name, lease.path.stem
-        self.columns, self.class_names, self.totals = manifest.columns, manifest.class_names, manifest.totals
-        self._number_column: str | None = None
-        self._part_names, self._path, self._manifest = part_names, lease.path, manifest
-        self._lease, self._files = lease, files
-        self._derived: dict[Path, Lease] = {}
-        # Once it is mapped, the file outlasts even the deletion of the cache's folder.
-        _ = self._mapped
+    def __init__(self, name: str, part_names: list[str], stored: StoredRows, source_files: SourceFiles) -> None:
+        self.name = name
+        self.columns = stored.metadata.columns
+        self.cache_key = stored.lease.path.stem
+        self.class_names = stored.metadata.class_names
+        self.totals = stored.metadata.totals
+        self._part_names = part_names
+        self._file, self._metadata, self._lease = stored
+        self._source_files = source_files  # While this object lives, results get the permissions of these files.
+        self._derived_leases: dict[Path, Lease] = {}
+        self._exact_column: str | None = None
 
     def __len__(self) -> int:
-        return self._manifest.rows
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_mapped"}
+        return self._metadata.rows
 
     @cached_property
     def fingerprint(self) -> str:
-        """A digest of the records as the source stores them. Runs record it, so this form has to stay."""
+        """A digest of the records as the source stores them. Runs record it, so its definition must not change."""
         digest = hashlib.sha256()
         for record in self.stored_records():
             digest.update(json.dumps(record, sort_keys=True).encode())
         return digest.hexdigest()[:16]
 
-    def cache_entry(self, kind: str, *settings: str, suffix: str = "") -> Lease:
-        """Lease the cache's entry for something that is made from these rows, for as long as the table lives.
+    def cache_entry(self, folder: str, *settings: str, suffix: str = "") -> Lease:
+        """Lease the cache entry for something that is derived from these rows, for as long as the table lives.
 
         Args:
-            kind: The cache's folder for such entries: ``tokens``, ``labels`` or ``pieces``.
+            folder: The cache's folder for such entries: ``tokens``, ``labels`` or ``pieces``.
             settings: Everything besides the rows that decides the entry's content.
-            suffix: That of the entry's main file.
+            suffix: The suffix of the entry's main file.
         """
-        path = cache_folder() / kind / f"{fingerprint(self.cache_key, *settings)}{suffix}"
-        if path not in self._derived:
-            self._derived[path] = Lease(path, self._lease.origin)
-        return self._derived[path]
+        path = cache_folder() / folder / f"{fingerprint(self.cache_key, *settings)}{suffix}"
+        if path not in self._derived_leases:
+            self._derived_leases[path] = Lease(path, self._lease.origin)
+        return self._derived_leases[path]
 
     def keep_cached(self) -> None:
         """Leave the parsed rows in the cache for later jobs. Call this only if the job uses all their columns."""
         self._lease.keep()
 
-    def with_numbers(self, column: str) -> Self:
-        """Return these rows with the exact numbers of ``column``, where a workbook shows them in a format.
+    def with_exact_numbers(self, column: str) -> Self:
+        """Return a view of the table in which ``column`` has a workbook's exact numbers, and not their formatted text.
 
-        A cell that shows ``26%`` then reads ``0.255``. If the column has no such cell, this is the table itself.
+        A cell that displays ``26%`` then reads ``0.255``. If the column has no such cell, the table itself is returned.
         """
-        if column not in self._manifest.formatted:
+        if column not in self._metadata.formatted_columns:
             return self
-        table = copy.copy(self)
-        table._number_column, table.cache_key = column, fingerprint(self._path.stem, column)
-        return table
+        view = copy.copy(self)
+        view._exact_column = column
+        view.cache_key = fingerprint(self._lease.path.stem, column)
+        return view
 
     def record(self, row: int) -> Record:
+        """Return the row with this id, with a spreadsheet's cells as it displays them."""
         record = json.loads(self._cell(row, "record"))
-        return record if self._number_column is None else self._with_number(record, self._cell(row, "underlying"))
+        if self._exact_column is None:
+            return record
+        return self._with_exact_number(record, self._cell(row, "underlying"))
 
     def records(self) -> Iterator[Record]:
-        """Yield the rows, with a spreadsheet's cells as it shows them."""
+        """Yield all the rows, with a spreadsheet's cells as it displays them."""
         for record, underlying in self._rows():
-            yield record if self._number_column is None else self._with_number(record, underlying)
+            yield record if self._exact_column is None else self._with_exact_number(record, underlying)
 
     def stored_records(self) -> Iterator[Record]:
-        """Yield the rows, with a spreadsheet's cells as its file stores them: unformatted, with errors and totals."""
+        """Yield all the rows, with a spreadsheet's cells as it stores them: unformatted, with errors and totals."""
         for record, underlying in self._rows():
             yield json.loads(underlying)["stored"] if underlying else record
 
-    def as_written(self, record: Record) -> Record:
-        """With the columns' own names, and with numbers as numbers."""
+    def in_original_form(self, record: Record) -> Record:
+        """Return a record with the file's own column names, and with the numbers of numeric columns as numbers."""
         cells = dict(record)
-        for key in cells.keys() & self._manifest.numbers:
+        for key in cells.keys() & self._metadata.number_columns:
             with suppress(TypeError, ValueError, OverflowError):
-                cells[key] = number if math.isfinite(number := json.loads(cells[key])) else cells[key]
-        return {self._manifest.names.get(key, key): cell for key, cell in cells.items()}
+                number = json.loads(cells[key])
+                if math.isfinite(number):
+                    cells[key] = number
+        return {self._metadata.original_names.get(key, key): cell for key, cell in cells.items()}
 
     def part_rows(self) -> list[range]:
-        """The ids of each part's rows."""
-        return [range(*ends) for ends in pairwise([*self._manifest.part_starts, len(self)])]
+        """Return the range of row ids of each part."""
+        return [range(start, stop) for start, stop in pairwise([*self._metadata.part_starts, len(self)])]
 
     def origin(self, row: int) -> tuple[str, int | None]:
-        """The row's file, and its line or its row in a sheet, counted from 1, where there are such."""
-        return self._part_names[self._part(row)], self._cell(row, "line") or None
+        """Return a row's file, and its line or spreadsheet row counted from 1, if the format has those."""
+        return self._part_names[self._part_index(row)], self._cell(row, "line") or None
 
     def place(self, row: int) -> str:
-        """Where the user finds the row: its line, or else its position in its file, counted from 0."""
-        part, (name, line) = self._part(row), self.origin(row)
-        position = f"row {row - self._manifest.part_starts[part]}"
-        place = position if line is None else f"{self._manifest.line_words[part]} {line}"
-        neighbours = (other for other in (row - 1, row + 1) if 0 <= other < len(self) and self._part(other) == part)
-        if line is not None and any(self._cell(other, "line") == line for other in neighbours):
-            place += f" ({position})"
+        """Return where the user finds a row, for a message: ``line 7``, or ``row 6`` in a format without lines.
+
+        Both are given if several rows share the line, and the file is named if the source has several.
+        """
+        part = self._part_index(row)
+        name, line = self.origin(row)
+        place = f"row {row - self._metadata.part_starts[part]}"
+        if line is not None:
+            line_place = f"{self._metadata.line_words[part]} {line}"
+            place = f"{line_place} ({place})" if self._shares_line(row, line) else line_place
         return place if len(self._part_names) == 1 else f"{name} {place}"
 
+    def _shares_line(self, row: int, line: int) -> bool:
+        neighbours = [other for other in (row - 1, row + 1) if 0 <= other < len(self)]
+        part = self._part_index(row)
+        return any(self._part_index(other) == part and self._cell(other, "line") == line for other in neighbours)
+
     def _rows(self) -> Iterator[tuple[Record, str]]:
-        # Read, not mapped: the pages of a mapped file would count towards the process's memory.
-        with self._open(pa.OSFile) as file:
-            reader = pa.ipc.open_file(file)
-            for index in range(reader.num_record_batches):
-                yield from _parsed(reader.get_batch(index))
+        return chain.from_iterable(map(_parse_batch, self._file.batches()))
 
-    def _with_number(self, record: Record, underlying: str) -> Record:
+    def _with_exact_number(self, record: Record, underlying: str) -> Record:
         numbers = json.loads(underlying)["numbers"] if underlying else {}
-        return record | {key: number for key, number in numbers.items() if key == self._number_column}
+        return record | {key: number for key, number in numbers.items() if key == self._exact_column}
 
-    def _part(self, row: int) -> int:
-        return bisect_right(self._manifest.part_starts, row) - 1
+    def _part_index(self, row: int) -> int:
+        return bisect_right(self._metadata.part_starts, row) - 1
 
     def _cell(self, row: int, column: str) -> Any:
         if not 0 <= row < len(self):
             raise IndexError(f"{self.name} has no row {row}.")
-        index = bisect_right(self._manifest.batch_starts, row) - 1
-        return self._mapped.get_batch(index)[column][row - self._manifest.batch_starts[index]].as_py()
-
-    @cached_property
-    def _mapped(self) -> pa.RecordBatchFileReader:
-        return pa.ipc.open_file(self._open(pa.memory_map))
-
-    def _open(self, opener: Callable[[str], pa.NativeFile]) -> pa.NativeFile:
-        try:
-            return opener(str(self._path))
-        except FileNotFoundError as error:
-            raise InputError(
-                f"The rows of {self.name} are no longer in the cache, at {self._path}. Start again, "
-                f"with {VARIABLE} set to a folder that nothing clears during a run."
-            ) from error
+        (cell,) = self._file.cells(row, column)
+        return cell
 
 
-def _parsed(batch: pa.RecordBatch) -> Iterator[tuple[Record, str]]:
+def _parse_batch(batch: pa.RecordBatch) -> Iterator[tuple[Record, str]]:
     """Parse a batch's records in one call. Neither the batch nor its text stays in memory while they are used."""
     records = json.loads(f"[{','.join(batch['record'].to_pylist())}]")
     return zip(records, batch["underlying"].to_pylist(), strict=True)

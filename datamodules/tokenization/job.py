@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.cache import writing
+from lightning_lora.cache import lock_for_writing
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.progress import Progress
 from lightning_lora.datamodules.formatting.example import Example, fault_in
@@ -59,7 +59,7 @@ class TokenizationJob:
         path = self.table.cache_entry("tokens", self.recipe, options, suffix=".arrow").path
         summary = saved_summary(path)
         if summary is None:
-            with writing(path):
+            with lock_for_writing(path):
                 summary = saved_summary(path)  # Another process may have held the lock.
                 if summary is None:
                     with token_writer(path) as writer:

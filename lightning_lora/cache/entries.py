@@ -15,12 +15,15 @@ from lightning_lora.errors import InputError
 
 VARIABLE = "LIGHTNING_LORA_CACHE"
 LIMIT_VARIABLE = "LIGHTNING_LORA_CACHE_GB"
-LEASE, TEMPORARY = ".lease", ".temporary"
-"""The suffixes of an entry's lease file, and of the file that marks an entry to be removed when its jobs end."""
+LEASE_SUFFIX = ".lease"
+"""The suffix of the file that jobs lock while they use an entry."""
+TEMPORARY_SUFFIX = ".temporary"
+"""The suffix of the file that marks an entry to be removed when its jobs end."""
 
 _DEFAULT_GIGABYTES = 10
-_KINDS = ("rows", "tokens", "labels", "pieces")
-_OWN_NAME = re.compile(r"\.?([0-9a-f]{16})(?:\.(?:arrow|json|lock|lease|temporary))?(?:\.\d+\.(?:part|old))?")
+_DATA_SUFFIXES = ("", ".arrow", ".json")
+_FOLDER_NAMES = ("rows", "tokens", "labels", "pieces")
+_ENTRY_FILE_NAME = re.compile(r"\.?([0-9a-f]{16})(?:\.(?:arrow|json|lock|lease|temporary))?(?:\.\d+\.(?:part|old))?")
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,12 @@ class Entry:
 
     Attributes:
         path: The entry's folder and key, with no suffix.
-        files: Its files, with any that a killed job left unfinished.
-        size: The bytes in them all.
-        used: When a job last asked for it, in nanoseconds since the epoch.
-        source: A digest of the place that its rows were read from. It is empty if there is no such place.
-        content: A digest of what that place held at the time.
-        is_temporary: Whether it is of no use once its jobs have ended.
+        files: The entry's files, including any that a killed job left unfinished.
+        size: The total size of the files, in bytes.
+        used: When a job last asked for the entry, in nanoseconds since the epoch.
+        source: A digest of the paths that its rows were read from. It is empty for rows from Python.
+        content: A digest of what those paths held at the time.
+        is_temporary: Whether the entry is of no use once its jobs have ended.
     """
 
     path: Path
@@ -47,8 +50,9 @@ class Entry:
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lightning_lora"
-    return Path(os.environ.get(VARIABLE) or usual).expanduser().absolute()
+    """Return the cache's folder: ``$LIGHTNING_LORA_CACHE``, or else ``lightning_lora`` in the user's cache folder."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "lightning_lora"
+    return Path(os.environ.get(VARIABLE) or default).expanduser().absolute()
 
 
 def size_limit() -> int:
@@ -61,23 +65,25 @@ def size_limit() -> int:
 
 
 def find_entries() -> list[Entry]:
-    """List the entries, the least recently used first. Files with other names than ours are not among them."""
+    """List the entries, the least recently used first. Files whose names are not the cache's own are ignored."""
     entries = []
     for folder in _entry_folders():
         for key, files in _files_by_key(folder).items():
             with suppress(OSError):  # Another process may be writing or removing the entry.
-                entries.append(_describe(folder / key, files))
+                entries.append(_describe_entry(folder / key, files))
     return sorted(entries, key=lambda entry: entry.used)
 
 
 def trim() -> None:
-    """Remove what no job will ask for again, and then the least recently used entries beyond the size limit."""
-    entries, limit = find_entries(), size_limit()
-    latest = {entry.source: entry.content for entry in entries}
+    """Remove the entries that no job will ask for again, and then the least recently used beyond the size limit."""
+    entries = find_entries()
+    limit = size_limit()
+    latest_content = {entry.source: entry.content for entry in entries}
     total = sum(entry.size for entry in entries)
 
     def is_obsolete(entry: Entry) -> bool:
-        return entry.is_temporary or (bool(entry.source) and entry.content != latest[entry.source])
+        is_superseded = bool(entry.source) and entry.content != latest_content[entry.source]
+        return entry.is_temporary or is_superseded
 
     for entry in sorted(entries, key=is_obsolete, reverse=True):
         with suppress(OSError):
@@ -86,15 +92,16 @@ def trim() -> None:
 
 
 def remove(path: Path, files: Iterable[Path] = ()) -> bool:
-    """Remove the entry at ``path``, and these ``files`` of it, unless a job has a lease. Return whether it is gone."""
-    lease = path.with_suffix(LEASE)
+    """Remove the entry at ``path`` with any further ``files``, unless a job has a lease. Return whether it is gone."""
+    lease = path.with_suffix(LEASE_SUFFIX)
     descriptor = lock(lease, exclusive=True)
     if descriptor is None:
         return False
     try:
         # The lease file goes last, because a job that finds none would start to use the other files.
-        usual = [path.with_suffix(suffix) for suffix in ("", ".arrow", ".json", ".lock", TEMPORARY, LEASE)]
-        for file in (*(file for file in files if file not in usual), *usual):
+        standard_files = [path.with_suffix(suffix) for suffix in (*_DATA_SUFFIXES, ".lock", TEMPORARY_SUFFIX)]
+        other_files = [file for file in files if file not in (*standard_files, lease)]
+        for file in (*other_files, *standard_files, lease):
             if file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
             elif file != lease or sys.platform != "win32":
@@ -105,9 +112,10 @@ def remove(path: Path, files: Iterable[Path] = ()) -> bool:
 
 
 def lock(path: Path, exclusive: bool) -> int | None:
-    """Open and lock a lease file. An exclusive lock is not waited for, and ``None`` says that the file is in use.
+    """Open and lock a lease file, and return its descriptor.
 
-    The system releases the lock when its process dies. Windows needs none, since it does not delete an open file.
+    An exclusive lock is not waited for: the result is ``None`` if the file is in use. The system releases the lock
+    when its process dies. Windows needs no lock, since it does not delete an open file.
     """
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -139,7 +147,7 @@ def unlock(descriptor: int) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """Make one of the cache's folders, for its owner alone."""
+    """Create one of the cache's folders, and its parents within the cache, for their owner alone."""
     root = cache_folder()
     root.mkdir(0o700, parents=True, exist_ok=True)
     for place in reversed([folder, *folder.parents]):
@@ -148,7 +156,7 @@ def make_folder(folder: Path) -> None:
 
 
 def close_to_others() -> None:
-    """Take all access from other users, wherever a folder of the cache still gives them some."""
+    """Remove other users' access from every folder of the cache that still gives them any."""
     root = cache_folder()
     for folder in (root / "rows", *_entry_folders()):
         with suppress(OSError):
@@ -157,11 +165,12 @@ def close_to_others() -> None:
                 folder.chmod(0o700)
     with suppress(OSError):
         # The variable may name a folder that has other uses too, such as /tmp.
-        if root.stat().st_mode & 0o077 and all(child.name in _KINDS for child in root.iterdir()):
+        if root.stat().st_mode & 0o077 and all(child.name in _FOLDER_NAMES for child in root.iterdir()):
             root.chmod(0o700)
 
 
 def make_private(paths: Iterable[Path]) -> None:
+    """Restrict files, and folders with all that is in them, to their owner. Symbolic links are not followed."""
     for path in paths:
         if path.is_dir() and not path.is_symlink():
             path.chmod(0o700)
@@ -171,25 +180,28 @@ def make_private(paths: Iterable[Path]) -> None:
 
 
 def _entry_folders() -> list[Path]:
-    rows, *others = (cache_folder() / kind for kind in _KINDS)
+    rows, *others = (cache_folder() / name for name in _FOLDER_NAMES)
     return [folder for folder in (*rows.glob("v[0-9]*"), *others) if folder.is_dir()]
 
 
 def _files_by_key(folder: Path) -> dict[str, list[Path]]:
     files = defaultdict(list)
     for name in os.listdir(folder):  # noqa: PTH208 (most names need no Path)
-        if found := _OWN_NAME.fullmatch(name):
-            files[found[1]].append(folder / name)
+        if match := _ENTRY_FILE_NAME.fullmatch(name):
+            files[match[1]].append(folder / name)
     return files
 
 
-def _describe(path: Path, files: list[Path]) -> Entry:
+def _describe_entry(path: Path, files: list[Path]) -> Entry:
     inner = [inside for file in files if file.suffix in ("", ".part") and file.is_dir() for inside in file.iterdir()]
     statuses = [file.lstat() for file in (*files, *inner)]
-    used, source, content = max(status.st_mtime_ns for status in statuses), "", ""
+    used = max(status.st_mtime_ns for status in statuses)
+    source = ""
+    content = ""
     with suppress(OSError, ValueError):
-        time, source, content = path.with_suffix(LEASE).read_text("ascii").split(",")
+        time, source, content = path.with_suffix(LEASE_SUFFIX).read_text("ascii").split(",")
         used = int(time)
     suffixes = {file.suffix for file in files}
-    is_temporary = TEMPORARY in suffixes or suffixes.isdisjoint(("", ".arrow", ".json"))
-    return Entry(path, files, sum(status.st_size for status in statuses), used, source.strip(), content, is_temporary)
+    is_temporary = TEMPORARY_SUFFIX in suffixes or suffixes.isdisjoint(_DATA_SUFFIXES)
+    size = sum(status.st_size for status in statuses)
+    return Entry(path, files, size, used, source.strip(), content, is_temporary)

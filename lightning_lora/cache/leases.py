@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 
     Attributes:
         source: A digest of the files' names, or an empty text for rows that come from Python.
-        content: A digest of what they held.
+        content: A digest of the files' content.
     """
 
     source: str
@@ -30,20 +30,22 @@ class Origin(NamedTuple):
 
 
 class Lease:
-    """Protects the entry at ``path`` from removal for as long as this object lives, and records its use.
+    """A claim that protects the entry at ``path`` from removal for as long as this object lives, and records its use.
 
-    Take the lease first, and then look whether the entry exists.
+    Take the lease first, and only then check whether the entry exists.
     """
 
     def __init__(self, path: Path, origin: Origin) -> None:
-        self.path, self.origin = path, origin
+        self.path = path
+        self.origin = origin
         entries.close_to_others()
-        # A cache that cannot be written can still be read, and `writing` names the fault if an entry is missing.
+        # A cache that cannot be written can still be read, and `lock_for_writing` reports a missing entry.
         with suppress(OSError):
             entries.make_folder(path.parent)
-            if (descriptor := entries.lock(path.with_suffix(entries.LEASE), exclusive=False)) is not None:
+            descriptor = entries.lock(path.with_suffix(entries.LEASE_SUFFIX), exclusive=False)
+            if descriptor is not None:
                 weakref.finalize(self, _release, path, descriptor, os.getpid())
-                # The fields have fixed widths, so that jobs can write over each other's.
+                # The fields have fixed widths, so that one job can overwrite another's record.
                 os.write(descriptor, f"{time.time_ns():20},{origin.source:16},{origin.content:16}".encode())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,28 +53,29 @@ class Lease:
         return Lease, (self.path, self.origin)
 
     def hold_until_exit(self) -> None:
+        """Keep the entry protected until the process ends, even if the caller drops this object."""
         _held_until_exit[self.path] = self
 
     def keep(self) -> None:
         """Leave an entry that was written as temporary in the cache for later jobs."""
         with suppress(OSError):
-            self.path.with_suffix(entries.TEMPORARY).unlink()
+            self.path.with_suffix(entries.TEMPORARY_SUFFIX).unlink()
 
 
 @contextmanager
-def writing(path: Path, is_temporary: bool = False) -> Iterator[None]:
-    """Let one process at a time make the entry at ``path``. An ``OSError`` in the block is put down to the cache.
+def lock_for_writing(path: Path, is_temporary: bool = False) -> Iterator[None]:
+    """Let one process at a time write the entry at ``path``. An ``OSError`` in the block is reported as the cache's.
 
     Args:
         path: The entry's main file or folder, on which the caller holds a lease.
         is_temporary: Remove the entry when the last lease on it ends, unless a lease's ``keep`` is called.
     """
-    entries.size_limit()  # A bad limit is refused before the work.
+    entries.size_limit()  # An invalid limit is refused before the work starts.
     try:
         entries.make_folder(path.parent)
         with FileLock(path.with_suffix(".lock"), mode=0o600):
             if is_temporary:
-                path.with_suffix(entries.TEMPORARY).touch(0o600)
+                path.with_suffix(entries.TEMPORARY_SUFFIX).touch(0o600)
             yield
             entries.make_private([path, path.with_suffix(".json")])
     except OSError as error:
@@ -85,10 +88,11 @@ def writing(path: Path, is_temporary: bool = False) -> Iterator[None]:
 
 
 def _release(path: Path, descriptor: int, process: int) -> None:
+    """End a lease, and remove its entry if that is temporary or was never written, and has no other lease."""
     if os.getpid() != process:  # A forked worker shares its parent's lock, and must leave it alone.
         return
     with suppress(OSError):
         entries.unlock(descriptor)
         was_written = path.exists()
-        if path.with_suffix(entries.TEMPORARY).exists() or not was_written:
+        if path.with_suffix(entries.TEMPORARY_SUFFIX).exists() or not was_written:
             entries.remove(path)

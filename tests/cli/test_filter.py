@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from lightning_lora.cli.commands.filter import flagged_rows, run_filter
-from lightning_lora.datamodules.io import read
+from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError, InputWarning
 
 DATA = "Text,Label\na,0\nb,1\nc,0\nd,1\ne,0\n"
@@ -21,7 +21,11 @@ def manifest(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     RESULTS.mkdir(parents=True)
     Path("train.csv").write_text(DATA)
-    source = {"train": ["train.csv"], "text_unit": "line", "fingerprint": read("train.csv", "data.train").fingerprint}
+    source = {
+        "train": ["train.csv"],
+        "text_unit": "line",
+        "fingerprint": read_table("train.csv", "data.train").fingerprint,
+    }
     manifest = {"format": "lightning_lora.influence", "version": 1, "source": source}
     (RESULTS / "manifest.json").write_text(json.dumps(manifest))
     (RESULTS / "rows.csv").write_text(ROWS)

@@ -12,7 +12,7 @@ from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.core.files import write_text
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
-from lightning_lora.datamodules.io import read, write_rows
+from lightning_lora.datamodules.io import read_table, write_rows
 from tests.helpers import tiny
 
 
@@ -36,7 +36,7 @@ def test_a_filtered_file_is_no_more_readable_than_its_source(source, given, expe
 
 def test_the_restriction_ends_with_the_use_of_the_source(source):
     source.chmod(0o600)
-    table = read(source, "data.train")
+    table = read_table(source, "data.train")
     write_text(during := source.with_name("during.txt"), table.name)
     del table
     write_text(after := source.with_name("after.txt"), "")

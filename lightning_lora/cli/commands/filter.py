@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import counted, first_line, listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules.io import Table, read, require_unused, write_rows
+from lightning_lora.datamodules.io import Table, read_table, require_unused, write_rows
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence.files import FORMAT, VERSION
 
@@ -90,7 +90,7 @@ def _review(run: str, count: int | None) -> _Review:
     path = _file_with_flags(folder, Path(run).name) if count is None else folder / "rows.csv"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*spreadsheet's error", InputWarning)  # One in a flag is refused below.
-        table, column = read(path, "RUN"), "flagged" if count is None else "harm"
+        table, column = read_table(path, "RUN"), "flagged" if count is None else "harm"
     for needed in ("row", column):
         if needed not in table.columns:
             raise InputError(f"{table.name} has no column {needed!r}, only {listing(table.columns)}. Put it back.")
@@ -219,7 +219,7 @@ def _training_data(review: _Review, run: str, data: list[str] | None) -> tuple[l
     source = data or [_from_start(item, Path(run).expanduser()) for item in recorded["train"]]
     try:
         with warnings.catch_warnings(action="ignore", category=InputWarning):  # Writing gives them.
-            table = read(source, "--data" if data else "data.train", recorded["text_unit"])
+            table = read_table(source, "--data" if data else "data.train", recorded["text_unit"])
     except InputError as error:
         if data:
             raise

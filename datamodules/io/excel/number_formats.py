@@ -1,4 +1,4 @@
-"""Writing a workbook's value as its cell shows it, by the number format codes of ECMA-376, part 1, 18.8.31.
+"""Formatting a workbook's value as its cell displays it, by the number format codes of ECMA-376, part 1, 18.8.31.
 
 A workbook does not record its reader's regional settings. So numbers get a decimal point, commas between thousands
 and English names, and a date whose format follows those settings is written in ISO form.
@@ -12,7 +12,7 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from lightning_lora.datamodules.io.date_formats import format_date
+from lightning_lora.datamodules.io.excel.date_formats import format_date
 
 _TOKEN = re.compile(
     r'"[^"]*"?|\[[^\]]*\]|[\\_*].|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|(?<=[s\]])\.0+|.', re.IGNORECASE | re.DOTALL
@@ -31,6 +31,7 @@ _PADDING = {"0": "0", "#": "", "?": ""}
 _ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
 
 Section = tuple[str, ...]
+"""The tokens of one part of a format code. Semicolons divide the parts for positive, negative and zero values."""
 
 
 def format_cell(value: str | float | date | time | timedelta, code: str) -> str:
@@ -40,7 +41,7 @@ def format_cell(value: str | float | date | time | timedelta, code: str) -> str:
         >>> format_cell(0.256, "0.0%"), format_cell(-1234.5, '"$"#,##0.00;("$"#,##0.00)')
         ('25.6%', '($1,234.50)')
     """
-    sections = _sections(code)
+    sections = _split_sections(code)
     if isinstance(value, str):
         section = next((section for section in sections if "@" in section), ("@",))
         return "".join(value if token == "@" else _literal(token) for token in section)
@@ -50,13 +51,13 @@ def format_cell(value: str | float | date | time | timedelta, code: str) -> str:
         return format_date(value, sections[0], _literal)
     # A spreadsheet works with 15 digits, so that 0.1 + 0.2 is 0.3.
     number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)
-    section, has_own_sign = _section_for(number, sections)
+    section, has_own_sign = _choose_section(number, sections)
     text = _format_number(abs(number), section).strip()
     return f"-{text}" if number < 0 and not has_own_sign and re.search("[1-9]", text) else text
 
 
 @lru_cache(maxsize=1024)
-def _sections(code: str) -> list[Section]:
+def _split_sections(code: str) -> list[Section]:
     sections: list[list[str]] = [[]]
     for token in _TOKEN.findall(code):
         if token == ";":
@@ -66,16 +67,23 @@ def _sections(code: str) -> list[Section]:
     return list(map(tuple, sections))
 
 
-def _section_for(number: Decimal, sections: list[Section]) -> tuple[Section, bool]:
-    """Choose the section that applies, and say whether it marks a negative number in its own way."""
+def _choose_section(number: Decimal, sections: list[Section]) -> tuple[Section, bool]:
+    """Return the section that applies to a number, and whether it marks a negative number in its own way."""
     sections = [section for section in sections[:3] if "@" not in section] or [("General",)]
     conditions = [next(filter(None, map(_CONDITION.fullmatch, section)), None) for section in sections]
     if not any(conditions):
-        index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
-        return sections[index], index == 1
+        if number < 0 and len(sections) > 1:
+            return sections[1], True
+        if number == 0 and len(sections) > 2:
+            return sections[2], False
+        return sections[0], False
     for section, condition in zip(sections, conditions, strict=True):
-        if condition is None or _COMPARISONS[condition[1]](number, Decimal(condition[2])):
-            return section, condition is not None and condition[1] in ("<", "<=") and Decimal(condition[2]) <= 0
+        if condition is None:
+            return section, False
+        comparison = condition[1]
+        bound = Decimal(condition[2])
+        if _COMPARISONS[comparison](number, bound):
+            return section, comparison in ("<", "<=") and bound <= 0
     return ("General",), False
 
 
@@ -89,18 +97,23 @@ def _literal(token: str) -> str:
 
 
 def _format_number(number: Decimal, section: Section) -> str:
-    places = [index for index, token in enumerate(section) if token in _PADDING]
+    """Format a number that is not negative with one section of a format code."""
+    placeholders = [index for index, token in enumerate(section) if token in _PADDING]
     number *= 100 ** section.count("%")
-    if not places:
+    if not placeholders:
         general = format(number.normalize(_ROUNDING), "f" if -10 < number.adjusted() < 21 else "E")
         return "".join(general if token.lower() == "general" else _literal(token) for token in section)
-    if "/" in section[places[0] :] and section[section.index("/", places[0]) - 1] == "?":
-        return _fraction(number, section, places[0])
-    mark = next((index for index, token in enumerate(section) if token.upper() in ("E+", "E-")), None)
-    return _decimal(number, section) if mark is None else _scientific(number, section, mark)
+    if "/" in section[placeholders[0] :] and section[section.index("/", placeholders[0]) - 1] == "?":
+        return _format_fraction(number, section, placeholders[0])
+    exponent_index = next((index for index, token in enumerate(section) if token.upper() in ("E+", "E-")), None)
+    return (
+        _format_decimal(number, section)
+        if exponent_index is None
+        else _format_scientific(number, section, exponent_index)
+    )
 
 
-def _decimal(number: Decimal, section: Section) -> str:
+def _format_decimal(number: Decimal, section: Section) -> str:
     # A comma between placeholders separates the thousands, and each comma after the last one divides by 1,000.
     shape = "".join("0" if token in _PADDING else token if token in (".", ",") else "x" for token in section)
     for commas in re.findall(r"(?<=0),++(?!0)", shape):
@@ -108,10 +121,12 @@ def _decimal(number: Decimal, section: Section) -> str:
     dropped = {index for found in re.finditer(r"(?<=0),+", shape) for index in range(*found.span())}
     tokens = [token for index, token in enumerate(section) if index not in dropped]
     point = tokens.index(".") if "." in tokens else len(tokens)
-    before, after = tokens[:point], tokens[point + 1 :]
+    before = tokens[:point]
+    after = tokens[point + 1 :]
 
-    whole, _, decimals = format(_rounded(number, sum(token in _PADDING for token in after)), "f").partition(".")
-    text = _fill_whole(whole.lstrip("0"), before, is_grouped="0,0" in shape)
+    decimal_places = sum(token in _PADDING for token in after)
+    whole, _, decimals = format(_round(number, decimal_places), "f").partition(".")
+    text = _format_whole_part(whole.lstrip("0"), before, is_grouped="0,0" in shape)
     if point == len(tokens):
         return text
     digits = iter(decimals.rstrip("0"))
@@ -119,38 +134,42 @@ def _decimal(number: Decimal, section: Section) -> str:
     return f"{text}.{''.join(shown)}"
 
 
-def _fill_whole(digits: str, tokens: list[str], is_grouped: bool) -> str:
+def _format_whole_part(digits: str, tokens: list[str], is_grouped: bool) -> str:
     """Fill the placeholders from the right. The first of them takes all the digits that are left."""
-    places = [index for index, token in enumerate(tokens) if token in _PADDING]
+    placeholders = [index for index, token in enumerate(tokens) if token in _PADDING]
     shown = list(map(_literal, tokens))
-    if not places:
+    if not placeholders:
         return "".join(shown) + digits
-    for index in reversed(places):
-        taken = digits if index == places[0] else digits[-1:]
-        shown[index], digits = taken or _PADDING[tokens[index]], digits.removesuffix(taken)
-    text = "".join(shown[places[0] : places[-1] + 1])
-    text = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", text) if is_grouped else text
-    return "".join([*shown[: places[0]], text, *shown[places[-1] + 1 :]])
+    for index in reversed(placeholders):
+        taken = digits if index == placeholders[0] else digits[-1:]
+        shown[index] = taken or _PADDING[tokens[index]]
+        digits = digits.removesuffix(taken)
+    text = "".join(shown[placeholders[0] : placeholders[-1] + 1])
+    if is_grouped:
+        text = re.sub(r"(?<=\d)(?=(\d{3})+$)", ",", text)
+    return "".join([*shown[: placeholders[0]], text, *shown[placeholders[-1] + 1 :]])
 
 
-def _scientific(number: Decimal, section: Section, mark: int) -> str:
-    mantissa = section[:mark]
-    point = mantissa.index(".") if "." in mantissa else mark
+def _format_scientific(number: Decimal, section: Section, exponent_index: int) -> str:
+    mantissa = section[:exponent_index]
+    point = mantissa.index(".") if "." in mantissa else exponent_index
     step = max(1, sum(token in _PADDING for token in mantissa[:point]))  # ``##0.0E+0`` has exponents in threes.
     exponent = number.adjusted() // step * step if number else 0
-    if _rounded(number.scaleb(-exponent), sum(token in _PADDING for token in mantissa[point:])) >= 10**step:
+    if _round(number.scaleb(-exponent), sum(token in _PADDING for token in mantissa[point:])) >= 10**step:
         exponent += step
-    sign = "-" if exponent < 0 else section[mark][1].strip("-")
-    power = _fill_whole(str(abs(exponent)), list(section[mark + 1 :]), is_grouped=False)
-    return f"{_decimal(number.scaleb(-exponent), mantissa)}{section[mark][0]}{sign}{power}"
+    sign = "-" if exponent < 0 else section[exponent_index][1].strip("-")
+    power = _format_whole_part(str(abs(exponent)), list(section[exponent_index + 1 :]), is_grouped=False)
+    return f"{_format_decimal(number.scaleb(-exponent), mantissa)}{section[exponent_index][0]}{sign}{power}"
 
 
-def _fraction(number: Decimal, section: Section, start: int) -> str:
+def _format_fraction(number: Decimal, section: Section, start: int) -> str:
+    """Format a number as a fraction, as ``# ?/?`` does. ``start`` is the index of the first placeholder."""
     slash = section.index("/", start)
     end = next((at for at in range(slash + 1, len(section)) if section[at] not in "?#0123456789"), len(section))
     below = "".join(section[slash + 1 : end])
     if below.isdecimal() and int(below):
-        numerator, denominator = int(_rounded(number * int(below), 0)), int(below)
+        denominator = int(below)
+        numerator = int(_round(number * denominator, 0))
     else:
         numerator, denominator = Fraction(number).limit_denominator(max(1, 10 ** len(below) - 1)).as_integer_ratio()
     if all(token in _PADDING for token in section[start:slash]):
@@ -161,5 +180,5 @@ def _fraction(number: Decimal, section: Section, start: int) -> str:
     return "".join([*map(_literal, section[:start]), text, *map(_literal, section[end:])])
 
 
-def _rounded(number: Decimal, decimals: int) -> Decimal:
+def _round(number: Decimal, decimals: int) -> Decimal:
     return number.quantize(Decimal(1).scaleb(-decimals), context=_ROUNDING)

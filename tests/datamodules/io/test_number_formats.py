@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.io.number_formats import format_cell
+from lightning_lora.datamodules.io.excel.number_formats import format_cell
 
 ACCOUNTING = '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)'
 MOMENT = datetime(2024, 3, 5, 14, 7, 9)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.io import read, write_rows
+from lightning_lora.datamodules.io import read_table, write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"text": "NA", "label": "007"}, {"text": "a, b", "label": "1.50"}]
@@ -70,8 +70,8 @@ def test_one_column_is_not_split_at_its_punctuation(write, records):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Tickets\nExported today,\n\n" + CLEAN, "passed over 2 rows above the header: line 1, line 2"),
-        (CLEAN.replace("007\n", "007\ntext,label\n"), "header's repeat in 1 row: line 3"),
+        ("Tickets\nExported today,\n\n" + CLEAN, "skipped 2 rows above the header: line 1, line 2"),
+        (CLEAN.replace("007\n", "007\ntext,label\n"), "a repeated header in 1 row: line 3"),
         (f"```csv\n{CLEAN}```", "Markdown fence in 2 rows: line 1, line 5"),
     ],
 )
@@ -86,7 +86,7 @@ def test_a_short_last_row_is_kept_and_named(write, records):
 
 
 def test_a_spreadsheets_error_is_a_blank_cell(write, records):
-    with pytest.warns(InputWarning, match="for a blank cell in 1 row: line 4"):
+    with pytest.warns(InputWarning, match="as a blank cell in 1 row: line 4"):
         assert records(write("rows.csv", CLEAN + "What is #N/A?,#DIV/0!"))[-1] == {"text": "What is #N/A?", "label": ""}
 
 
@@ -100,8 +100,8 @@ def test_a_spreadsheets_error_is_a_blank_cell(write, records):
     ],
 )
 def test_totals_keep_their_ids_and_are_blank(write, more, totals):
-    with pytest.warns(InputWarning, match="passed over a total"):
-        table = read(path := write("rows.csv", CLEAN + more), "data.train")
+    with pytest.warns(InputWarning, match="skipped a total"):
+        table = read_table(path := write("rows.csv", CLEAN + more), "data.train")
     assert [row for row, record in enumerate(table.records()) if not any(record.values())] == table.totals == totals
     with pytest.warns(InputWarning) as warned:
         write_rows(path, bool, path.with_name("kept.csv"))
@@ -115,7 +115,7 @@ def test_rows_that_only_resemble_totals_are_data(write, records, more):
 
 
 def test_an_unnamed_column_and_a_long_cell_over_several_lines(write):
-    table = read(write("rows.csv", f',text\n0,"a\n{"b" * 200_000}"\n\n1,c\n'), "data.train")
+    table = read_table(write("rows.csv", f',text\n0,"a\n{"b" * 200_000}"\n\n1,c\n'), "data.train")
     assert table.columns == ["column 1", "text"]
     assert [table.place(row) for row in range(2)] == ["line 2", "line 5"]
     assert csv.field_size_limit() < 200_000
@@ -134,7 +134,7 @@ def test_an_unnamed_column_and_a_long_cell_over_several_lines(write):
         (CLEAN + "first half\nsecond half,1", "line 4, has one cell .* line break"),
         ("text,Text\na,b", "line 2, has two different values for 'text'"),
         ("text,label\n", "has no rows"),
-        (b"\x7fELF\x02\x01\x01\0\0", "does not start as text does"),
+        (b"\x7fELF\x02\x01\x01\0\0", "is not a text file"),
     ],
     ids=lambda value: repr(value)[-30:],
 )

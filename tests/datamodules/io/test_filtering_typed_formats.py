@@ -16,7 +16,7 @@ from openpyxl.worksheet.table import Table
 from lightning_lora.datamodules.io import write_rows
 from lightning_lora.errors import InputError, InputWarning
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*passed over")
+pytestmark = pytest.mark.filterwarnings("ignore:.*skipped")
 
 
 def _saved(book, edit=lambda xml: xml):

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.io import read
+from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError
 
 
@@ -13,7 +13,7 @@ from lightning_lora.errors import InputError
     ],
 )
 def test_units(write, unit, expected):
-    table = read(write("book.txt", "\r\n [a]\r\nb\r\n \r\n\r\nc\r\n\r\n"), "data.train", unit)
+    table = read_table(write("book.txt", "\r\n [a]\r\nb\r\n \r\n\r\nc\r\n\r\n"), "data.train", unit)
     assert [(table.origin(row)[1], table.record(row)["text"]) for row in range(len(table))] == expected
 
 

@@ -52,7 +52,7 @@ def test_a_file_larger_than_the_readers_buffers(rewritten, name):
     assert rewritten(name, SAVERS[name](rows, "\r\n"), range(0, 300, 2)).decode() == SAVERS[name](rows[1::2], "\r\n")
 
 
-@pytest.mark.filterwarnings("ignore:.*(passed over|Windows-1252)")
+@pytest.mark.filterwarnings("ignore:.*(skipped|Windows-1252)")
 @pytest.mark.parametrize(
     ("name", "before", "dropped", "after"),
     [

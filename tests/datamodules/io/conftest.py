@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.io import limits, read
+from lightning_lora.datamodules.io import limits, read_table, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def write(tmp_path_factory):
 @pytest.fixture(scope="module")
 def records():
     def records(source, option="data.train", **options):
-        return list(read(source, option, **options).records())
+        return list(read_table(source, option, **options).records())
 
     return records
 
@@ -33,3 +33,16 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def short_rows(cache, monkeypatch):
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
+
+
+@pytest.fixture
+def rewritten(tmp_path_factory):
+    """The bytes that are left of a file without the rows ``dropped``."""
+
+    def rewritten(name, content, dropped, text_unit="line"):
+        folder = tmp_path_factory.mktemp("rows")
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        write_rows(folder / name, lambda row: row not in dropped, folder / "new" / name, text_unit)
+        return (folder / "new" / name).read_bytes()
+
+    return rewritten

@@ -6,7 +6,7 @@ import pytest
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.datamodules import ClassificationDataModule
-from lightning_lora.datamodules.io import limits, read, write_rows
+from lightning_lora.datamodules.io import limits, read_table, write_rows
 from lightning_lora.errors import InputError, InputWarning
 
 GRID = [["Text", "label"], ["a", "b"]]
@@ -38,21 +38,19 @@ def test_cells_are_read_as_they_are_shown(workbook, records):
 
 def test_a_table_under_a_title_keeps_the_row_numbers_of_its_sheet(workbook):
     path = workbook(rows=[["Tickets"], [], *([None, *row] for row in GRID)])
-    with pytest.warns(InputWarning, match="passed over 1 row above the header: row 1"):
-        table = read(path, "data.train")
+    with pytest.warns(InputWarning, match="skipped 1 row above the header: row 1"):
+        table = read_table(path, "data.train")
     assert (list(table.records()), table.origin(0), table.place(0)) == (ROWS, (str(path), 4), "row 4")
 
 
 def test_the_sheet_is_the_split_or_else_the_first_table(workbook, records):
-    with pytest.warns(InputWarning, match="read the sheet 'rows', and passed over 1 sheet: 'cover'"):
+    with pytest.warns(InputWarning, match="read the sheet 'rows', and skipped 1 sheet: 'cover'"):
         assert records(workbook(cover=[["Read me"]], rows=GRID)) == ROWS
-    with pytest.warns(InputWarning, match="passed over 1 sheet: 'train'"):
+    with pytest.warns(InputWarning, match="skipped 1 sheet: 'train'"):
         assert records(workbook(train=[*GRID, ["c", "d"]], Test=GRID), "data.test") == ROWS
 
 
-@pytest.mark.parametrize(
-    ("value", "message"), [("=1+1", "a formula with no result"), ("#REF!", "a spreadsheet's error")]
-)
+@pytest.mark.parametrize(("value", "message"), [("=1+1", "a formula with no result"), ("#REF!", "a spreadsheet error")])
 def test_cells_without_a_value_are_counted(workbook, records, value, message):
     with pytest.warns(InputWarning, match=f"{message}.* in 1 row: row 4"):
         assert not records(workbook(rows=[*GRID, [None, "c"], ["d", value]]))[-1]["label"]
@@ -76,9 +74,9 @@ def test_scores_keep_their_digits_and_classes_are_named_as_shown(workbook, base)
 
 
 def test_the_fingerprint_is_that_of_the_stored_values(workbook):
-    formatted = read(workbook([("B2", "0%")], rows=[GRID[0], ["a", 0.2]]), "data.train")
+    formatted = read_table(workbook([("B2", "0%")], rows=[GRID[0], ["a", 0.2]]), "data.train")
     assert formatted.record(0) == {"text": "a", "label": "20%"}
-    assert formatted.fingerprint == read([{"text": "a", "label": 0.2}], "data.train").fingerprint
+    assert formatted.fingerprint == read_table([{"text": "a", "label": 0.2}], "data.train").fingerprint
 
 
 @pytest.mark.parametrize("gone", [0, 1])

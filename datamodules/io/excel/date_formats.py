@@ -1,4 +1,4 @@
-"""Writing a workbook's date, time or duration as its cell shows it."""
+"""Formatting a workbook's date, time or duration as its cell displays it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from datetime import date, datetime, time, timedelta
 _MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
 _REGIONAL_FORMAT = re.compile(r"mm-dd-yy|m/d/yy h:mm|\[\$-(f800|f400|x-sys\w+)\].*")
-"""The built-in short date, as openpyxl names it, with and without a time; and the system's long date and time."""
+"""Matches the built-in short date, as openpyxl names it, with or without a time, and the system's formats."""
 _OTHER_LANGUAGE = re.compile(r"\[\$[^-]*-(?!en\b|[0-9a-f]*09\]).+\]")
 _FIELD = re.compile(r"y+|m+|d+|h+|s+|\[(h+|m+|s+)\]")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
@@ -16,27 +16,30 @@ _DAY_ZERO = datetime(1899, 12, 30)
 
 
 def format_date(value: date | time | timedelta, section: Sequence[str], literal: Callable[[str], str]) -> str:
-    """Return the text that a cell shows.
+    """Return the text that a cell with a date, a time or a duration displays.
 
     Args:
         value: The cell's value.
-        section: The tokens of its number format.
-        literal: Gives the text of a token that is no part of a date.
+        section: The tokens of the cell's number format.
+        literal: Returns the text of a token that is not a field of the date.
     """
     tokens = [token.lower() for token in section]
     if _is_regional(tokens):
         return str(value).removesuffix(" 00:00:00")
-    decimals = min(6, next((len(token) - 1 for token in tokens if token.startswith(".0")), 0))
+    second_fraction = next((token for token in tokens if token.startswith(".0")), ".")
+    decimals = min(6, len(second_fraction) - 1)
     half_digit = timedelta(seconds=0.5 / 10**decimals)  # Adding it rounds the last digit that is shown.
     moment = min(_as_datetime(value), datetime.max - half_digit) + half_digit
     half_day = "AM" if moment.hour < 12 else "PM"
     hour = (moment.hour % 12 or 12) if {"am/pm", "a/p"} & set(tokens) else moment.hour
     numbers = {"y": moment.year % 100, "m": moment.month, "d": moment.day, "h": hour, "s": moment.second}
 
-    def text_of(index: int) -> str:
+    def format_token(index: int) -> str:
         token = tokens[index]
-        if token in ("am/pm", "a/p"):
-            return half_day if token == "am/pm" else section[index][0 if half_day == "AM" else 2]
+        if token == "am/pm":
+            return half_day
+        if token == "a/p":
+            return section[index][0 if half_day == "AM" else 2]
         if token.startswith(".0"):
             return f".{moment.microsecond:06}"[: decimals + 1]
         if not (field := _FIELD.fullmatch(token)):
@@ -45,15 +48,17 @@ def format_date(value: date | time | timedelta, section: Sequence[str], literal:
             return str(int((moment - _DAY_ZERO).total_seconds() // _SECONDS[token[1]])).zfill(len(field[1]))
         if len(token) > 2 and token[0] in "ymd":
             name = {"y": f"{moment.year:04}", "m": _MONTHS[moment.month - 1], "d": _DAYS[moment.weekday()]}[token[0]]
-            return name[0] if token == "mmmmm" else name[:3] if token in ("mmm", "ddd") else name
+            if token == "mmmmm":
+                return name[0]
+            return name[:3] if token in ("mmm", "ddd") else name
         number = moment.minute if _is_minutes(tokens, index) else numbers[token[0]]
         return str(number).zfill(2 if token == "y" else min(2, len(token)))
 
-    return "".join(map(text_of, range(len(tokens)))).strip()
+    return "".join(map(format_token, range(len(tokens)))).strip()
 
 
 def _is_regional(tokens: list[str]) -> bool:
-    """Say whether the text depends on regional settings, on another language's names, or on another calendar."""
+    """Return whether the text depends on regional settings, on another language's names, or on another calendar."""
     has_names = any(token.startswith(("mmm", "ddd")) for token in tokens)
     has_other_names = has_names and any(map(_OTHER_LANGUAGE.fullmatch, tokens))
     has_unknown_fields = not {"a", "b", "e", "e-", "g", "general"}.isdisjoint(tokens)
@@ -61,12 +66,14 @@ def _is_regional(tokens: list[str]) -> bool:
 
 
 def _is_minutes(tokens: list[str], index: int) -> bool:
-    """An ``m`` stands for the minutes right after hours or right before seconds, and otherwise for the month."""
-    before, after = (
-        [token.strip("[")[0] for token in side if _FIELD.fullmatch(token)]
-        for side in (tokens[:index], tokens[index + 1 :])
-    )
+    """Return whether an ``m`` means minutes, as it does after hours or before seconds, and not the month."""
+    before = _field_letters(tokens[:index])
+    after = _field_letters(tokens[index + 1 :])
     return tokens[index][0] == "m" and (before[-1:] == ["h"] or after[:1] == ["s"])
+
+
+def _field_letters(tokens: list[str]) -> list[str]:
+    return [token.strip("[")[0] for token in tokens if _FIELD.fullmatch(token)]
 
 
 def _as_datetime(value: date | time | timedelta) -> datetime:

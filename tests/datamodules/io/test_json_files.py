@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_lora.datamodules.io import encoding, json_scanner, read
+from lightning_lora.datamodules.io import json_scanner, read_table, streams
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"prompt": "café?", "response": "007"}, {"prompt": "a\u2028b", "response": "null"}]
@@ -75,7 +75,7 @@ def test_another_code_page_is_refused_among_english_rows(write, records, text, c
 
 
 def test_a_bad_byte_beyond_the_sample_is_found(write, records, monkeypatch):
-    monkeypatch.setattr(encoding, "_CHUNK_BYTES", 7)
+    monkeypatch.setattr(streams, "_CHUNK_BYTES", 7)
     with pytest.raises(InputError, match="line 201 has the byte 0xe9"):
         records(write("rows.jsonl", CLEAN.encode() * 100 + b'{"text": "\xe9"}'))
 
@@ -86,9 +86,9 @@ def test_cells_stay_as_typed_and_nested_numbers_stay_numbers(write, records):
 
 
 def test_rows_of_an_array_know_their_lines(write):
-    table = read(write("rows.json", json.dumps({"train": ROWS}, indent=2)), "data.train")
+    table = read_table(write("rows.json", json.dumps({"train": ROWS}, indent=2)), "data.train")
     assert [table.place(row) for row in range(2)] == ["line 3", "line 7"]
-    assert read(write("rows.json", json.dumps(ROWS)), "data.train").place(1) == "line 1 (row 1)"
+    assert read_table(write("rows.json", json.dumps(ROWS)), "data.train").place(1) == "line 1 (row 1)"
 
 
 def test_the_option_picks_the_split(write, records):
@@ -98,7 +98,7 @@ def test_the_option_picks_the_split(write, records):
 
 
 def test_rows_under_a_key(write, records):
-    with pytest.warns(InputWarning, match="under 'questions', and passed over 1 key: 'version'"):
+    with pytest.warns(InputWarning, match="under 'questions', and skipped 1 key: 'version'"):
         assert records(write("rows.json", json.dumps({"version": 1, "questions": ROWS}))) == ROWS
     with pytest.warns(InputWarning, match="'schema'"):
         assert records(write("rows.json", pd.DataFrame(ROWS).to_json(orient="table", index=False))) == ROWS

@@ -7,7 +7,7 @@ import datasets
 import pytest
 from datasets import Dataset, DatasetDict
 
-from lightning_lora.datamodules.io import check, read
+from lightning_lora.datamodules.io import check_source, read_table
 from lightning_lora.errors import InputError, InputWarning
 
 
@@ -26,13 +26,13 @@ def make(*names):
 
 
 def texts(source, option="data.train"):
-    return [record["text"] for record in read(source, option).records()]
+    return [record["text"] for record in read_table(source, option).records()]
 
 
 def test_rows_count_across_files_and_lead_back_to_them():
     make("part-10.jsonl", "part-2.jsonl")
     Path("more.csv").write_text("label,text\n\na,b\n")
-    table = read(["part-*.jsonl", Path("more.csv")], "data.train")
+    table = read_table(["part-*.jsonl", Path("more.csv")], "data.train")
     assert [table.record(row)["text"] for row in range(3)] == ["part-2.jsonl", "part-10.jsonl", "b"]
     assert table.columns == ["text", "label"]
     assert (table.origin(2), table.place(1)) == (("more.csv", 3), "part-10.jsonl line 1")
@@ -42,7 +42,7 @@ def test_an_empty_file_among_others_is_named():
     make("a.jsonl", "c.jsonl")
     Path("b.jsonl").touch()
     with pytest.warns(InputWarning, match="b.jsonl: it has no rows"):
-        assert read("*.jsonl", "data.train").origin(1) == ("c.jsonl", 1)
+        assert read_table("*.jsonl", "data.train").origin(1) == ("c.jsonl", 1)
 
 
 def test_patterns():
@@ -52,7 +52,7 @@ def test_patterns():
 
 
 def test_a_file_of_the_package():
-    assert len(read("package:tickets/validation.jsonl", "data.validation")) == 36
+    assert len(read_table("package:tickets/validation.jsonl", "data.validation")) == 36
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_file_of_the_package():
 )
 def test_plain_folders(names, option, expected):
     make(*names)
-    with pytest.warns(InputWarning, match=r"passed over \d file"):
+    with pytest.warns(InputWarning, match=r"skipped \d file"):
         assert texts(".", option) == expected
 
 
@@ -92,7 +92,7 @@ def test_folders_that_cannot_be_read():
 def test_hub_names(load_dataset, source, arguments):
     rows = Dataset.from_list([{"text": "a"}])
     load_dataset.return_value = rows if arguments[2] else DatasetDict(train=rows)
-    check(source, "data.train")
+    check_source(source, "data.train")
     load_dataset.assert_not_called()
     assert texts(source) == ["a"]
     load_dataset.assert_called_once_with(*arguments[:2], split=arguments[2])
@@ -125,7 +125,7 @@ def test_a_failure_of_the_hub_is_passed_on(load_dataset):
 )
 def test_sources_that_are_refused_without_the_network(load_dataset, source, message):
     make("corpus/rows.jsonl", "corpus/saved/a.jsonl", "rows.pkl")
-    for function in (check, read):
+    for function in (check_source, read_table):
         with pytest.raises(InputError, match=f"^data.test .*{message}"):
             function(source, "data.test")
     load_dataset.assert_not_called()

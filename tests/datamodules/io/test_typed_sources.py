@@ -9,7 +9,7 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Image, Value
 from pyarrow import parquet
 
-from lightning_lora.datamodules.io import read
+from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError, InputWarning
 
 ROWS = [{"text": "a"}, {"text": "b"}]
@@ -57,7 +57,7 @@ def test_classes_are_named_and_images_are_not_decoded(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     dataset.to_parquet(tmp_path / "rows.parquet")
     for source in (dataset, tmp_path / "saved", tmp_path / "rows.parquet"):
-        table = read(source, "data.train")
+        table = read_table(source, "data.train")
         assert table.class_names == {"label": ["no", "yes"]}
         assert list(table.records()) == [
             {"label": "yes", "pictures": [{"type": "image"}]},

@@ -1,0 +1,88 @@
+"""Updating a workbook's references to a sheet's cells, as Excel does when rows are deleted."""
+
+import re
+from bisect import bisect_left, bisect_right
+from xml.sax.saxutils import escape
+
+_CELL = r"\$?[A-Z]{1,3}\$?\d+"
+_AREA = re.compile(r"(\$?[A-Z]*\$?)(\d+)(?::(\$?[A-Z]*\$?)(\d+))?")
+_RANGE_ATTRIBUTE = re.compile(r'(\s(?:sq)?ref=")([^"]*)')
+_ANCHORED_ELEMENT = re.compile(
+    r"<((?:\w+:)?(?:mergeCell|hyperlink|dataValidation|conditionalFormatting|ignoredError|comment|threadedComment))"
+    r'\s[^>]*?(?<=\s)(?:sq)?ref="([^"]*)"[^>]*?(?:/>|>.*?</\1>)',
+    re.DOTALL,
+)
+_LIST_ELEMENT = re.compile(
+    r"<((?:\w+:)?(?:mergeCells|hyperlinks|dataValidations|ignoredErrors))\b([^>/]*)>(.*?)</\1>", re.DOTALL
+)
+_RULE_FORMULA = re.compile(r"(<(?:\w+:)?formula[12]?>)([^<]*)")
+_LOCAL_AREA = re.compile(rf"""("[^"]*"|'[^']*')|(?<![\w!$:.]){_CELL}(?::{_CELL})?(?![\w(!])""")
+_COMMENT_SHAPE = re.compile(r"<(\w+:shape)\s.*?</\1>", re.DOTALL)
+_COMMENT_ROW = re.compile(r"(<\w+:Row>)(\d+)")
+
+
+class RowDeletion:
+    """The deletion of some rows from one sheet.
+
+    Args:
+        sheet: The sheet's name.
+        rows: The numbers of the deleted rows, counted from 1.
+    """
+
+    def __init__(self, sheet: str, rows: list[int]) -> None:
+        self._rows = sorted(rows)
+        name = re.escape(escape(sheet.replace("'", "''")))
+        sheet_prefix = rf"(?<![\w.\]'])(?:{name}|'{name}'|&apos;{name}&apos;)!"
+        self._qualified_reference = re.compile(rf"({sheet_prefix})({_CELL}(?::{_CELL})?)")
+
+    def new_row_number(self, number: int) -> int | None:
+        """Return the number that a row has after the deletion, or ``None`` if it is deleted."""
+        before = bisect_left(self._rows, number)
+        return None if self._rows[before : before + 1] == [number] else number - before
+
+    def update_sheet_xml(self, xml: str) -> str:
+        """Update the XML around the sheet's rows, or that of its tables or comments.
+
+        Links, comments and rules that lay wholly on deleted rows are removed.
+        """
+        xml = _ANCHORED_ELEMENT.sub(lambda match: match[0] if self._move_areas(match[2]) else "", xml)
+        xml = _RANGE_ATTRIBUTE.sub(lambda match: match[1] + (self._move_areas(match[2]) or match[2]), xml)
+        xml = _RULE_FORMULA.sub(lambda match: match[1] + _LOCAL_AREA.sub(self._move_rule_reference, match[2]), xml)
+        xml = _LIST_ELEMENT.sub(_tidy_list, xml)
+        return self.update_formulas(_COMMENT_SHAPE.sub(self._move_comment_shape, xml))
+
+    def update_formulas(self, xml: str) -> str:
+        """Update the references that name the sheet, as other sheets, defined names and charts have them."""
+        return self._qualified_reference.sub(lambda match: match[1] + (self._move_area(match[2]) or "#REF!"), xml)
+
+    def _move_areas(self, areas: str) -> str:
+        return " ".join(filter(None, map(self._move_area, areas.split())))
+
+    def _move_area(self, area: str, keep_cell: bool = False) -> str | None:
+        """Return an area such as ``A2:B9`` after the deletion, or ``None`` if it is gone and not ``keep_cell``."""
+        if not (match := _AREA.fullmatch(area)):
+            return area
+        top = int(match[2])
+        bottom = int(match[4] or match[2])
+        top -= bisect_left(self._rows, top)
+        bottom -= bisect_right(self._rows, bottom)
+        if bottom < top and not keep_cell:
+            return None
+        if not match[4]:
+            return f"{match[1]}{top}"
+        return f"{match[1]}{top}:{match[3]}{max(top, bottom)}"
+
+    def _move_rule_reference(self, match: re.Match[str]) -> str:
+        """Update a reference in a rule, which is written for its range's first row. If that goes, the next is used."""
+        return match[1] or self._move_area(match[0], keep_cell=True) or match[0]
+
+    def _move_comment_shape(self, shape: re.Match[str]) -> str:
+        if not (match := _COMMENT_ROW.search(shape[0])):
+            return shape[0]
+        row = self.new_row_number(int(match[2]) + 1)
+        return "" if row is None else shape[0].replace(match[0], f"{match[1]}{row - 1}")
+
+
+def _tidy_list(match: re.Match[str]) -> str:
+    """Remove a list that has become empty, which Excel takes for damage, and the optional count of any other."""
+    return re.sub(r'\scount="\d+"', "", match[0], count=1) if match[3].strip() else ""

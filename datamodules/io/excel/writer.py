@@ -1,0 +1,200 @@
+"""Deleting rows from an Excel workbook by editing its XML.
+
+Saving through openpyxl would lose the result of every formula, and all charts and images.
+"""
+
+import io
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import IO
+from zipfile import ZIP_DEFLATED, ZipFile
+
+from lightning_lora.core.text import counted
+from lightning_lora.datamodules.io.excel.reader import merged_ranges, read_workbook, sheet_members
+from lightning_lora.datamodules.io.excel.references import RowDeletion
+from lightning_lora.datamodules.io.parts import FilterJob
+from lightning_lora.datamodules.io.streams import open_bytes
+
+_ROW = re.compile(r"(<((?:\w+:)?row)(?=[\s/>])[^>]*?(?:/>|>.*?</\2>))", re.DOTALL)
+_ROW_START = re.compile(r"<((?:\w+:)?row)\b[^>]*?(?=/?>)")
+_UP_TO_LAST_ROW_END = re.compile(r".*</(?:\w+:)?row>", re.DOTALL)
+_ROW_NUMBER = re.compile(r"""<[^>]*?\sr=["'](\d+)""")
+_CELL = re.compile(r"""<((?:\w+:)?c)\s[^>]*?(?<=\s)r=["'](?P<column>[A-Z]+)\d+["'][^>]*?(?:/>|>.*?</\1>)""", re.DOTALL)
+_RANGE = re.compile(r"(?P<column>[A-Z]+)(?P<top>\d+):[A-Z]+(?P<bottom>\d+)")
+_ADDRESS = re.compile(r"""(<(?:\w+:)?(?:row|c)(?:\s[^>]*?)?\sr=["'][A-Z]*)\d+""")
+_FORMULA = re.compile(r"<((?:\w+:)?f)(?=[\s/>])[^>]*?(?:/>|>[^<]*</\1>)")
+_SHARED_STRING_INDEX = re.compile(r"""\st=["']s["'][^>]*>\s*<(?:\w+:)?v>\s*(\d+)""")
+_SHARED_STRING = re.compile(r"<(\w+:|)si(?:\s*/>|>.*?</\1si>)", re.DOTALL)
+_CALC_CHAIN_ENTRY = re.compile(r"<(?:\w+:)?(?:Override|Relationship)\s[^>]*calcChain\.xml[^>]*/>")
+_CALC_PROPERTIES = re.compile(r"(<(?:\w+:)?calcPr)\b(?![^>]*fullCalcOnLoad)")
+_ATTACHMENT_TYPES = ("/table", "/comments", "/threadedComment", "/vmlDrawing")
+_CHUNK_CHARACTERS = 1 << 20
+
+
+def filter_workbook(job: FilterJob) -> None:
+    """Copy a workbook without the unwanted rows. The rows below them move up, as when they are deleted in Excel."""
+    _delete_rows(job, _unwanted_row_numbers(job))
+
+
+def filter_workbook_without_titles(job: FilterJob) -> None:
+    """Copy a workbook without the unwanted rows, and also without the rows above the header."""
+    unwanted = _unwanted_row_numbers(job)
+    job.warnings.append("the rows above the header were left out, because the other rows would otherwise be misread")
+    _delete_rows(job, [*unwanted, *range(1, job.context.header_line)])
+
+
+def _unwanted_row_numbers(job: FilterJob) -> list[int]:
+    numbers = [number for number, _ in read_workbook(job.source, job.context)]
+    return [number for number, is_kept in zip(numbers, job.keep_mask, strict=True) if not is_kept]
+
+
+def _delete_rows(job: FilterJob, row_numbers: list[int]) -> None:
+    sheet = job.context.rows_key or ""
+    buffer = io.BytesIO()  # Writing a zip file needs seeking, which a gzip output does not allow.
+    with open_bytes(job.source) as file, ZipFile(file) as original, ZipFile(buffer, "w", ZIP_DEFLATED) as output:
+        editor = _WorkbookEditor(original, RowDeletion(sheet, row_numbers), _MergedCells(merged_ranges(file, sheet)))
+        editor.write(output, sheet_members(file), sheet)
+    job.output.write(buffer.getbuffer())
+    if editor.replaced_formulas:
+        formulas = counted(editor.replaced_formulas, "formula")
+        job.warnings.append(f"replaced {formulas} in the sheet {sheet!r} by the saved results")
+
+
+class _MergedCells:
+    """Moves a merged cell whose top row is deleted to the next kept row, since only the top row stores its value.
+
+    Every row of the sheet must be passed, in order, to either :meth:`delete` or :meth:`keep`.
+    """
+
+    def __init__(self, ranges: Iterable[str]) -> None:
+        self._bottoms_by_top_row: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        for match in filter(None, map(_RANGE.fullmatch, ranges)):
+            self._bottoms_by_top_row[int(match["top"])][match["column"]] = int(match["bottom"])
+        self._pending: dict[str, tuple[int, str]] = {}
+
+    def delete(self, number: int, row_xml: str) -> None:
+        """Remember the merged cells that start in a deleted row."""
+        if bottoms := self._bottoms_by_top_row.get(number):
+            for cell in _CELL.finditer(row_xml):
+                if cell["column"] in bottoms:
+                    self._pending[cell["column"]] = bottoms[cell["column"]], cell[0]
+
+    def keep(self, number: int, row_xml: str) -> str:
+        """Return a kept row with the merged cells that move into it. Their addresses still name the old row."""
+        moved = {column: cell for column, (bottom, cell) in self._pending.items() if number <= bottom}
+        self._pending = {}
+        if not moved or not (start := _ROW_START.match(row_xml)):
+            return row_xml
+        cells = {cell["column"]: cell[0] for cell in _CELL.finditer(row_xml)} | moved
+        columns = sorted(cells, key=lambda column: (len(column), column))
+        return f"{start[0]}>{''.join(cells[column] for column in columns)}</{start[1]}>"
+
+
+class _WorkbookEditor:
+    """Copies the members of a workbook's archive, and edits those that the deletion affects.
+
+    Attributes:
+        replaced_formulas: How many formulas in the kept rows were replaced by their saved results.
+    """
+
+    def __init__(self, original: ZipFile, deletion: RowDeletion, merged_cells: _MergedCells) -> None:
+        self._original = original
+        self._deletion = deletion
+        self._merged_cells = merged_cells
+        self._used_strings: set[int] = set()
+        self.replaced_formulas = 0
+
+    def write(self, archive: ZipFile, member_of_sheet: dict[str, str], sheet: str) -> None:
+        """Write the edited workbook to ``archive``. The rows are deleted from ``sheet``."""
+        attachments = self._attachments(member_of_sheet[sheet])
+        # The shared strings come last, when it is known which of them are still used.
+        for name in sorted(self._original.namelist(), key=_is_shared_strings):
+            if name.endswith("calcChain.xml"):  # It lists the cells with formulas, and Excel makes it again.
+                continue
+            with self._original.open(name) as member, archive.open(name, "w") as output:
+                if name == member_of_sheet[sheet]:
+                    self._write_sheet(output, self._without_deleted_rows(member))
+                elif name in member_of_sheet.values():
+                    self._write_sheet(output, map(self._deletion.update_formulas, _read_blocks(member)))
+                elif _is_shared_strings(name):
+                    _write_xml(output, self._without_unused_strings(_as_text(member).read()))
+                elif name in attachments:
+                    _write_xml(output, self._deletion.update_sheet_xml(_as_text(member).read()))
+                elif name.endswith((".xml", ".rels")):
+                    xml = _CALC_CHAIN_ENTRY.sub("", self._deletion.update_formulas(_as_text(member).read()))
+                    # Formulas in other sheets still have their old results, so Excel must recalculate on opening.
+                    _write_xml(output, _CALC_PROPERTIES.sub(r'\1 fullCalcOnLoad="1"', xml))
+                else:
+                    shutil.copyfileobj(member, output)
+
+    def _attachments(self, sheet_member: str) -> set[str]:
+        """Return the members that hold a sheet's tables and comments."""
+        from openpyxl.packaging.relationship import get_dependents, get_rels_path
+
+        links = get_rels_path(sheet_member)
+        if links not in self._original.namelist():
+            return set()
+        return {link.target for link in get_dependents(self._original, links) if link.Type.endswith(_ATTACHMENT_TYPES)}
+
+    def _write_sheet(self, output: IO[bytes], blocks: Iterable[str]) -> None:
+        """Write a sheet's XML, and record which shared strings it uses."""
+        for xml in blocks:
+            self._used_strings.update(map(int, _SHARED_STRING_INDEX.findall(xml)))
+            _write_xml(output, xml)
+
+    def _without_deleted_rows(self, member: IO[bytes]) -> Iterator[str]:
+        number = 0
+        for block in _read_blocks(member):
+            pieces = _ROW.split(block)
+            for before, row_xml in zip(pieces[::3], pieces[1::3], strict=False):
+                yield self._deletion.update_sheet_xml(before) if before.strip() else before
+                stated_number = _ROW_NUMBER.match(row_xml)
+                number = int(stated_number[1]) if stated_number else number + 1
+                new_number = self._deletion.new_row_number(number)
+                if new_number is None:
+                    self._merged_cells.delete(number, row_xml)
+                else:
+                    yield self._renumber(self._merged_cells.keep(number, row_xml), new_number)
+            yield self._deletion.update_sheet_xml(pieces[-1])
+
+    def _renumber(self, row_xml: str, number: int) -> str:
+        """Give a row its new number, and drop its formulas, whose results must not change with the deleted rows."""
+        row_xml, formulas = _FORMULA.subn("", row_xml)
+        self.replaced_formulas += formulas
+        return _ADDRESS.sub(lambda match: f"{match[1]}{number}", row_xml)
+
+    def _without_unused_strings(self, xml: str) -> str:
+        """Empty the strings that only deleted rows used. They keep their places, as cells refer to them by index."""
+        indices = count()
+
+        def empty_if_unused(match: re.Match[str]) -> str:
+            return match[0] if next(indices) in self._used_strings else match.expand(r"<\1si><\1t/></\1si>")
+
+        return _SHARED_STRING.sub(empty_if_unused, xml)
+
+
+def _is_shared_strings(name: str) -> bool:
+    return name.lower().endswith("sharedstrings.xml")
+
+
+def _as_text(member: IO[bytes]) -> IO[str]:
+    return io.TextIOWrapper(member, "utf-8", "surrogateescape", newline="")
+
+
+def _write_xml(output: IO[bytes], xml: str) -> None:
+    output.write(xml.encode("utf-8", "surrogateescape"))
+
+
+def _read_blocks(member: IO[bytes]) -> Iterator[str]:
+    """Yield a sheet's XML in pieces that end where a row does."""
+    text = _as_text(member)
+    pending = ""
+    while chunk := text.read(_CHUNK_CHARACTERS):
+        pending += chunk
+        if whole_rows := _UP_TO_LAST_ROW_END.match(pending):
+            yield whole_rows[0]
+            pending = pending[whole_rows.end() :]
+    yield pending
