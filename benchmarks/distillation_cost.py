@@ -39,7 +39,7 @@ def loss(is_chunked: bool, trains_head: bool) -> tuple[float, float, float]:
     student, teacher = torch.randn(TARGETS, WIDTH, requires_grad=True), torch.randn(TARGETS, WIDTH)
     before, began = psutil.Process().memory_info().rss + trains_head * own.weight.nbytes, time.perf_counter()
     if is_chunked:
-        measure = DistillationLoss(Head(own), Head(theirs), VOCABULARY, Divergence.named("skew_reverse_kl"))
+        measure = DistillationLoss(Head(own), Head(theirs), VOCABULARY, Divergence.from_options("skew_reverse_kl"))
         total = measure(student, teacher, torch.zeros(TARGETS, dtype=torch.long)).loss.sum()
     else:
         log_q, log_p = own(student).log_softmax(1), theirs(teacher).log_softmax(1)

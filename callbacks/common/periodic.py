@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.core.validation import require_positive
-from lightning_lora.modules.base import evaluating
+from lightning_lora.models.modes import evaluating
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.callbacks import find_callback, require_only
 from lightning_lora.runtime.run_folder import is_dry_run, save_metrics

@@ -42,7 +42,8 @@ from lightning_lora.federated.partition import participants
 from lightning_lora.federated.registry import name_of
 from lightning_lora.federated.upload_buffer import UploadBuffer
 from lightning_lora.gradients.sources import identity_samples
-from lightning_lora.modules.base import RowLossModule, evaluating
+from lightning_lora.models.modes import evaluating
+from lightning_lora.modules.base import RowLossModule
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, save_checkpoint, save_metrics

@@ -115,7 +115,7 @@ class CaptureSession:
         return {
             "reduction": self.options.reduction,
             "layers": self._layers,
-            "model": str(getattr(module, "model_name_or_path", type(module).__name__)),
+            "model": str(getattr(module, "model_name_or_path", None) or type(module).__name__),
             "model_fingerprint": model_fingerprint(module, self.gradients.method.parameters),
             "data_fingerprint": rows.fingerprint,
             **getattr(self.runner.datamodule, "provenance", dict)(),

@@ -13,8 +13,8 @@ from lightning_lora.core.seeds import derived_seed
 from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import probe_batch, row_losses, row_values
+from lightning_lora.models.modes import evaluating
 from lightning_lora.models.uncertainty import mean_by_row
-from lightning_lora.modules.base import evaluating
 from lightning_lora.selection.acquisition import mutual_information
 from lightning_lora.selection.candidates import Feature
 from lightning_lora.selection.pool import Ids

@@ -1,4 +1,4 @@
-"""The block that the compressor, the decoder and the dense model share. It has no biases and no dropout."""
+"""The transformer block that the compressor, the decoder and the dense model share. It has no biases or dropout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-_EPSILON, _ROPE_BASE = 1e-5, 10_000
+_EPSILON = 1e-5
+_ROPE_BASE = 10_000
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Queries, keys and values, each ``(rows, heads, tokens, head size)`` -> what the queries read."""
+"""Maps queries, keys and values, each ``(rows, heads, tokens, head size)``, to the attention's output."""
 
 
-class Shape(NamedTuple):
-    """Of a stack of blocks."""
+class StackShape(NamedTuple):
+    """The sizes of a stack of blocks. Its methods make layers whose initialisation suits those sizes."""
 
     layers: int
     width: int
@@ -26,29 +27,38 @@ class Shape(NamedTuple):
     mlp_width: int
     qk_norm: bool
 
-    def drawn(self, *size: int, is_output: bool = False) -> nn.Parameter:
-        """As in GPT-NeoX: what writes to the residual stream starts smaller."""
+    def random_parameter(self, *size: int, is_output: bool = False) -> nn.Parameter:
+        """Return normally distributed weights. As in GPT-NeoX, outputs to the residual stream start smaller."""
         deviation = 1 / (self.layers * math.sqrt(self.width)) if is_output else math.sqrt(2 / (5 * self.width))
         return nn.Parameter(deviation * torch.randn(size))
 
     def linear(self, inputs: int, outputs: int, is_output: bool = False) -> nn.Linear:
+        """Return an initialised linear layer without a bias."""
         layer = nn.Linear(inputs, outputs, bias=False, device="meta")
-        layer.weight = self.drawn(outputs, inputs, is_output=is_output)
+        layer.weight = self.random_parameter(outputs, inputs, is_output=is_output)
         return layer
 
     def embedding(self, rows: int) -> nn.Embedding:
-        return nn.Embedding(rows, self.width, _weight=self.drawn(rows, self.width))
+        """Return an initialised table of ``rows`` embeddings."""
+        return nn.Embedding(rows, self.width, _weight=self.random_parameter(rows, self.width))
 
 
-def usual_mlp_width(width: int) -> int:
+def default_mlp_width(width: int) -> int:
+    """Return 8/3 of the width, rounded up to a multiple of 256.
+
+    >>> default_mlp_width(128)
+    512
+    """
     return 256 * math.ceil(8 * width // 3 / 256)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+    """Apply scaled dot-product attention. Keys and values may have fewer heads than the queries."""
     return scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Apply attention in which each token reads itself and the tokens before it."""
     return attention(q, k, v, is_causal=True)
 
 
@@ -65,16 +75,24 @@ class Norm(nn.Module):
 
 
 class Block(GradientCheckpointingLayer):
-    """Takes ``(rows, ..., tokens, width)``. Only attention folds the leading axes, so layers see each row apart."""
+    """A pre-norm block with rotary attention and a SwiGLU MLP, over inputs of shape ``(rows, ..., tokens, width)``.
 
-    def __init__(self, shape: Shape) -> None:
+    Only attention merges the leading axes. Linear layers keep the rows as their first axis, for gradient capture.
+    """
+
+    def __init__(self, shape: StackShape) -> None:
         super().__init__()
-        width, size = shape.width, shape.width // shape.heads
+        width = shape.width
+        head_size = shape.width // shape.heads
         self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
-        self.attn_norm, self.mlp_norm = Norm(width), Norm(width)
-        self.q_norm, self.k_norm = (Norm(size) if shape.qk_norm else nn.Identity() for _ in range(2))
-        self.qkv, self.attn_out = shape.linear(width, size * sum(self.heads)), shape.linear(width, width, True)
-        self.gate_proj, self.up = (shape.linear(width, shape.mlp_width) for _ in range(2))
+        self.attn_norm = Norm(width)
+        self.mlp_norm = Norm(width)
+        self.q_norm = Norm(head_size) if shape.qk_norm else nn.Identity()
+        self.k_norm = Norm(head_size) if shape.qk_norm else nn.Identity()
+        self.qkv = shape.linear(width, head_size * sum(self.heads))
+        self.attn_out = shape.linear(width, width, is_output=True)
+        self.gate_proj = shape.linear(width, shape.mlp_width)
+        self.up = shape.linear(width, shape.mlp_width)
         self.down = shape.linear(shape.mlp_width, width, is_output=True)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Attend, is_compiled: bool) -> Tensor:
@@ -82,12 +100,15 @@ class Block(GradientCheckpointingLayer):
         return finish(self, x, attend(*project(self, x, cos, sin)))
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the rotated queries and keys and the values, each ``(sequences, heads, tokens, head size)``."""
         joined = self.qkv(self.attn_norm(x)).flatten(0, -3).unflatten(-1, (sum(self.heads), -1))
         q, k, v = joined.split(self.heads, 2)
-        q, k = (_rotated(part, cos, sin) for part in (self.q_norm(q), self.k_norm(k)))
+        q = _rotate(self.q_norm(q), cos, sin)
+        k = _rotate(self.k_norm(k), cos, sin)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """Add the attention's output, and then the MLP's, to the residual stream ``x``."""
         x = x + self.attn_out(attended.transpose(1, 2).reshape(x.shape))
         normed = self.mlp_norm(x)
         return x + self.down(silu(self.gate_proj(normed)) * self.up(normed))
@@ -96,16 +117,17 @@ class Block(GradientCheckpointingLayer):
 class Stack(nn.Module):
     """An embedding, blocks, and the norm that follows them."""
 
-    def __init__(self, shape: Shape, vocabulary: int) -> None:
+    def __init__(self, shape: StackShape, vocabulary: int) -> None:
         super().__init__()
-        self.shape, self.token_embedding = shape, shape.embedding(vocabulary)
+        self.shape = shape
+        self.token_embedding = shape.embedding(vocabulary)
         self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.final_norm = Norm(shape.width)
 
-    def through_blocks(
+    def apply_blocks(
         self, x: Tensor, positions: Tensor, attend: Attend | Sequence[Attend], is_compiled: bool = False
     ) -> Tensor:
-        """``attend`` serves every block, or has one for each."""
+        """Apply the blocks, without the final norm. ``attend`` is one function for all blocks, or one for each."""
         cos, sin = _rotation(positions, self.shape.width // self.shape.heads, x.dtype)
         for index, block in enumerate(self.blocks):
             x = block(x, cos, sin, attend if callable(attend) else attend[index], is_compiled)
@@ -113,18 +135,18 @@ class Stack(nn.Module):
 
 
 def _rotation(positions: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """RoPE's factors, ``(tokens, 1, size)``, in float32 at least. Channel ``i`` is paired with ``i + size / 2``."""
+    """Return RoPE's factors, ``(tokens, 1, size)``, in float32 at least. Channel i pairs with i + size / 2."""
     channels = torch.arange(0, size, 2, device=positions.device, dtype=torch.promote_types(dtype, torch.float32))
     angles = positions[:, None, None] * _ROPE_BASE ** (-channels / size)
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 @cache
 def _compiled() -> tuple[Callable[..., tuple[Tensor, Tensor, Tensor]], Callable[..., Tensor]]:
-    """What comes before attention and after it. Attention stays outside, since its tiles differ by chunk size."""
+    """Compile the parts before and after attention. Attention is left out, since its tiles differ by chunk size."""
     return torch.compile(Block.project, dynamic=True), torch.compile(Block.finish, dynamic=True)

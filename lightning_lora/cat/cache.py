@@ -1,4 +1,4 @@
-"""Generation's caches. Each takes a batch's tokens as they come, and gives the logits of the next."""
+"""Key-value caches for generation. Each takes a batch's tokens as they come, and returns the next token's logits."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,45 +17,54 @@ class KeyValues:
     """Every layer's rotated keys and values, in place in tensors of ``capacity`` entries."""
 
     def __init__(self, decoder: Decoder, capacity: int) -> None:
-        self._decoder, self._capacity, self.length = decoder, capacity, 0
+        self._decoder = decoder
+        self._capacity = capacity
+        self.length = 0
         self._layers: list[Sequence[Tensor]] = []
         self._attends = [partial(self._attend, layer) for layer in range(len(decoder.blocks))]
 
     @property
     def nbytes(self) -> int:
+        """The memory that the keys and values take, in bytes."""
         return sum(tensor.nbytes for layer in self._layers for tensor in layer)
 
     def feed(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Each new entry reads all before it. The logits are those of the last, ``(rows, vocabulary)``."""
-        x = self._decoder.through_blocks(x, positions, self._attends)
+        """Append ``x``, ``(rows, entries, width)``, and return the logits of its last entry, ``(rows, vocabulary)``."""
+        x = self._decoder.apply_blocks(x, positions, self._attends)
         self.length += len(positions)
         return self._decoder.logits(x[:, -1])
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if layer == len(self._layers):
             self._layers.append([part.new_empty(*part.shape[:2], self._capacity, part.shape[3]) for part in (k, v)])
-        (keys, values), start, end = self._layers[layer], self.length, self.length + q.shape[2]
-        keys[:, :, start:end], values[:, :, start:end] = k, v
+        keys, values = self._layers[layer]
+        start = self.length
+        end = start + q.shape[2]
+        keys[:, :, start:end] = k
+        values[:, :, start:end] = v
         is_masked = start > 0 and end > start + 1
         mask = torch.ones(end - start, end, dtype=torch.bool, device=q.device).tril(start) if is_masked else None
         return attention(q, keys[:, :, :end], values[:, :, :end], mask, is_causal=start == 0)
 
 
 class Cache(Protocol):
+    """The state of a model while it generates."""
+
     entries: KeyValues
 
     def prefill(self, ids: Tensor) -> Tensor:
-        """``(rows, tokens)``, with no padding. This comes first."""
+        """Read the prompts, ``(rows, tokens)`` with no padding, and return the next token's logits. Call this first."""
 
     def step(self, ids: Tensor) -> Tensor:
-        """``(rows,)``."""
+        """Read one more token for each row, ``(rows,)``, and return the next token's logits."""
 
 
 class DenseCache:
-    """An entry for each of at most ``tokens`` tokens."""
+    """The dense model's cache, with an entry for each of at most ``tokens`` tokens."""
 
     def __init__(self, decoder: Decoder, tokens: int) -> None:
-        self._decoder, self.entries = decoder, KeyValues(decoder, tokens)
+        self._decoder = decoder
+        self.entries = KeyValues(decoder, tokens)
 
     def prefill(self, ids: Tensor) -> Tensor:
         positions = torch.arange(self.entries.length, self.entries.length + ids.shape[1], device=ids.device)
@@ -66,41 +75,49 @@ class DenseCache:
 
 
 class CompressedCache:
-    """An entry for each head so far, and then the open block's. A finished chunk gives way to its summary."""
+    """A CAT's cache: an entry for each prefix so far, then the open block. A summary replaces each finished chunk."""
 
     def __init__(self, compressor: Compressor, decoder: ChunkDecoder, layout: ChunkLayout, tokens: int) -> None:
-        self._compressor, self._decoder, self._layout, size = compressor, decoder, layout, layout.chunk_size
+        self._compressor = compressor
+        self._decoder = decoder
+        self._layout = layout
+        size = layout.chunk_size
         self._projection = compressor.projection_for(size)
         self._positions = torch.arange(layout.stride, device=self._projection.device)
-        # The most is reached at the end, or just before the last chunk is finished.
+        # The cache is fullest at the end, or just before the last chunk is finished.
         last = (tokens, max(0, tokens // size * size - 1))
         self.entries = KeyValues(decoder, max(count // size + layout.markers + count % size for count in last))
-        self._finished = 0
-        self._open: list[Tensor] = []
+        self._finished_chunks = 0
+        self._open_tokens: list[Tensor] = []
 
     def prefill(self, ids: Tensor) -> Tensor:
-        """No raw token of a finished chunk is needed."""
-        size, heads = self._layout.chunk_size, self._decoder.first_head(len(ids), self._layout.chunk_size)
+        """Read the prompts. The decoder gets the summaries of whole chunks, and only the remaining tokens."""
+        size = self._layout.chunk_size
+        prefixes = self._decoder.first_prefix(len(ids), size)
         whole, rest = ids.tensor_split([ids.shape[1] // size * size], 1)
         if whole.numel():
-            heads = torch.cat([heads, self._summaries(whole)], 1)
-        return self._open_block(heads, rest)
+            prefixes = torch.cat([prefixes, self._compress(whole)], 1)
+        return self._open_block(prefixes, rest)
 
     def step(self, ids: Tensor) -> Tensor:
-        self._open.append(ids)
-        if len(self._open) < self._layout.chunk_size:
-            position = self._layout.markers + len(self._open) - 1
+        self._open_tokens.append(ids)
+        if len(self._open_tokens) < self._layout.chunk_size:
+            position = self._layout.markers + len(self._open_tokens) - 1
             return self.entries.feed(self._decoder.token_embedding(ids[:, None]), self._positions[position, None])
-        chunk = torch.stack(self._open, 1)
-        summary = self._summaries(chunk)
-        self.entries.length = self._finished
+        chunk = torch.stack(self._open_tokens, 1)
+        summary = self._compress(chunk)
+        self.entries.length = self._finished_chunks
         return self._open_block(summary, chunk[:, :0])
 
-    def _summaries(self, ids: Tensor) -> Tensor:
-        found = self._compressor(ids.unflatten(1, (-1, self._layout.chunk_size)), self._projection, self._finished)
-        self._finished += found.shape[1]
-        return found
+    def _compress(self, ids: Tensor) -> Tensor:
+        summaries = self._compressor(
+            ids.unflatten(1, (-1, self._layout.chunk_size)), self._projection, self._finished_chunks
+        )
+        self._finished_chunks += summaries.shape[1]
+        return summaries
 
-    def _open_block(self, heads: Tensor, ids: Tensor) -> Tensor:
-        self._open, x = list(ids.unbind(1)), self._decoder.opened(heads, ids)
-        return self.entries.feed(x, (torch.arange(x.shape[1], device=x.device) - heads.shape[1] + 1).clamp(min=0))
+    def _open_block(self, prefixes: Tensor, ids: Tensor) -> Tensor:
+        self._open_tokens = list(ids.unbind(1))
+        x = self._decoder.embed_block(prefixes, ids)
+        positions = (torch.arange(x.shape[1], device=x.device) - prefixes.shape[1] + 1).clamp(min=0)
+        return self.entries.feed(x, positions)

@@ -1,41 +1,50 @@
-"""From each finished chunk to one vector, its summary."""
+"""The compressor, which turns each finished chunk into one vector, its summary."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from lightning_lora.cat.blocks import Shape, Stack, attention
+from lightning_lora.cat.blocks import Stack, StackShape, attention
 
 
-def resized(projection: Tensor, ratio: int) -> Tensor:
-    """With ``1 / ratio`` of its columns, by linear interpolation, as in FlexiViT (Beyer et al., arXiv 2212.08013).
+def resize_projection(projection: Tensor, ratio: int) -> Tensor:
+    """Return the projection with ``1 / ratio`` of its columns, by linear interpolation.
 
-    That blends neighbouring channels, and not token slots. The published weights depend on it.
+    This follows FlexiViT (Beyer et al., arXiv 2212.08013). It blends neighbouring channels, and not token slots, and
+    the published weights depend on that.
     """
-    return (
-        projection if ratio == 1 else projection.unflatten(1, (-1, ratio))[..., ratio // 2 - 1 : ratio // 2 + 1].mean(2)
-    )
+    if ratio == 1:
+        return projection
+    middle = ratio // 2
+    return projection.unflatten(1, (-1, ratio))[..., middle - 1 : middle + 1].mean(2)
 
 
 class Compressor(Stack):
     """A bidirectional transformer over one chunk at a time. ``largest`` is the largest chunk size."""
 
-    def __init__(self, shape: Shape, vocabulary: int, context: int, largest: int, outputs: int, is_fixed: bool) -> None:
+    def __init__(
+        self, shape: StackShape, vocabulary: int, context: int, largest: int, outputs: int, is_fixed: bool
+    ) -> None:
         super().__init__(shape, vocabulary)
         self.largest = largest
-        self.chunk_position = shape.drawn(context // largest if is_fixed else context, shape.width)
-        self.size_indicator = None if is_fixed else shape.drawn(largest.bit_length(), shape.width)
-        self.projection = shape.drawn(outputs, largest * shape.width)
+        self.chunk_position = shape.random_parameter(context // largest if is_fixed else context, shape.width)
+        self.size_indicator = None if is_fixed else shape.random_parameter(largest.bit_length(), shape.width)
+        self.projection = shape.random_parameter(outputs, largest * shape.width)
 
     def projection_for(self, chunk_size: int) -> Tensor:
-        return resized(self.projection, self.largest // chunk_size)
+        """Return the matrix that maps the states of a chunk of this size to its summary."""
+        return resize_projection(self.projection, self.largest // chunk_size)
 
     def forward(self, chunks: Tensor, projection: Tensor, first: int = 0, is_compiled: bool = False) -> Tensor:
-        """``(rows, chunks, chunk size)`` ids, of the chunks from number ``first`` on -> ``(rows, chunks, outputs)``."""
-        (rows, count, size), tokens = chunks.shape, self.token_embedding(chunks)
+        """Return the summaries, ``(rows, chunks, outputs)``, of ids of shape ``(rows, chunks, chunk size)``.
+
+        ``first`` is the index that the first of these chunks has in the sequence.
+        """
+        rows, count, size = chunks.shape
+        tokens = self.token_embedding(chunks)
         markers = [self.chunk_position[first : first + count, None]]
         if self.size_indicator is not None:
             markers.insert(0, self.size_indicator[size.bit_length() - 1])
         x = torch.cat([*(marker.expand(rows, count, 1, -1) for marker in markers), tokens], 2)
-        x = self.through_blocks(x, torch.arange(x.shape[2], device=x.device), attention, is_compiled)
+        x = self.apply_blocks(x, torch.arange(x.shape[2], device=x.device), attention, is_compiled)
         return linear(self.final_norm(x[:, :, len(markers) :]).flatten(2), projection)

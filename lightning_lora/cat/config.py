@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from lightning_lora.cat.blocks import Shape, usual_mlp_width
+from lightning_lora.cat.blocks import StackShape, default_mlp_width
 from lightning_lora.cat.layout import ChunkLayout
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
@@ -12,6 +12,8 @@ from lightning_lora.errors import InputError
 
 
 class DenseConfig(PreTrainedConfig):
+    """The sizes of the dense model. The fields have the meanings of ``DenseLanguageModel``'s options."""
+
     model_type = "lightning_lora_dense"
     attribute_map = {  # noqa: RUF012 (as the base class has it)
         "max_position_embeddings": "context",
@@ -33,22 +35,21 @@ class DenseConfig(PreTrainedConfig):
 
     def __post_init__(self, **options: Any) -> None:
         require_positive("model.context", self.context)
-        _shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
+        _checked_shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
         super().__post_init__(**options)
 
     @property
-    def decoder_shape(self) -> Shape:
-        return _shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
+    def decoder_shape(self) -> StackShape:
+        """The sizes of the decoder, with their defaults filled in."""
+        return _checked_shape("", self.layers, self.width, self.heads, self.kv_heads, self.mlp_width, self.qk_norm)
 
     def resolved(self, name: str) -> Any:
-        """A field's value, also where it was left to follow from the others."""
-        own = name.removeprefix("compressor_")
-        shape = getattr(self, "decoder_shape" if own == name else "compressor_shape")
-        return getattr(shape, own) if own in Shape._fields else getattr(self, name)
+        """Return a field's value, or the default that follows from the other fields if it is not set."""
+        return getattr(self.decoder_shape if name in StackShape._fields else self, name)
 
 
 class CATConfig(DenseConfig):
-    """The compressor is by default half as wide as the decoder, with a quarter of its layers."""
+    """The sizes of a CAT. The fields have the meanings of ``CATLanguageModel``'s options."""
 
     model_type = "lightning_lora_cat"
 
@@ -69,17 +70,23 @@ class CATConfig(DenseConfig):
             raise InputError(f"model.chunk_sizes is {sizes}; give powers of 2 up to the context, {self.context}.")
         if self.fixed_size and len(sizes) > 1:
             raise InputError(f"model.fixed_size is set, and model.chunk_sizes is {sizes}. Give one size.")
-        _ = self.layout(), self.compressor_shape
+        _ = self.layout(), self.compressor_shape  # Both raise an error for bad values.
 
     @property
-    def compressor_shape(self) -> Shape:
-        given = self.compressor_layers, self.compressor_width, self.compressor_heads
-        usual = max(1, self.layers // 4), self.width // 2, max(1, self.heads // 2)
-        layers, width, heads = (default if own is None else own for own, default in zip(given, usual, strict=True))
-        return _shape("compressor_", layers, width, heads, None, self.compressor_mlp_width, self.qk_norm)
+    def compressor_shape(self) -> StackShape:
+        """The sizes of the compressor: by default half as wide as the decoder, with a quarter of its layers."""
+        layers = max(1, self.layers // 4) if self.compressor_layers is None else self.compressor_layers
+        width = self.width // 2 if self.compressor_width is None else self.compressor_width
+        heads = max(1, self.heads // 2) if self.compressor_heads is None else self.compressor_heads
+        return _checked_shape("compressor_", layers, width, heads, None, self.compressor_mlp_width, self.qk_norm)
+
+    def resolved(self, name: str) -> Any:
+        if name.startswith("compressor_"):
+            return getattr(self.compressor_shape, name.removeprefix("compressor_"))
+        return super().resolved(name)
 
     def layout(self, chunk_size: int | None = None) -> ChunkLayout:
-        """By default at ``self.chunk_size``, or else at the smallest."""
+        """Return the decoder's layout at a trained chunk size: by default ``self.chunk_size``, or else the smallest."""
         size = next(size for size in (chunk_size, self.chunk_size, self.chunk_sizes[0]) if size is not None)
         if size not in self.chunk_sizes:
             trained = listing(self.chunk_sizes, 12)
@@ -87,9 +94,10 @@ class CATConfig(DenseConfig):
         return ChunkLayout(size, 1 if self.fixed_size else 2)
 
 
-def _shape(
+def _checked_shape(
     prefix: str, layers: int, width: int, heads: int, kv_heads: int | None, mlp_width: int | None, qk_norm: bool
-) -> Shape:
+) -> StackShape:
+    """Return the sizes with their defaults filled in. Errors put ``prefix`` before the names of the options."""
     sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width}
     for name, size in sizes.items():
         require_positive(f"model.{prefix}{name}", size)
@@ -97,4 +105,4 @@ def _shape(
         raise InputError(f"model.{prefix}width is {width}; give a multiple of twice model.{prefix}heads, {heads}.")
     if heads % (kv_heads or heads):
         raise InputError(f"model.kv_heads is {kv_heads}; give a divisor of model.heads, {heads}.")
-    return Shape(layers, width, heads, kv_heads or heads, mlp_width or usual_mlp_width(width), qk_norm)
+    return StackShape(layers, width, heads, kv_heads or heads, mlp_width or default_mlp_width(width), qk_norm)

@@ -3,32 +3,38 @@
 import torch
 from torch import Tensor
 
-from lightning_lora.cat.blocks import Shape, Stack
+from lightning_lora.cat.blocks import Stack, StackShape
 
 
 class Decoder(Stack):
-    def __init__(self, shape: Shape, vocabulary: int) -> None:
+    """A stack of blocks with an output head."""
+
+    def __init__(self, shape: StackShape, vocabulary: int) -> None:
         super().__init__(shape, vocabulary)
         self.head = shape.linear(shape.width, vocabulary)
 
     def logits(self, x: Tensor) -> Tensor:
+        """Return the logits for the output of the last block."""
         return self.head(self.final_norm(x))
 
 
 class ChunkDecoder(Decoder):
-    """It has a start for each chunk size up to ``largest``, or with ``is_fixed`` one start and no separator."""
+    """A CAT's decoder, with a learnt separator, and a learnt start vector for each chunk size up to ``largest``.
 
-    def __init__(self, shape: Shape, vocabulary: int, largest: int, is_fixed: bool) -> None:
+    With ``is_fixed`` it has one start vector and no separator.
+    """
+
+    def __init__(self, shape: StackShape, vocabulary: int, largest: int, is_fixed: bool) -> None:
         super().__init__(shape, vocabulary)
-        self.start = shape.drawn(1 if is_fixed else largest.bit_length(), shape.width)
-        self.separator = None if is_fixed else shape.drawn(1, shape.width)
+        self.start = shape.random_parameter(1 if is_fixed else largest.bit_length(), shape.width)
+        self.separator = None if is_fixed else shape.random_parameter(1, shape.width)
 
-    def first_head(self, rows: int, chunk_size: int) -> Tensor:
-        """``(rows, 1, width)``."""
+    def first_prefix(self, rows: int, chunk_size: int) -> Tensor:
+        """Return the start vector, which is the prefix of the first block, as ``(rows, 1, width)``."""
         return self.start[0 if self.separator is None else chunk_size.bit_length() - 1].expand(rows, 1, -1)
 
-    def opened(self, heads: Tensor, tokens: Tensor) -> Tensor:
-        """Heads ``(..., heads, width)``, then the separator, then the ids ``(..., tokens)`` as vectors."""
+    def embed_block(self, prefixes: Tensor, tokens: Tensor) -> Tensor:
+        """Concatenate the prefixes, ``(..., count, width)``, the separator, and the embedded ids, ``(..., tokens)``."""
         embedded = self.token_embedding(tokens)
-        separators = [] if self.separator is None else [self.separator.expand(*heads.shape[:-2], 1, -1)]
-        return torch.cat([heads.to(embedded.dtype), *separators, embedded], -2)
+        separators = [] if self.separator is None else [self.separator.expand(*prefixes.shape[:-2], 1, -1)]
+        return torch.cat([prefixes.to(embedded.dtype), *separators, embedded], -2)

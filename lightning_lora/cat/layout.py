@@ -1,7 +1,11 @@
-"""Where the decoder's inputs stand, and which of them each may read.
+"""The order of a CAT decoder's inputs, and which of them each may attend to.
 
-A block is a head (the start, or the last chunk's summary), a separator, and a chunk's tokens. A slot reads the heads so
-far and its own block. After the last whole chunk one more block opens, with whatever tokens are left.
+The sequence is made of blocks. A block is a prefix (the start vector, or the previous chunk's summary), a separator,
+and a chunk's tokens. Each of these takes one slot, and a slot attends to the prefixes so far and to its own block.
+After the last whole chunk one more block opens, with whatever tokens are left. With chunks of 2, five
+tokens become::
+
+    start sep t0 t1 | summary(t0 t1) sep t2 t3 | summary(t2 t3) sep t4
 """
 
 from dataclasses import dataclass
@@ -15,47 +19,61 @@ from lightning_lora.cat.blocks import attention
 
 @dataclass(frozen=True)
 class ChunkLayout:
-    """``markers`` is the number of slots before a block's tokens: 2, or 1 in the variant with no separator."""
+    """The arrangement of the decoder's slots at one chunk size.
+
+    Attributes:
+        chunk_size: The number of tokens in a chunk.
+        markers: The number of slots before a block's tokens: 2, or 1 in the variant with no separator.
+    """
 
     chunk_size: int
     markers: int = 2
 
     @property
     def stride(self) -> int:
+        """The number of slots in a whole block."""
         return self.chunk_size + self.markers
 
     def slots(self, tokens: Tensor) -> Tensor:
-        """How many so many tokens take. The last of them predicts the next token."""
+        """Return the number of slots that this number of tokens takes. The last slot predicts the next token."""
         return tokens // self.chunk_size * self.stride + self.markers + tokens % self.chunk_size
 
     def positions(self, slots: int, device: torch.device) -> Tensor:
+        """Return each slot's rotary position, which starts from 0 in every block."""
         return torch.arange(slots, device=device) % self.stride
 
     def readout(self, tokens: int, device: torch.device) -> Tensor:
-        """For each token, the slot that predicts the one after it."""
+        """Return, for each token, the slot that predicts the token after it."""
         return self.slots(torch.arange(1, tokens + 1, device=device)) - 1
 
     def mask(self, slots: int, device: torch.device) -> Tensor:
-        """``(slots, slots)``: whether a row may read a column."""
+        """Return the attention mask, ``(slots, slots)``, which is true where a row may attend to a column."""
         column = torch.arange(slots, device=device)
         row = column[:, None]
         return (column <= row) & ((column % self.stride == 0) | (column // self.stride == row // self.stride))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Attention under :meth:`mask`, a tile of whole blocks at a time. A tile reads the earlier heads and itself."""
+        """Apply attention under :meth:`mask`, in tiles of whole blocks. A tile reads earlier prefixes and itself."""
         blocks = max(1, _tile_slots(q.device) // self.stride)
-        size, earlier = blocks * self.stride, (q.shape[2] - 1) // self.stride // blocks * blocks
+        size = blocks * self.stride
+        earlier = (q.shape[2] - 1) // self.stride // blocks * blocks
         # Every tile's mask is a corner of this one.
         allowed = pad(self.mask(min(size, q.shape[2]), q.device), (earlier, 0), value=True)
         bias = torch.zeros_like(allowed, dtype=q.dtype).masked_fill_(~allowed, -torch.inf)
-        heads, found = [part[:, :, :: self.stride].contiguous() for part in (k, v)], []
-        for tile, (queries, *own) in enumerate(zip(*(part.split(size, 2) for part in (q, k, v)), strict=True)):
-            before, rows = tile * blocks, queries.shape[2]
-            keys, values = (torch.cat([all_[:, :, :before], new], 2) for all_, new in zip(heads, own, strict=True))
-            found.append(attention(queries, keys, values, bias[:rows, earlier - before : earlier + rows].contiguous()))
-        return torch.cat(found, 2)
+        prefix_keys = k[:, :, :: self.stride].contiguous()
+        prefix_values = v[:, :, :: self.stride].contiguous()
+        tiles = zip(q.split(size, 2), k.split(size, 2), v.split(size, 2), strict=True)
+        outputs = []
+        for index, (queries, tile_keys, tile_values) in enumerate(tiles):
+            before = index * blocks
+            rows = queries.shape[2]
+            keys = torch.cat([prefix_keys[:, :, :before], tile_keys], 2)
+            values = torch.cat([prefix_values[:, :, :before], tile_values], 2)
+            tile_bias = bias[:rows, earlier - before : earlier + rows].contiguous()
+            outputs.append(attention(queries, keys, values, tile_bias))
+        return torch.cat(outputs, 2)
 
 
 def _tile_slots(device: torch.device) -> int:
-    """Larger tiles waste scores, and smaller ones leave an accelerator idle."""
+    """Return the slots per tile. Larger tiles compute masked scores, and smaller ones leave an accelerator idle."""
     return 128 if device.type == "cpu" else 512

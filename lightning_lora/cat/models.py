@@ -20,17 +20,27 @@ from lightning_lora.cat.cache import Cache, CompressedCache, DenseCache
 from lightning_lora.cat.compressor import Compressor
 from lightning_lora.cat.config import CATConfig, DenseConfig
 from lightning_lora.cat.decoder import ChunkDecoder, Decoder
-from lightning_lora.cat.generation import continuations
+from lightning_lora.cat.generation import generate_continuations
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
 from lightning_lora.errors import InputError
 
-_LACKING = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "repetition_penalty": 1}
-_LACKING |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0, "typical_p": 1}
+_UNSUPPORTED_OPTIONS = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "return_dict_in_generate": False,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "min_p": 0,
+    "typical_p": 1,
+}
+"""The options of transformers' ``generate`` that these models lack, each with the value that switches it off."""
 
 
 class ScratchModel(PreTrainedModel, GenerationMixin):
-    """What the two share.
+    """The base of the CAT and the dense model, with transformers' interface for the forward pass and generation.
 
     Attributes:
         is_compiled: Whether passes in training mode go through ``torch.compile``.
@@ -44,11 +54,11 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
 
     @abstractmethod
     def new_cache(self, tokens: int, chunk_size: int | None = None) -> Cache:
-        """With room for so many."""
+        """Return an empty key-value cache with room for this number of tokens."""
 
     @abstractmethod
     def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
-        """The last block's, at the slot that predicts each token's successor."""
+        """Return the last block's output at the slots that predict the next tokens, ``(rows, tokens, width)``."""
 
     def forward(
         self,
@@ -58,6 +68,7 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         chunk_size: int | None = None,
         **_options: Any,
     ) -> CausalLMOutput:
+        """Return the logits of right-padded rows, and their mean loss if ``labels`` are given."""
         self._require_room(input_ids.shape[1])
         if attention_mask is not None and (attention_mask[:, 1:] > attention_mask[:, :-1]).any():
             raise InputError("A row is padded on the left, which would move its tokens. Pad on the right.")
@@ -76,25 +87,32 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         stopping_criteria: StoppingCriteriaList | None = None,
         **options: Any,
     ) -> Tensor:
-        """Greedy or sampled, with transformers' names for the length, the end tokens, temperature, top-k and top-p."""
+        """Return ``input_ids`` followed by greedy or sampled new tokens.
+
+        The length, the end tokens, the temperature, top-k and top-p are set by transformers' options.
+        """
         settings: Any = copy.deepcopy(generation_config or self.generation_config)
         unknown = settings.update(**options)
-        lacking = [name for name, usual in _LACKING.items() if getattr(settings, name) not in (None, usual)]
-        if refused := [*unknown, *lacking]:
+        unsupported = [name for name, off in _UNSUPPORTED_OPTIONS.items() if getattr(settings, name) not in (None, off)]
+        if refused := [*unknown, *unsupported]:
             raise InputError(f"generate was given {listing(refused)}, which this model does not have. Leave that out.")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         prompts = [row[is_real] for row, is_real in zip(input_ids, mask.bool(), strict=True)]
-        longest, ends = max(map(len, prompts)), settings.eos_token_id
+        longest = max(map(len, prompts))
         count = settings.max_new_tokens or (settings.max_length or self.config.context) - longest
         require_positive("The number of new tokens", count)
         self._require_room(longest + count - 1)
+        ends = settings.eos_token_id
         stops = [ends] if isinstance(ends, int) else list(ends or ())
         cache = partial(self.new_cache, chunk_size=chunk_size)
-        answers = continuations(cache, prompts, count, partial(_chosen, settings), stops, stopping_criteria)
+        answers = generate_continuations(
+            cache, prompts, count, partial(_choose_tokens, settings), stops, stopping_criteria
+        )
         padding = next((token for token in (settings.pad_token_id, *stops) if token is not None), 0)
         return torch.cat([input_ids, pad_sequence(answers, batch_first=True, padding_value=padding)], 1)
 
     def parameter_counts(self) -> dict[str, int]:
+        """Return the number of parameters in each component, such as ``decoder.blocks``, and the ``total``."""
         counts: Counter[str] = Counter()
         for name, parameter in self.named_parameters():
             counts[".".join(name.split(".")[:2])] += parameter.numel()
@@ -110,7 +128,7 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         raise InputError("data.tokenizer has added tokens, which a CAT or its dense baseline cannot take. Unset it.")
 
     def _init_weights(self, module: nn.Module) -> None:
-        """The layers draw their own, by the size of their stack."""
+        """Do nothing: the layers initialise themselves, by the size of their stack."""
 
     def _require_room(self, tokens: int) -> None:
         if tokens > self.config.context:
@@ -118,6 +136,8 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
 
 
 class DenseForCausalLM(ScratchModel):
+    """An ordinary causal transformer, as the baseline for a CAT."""
+
     config_class = DenseConfig
 
     def __init__(self, config: DenseConfig) -> None:
@@ -130,15 +150,19 @@ class DenseForCausalLM(ScratchModel):
 
     def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
         positions = torch.arange(ids.shape[1], device=ids.device)
-        return self.decoder.through_blocks(self.decoder.token_embedding(ids), positions, causal_attention, is_compiled)
+        return self.decoder.apply_blocks(self.decoder.token_embedding(ids), positions, causal_attention, is_compiled)
 
 
 class CATForCausalLM(ScratchModel):
+    """A decoder that attends to the tokens of its own chunk, and to a compressor's summary of each earlier chunk."""
+
     config_class = CATConfig
 
     def __init__(self, config: CATConfig) -> None:
         super().__init__(config)
-        vocabulary, largest, is_fixed = config.vocab_size, max(config.chunk_sizes), config.fixed_size
+        vocabulary = config.vocab_size
+        largest = max(config.chunk_sizes)
+        is_fixed = config.fixed_size
         self.compressor = Compressor(
             config.compressor_shape, vocabulary, config.context, largest, config.width, is_fixed
         )
@@ -149,49 +173,64 @@ class CATForCausalLM(ScratchModel):
         return CompressedCache(self.compressor, self.decoder, self.config.layout(chunk_size), tokens)
 
     def token_masks(self, mask: Tensor) -> list[Tensor]:
-        """Which inputs of the decoder's layers, of the compressor's and of the head are not padding."""
+        """Return the padding masks of the decoder's layers, the compressor's layers and the head, from the tokens'."""
         layout = self.config.layout()
         lengths = torch.cat([mask.sum(1), mask.new_tensor([mask.shape[1]])])
-        slots, compressed = layout.slots(lengths), (lengths // layout.chunk_size).clamp(min=1) * layout.stride
+        slots = layout.slots(lengths)
+        compressed = (lengths // layout.chunk_size).clamp(min=1) * layout.stride
         masks = [torch.arange(int(own[-1]), device=mask.device) < own[:-1, None] for own in (slots, compressed)]
         return masks if masks[1].shape == mask.shape else [*masks, mask]  # A layer takes the mask of its own width.
 
     def shares_by_token(self, shares: Mapping[int, Tensor], tokens: int) -> dict[int, Tensor]:
-        """From values for each input of the layers, by their number, to values for each token.
+        """Attribute values at the layers' positions to the row's tokens.
 
-        A marker's goes to the token whose successor it helps to predict, or in the compressor to its chunk's first.
+        A marker's value goes to the token whose successor it helps to predict. In the compressor, it goes to the first
+        token of its chunk.
+
+        Args:
+            shares: A value for each position of the sequences that the layers process, keyed by the sequence's length.
+            tokens: The number of tokens in the row.
+
+        Returns:
+            A value for each token, under the key ``tokens``.
         """
-        layout, cpu = self.config.layout(), torch.device("cpu")
-        readout, size = layout.readout(tokens, cpu), layout.chunk_size
+        layout = self.config.layout()
+        size = layout.chunk_size
+        readout = layout.readout(tokens, torch.device("cpu"))
         compressed = torch.arange(max(1, tokens // size) * layout.stride)
         within = (compressed % layout.stride - layout.markers).clamp(min=0)
-        of_compressor = (compressed // layout.stride * size + within).clamp(max=tokens - 1)
-        places = torch.arange(tokens), of_compressor, torch.searchsorted(readout, torch.arange(int(readout[-1]) + 1))
-        found = torch.zeros(tokens)
-        for length, owners in {len(owners): owners for owners in places}.items():
-            found.index_add_(0, owners, shares.get(length, torch.zeros(length)).float())
-        return {tokens: found}
+        compressor_tokens = (compressed // layout.stride * size + within).clamp(max=tokens - 1)
+        decoder_tokens = torch.searchsorted(readout, torch.arange(int(readout[-1]) + 1))
+        by_length = {len(owners): owners for owners in (torch.arange(tokens), compressor_tokens, decoder_tokens)}
+        totals = torch.zeros(tokens)
+        for length, owners in by_length.items():
+            totals.index_add_(0, owners, shares.get(length, torch.zeros(length)).float())
+        return {tokens: totals}
 
     def _outputs(self, ids: Tensor, chunk_size: int | None, is_compiled: bool) -> Tensor:
-        layout, (rows, tokens) = self.config.layout(chunk_size), ids.shape
+        layout = self.config.layout(chunk_size)
+        rows, tokens = ids.shape
         size = layout.chunk_size
-        whole, chunks = tokens // size, pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
-        # One chunk at least, so that every parameter takes part, as DDP demands.
+        whole = tokens // size
+        chunks = pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
+        # At least one chunk is compressed, so that every parameter takes part, as DDP demands.
         summaries = self.compressor(chunks[:, : max(whole, 1)], self.compressor.projection_for(size), 0, is_compiled)
-        heads = torch.cat([self.decoder.first_head(rows, size), summaries[:, :whole]], 1)
+        prefixes = torch.cat([self.decoder.first_prefix(rows, size), summaries[:, :whole]], 1)
         slots = int(layout.slots(torch.tensor(tokens)))
-        x = self.decoder.opened(heads[:, :, None], chunks).flatten(1, 2)[:, :slots]
-        x = self.decoder.through_blocks(x, layout.positions(slots, ids.device), layout.attend, is_compiled)
+        x = self.decoder.embed_block(prefixes[:, :, None], chunks).flatten(1, 2)[:, :slots]
+        x = self.decoder.apply_blocks(x, layout.positions(slots, ids.device), layout.attend, is_compiled)
         return x.index_select(1, layout.readout(tokens, ids.device))
 
 
-def _chosen(settings: Any, logits: Tensor) -> Tensor:
+def _choose_tokens(settings: Any, logits: Tensor) -> Tensor:
+    """Return the next token of each row, greedy or sampled as the generation ``settings`` say."""
     logits = logits.float()
     if settings.suppress_tokens:
         logits[:, settings.suppress_tokens] = -torch.inf
     if not settings.do_sample:
         return logits.argmax(1)
-    logits, no_ids = logits / (settings.temperature or 1), logits.new_empty(0).long()
+    logits = logits / (settings.temperature or 1)
+    no_ids = logits.new_empty(0).long()
     if settings.top_k:
         logits = transformers.TopKLogitsWarper(settings.top_k)(no_ids, logits)
     if settings.top_p is not None and settings.top_p < 1:

@@ -13,7 +13,7 @@ from lightning_lora.modules.transformers_module import TransformersModule
 
 def check_untrained(model: TransformersModule, command: str) -> None:
     """For a command other than ``fit``, that was given neither an adapter nor a checkpoint."""
-    is_ours = bool(read_metadata(model.model_name_or_path))
+    is_ours = bool(model.model_name_or_path and read_metadata(model.model_name_or_path))
     fix = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
     if not is_ours and (command == "export" or isinstance(model, PretrainingModule)):
         raise InputError(f"There is nothing trained for {command}. {fix}")

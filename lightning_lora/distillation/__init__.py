@@ -1,1 +1,1 @@
-"""Distillation's mathematics: divergences, collation, the schedules' rules and the samples that they keep."""
+"""Knowledge distillation: the teacher, the divergences and the loss, and the schedules that choose the answers."""

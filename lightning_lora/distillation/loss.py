@@ -1,7 +1,7 @@
 """A divergence and a cross-entropy from two models' hidden states, a chunk of logits at a time.
 
-A chunk's gradient is taken while its logits are at hand, and the backward pass only scales it. Nothing of the
-vocabulary's width is kept, or computed twice.
+A chunk's gradient is computed in the forward pass, while its logits exist, and the backward pass only scales it. No
+tensor as wide as the vocabulary is kept or recomputed.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,11 +17,12 @@ from lightning_lora.models.lm_head import Head
 from lightning_lora.models.onednn import frozen_linear
 
 _Pullback = Callable[[Tensor, Sequence[Tensor]], Tensor]
-"""Takes the logits' gradient, adds that of the head's trained parameters to the totals, and gives the states'."""
+"""A head's backward pass. It takes the gradient in the logits, adds the gradients of the head's trained parameters to
+the given totals, and returns the gradient in the hidden states."""
 
 
 class TokenLosses(NamedTuple):
-    """Each is ``(positions,)``. Only ``loss`` has a gradient."""
+    """The loss and its two unweighted terms, each ``(positions,)``. Only ``loss`` has a gradient."""
 
     loss: Tensor
     divergence: Tensor
@@ -30,7 +31,13 @@ class TokenLosses(NamedTuple):
 
 @dataclass(frozen=True)
 class DistillationLoss:
-    """``divergence_weight * divergence + cross_entropy_weight * cross-entropy``, over ``vocabulary`` logits of each."""
+    """The loss ``divergence_weight * divergence + cross_entropy_weight * cross-entropy`` at each position.
+
+    Attributes:
+        student: The student's output head.
+        teacher: The teacher's output head.
+        vocabulary: The number of each head's logits that take part. A head may be padded beyond the tokenizer.
+    """
 
     student: Head
     teacher: Head
@@ -40,42 +47,52 @@ class DistillationLoss:
     cross_entropy_weight: float = 0.0
 
     def __call__(self, student: Tensor, teacher: Tensor, targets: Tensor, weights: Tensor | None = None) -> TokenLosses:
-        """From hidden states ``(positions, width)``. ``weights`` multiply each position's ``loss``."""
+        """Compute the losses from hidden states, ``(positions, width)``. ``weights`` scale each position's ``loss``."""
         weights = at_least_float32(student.new_ones(len(student)) if weights is None else weights)
         is_recorded = torch.is_grad_enabled() and (student.requires_grad or bool(self.parameters))
-        return TokenLosses(*_Chunked.apply(self, is_recorded, student, teacher, targets, weights, *self.parameters))
+        return TokenLosses(*_ChunkedLoss.apply(self, is_recorded, student, teacher, targets, weights, *self.parameters))
 
     @property
     def parameters(self) -> list[Tensor]:
+        """The trained parameters of the student's head."""
         return [parameter for parameter in self.student.layer.parameters() if parameter.requires_grad]
 
-    def in_chunks(
+    def values_and_gradients(
         self, student: Tensor, teacher: Tensor, targets: Tensor, weights: Tensor, with_gradients: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """The divergences and cross-entropies, ``(2, positions)``; and the summed loss's gradients, states first."""
+        """Return the divergences and cross-entropies, ``(2, positions)``, and the gradients of the summed loss.
+
+        The first gradient is in the student's hidden states, and the others are in :attr:`parameters`.
+        """
         values = weights.new_zeros(2, len(student))
-        gradients = [torch.zeros_like(tensor) for tensor in (student, *self.parameters) if with_gradients]
-        # The largest weight is left until the end, since small slopes underflow in float16.
+        gradients = [torch.zeros_like(tensor) for tensor in (student, *self.parameters)] if with_gradients else []
+        # The largest weight is factored out until the end, since small gradients would underflow in float16.
         largest = torch.cat([weights.abs(), weights.new_full([1], 1e-30)]).max()
-        size, at_once = _chunk_shape(student.device, self.vocabulary)
+        size, slice_size = _chunk_shape(student.device, self.vocabulary)
         for start in range(0, len(student), size):
             chunk = slice(start, start + size)
-            logits, pullback = _linearised(self.student, student[chunk], self.vocabulary, with_gradients)
-            taught, _ = _linearised(self.teacher, teacher[chunk], self.vocabulary, with_gradients=False)
-            for first in range(0, len(logits), at_once):
-                own, place = slice(first, first + at_once), slice(start + first, start + min(first + at_once, size))
-                values[:, place], slopes = self._measure(logits[own], taught[own], targets[place], place)
-                logits[own] = slopes.mul_(
-                    weights[place, None] / largest
-                )  # They have served, and make room for their gradient.
+            logits, pullback = _logits_with_pullback(self.student, student[chunk], self.vocabulary, with_gradients)
+            teacher_logits, _ = _logits_with_pullback(
+                self.teacher, teacher[chunk], self.vocabulary, with_gradients=False
+            )
+            for first in range(0, len(logits), slice_size):
+                local = slice(first, first + slice_size)
+                positions = slice(start + first, start + min(first + slice_size, size))
+                values[:, positions], logit_gradient = self._measure(
+                    logits[local], teacher_logits[local], targets[positions], positions
+                )
+                # These logits are no longer needed, so their gradient takes their memory.
+                logits[local] = logit_gradient.mul_(weights[positions, None] / largest)
             if with_gradients:
                 gradients[0][chunk] = pullback(logits, gradients[1:])
-            del logits, taught, pullback
+            del logits, teacher_logits, pullback
         return values, [gradient.mul_(largest) for gradient in gradients]
 
-    def _measure(self, student: Tensor, teacher: Tensor, targets: Tensor, place: slice) -> tuple[Tensor, Tensor]:
-        divergences, gradients = self.divergence.at(place).measure(student, teacher)
-        log_q, chosen = log_probabilities(student), targets[:, None]
+    def _measure(self, student: Tensor, teacher: Tensor, targets: Tensor, positions: slice) -> tuple[Tensor, Tensor]:
+        """Return the two terms, ``(2, positions)``, and the gradient of the loss in the student's logits."""
+        divergences, gradients = self.divergence.at(positions).measure(student, teacher)
+        log_q = log_probabilities(student)
+        chosen = targets[:, None]
         losses = -log_q.gather(1, chosen)
         if self.divergence_weight != 1:
             gradients *= self.divergence_weight
@@ -84,7 +101,9 @@ class DistillationLoss:
         return torch.stack([divergences, losses[:, 0]]), gradients
 
 
-class _Chunked(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
+    """Computes the loss and its gradients together, and saves the gradients for the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -96,9 +115,11 @@ class _Chunked(torch.autograd.Function):
         weights: Tensor,
         *_parameters: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        values, gradients = loss.in_chunks(student, teacher, targets, weights, is_recorded)
-        device, (divergences, entropies) = student.device.type, (row.clone() for row in values)
-        ctx.loss, ctx.autocast = loss, (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+        values, gradients = loss.values_and_gradients(student, teacher, targets, weights, is_recorded)
+        divergences, entropies = (row.clone() for row in values)
+        device = student.device.type
+        ctx.loss = loss
+        ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.save_for_backward(student, teacher, targets, weights, *gradients)
         ctx.mark_non_differentiable(divergences, entropies)
         total = loss.divergence_weight * divergences + loss.cross_entropy_weight * entropies
@@ -107,57 +128,63 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factors: Tensor, *_others: Tensor) -> tuple[Tensor | None, ...]:
-        student, teacher, targets, weights, of_states, *of_head = ctx.saved_tensors
-        if (
-            of_head and (factors != factors[:1]).any()
-        ):  # A trained head's gradient is a sum, which cannot be reweighted.
+        student, teacher, targets, weights, hidden_gradient, *head_gradients = ctx.saved_tensors
+        if head_gradients and (factors != factors[:1]).any():
+            # A trained head's gradient is a sum over positions, so unequal factors mean computing it again.
             with torch.autocast(*ctx.autocast):
-                _, (_, *of_head) = ctx.loss.in_chunks(student, teacher, targets, weights * factors, True)
-        elif len(factors) and of_head and factors[0] != 1:
-            of_head = [gradient * factors[0] for gradient in of_head]
-        return None, None, (of_states * factors[:, None]).to(student.dtype), None, None, None, *of_head
+                _, (_, *head_gradients) = ctx.loss.values_and_gradients(
+                    student, teacher, targets, weights * factors, True
+                )
+        elif len(factors) and head_gradients and factors[0] != 1:
+            head_gradients = [gradient * factors[0] for gradient in head_gradients]
+        return None, None, (hidden_gradient * factors[:, None]).to(student.dtype), None, None, None, *head_gradients
 
 
 def _chunk_shape(device: torch.device, vocabulary: int) -> tuple[int, int]:
-    """Positions for each product with the heads, and for each pass of the formulas, which stays in a CPU's cache."""
+    """Return the positions per product with the heads, and per slice of the formulas, which fits a CPU's cache."""
     return (128, max(1, 2**17 * torch.get_num_threads() // vocabulary)) if device.type == "cpu" else (256, 64)
 
 
-def _linearised(head: Head, hidden: Tensor, vocabulary: int, with_gradients: bool) -> tuple[Tensor, _Pullback]:
-    """The first ``vocabulary`` logits, in float32 at least, which may be written over."""
+def _logits_with_pullback(
+    head: Head, hidden: Tensor, vocabulary: int, with_gradients: bool
+) -> tuple[Tensor, _Pullback]:
+    """Return the first ``vocabulary`` logits, in float32 at least and safe to overwrite, and their backward pass."""
     if head.is_plain:
-        return _by_tiles(head.layer, hidden, vocabulary)
+        return _tiled_logits_with_pullback(head.layer, hidden, vocabulary)
     with torch.set_grad_enabled(with_gradients):
         hidden = hidden.detach().requires_grad_(with_gradients)
         logits = head(hidden)[:, :vocabulary]
 
-    def pullback(slopes: Tensor, totals: Sequence[Tensor]) -> Tensor:
+    def pullback(logit_gradient: Tensor, totals: Sequence[Tensor]) -> Tensor:
         trained = [parameter for parameter in head.layer.parameters() if parameter.requires_grad]
-        of_states, *found = torch.autograd.grad(logits, [hidden, *trained], slopes, materialize_grads=True)
-        for total, gradient in zip(totals, found, strict=True):
+        hidden_gradient, *gradients = torch.autograd.grad(
+            logits, [hidden, *trained], logit_gradient, materialize_grads=True
+        )
+        for total, gradient in zip(totals, gradients, strict=True):
             total += gradient
-        return of_states
+        return hidden_gradient
 
     return logits.detach().clone() if with_gradients else logits, pullback
 
 
-def _by_tiles(layer: Any, hidden: Tensor, vocabulary: int) -> tuple[Tensor, _Pullback]:
-    """For a plain linear layer. A tile of its weight stays in the cache, and its gradient is summed in place."""
+def _tiled_logits_with_pullback(layer: Any, hidden: Tensor, vocabulary: int) -> tuple[Tensor, _Pullback]:
+    """Do the same for a plain linear layer, in tiles of its weight that stay in the cache."""
     width = tile_shape(hidden.device)[1]
     tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
-    weight, bias = layer.weight.detach(), layer.bias
+    weight = layer.weight.detach()
+    bias = layer.bias
     logits = at_least_float32(hidden[:0]).new_empty(len(hidden), vocabulary)
     hidden = hidden.to(weight.dtype)
     for tile in tiles:
         logits[:, tile] = frozen_linear(hidden, weight[tile], None if bias is None else bias[tile].detach())
 
-    def pullback(slopes: Tensor, totals: Sequence[Tensor]) -> Tensor:
-        of_states = slopes.new_zeros(hidden.shape)
+    def pullback(logit_gradient: Tensor, totals: Sequence[Tensor]) -> Tensor:
+        hidden_gradient = logit_gradient.new_zeros(hidden.shape)
         for tile in tiles:
-            part = slopes[:, tile].to(weight.dtype).contiguous()
-            of_states += frozen_linear(part, weight[tile].T)
+            part = logit_gradient[:, tile].to(weight.dtype).contiguous()
+            hidden_gradient += frozen_linear(part, weight[tile].T)
             for total in totals:
                 total[tile] += part.sum(0) if total.ndim == 1 else frozen_linear(part.T.contiguous(), hidden.T)
-        return of_states
+        return hidden_gradient
 
     return logits, pullback

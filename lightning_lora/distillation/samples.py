@@ -1,4 +1,4 @@
-"""Keeping what a model wrote: DistiLLM's replay buffer, and a form for checkpoints."""
+"""Storing sampled answers: DistiLLM's replay buffer, and a compact form for checkpoints."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,15 +18,17 @@ class ReplayBuffer:
 
     @property
     def is_full(self) -> bool:
+        """Whether a new sample would push out the oldest."""
         return len(self.samples) == self.samples.maxlen
 
-    def drawn(self, count: int, random: np.random.Generator) -> list[Sample]:
-        """Uniformly and without replacement. They stay in the buffer."""
+    def draw(self, count: int, random: np.random.Generator) -> list[Sample]:
+        """Return up to ``count`` samples, drawn uniformly without replacement. They stay in the buffer."""
         chosen = random.choice(len(self.samples), min(count, len(self.samples)), replace=False)
         return [self.samples[index] for index in chosen]
 
 
-def packed(samples: Iterable[Sample]) -> dict[str, Tensor]:
+def pack_samples(samples: Iterable[Sample]) -> dict[str, Tensor]:
+    """Return all prompts and answers as one tensor of ``tokens``, with the ``lengths`` that divide it."""
     pieces = [piece for sample in samples for piece in sample]
     return {
         "tokens": torch.tensor([token for piece in pieces for token in piece], dtype=torch.int32),
@@ -34,6 +36,7 @@ def packed(samples: Iterable[Sample]) -> dict[str, Tensor]:
     }
 
 
-def unpacked(state: Mapping[str, Tensor]) -> Sequence[Sample]:
+def unpack_samples(state: Mapping[str, Tensor]) -> Sequence[Sample]:
+    """Return the samples that :func:`pack_samples` stored."""
     pieces = [piece.tolist() for piece in state["tokens"].split(state["lengths"].tolist())]
     return list(map(Sample, pieces[::2], pieces[1::2]))

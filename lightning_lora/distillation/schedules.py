@@ -1,4 +1,4 @@
-"""Whose answers each batch is trained on, and what has to be remembered for that."""
+"""Distillation schedules, which decide whose answers each batch is trained on, and keep the samples that they need."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -9,31 +9,34 @@ import numpy as np
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.validation import require_between, require_choice, require_positive
 from lightning_lora.distillation.collation import Sample
-from lightning_lora.distillation.divergences import Name
-from lightning_lora.distillation.rules import Freshness, OffPolicy, Source, balance
-from lightning_lora.distillation.samples import ReplayBuffer, packed, unpacked
+from lightning_lora.distillation.divergences import DivergenceName
+from lightning_lora.distillation.rules import BatchOrigin, Freshness, OffPolicy, student_term_weight
+from lightning_lora.distillation.samples import ReplayBuffer, pack_samples, unpack_samples
 from lightning_lora.errors import InputError
 
 ScheduleName = Literal["dataset", "sequence", "gkd", "distillm", "distillm2"]
 SampleSource = Literal["teacher", "student"]
+"""The model that writes an answer."""
+SAMPLE_SOURCES: Sequence[SampleSource] = get_args(SampleSource)
 
 
 @dataclass
 class SamplingOptions:
-    """How a schedule samples answers. Each schedule has its own defaults, and refuses what it has no use for.
+    """How a schedule samples answers. Each schedule has its own defaults, and refuses options that it does not use.
 
     Args:
-        temperature: Of sampling.
-        top_p: Keep the likeliest tokens that add up to this probability.
-        student_share: Of the batches that the student writes: gkd's lambda, or distillm's first phi.
-        from_teacher: For gkd: the teacher writes the other batches.
-        buffer_size: For distillm: how many samples each process keeps to replay.
-        tolerance: For distillm: by how much the validation loss has to rise, for the share to rise.
-        increment: For distillm: by how much the share then rises.
-        freshness: For distillm: how the part of the student's batches that is newly sampled changes over training.
+        temperature: Temperature at which answers are sampled.
+        top_p: When sampling, keep only the likeliest tokens that add up to this probability.
+        student_share: Fraction of the batches whose answers the student writes: gkd's lambda, or distillm's first phi.
+        from_teacher: For gkd: the teacher writes the answers of the other batches, in place of the data set's.
+        buffer_size: For distillm: number of the student's answers that each process keeps for replay.
+        tolerance: For distillm: rise in the validation loss at which the student's share of the batches is raised.
+        increment: For distillm: amount by which the student's share is then raised.
+        freshness: For distillm: how the newly sampled fraction of the student's batches changes over training. The
+            other batches are replayed.
         balance_curriculum: For distillm2: move weight to the student's answers over the first half of training.
         skew_curriculum: For distillm2: lower the skew of an answer on which the two models agree.
-        batch_size: For sequence and distillm2: prompts in each batch that is sampled ahead of an epoch.
+        batch_size: For sequence and distillm2: number of prompts per batch, when answers are sampled before an epoch.
     """
 
     temperature: float | None = None
@@ -49,47 +52,65 @@ class SamplingOptions:
     batch_size: int | None = None
 
 
-class Step(NamedTuple):
-    """What a schedule knows of a batch.
+class StepContext(NamedTuple):
+    """What a schedule knows about a training step.
 
     Attributes:
-        rows: The ids of those that have a prompt; -1 where the batch has no ids.
-        write: Samples an answer to each prompt.
-        in_step: The ranks that share a sharded model, and so have to sample at the same time.
+        rows: The ids of the batch's rows that have a prompt, or -1 for each if the batch has no ids.
+        progress: The number of the update, counted from 1, divided by the number of updates.
+        random: The step's random generator.
+        sample: Has the given model sample an answer to each of the batch's prompts.
+        shard_ranks: The ranks over which the models are sharded, which have to sample at the same time.
     """
 
     rows: Sequence[int]
     progress: float
     random: np.random.Generator
-    write: Callable[[SampleSource], list[Sample]]
-    in_step: DistributedContext
+    sample: Callable[[SampleSource], list[Sample]]
+    shard_ranks: DistributedContext
 
 
 class SampleBatch(NamedTuple):
-    """Samples to train on. With a ``weight``, each counts as much, whatever its length."""
+    """Sampled answers to train on.
 
-    author: SampleSource
+    Attributes:
+        source: The model that wrote them.
+        samples: The prompts with their answers.
+        weight: If set, each answer's mean loss gets this weight, whatever its length. Otherwise each token counts once.
+    """
+
+    source: SampleSource
     samples: Sequence[Sample]
     weight: float | None = None
 
 
-class Schedule:
-    """The data set's own answers. The others derive from it.
+class DistillationSchedule:
+    """Trains on the data set's own answers. The schedules that sample derive from this one.
 
     Attributes:
-        sampled_ahead: Who answers each row before an epoch starts.
+        name: The value of ``model.schedule`` that selects it.
+        divergence: The default divergence.
+        defaults: The sampling options that it takes, with their defaults.
+        sampled_ahead: The models that answer each row before an epoch starts.
+        is_sampling: Whether it trains on any sampled answers.
+        is_on_policy: Whether it trains on the student's own answers.
+        keeps_samples: Whether it uses a sample in a later step than the one that sampled it.
+        options: The sampling options, with the defaults filled in.
     """
 
     name: ClassVar[ScheduleName] = "dataset"
-    divergence: ClassVar[Name] = "skew_reverse_kl"
+    divergence: ClassVar[DivergenceName] = "skew_reverse_kl"
     defaults: ClassVar[Mapping[str, Any]] = {}
     sampled_ahead: ClassVar[Sequence[SampleSource]] = ()
+    is_sampling: ClassVar[bool] = False
+    is_on_policy: ClassVar[bool] = False
+    keeps_samples: ClassVar[bool] = False
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         for name in given.keys() - self.defaults.keys():
             takes = ", ".join(self.defaults) or "no sampling options"
             raise InputError(f"model.sampling.{name} is set, and the schedule {self.name} takes {takes}. Unset it.")
-        self.options = options = {**self.defaults, **given}
+        options = {**self.defaults, **given}
         for name in {"top_p", "student_share", "increment"} & options.keys():
             require_between(f"model.sampling.{name}", options[name], 0, 1)
         for name in {"temperature", "tolerance"} & options.keys():
@@ -97,125 +118,182 @@ class Schedule:
         for name in ("buffer_size", "batch_size"):
             require_positive(f"model.sampling.{name}", options.get(name))
         require_choice("model.sampling.freshness", options.get("freshness", "constant"), get_args(Freshness))
+        self.options = options
 
-    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
-        """No lessons stand for the batch as it is."""
+    @property
+    def needs_baseline_loss(self) -> bool:
+        """Whether the schedule has to be told the student's validation loss before training starts."""
+        return False
+
+    def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        """Return where the step's answers come from, and the samples. With none, the batch is trained as it is."""
         return "dataset", []
 
     def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
-        """A collective."""
+        """Return what a resumed run needs. All ranks must call this."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
-        pass
+        """Restore what :meth:`state_dict` returned."""
 
 
-class GKD(Schedule):
+class GKD(DistillationSchedule):
     """Some batches get fresh answers from the student (Agarwal et al., arXiv 2306.13649)."""
 
-    name, divergence = "gkd", "jsd"
+    name = "gkd"
+    divergence = "jsd"
     defaults: ClassVar = {"temperature": 0.9, "top_p": 1.0, "student_share": 0.5, "from_teacher": False}
+    is_sampling = True
+    is_on_policy = True
 
-    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
-        if step.in_step.all_gather_object(step.random.random() < self.options["student_share"])[0]:
-            return "generated", [SampleBatch("student", step.write("student"))]
+    def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        is_students_turn = step.random.random() < self.options["student_share"]
+        if step.shard_ranks.all_gather_object(is_students_turn)[0]:
+            return "generated", [SampleBatch("student", step.sample("student"))]
         if self.options["from_teacher"]:
-            return "generated", [SampleBatch("teacher", step.write("teacher"))]
+            return "generated", [SampleBatch("teacher", step.sample("teacher"))]
         return "dataset", []
 
 
-class DistiLLM(Schedule):
+class DistiLLM(DistillationSchedule):
     """The student's answers are kept and replayed, more often as its validation loss rises (Ko et al.)."""
 
     name = "distillm"
-    defaults: ClassVar = {"temperature": 1.0, "top_p": 1.0, "student_share": 0.0, "buffer_size": 1000}
-    defaults |= {"tolerance": 0.1, "increment": 0.1, "freshness": "decreasing"}
+    defaults: ClassVar = {
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "student_share": 0.0,
+        "buffer_size": 1000,
+        "tolerance": 0.1,
+        "increment": 0.1,
+        "freshness": "decreasing",
+    }
+    is_sampling = True
+    is_on_policy = True
+    keeps_samples = True
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         super().__init__(given)
-        self.policy, self.buffer = OffPolicy(self.options["student_share"]), ReplayBuffer(self.options["buffer_size"])
+        self.policy = OffPolicy(self.options["student_share"])
+        self.buffer = ReplayBuffer(self.options["buffer_size"])
 
-    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
-        is_full = all(step.in_step.all_gather_object(self.buffer.is_full))
-        own = self.policy.source(step.random.random(), step.progress, is_full, self.options["freshness"])
-        if (source := step.in_step.all_gather_object(own)[0]) == "dataset":
-            return source, []
-        if source == "replayed":
-            return source, [SampleBatch("student", self.buffer.drawn(len(step.rows), step.random))]
-        self.buffer.samples += (samples := step.write("student"))
-        return source, [SampleBatch("student", samples)]
+    @property
+    def needs_baseline_loss(self) -> bool:
+        return self.policy.baseline is None
 
-    def validated(self, loss: float) -> None:
+    def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        is_full = all(step.shard_ranks.all_gather_object(self.buffer.is_full))
+        own_choice = self.policy.choose_origin(step.random.random(), step.progress, is_full, self.options["freshness"])
+        origin = step.shard_ranks.all_gather_object(own_choice)[0]
+        if origin == "dataset":
+            return origin, []
+        if origin == "replayed":
+            return origin, [SampleBatch("student", self.buffer.draw(len(step.rows), step.random))]
+        samples = step.sample("student")
+        self.buffer.samples += samples
+        return origin, [SampleBatch("student", samples)]
+
+    def record_validation_loss(self, loss: float) -> None:
+        """Raise the student's share of the batches if the validation loss has risen."""
         self.policy = self.policy.after_validation(loss, self.options["tolerance"], self.options["increment"])
 
     def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
-        return {
-            "policy": asdict(self.policy),
-            "buffers": list(map(packed, ranks.all_gather_object(list(self.buffer.samples)))),
-        }
+        buffers = ranks.all_gather_object(list(self.buffer.samples))
+        return {"policy": asdict(self.policy), "buffers": [pack_samples(samples) for samples in buffers]}
 
     def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
-        self.policy, buffers = replace(self.policy, **state["policy"]), state["buffers"]
+        self.policy = replace(self.policy, **state["policy"])
+        buffers = state["buffers"]
         self.buffer.samples.clear()
-        self.buffer.samples += unpacked(buffers[ranks.rank % len(buffers)])
+        self.buffer.samples += unpack_samples(buffers[ranks.rank % len(buffers)])
 
 
-class SequenceLevel(Schedule):
+class SequenceLevel(DistillationSchedule):
     """The teacher answers each prompt once (Kim and Rush, arXiv 1606.07947).
 
     Attributes:
-        samples: By author and row. Every rank has them all.
-        epoch: The one that the student's are from.
+        samples: The samples by the model that wrote them and by row id. Every rank has them all.
+        epoch: The epoch that the student's samples are from.
     """
 
     name: ClassVar[ScheduleName] = "sequence"
-    divergence: ClassVar[Name] = "forward_kl"
+    divergence: ClassVar[DivergenceName] = "forward_kl"
     defaults: ClassVar[Mapping[str, Any]] = {"temperature": 0.9, "top_p": 1.0, "batch_size": 32}
     sampled_ahead: ClassVar[Sequence[SampleSource]] = ("teacher",)
+    is_sampling = True
+    keeps_samples = True
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         super().__init__(given)
-        self.samples: dict[SampleSource, dict[int, Sample]] = {author: {} for author in self.sampled_ahead}
-        self.epoch, self._made_from = 0, ""
+        self.samples: dict[SampleSource, dict[int, Sample]] = {source: {} for source in self.sampled_ahead}
+        self.epoch = 0
+        self._fingerprint = ""
 
-    def keep_if_from(self, made_from: str) -> None:
-        for known in self.samples.values() if made_from != self._made_from else ():
-            known.clear()
-        self._made_from = made_from
+    def discard_samples(self) -> None:
+        """Forget all samples, so that they are sampled again."""
+        for samples in self.samples.values():
+            samples.clear()
 
-    def begin(self, epoch: int) -> None:
-        """The teacher would answer as before, and the student has learnt."""
+    def discard_stale_samples(self, fingerprint: str) -> None:
+        """Forget the samples unless they were made under this fingerprint of the rows, the teacher and the options."""
+        if fingerprint != self._fingerprint:
+            self.discard_samples()
+        self._fingerprint = fingerprint
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Forget the student's samples from another epoch, since it has learnt. The teacher's stay valid."""
         if epoch != self.epoch:
             self.samples.get("student", {}).clear()
         self.epoch = epoch
 
-    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
-        return "replayed", [SampleBatch("teacher", [self.samples["teacher"][row] for row in step.rows])]
+    def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        return "replayed", [self._kept_samples("teacher", step.rows)]
 
     def state_dict(self, ranks: DistributedContext) -> dict[str, Any]:
-        kept = {author: packed(own.values()) | {"rows": list(own)} for author, own in self.samples.items()}
-        return {"epoch": self.epoch, "made_from": self._made_from, "samples": kept}
+        samples = {source: pack_samples(kept.values()) | {"rows": list(kept)} for source, kept in self.samples.items()}
+        return {"epoch": self.epoch, "made_from": self._fingerprint, "samples": samples}
 
     def load_state_dict(self, state: Mapping[str, Any], ranks: DistributedContext) -> None:
-        self.epoch, self._made_from = state["epoch"], state["made_from"]
-        for author, kept in state["samples"].items():
-            self.samples[author] = dict(zip(kept["rows"], unpacked(kept), strict=True))
+        self.epoch = state["epoch"]
+        self._fingerprint = state["made_from"]
+        for source, kept in state["samples"].items():
+            self.samples[source] = dict(zip(kept["rows"], unpack_samples(kept), strict=True))
+
+    def _kept_samples(self, source: SampleSource, rows: Sequence[int], weight: float | None = None) -> SampleBatch:
+        return SampleBatch(source, [self.samples[source][row] for row in rows], weight)
 
 
 class DistiLLM2(SequenceLevel):
-    """Each prompt has an answer from either model: the teacher's draws the student in, and its own is corrected."""
+    """Both models answer each prompt (Ko et al., arXiv 2503.07067).
 
-    name, divergence = "distillm2", "skew_kl"
-    defaults: ClassVar = {"temperature": 0.8, "top_p": 0.95, "batch_size": 32}
-    defaults |= {"balance_curriculum": False, "skew_curriculum": False}
+    The teacher's answer is trained with the skew KL, and the student's own with the skew reverse KL.
+    """
+
+    name = "distillm2"
+    divergence = "skew_kl"
+    defaults: ClassVar = {
+        "temperature": 0.8,
+        "top_p": 0.95,
+        "batch_size": 32,
+        "balance_curriculum": False,
+        "skew_curriculum": False,
+    }
     sampled_ahead = ("teacher", "student")
+    is_on_policy = True
 
-    def lessons(self, step: Step) -> tuple[Source, list[SampleBatch]]:
-        weight = balance(step.progress) if self.options["balance_curriculum"] else 1.0
-        weights: dict[SampleSource, float] = {"teacher": 2 - weight, "student": weight}
+    def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        weight = student_term_weight(step.progress) if self.options["balance_curriculum"] else 1.0
         return "replayed", [
-            SampleBatch(by, [self.samples[by][row] for row in step.rows], weights[by]) for by in weights
+            self._kept_samples("teacher", step.rows, 2 - weight),
+            self._kept_samples("student", step.rows, weight),
         ]
 
 
-SCHEDULES = {kind.name: kind for kind in (Schedule, SequenceLevel, GKD, DistiLLM, DistiLLM2)}
+SCHEDULES = {kind.name: kind for kind in (DistillationSchedule, SequenceLevel, GKD, DistiLLM, DistiLLM2)}
+"""The schedule classes, by the value of ``model.schedule``."""
+
+
+def create_schedule(name: ScheduleName, options: Mapping[str, Any]) -> DistillationSchedule:
+    """Return the named schedule, with the sampling options that the user has set."""
+    require_choice("model.schedule", name, list(SCHEDULES))
+    return SCHEDULES[name](options)

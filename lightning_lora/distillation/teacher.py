@@ -1,9 +1,7 @@
 """The frozen model that a student learns from."""
 
-import copy
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,207 +13,239 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings
+from lightning_lora.core.data_settings import DataSettings, max_tokens
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
-from lightning_lora.models import adapters
-from lightning_lora.models.builder import ModelBuilder
+from lightning_lora.gradients.identity import is_same_base
+from lightning_lora.models.adapters import BASE_PRESERVING_INITS, WEIGHTS_FILE, read_adapter_config
+from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.loading import absolute_if_local
+from lightning_lora.models.modes import autocast_to
 from lightning_lora.models.onednn import use_onednn
+from lightning_lora.models.option_names import OptionNames
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.models.tokenizer import load_tokenizer
-from lightning_lora.models.vocabulary import Tokens, added_tokens
+from lightning_lora.models.vocabulary import TrainedTokens, added_tokens
 
-_OPTIONS = {
-    "model.model_name_or_path": "model.teacher",
-    "model.adapter": "model.teacher_adapter",
-    "model.quantization": "model.teacher_quantization",
-}
+_OPTIONS = OptionNames("model.teacher", "model.teacher_adapter", "model.teacher_quantization")
 
 
 class Teacher:
-    """No ``nn.Module``, so that it stays out of its student's parameters, modes, checkpoints and DDP wrapper.
+    """A frozen causal language model, which is loaded on demand.
+
+    It is not an ``nn.Module``, so that it stays out of its student's parameters, modes, checkpoints and DDP wrapper. A
+    pickled or copied teacher has no weights, and loads them again.
+
+    Args:
+        name: A name on the Hugging Face Hub, a model's folder, or an adapter's folder.
+        adapter: A peft adapter folder for the base that ``name`` gives.
+        quantization: How to quantise the base. By default as the adapter's run did.
+        allow_other_base: Accept an adapter that was trained on a base with other weights.
 
     Attributes:
-        model: There once it is loaded.
-        base_sample: Identifies its base, once it is loaded.
+        model: The network. It exists once :meth:`load` has run.
+        base_sample: A sample of weights that identifies the base. It exists once :meth:`load` has run.
     """
 
     model: Any
     base_sample: str
 
     def __init__(
-        self, name: str | None, adapter: str | None, quantization: Quantization | None, allow_other_base: bool
+        self, name: str | None, *, adapter: str | None, quantization: Quantization | None, allow_other_base: bool
     ) -> None:
-        self._name, self._adapter = (path and absolute_if_local(os.fspath(path)) for path in (name, adapter))
-        self._quantization, self._dtype = quantization, torch.float32
+        self._name = name and absolute_if_local(os.fspath(name))
+        self._adapter = adapter and absolute_if_local(os.fspath(adapter))
+        self._quantization = quantization
         self._allow_other_base = allow_other_base
+        self._dtype = torch.float32
+        self._head_split = HeadSplit()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "model"}
 
     @cached_property
-    def recipe(self) -> ModelBuilder:
-        """Not at once: a student that is only exported or asked has no need of its teacher, which may have moved."""
+    def builder(self) -> PretrainedBuilder:
+        """The teacher's builder. It is made late, so that a student can be exported after its teacher has moved."""
         name, adapter = self._name, self._adapter
         if not name and adapter is None:
             raise InputError("model.teacher is not set; name a model, or the folder of an adapter.")
         if adapter is None and name and (Path(name) / "adapter_config.json").is_file():
             name, adapter = None, name
-        with _naming_the_teacher():
-            return ModelBuilder.resolve(
-                "causal", name, adapter, {}, quantization=self._quantization, allow_other_base=self._allow_other_base
-            )
+        return PretrainedBuilder.from_options(
+            "causal",
+            name,
+            adapter=adapter,
+            quantization=self._quantization,
+            allow_other_base=self._allow_other_base,
+            names=_OPTIONS,
+        )
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        with _naming_the_teacher():
-            return self.recipe.base.config()
+        """The base model's configuration."""
+        return self.builder.load_config()
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        adapter = self.recipe.adapter
-        has_own = adapter is not None and (Path(adapter) / "tokenizer_config.json").is_file()
-        return load_tokenizer(str(adapter), "model.teacher_adapter") if has_own else self._base_tokenizer
+        """The adapter's tokenizer if it has one, or else the base model's."""
+        adapter = self.builder.adapter
+        if adapter is not None and (Path(adapter) / "tokenizer_config.json").is_file():
+            return load_tokenizer(adapter, _OPTIONS.adapter)
+        return self._base_tokenizer
 
     @property
     def is_loaded(self) -> bool:
+        """Whether the weights have been loaded."""
         return hasattr(self, "model")
 
     @property
     def head(self) -> Head:
-        return self._readout.head(self.model)
+        """The output head, which maps :meth:`hidden_states` to logits."""
+        return self._head_split.head(self.model)
 
     @property
     def base(self) -> Any:
+        """The transformers model, without peft's wrapper."""
         return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
 
-    def options(self) -> dict[str, Any]:
-        """The student's arguments that lead here."""
+    def hyperparameters(self) -> dict[str, Any]:
+        """Return the arguments of ``Distiller`` that lead to this teacher."""
         return {"teacher": self._name, "teacher_adapter": self._adapter, "teacher_quantization": self._quantization}
 
-    @property
-    def identity(self) -> list[str | None]:
-        """Its names without their folders, which may move, and the fingerprint of weights that were trained here."""
-        paths = self.recipe.base.name_or_path, self.recipe.adapter or ""
-        return [*(Path(path).name for path in paths), self.recipe.notes().get("model_fingerprint")]
+    def identity(self) -> dict[str, Any]:
+        """Return the record by which a later run recognises this teacher, which has to be loaded.
 
-    @cached_property
-    def adapter_fingerprint(self) -> str | None:
-        """A digest of its adapter's weights, if it has an adapter."""
-        adapter = self.recipe.adapter
-        weights = load_file(Path(adapter, adapters.WEIGHTS)) if adapter else {}
-        return adapter and fingerprint(*(weights[name] for name in sorted(weights)))
+        Its ``names`` leave out the folders, which may move, and end with the fingerprint of weights trained here.
+        """
+        paths = self.builder.name_or_path, self.builder.adapter or ""
+        names = [*(Path(path).name for path in paths), self.builder.metadata().get("model_fingerprint")]
+        return {"base": self.base_sample, "adapter": self._adapter_fingerprint, "names": names}
+
+    def has_weights_of(self, identity: Mapping[str, Any]) -> bool:
+        """Return whether an earlier :meth:`identity` describes this teacher's weights, under whatever name."""
+        return identity["adapter"] == self._adapter_fingerprint and is_same_base(identity["base"], self.base_sample)
 
     def data_settings(self) -> DataSettings:
-        """The settings that the teacher was tuned with, if that was done here."""
+        """Return the settings that the teacher was tuned with, if this package tuned it."""
         source = self._adapter or self._name
         return DataSettings.of(read_metadata(source) if source else {})
 
-    def unloaded(self) -> "Teacher":
-        other = copy.copy(self)
-        vars(other).pop("model", None)
-        return other
+    def check(self, tokenizer: PreTrainedTokenizerBase, max_length: int | None, is_sharded: bool) -> None:
+        """Raise ``InputError`` if the teacher cannot be built or does not suit the run. This loads no weights.
 
-    def check(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Refuse, without its weights, a teacher that cannot be built or whose ids mean other tokens."""
-        ours, theirs = tokenizer.get_vocab(), self.tokenizer.get_vocab()
-        if ours != theirs:
-            differing = sorted(token for token in ours | theirs if ours.get(token) != theirs.get(token))
+        Args:
+            tokenizer: The student's tokenizer, whose ids have to mean the same tokens to the teacher.
+            max_length: The most tokens in a row, if that is known.
+            is_sharded: Whether the teacher will be sharded.
+        """
+        student_ids, teacher_ids = tokenizer.get_vocab(), self.tokenizer.get_vocab()
+        if student_ids != teacher_ids:
+            tokens = student_ids | teacher_ids
+            differing = sorted(token for token in tokens if student_ids.get(token) != teacher_ids.get(token))
             raise InputError(
-                f"model.teacher is {self.recipe.adapter or self.recipe.base.name_or_path!r}, whose tokenizer has "
-                f"{len(theirs):,} tokens to the student's {len(ours):,}, and differs in "
+                f"model.teacher is {self.builder.adapter or self.builder.name_or_path!r}, whose tokenizer has "
+                f"{len(teacher_ids):,} tokens to the student's {len(student_ids):,}, and differs in "
                 f"{listing(map(repr, differing), 3)}. Choose a teacher and a student with one tokenizer."
             )
-        if self.recipe.adapter is not None:
-            with _naming_the_teacher(), torch.random.fork_rng(devices=[]):
-                self.recipe.try_out(self.config, Tokens(self._added_tokens))
-
-    def can_share(self, student: ModelBuilder) -> bool:
-        """Whether both have one base, which neither changes."""
-        ours = self.recipe
-        is_same = (ours.base.name_or_path, ours.base.revision) == (student.base.name_or_path, student.base.revision)
-        is_frozen = not student.train_all_weights and all(map(_leaves_the_base, (ours.adapter, student.adapter)))
-        is_frozen &= student.lora.get("init_lora_weights", True) in adapters.BASE_PRESERVING_INITS
-        return is_same and is_frozen and ours.quantization == student.quantization and not self._added_tokens
-
-    def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
-        """``shared`` is a student whose base's layers serve this model too."""
-        self._dtype = dtype
-        with _naming_the_teacher(), torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            if shared is None:
-                base, random_weights = self.recipe.load_base(self.config, dtype, device)
-            else:
-                base, random_weights = _on_layers_of(shared, self.recipe.base.empty(self.config)), []
-            model, self.base_sample = self.recipe.frozen(base, random_weights, Tokens(self._added_tokens))
-        use_onednn(model)
-        self.model, ids = model, torch.arange(4, device=model.device)[None]
-        with self._autocast():
-            self._readout = HeadSplit.tried(
-                model, self._logits, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self.builder.adapter is not None:
+            with torch.random.fork_rng(devices=[]):
+                self.builder.check(self.config, TrainedTokens(self._added_tokens))
+        limit = max_tokens(self.config)
+        if limit is not None and max_length is not None and max_length > limit:
+            raise InputError(f"data.max_length is {max_length}, and the teacher has {limit} positions. Lower it.")
+        if is_sharded and self.builder.is_quantized(self.config):
+            raise InputError(
+                "A quantised teacher does not work with ModelParallelStrategy. Set trainer.strategy to ddp."
             )
 
+    def can_share_base(self, student: PretrainedBuilder) -> bool:
+        """Return whether teacher and student have the same base and neither changes it, so one copy serves both."""
+        own = self.builder
+        return (
+            (own.name_or_path, own.base.revision) == (student.name_or_path, student.base.revision)
+            and own.quantization == student.quantization
+            and not student.train_all_weights
+            and student.lora.get("init_lora_weights", True) in BASE_PRESERVING_INITS
+            and _preserves_base(own.adapter)
+            and _preserves_base(student.adapter)
+            and not self._added_tokens
+        )
+
+    def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
+        """Load the weights in ``dtype``. If ``shared`` is a student's network, use its frozen layers as the base."""
+        self._dtype = dtype
+        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+            if shared is None:
+                base, random_weights = self.builder.load_base(self.config, dtype, device)
+            else:
+                base = _share_layers(shared, self.builder.base.build_empty(self.config))
+                random_weights = []
+            built = self.builder.build_frozen(base, random_weights, TrainedTokens(self._added_tokens))
+        self.model, self.base_sample = built
+        use_onednn(self.model)
+        ids = torch.arange(4, device=self.model.device)[None]
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        with autocast_to(dtype, self.model):
+            self._head_split = HeadSplit.detect(self.model, self._logits, inputs)
+
     def to(self, device: torch.device) -> None:
+        """Move the weights to ``device``, unless they are there already."""
         if any(parameter.device != device for parameter in self.model.parameters()):
             with torch.inference_mode(False):
                 self.model.to(device)
 
     @torch.no_grad()
     def hidden_states(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return self._readout.hidden_states(self.model, self._logits, inputs)
+        """Return the input of the output head, ``(rows, tokens, width)``."""
+        return self._head_split.hidden_states(self.model, self._logits, inputs)
 
     def _logits(self, **inputs: Tensor) -> Tensor:
-        with self._autocast():
+        with autocast_to(self._dtype, self.model):
             return self.model(**inputs, use_cache=False).logits
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.model.device.type, self._dtype) if self._dtype.itemsize == 2 else nullcontext()
+    @cached_property
+    def _adapter_fingerprint(self) -> str | None:
+        if not self.builder.adapter:
+            return None
+        weights = load_file(Path(self.builder.adapter, WEIGHTS_FILE))
+        return fingerprint(*(weights[name] for name in sorted(weights)))
 
     @cached_property
     def _base_tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(self.recipe.base.name_or_path, "model.teacher", self.recipe.base.revision)
+        return self.builder.load_tokenizer()
 
     @cached_property
     def _added_tokens(self) -> list[int]:
-        return list(added_tokens(self.tokenizer, len(self._base_tokenizer), self.config))
+        return added_tokens(self.tokenizer, len(self._base_tokenizer), self.config)
 
 
-def _leaves_the_base(adapter: str | None) -> bool:
-    """An adapter may bring embeddings of its own, and PiSSA and its like start by changing the base."""
+def _preserves_base(adapter: str | None) -> bool:
+    """Return whether loading the adapter leaves its base unchanged. It may bring embeddings, or start like PiSSA."""
     if adapter is None:
         return True
-    config = adapters.read_adapter_config(adapter, {})
-    if not isinstance(config, LoraConfig) or config.init_lora_weights not in adapters.BASE_PRESERVING_INITS:
+    config = read_adapter_config(adapter, {})
+    if not isinstance(config, LoraConfig) or config.init_lora_weights not in BASE_PRESERVING_INITS:
         return False
-    with safe_open(Path(adapter) / adapters.WEIGHTS, "pt") as file:
-        return all(".lora_" in name for name in file.keys())  # noqa: SIM118 (it is no mapping)
+    with safe_open(Path(adapter) / WEIGHTS_FILE, "pt") as file:
+        return all(".lora_" in name for name in file.keys())  # noqa: SIM118 (the file is not a mapping)
 
 
-def _on_layers_of(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel:
-    """``empty`` with the student's frozen layers in place of its own, so that it can take another adapter."""
+def _share_layers(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel:
+    """Return ``empty`` with the student's frozen layers in place of its own, so that it can take another adapter."""
     loaded = student.get_base_model()
     for name, part in list(empty.named_modules()):
-        theirs: Any = loaded.get_submodule(name)
-        theirs = getattr(theirs, "original_module", getattr(theirs, "base_layer", theirs))
-        own = [key for key, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))]
-        if own and not any(part.children()):
-            empty.set_submodule(name, theirs)
+        shared: Any = loaded.get_submodule(name)
+        shared = getattr(shared, "original_module", getattr(shared, "base_layer", shared))
+        tensor_names = [key for key, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))]
+        if tensor_names and not any(part.children()):
+            empty.set_submodule(name, shared)
         else:
-            for key in own:
-                setattr(part, key, getattr(theirs, key))
-    for note in ("generation_config", "is_loaded_in_4bit", "is_loaded_in_8bit"):
-        if hasattr(loaded, note):
-            setattr(empty, note, getattr(loaded, note))
+            for key in tensor_names:
+                setattr(part, key, getattr(shared, key))
+    for attribute in ("generation_config", "is_loaded_in_4bit", "is_loaded_in_8bit"):
+        if hasattr(loaded, attribute):
+            setattr(empty, attribute, getattr(loaded, attribute))
     return empty
-
-
-@contextmanager
-def _naming_the_teacher() -> Iterator[None]:
-    """The code that builds a model names the student's options."""
-    try:
-        yield
-    except InputError as error:
-        message = str(error)
-        for students, teachers in _OPTIONS.items():
-            message = message.replace(students, teachers)
-        raise InputError(message) from error

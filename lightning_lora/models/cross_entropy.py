@@ -1,7 +1,7 @@
 """Cross-entropy through a frozen linear head, a tile of logits at a time.
 
-A position's loss depends on its own hidden state alone, so its gradient is taken while the logits are at hand, and
-the backward pass only scales it. Nothing of the vocabulary's width is kept, or computed twice.
+A position's loss depends only on its own hidden state. Its gradient is therefore computed in the forward pass, while
+the logits exist, and the backward pass only scales it. No tensor as wide as the vocabulary is kept or recomputed.
 """
 
 from typing import Any
@@ -14,16 +14,17 @@ from lightning_lora.models.onednn import frozen_linear
 
 
 def tile_shape(device: torch.device) -> tuple[int, int]:
-    """Positions and vocabulary entries per tile. A CPU's tile stays in its cache; a GPU's has to fill it with work."""
+    """Return the positions and vocabulary entries per tile: few enough for a CPU's cache, or enough to fill a GPU."""
     return (256, 2048) if device.type == "cpu" else (1024, 32768)
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
+    """Return the tensor in float32, unless it is in float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def fused_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The loss of each of ``targets``, ``(positions,)``, under the logits ``hidden @ weight.T + bias``."""
+    """Return the cross-entropy of each target, ``(positions,)``, under the logits ``hidden @ weight.T + bias``."""
     return _FusedCrossEntropy.apply(hidden, weight, bias, targets, hidden.requires_grad and torch.is_grad_enabled())
 
 
@@ -35,9 +36,11 @@ def cross_entropy_with_rows(
     The frozen entries go through the fused loss, which gives the log of their total odds against one of them, the
     pivot. The few trained logits are taken relative to the same pivot and added to that total.
     """
-    hidden, rows = at_least_float32(hidden), at_least_float32(rows)
+    hidden = at_least_float32(hidden)
+    rows = at_least_float32(rows)
     bias = hidden.new_zeros(len(weight)) if bias is None else at_least_float32(bias)
-    frozen_bias, is_target = bias.index_fill(0, tokens, -torch.inf), targets[:, None] == tokens
+    frozen_bias = bias.index_fill(0, tokens, -torch.inf)
+    is_target = targets[:, None] == tokens
     pivots = targets.where(~is_target.any(1), frozen_bias.argmax())
     with torch.autocast(hidden.device.type, enabled=False):
         frozen = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
@@ -47,6 +50,8 @@ def cross_entropy_with_rows(
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
+    """Computes the losses and their gradients in the hidden states together, and saves only the gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool
@@ -69,13 +74,15 @@ class _FusedCrossEntropy(torch.autograd.Function):
 def _losses_and_gradients(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
-    """A running softmax over the entries *other* than the target, which stays exact where the model is nearly sure.
+    """Return each position's loss, ``(positions,)``, and its gradient in the hidden state, ``(positions, width)``.
 
-    With ``odds`` the log of their probability over the target's, the loss is ``softplus(odds)``, and its gradient is
-    ``sigmoid(odds)`` times the difference between their mean row of ``weight`` and the target's row.
+    The online softmax runs over the entries *other* than the target, which stays exact where the model is nearly sure.
+    With ``odds = log(p(others) / p(target))``, the loss is ``softplus(odds)``. Its gradient is ``sigmoid(odds)`` times
+    the difference between the others' probability-weighted mean row of ``weight`` and the target's row.
     """
     weighted_rows = at_least_float32(torch.zeros_like(hidden))
-    target_logits, total = (weighted_rows.new_zeros(len(hidden), 1) for _ in range(2))
+    target_logits = weighted_rows.new_zeros(len(hidden), 1)
+    total = torch.zeros_like(target_logits)
     peak = torch.full_like(total, torch.finfo(total.dtype).min)
     _, width = tile_shape(hidden.device)
     for start in range(0, len(weight), width):
@@ -84,12 +91,15 @@ def _losses_and_gradients(
         if bias is not None:
             logits += bias[start : start + width]
         columns = (targets[:, None] - start).clamp(0, len(rows) - 1)
-        is_here, found = columns + start == targets[:, None], logits.gather(1, columns)
-        target_logits = found.where(is_here, target_logits)
-        logits.scatter_(1, columns, found.masked_fill(is_here, -torch.inf))
+        is_in_tile = columns + start == targets[:, None]
+        gathered = logits.gather(1, columns)
+        target_logits = gathered.where(is_in_tile, target_logits)
+        logits.scatter_(1, columns, gathered.masked_fill(is_in_tile, -torch.inf))
 
-        earlier_peak, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
-        shrink, weights = (earlier_peak - peak).exp(), logits.sub_(peak).exp_()
+        earlier_peak = peak
+        peak = peak.maximum(logits.amax(1, keepdim=True))
+        shrink = (earlier_peak - peak).exp()
+        weights = logits.sub_(peak).exp_()
         total = total * shrink + weights.sum(1, keepdim=True)
         if with_gradient:
             weighted_rows.mul_(shrink).add_(frozen_linear(weights.to(rows.dtype), rows.T))

@@ -1,6 +1,5 @@
-"""The folders that a model is saved as, which plain peft or plain transformers opens, and our notes in them."""
+"""Saving a model as a folder that plain peft or plain transformers opens, with this package's metadata in it."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.core.files import atomic_path, write_json, write_text
-from lightning_lora.core.manifest import require_version
-from lightning_lora.core.text import first_line
-from lightning_lora.errors import InputError
+from lightning_lora.core.manifest import read_manifest
 from lightning_lora.gradients.identity import is_unquantized
 from lightning_lora.models.model_card import adapter_card
 
@@ -23,40 +20,37 @@ def save_model(
     folder: Path,
     model: PeftModel | PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
-    notes: Mapping[str, Any],
+    metadata: Mapping[str, Any],
 ) -> None:
-    """Write the folder in place of what was there. Its files say which type the model has to be loaded in."""
-    is_adapter = isinstance(model, PeftModel)
-    dtype = notes.get("dtype") or base_dtype_name(model)
+    """Write an adapter or a whole model to ``folder`` atomically, replacing what was there.
+
+    The manifest gets ``metadata``, and the dtype in which the model has to be loaded.
+    """
+    dtype = metadata.get("dtype") or base_dtype_name(model)
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
-            # An adapter that came with embeddings of its own has to pass them on.
+            format_name = "lightning_lora.adapter"
+            # An adapter that was loaded with embeddings of its own has to pass them on.
             model.save_pretrained(str(temporary), save_embedding_layers=getattr(model, "saves_embeddings", False))
-            write_text(temporary / "README.md", adapter_card(model, dtype, notes.get("quantization")))
+            write_text(temporary / "README.md", adapter_card(model, dtype, metadata.get("quantization")))
         else:
+            format_name = "lightning_lora.model"
             model.save_pretrained(temporary)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
-        header = {"format": f"lightning_lora.{'adapter' if is_adapter else 'model'}", "version": VERSION}
-        write_json(temporary / _MANIFEST, {**header, **notes, "dtype": dtype})
+        write_json(temporary / _MANIFEST, {"format": format_name, "version": VERSION, **metadata, "dtype": dtype})
 
 
 def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
-    """Return the name of the base's type. What an adapter trains is in float32, whatever its base is in."""
+    """Return the name of the base's dtype, such as ``bfloat16``. An adapter's own weights are always in float32."""
     weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
     frozen = (parameter for parameter in weights if isinstance(model, PeftModel) and not parameter.requires_grad)
     return str(next(frozen, weights[0]).dtype).removeprefix("torch.")
 
 
 def read_metadata(folder: str) -> dict[str, Any]:
-    """What :func:`save` recorded. A folder from elsewhere, or a name on the Hub, has nothing."""
-    manifest = Path(folder) / _MANIFEST
-    if not manifest.is_file():
+    """Return what :func:`save_model` recorded. A folder from elsewhere, or a name on the Hub, gives an empty dict."""
+    path = Path(folder) / _MANIFEST
+    if not path.is_file():
         return {}
-    try:
-        found = json.loads(manifest.read_text(encoding="utf-8"))
-        version = int(found["version"])
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{manifest} is damaged: {first_line(error)}. Copy or export it again.") from error
-    require_version(str(folder), version, VERSION)
-    return found
+    return read_manifest(path, newest_version=VERSION, repair="Copy or export it again.")

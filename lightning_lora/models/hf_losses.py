@@ -1,4 +1,4 @@
-"""A loss for each row, and own answers, from a module that knows nothing of this package."""
+"""Per-row losses and generated answers for a Hugging Face model inside an external module."""
 
 import inspect
 from collections.abc import Mapping
@@ -16,54 +16,61 @@ from lightning_lora.models.generation import Decoding, end_tokens, generate_trai
 
 LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss per row."
 
-_NEEDED = ("attention_mask", "labels")
+_DECODER_PADDING = {"labels": IGNORE_INDEX, "decoder_input_ids": 0, "decoder_attention_mask": 0}
 
 
 def move_padding_right(batch: Any, has_encoder: bool) -> Any:
-    """A batch in which each row has the loss that it has alone: padding comes last, and is never a target."""
-    if not isinstance(batch, Mapping) or not all(isinstance(batch.get(name), Tensor) for name in _NEEDED):
+    """Return the batch with its padding on the right and never a target, so that each row has its unpadded loss.
+
+    A batch that is not a mapping with ``input_ids``, ``attention_mask`` and ``labels`` is returned as it is.
+    """
+    if not isinstance(batch, Mapping):
         return batch
-    batch, mask, labels = dict(batch), batch["attention_mask"], batch["labels"]
+    if not all(isinstance(batch.get(name), Tensor) for name in ("attention_mask", "labels")):
+        return batch
+    batch = dict(batch)
+    mask, labels = batch["attention_mask"], batch["labels"]
     if mask.ndim != 2 or "input_ids" not in batch:
         return batch
+
     has_token_labels = labels.shape == mask.shape and not labels.is_floating_point()
     names = ["input_ids", "attention_mask", "token_type_ids", "position_ids"]
     if has_token_labels and not has_encoder:
         batch["labels"] = labels.masked_fill(mask == 0, IGNORE_INDEX)
         names.append("labels")
-    _move_left(batch, names, mask != 0)
+    _roll_tokens_left(batch, names, mask != 0)
+
     if has_encoder and labels.ndim == 2 and not labels.is_floating_point():
         if (labels[:, 0] == IGNORE_INDEX).any() and "decoder_attention_mask" not in batch:
-            _move_left(batch, ["labels"], labels != IGNORE_INDEX)
+            _roll_tokens_left(batch, ["labels"], labels != IGNORE_INDEX)
             batch.pop("decoder_input_ids", None)  # The model makes them from the labels.
-        if has_token_labels:  # Capture tells a layer's side by the width of its input, so a tie has to be broken.
-            fillers = {"labels": IGNORE_INDEX, "decoder_input_ids": 0, "decoder_attention_mask": 0}
-            batch |= {name: pad(batch[name], (0, 1), value=fillers[name]) for name in fillers.keys() & batch.keys()}
+        if has_token_labels:
+            # Gradient capture tells encoder layers from decoder layers by the length of their input.
+            for name in _DECODER_PADDING.keys() & batch.keys():
+                batch[name] = pad(batch[name], (0, 1), value=_DECODER_PADDING[name])
     return batch
 
 
-def _move_left(batch: dict[str, Any], names: list[str], is_real: Tensor) -> None:
-    width = is_real.shape[1]
-    order = (torch.arange(width, device=is_real.device) + is_real.int().argmax(1, keepdim=True)) % width
-    batch |= {
-        name: batch[name].gather(1, order) for name in names if name in batch and batch[name].shape == order.shape
-    }
-
-
 def losses_from_labels(model: Any, batch: Any) -> RowLosses:
-    """The loss that a Hugging Face model takes from ``labels``, summed over each row's targets."""
+    """Return the loss that a Hugging Face model would compute from ``labels``, summed over each row's targets."""
     if not isinstance(batch, Mapping) or "labels" not in batch:
         raise InputError(f"A batch is a {type(batch).__name__} with no 'labels' entry. {LOSS_FN_ADVICE}")
     base = model.get_base_model() if isinstance(model, PeftModel) else model
-    taken = inspect.signature(base.forward).parameters.keys() - (() if model.config.is_encoder_decoder else {"labels"})
-    options = {"use_cache": False} if "use_cache" in taken else {}
-    logits = getattr(model(**{name: batch[name] for name in batch if name in taken} | options), "logits", None)
+    accepted = set(inspect.signature(base.forward).parameters)
+    if not model.config.is_encoder_decoder:  # Only an encoder-decoder model needs the labels, as its decoder's input.
+        accepted.discard("labels")
+    inputs = {name: batch[name] for name in batch if name in accepted}
+    if "use_cache" in accepted:
+        inputs["use_cache"] = False
+    logits = getattr(model(**inputs), "logits", None)
     if logits is None:
         raise InputError(f"{type(base).__name__} gives no logits. {LOSS_FN_ADVICE}")
-    logits, labels = at_least_float32(logits), batch["labels"]
+
+    logits = at_least_float32(logits)
+    labels = batch["labels"]
     if logits.ndim == 3 and labels.ndim == 2:
-        # Prompt tuning puts positions of its own in front.
-        labels = aligned(model, pad(labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORE_INDEX))
+        virtual_tokens = logits.shape[1] - labels.shape[1]  # Prompt tuning puts positions of its own in front.
+        labels = align_labels(model, pad(labels, (virtual_tokens, 0), value=IGNORE_INDEX))
         losses = cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     elif logits.ndim != 2:
         raise InputError(f"{type(base).__name__} gives logits of shape {tuple(logits.shape)}. {LOSS_FN_ADVICE}")
@@ -73,34 +80,46 @@ def losses_from_labels(model: Any, batch: Any) -> RowLosses:
         losses = binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
     else:
         losses = cross_entropy(logits, labels.flatten(), reduction="none")
-    return RowLosses(losses.view(len(labels), -1).sum(1), _counts(labels))
+    return RowLosses(losses.view(len(labels), -1).sum(1), _count_targets(labels))
 
 
 def target_counts(model: Any, batch: Mapping[str, Tensor]) -> Tensor:
-    return _counts(aligned(model, batch["labels"]))
+    """Return the number of targets in each row, ``(rows,)``."""
+    return _count_targets(align_labels(model, batch["labels"]))
 
 
-def aligned(model: Any, labels: Tensor) -> Tensor:
-    """What each position of the logits should predict."""
+def align_labels(model: Any, labels: Tensor) -> Tensor:
+    """Return what each position of the logits should predict. A causal model's labels are shifted left by one."""
     is_causal = model.can_generate() and not model.config.is_encoder_decoder and labels.ndim == 2
     return pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX) if is_causal else labels
 
 
-def _counts(labels: Tensor) -> Tensor:
-    return (labels != IGNORE_INDEX).view(len(labels), -1).sum(1)
-
-
 def self_answered(model: Any, batch: Mapping[str, Tensor], max_new_tokens: int) -> Mapping[str, Tensor]:
-    """A batch that is padded on the right, with the model's greedy answers in place of its labels.
+    """Return a right-padded batch with the model's greedy answers in place of its labels.
 
-    Where all of a row is its target, as in a plain text, there is no answer to hide.
+    A batch of plain texts, in which every token is a target, has no answers to replace and is returned as it is.
     """
-    ids, is_target = batch["input_ids"], batch["labels"] != IGNORE_INDEX
+    ids = batch["input_ids"]
     if model.config.is_encoder_decoder:
         lengths = batch.get("attention_mask", torch.ones_like(ids)).sum(1)
-    elif (lengths := is_target.int().argmax(1)).max() == 0:
-        return batch
+    else:
+        lengths = (batch["labels"] != IGNORE_INDEX).int().argmax(1)
+        if lengths.max() == 0:
+            return batch
     if not (stops := end_tokens(model)):
         raise InputError(f"{type(model).__name__} cannot end an answer. Set its generation_config.eos_token_id.")
     prompts = [row[:length] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
     return generate_training_batch(model, prompts, stops, Decoding(max_new_tokens))
+
+
+def _roll_tokens_left(batch: dict[str, Any], names: list[str], is_real: Tensor) -> None:
+    """Rotate each row of the named entries so that its first real token comes first."""
+    width = is_real.shape[1]
+    order = (torch.arange(width, device=is_real.device) + is_real.int().argmax(1, keepdim=True)) % width
+    for name in names:
+        if name in batch and batch[name].shape == order.shape:
+            batch[name] = batch[name].gather(1, order)
+
+
+def _count_targets(labels: Tensor) -> Tensor:
+    return (labels != IGNORE_INDEX).view(len(labels), -1).sum(1)

@@ -1,4 +1,4 @@
-"""What scoring has to find out about any module: its Hugging Face model, its adapter, and which weights to score."""
+"""Finding, in any module, its Hugging Face model, its adapter, and the parameters whose gradients are scored."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,106 +19,20 @@ from lightning_lora.models.classifier_head import output_order
 Layers = Literal["auto", "trained", "linear"]
 
 
-class Scored(NamedTuple):
+class ScoredParameters(NamedTuple):
     """The parameters whose gradients are taken, and whether they are the model's own linear layers."""
 
     parameters: dict[str, nn.Parameter]
     is_whole_model: bool
 
 
-def hugging_face_models(module: nn.Module) -> list[Any]:
-    """The outermost peft and transformers models in ``module``."""
-    if isinstance(module, PeftModel | PreTrainedModel):
-        return [module]
-    return list(dict.fromkeys(model for child in module.children() for model in hugging_face_models(child)))
+class _AdapterParameters(NamedTuple):
+    """The parameters of a module's peft adapters.
 
-
-def tuned_model(module: nn.Module) -> Any:
-    """The only Hugging Face model; or of several, such as a student and its teacher, the only one that learns."""
-    models = hugging_face_models(module)
-    adapted = [model for model in models if _adapters(model).is_on]
-    for found in (models, [model for model in models if trainable_parameters(model)], adapted):
-        if len(found) == 1:
-            return found[0]
-    return None
-
-
-def own_linear_layers(module: nn.Module) -> list[nn.Module]:
-    """Those that are no adapter's, in the parts of ``module`` that learn if any does."""
-    parts = [part for part in module.children() if trainable_parameters(part) or _adapters(part).is_on] or [module]
-    model, added = tuned_model(module), _adapters(module).added
-    beside = {layer for other in hugging_face_models(module) if model not in (None, other) for layer in other.modules()}
-    layers: list[Any] = [layer for part in parts for layer in part.modules() if is_linear(layer)]
-    return [layer for layer in layers if layer.weight not in added and layer not in beside]
-
-
-def scored_parameters(module: nn.Module, layers: Layers) -> Scored:
-    """``trained`` is the trainable parameters, and the active adapter's even if it was loaded frozen.
-
-    ``linear`` is the weights of the linear layers, without the output head: the trainable ones, if any are. ``auto``
-    takes that for a Hugging Face model with no adapter, unless only something on top of it is trained.
-    """
-    adapters, models = _adapters(module), hugging_face_models(module)
-    left_out = adapters.inactive | getattr(module, "unscored_parameters", set())
-    trained = {name: p for name, p in trainable_parameters(module).items() if p not in left_out}
-    own = set(trained.values()) - adapters.active
-    is_tuned = any(p in own for model in models for p in model.base_model.parameters())
-    if layers == "linear" or (layers == "auto" and models and not adapters.is_on and (is_tuned or not own)):
-        heads = {p for model in models if (head := model.get_output_embeddings()) for p in head.parameters()}
-        weights = {layer.weight for layer in filter(is_linear, module.modules())}
-        weights -= heads | adapters.active | adapters.inactive
-        linear = {name: p for name, p in module.named_parameters() if p in weights}
-        if linear:
-            return Scored({name: p for name, p in linear.items() if p.requires_grad} or linear, True)
-        raise InputError(f"{type(module).__name__} has no unquantised linear layer to score. Set layers to trained.")
-    model = tuned_model(module)
-    adapters = adapters if model is None else _adapters(model)
-    if not any(parameter.requires_grad for parameter in adapters.active & adapters.added):
-        trained = {name: p for name, p in module.named_parameters() if name in trained or p in adapters.active}
-    if not trained:
-        raise InputError(f"{type(module).__name__} has no trainable parameter. Set layers to linear, or unfreeze some.")
-    return Scored(trained, False)
-
-
-def has_base(module: nn.Module) -> bool:
-    """Whether there is an adapter to turn off, and a model that can answer without it. A new head cannot."""
-    model = tuned_model(module)
-    if model is None or not _adapters(model).is_on:
-        return False
-    if any(getattr(layer, "merged", False) for layer in _switches(model)):  # peft would unmerge it for good.
-        return False
-    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
-    if base.get_output_embeddings() is not None:
-        return True
-    # Our classifier's own configuration is the base's, before it was given the rows' classes.
-    config = getattr(module, "config", None)
-    config = config if isinstance(config, PreTrainedConfig) else base.config
-    if type(base).__name__.endswith("ForSequenceClassification"):
-        theirs = head_classes(config) or []
-        ours = module.data_settings.labels if isinstance(module, TextModel) else None
-        return len(theirs) == base.config.num_labels and (ours is None or output_order(ours, theirs) is not None)
-    return type(base).__name__ in (config.architectures or ())
-
-
-@contextmanager
-def adapter_off(module: nn.Module) -> Iterator[None]:
-    model = tuned_model(module)
-    with ExitStack() as stack:
-        for parameter in module.parameters():  # peft makes an adapter trainable when it turns it back on.
-            stack.callback(parameter.requires_grad_, parameter.requires_grad)
-        if isinstance(model, PeftModel):
-            stack.enter_context(model.disable_adapter())
-        else:  # transformers' own add_adapter, or peft's inject_adapter_in_model.
-            for layer in [layer for layer in _switches(model) if not layer.disable_adapters]:
-                stack.callback(layer.enable_adapters, True)
-                layer.enable_adapters(False)
-        yield
-
-
-class _Adapters(NamedTuple):
-    """The parameters of the peft adapters that take part in a forward pass, and of the others.
-
-    ``added`` are those of either that are not copies of the model's own modules.
+    Attributes:
+        active: The parameters that take part in a forward pass.
+        inactive: The parameters of adapters that are switched off or merged.
+        added: The parameters, active or not, that are not copies of the model's own modules.
     """
 
     active: set[nn.Parameter]
@@ -127,35 +41,160 @@ class _Adapters(NamedTuple):
 
     @property
     def is_on(self) -> bool:
+        """Whether an adapter changes the forward pass."""
         return not self.active.isdisjoint(self.added)
 
 
-def _switches(module: nn.Module) -> list[Any]:
+def hugging_face_models(module: nn.Module) -> list[Any]:
+    """Return the outermost peft and transformers models in ``module``."""
+    if isinstance(module, PeftModel | PreTrainedModel):
+        return [module]
+    return list(dict.fromkeys(model for child in module.children() for model in hugging_face_models(child)))
+
+
+def tuned_model(module: nn.Module) -> Any:
+    """Return the Hugging Face model that ``module`` fine-tunes, or ``None`` if there is no single one.
+
+    Among several, such as a student and its teacher, it is the only one that is trainable or has an active adapter.
+    """
+    models = hugging_face_models(module)
+    trainable = [model for model in models if trainable_parameters(model)]
+    adapted = [model for model in models if _adapter_parameters(model).is_on]
+    for candidates in (models, trainable, adapted):
+        if len(candidates) == 1:
+            return candidates[0]
+    return None
+
+
+def own_linear_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the linear layers that belong to no adapter. If some children of ``module`` learn, return only theirs."""
+    learning = [part for part in module.children() if trainable_parameters(part) or _adapter_parameters(part).is_on]
+    layers: list[Any] = [layer for part in learning or [module] for layer in part.modules() if is_linear(layer)]
+    model = tuned_model(module)
+    other_models = [other for other in hugging_face_models(module) if model not in (None, other)]
+    in_other_models = {layer for other in other_models for layer in other.modules()}
+    added = _adapter_parameters(module).added
+    return [layer for layer in layers if layer.weight not in added and layer not in in_other_models]
+
+
+def scored_parameters(module: nn.Module, layers: Layers) -> ScoredParameters:
+    """Return the parameters whose gradients are scored.
+
+    Args:
+        module: Any module.
+        layers: ``trained`` selects the trainable parameters, and the active adapter's even if it was loaded frozen.
+            ``linear`` selects the weights of the linear layers other than the output head, and only the trainable ones
+            if there are any. ``auto`` means ``linear`` for a Hugging Face model without an adapter, unless only layers
+            on top of that model are trained, and ``trained`` otherwise.
+    """
+    adapters = _adapter_parameters(module)
+    models = hugging_face_models(module)
+    left_out = adapters.inactive | getattr(module, "unscored_parameters", set())
+    trained = {name: parameter for name, parameter in trainable_parameters(module).items() if parameter not in left_out}
+    trained_outside_adapters = set(trained.values()) - adapters.active
+    is_backbone_trained = any(
+        parameter in trained_outside_adapters for model in models for parameter in model.base_model.parameters()
+    )
+    is_plain_model = bool(models) and not adapters.is_on and (is_backbone_trained or not trained_outside_adapters)
+    if layers == "linear" or (layers == "auto" and is_plain_model):
+        return ScoredParameters(_linear_weights(module, adapters), is_whole_model=True)
+
+    if (model := tuned_model(module)) is not None:
+        adapters = _adapter_parameters(model)
+    is_adapter_frozen = not any(parameter.requires_grad for parameter in adapters.active & adapters.added)
+    if is_adapter_frozen:
+        named = module.named_parameters()
+        trained = {name: parameter for name, parameter in named if name in trained or parameter in adapters.active}
+    if not trained:
+        raise InputError(f"{type(module).__name__} has no trainable parameter. Set layers to linear, or unfreeze some.")
+    return ScoredParameters(trained, is_whole_model=False)
+
+
+def has_base(module: nn.Module) -> bool:
+    """Return whether the module has an adapter to switch off, and a base model that can answer without it.
+
+    A classifier whose head is new cannot answer without its adapter.
+    """
+    model = tuned_model(module)
+    if model is None or not _adapter_parameters(model).is_on:
+        return False
+    if any(getattr(layer, "merged", False) for layer in _adapter_layers(model)):  # peft would unmerge it for good.
+        return False
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    if base.get_output_embeddings() is not None:
+        return True
+    # LoRAClassifier.config is the base's configuration from before the model was given the data's classes.
+    config = getattr(module, "config", None)
+    if not isinstance(config, PreTrainedConfig):
+        config = base.config
+    if type(base).__name__.endswith("ForSequenceClassification"):
+        base_classes = head_classes(config) or []
+        classes = module.data_settings.labels if isinstance(module, TextModel) else None
+        has_same_classes = classes is None or output_order(classes, base_classes) is not None
+        return len(base_classes) == base.config.num_labels and has_same_classes
+    return type(base).__name__ in (config.architectures or ())
+
+
+@contextmanager
+def adapter_off(module: nn.Module) -> Iterator[None]:
+    """Switch the module's adapter off within the block, so that it computes what its base model does."""
+    model = tuned_model(module)
+    with ExitStack() as stack:
+        for parameter in module.parameters():  # peft makes an adapter trainable when it turns it back on.
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+        if isinstance(model, PeftModel):
+            stack.enter_context(model.disable_adapter())
+        else:  # The adapter came from transformers' add_adapter, or from peft's inject_adapter_in_model.
+            for layer in [layer for layer in _adapter_layers(model) if not layer.disable_adapters]:
+                stack.callback(layer.enable_adapters, True)
+                layer.enable_adapters(False)
+        yield
+
+
+def _linear_weights(module: nn.Module, adapters: _AdapterParameters) -> dict[str, nn.Parameter]:
+    """Return the linear layers' weights, without adapters and output heads: the trainable ones, or else all."""
+    weights = {layer.weight for layer in module.modules() if is_linear(layer)} - adapters.active - adapters.inactive
+    for model in hugging_face_models(module):
+        if head := model.get_output_embeddings():
+            weights -= set(head.parameters())
+    linear = {name: parameter for name, parameter in module.named_parameters() if parameter in weights}
+    if not linear:
+        raise InputError(f"{type(module).__name__} has no unquantised linear layer to score. Set layers to trained.")
+    return {name: parameter for name, parameter in linear.items() if parameter.requires_grad} or linear
+
+
+def _adapter_layers(module: nn.Module) -> list[Any]:
     return [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)]
 
 
-def _adapters(module: nn.Module) -> _Adapters:
-    active, inactive, added = found = _Adapters(set(), set(), set())
-    layer: Any
-    containers: list[Any]
+def _adapter_parameters(module: nn.Module) -> _AdapterParameters:
+    active: set[nn.Parameter] = set()
+    inactive: set[nn.Parameter] = set()
+    added: set[nn.Parameter] = set()
     for layer in module.modules():
-        if isinstance(layer, AdaptedAttention):  # peft takes those of the other adapters out of the model.
-            for kind in (active, added):
-                kind.update(layer.parameters(recurse=False))
+        if isinstance(layer, AdaptedAttention):  # peft takes the layers of inactive adapters out of the model.
+            active.update(layer.parameters(recurse=False))
+            added.update(layer.parameters(recurse=False))
             continue
-        if isinstance(layer, PeftModel) and hasattr(layer, "prompt_encoder"):
-            containers, in_use = [layer.prompt_encoder], layer.active_adapters
-        elif isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
-            containers = [getattr(layer, name, None) for name in layer.adapter_layer_names]
-            in_use = [] if layer.disable_adapters or getattr(layer, "merged", False) else layer.active_adapters
-        else:
-            continue
+        containers, active_names = _adapter_containers(layer)
         for container in containers:
-            for name, parameter in container.named_parameters() if isinstance(container, nn.Module) else ():
-                (active if name.partition(".")[0] in in_use and parameter.is_floating_point() else inactive).add(
-                    parameter
-                )
+            for name, parameter in container.named_parameters():
+                if name.partition(".")[0] in active_names and parameter.is_floating_point():
+                    active.add(parameter)
+                else:
+                    inactive.add(parameter)
                 if not isinstance(layer, AuxiliaryTrainingWrapper):
                     added.add(parameter)
-    inactive -= active
-    return found
+    return _AdapterParameters(active, inactive - active, added)
+
+
+def _adapter_containers(layer: Any) -> tuple[list[nn.Module], list[str]]:
+    """Return the modules in which a layer keeps parameters by adapter name, and the names of its active adapters."""
+    if isinstance(layer, PeftModel) and hasattr(layer, "prompt_encoder"):
+        return [layer.prompt_encoder], layer.active_adapters
+    if not isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+        return [], []
+    attributes = [getattr(layer, name, None) for name in layer.adapter_layer_names]
+    containers = [attribute for attribute in attributes if isinstance(attribute, nn.Module)]
+    is_off = layer.disable_adapters or getattr(layer, "merged", False)
+    return containers, [] if is_off else layer.active_adapters

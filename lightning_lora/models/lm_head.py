@@ -1,9 +1,8 @@
 """A language model's output head, applied to a few hundred positions at a time so that full logits are never held."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.utils.other import TrainableTokensWrapper
@@ -12,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
-from lightning_lora.errors import InputWarning
+from lightning_lora.errors import warn
 from lightning_lora.models.cross_entropy import (
     at_least_float32,
     cross_entropy_with_rows,
@@ -20,17 +19,27 @@ from lightning_lora.models.cross_entropy import (
     tile_shape,
 )
 
+_ROUNDING_TOLERANCE = 0.02
+"""The relative difference between two sets of logits that 16-bit rounding can explain."""
+
 
 @dataclass(frozen=True)
 class Head:
-    """Hidden states to logits: ``layer``, and then what some architectures do to its output."""
+    """Maps hidden states to logits.
+
+    Attributes:
+        layer: The output layer.
+        scale: The factor by which the architecture multiplies the layer's output.
+        softcap: If set, the logits then become ``softcap * tanh(logits / softcap)``, as in Gemma 2.
+    """
 
     layer: nn.Module
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, layer: nn.Module, config: PreTrainedConfig) -> "Head":
+    def from_config(cls, layer: nn.Module, config: PreTrainedConfig) -> Self:
+        """Return the head of ``layer``, with the scale and the soft cap that the model's configuration gives."""
         config = config.get_text_config()
 
         def setting(name: str) -> Any:
@@ -41,22 +50,30 @@ class Head:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the logits are just those of a linear layer."""
+        """Whether the logits are just the output of a linear layer."""
         return type(self.layer) is nn.Linear and self.scale == 1 and self.softcap is None
 
     def __call__(self, hidden: Tensor) -> Tensor:
+        """Return the logits of ``hidden``, in float32 at least."""
         logits = at_least_float32(self.layer(hidden))
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
-    def token_losses(self, hidden: Tensor, targets: Tensor, vocabulary: int | None = None) -> Tensor:
-        """The cross-entropy of each of ``targets``, ``(positions,)``, from ``hidden``, ``(positions, width)``.
+    def with_bias(self, bias: Tensor) -> Self:
+        """Return a head that adds ``bias``, ``(vocabulary,)``, to the layer's output."""
+        return replace(self, layer=_BiasedLayer(self.layer, bias))
 
-        Logits beyond ``vocabulary`` are left out.
+    def token_losses(self, hidden: Tensor, targets: Tensor, vocabulary: int | None = None) -> Tensor:
+        """Return the cross-entropy at each position, ``(positions,)``.
+
+        Args:
+            hidden: The hidden states, ``(positions, width)``.
+            targets: The token that each position should predict, ``(positions,)``.
+            vocabulary: If set, only this many logits take part in the softmax.
         """
         layer: Any = self.layer
-        if self.is_plain and not any(parameter.requires_grad for parameter in layer.parameters()):
+        if self._is_plain_and_frozen:
             bias = None if layer.bias is None else layer.bias[:vocabulary]
             return fused_cross_entropy(hidden, layer.weight[:vocabulary], bias, targets)
 
@@ -71,58 +88,81 @@ class Head:
         chunks = zip(hidden.split(size), targets.split(size), strict=True)
         return torch.cat([checkpoint(losses, *chunk, use_reentrant=False) for chunk in chunks])
 
+    def reduce_logits(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return ``reduce(logits)``, computed a chunk of positions at a time. ``reduce`` must keep the first axis."""
+        size, _ = tile_shape(hidden.device)
+        return torch.cat([reduce(self(chunk)) for chunk in hidden.split(size)])
+
+    @property
+    def _is_plain_and_frozen(self) -> bool:
+        return self.is_plain and not any(parameter.requires_grad for parameter in self.layer.parameters())
+
     def _trained_rows(self) -> tuple[Tensor, Tensor] | None:
         """Return the ids and the rows of the trained tokens, if the head is otherwise plain and frozen."""
         if not isinstance(self.layer, TrainableTokensWrapper) or self.layer.disable_adapters:
             return None
-        adapter, frozen = self.layer.token_adapter, replace(self, layer=self.layer.original_module)
-        if not frozen.is_plain or any(parameter.requires_grad for parameter in frozen.layer.parameters()):
+        if not replace(self, layer=self.layer.original_module)._is_plain_and_frozen:
             return None
+        adapter = self.layer.token_adapter
         (name,) = adapter.active_adapters
         rows = adapter.trainable_tokens_delta[name]
         return torch.tensor(adapter.token_indices[name], device=rows.device), rows
 
-    def reduce_logits(self, hidden: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-        """``reduce(logits)``, which must keep the first axis, chunk by chunk."""
-        return torch.cat([reduce(self(chunk)) for chunk in hidden.split(tile_shape(hidden.device)[0])])
-
 
 @dataclass(frozen=True)
 class HeadSplit:
-    """A model's forward pass, cut in two before its head. One that cannot be cut has its logits for hidden states."""
+    """Divides a model's forward pass into its hidden states and its :class:`Head`.
 
-    is_cut: bool = True
+    Attributes:
+        is_split: Whether the model can be divided so. If it cannot, its logits serve as the hidden states, and the head
+            is the identity.
+    """
+
+    is_split: bool = True
 
     @classmethod
     @torch.no_grad()
-    def tried(cls, model: Any, forward: Callable[..., Tensor], inputs: Mapping[str, Tensor]) -> "HeadSplit":
-        """Cut, if :class:`Head` then gives the model's own logits but for rounding."""
-        ours, theirs = (cut.head(model)(cut.hidden_states(model, forward, inputs)) for cut in (cls(), cls(False)))
-        if ours.shape == theirs.shape and not (ours - theirs).norm() > 0.02 * theirs.norm():
-            return cls()
-        warnings.warn(
+    def detect(cls, model: Any, forward: Callable[..., Tensor], inputs: Mapping[str, Tensor]) -> Self:
+        """Try the split on ``inputs``, and keep it if it reproduces the logits of ``forward``. Warn if it does not."""
+        split, unsplit = cls(is_split=True), cls(is_split=False)
+        logits = split.head(model)(split.hidden_states(model, forward, inputs))
+        expected = unsplit.head(model)(unsplit.hidden_states(model, forward, inputs))
+        if logits.shape == expected.shape and not (logits - expected).norm() > _ROUNDING_TOLERANCE * expected.norm():
+            return split
+        warn(
             f"The architecture {model.config.model_type} changes its logits after the output head in a way that is not "
-            "known here. Its whole logits are formed instead, which takes more memory, and stand in for hidden states.",
-            InputWarning,
-            stacklevel=1,
+            "known here. Its whole logits are formed instead, which takes more memory, and stand in for hidden states."
         )
-        return cls(False)
+        return unsplit
 
     def head(self, model: Any) -> Head:
-        return Head.of(model.get_output_embeddings(), model.config) if self.is_cut else Head(nn.Identity())
+        """Return the function from :meth:`hidden_states` to the model's logits."""
+        return Head.from_config(model.get_output_embeddings(), model.config) if self.is_split else Head(nn.Identity())
 
     def hidden_states(self, model: Any, forward: Callable[..., Tensor], inputs: Mapping[str, Tensor]) -> Tensor:
-        """What ``forward`` hands to the model's head, ``(rows, tokens, width)``. The head is given no position."""
-        taken = []
+        """Return what ``forward`` passes to the output layer, ``(rows, tokens, width)``, without computing logits."""
+        captured = []
 
         def intercept(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            taken.append(args[0])
+            captured.append(args[0])
             return args[0][:, :0]
 
-        if self.is_cut:
+        if self.is_split:
             with model.get_output_embeddings().register_forward_pre_hook(intercept):
                 forward(**inputs)
         else:
-            taken.append(forward(**inputs))
-        # Prompt tuning puts positions of its own in front.
-        return taken[-1][:, -inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1] :]
+            captured.append(forward(**inputs))
+        tokens = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+        return captured[-1][:, -tokens:]  # Prompt tuning puts positions of its own in front.
+
+
+class _BiasedLayer(nn.Module):
+    """An output layer followed by a bias that is stored outside it."""
+
+    def __init__(self, layer: nn.Module, bias: Tensor) -> None:
+        super().__init__()
+        self.layer = layer
+        self.bias = bias
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.add(self.layer(hidden), self.bias)

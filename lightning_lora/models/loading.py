@@ -15,53 +15,70 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
-import lightning_lora.cat.models  # noqa: F401 (it registers them with transformers)
+import lightning_lora.cat.models  # noqa: F401 (the import registers the CAT and dense models with transformers)
 from lightning_lora.core.data_settings import ModelKind, head_classes
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_unquantized, sample_tensors
+from lightning_lora.models.option_names import MODEL_OPTIONS, OptionNames
 
-_OPTION = "model.model_name_or_path"
-_LOADERS: dict[ModelKind, Any] = {
+_AUTO_CLASSES: dict[ModelKind, Any] = {
     "causal": transformers.AutoModelForCausalLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classifier": transformers.AutoModelForSequenceClassification,
 }
-_NAMES: dict[ModelKind, tuple[str, str]] = {
-    "causal": ("a causal language model", "--config finetune (LoRACausalLM)"),
-    "seq2seq": ("a sequence-to-sequence model", "--config seq2seq (LoRASeq2SeqLM)"),
-    "classifier": ("a classifier", "--config classify (LoRAClassifier)"),
+_KIND_NAMES: dict[ModelKind, str] = {
+    "causal": "a causal language model",
+    "seq2seq": "a sequence-to-sequence model",
+    "classifier": "a classifier",
+}
+_PRESETS: dict[ModelKind, str] = {
+    "causal": "--config finetune (LoRACausalLM)",
+    "seq2seq": "--config seq2seq (LoRASeq2SeqLM)",
+    "classifier": "--config classify (LoRAClassifier)",
 }
 
 
 @dataclass(frozen=True)
-class Pretrained:
-    """Where a base model is, and what it is to be loaded as."""
+class BaseModelLoader:
+    """Loads a pretrained base model, and explains failures in terms of the user's options.
+
+    Attributes:
+        name_or_path: A name on the Hugging Face Hub, or a folder.
+        kind: The task to load the model for.
+        revision: The branch, tag or commit on the Hub.
+        attn_implementation: The attention implementation to ask transformers for.
+        names: The options to name in errors.
+    """
 
     name_or_path: str
     kind: ModelKind
     revision: str | None = None
     attn_implementation: str | None = None
+    names: OptionNames = MODEL_OPTIONS
 
-    def config(self) -> PreTrainedConfig:
+    def load_config(self) -> PreTrainedConfig:
+        """Return the model's configuration. Raise ``InputError`` if the architecture is of another ``kind``."""
         folder = Path(self.name_or_path)
         if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-            raise InputError(f"{_OPTION} is {self.name_or_path!r}, which is an adapter. Pass it as model.adapter.")
-        with self._explained():
-            config = AutoConfig.from_pretrained(self.name_or_path, revision=self.revision, trust_remote_code=False)
-        if self.kind not in (kinds := _kinds_of(config)):
-            fix = f"Use {' or '.join(_NAMES[kind][1] for kind in kinds)}, or name" if kinds else "Name"
             raise InputError(
-                f"{_OPTION} is {self.name_or_path!r}, a {config.model_type} model, which is not "
-                f"{_NAMES[self.kind][0]}. {fix} another model."
+                f"{self.names.base} is {self.name_or_path!r}, which is an adapter. Pass it as {self.names.adapter}."
+            )
+        with self._explaining_errors():
+            config = AutoConfig.from_pretrained(self.name_or_path, revision=self.revision, trust_remote_code=False)
+        if self.kind not in (kinds := _supported_kinds(config)):
+            fix = f"Use {' or '.join(_PRESETS[kind] for kind in kinds)}, or name" if kinds else "Name"
+            raise InputError(
+                f"{self.names.base} is {self.name_or_path!r}, a {config.model_type} model, which is not "
+                f"{_KIND_NAMES[self.kind]}. {fix} another model."
             )
         return config
 
-    def empty(self, config: PreTrainedConfig) -> PreTrainedModel:
-        """The architecture without weights, against which options can be checked before anything large is loaded."""
+    def build_empty(self, config: PreTrainedConfig) -> PreTrainedModel:
+        """Return the architecture on the meta device, so that options can be checked before weights are loaded."""
         try:
             with torch.device("meta"):
-                model = _LOADERS[self.kind].from_config(copy.deepcopy(config), **self._options())
+                model = _AUTO_CLASSES[self.kind].from_config(copy.deepcopy(config), **self._options())
         except (ValueError, ImportError, OSError) as error:
             if self.attn_implementation is None:
                 raise
@@ -72,9 +89,9 @@ class Pretrained:
         return model
 
     def load(self, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, list[str]]:
-        """The model, and the names of the weights that were made at random because its files have none that fit."""
-        with self._explained(), _without_load_report():
-            model, report = _LOADERS[self.kind].from_pretrained(
+        """Return the model, and the names of the weights that are random because its files have none that fit."""
+        with self._explaining_errors(), _without_load_report():
+            model, report = _AUTO_CLASSES[self.kind].from_pretrained(
                 self.name_or_path,
                 config=copy.deepcopy(config),
                 revision=self.revision,
@@ -86,15 +103,17 @@ class Pretrained:
             )
         return model, sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
 
-    def sample(self, model: PreTrainedModel, left_out: Callable[[str], bool]) -> str:
-        """Return what identifies ``model``, which was loaded from here, without the weights that are ``left_out``.
+    def sample_weights(self, model: PreTrainedModel, is_left_out: Callable[[str], bool]) -> str:
+        """Return a sample of weights that identifies ``model``. ``is_left_out`` excludes parameters by name.
 
         The values of a layer that was quantised as it was loaded come from the files, since its own are too coarse.
         """
-        weights: dict[str, Tensor] = {name: tensor for name, tensor in model.named_parameters() if not left_out(name)}
+        parameters = model.named_parameters()
+        weights: dict[str, Tensor] = {name: tensor for name, tensor in parameters if not is_left_out(name)}
         prefix = f"{model.base_model_prefix}."
         quantized = {name.removeprefix(prefix): name for name, tensor in weights.items() if not is_unquantized(tensor)}
-        for path in self._weight_files() if quantized else ():
+        files = self._weight_files() if quantized else []
+        for path in files:
             # The tensors are memory-mapped, so only the values that are used are read.
             for key, tensor in load_state_dict(path).items():
                 if (name := quantized.get(key.removeprefix(prefix))) is not None:
@@ -111,36 +130,36 @@ class Pretrained:
         return {"trust_remote_code": False, **chosen}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
             revision = "" if self.revision is None else f" at model.revision {self.revision!r}"
             raise InputError(
-                f"{_OPTION} is {self.name_or_path!r}, which could not be loaded{revision}. Give a folder that "
+                f"{self.names.base} is {self.name_or_path!r}, which could not be loaded{revision}. Give a folder that "
                 "save_pretrained wrote, or the name of a model on the Hugging Face Hub. "
                 f"transformers said: {first_line(error)}"
             ) from error
 
 
 def describe_kind(kind: ModelKind) -> str:
-    """What a model of this kind is called, and the preset and class that take it."""
-    return "{}. Use {}".format(*_NAMES[kind])
+    """Return the end of an error message that names this kind of model, and the preset and class that take it."""
+    return f"{_KIND_NAMES[kind]}. Use {_PRESETS[kind]}"
 
 
 def saved_kind(name_or_path: str) -> ModelKind:
-    """What a whole model was saved as. One that cannot be read counts as causal, and loading it will say why."""
+    """Return the kind that a whole model was saved as. An unreadable one counts as causal, and fails on loading."""
     try:
         config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
     except (OSError, ValueError):
         return "causal"
     if head_classes(config) is not None:
         return "classifier"
-    return "seq2seq" if "seq2seq" in _kinds_of(config) else "causal"
+    return "seq2seq" if "seq2seq" in _supported_kinds(config) else "causal"
 
 
 def base_dtype(precision: str) -> torch.dtype:
-    """The type of the frozen weights. It follows the Trainer's precision, not the type that they were stored in."""
+    """Return the dtype of frozen weights under the Trainer's ``precision``, whatever they were stored in."""
     types = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
     return types.get(precision.partition("-")[0], torch.float32)
 
@@ -156,12 +175,13 @@ def portable_attention(model: Any, chosen: str | None) -> Iterator[None]:
 
 
 def absolute_if_local(name_or_path: str) -> str:
-    """What is saved has to be found again from another working folder."""
+    """Return a local folder as an absolute path, which works from any working directory, and a Hub name as it is."""
     path = Path(name_or_path).expanduser()
     return str(path.absolute()) if path.is_dir() else str(name_or_path)
 
 
-def _kinds_of(config: PreTrainedConfig) -> list[ModelKind]:
+def _supported_kinds(config: PreTrainedConfig) -> list[ModelKind]:
+    """Return the tasks that this architecture can be loaded for."""
     family = type(config)
     is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     fits: dict[ModelKind, bool] = {
@@ -174,7 +194,7 @@ def _kinds_of(config: PreTrainedConfig) -> list[ModelKind]:
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """transformers warns of every new weight. The caller trains those, or refuses the model."""
+    """Silence transformers' warning about new weights. The caller either trains those or refuses the model."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

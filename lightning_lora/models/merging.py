@@ -12,30 +12,30 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from lightning_lora.errors import InputError
-from lightning_lora.models.adapters import method_of
+from lightning_lora.models.adapters import peft_method
 
 
-def merged(model: PeftModel) -> PreTrainedModel:
-    """A plain model with the same logits. ``model`` is left as it is, and shares the weights that do not change."""
-    method = method_of(model.active_peft_config)
+def merge_adapter(model: PeftModel) -> PreTrainedModel:
+    """Return a plain model with the same logits. ``model`` is not changed, and shares the weights that stay equal."""
+    method = peft_method(model.active_peft_config)
     refusal = InputError(f"model.adapter is a {method} adapter, which peft cannot merge. Export it without merge.")
     if not hasattr(model, "merge_and_unload"):
         raise refusal
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    clone = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
     # peft merges in place. With a copy for each layer, an adapter on the embeddings does not reach a tied head either.
-    changed = {layer.get_base_layer() for layer in twin.modules() if isinstance(layer, BaseTunerLayer)}
-    for module in twin.modules():
+    changed = {layer.get_base_layer() for layer in clone.modules() if isinstance(layer, BaseTunerLayer)}
+    for module in clone.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             values = parameter.detach().clone() if module in changed else parameter.detach()
             setattr(module, name, nn.Parameter(values, requires_grad=False))
-    # peft cannot merge LoRA factors into a layer that is wrapped for its trained tokens, so those go in first.
-    for path, module in list(twin.named_modules()):
+    # peft cannot merge LoRA factors into a layer that is wrapped for its trained tokens, so merge those first.
+    for path, module in list(clone.named_modules()):
         if isinstance(module, TrainableTokensWrapper):
-            twin.set_submodule(path, module.unload_and_optionally_merge_module(True, False, None))
+            clone.set_submodule(path, module.unload_and_optionally_merge_module(True, False, None))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         try:
-            plain: Any = twin.merge_and_unload()
+            plain: Any = clone.merge_and_unload()
         except NotImplementedError as error:
             raise refusal from error
 

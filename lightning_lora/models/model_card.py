@@ -1,6 +1,6 @@
 """The README of a saved adapter: the lines of plain peft that load it as it was trained.
 
-peft's own files have no place for the base's type, and transformers loads a base in the type that it was stored in.
+peft's own files have no place for the base's dtype, and transformers loads a base in the dtype that it was stored in.
 In bfloat16, that moves the logits of an adapter that was trained in float32 by up to about 1.
 """
 
@@ -34,16 +34,15 @@ model = {loader}.from_pretrained(
 
 
 def adapter_card(model: PeftModel, dtype: str, quantization: str | None) -> str:
-    """Return the README's text. ``dtype`` is the name of the type of the base's frozen weights."""
+    """Return the README's text. ``dtype`` is the name of the dtype of the base's frozen weights."""
     config = model.active_peft_config
     task = getattr(config.task_type, "value", config.task_type)
     options: dict[str, Any] = {"dtype": dtype}
     if task == "SEQ_CLS":
         base: Any = model.get_base_model().config
         options |= {"id2label": base.id2label, "pad_token_id": base.get_text_config().pad_token_id}
-        options["ignore_mismatched_sizes"] = (
-            True  # The base may have a head for other classes; the adapter has its own.
-        )
+        # The base may have a head for other classes, and the adapter brings its own.
+        options["ignore_mismatched_sizes"] = True
     arguments = ['"path/to/this/folder"', *(f"{name}={value!r}" for name, value in options.items())]
     note = f"\nThe base was also quantised to {quantization} by bitsandbytes, so pass a `quantization_config` too.\n"
     return _TEXT.format(

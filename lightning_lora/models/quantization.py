@@ -13,19 +13,20 @@ from lightning_lora.errors import InputError
 Quantization = Literal["none", "8bit", "4bit"]
 
 
-def require_available(quantization: str) -> None:
-    require_choice("model.quantization", quantization, get_args(Quantization))
+def require_available(option: str, quantization: str) -> None:
+    """Raise ``InputError``, naming ``option``, if the quantisation is unknown or bitsandbytes is not installed."""
+    require_choice(option, quantization, get_args(Quantization))
     if quantization != "none" and find_spec("bitsandbytes") is None:
         raise InputError(
-            f"model.quantization is {quantization!r}, which needs bitsandbytes. Run `pip install bitsandbytes`, "
+            f"{option} is {quantization!r}, which needs bitsandbytes. Run `pip install bitsandbytes`, "
             "or set it to none."
         )
 
 
 def loading_options(
-    quantization: Quantization, dtype: torch.dtype, device: torch.device, kept: list[str]
+    quantization: Quantization, dtype: torch.dtype, device: torch.device, skipped: list[str]
 ) -> dict[str, Any]:
-    """What ``from_pretrained`` needs to quantise, on ``device``, every linear layer outside the modules ``kept``."""
+    """Return the arguments with which ``from_pretrained`` quantises all linear layers outside ``skipped``."""
     if quantization == "none":
         return {}
     config = BitsAndBytesConfig(
@@ -36,19 +37,19 @@ def loading_options(
         bnb_4bit_compute_dtype=dtype,
         # Outliers are found across a batch, so a row's loss would depend on its neighbours.
         llm_int8_threshold=0.0,
-        llm_int8_skip_modules=kept,
+        llm_int8_skip_modules=skipped,
     )
     return {"quantization_config": config, "device_map": {"": device}}
 
 
 def parameter_count(model: nn.Module) -> int:
-    """A 4-bit layer packs its weights into half as many bytes, and remembers their shape."""
+    """Return the number of parameters. A 4-bit layer, which packs two into a byte, counts by its original shape."""
     states = ((parameter, getattr(parameter, "quant_state", None)) for parameter in model.parameters())
     return sum((parameter if state is None else state).shape.numel() for parameter, state in states)
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """On some CPUs a 4-bit layer's first evaluation would repack it for good, into a form with no backward pass."""
+    """Stop bitsandbytes from repacking 4-bit layers on some CPUs, into a form that has no backward pass."""
     layer: Any
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):

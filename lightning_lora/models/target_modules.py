@@ -11,28 +11,29 @@ from transformers.pytorch_utils import Conv1D
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 
-# Layers that some batches of text never reach, which DDP refuses, and the routers that choose among them.
-_PASSED_OVER = re.compile(r"vision|visual|image|audio|multi_?modal|pooler|\.experts\.|router|\.gate$")
+# These match the layers that some batches of text never reach, which DDP refuses, and the routers among experts.
+_CONDITIONAL_LAYERS = re.compile(r"vision|visual|image|audio|multi_?modal|pooler|\.experts\.|router|\.gate$")
 
 
 def default_targets(base: PreTrainedModel) -> list[str] | str:
-    """peft's choice for the architecture. Without one, every linear layer that all text runs through."""
+    """Return peft's target modules for the architecture, or else every linear layer that all text runs through."""
     usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(base.config.model_type)
     if isinstance(usual, str):
         return usual
-    layers, head = _linear_layers(base), head_modules(base)
+    layers = _linear_layers(base)
+    head = head_modules(base)
     fitting = [
         path
         for path in layers
-        if not (_PASSED_OVER.search(path) or is_inside(path, head) or _is_read_directly(path, base))
+        if not (_CONDITIONAL_LAYERS.search(path) or is_inside(path, head) or _is_read_directly(path, base))
     ]
-    chosen = [path for path in fitting if _last(path) in (usual or ())] or fitting
-    names = list(dict.fromkeys(map(_last, chosen)))
-    return names if chosen == [path for path in layers if _last(path) in names] else chosen
+    chosen = [path for path in fitting if _leaf_name(path) in (usual or ())] or fitting
+    names = list(dict.fromkeys(map(_leaf_name, chosen)))
+    return names if chosen == [path for path in layers if _leaf_name(path) in names] else chosen
 
 
 def head_modules(base: PreTrainedModel) -> list[str]:
-    """The modules that turn the backbone's hidden states into logits."""
+    """Return the paths of the modules that turn the backbone's hidden states into logits."""
     if (layer := base.get_output_embeddings()) is not None:
         return [path for path, module in base.named_modules() if module is layer]
     children = base.named_children()
@@ -42,12 +43,16 @@ def head_modules(base: PreTrainedModel) -> list[str]:
 
 
 def inner_poolers(base: PreTrainedModel) -> list[str]:
-    """BERT keeps the first layer of its head in the backbone, often untrained. An adapter on it learns slowly."""
+    """Return the path of the backbone's pooler, if it has one.
+
+    BERT's pooler is really the first layer of its head. It is often untrained, and LoRA on it would learn slowly.
+    """
     has_pooler = isinstance(getattr(base.base_model, "pooler", None), nn.Module)
     return [f"{base.base_model_prefix}.pooler"] if has_pooler else []
 
 
 def is_inside(path: str, modules: Iterable[str]) -> bool:
+    """Return whether ``path`` names one of the ``modules``, or something within one."""
     return any(f"{path}.".startswith(f"{module}.") for module in modules)
 
 
@@ -56,8 +61,14 @@ def is_named(path: str, name: str) -> bool:
     return f".{path}".endswith(f".{name}")
 
 
-def as_names(targets: list[str] | str) -> list[str] | None:
-    """The names in a list or between commas; ``None`` for a pattern, which is what peft takes any string for."""
+def parse_module_names(targets: list[str] | str) -> list[str] | None:
+    """Return the module names in a list or a comma-separated string, or ``None`` if the string is a pattern.
+
+    >>> parse_module_names("q_proj, v_proj")
+    ['q_proj', 'v_proj']
+    >>> parse_module_names(".*_proj") is None
+    True
+    """
     if not isinstance(targets, str):
         return list(targets)
     names = [name.strip() for name in targets.split(",")]
@@ -65,14 +76,18 @@ def as_names(targets: list[str] | str) -> list[str] | None:
 
 
 def require_modules(option: str, names: list[str], base: PreTrainedModel) -> None:
-    """peft passes over names that match nothing."""
+    """Raise ``InputError`` if a name matches none of the modules. peft would ignore it."""
     paths = [path for path, _ in base.named_modules(remove_duplicate=False)]
     if unmatched := [name for name in names if not any(is_named(path, name) for path in paths)]:
-        raise InputError(f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {choices(base)}")
+        raise InputError(
+            f"{option} has {listing(map(repr, unmatched))}, which matches nothing. {describe_linear_layers(base)}"
+        )
 
 
-def choices(base: PreTrainedModel) -> str:
-    return f"The model's linear layers are {listing(dict.fromkeys(map(_last, _linear_layers(base))), 12)}."
+def describe_linear_layers(base: PreTrainedModel) -> str:
+    """Return a sentence for error messages that lists the names of the linear layers."""
+    names = dict.fromkeys(map(_leaf_name, _linear_layers(base)))
+    return f"The model's linear layers are {listing(names, 12)}."
 
 
 def _linear_layers(base: PreTrainedModel) -> list[str]:
@@ -80,10 +95,10 @@ def _linear_layers(base: PreTrainedModel) -> list[str]:
 
 
 def _is_read_directly(path: str, base: PreTrainedModel) -> bool:
-    """A state-space mixer hands the weights of all but its first layer to a kernel, which would miss an adapter."""
+    """Return whether a kernel reads the layer's weight and so bypasses an adapter, as in a state-space mixer."""
     parent = base.get_submodule(path.rpartition(".")[0])
-    return hasattr(parent, "conv1d") and not _last(path).startswith("in_proj")
+    return hasattr(parent, "conv1d") and not _leaf_name(path).startswith("in_proj")
 
 
-def _last(path: str) -> str:
+def _leaf_name(path: str) -> str:
     return path.rpartition(".")[2]

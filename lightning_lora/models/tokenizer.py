@@ -8,10 +8,11 @@ from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
 
 BYTES = "bytes"
+"""The name of the built-in tokenizer, which has a token for each byte."""
 
 
 def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) -> PreTrainedTokenizerBase:
-    """``option`` is the setting that gave ``name_or_path``, for errors."""
+    """Load a tokenizer from the Hub or a folder. Errors name ``option`` as the source of ``name_or_path``."""
     if name_or_path == BYTES:
         return _byte_tokenizer()
     fix = "Give a model that was saved with its tokenizer, or name one in data.tokenizer."
@@ -29,12 +30,13 @@ def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) 
 
 
 def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """What pads a classifier's rows. A decoder finds each row's last token by it, so model and data must agree."""
+    """Return the id that pads a classifier's rows. A decoder finds a row's last token by it, so the data must agree."""
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
-    """An id is a byte of UTF-8, and 256 ends a text."""
+    """Return a tokenizer whose ids are the bytes of UTF-8, with 256 as the end token."""
     backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", name_or_path=BYTES)

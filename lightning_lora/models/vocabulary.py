@@ -15,24 +15,29 @@ from lightning_lora.errors import InputError
 from lightning_lora.models.target_modules import head_modules, is_named
 
 
-class Tokens(NamedTuple):
+class TrainedTokens(NamedTuple):
     """The tokens whose embeddings a new adapter has to train.
 
     Attributes:
         added: The ids that the base model does not have.
         end: The id that ends a reply under the chat template. It is trained unless the base ends its texts with it.
-        layout: Which layers train them. A checkpoint records this, since its tensors fit no other layout.
+        version: The version of the rule that chooses the layers which train them. A checkpoint records it as
+            ``token_layout``, because its tensors fit no other version.
     """
 
     added: Sequence[int]
     end: int | None = None
-    layout: int = 2
+    version: int = 2
 
 
-def added_tokens(tokenizer: PreTrainedTokenizerBase, own: int | None, config: PreTrainedConfig) -> list[int]:
-    """The ids that were added after the model's ``own`` so many tokens. Some may have spare embeddings waiting."""
-    size, added = config.get_text_config().vocab_size, tokenizer.added_tokens_decoder
-    known = size if own is None else own
+def added_tokens(tokenizer: PreTrainedTokenizerBase, base_size: int | None, config: PreTrainedConfig) -> list[int]:
+    """Return the ids that were added to the base tokenizer, which had ``base_size`` tokens if that is known.
+
+    The model may already have spare embeddings for some of them.
+    """
+    size = config.get_text_config().vocab_size
+    added = tokenizer.added_tokens_decoder
+    known = size if base_size is None else base_size
     if any(token not in added for token in range(max(size, known), len(tokenizer))):
         raise InputError(
             f"The tokenizer of {tokenizer.name_or_path} has {len(tokenizer):,} tokens, and the model has {size:,} "
@@ -48,7 +53,7 @@ def grow_embeddings(base: PreTrainedModel, size: int, keeps_head: bool) -> list[
     the embeddings, also when plain peft loads the adapter. If ``keeps_head``, it is put back, and has to be saved.
     """
     head = base.get_output_embeddings()
-    own_head = head.weight.detach().clone() if keeps_head and _only_seems_tied(base) else None
+    own_head = head.weight.detach().clone() if keeps_head and _has_untied_head_despite_config(base) else None
     base.resize_token_embeddings(size, mean_resizing=base.device.type != "meta")
     if own_head is None:
         return []
@@ -63,16 +68,19 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     Where peft can, only the tokens' own rows are trained. Where it cannot, the layer is trained whole.
     ``has_old_tokens`` says whether the base has learnt any of them, so that their rows have to start as they are.
     """
-    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
-    paths, readers = {module: path for path, module in base.named_modules()}, _embedding_layers(base)
-    # In an encoder-decoder model, the module that holds the embeddings is never run, so it cannot be adapted itself.
-    holder, head_path = paths[embeddings], paths.get(head)
-    is_idle_holder_named = holder not in readers and _is_changed(config, holder)
-    if is_idle_holder_named or (tokens and any(_is_changed(config, path) for path in readers)):
-        _save_whole(config, readers)
-    if is_idle_holder_named:  # Its parameters would get no gradient, which DDP refuses.
-        config.modules_to_save = [name for name in config.modules_to_save or () if not is_named(holder, name)]
-        _exclude(config, holder)
+    embeddings = base.get_input_embeddings()
+    head = base.get_output_embeddings()
+    paths = {module: path for path, module in base.named_modules()}
+    lookups = _embedding_layers(base)
+    # In an encoder-decoder model, the module that owns the embeddings is never run, so it cannot be adapted itself.
+    owner = paths[embeddings]
+    head_path = paths.get(head)
+    is_unused_owner_adapted = owner not in lookups and _is_changed(config, owner)
+    if is_unused_owner_adapted or (tokens and any(_is_changed(config, path) for path in lookups)):
+        _save_whole(config, lookups)
+    if is_unused_owner_adapted:  # Its parameters would get no gradient, which DDP refuses.
+        config.modules_to_save = [name for name in config.modules_to_save or () if not is_named(owner, name)]
+        _exclude(config, owner)
     if not tokens:
         return
 
@@ -80,23 +88,29 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     if head_path and is_head_targeted and config.use_dora:  # peft's DoRA cannot wrap a layer with trained rows.
         _save_whole(config, [head_path])
 
-    # peft hands an embedding's trained rows to the head of a tied model, unless the embedding is trained whole.
-    is_handed_on = _is_configured_as_tied(base) and not _is_whole(config, readers[0])
-    if head_path and is_handed_on:
-        if _only_seems_tied(base) and (has_old_tokens or _is_changed(config, head_path)):
+    # peft shares an embedding's trained rows with the head of a tied model, unless the embedding is trained whole.
+    head_shares_rows = _is_configured_as_tied(base) and not _is_trained_whole(config, lookups[0])
+    if head_path and head_shares_rows:
+        if _has_untied_head_despite_config(base) and (has_old_tokens or _is_changed(config, head_path)):
             _save_whole(config, [head_path])
-        if _is_whole(config, head_path):
-            _save_whole(config, readers)
-            config.ensure_weight_tying = len(readers) == 1 and not (_only_seems_tied(base) or is_head_targeted)
+        if _is_trained_whole(config, head_path):
+            _save_whole(config, lookups)
+            config.ensure_weight_tying = len(lookups) == 1 and not (
+                _has_untied_head_despite_config(base) or is_head_targeted
+            )
 
-    layers = [] if _is_whole(config, readers[0]) else [holder]
-    if head_path and not _is_whole(config, head_path) and (not is_handed_on or _only_seems_tied(base)):
+    layers = [] if _is_trained_whole(config, lookups[0]) else [owner]
+    if (
+        head_path
+        and not _is_trained_whole(config, head_path)
+        and (not head_shares_rows or _has_untied_head_despite_config(base))
+    ):
         layers.append(f"{head_path}.base_layer" if _is_changed(config, head_path) else head_path)
     config.trainable_token_indices = dict.fromkeys(layers, tokens) or None
 
 
-def train_tokens_in_first_layout(config: LoraConfig, base: PreTrainedModel, tokens: list[int]) -> None:
-    """Complete ``config`` for a checkpoint of layout 1, which has the tokens' rows of each layer that is not whole."""
+def train_tokens_as_in_version_1(config: LoraConfig, base: PreTrainedModel, tokens: list[int]) -> None:
+    """Complete ``config`` for a checkpoint of version 1, which has token rows for every layer not trained whole."""
     layers = [base.get_input_embeddings()]
     if (head := base.get_output_embeddings()) is not None and head.weight is not layers[0].weight:
         layers.append(head)
@@ -107,7 +121,8 @@ def train_tokens_in_first_layout(config: LoraConfig, base: PreTrainedModel, toke
 
 def train_end_token(config: LoraConfig, base: PreTrainedModel, token: int) -> None:
     """Complete ``config`` so that the model can learn to write a token that its base has never written."""
-    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    embeddings = base.get_input_embeddings()
+    head = base.get_output_embeddings()
     paths = {module: path for path, module in base.named_modules()}
     if _is_changed(config, paths[head]):
         return
@@ -128,7 +143,7 @@ def _is_configured_as_tied(base: PreTrainedModel) -> bool:
     return getattr(base.config, "tie_word_embeddings", False) and base.get_output_embeddings() is not None
 
 
-def _only_seems_tied(base: PreTrainedModel) -> bool:
+def _has_untied_head_despite_config(base: PreTrainedModel) -> bool:
     """Return whether the model has a head of its own, although its configuration says that it has not."""
     return (
         _is_configured_as_tied(base) and base.get_output_embeddings().weight is not base.get_input_embeddings().weight
@@ -153,16 +168,19 @@ def _exclude(config: LoraConfig, path: str) -> None:
 
 
 def _save_whole(config: LoraConfig, paths: list[str]) -> None:
-    config.modules_to_save = [*(config.modules_to_save or ()), *(path for path in paths if not _is_whole(config, path))]
+    config.modules_to_save = [
+        *(config.modules_to_save or ()),
+        *(path for path in paths if not _is_trained_whole(config, path)),
+    ]
 
 
-def _is_whole(config: LoraConfig, path: str) -> bool:
+def _is_trained_whole(config: LoraConfig, path: str) -> bool:
     return any(is_named(path, name) for name in config.modules_to_save or ())
 
 
 def _is_changed(config: LoraConfig, path: str) -> bool:
     """Return whether the layer is trained whole or gets LoRA factors."""
-    return _is_whole(config, path) or _is_targeted(config, path)
+    return _is_trained_whole(config, path) or _is_targeted(config, path)
 
 
 def _is_targeted(config: LoraConfig, path: str) -> bool:

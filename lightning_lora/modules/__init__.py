@@ -1,4 +1,12 @@
-"""The LightningModules."""
+"""The LightningModules.
+
+RowLossModule                       optimises the mean loss per target, given a loss per row
+└── TransformersModule              builds, checkpoints and exports a Hugging Face model
+    ├── LoRAClassifier
+    └── LanguageModel               has a loss over target tokens, and generates answers
+        ├── FineTuningModule        LoRACausalLM, LoRASeq2SeqLM, Distiller
+        └── PretrainingModule       CATLanguageModel, DenseLanguageModel
+"""
 
 from lightning_lora.modules.cat_lm import CATLanguageModel
 from lightning_lora.modules.causal_lm import LoRACausalLM

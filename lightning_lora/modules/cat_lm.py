@@ -1,55 +1,51 @@
 """Pre-training of the CAT transformer, at several chunk sizes."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Literal, get_args
+from contextlib import ExitStack, contextmanager
+from typing import get_args
 
-import numpy as np
-
+from lightning_lora.cat.chunk_order import ChunkOrder, chunk_size_at
 from lightning_lora.cat.config import CATConfig
+from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.validation import require_choice
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import Prompt
 from lightning_lora.modules.pretraining import PretrainingModule
 
-ChunkOrder = Literal["cycle", "random"]
-
-
-def chunk_size_at(index: int, sizes: Sequence[int], order: ChunkOrder) -> int:
-    """Of the run's micro-batch of this number. It depends on nothing else, so ranks and resumed runs agree."""
-    return sizes[index % len(sizes) if order == "cycle" else int(np.random.default_rng(index).integers(len(sizes)))]
-
 
 class CATLanguageModel(PretrainingModule):
-    """A decoder that sees its own chunk's tokens, and a summary of each earlier chunk (arXiv 2511.05313).
+    """A decoder that attends to its own chunk's tokens, and to a summary of each earlier chunk (arXiv 2511.05313).
 
-    The data's tokenizer gives the vocabulary.
+    The data's tokenizer gives the vocabulary. The options give the sizes of the decoder, then those of the compressor
+    that makes the summaries, then the chunks, and last the training.
 
     Args:
-        model_name_or_path: A run's model/ to use or to go on from, whose sizes then hold. By default a new model.
-        context: The most tokens that it reads. By default 256.
-        layers: The decoder's. By default 4.
-        width: The decoder's. By default 128.
-        heads: The decoder's. By default 4.
-        kv_heads: The decoder's, of keys and values. By default as many.
-        mlp_width: By default 8/3 of the width, rounded up to a multiple of 256.
-        qk_norm: Normalise queries and keys. By default true.
-        compressor_layers: By default a quarter of the decoder's.
-        compressor_width: By default half the decoder's.
-        compressor_heads: By default half the decoder's.
-        compressor_mlp_width: By default by the same rule.
-        chunk_sizes: Powers of 2 to train at. By default 4, 8, 16 and 32.
-        chunk_size: The one for generating, for val/loss and for a row's loss. By default the smallest.
-        chunk_order: Whether micro-batches take the sizes in turn, or at random.
-        fixed_size: The paper's variant for a single size, with no separator.
-        learning_rate: AdamW's peak rate.
-        weight_decay: Of all weights.
-        warmup_fraction: The share of updates over which the rate rises from 0, before its cosine decay.
-        floor_fraction: The share of the peak rate at which that ends.
+        model_name_or_path: A run's model/ folder to use or to train further, which keeps its sizes. By default a new
+            model is made.
+        context: The most tokens that the model reads. By default 256.
+        layers: Number of the decoder's layers. By default 4.
+        width: Size of the decoder's hidden states. By default 128.
+        heads: Number of the decoder's attention heads. By default 4.
+        kv_heads: Number of the decoder's key and value heads, for grouped-query attention. By default as many as heads.
+        mlp_width: Hidden size of each MLP. By default 8/3 of the width, rounded up to a multiple of 256.
+        qk_norm: Apply RMSNorm to queries and keys. By default true.
+        compressor_layers: Number of the compressor's layers. By default a quarter of the decoder's.
+        compressor_width: Size of the compressor's hidden states. By default half the decoder's.
+        compressor_heads: Number of the compressor's attention heads. By default half the decoder's.
+        compressor_mlp_width: Hidden size of each of the compressor's MLPs. By default 8/3 of the compressor's width,
+            rounded up to a multiple of 256.
+        chunk_sizes: Chunk sizes to train at, in tokens. Each is a power of 2. By default 4, 8, 16 and 32.
+        chunk_size: Chunk size for generation, for val/loss and for each row's loss. By default the smallest trained.
+        chunk_order: Whether training batches take the chunk sizes in turn (cycle) or at random.
+        fixed_size: Use the paper's variant for a single chunk size, which has no separator token.
+        learning_rate: AdamW's peak learning rate.
+        weight_decay: AdamW's decoupled weight decay, which applies to all weights.
+        warmup_fraction: Fraction of the updates over which the learning rate rises from 0, before its cosine decay.
+        floor_fraction: Learning rate at the end of the cosine decay, as a fraction of the peak rate.
         compile: Fuse each block's norms, rotations and MLP with torch.compile, in training.
         activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
-        max_new_tokens: The most tokens that it generates.
+        max_new_tokens: The most tokens in a generated text.
     """
 
     _config_class = CATConfig
@@ -82,13 +78,33 @@ class CATLanguageModel(PretrainingModule):
         max_new_tokens: int = 256,
     ) -> None:
         require_choice("model.chunk_order", chunk_order, get_args(ChunkOrder))
-        sizes: dict[str, Any] = {"context": context, "layers": layers, "width": width, "heads": heads}
-        sizes |= {"kv_heads": kv_heads, "mlp_width": mlp_width, "qk_norm": qk_norm, "fixed_size": fixed_size}
-        sizes |= {"compressor_layers": compressor_layers, "compressor_width": compressor_width}
-        sizes |= {"compressor_heads": compressor_heads, "compressor_mlp_width": compressor_mlp_width}
-        sizes |= {"chunk_sizes": chunk_sizes, "chunk_size": chunk_size}
-        rates = learning_rate, weight_decay, warmup_fraction, floor_fraction
-        super().__init__(model_name_or_path, sizes, *rates, compile, activation_checkpointing, max_new_tokens)
+        sizes = {
+            "context": context,
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "mlp_width": mlp_width,
+            "qk_norm": qk_norm,
+            "fixed_size": fixed_size,
+            "compressor_layers": compressor_layers,
+            "compressor_width": compressor_width,
+            "compressor_heads": compressor_heads,
+            "compressor_mlp_width": compressor_mlp_width,
+            "chunk_sizes": chunk_sizes,
+            "chunk_size": chunk_size,
+        }
+        super().__init__(
+            model_name_or_path,
+            sizes,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            warmup_fraction=warmup_fraction,
+            floor_fraction=floor_fraction,
+            compile=compile,
+            activation_checkpointing=activation_checkpointing,
+            max_new_tokens=max_new_tokens,
+        )
         self.chunk_order = chunk_order
         self.save_hyperparameters({"chunk_order": chunk_order})
 
@@ -105,31 +121,30 @@ class CATLanguageModel(PretrainingModule):
         top_p: float = 1.0,
         chunk_size: int | None = None,
     ) -> list[str]:
-        """Continue prompts in one batch, at any trained ``chunk_size``; by default the module's."""
+        """Continue prompts in one batch, at any ``chunk_size`` that was trained. By default it is the module's."""
         self.configure_model()
-        with self._at(chunk_size):
+        with self._using_chunk_size(chunk_size):
             return super().generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
 
-    @contextmanager
-    def _at(self, chunk_size: int | None) -> Iterator[None]:
-        config = self.model.config
-        usual, config.chunk_size = config.chunk_size, config.layout(chunk_size).chunk_size
-        try:
-            yield
-        finally:
-            config.chunk_size = usual
-
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
-        window = self.trainer.accumulate_grad_batches
-        size = chunk_size_at(self.global_step * window + batch_idx % window, self.config.chunk_sizes, self.chunk_order)
-        with self._at(size):
-            self._add(f"train/loss_chunk{size}", losses := self.step_losses(batch))
-        return losses
+        accumulation = self.trainer.accumulate_grad_batches
+        index = self.global_step * accumulation + batch_idx % accumulation
+        return self._losses_at(chunk_size_at(index, self.config.chunk_sizes, self.chunk_order), "train", batch)
 
     def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
-        found = {}
-        for size in self.config.chunk_sizes:
-            with self._at(size):
-                found[size] = self.step_losses(batch)
-            self._add(f"{split}/loss_chunk{size}", found[size])
-        return found[self.config.layout().chunk_size]
+        by_size = {size: self._losses_at(size, split, batch) for size in self.config.chunk_sizes}
+        return by_size[self.config.layout().chunk_size]
+
+    def _losses_at(self, chunk_size: int, split: str, batch: Batch) -> RowLosses:
+        """Return the batch's losses at this chunk size, and add them to that size's total for ``split``."""
+        with self._using_chunk_size(chunk_size):
+            losses = self.step_losses(batch)
+        self._accumulate_losses(f"{split}/loss_chunk{chunk_size}", losses)
+        return losses
+
+    @contextmanager
+    def _using_chunk_size(self, chunk_size: int | None) -> Iterator[None]:
+        config = self.model.config
+        with ExitStack() as changes:
+            set_temporarily(changes, config, "chunk_size", config.layout(chunk_size).chunk_size)
+            yield

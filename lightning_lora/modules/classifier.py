@@ -25,13 +25,20 @@ from lightning_lora.core.data_settings import DataSettings, has_multi_label_head
 from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
-from lightning_lora.models.adapters import LoRAOptions
+from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
 from lightning_lora.models.cross_entropy import at_least_float32
+from lightning_lora.models.lora_options import LoRAOptions
+from lightning_lora.models.modes import evaluating
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.models.tokenizer import padding_id
-from lightning_lora.models.uncertainty import as_binary_choices, features_of, multi_label_uncertainty, uncertainty
-from lightning_lora.modules.base import Batch, evaluating
+from lightning_lora.models.uncertainty import (
+    as_binary_choices,
+    collect_row_features,
+    multi_label_uncertainty,
+    uncertainty,
+)
+from lightning_lora.modules.base import Batch
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.compat import attached_trainer
 from lightning_lora.runtime.distributed import distributed_context
@@ -45,7 +52,21 @@ class LoRAClassifier(TransformersModule):
     Where a row may have several classes, ``labels`` is ``(rows, classes)``, with a 1 or a 0 for each.
 
     Args:
-        labels: The classes' names, in the order of the logits. By default the adapter's, else the training rows'.
+        model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's base.
+        adapter: A peft adapter folder to start from, made with LoRA or another of peft's methods.
+        lora: Options of a new adapter, under peft's names: r (8), lora_alpha (16), lora_dropout, target_modules (by
+            the architecture), exclude_modules, layers_to_transform, modules_to_save, trainable_token_indices,
+            rank_pattern, alpha_pattern, use_rslora, use_dora and init_lora_weights.
+        learning_rate: AdamW's peak learning rate. By default 0.001 for an adapter, and 0.00002 for all weights.
+        weight_decay: AdamW's decoupled weight decay.
+        warmup_fraction: Fraction of the updates over which the learning rate rises, before its cosine decay.
+        train_all_weights: Train the model's own weights instead of an adapter, and save the model as model/.
+        quantization: Hold the base in 8bit or 4bit, through bitsandbytes. By default as the adapter's run did.
+        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
+        revision: The base model's branch, tag or commit on the Hub. By default, the one that the adapter names.
+        attn_implementation: transformers' attention implementation, such as sdpa, eager or flash_attention_2.
+        allow_other_base: Accept an adapter that was trained on a base with other weights.
+        labels: Names of the classes, in the order of the logits. By default the adapter's, or else the training rows'.
         regression: Predict one number, under the squared error. By default as the adapter or the training rows say.
         multi_label: Give a row any number of classes, under the binary cross-entropy. By default as the adapter or the
             training rows say.
@@ -72,13 +93,11 @@ class LoRAClassifier(TransformersModule):
         regression: bool | None = None,
         multi_label: bool | None = None,
     ) -> None:
-        super().__init__(
+        builder = PretrainedBuilder.from_options(
+            self.kind,
             model_name_or_path,
-            adapter,
-            lora,
-            learning_rate,
-            weight_decay,
-            warmup_fraction,
+            adapter=adapter,
+            lora=lora,
             train_all_weights=train_all_weights,
             quantization=quantization,
             activation_checkpointing=activation_checkpointing,
@@ -86,9 +105,13 @@ class LoRAClassifier(TransformersModule):
             attn_implementation=attn_implementation,
             allow_other_base=allow_other_base,
         )
-        self._outputs: list[tuple[Tensor, Tensor]] = []
+        super().__init__(
+            builder, learning_rate=learning_rate, weight_decay=weight_decay, warmup_fraction=warmup_fraction
+        )
+        self.save_hyperparameters(builder.hyperparameters())
+        self._evaluated: list[tuple[Tensor, Tensor]] = []  # The predictions and labels of each evaluation batch.
         self._has_named_labels = labels is not None
-        if self.adapter is None:  # A base's own classes are in its configuration, and bind no new training.
+        if self.adapter is None:  # New training is not bound to the classes that the base was trained on.
             self.data_settings = replace(self.data_settings, labels=None, regression=None, multi_label=None)
         elif self.data_settings.labels:
             self.data_settings = replace(self.data_settings, multi_label=bool(self.data_settings.multi_label))
@@ -96,140 +119,145 @@ class LoRAClassifier(TransformersModule):
             option = "model.multi_label" if labels is None else "model.labels"
             raise InputError(f"{option} is set together with model.regression, which has no classes. Drop one.")
         if multi_label is not None:
-            self._use_task(replace(self.data_settings, multi_label=multi_label))
+            self._set_task(replace(self.data_settings, multi_label=multi_label))
         if labels is not None or regression:
             names = None if labels is None else [str(label) for label in labels]
-            self._use_task(replace(self.data_settings, labels=names, regression=bool(regression)))
+            self._set_task(replace(self.data_settings, labels=names, regression=bool(regression)))
         elif regression is not None:
             self.data_settings = replace(self.data_settings, regression=False)
-        self._remember_task()
+        self._save_task_hyperparameters()
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
-        self._use_task(settings)
+        self._set_task(settings)
         super().set_data_settings(tokenizer, settings)
-        self._remember_task()
+        self._save_task_hyperparameters()
 
     def require_trained_head(self, fix: str) -> None:
-        """Refuse a base whose own head is not for these classes, since a new one is random."""
-        theirs, ours = head_classes(self.config), self.data_settings.labels
-        if theirs is None:
+        """Raise ``InputError``, ending in ``fix``, unless the base has a trained head for these classes."""
+        base_classes = head_classes(self.config)
+        classes = self.data_settings.labels
+        if base_classes is None:
             raise InputError(f"{self.model_name_or_path} has no trained head. {fix}")
-        is_same = ours is None or self._has_named_labels or output_order(ours, theirs) is not None
-        if len(theirs) != (len(ours) if ours else 1) or not is_same:
+        outputs = len(classes) if classes else 1
+        is_same = classes is None or self._has_named_labels or output_order(classes, base_classes) is not None
+        if len(base_classes) != outputs or not is_same:
             raise InputError(
-                f"The head of {self.model_name_or_path} is for {listing(theirs)}, and the rows have "
-                f"{listing(ours or ['numbers'])}. Name its classes, in its order, in --model.labels. {fix}"
+                f"The head of {self.model_name_or_path} is for {listing(base_classes)}, and the rows have "
+                f"{listing(classes or ['numbers'])}. Name its classes, in its order, in --model.labels. {fix}"
             )
+
+    def on_validation_start(self) -> None:
+        # The logs name the classes. Lightning writes them after `setup`, so each loop restricts them as it starts.
+        restrict_logs(self.trainer)
+
+    on_test_start = on_predict_start = on_validation_start
 
     def on_train_start(self) -> None:
         super().on_train_start()
         restrict_logs(self.trainer)
 
-    def on_validation_start(self) -> None:
-        super().on_validation_start()
-        restrict_logs(self.trainer)
-
-    def on_test_start(self) -> None:
-        super().on_test_start()
-        restrict_logs(self.trainer)
-
-    def on_predict_start(self) -> None:
-        super().on_predict_start()
-        restrict_logs(self.trainer)
-
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """The logits, ``(rows, classes)``; in regression, the predictions as ``(rows, 1)``."""
-        return self._run(input_ids, attention_mask, token_type_ids).logits
+        """Return the logits, ``(rows, classes)``, or in regression the predictions as ``(rows, 1)``."""
+        return self._model_output(input_ids, attention_mask, token_type_ids).logits
 
     def row_losses(self, batch: Batch) -> RowLosses:
         return self._losses(self._logits(batch), batch["labels"])
 
     @torch.no_grad()
     def row_features(self, batch: Batch) -> RowFeatures:
-        """``hidden`` is what the last layer of the head is given. A regressor's uncertainties are NaN."""
+        """Return each row's features. ``hidden`` is the output layer's input, and a regressor's uncertainty is NaN."""
         inputs: list[Tensor] = []
         with ExitStack() as hooks:
             for layer in self.model.modules():
                 if isinstance(layer, nn.Linear) and layer.out_features == self.model.config.num_labels:
                     hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
-            output = self._run(*_inputs(batch), output_hidden_states=True)
-        hidden, mask = inputs[-1], batch["attention_mask"]
+            output = self._model_output(*_forward_arguments(batch), output_hidden_states=True)
+        hidden = inputs[-1]
+        mask = batch["attention_mask"]
         if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
             hidden = hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1 - mask.shape[1]]
         states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
         states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
-        doubts = multi_label_uncertainty(logits) if self.data_settings.multi_label else uncertainty(logits)
-        return features_of(hidden, pooled, doubts, mask[:, :1].bool())
+        uncertainties = multi_label_uncertainty(logits) if self.data_settings.multi_label else uncertainty(logits)
+        return collect_row_features(hidden, pooled, uncertainties, mask[:, :1].bool())
 
     @torch.no_grad()
     def row_logits(self, batch: Batch) -> RowLogits:
-        """Where a row may have several classes, each class is a position with the logits of a no and a yes."""
-        logits, mask = self._logits(batch), batch["attention_mask"][:, :1].bool()
+        """Return each row's logits as one position. With multi-label rows, each class is a position with no and yes."""
+        logits = self._logits(batch)
+        mask = batch["attention_mask"][:, :1].bool()
         if self.data_settings.multi_label:
             return RowLogits(as_binary_choices(logits), mask.expand_as(logits))
         return RowLogits(logits, mask)
 
     def row_answers(self, batch: Batch) -> list[str]:
-        """Each row's likeliest class, its classes as a JSON list, or its predicted number."""
+        """Return each row's likeliest class, its classes as a JSON list, or its predicted number."""
         with evaluating(self), torch.no_grad():
-            predictions = [found["prediction"] for found in self._predictions(batch)]
+            predictions = [result["prediction"] for result in self._predictions(batch)]
         if self.data_settings.multi_label:
             return [json.dumps(names, ensure_ascii=False) for names in predictions]
         return [value if isinstance(value, str) else f"{value:.4g}" for value in predictions]
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         predictions = zip(batch["rows"].tolist(), self._predictions(batch), strict=True)
-        return [{"row": row, **found} for row, found in predictions if row >= 0]
+        return [{"row": row, **result} for row, result in predictions if row >= 0]
 
     def _predictions(self, batch: Batch) -> list[dict[str, Any]]:
-        logits, names = self._logits(batch), self.data_settings.labels
+        """Return each row's ``prediction``, with a ``probability`` or ``probabilities`` unless it is a number."""
+        logits = self._logits(batch)
+        names = self.data_settings.labels
         if names is None:
             return [{"prediction": value} for value in logits[:, 0].tolist()]
         if self.data_settings.multi_label:
             rows = [dict(zip(names, row, strict=True)) for row in logits.sigmoid().tolist()]
             return [{"prediction": [name for name in row if row[name] > 0.5], "probabilities": row} for row in rows]
-        probabilities, classes = (part.tolist() for part in logits.softmax(1).max(1))
-        return [{"prediction": names[index], "probability": p} for index, p in zip(classes, probabilities, strict=True)]
+        probabilities, classes = logits.softmax(1).max(1)
+        likeliest = zip(classes.tolist(), probabilities.tolist(), strict=True)
+        return [{"prediction": names[index], "probability": probability} for index, probability in likeliest]
 
-    def _evaluate(self, split: str, batch: Batch) -> None:
-        logits, labels = self._logits(batch), batch["labels"]
+    def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
+        logits = self._logits(batch)
+        labels = batch["labels"]
         losses = self._losses(logits, labels)
-        self._add(split, losses)
         if self.data_settings.multi_label:
             predicted = (logits > 0).to(torch.uint8)
+        elif self.data_settings.regression:
+            predicted = logits[:, 0]
         else:
-            predicted = logits[:, 0] if self.data_settings.regression else logits.argmax(1)
+            predicted = logits.argmax(1)
         is_labelled = losses.targets.bool()
-        self._outputs.append((predicted[is_labelled].cpu(), labels[is_labelled].to("cpu", predicted.dtype)))
+        self._evaluated.append((predicted[is_labelled].cpu(), labels[is_labelled].to("cpu", predicted.dtype)))
+        return losses
 
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
-        predicted, labels = (
-            distributed_context(self.trainer).concatenate(torch.cat(part)) for part in zip(*self._outputs, strict=True)
-        )
-        self._outputs.clear()
-        if len(labels):
-            names = self.data_settings.labels
-            if self.data_settings.multi_label:
-                metrics = multi_label_metrics(multi_label_counts(predicted, labels))
-            else:
-                metrics = (
-                    class_metrics(predicted, labels, len(names)) if names else regression_metrics(predicted, labels)
-                )
-            self._log_shared({f"{split}/{name}": value for name, value in metrics.items()})
+        ranks = distributed_context(self.trainer)
+        predicted, labels = (ranks.concatenate(torch.cat(part)) for part in zip(*self._evaluated, strict=True))
+        self._evaluated.clear()
+        if not len(labels):
+            return
+        if self.data_settings.multi_label:
+            metrics = multi_label_metrics(multi_label_counts(predicted, labels))
+        elif self.data_settings.labels:
+            metrics = class_metrics(predicted, labels, len(self.data_settings.labels))
+        else:
+            metrics = regression_metrics(predicted, labels)
+        self._log_reduced({f"{split}/{name}": value for name, value in metrics.items()})
 
-    def _run(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None, **more: Any) -> Any:
+    def _model_output(
+        self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None, **options: Any
+    ) -> Any:
         if token_type_ids is not None:
-            more["token_type_ids"] = token_type_ids
+            options["token_type_ids"] = token_type_ids
         with self._autocast():
-            return self.model(input_ids=input_ids, attention_mask=attention_mask, **more)
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **options)
 
     def _logits(self, batch: Batch) -> Tensor:
-        return at_least_float32(self(*_inputs(batch)))
+        return at_least_float32(self(*_forward_arguments(batch)))
 
     def _losses(self, logits: Tensor, labels: Tensor) -> RowLosses:
         if self.data_settings.multi_label:
@@ -239,8 +267,10 @@ class LoRAClassifier(TransformersModule):
         is_labelled = ~labels.isnan()
         return RowLosses((logits[:, 0] - labels.nan_to_num()).square() * is_labelled, is_labelled.long())
 
-    def _use_task(self, settings: DataSettings) -> None:
-        names, before = settings.labels, self.data_settings
+    def _set_task(self, settings: DataSettings) -> None:
+        """Take over the settings' classes or regression, unless the head was already trained for something else."""
+        names = settings.labels
+        before = self.data_settings
         if names is not None and not 2 <= len(set(names)) == len(names):
             raise InputError(f"The classes are {listing(map(repr, names))}; give two or more, each once.")
         is_trained = self.adapter is not None or hasattr(self, "model")
@@ -260,10 +290,12 @@ class LoRAClassifier(TransformersModule):
 
     def _prepare_weights(self) -> None:
         """Keep the base's own head only as far as its outputs stand for the same classes."""
-        theirs, ours = head_classes(self.config), self.data_settings.labels
-        if not theirs or (ours is None and len(theirs) == 1):
+        base_classes = head_classes(self.config)
+        classes = self.data_settings.labels
+        if not base_classes or (classes is None and len(base_classes) == 1):
             return
-        order, outputs = output_order(ours or [], theirs), self.model.config.num_labels
+        order = output_order(classes or [], base_classes)
+        outputs = self.model.config.num_labels
         if order is not None and (original := original_output_layer(self.model, outputs)) is not None:
             reorder_outputs(original, order)
         if self.adapter is not None:
@@ -272,30 +304,32 @@ class LoRAClassifier(TransformersModule):
         if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
             return  # The user has renamed the classes of a head that is used as it stands.
         if order is None:
-            rank_zero_info(f"The base's head is for {listing(theirs)}, so its last layer is trained anew.")
+            rank_zero_info(f"The base's head is for {listing(base_classes)}, so its last layer is trained anew.")
         if (layer := output_layer(self.model, outputs)) is not None:
             reorder_outputs(layer, order)
 
-    def _remember_task(self) -> None:
-        """A checkpoint has to be able to build its own head."""
+    def _save_task_hyperparameters(self) -> None:
+        """Save the task with the hyperparameters, so that loading a checkpoint builds a head of the right size."""
         task = ("labels", "regression", "multi_label")
         self.save_hyperparameters({name: getattr(self.data_settings, name) for name in task})
 
     def _task_config(self) -> PreTrainedConfig:
+        """Return the base's configuration with this task. If no task was given, adopt that of the base's own head."""
         if self.data_settings.labels is None and not self.data_settings.regression:
-            if (theirs := head_classes(self.config)) is None:
+            if (base_classes := head_classes(self.config)) is None:
                 raise InputError(
                     "The classes are not known. Give labelled rows as data.train, or set model.labels or "
                     "model.regression."
                 )
-            is_regressor = len(theirs) == 1
+            is_regressor = len(base_classes) == 1
             self.data_settings = replace(
                 self.data_settings,
-                labels=None if is_regressor else theirs,
+                labels=None if is_regressor else base_classes,
                 regression=is_regressor,
                 multi_label=self.data_settings.multi_label or has_multi_label_head(self.config) or None,
             )
-        config, names = copy.deepcopy(self.config), self.data_settings.labels
+        config = copy.deepcopy(self.config)
+        names = self.data_settings.labels
         config.id2label = dict(enumerate(names or ["value"]))
         config.label2id = {name: index for index, name in config.id2label.items()}
         config.problem_type = "single_label_classification" if names else "regression"
@@ -306,5 +340,5 @@ class LoRAClassifier(TransformersModule):
         return config
 
 
-def _inputs(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _forward_arguments(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
     return batch["input_ids"], batch.get("attention_mask"), batch.get("token_type_ids")

@@ -5,24 +5,27 @@ from lightning_lora.modules.pretraining import PretrainingModule
 
 
 class DenseLanguageModel(PretrainingModule):
-    """An ordinary causal transformer, of the blocks that CAT is made of. The data's tokenizer gives the vocabulary.
+    """An ordinary causal transformer, made of the same blocks as a CAT. The data's tokenizer gives the vocabulary.
+
+    The options give the model's sizes first, and then its training.
 
     Args:
-        model_name_or_path: A run's model/ to go on from, whose sizes then hold. By default a new model.
-        context: The most tokens that it reads. By default 256.
-        layers: By default 4.
-        width: By default 64.
-        heads: By default 2.
-        kv_heads: Of keys and values. By default as many.
-        mlp_width: By default 8/3 of the width, rounded up to a multiple of 256.
-        qk_norm: Normalise queries and keys. By default true.
-        learning_rate: AdamW's peak rate.
-        weight_decay: Of all weights.
-        warmup_fraction: The share of updates over which the rate rises from 0, before its cosine decay.
-        floor_fraction: The share of the peak rate at which that ends.
+        model_name_or_path: A run's model/ folder to use or to train further, which keeps its sizes. By default a new
+            model is made.
+        context: The most tokens that the model reads. By default 256.
+        layers: Number of transformer layers. By default 4.
+        width: Size of the hidden states. By default 64.
+        heads: Number of attention heads. By default 2.
+        kv_heads: Number of key and value heads, for grouped-query attention. By default as many as heads.
+        mlp_width: Hidden size of each MLP. By default 8/3 of the width, rounded up to a multiple of 256.
+        qk_norm: Apply RMSNorm to queries and keys. By default true.
+        learning_rate: AdamW's peak learning rate.
+        weight_decay: AdamW's decoupled weight decay, which applies to all weights.
+        warmup_fraction: Fraction of the updates over which the learning rate rises from 0, before its cosine decay.
+        floor_fraction: Learning rate at the end of the cosine decay, as a fraction of the peak rate.
         compile: Fuse each block's norms, rotations and MLP with torch.compile, in training.
         activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
-        max_new_tokens: The most tokens that it generates.
+        max_new_tokens: The most tokens in a generated text.
     """
 
     _config_class = DenseConfig
@@ -46,7 +49,23 @@ class DenseLanguageModel(PretrainingModule):
         activation_checkpointing: bool = False,
         max_new_tokens: int = 256,
     ) -> None:
-        sizes = {"context": context, "layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads}
-        sizes |= {"mlp_width": mlp_width, "qk_norm": qk_norm}
-        rates = learning_rate, weight_decay, warmup_fraction, floor_fraction
-        super().__init__(model_name_or_path, sizes, *rates, compile, activation_checkpointing, max_new_tokens)
+        sizes = {
+            "context": context,
+            "layers": layers,
+            "width": width,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "mlp_width": mlp_width,
+            "qk_norm": qk_norm,
+        }
+        super().__init__(
+            model_name_or_path,
+            sizes,
+            learning_rate=learning_rate,
+            weight_decay=weight_decay,
+            warmup_fraction=warmup_fraction,
+            floor_fraction=floor_fraction,
+            compile=compile,
+            activation_checkpointing=activation_checkpointing,
+            max_new_tokens=max_new_tokens,
+        )

@@ -1,58 +1,57 @@
-"""Training a CAT or a dense model from the start: what the two modules share."""
+"""The base of the two modules that train a model from random weights: the CAT and its dense baseline."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.cat.config import DenseConfig
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.markdown import table, verbatim
-from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.validation import require_between
 from lightning_lora.errors import InputError
+from lightning_lora.models.batch_layouts import CausalLayout
+from lightning_lora.models.builder import ModelBuilder, PretrainedBuilder, ScratchBuilder
 from lightning_lora.models.generation import Decoding
-from lightning_lora.models.loading import Pretrained
-from lightning_lora.models.tokenizer import BYTES, load_tokenizer
+from lightning_lora.models.tokenizer import BYTES
 from lightning_lora.modules.base import Batch
-from lightning_lora.modules.causal_lm import LoRACausalLM
+from lightning_lora.modules.language_model import LanguageModel
+from lightning_lora.runtime.compat import logging_interval
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import save_checkpoint
 from lightning_lora.runtime.tensorboard import tensorboard_writers
 from lightning_lora.training.schedule import FlooredCosine
 
-_NEW, _SAMPLE_PROMPT, _SAMPLE_TOKENS = "<a new model>", 32, 128
+_SAMPLE_PROMPT_TOKENS = 32
+_SAMPLE_NEW_TOKENS = 128
 _HIGHEST_LOSS = 88
-"""Beyond this, a perplexity overflows float32."""
+"""The perplexity of a higher loss would overflow float32."""
 
 
-@dataclass(frozen=True)
-class _Untrained(Pretrained):
-    def load(self, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, list[str]]:
-        return AutoModelForCausalLM.from_config(config, dtype=dtype), []
+class PretrainingModule(LanguageModel):
+    """Trains all weights of a new or saved model, with AdamW's betas at 0.9 and 0.95, and saves them as model/.
 
-
-class PretrainingModule(LoRACausalLM):
-    """Trains all weights, with AdamW's betas at 0.9 and 0.95, and saves them as model/.
-
-    ``sizes`` are those of the configuration's fields that were given.
+    ``sizes`` holds the fields of the model's configuration, with ``None`` for those that the user did not set.
     """
 
+    kind = "causal"
+    config: Any
+    _batch_layout = CausalLayout()
     _config_class: ClassVar[type[DenseConfig]]
     _betas = (0.9, 0.95)
-    saves_each_epoch = False
+    _saves_each_epoch = False
+    _lr_schedule: FlooredCosine
 
     def __init__(
         self,
         model_name_or_path: str | None,
         sizes: Mapping[str, Any],
+        *,
         learning_rate: float,
         weight_decay: float,
         warmup_fraction: float,
@@ -61,151 +60,183 @@ class PretrainingModule(LoRACausalLM):
         activation_checkpointing: bool,
         max_new_tokens: int,
     ) -> None:
+        given_sizes = {name: size for name, size in sizes.items() if size is not None}
+        builder: ModelBuilder
+        if model_name_or_path:
+            builder = PretrainedBuilder.from_options(
+                self.kind, model_name_or_path, train_all_weights=True, activation_checkpointing=activation_checkpointing
+            )
+        else:
+            builder = ScratchBuilder(
+                config_class=self._config_class, sizes=given_sizes, activation_checkpointing=activation_checkpointing
+            )
         super().__init__(
-            model_name_or_path or _NEW,
+            builder,
             learning_rate=learning_rate,
             weight_decay=weight_decay,
             warmup_fraction=warmup_fraction,
-            train_all_weights=True,
-            activation_checkpointing=activation_checkpointing,
             max_new_tokens=max_new_tokens,
             answer_metrics=False,
         )
         require_between("model.floor_fraction", floor_fraction, 0, 1)
-        self._is_new, self._floor, self._compiles = not model_name_or_path, floor_fraction, compile
-        self._sizes = {name: size for name, size in sizes.items() if size is not None}
-        if self._is_new:
-            self._recipe = replace(self._recipe, base=_Untrained(_NEW, self.kind))
-        self._schedule = FlooredCosine(1, warmup_fraction, floor=floor_fraction)
-        self._began, self._sample_prompt = 0.0, list[int]()
-        kept = ("learning_rate", "weight_decay", "warmup_fraction", "activation_checkpointing", "max_new_tokens")
-        options = {name: self.hparams[name] for name in kept} | {"floor_fraction": floor_fraction, "compile": compile}
-        self.hparams.clear()
-        self.save_hyperparameters({"model_name_or_path": None if self._is_new else self.model_name_or_path, **options})
+        self._sizes = given_sizes
+        self._floor_fraction = floor_fraction
+        self._is_compiled = compile
+        self._lr_schedule = FlooredCosine(1, warmup_fraction, floor=floor_fraction)
+        self._batch_start_time = 0.0
+        self._sample_prompt: list[int] = []
+        self.config = self._make_config()
+        self.save_hyperparameters(
+            {
+                "model_name_or_path": self.model_name_or_path,
+                "activation_checkpointing": activation_checkpointing,
+                "floor_fraction": floor_fraction,
+                "compile": compile,
+            }
+        )
         self.save_hyperparameters(dict(sizes))
-        _ = self.config
 
-    @cached_property
-    def config(self) -> Any:  # type: ignore[override]
-        """Of a new model, for the tokenizer that it has now."""
-        if self._is_new:
-            words = {"vocab_size": len(self.tokenizer), "eos_token_id": self.tokenizer.eos_token_id}
-            return self._config_class(**self._sizes, **words)
-        config, name = self._recipe.base.config(), self.model_name_or_path
-        if type(config) is not self._config_class:
-            raise InputError(
-                f"model.model_name_or_path is {name!r}, a {config.model_type} model, which {type(self).__name__} did "
-                "not make. Use its own preset: cat, dense or finetune."
-            )
-        return self._config_class.from_dict(config.to_dict() | self._sizes)
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """Return the full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
+        return self._logits(input_ids=input_ids, attention_mask=attention_mask)
 
     @property
     def takes_any_tokenizer(self) -> bool:
-        """Whether the vocabulary is still open, so that token files may bring their own."""
-        return self._is_new and not hasattr(self, "model") and self.tokenizer.name_or_path == BYTES
+        """Whether the vocabulary is still open, so that token files may bring their own tokenizer."""
+        return self._has_open_vocabulary and self.tokenizer.name_or_path == BYTES
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
-        if (not self._is_new or hasattr(self, "model")) and tokenizer.get_vocab() != self.tokenizer.get_vocab():
+        if not self._has_open_vocabulary and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"data.tokenizer is {tokenizer.name_or_path!r}, and the model has another. Unset it.")
-        if settings.max_length and settings.max_length < (largest := max(getattr(self.config, "chunk_sizes", [0]))):
-            raise InputError(f"data.max_length is {settings.max_length}, below the chunk size {largest}. Raise it.")
-        self.tokenizer, self.data_settings = tokenizer, settings
-        vars(self).pop("config", None)
+        largest_chunk = max(getattr(self.config, "chunk_sizes", [0]))
+        if settings.max_length and settings.max_length < largest_chunk:
+            raise InputError(
+                f"data.max_length is {settings.max_length}, below the chunk size {largest_chunk}. Raise it."
+            )
+        super().set_data_settings(tokenizer, settings)
+        self.config = self._make_config()
 
     def follow_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         super().follow_checkpoint(checkpoint)
-        vars(self).pop("config", None)
+        self.config = self._make_config()
 
     def check_options(self) -> None:
-        if not self._is_new:
-            self._require_sizes_of(self._recipe.base.config(), self.model_name_or_path)
-
-    def step_losses(self, batch: Batch) -> RowLosses:
-        return self._passed(None, self.row_losses(batch))  # Short passes would each form every weight's gradient.
+        if self.model_name_or_path is not None:
+            self._require_same_sizes(self._builder.load_config(), self.model_name_or_path)
+        super().check_options()
 
     def on_fit_start(self) -> None:
-        self.model.is_compiled = self._compiles
-        counts = self.model.parameter_counts()
-        rank_zero_info("\n".join(f"{name:<28}{count:>14,}" for name, count in counts.items()))
-        for board in tensorboard_writers(self.trainer):
-            board.add_text("parameters", table(["component", "count"], ([k, f"{n:,}"] for k, n in counts.items())))
+        self.model.is_compiled = self._is_compiled
+        counts = {name: f"{count:,}" for name, count in self.model.parameter_counts().items()}
+        rank_zero_info("\n".join(f"{name:<28}{count:>14}" for name, count in counts.items()))
+        for writer in tensorboard_writers(self.trainer):
+            writer.add_text("parameters", table(["component", "count"], counts.items()))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._began = time.perf_counter()
+        self._batch_start_time = time.perf_counter()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        tokens = self._positions(batch).sum().cpu()  # Which waits for an accelerator.
-        self._count("speed", torch.stack([tokens, torch.tensor(time.perf_counter() - self._began)]))
+        tokens = self._batch_layout.output_mask(batch).sum().cpu()  # The copy waits for an accelerator to finish.
+        seconds = time.perf_counter() - self._batch_start_time
+        self._accumulate("speed", torch.stack([tokens, torch.tensor(seconds)]))
 
     def on_train_end(self) -> None:
-        # The checkpoints' interval may have missed the last weights, which the best are about to replace.
+        # The checkpoints' interval may have missed the last weights, which the best ones are about to replace.
         if folder := getattr(self.trainer.checkpoint_callback, "dirpath", None):
             save_checkpoint(self.trainer, Path(folder, "end.ckpt"))
         super().on_train_end()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        then = {name: checkpoint["hyper_parameters"].get(name) for name in self._sizes.keys() - {"chunk_size"}}
-        if self._is_new:
-            given = {name: size for name, size in then.items() if size is not None}
-            self._require_sizes_of(self._config_class(**given), "the checkpoint")
+        if self.model_name_or_path is None:
+            saved = checkpoint["hyper_parameters"]
+            saved_sizes = {name: saved[name] for name in self._fixed_sizes if saved.get(name) is not None}
+            self._require_same_sizes(self._config_class(**saved_sizes), "the checkpoint")
         super().on_load_checkpoint(checkpoint)
 
-    def _complete_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         self.log("train/gradient_norm", nn.utils.get_total_norm(gradients))
-        # Means since the last logged step: that step's own figures might always be of one chunk size.
-        is_last = self.global_step + 1 == self._schedule.steps
-        if is_last or (self.global_step + 1) % max(1, self.trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
-            for name in sorted(name for name in self._totals if name == "speed" or name.startswith("train/")):
-                total, count = distributed_context(self.trainer).all_reduce(self._totals.pop(name))
-                if name == "speed":
-                    self.log("train/tokens_per_second", total * self.trainer.world_size / count)
-                elif count:
-                    self.log(name, total / count)
+        step = self.global_step + 1
+        if step != self._lr_schedule.steps and step % logging_interval(self.trainer):
+            return
+        # These are means since the last logged step. The logged steps alone might all have the same chunk size.
+        if "speed" in self._totals:
+            tokens, seconds = self._pop_total("speed")
+            self.log("train/tokens_per_second", tokens * self.trainer.world_size / seconds)
+        for name in sorted(name for name in self._totals if name.startswith("train/")):
+            loss, targets = self._pop_total(name)
+            if targets:
+                self.log(name, loss / targets)
 
     def _evaluate(self, split: str, batch: Batch) -> None:
-        self._add(f"{split}/loss", losses := self._evaluation_losses(split, batch))
-        self._add(split, losses)
-        self._sample_prompt = self._sample_prompt or batch["input_ids"][0, :_SAMPLE_PROMPT].tolist()
-
-    def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
-        return self.step_losses(batch)
+        super()._evaluate(split, batch)
+        if not self._sample_prompt:
+            self._sample_prompt = batch["input_ids"][0, :_SAMPLE_PROMPT_TOKENS].tolist()
 
     def _log_evaluation(self, split: str) -> None:
-        for name in sorted(name for name in self._totals if name.startswith(f"{split}/loss")):
-            loss, targets = distributed_context(self.trainer).all_reduce(self._totals.pop(name))
+        loss, targets = distributed_context(self.trainer).all_reduce(self._totals[split])
+        if targets:
+            self._log_reduced({f"{split}/perplexity": _perplexity(loss / targets)}, on_bar=False)
+        prefix = f"{split}/loss"  # A CAT has further totals, such as val/loss_chunk4.
+        for name in sorted(name for name in self._totals if name.startswith(prefix)):
+            loss, targets = self._pop_total(name)
             if targets:
-                found = {name.replace("loss", "perplexity"): (loss / targets).clamp(max=_HIGHEST_LOSS).exp()}
-                self._log_shared(found | ({} if name == f"{split}/loss" else {name: loss / targets}), on_bar=False)
+                perplexity_name = f"{split}/perplexity{name.removeprefix(prefix)}"
+                self._log_reduced({perplexity_name: _perplexity(loss / targets), name: loss / targets}, on_bar=False)
         super()._log_evaluation(split)
-        if (
-            not self.trainer.sanity_checking
-            and self.trainer.is_global_zero
-            and (boards := tensorboard_writers(self.trainer))
-        ):
-            prompt = self._sample_prompt[: self.config.context // 2]
-            with self._seeded():
-                (text,) = self._answers([prompt], Decoding(min(self.max_new_tokens, _SAMPLE_TOKENS), 1.0))
-            for board in boards:
-                board.add_text(f"{split}/sample", verbatim(f"{self.tokenizer.decode(prompt)}{text}"), self.global_step)
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            self._log_sample(split)
 
-    def _require_sizes_of(self, saved: Any, source: str) -> None:
-        for name in sorted(self._sizes.keys() - {"chunk_size"}):
-            if (then := saved.resolved(name)) != self.config.resolved(name):
+    def _apply_optimizer_options(self) -> None:
+        self._lr_schedule.floor = self._floor_fraction
+        super()._apply_optimizer_options()
+
+    def _metadata(self) -> dict[str, Any]:
+        return super()._metadata() | {"architecture": self.config.model_type}
+
+    @property
+    def _has_open_vocabulary(self) -> bool:
+        """Whether the model is new and not yet built, so that it can still take the vocabulary of any tokenizer."""
+        return self.model_name_or_path is None and not hasattr(self, "model")
+
+    @property
+    def _fixed_sizes(self) -> list[str]:
+        """The names of the given sizes that a saved model cannot change. Only the chunk size in use is free."""
+        return sorted(self._sizes.keys() - {"chunk_size"})
+
+    def _make_config(self) -> Any:
+        """Return the configuration with the given sizes. A new model's has the present tokenizer's vocabulary."""
+        if isinstance(self._builder, ScratchBuilder):
+            return self._builder.config_for(self.tokenizer)
+        saved = self._builder.load_config()
+        if type(saved) is not self._config_class:
+            raise InputError(
+                f"model.model_name_or_path is {self.model_name_or_path!r}, a {saved.model_type} model, which "
+                f"{type(self).__name__} did not make. Use its own preset: cat, dense or finetune."
+            )
+        return self._config_class.from_dict(saved.to_dict() | self._sizes)
+
+    def _require_same_sizes(self, saved: Any, source: str) -> None:
+        """Raise ``InputError`` if a given size differs from that in ``saved``, the configuration of ``source``."""
+        for name in self._fixed_sizes:
+            if saved.resolved(name) != self.config.resolved(name):
                 raise InputError(
-                    f"model.{name} is {self._sizes[name]}, and {source} was made with {then}. Leave it out: a saved "
-                    "model keeps its sizes."
+                    f"model.{name} is {self._sizes[name]}, and {source} was made with {saved.resolved(name)}. "
+                    "Leave it out: a saved model keeps its sizes."
                 )
 
-    def _apply_settings(self) -> None:
-        self._schedule.floor = self._floor  # type: ignore[attr-defined]
-        super()._apply_settings()
+    def _log_sample(self, split: str) -> None:
+        """Write a sampled continuation of the first evaluation row to TensorBoard."""
+        writers = tensorboard_writers(self.trainer)
+        if not writers:
+            return
+        prompt = self._sample_prompt[: self.config.context // 2]
+        decoding = Decoding(min(self.max_new_tokens, _SAMPLE_NEW_TOKENS), temperature=1.0)
+        with self._seeded():
+            (text,) = self._generate_texts([prompt], decoding)
+        for writer in writers:
+            writer.add_text(f"{split}/sample", verbatim(f"{self.tokenizer.decode(prompt)}{text}"), self.global_step)
 
-    def _notes(self) -> dict[str, Any]:
-        return super()._notes() | {"architecture": self.config.model_type}
 
-    def _base_tokenizer(self) -> PreTrainedTokenizerBase:
-        return load_tokenizer(BYTES, "data.tokenizer") if self._is_new else super()._base_tokenizer()
-
-    def _added_tokens(self) -> Sequence[int]:
-        return []
+def _perplexity(mean_loss: Tensor) -> Tensor:
+    return mean_loss.clamp(max=_HIGHEST_LOSS).exp()

@@ -20,6 +20,7 @@ from lightning_lora.core.files import atomic_path, back_up_existing
 from lightning_lora.core.manifest import require_version
 from lightning_lora.gradients.blocks import learnt_names, learnt_state, restore_learnt_state, trainable_parameters
 from lightning_lora.runtime.callbacks import callbacks_of, ensure_callback, find_callback
+from lightning_lora.runtime.compat import begun_epochs
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 from lightning_lora.training.monitoring import Monitor, find_monitor, measured_rows, require_right_direction
@@ -27,12 +28,19 @@ from lightning_lora.training.monitoring import Monitor, find_monitor, measured_r
 VERSION = 1
 
 _KEY = "best_weights"
-_VALIDATION = ("val/", "val_")
+_VALIDATION_PREFIXES = ("val/", "val_")
 
 
 @dataclass(frozen=True)
 class Best:
-    """The best ``score`` of a monitored metric, and the numbers of updates and of begun epochs that led to it."""
+    """The best value of a monitored metric, and when it was reached.
+
+    Attributes:
+        monitor: The name of the metric.
+        score: Its best value.
+        step: The number of optimizer steps up to then.
+        epoch: The number of the epoch, counted from 1.
+    """
 
     monitor: str
     score: float
@@ -46,7 +54,7 @@ class Best:
 class BestWeights(Callback):
     """Keeps a copy of the trained weights, on the CPU and in checkpoints, from when the monitored metric was best.
 
-    Our modules and the callbacks that score a model add it to their Trainer. It changes no weights by itself.
+    The modules, and the callbacks that score a model, add it to the Trainer. It changes no weights by itself.
 
     Attributes:
         best: When the metric was best. It is ``None`` if no metric is monitored, or none has been measured.
@@ -58,9 +66,10 @@ class BestWeights(Callback):
     def __init__(self) -> None:
         self._monitor: Monitor | None = None
         self._module_id: int | None = None
-        self._measure: list[str | None] | None = None
+        self._measurement: list[str | None] | None = None
         self._validated_weights: dict[str, Tensor] = {}
-        self._is_epoch_over = self._is_saved = False
+        self._is_epoch_over = False
+        self._is_saved = False
         self.best: Best | None = None
         self.weights: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}
@@ -68,7 +77,7 @@ class BestWeights(Callback):
 
     @classmethod
     def follow(cls, trainer: Trainer) -> None:
-        """Follow the ``fit`` that is being set up, if a metric is monitored.
+        """Track the best weights of the ``fit`` that is being set up, if a metric is monitored.
 
         A further ``fit`` keeps the best so far, provided that it measures the same metric on the same rows.
         """
@@ -76,14 +85,10 @@ class BestWeights(Callback):
         monitor = None if is_dry_run(trainer) else find_monitor(trainer)
         if monitor is None and find_callback(trainer, cls) is None:
             return
-        self, module_id = ensure_callback(trainer, cls), id(trainer.lightning_module)
-        if module_id != self._module_id or not trainer.global_step:
-            self._forget()
-        self._monitor, self._module_id = monitor, module_id
-        self.is_in_place = self._is_saved = False
+        ensure_callback(trainer, cls)._start(trainer, monitor)
 
     def put_in_place(self, module: LightningModule) -> None:
-        """Give the module the best weights for good, and the Trainer their metrics."""
+        """Load the best weights into the module permanently, and log their metrics as the Trainer's latest."""
         restore_learnt_state(module, self.weights)
         self.log_metrics(module.trainer)
         self.is_in_place = True
@@ -91,7 +96,7 @@ class BestWeights(Callback):
     def log_metrics(self, trainer: Trainer) -> None:
         """Replace the Trainer's validation metrics with those of the best weights."""
         logged = trainer.callback_metrics
-        for name in [name for name in logged if name.startswith(_VALIDATION)]:
+        for name in [name for name in logged if name.startswith(_VALIDATION_PREFIXES)]:
             del logged[name]
         logged.update({name: torch.tensor(value) for name, value in self.metrics.items()})
 
@@ -103,20 +108,21 @@ class BestWeights(Callback):
         """Write the best weights into the run's folder, unless they are the last. All ranks must call this."""
         if self.best is None or self.is_last(trainer) or self._is_saved:
             return
-        path, self._is_saved = run_folder(trainer) / "best_weights.safetensors", True
+        self._is_saved = True
+        path = run_folder(trainer) / "best_weights.safetensors"
         if trainer.is_global_zero:
             back_up_existing(path)
-            notes = {"format": "lightning_lora.best_weights", "version": VERSION, **asdict(self.best)}
+            metadata = {"format": "lightning_lora.best_weights", "version": VERSION, **asdict(self.best)}
             with atomic_path(path) as temporary:
                 tensors = {name: values.contiguous() for name, values in self.weights.items()}
-                save_file(tensors, temporary, {name: str(value) for name, value in notes.items()})
+                save_file(tensors, temporary, {name: str(value) for name, value in metadata.items()})
         rank_zero_info(f"The module keeps its last weights. Those with {self.best}, are in {path}")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        measure = self._present_measure(trainer)
-        if measure != self._measure:  # The new scores could not be compared with the earlier ones.
+        measurement = self._describe_measurement(trainer)
+        if measurement != self._measurement:  # The new scores could not be compared with the earlier ones.
             self._forget()
-        self._measure = measure
+        self._measurement = measurement
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         # By the time that the score is known, WeightAveraging has taken the average out of the module again.
@@ -125,11 +131,11 @@ class BestWeights(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
-            self._note(trainer)
+            self._record_if_best(trainer)
         self._validated_weights = {}
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._note(trainer)
+        self._record_if_best(trainer)
         self._is_epoch_over = True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -141,14 +147,15 @@ class BestWeights(Callback):
         self._is_epoch_over = False
 
     def catch_up(self, trainer: Trainer) -> None:
-        """Note a metric that the module logs in its own ``on_train_epoch_end``, which comes after this callback's."""
+        """Consider a metric that the module logs in ``on_train_epoch_end``, which runs after this callback's."""
         if self._is_epoch_over:
-            self._note(trainer)
+            self._record_if_best(trainer)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if self.best is not None:  # A parameter that was unfrozen since then still has its value of that moment.
-            unfrozen = (item for item in trainable_parameters(pl_module).items() if item[0] not in self.weights)
-            self.weights |= {name: parameter.detach().to("cpu", copy=True) for name, parameter in unfrozen}
+            for name, parameter in trainable_parameters(pl_module).items():
+                if name not in self.weights:
+                    self.weights[name] = parameter.detach().to("cpu", copy=True)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.catch_up(trainer)
@@ -156,7 +163,7 @@ class BestWeights(Callback):
             is_in_checkpoint = self.is_last(trainer) or (self.is_in_place and not _is_averaging(trainer))
             checkpoint[_KEY] = {
                 "version": VERSION,
-                "measure": self._measure,
+                "measure": self._measurement,
                 "best": asdict(self.best),
                 "metrics": self.metrics,
                 "weights": None if is_in_checkpoint else self.weights,
@@ -166,26 +173,40 @@ class BestWeights(Callback):
         self._forget()
         if trainer.state.fn != TrainerFn.FITTING or self._monitor is None:
             return
-        self._measure = self._present_measure(trainer)
-        if (state := checkpoint.get(_KEY) or self._state_from_best_file(trainer, checkpoint)) is None:
+        self._measurement = self._describe_measurement(trainer)
+        state = checkpoint.get(_KEY) or self._state_from_best_file(trainer, checkpoint)
+        if state is None:
             return
         require_version("The checkpoint's record of the best weights", state["version"], VERSION)
-        if state["measure"] != self._measure:
+        if state["measure"] != self._measurement:
             return
-        self.best, self.metrics = Best(**state["best"]), dict(state["metrics"])
+        self.best = Best(**state["best"])
+        self.metrics = dict(state["metrics"])
         saved = state["weights"]
         self.weights = learnt_state(pl_module) if saved is None else {name: saved[name].cpu() for name in saved}
         _keep_best_checkpoints(trainer, checkpoint["callbacks"])
 
-    def _forget(self) -> None:
-        self.best, self.weights, self.metrics, self.is_in_place = None, {}, {}, False
+    def _start(self, trainer: Trainer, monitor: Monitor | None) -> None:
+        module_id = id(trainer.lightning_module)
+        if module_id != self._module_id or not trainer.global_step:
+            self._forget()
+        self._monitor = monitor
+        self._module_id = module_id
+        self.is_in_place = False
+        self._is_saved = False
 
-    def _present_measure(self, trainer: Trainer) -> list[str | None]:
+    def _forget(self) -> None:
+        self.best = None
+        self.weights = {}
+        self.metrics = {}
+        self.is_in_place = False
+
+    def _describe_measurement(self, trainer: Trainer) -> list[str | None]:
         """Return the metric, its direction, and what identifies the rows that it is measured on."""
         return [] if self._monitor is None else [*self._monitor, *measured_rows(trainer, self._monitor.metric)]
 
     def _state_from_best_file(self, trainer: Trainer, checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-        """For a checkpoint that was saved without this callback, take the best from its ``ModelCheckpoint``'s file."""
+        """Rebuild the state from ``ModelCheckpoint``'s best file, if the checkpoint was saved without this callback."""
         savers = (other for other in callbacks_of(trainer) if isinstance(other, ModelCheckpoint))
         saver = next((other for other in savers if (other.monitor, other.mode) == self._monitor), None)
         state = saver and checkpoint.get("callbacks", {}).get(saver.state_key)
@@ -196,54 +217,61 @@ class BestWeights(Callback):
         path = next((place for place in places if place.is_file()), None)
         if not all(distributed_context(trainer).all_gather_object(path is not None)) or path is None:
             return None
-        stored, score = torch.load(path, "cpu", weights_only=True), float(state["best_model_score"])
+        stored = torch.load(path, "cpu", weights_only=True)
+        score = float(state["best_model_score"])
         return {
             "version": VERSION,
-            "measure": self._measure,
+            "measure": self._measurement,
             "best": asdict(Best(state["monitor"], score, stored["global_step"], stored["epoch"] + 1)),
             "metrics": {state["monitor"]: score},
             "weights": {name: stored["state_dict"][name] for name in learnt_names(trainer.lightning_module)},
         }
 
-    def _note(self, trainer: Trainer) -> None:
-        """All ranks must call this. A value that was noted before is no better than the best, so it changes nothing."""
+    def _record_if_best(self, trainer: Trainer) -> None:
+        """Keep the present weights if the monitored metric has improved. All ranks must call this.
+
+        Seeing one value twice changes nothing, because it is no better than itself.
+        """
         if self._monitor is None:
             return
-        (metric, mode), logged = self._monitor, trainer.callback_metrics
+        metric, mode = self._monitor
+        logged = trainer.callback_metrics
         # A module need not average its metrics, so the first rank's decide.
-        own = {name: float(value) for name, value in logged.items() if name == metric or name.startswith(_VALIDATION)}
-        metrics = trainer.strategy.broadcast(own)
-        score, sign = metrics.get(metric, math.nan), 1 if mode == "max" else -1
+        names = [name for name in logged if name == metric or name.startswith(_VALIDATION_PREFIXES)]
+        metrics = trainer.strategy.broadcast({name: float(logged[name]) for name in names})
+        score = metrics.get(metric, math.nan)
+        sign = 1 if mode == "max" else -1
         if math.isfinite(score) and (self.best is None or sign * score > sign * self.best.score):
-            epoch = trainer.fit_loop.epoch_progress.current.ready
-            self.best, self.metrics = Best(metric, score, trainer.global_step, epoch), metrics
+            self.best = Best(metric, score, trainer.global_step, begun_epochs(trainer))
+            self.metrics = metrics
             self.weights = self._validated_weights or learnt_state(trainer.lightning_module)
 
 
 def best_in_place(trainer: Trainer) -> Best | None:
     """Return when the module's present weights were reached, if they were put back as the best of this ``fit``."""
-    keeper = find_callback(trainer, BestWeights)
-    return keeper.best if keeper and keeper.is_in_place and trainer.state.fn == TrainerFn.FITTING else None
+    tracker = find_callback(trainer, BestWeights)
+    return tracker.best if tracker and tracker.is_in_place and trainer.state.fn == TrainerFn.FITTING else None
 
 
 @contextmanager
 def best_weights(trainer: Trainer) -> Iterator[Best | None]:
     """Within the block, give the module the best weights of this ``fit`` and the Trainer their metrics, if any."""
-    keeper, module = find_callback(trainer, BestWeights), trainer.lightning_module
-    if keeper is None or keeper.best is None or keeper.is_in_place or trainer.state.fn != TrainerFn.FITTING:
+    tracker = find_callback(trainer, BestWeights)
+    module = trainer.lightning_module
+    if tracker is None or tracker.best is None or tracker.is_in_place or trainer.state.fn != TrainerFn.FITTING:
         yield best_in_place(trainer)
         return
-    last = {} if keeper.is_last(trainer) else learnt_state(module, keeper.weights)
+    last = {} if tracker.is_last(trainer) else learnt_state(module, tracker.weights)
     last_metrics = dict(trainer.callback_metrics)
     try:
-        keeper.log_metrics(trainer)
-        restore_learnt_state(module, keeper.weights if last else {})
-        keeper.is_in_place = True
-        yield keeper.best
+        tracker.log_metrics(trainer)
+        restore_learnt_state(module, tracker.weights if last else {})
+        tracker.is_in_place = True
+        yield tracker.best
     finally:
         restore_learnt_state(module, last)
         trainer.callback_metrics.update(last_metrics)
-        keeper.is_in_place = False
+        tracker.is_in_place = False
 
 
 def _is_averaging(trainer: Trainer) -> bool:

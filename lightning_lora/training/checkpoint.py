@@ -1,25 +1,27 @@
 """Checkpoints that hold only what was trained, and still load strictly."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import nn
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor, nn
 
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import listing
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, warn
+from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
+from lightning_lora.runtime.compat import attached_trainer
 
 VERSION = 1
 CORRECTIONS = "base_corrections"
-"""The entry with what federated rounds have added to the frozen weights, as low-rank factors."""
+"""The key of what federated rounds have added to the frozen weights, as low-rank factors."""
 WITHIN_ROUND = "within_a_round"
-"""The entry of one whose weights are those of a federated client, half way through its turn."""
+"""The key that marks a checkpoint from within a federated round, which holds one client's weights."""
 
 _KEY = "lightning_lora"
 
@@ -39,15 +41,15 @@ def hide_frozen(module: LightningModule) -> None:
     module.strict_loading = False
 
 
-def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, notes: Mapping[str, Any]) -> None:
-    """Keep the trained tensors alone: the rest is in the base model's files."""
+def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, metadata: Mapping[str, Any]) -> None:
+    """Remove the frozen tensors, which the base model's files have, and record ``metadata`` in the checkpoint."""
     shapes = _trained_shapes(module)
     checkpoint["state_dict"] = {name: tensor for name, tensor in checkpoint["state_dict"].items() if name in shapes}
-    checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **notes}
+    checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **metadata}
 
 
 def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """What :func:`drop_frozen` recorded."""
+    """Return what :func:`drop_frozen` recorded. Raise ``InputError`` for a checkpoint from elsewhere."""
     if _KEY not in checkpoint:
         raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
     require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
@@ -56,19 +58,19 @@ def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_row_settings(settings: DataSettings, checkpoint: Mapping[str, Any]) -> DataSettings:
     """Return ``settings`` with the checkpoint's way of making rows. The task and the rows' layout stay as they are."""
-    then = DataSettings.of(checkpoint_metadata(checkpoint)).known()
-    return replace(settings, **{name: then[name] for name in then.keys() - {"labels", "regression", "layout"}})
+    saved = DataSettings.of(checkpoint_metadata(checkpoint)).known()
+    return replace(settings, **{name: saved[name] for name in saved.keys() - {"labels", "regression", "layout"}})
 
 
 def compare_settings(checkpoint: Mapping[str, Any], settings: DataSettings) -> None:
     """Refuse other classes than the checkpoint's, and warn of any other setting that the user has changed."""
-    then = DataSettings.of(checkpoint_metadata(checkpoint)).known()
+    saved = DataSettings.of(checkpoint_metadata(checkpoint)).known()
     for name, value in settings.known().items():
-        if then.get(name, value) != value:
-            message = f"The checkpoint was trained with {name} {then[name]!r}, and the data has {value!r}."
+        if saved.get(name, value) != value:
+            message = f"The checkpoint was trained with {name} {saved[name]!r}, and the data has {value!r}."
             if name == "labels":
                 raise InputError(f"{message} Give the checkpoint's as model.labels.")
-            warnings.warn(f"{message} Use the data options of its run.", InputWarning, stacklevel=1)
+            warn(f"{message} Use the data options of its run.")
 
 
 def has_same_base(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
@@ -76,13 +78,13 @@ def has_same_base(checkpoint: Mapping[str, Any], module: nn.Module) -> bool:
     return is_base_of(module, checkpoint.get(_KEY, {}).get(BASE_SAMPLE))
 
 
-def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_path: str) -> None:
+def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_path: str | None) -> None:
     """Refuse a checkpoint that was trained on another base than the module's, which is at ``name_or_path``."""
     if not has_same_base(checkpoint, module):
         trained_on = checkpoint["hyper_parameters"].get("model_name_or_path")
-        then = "its files have changed since" if trained_on == name_or_path else f"that was {trained_on}"
+        cause = "its files have changed since" if trained_on == name_or_path else f"that was {trained_on}"
         raise InputError(
-            f"The checkpoint was trained on a base with other weights than those of {name_or_path} ({then}). Set "
+            f"The checkpoint was trained on a base with other weights than those of {name_or_path} ({cause}). Set "
             "model.model_name_or_path to the model that it was trained on. To move to this base on purpose, give the "
             "run's adapter/ as model.adapter in place of the checkpoint, and set model.allow_other_base to true."
         )
@@ -90,7 +92,8 @@ def require_same_base(checkpoint: Mapping[str, Any], module: nn.Module, name_or_
 
 def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
     """Check that the checkpoint has just the tensors that ``module`` trains, and fill in the rest from ``module``."""
-    needed, saved = _trained_shapes(module), checkpoint_metadata(checkpoint)["shapes"]
+    needed = _trained_shapes(module)
+    saved = checkpoint_metadata(checkpoint)["shapes"]
     # A sharding strategy has already taken the tensors out and loaded them.
     if "state_dict" in checkpoint:
         saved = {name: list(tensor.shape) for name, tensor in checkpoint["state_dict"].items()}
@@ -104,6 +107,33 @@ def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
         live = module.state_dict(keep_vars=True)
         trained = {id(live[name]): tensor for name, tensor in checkpoint["state_dict"].items()}
         checkpoint["state_dict"] = {name: trained.get(id(tensor), tensor.detach()) for name, tensor in live.items()}
+
+
+def require_complete(checkpoint: Mapping[str, Any]) -> None:
+    """Refuse a checkpoint from within a federated round, whose weights are only one client's."""
+    if WITHIN_ROUND in checkpoint:
+        raise InputError("The checkpoint is from within a round, with one client's weights. Give federated/round.ckpt.")
+
+
+def load_corrections(
+    checkpoint: dict[str, Any],
+    module: LightningModule,
+    load_lora_state: Callable[[Mapping[str, Tensor], Mapping[str, float]], None],
+) -> None:
+    """Merge a federated checkpoint's corrections of the base into the module's adapter, whose rank grows.
+
+    The checkpoint's ``state_dict`` is replaced by one that fits the grown adapter. Other checkpoints are left alone.
+    """
+    if CORRECTIONS not in checkpoint:
+        return
+    trainer = attached_trainer(module)
+    if trainer is not None and trainer.state.fn == TrainerFn.FITTING:
+        raise InputError("The checkpoint is from federated rounds. Go on with those, or from its run's adapter/.")
+    module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)
+    view = LoRAView(module)
+    corrections = {name: array.cpu() for name, array in checkpoint[CORRECTIONS].items()}
+    load_lora_state(view.read() | corrections, view.scales)
+    checkpoint["state_dict"] = module.state_dict()
 
 
 def _trained_shapes(module: nn.Module) -> dict[str, list[int]]:

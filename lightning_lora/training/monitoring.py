@@ -13,8 +13,11 @@ from lightning_lora.runtime.callbacks import callbacks_of
 
 _COUNTERS = ("step", "epoch", "global_step")
 """``ModelCheckpoint`` is given these as its monitor to keep the newest checkpoints."""
-_SCORE = re.compile(r"(?<![a-z])(acc|accuracy|auc|auroc|f1|matthews|pearson|spearman|rouge_l|exact_match)(?![a-z])")
-_SHORTFALL = re.compile("loss|error|gap|drop|diff|neg|minus|spread|std")
+_HIGHER_IS_BETTER = re.compile(
+    r"(?<![a-z])(acc|accuracy|auc|auroc|f1|matthews|pearson|spearman|rouge_l|exact_match)(?![a-z])"
+)
+_LOWER_IS_BETTER = re.compile("loss|error|gap|drop|diff|neg|minus|spread|std")
+"""These words reverse the direction of a score, as in ``accuracy_drop``."""
 
 
 class Monitor(NamedTuple):
@@ -38,7 +41,8 @@ def require_right_direction(trainer: Trainer) -> None:
     for callback in callbacks_of(trainer):
         is_minimizing = isinstance(callback, EarlyStopping | ModelCheckpoint) and callback.mode == "min"
         metric = getattr(callback, "monitor", None) or ""
-        if is_minimizing and _SCORE.search(metric.lower()) and not _SHORTFALL.search(metric.lower()):
+        is_score = _HIGHER_IS_BETTER.search(metric.lower()) and not _LOWER_IS_BETTER.search(metric.lower())
+        if is_minimizing and is_score:
             raise InputError(
                 f"{type(callback).__name__} looks for the lowest {metric}, and higher is better. Give it mode='max'; "
                 "on the command line, add --trainer.callbacks.mode max after its monitor."
@@ -46,7 +50,7 @@ def require_right_direction(trainer: Trainer) -> None:
 
 
 def measured_rows(trainer: Trainer, metric: str) -> list[str | None]:
-    """Return what identifies the rows that ``metric`` is measured on. All ranks must call this."""
+    """Return the fingerprints of the rows that ``metric`` is measured on. All ranks must call this."""
     split: Split = "train" if metric.startswith("train") or not trainer.enable_validation else "validation"
     if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
         parts = [data.splits[split]] if split in data.splits else []

@@ -1,4 +1,4 @@
-"""The learning-rate schedule."""
+"""The learning-rate schedules."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 @dataclass
 class WarmupCosine:
-    """The share of the peak rate at each step: a linear rise, then half a cosine towards 0. No step gets 0.
+    """Gives the fraction of the peak rate at each step: a linear rise, then half a cosine towards 0. No step gets 0.
 
     ``LambdaLR`` saves these fields with its state, so a resumed run keeps a restarted schedule's ``first_step``.
+
+    >>> [round(WarmupCosine(steps=4, warmup_fraction=0.5)(step), 2) for step in range(4)]
+    [0.5, 1.0, 1.0, 0.5]
     """
 
     steps: int
@@ -20,16 +23,18 @@ class WarmupCosine:
         warmup = math.ceil(self.warmup_fraction * self.steps)
         if step < warmup:
             return (step + 1) / warmup
-        return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, self.steps - warmup)))) / 2
+        progress = min(1, (step - warmup) / max(1, self.steps - warmup))
+        return (1 + math.cos(math.pi * progress)) / 2
 
 
 @dataclass
 class FlooredCosine(WarmupCosine):
-    """For pre-training: it rises from 0, and falls to ``floor``."""
+    """The schedule of pre-training, which rises from 0 and decays to ``floor`` times the peak rate."""
 
     floor: float = 0.0
 
     def __call__(self, step: int) -> float:
-        if step - self.first_step < (warmup := math.ceil(self.warmup_fraction * self.steps)):
+        warmup = math.ceil(self.warmup_fraction * self.steps)
+        if step - self.first_step < warmup:
             return (step - self.first_step) / warmup
         return self.floor + (1 - self.floor) * super().__call__(step)

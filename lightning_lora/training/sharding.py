@@ -1,4 +1,4 @@
-"""FSDP2, under Lightning's ``ModelParallelStrategy``.
+"""Sharding a model with FSDP2, under Lightning's ``ModelParallelStrategy``.
 
 Only frozen weights are sharded. The adapter is small and stays whole on every rank, so the optimiser, the export
 and gradient capture see ordinary tensors. So does the output head, whose weight the chunked loss reads directly.
@@ -13,32 +13,46 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from lightning_lora.cat.config import DenseConfig
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.errors import InputError
+from lightning_lora.models.builder import ModelBuilder
 from lightning_lora.models.target_modules import head_modules
+from lightning_lora.runtime.compat import saves_distributed_checkpoints
 from lightning_lora.runtime.run_folder import is_shared
 
 
 def is_sharded(trainer: Trainer) -> bool:
+    """Return whether the Trainer shards the model over its processes."""
     return isinstance(trainer.strategy, ModelParallelStrategy)
 
 
 def require_supported_strategy(trainer: Trainer) -> None:
+    """Raise ``InputError`` for FSDP1, DeepSpeed, tensor parallelism, and checkpoints spread over separate disks."""
     strategy = trainer.strategy
     fix = f"ModelParallelStrategy with data_parallel_size={trainer.world_size} and tensor_parallel_size=1"
     if isinstance(strategy, FSDPStrategy | DeepSpeedStrategy):
         raise InputError(f"trainer.strategy is {type(strategy).__name__}, which is not supported. Use ddp, or {fix}.")
     if isinstance(strategy, ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
         raise InputError(f"trainer.strategy asks for tensor parallelism, which is not supported. Use {fix}.")
-    # Lightning has no public way to ask for this option.
-    is_scattered = getattr(strategy, "_save_distributed_checkpoint", False) and trainer.state.fn == TrainerFn.FITTING
-    if is_scattered and not is_shared(trainer, Path(trainer.default_root_dir)):
+    saves_in_parts = saves_distributed_checkpoints(trainer) and trainer.state.fn == TrainerFn.FITTING
+    if saves_in_parts and not is_shared(trainer, Path(trainer.default_root_dir)):
         raise InputError(
             "trainer.strategy has each process save a part of a checkpoint, and the machines do not share "
             "trainer.default_root_dir. Name a shared folder, or set save_distributed_checkpoint to false."
         )
+
+
+def require_shardable(builder: ModelBuilder, config: PreTrainedConfig) -> None:
+    """Raise ``InputError`` unless the model is an adapter on an unquantised base from transformers."""
+    if isinstance(config, DenseConfig):
+        raise InputError("A CAT or its dense baseline does not work with ModelParallelStrategy. Use ddp.")
+    is_quantized = builder.is_quantized(config)
+    if is_quantized or builder.train_all_weights:
+        option = "model.quantization" if is_quantized else "model.train_all_weights"
+        raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
 
 
 def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: DistributedContext) -> None:
@@ -46,20 +60,20 @@ def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Distri
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trained:  # DDP would do this for ranks that were not seeded alike.
         parameter.detach().copy_(ranks.broadcast(parameter.detach()))
-    whole = {
-        *trained,
-        *(parameter for path in head_modules(model) for parameter in model.get_submodule(path).parameters()),
-    }
+    head = [parameter for path in head_modules(model) for parameter in model.get_submodule(path).parameters()]
+    unsharded = {*trained, *head}
     layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
-    # Only outermost layers: every rank must call every unit, which does not hold for the experts inside one.
+    # Every rank must call every unit. That does not hold for the experts inside a layer, so only outer layers count.
     inner = {module for layer in layers for module in layer.modules() if module is not layer}
     units = [layer for layer in layers if layer not in inner]
-    # An encoder and a decoder are called apart, and share their embeddings, which then stay whole.
+    # An encoder and a decoder are called separately, and share their embeddings, which then stay whole.
     if not model.config.is_encoder_decoder:
         units.append(model.get_decoder() if model.can_generate() else model.base_model)
+    mesh = strategy.device_mesh["data_parallel"]
     for unit in units:
-        # The outermost would stay whole after a forward pass, until one rank's saving of the adapter shards it there.
-        fully_shard(unit, mesh=strategy.device_mesh["data_parallel"], reshard_after_forward=True, ignored_params=whole)
+        # By default the outermost unit stays gathered after a forward pass. Saving the adapter on rank 0 would then
+        # shard it again on that rank alone.
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=unsharded)
 
 
 def sum_gradients(parameters: Sequence[nn.Parameter], ranks: DistributedContext) -> None:

@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.text import counted
+from lightning_lora.runtime.compat import suspend_training_minimums
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder, save_checkpoint
 from lightning_lora.runtime.signals import SIGTERM_STATUS
@@ -29,7 +30,7 @@ def is_last_update(trainer: Trainer) -> bool:
 
 
 class FinalValidation(Callback):
-    """Validates after the last update, whatever the Trainer's intervals are. Our modules add it to their Trainer."""
+    """Validates after the last update, whatever the Trainer's intervals are. ``RowLossModule`` adds it to a Trainer."""
 
     def __init__(self) -> None:
         self._has_asked_to_stop = False
@@ -39,11 +40,11 @@ class FinalValidation(Callback):
         if not trainer.enable_validation or not is_last_update(trainer):
             return
         # Lightning validates once more when it is asked to stop, if it may stop and the epoch has validations.
-        self._has_asked_to_stop, trainer.should_stop = not trainer.should_stop, True
+        self._has_asked_to_stop = not trainer.should_stop
+        trainer.should_stop = True
         if (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1):
             set_temporarily(self._changes, trainer, "check_val_every_n_epoch", 1)
-        set_temporarily(self._changes, trainer.fit_loop, "min_epochs", 0)
-        set_temporarily(self._changes, trainer.fit_loop.epoch_loop, "min_steps", None)
+        suspend_training_minimums(self._changes, trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._withdraw_request(trainer)
@@ -59,13 +60,14 @@ class FinalValidation(Callback):
         self.on_train_end(trainer, pl_module)
 
     def _withdraw_request(self, trainer: Trainer) -> None:
-        """Other callbacks take ``should_stop`` to mean that training was cut short."""
+        """Clear the ``should_stop`` that this callback set, which others would read as an early stop."""
         if self._has_asked_to_stop:
-            trainer.should_stop = self._has_asked_to_stop = False
+            trainer.should_stop = False
+            self._has_asked_to_stop = False
 
 
 class SafeStop(Callback):
-    """Answers SIGTERM and Ctrl-C with a checkpoint after the next update. Our modules add it to their Trainer.
+    """Saves a checkpoint after the next update on SIGTERM or Ctrl-C, and stops. ``RowLossModule`` adds it to a Trainer.
 
     It replaces Lightning's handler of SIGTERM, which stops after any batch and saves nothing. That handler also starts
     a collective wherever the signal finds a process, which breaks the order of collectives under DDP. Here the
@@ -77,17 +79,27 @@ class SafeStop(Callback):
 
     def __init__(self) -> None:
         self.saved: Path | None = None
-        self._signal = self._saved_step = self._checked_step = 0
+        self._signal = 0
+        self._saved_step = 0
+        self._checked_step = 0
         self._epoch: int | None = None
         self._max_epochs: int | None = None
-        self._are_validations_in_step = self._is_stopping = self._is_federated = False
+        self._has_equal_validation_batches = False
+        self._is_stopping = False
+        self._has_local_updates = False
         self._users_handler: Any = None
-        self._is_listening = False
+        self._has_handlers = False
 
-    def prepare(self, is_federated: bool) -> None:
-        """Forget any earlier run. This has to come before Lightning installs its handlers."""
-        self.saved, self._epoch, self._is_stopping = None, None, False
-        self._is_federated = is_federated
+    def prepare(self, has_local_updates: bool) -> None:
+        """Forget any earlier run. This has to come before Lightning installs its handlers.
+
+        Args:
+            has_local_updates: Whether each process trains weights of its own during an epoch, as in a federated round.
+        """
+        self.saved = None
+        self._epoch = None
+        self._is_stopping = False
+        self._has_local_updates = has_local_updates
         self._users_handler = signal.getsignal(signal.SIGTERM)
 
     def has_training_ended(self, trainer: Trainer) -> bool:
@@ -103,7 +115,8 @@ class SafeStop(Callback):
         Several processes cannot agree on a checkpoint within a pass. They finish it, and save after the next update.
         """
         is_in_an_epoch = trainer.state.fn == TrainerFn.FITTING and self._epoch == trainer.current_epoch
-        if self._signal and not (trainer.world_size > 1 and is_in_an_epoch and self._has_unsaved_updates(trainer)):
+        must_save_first = trainer.world_size > 1 and is_in_an_epoch and self._has_unsaved_updates(trainer)
+        if self._signal and not must_save_first:
             self._stop(self._signal)
 
     def save_after_interrupted_pass(self, trainer: Trainer) -> None:
@@ -114,25 +127,26 @@ class SafeStop(Callback):
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
-        self._listen(trainer)
+        self._install_handlers(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = self._checked_step = trainer.global_step
-        self._listen(trainer)
+        self._install_handlers(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._listen(trainer)
+        self._install_handlers(trainer)
         counts = distributed_context(trainer).all_gather_object(trainer.num_val_batches)
-        self._are_validations_in_step = all(count == counts[0] for count in counts)
+        self._has_equal_validation_batches = all(count == counts[0] for count in counts)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._listen(trainer)
+        self._install_handlers(trainer)
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._listen(trainer)
+        self._install_handlers(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        has_updated, self._checked_step = trainer.global_step > self._checked_step, trainer.global_step
+        has_updated = trainer.global_step > self._checked_step
+        self._checked_step = trainer.global_step
         self._epoch = trainer.current_epoch
         self._max_epochs = trainer.max_epochs  # A callback that has set it may put it back when the run fails.
         if has_updated:
@@ -141,7 +155,7 @@ class SafeStop(Callback):
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
             self.heed_signal(trainer)
-        elif self._are_validations_in_step:
+        elif self._has_equal_validation_batches:
             self._save_and_stop_if_signalled(trainer)
 
     def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -154,29 +168,31 @@ class SafeStop(Callback):
         self._saved_step = trainer.global_step
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._signal:  # It came too late to cut training short, and the program has still been told to stop.
+        if self._signal:  # The signal came too late to cut training short, but the program still has to stop.
             self._saved_step = trainer.global_step
             self._stop(self._signal)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.save_after_interrupted_pass(trainer)
-        self._release()
+        self._forget_handlers()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._release()
+        self._forget_handlers()
 
-    def _listen(self, trainer: Trainer) -> None:
+    def _install_handlers(self, trainer: Trainer) -> None:
         """Install the handlers. When the run ends, Lightning puts back those from before its own."""
-        if self._is_listening or threading.current_thread() is not threading.main_thread():
+        if self._has_handlers or threading.current_thread() is not threading.main_thread():
             return
-        self._is_listening = True
+        self._has_handlers = True
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self._signal = signal.SIGTERM if trainer.received_sigterm else 0
         if trainer.state.fn == TrainerFn.FITTING and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, self._on_sigint)
 
-    def _release(self) -> None:
-        self._is_listening, self._users_handler, self._signal = False, None, 0
+    def _forget_handlers(self) -> None:
+        self._has_handlers = False
+        self._users_handler = None
+        self._signal = 0
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._signal = number
@@ -189,7 +205,7 @@ class SafeStop(Callback):
         rank_zero_info("\nThe run stops as soon as its work is safe. Press Ctrl-C again to stop at once.")
 
     def _save_and_stop_if_signalled(self, trainer: Trainer) -> None:
-        """All ranks must call this."""
+        """Save and stop if any rank has received a signal. All ranks must call this."""
         own = torch.tensor([self._signal == signal.SIGTERM, self._signal == signal.SIGINT])
         counts = distributed_context(trainer).all_reduce(own.int())
         if not counts.any():
@@ -198,12 +214,12 @@ class SafeStop(Callback):
         if self._has_unsaved_updates(trainer):
             self._save(trainer)
         # After the last update of the run or of a federated round, little is left before its result is written.
-        if not (is_last_update(trainer) or (self._is_federated and trainer.is_last_batch)):
+        if not (is_last_update(trainer) or (self._has_local_updates and trainer.is_last_batch)):
             self._stop(self._signal)
 
     def _has_unsaved_updates(self, trainer: Trainer) -> bool:
-        """Within a federated round the module has one client's weights, from which no run can be resumed."""
-        return trainer.global_step > self._saved_step and not self._is_federated and not is_dry_run(trainer)
+        """Return whether a checkpoint would save any work. No run can be resumed from one process's local updates."""
+        return trainer.global_step > self._saved_step and not self._has_local_updates and not is_dry_run(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         path = run_folder(trainer) / "checkpoints" / f"stopped-step={trainer.global_step}.ckpt"

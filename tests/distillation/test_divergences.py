@@ -14,14 +14,14 @@ from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from lightning_lora.distillation import loss as distillation_loss
-from lightning_lora.distillation.divergences import Divergence, Name
+from lightning_lora.distillation.divergences import Divergence, DivergenceName
 from lightning_lora.distillation.loss import DistillationLoss
 from lightning_lora.errors import InputError
 from lightning_lora.models.lm_head import Head
 from tests.helpers import reference
 from tests.helpers.tiny import DEVICE
 
-NAMES = get_args(Name)
+NAMES = get_args(DivergenceName)
 PUBLISHED = json.loads(Path(__file__).with_name("reference_losses.json").read_text())
 LABELS = torch.tensor(PUBLISHED["labels"])
 HAS_TARGET = LABELS != -100
@@ -40,7 +40,7 @@ def on_logits(divergence, student, mask=HAS_TARGET, **options):
 @pytest.mark.parametrize("case", PUBLISHED["cases"], ids=lambda case: f"{case['name']}{case['params']}")
 def test_values_and_gradients_are_the_published_ones(case):
     student = STUDENT.clone().requires_grad_()
-    found = on_logits(Divergence.named(case["name"], *case["params"].values()), student)
+    found = on_logits(Divergence.from_options(case["name"], *case["params"].values()), student)
     near(found.divergence, torch.tensor(case["per_token"])[HAS_TARGET])
     near(found.loss.mean(), case["divergence"])
     near(found.cross_entropy.mean(), PUBLISHED["cross_entropy"])
@@ -50,7 +50,7 @@ def test_values_and_gradients_are_the_published_ones(case):
 @pytest.mark.parametrize("case", PUBLISHED["trl_gkd"])
 def test_temperatures_are_as_in_trl(case):
     name = {0: "forward_kl", 1: "reverse_kl", 0.5: "jsd"}[case["beta"]]
-    near(on_logits(Divergence.named(name, None, case["temperature"]), STUDENT).loss.mean(), case["value"])
+    near(on_logits(Divergence.from_options(name, None, case["temperature"]), STUDENT).loss.mean(), case["value"])
 
 
 @pytest.mark.parametrize("case", PUBLISHED["distillm2"])
@@ -75,7 +75,7 @@ def test_any_setting_equals_the_textbook_and_keeps_its_bound(name, mix, temperat
 
 @pytest.mark.parametrize("name", NAMES)
 def test_equal_extreme_and_nearly_equal_logits(name):
-    divergence = Divergence.named(name)
+    divergence = Divergence.from_options(name)
     extreme = torch.tensor([[0, -200], [0, -torch.inf], [-torch.inf, 0], [300, 0]], device=DEVICE)
     assert divergence.measure(extreme, extreme).values.abs().max() < 1e-12
     assert all(part.isfinite().all() for part in divergence.measure(extreme, extreme.roll(2, 0)))
@@ -86,7 +86,9 @@ def test_equal_extreme_and_nearly_equal_logits(name):
 
 def test_without_a_skew_the_skew_forms_are_the_plain_ones():
     for skewed, plain in (("skew_kl", "forward_kl"), ("skew_reverse_kl", "reverse_kl")):
-        assert_close(*(d.measure(STUDENT[0], TEACHER[0]) for d in (Divergence.named(skewed, 0), Divergence(plain))))
+        assert_close(
+            *(d.measure(STUDENT[0], TEACHER[0]) for d in (Divergence.from_options(skewed, 0), Divergence(plain)))
+        )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_without_a_skew_the_skew_forms_are_the_plain_ones():
 )
 def test_bad_settings_are_named(name, mix, message):
     with pytest.raises(InputError, match=message):
-        Divergence.named(name, mix)
+        Divergence.from_options(name, mix)
 
 
 @pytest.mark.parametrize("softcap", [None, 2.0])

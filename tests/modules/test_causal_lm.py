@@ -234,7 +234,7 @@ def test_code_that_comes_with_a_model_is_not_run(tmp_path):
 
 def test_after_an_unknown_change_to_the_logits_the_models_own_are_used(bases, monkeypatch, batch):
     expected = tiny.built(bases["granite"]).row_losses(batch).loss
-    monkeypatch.setattr(Head, "of", lambda layer, config: Head(layer))
+    monkeypatch.setattr(Head, "from_config", lambda layer, config: Head(layer))
     with pytest.warns(InputWarning, match="changes its logits"):
         model = tiny.built(bases["granite"])
     torch.testing.assert_close(model.row_losses(batch).loss, expected)

@@ -19,6 +19,7 @@ from lightning_lora.datamodules import DistillationDataModule
 from lightning_lora.distillation.collation import Sample, collate_samples
 from lightning_lora.distillation.schedules import SampleBatch
 from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.models.batch_layouts import CausalLayout
 from lightning_lora.models.lm_head import Head
 from lightning_lora.training.update_policy import UpdatePolicy
 from tests.helpers import reference, tiny
@@ -90,7 +91,7 @@ def test_a_teacher_with_a_padded_head_or_unknown_logits_is_followed(bases, train
     (wide := plain(bases["granite"])).resize_token_embeddings(300, mean_resizing=False)
     wide.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
-    monkeypatch.setattr(Head, "of", lambda layer, config: Head(layer))
+    monkeypatch.setattr(Head, "from_config", lambda layer, config: Head(layer))
     model, batch = built((bases["llama"], tmp_path), rows(train_file), max_new_tokens=16)
     with pytest.warns(InputWarning, match="granite changes its logits"):
         assert_losses(model, wide, batch, "skew_reverse_kl", 0.1)
@@ -115,9 +116,9 @@ def test_a_pair_of_distillm2_weighs_each_answer_alike_whatever_its_length(pair, 
     model, _ = built(pair, rows(train_file), "distillm2", sampling={})
     samples, teacher = [Sample([5, 6], [7]), Sample([8], [1, 2, 3, 4, 5, 6])], plain(pair[1])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for author, name in (("teacher", "skew_kl"), ("student", "skew_reverse_kl")):
-        found, counts = model._lesson_losses(
-            SampleBatch(author, samples, 1.25), tiny.on_device(collate_samples(samples, 0))
+    for source, name in (("teacher", "skew_kl"), ("student", "skew_reverse_kl")):
+        found, counts = model.objective.sample_losses(
+            model._student(), SampleBatch(source, samples, 1.25), False, tiny.on_device(collate_samples(samples, 0))
         )
         ids = [torch.tensor(prompt + answer, device=tiny.DEVICE) for prompt, answer in samples]
         alone = (expected_loss(model, teacher, *row, name, 0.1, detached=True) for row in zip(ids, (2, 1), strict=True))
@@ -176,7 +177,7 @@ def test_kept_answers_do_not_outlive_their_rows(pair, train_file, validation_fil
     model = student(pair, "sequence")
     for file in (train_file, validation_file):
         tiny.trainer(tmp_path).fit(model, data := rows(file))
-    prompts = dict(enumerate(model._prompts(data.rows("train").batch(range(5)))))
+    prompts = dict(enumerate(CausalLayout().prompts(data.rows("train").batch(range(5)))))
     assert {row: sample.prompt for row, sample in model.schedule.samples["teacher"].items()} == prompts
 
 

@@ -14,10 +14,10 @@ from transformers import AutoModelForCausalLM
 
 from lightning_lora import CATLanguageModel, DenseLanguageModel
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.cat.chunk_order import chunk_size_at
 from lightning_lora.cli import main
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.modules.cat_lm import chunk_size_at
 from lightning_lora.training.schedule import FlooredCosine
 from tests.helpers import tiny
 from tests.helpers.processes import on_two_ranks

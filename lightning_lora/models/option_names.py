@@ -1,0 +1,17 @@
+"""The names of the options that chose a model, for use in error messages."""
+
+from typing import NamedTuple
+
+
+class OptionNames(NamedTuple):
+    """The options that gave a base model, its adapter and its quantisation.
+
+    A teacher is built by the same code as the model that is trained, and its errors have to name its own options.
+    """
+
+    base: str
+    adapter: str
+    quantization: str
+
+
+MODEL_OPTIONS = OptionNames("model.model_name_or_path", "model.adapter", "model.quantization")
