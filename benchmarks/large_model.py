@@ -24,7 +24,7 @@ from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.projection import Shape
 from lightning_lora.gradients.store import GradientStore
 from lightning_lora.influence.budget import CURVATURE_ROWS, StoragePlan, Workload
-from lightning_lora.influence.estimators import Estimator
+from lightning_lora.influence.registry import make_estimator
 
 TOKENS, ROWS, SIDE = 512, 1_000_000, 64
 
@@ -77,14 +77,20 @@ def main() -> None:
     table_row(len(shapes), operations / 1e12, activations / 1e9, ROWS * operations / arguments.teraflops / 3600e12)
     table_head("Side", "Values", "Bytes a value", "Disk GB", "Minutes to read", "EK-FAC GB", "Host, device MB a query")
     for side in (None, SIDE):
-        one, two = (Workload([*shapes.values()], ROWS, count, [Estimator("ekfac")], CURVATURE_ROWS) for count in (1, 2))
-        way, projected = StoragePlan(side, "bfloat16"), dict(zip(shapes, one.projected(side), strict=True))
+        one, two = (
+            Workload([*shapes.values()], ROWS, count, [make_estimator("ekfac")], CURVATURE_ROWS) for count in (1, 2)
+        )
+        plan, projected = StoragePlan(side, "bfloat16"), dict(zip(shapes, one.projected_shapes(side), strict=True))
         size = stored_bytes(projected, 64 if side else 4)
-        factors, _ = Estimator("ekfac").curvature_bytes(projected.values(), CURVATURE_ROWS)
-        query = [round((more - less) / 1e6) for more, less in zip(two.needs(way)[1:], one.needs(way)[1:], strict=True)]
+        factors, _ = make_estimator("ekfac").curvature_bytes([*projected.values()], CURVATURE_ROWS)
+        query = [
+            round((more - less) / 1e6) for more, less in zip(two.needs(plan)[1:], one.needs(plan)[1:], strict=True)
+        ]
         disk = size * ROWS / 1e9
         minutes = disk / arguments.gigabytes_per_second / 60
-        table_row(side, f"{one.values(side):,}", size / one.values(side), disk, minutes, factors / 1e9, query)
+        table_row(
+            side, f"{one.values_per_row(side):,}", size / one.values_per_row(side), disk, minutes, factors / 1e9, query
+        )
 
 
 if __name__ == "__main__":

@@ -21,11 +21,11 @@ import torch
 from command import table_head, table_row
 
 from lightning_lora.gradients.chunks import RowGradients, rows_per_chunk
-from lightning_lora.gradients.sources import Stored, curvature_sample
+from lightning_lora.gradients.sources import StoredSource, curvature_sample
 from lightning_lora.gradients.store import GradientStore
 from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
 from lightning_lora.influence.budget import CURVATURE_ROWS
-from lightning_lora.influence.estimators import Estimator
+from lightning_lora.influence.registry import make_estimator
 from lightning_lora.influence.scoring import Scorer, stream_scores
 
 SHAPE, QUERIES = (64, 64), 100
@@ -57,10 +57,10 @@ def score_store(folder: Path, rows: int) -> tuple[float, int]:
     threading.Thread(target=watch, daemon=True).start()
     began, store = time.perf_counter(), GradientStore(folder, MANIFEST)
     queries = store.read()[-1].select(slice(QUERIES))
-    source = Stored(store, curvature_sample(range(rows), CURVATURE_ROWS))
-    tally = ScoreAccumulator(torch.arange(rows), -torch.ones(QUERIES), ScoreOptions())
-    stream_scores(source, [Scorer(Estimator("ekfac"), source, queries.blocks)], [tally])
-    best, seconds = tally.influence().highest.indices[:, 0], time.perf_counter() - began
+    source = StoredSource(store, curvature_sample(range(rows), CURVATURE_ROWS))
+    accumulator = ScoreAccumulator(torch.arange(rows), -torch.ones(QUERIES), ScoreOptions())
+    stream_scores(source, [Scorer(make_estimator("ekfac"), source, queries.blocks)], [accumulator])
+    best, seconds = accumulator.influence().highest.indices[:, 0], time.perf_counter() - began
     is_done.set()
     if not torch.equal(best, queries.rows):
         raise RuntimeError("A query's best row is not itself.")

@@ -1,1 +1,1 @@
-"""The ``GradientCapture`` callback, and the capture that it shares with ``InfluenceScoring``."""
+"""The ``GradientCapture`` callback, and the capture session that it shares with ``InfluenceScoring``."""

@@ -1,62 +1,56 @@
-"""The capture that a Trainer's callbacks share: what it will take, the way that it is done, and where it is kept."""
+"""The capture of gradients that a Trainer's callbacks share: how it is planned, and where the gradients are stored."""
 
 import json
 import shlex
 import shutil
 import time
-import warnings
-from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.gradients.options import CaptureOptions
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.text import counted, size
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
+from lightning_lora.gradients.cleanup import empty_store, is_emptied, reopen_store, store_bytes
 from lightning_lora.gradients.collection import Features, Gradients, probe_capture_plan
-from lightning_lora.gradients.emptying import empty_store, is_emptied, reopen_store, store_bytes
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.sources import (
     GradientSource,
-    Streamed,
+    StoredSource,
+    StreamedSource,
     curvature_sample,
-    identity_of,
     open_store,
+    store_identity,
     store_mismatch,
 )
 from lightning_lora.gradients.store import read_manifest
-from lightning_lora.influence.budget import (
-    CURVATURE_ROWS,
-    MemoryBudget,
-    Workload,
-    choose_way,
-    duration,
-    is_worth_keeping,
-)
-from lightning_lora.influence.estimators import TRACIN, Estimator
+from lightning_lora.influence.budget import CURVATURE_ROWS, MemoryBudget, Workload, is_worth_keeping
+from lightning_lora.influence.estimator import Estimator
+from lightning_lora.influence.files import MANIFEST_FILE
+from lightning_lora.influence.registry import store_subfolders
 from lightning_lora.models.inspection import scored_parameters
-from lightning_lora.modules.classifier import LoRAClassifier
-from lightning_lora.runtime.callbacks import callbacks_of
-from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.memory import free_bytes
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder
 
-_GRADIENTS = "gradients"
+GRADIENTS_FOLDER = "gradients"
 
 
 class CaptureRequirements(NamedTuple):
-    """What a callback wants of the capture."""
+    """What one callback needs of the shared capture.
+
+    Attributes:
+        estimators: The estimators that will read the gradients.
+        queries: The number of queries.
+        snapshots: The number of snapshots of the training.
+        needs_store: Whether the gradients have to stay on disk after the run.
+    """
 
     estimators: Sequence[Estimator]
     queries: int = 0
@@ -65,255 +59,265 @@ class CaptureRequirements(NamedTuple):
 
 
 class CaptureSession:
-    """Chooses the way when it is made, which is before training, and says what that will take.
+    """The plan for capturing the training rows' gradients, and the sources from which callbacks then read them.
 
-    Gradients that nobody asked to keep are kept only if they are in proportion to the job. Otherwise their store is
-    emptied after scoring, and a later query computes them again, which takes longer and gives the same scores.
+    A session is created before training. It chooses the projection and the storage, and logs what they will cost.
+
+    Gradients that the user did not ask to keep are kept only if their store is small. A larger store is emptied after
+    scoring. A later query then computes the gradients again, which takes longer and gives the same scores.
+
+    Attributes:
+        epoch: The epoch in which the session was created.
+        folder: The folder of the store.
+        storage_plan: The projection and the storage that were chosen.
+        gradients: Computes the per-row gradients at the model's present weights.
     """
 
     def __init__(
-        self, runner: LightningRunner, options: CaptureOptions, demands: Sequence[CaptureRequirements]
+        self, runner: LightningRunner, options: CaptureOptions, requirements: Sequence[CaptureRequirements]
     ) -> None:
-        self.runner, self.options, self.epoch = runner, options, runner.trainer.current_epoch
-        rows, scored = runner.train, scored_parameters(runner.model, options.layers)
-        self.folder = Path(options.store).expanduser() if options.store else run_folder(runner.trainer) / _GRADIENTS
-        is_named = options.store is not None and not _is_emptied(self.folder, runner.ranks)
+        self.runner = runner
+        self.options = options
+        self.epoch = runner.trainer.current_epoch
+        self.folder = options.store_folder or run_folder(runner.trainer) / GRADIENTS_FOLDER
+        rows = runner.train
+        scored = scored_parameters(runner.model, options.layers)
+
+        is_store_requested = options.store is not None and not _has_been_emptied(self.folder, runner.ranks)
+        estimators = {estimator.name: estimator for needs in requirements for estimator in needs.estimators}
         self._work = Workload(
-            list(block_shapes(scored.parameters).values()),
-            len(rows),
-            sum(demand.queries for demand in demands),
-            list({found.name: found for demand in demands for found in demand.estimators}.values()),
-            min(options.curvature_rows or CURVATURE_ROWS, len(rows)),
-            sum(demand.snapshots for demand in demands),
-            scored.is_whole_model,
-            is_named or any(demand.needs_store for demand in demands),
+            shapes=list(block_shapes(scored.parameters).values()),
+            rows=len(rows),
+            queries=sum(needs.queries for needs in requirements),
+            estimators=list(estimators.values()),
+            sample_rows=min(options.curvature_rows or CURVATURE_ROWS, len(rows)),
+            snapshots=sum(needs.snapshots for needs in requirements),
+            is_whole_model=scored.is_whole_model,
+            needs_store=is_store_requested or any(needs.needs_store for needs in requirements),
         )
-        held = store_bytes(self.folder) if options.store else 0
+        already_stored = store_bytes(self.folder) if options.store else 0
         disk, host, device = free_bytes(runner.trainer, self.folder)
-        self.way = choose_way(
-            self._work, options.projection, options.storage, MemoryBudget(disk + held, host, device), options.group
-        )
-        self._full_bytes = self._work.needs(self.way._replace(storage="float32")).disk
-        model_bytes = sum(parameter.numel() * parameter.element_size() for parameter in runner.module.parameters())
-        self._is_kept = self._work.needs_store or options.storage in ("float32", "bfloat16")
-        self._is_kept |= options.store is None and is_worth_keeping(self._work, self.way, model_bytes)
-        # Curvature reads the gradients more than once, and TracIn's snapshots need a folder.
-        if not (self._is_kept or any(found.has_curvature or found.name in TRACIN for found in self._work.estimators)):
-            self.way = self.way._replace(storage="none")
-        self.gradients = Gradients(
-            runner, probe_capture_plan(runner, scored.parameters, rows), Projection(self.way.side)
-        )
-        self._layers = "linear" if scored.is_whole_model else "trained"
-        if self._work.passes and not (
-            options.store and (read_manifest(self.folder, runner.ranks) or {}).get("complete")
-        ):
-            self._announce()
+        self.storage_plan = options.choose_plan(self._work, MemoryBudget(disk + already_stored, host, device))
+        self._keeps_gradients = self._should_keep_gradients()
+        # A temporary store pays if fitting the curvature reads the gradients again. Snapshots need its folder too.
+        needs_temporary_store = any(each.has_curvature or each.needs_snapshots for each in estimators.values())
+        if not self._keeps_gradients and not needs_temporary_store:
+            self.storage_plan = self.storage_plan._replace(storage="none")
+
+        capture_plan = probe_capture_plan(runner, scored.parameters, rows)
+        self.gradients = Gradients(runner, capture_plan, Projection(self.storage_plan.projection_dim))
+        if self._work.gradients_per_row and not self._is_named_store_complete():
+            self._log_plan()
 
     def provenance(self) -> dict[str, Any]:
-        """What a result should record about the present weights and the rows."""
-        module, rows = self.runner.module, self.runner.train
+        """Return what a result or a store records about the present weights and the training rows."""
+        module = self.runner.module
         return {
             "reduction": self.options.reduction,
-            "layers": self._layers,
+            "layers": "linear" if self._work.is_whole_model else "trained",
             "model": str(getattr(module, "model_name_or_path", None) or type(module).__name__),
-            "model_fingerprint": model_fingerprint(module, self.gradients.method.parameters),
-            "data_fingerprint": rows.fingerprint,
+            "model_fingerprint": model_fingerprint(module, self.gradients.capture_plan.parameters),
+            "data_fingerprint": self.runner.train.fingerprint,
             **getattr(self.runner.datamodule, "provenance", dict)(),
         }
 
     def settings(self, features: Features) -> dict[str, Any]:
-        """How those features are taken and kept."""
-        sample = {"curvature_rows": self._work.sample} if features is self.gradients else {}
-        return {**features.identity(), **sample, "storage": self.way.storage}
+        """Return what a result records about how these features were computed and stored."""
+        settings = dict(features.identity())
+        if features is self.gradients:
+            settings["curvature_rows"] = self._work.sample_rows
+        settings["storage"] = self.storage_plan.storage
+        return settings
 
     @contextmanager
     def source(self, features: Features, subfolder: str, keep: bool = True) -> Iterator[GradientSource]:
-        """The training rows' features at the present weights. What a store already has is not captured again."""
-        rows, ranks, is_gradients = self.runner.train, self.runner.ranks, features is self.gradients
-        streamed = Streamed(features, rows, curvature_sample(rows.ids, self._work.sample))
+        """Provide the training rows' features at the present weights. What a store has is not computed again.
+
+        All ranks must call this.
+
+        Args:
+            features: The features to provide.
+            subfolder: The subfolder of the store for this pass, such as ``epoch_2``, or empty for the final weights.
+            keep: Whether the store may outlast the context. If not, any store is temporary.
+        """
+        rows = self.runner.train
+        ranks = self.runner.ranks
+        is_gradients = features is self.gradients
+        streamed = StreamedSource(features, rows, curvature_sample(rows.ids, self._work.sample_rows))
         if self.options.storage == "none" or not (keep or is_gradients):
             yield streamed
             return
-        folder = self.folder / (subfolder if keep else f".{subfolder}.part") / ("" if is_gradients else features.name)
-        provenance = self.provenance() | {
-            "dtype": "float32" if self.way.storage == "none" else self.way.storage,
-            "curvature_rows": self._work.sample,
-            "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
-        }
+
+        folder = self.folder / (subfolder if keep else f".{subfolder}.part")
+        if not is_gradients:
+            folder /= features.name
+        provenance = self._store_provenance()
         is_named = keep and self.options.store is not None
-        is_outdated = is_named and self._has_other_tokens(folder, provenance)
-        earlier = None if is_outdated else self._agreeing_manifest(folder, features, provenance, is_named)
-        if is_outdated or (self.options.store is not None and not self._is_kept):  # The named store stays as it is.
-            folder, keep, earlier = run_folder(self.runner.trainer) / f".{_GRADIENTS}.part", False, None
-        if self.way.storage == "none":
+        is_outdated = is_named and self._was_tokenized_differently(folder, provenance)
+        manifest = None if is_outdated else self._matching_manifest(folder, features, provenance, is_named)
+        if is_outdated or (self.options.store is not None and not self._keeps_gradients):
+            # The store that the user named stays as it is, and a temporary one is used instead.
+            folder = run_folder(self.runner.trainer) / f".{GRADIENTS_FOLDER}.part"
+            keep = False
+            manifest = None
+
+        if self.storage_plan.storage == "none":
             yield streamed
         else:
-            if earlier is not None and is_emptied(earlier):
-                reopen_store(folder, earlier, self.way.storage, ranks)
-            with_factors = is_gradients and any(estimator.name == "ekfac" for estimator in self._work.estimators)
+            if manifest is not None and is_emptied(manifest):
+                reopen_store(folder, manifest, self.storage_plan.storage, ranks)
             try:
-                yield open_store(folder, features, rows, provenance, with_factors)
-                ranks.all_gather_object(None)  # All have read it.
+                yield self._open_store(folder, features, provenance)
+                ranks.all_gather_object(None)  # Wait until all ranks have read the store.
             finally:
                 if not keep and self.runner.trainer.local_rank == 0:
                     shutil.rmtree(folder, ignore_errors=True)
-            ranks.all_gather_object(None)  # The next features may use the same folder.
-        if keep and not self._is_kept:
-            made_from = {**provenance, **identity_of(features, rows, provenance)}
-            empty_store(folder, read_manifest(folder, ranks) or made_from, ranks)
+            ranks.all_gather_object(None)  # Wait for the removal, because the next features may use the same folder.
+        if keep and not self._keeps_gradients:
+            identity = {**provenance, **store_identity(features, rows, provenance)}
+            empty_store(folder, read_manifest(folder, ranks) or identity, ranks)
 
-    def outcome(self) -> str:
-        """Tell the user what became of the gradients, and how to delete or to keep them. It may be empty."""
-        if self._is_kept and self.folder.is_dir():
+    def storage_message(self) -> str:
+        """Return a message on whether the gradients were kept, and how to delete or to keep them. It may be empty."""
+        if self._keeps_gradients and self.folder.is_dir():
             return (
                 f"The gradients are kept for later queries, and take {size(store_bytes(self.folder))}. "
                 f"To delete them: rm -r {shlex.quote(str(self.folder))}"
             )
-        if not self._work.passes or self.options.storage == "none":
+        if not self._work.gradients_per_row or self.options.storage == "none":
             return ""
+        full_bytes = self._work.needs(self.storage_plan._replace(storage="float32")).disk
         return (
-            f"The gradients are not kept, as they would take about {size(self._full_bytes)}, so each `ask` computes "
+            f"The gradients are not kept, as they would take about {size(full_bytes)}, so each `ask` computes "
             "them again. To keep them for quicker answers, add --influence.storage float32 to a run or to an `ask`."
         )
 
-    def _has_other_tokens(self, folder: Path, provenance: dict[str, Any]) -> bool:
-        """Say, with a warning, whether a run's store is of these weights and this very input, with other tokens.
+    def _should_keep_gradients(self) -> bool:
+        if self._work.needs_store or self.options.storage in ("float32", "bfloat16"):
+            return True
+        model_bytes = sum(parameter.numel() * parameter.element_size() for parameter in self.runner.module.parameters())
+        return self.options.store is None and is_worth_keeping(self._work, self.storage_plan, model_bytes)
 
-        That happens where the rows are read better than by the version that made the store.
+    def _is_named_store_complete(self) -> bool:
+        if not self.options.store:
+            return False
+        manifest = read_manifest(self.folder, self.runner.ranks)
+        return bool(manifest and manifest.get("complete"))
+
+    def _store_provenance(self) -> dict[str, Any]:
+        storage = self.storage_plan.storage
+        return self.provenance() | {
+            "dtype": "float32" if storage == "none" else storage,
+            "curvature_rows": self._work.sample_rows,
+            "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
+        }
+
+    def _open_store(self, folder: Path, features: Features, provenance: dict[str, Any]) -> StoredSource:
+        """Open and fill the store, with Kronecker factors if an estimator of these features reads them."""
+        fitted_from_factors = [
+            estimator.fitted_from_factors
+            for estimator in self._work.estimators
+            if estimator.fitted_from_factors is not None and estimator.features_name == features.name
+        ]
+        with_factors = bool(fitted_from_factors)
+        return open_store(folder, features, self.runner.train, provenance, with_factors, fitted_from_factors)
+
+    def _was_tokenized_differently(self, folder: Path, provenance: dict[str, Any]) -> bool:
+        """Return whether a run's store has these weights and this very input file, but other tokens, and warn if so.
+
+        That happens when this version of the package reads the rows better than the version that made the store.
         """
-        store, results = read_manifest(folder, self.runner.ranks) or {}, self.folder.parent / "influence/manifest.json"
+        manifest = read_manifest(folder, self.runner.ranks) or {}
         try:
-            source = json.loads(results.read_bytes())["source"]["fingerprint"]
+            result = json.loads((self.folder.parent / "influence" / MANIFEST_FILE).read_bytes())
+            input_fingerprint = result["source"]["fingerprint"]
         except (OSError, ValueError, LookupError, TypeError):
-            source = None
+            input_fingerprint = None
         compared = ("model_fingerprint", "data_fingerprint", "max_length", "template", "train_on_prompts", "layout")
-        differing = [name for name in compared if store.get(name) != provenance.get(name)]
-        is_same_input = differing == ["data_fingerprint"] and source == self.runner.train.input_fingerprint
+        differing = [name for name in compared if manifest.get(name) != provenance.get(name)]
+        is_same_input = differing == ["data_fingerprint"] and input_fingerprint == self.runner.train.input_fingerprint
         if not any(self.runner.ranks.all_gather_object(is_same_input)):
             return False
-        warnings.warn(
+        warn(
             f"The run's data is unchanged, but gives other rows or tokens than when {self.folder} was made. "
-            "The gradients are computed again, from the rows as they are read now.",
-            InputWarning,
-            stacklevel=1,
+            "The gradients are computed again, from the rows as they are read now."
         )
         return True
 
-    def _agreeing_manifest(
+    def _matching_manifest(
         self, folder: Path, features: Features, provenance: dict[str, Any], is_named: bool
     ) -> dict[str, Any] | None:
-        """Return the manifest of the store in ``folder``, if there is one and it is of these features.
+        """Return the manifest of the store in ``folder``, if there is one and it holds these features.
 
-        A store of other features is refused if the user named it, and is otherwise set aside.
+        A store of other features is refused if the user named it, and is otherwise renamed as a backup.
         """
         manifest = read_manifest(folder, self.runner.ranks)
-        if manifest is not None and is_emptied(manifest):  # It holds no gradients, so their type cannot disagree.
+        if manifest is not None and is_emptied(manifest):  # It holds no gradients, so their type cannot differ.
             provenance = provenance | {"dtype": manifest["dtype"]}
-        if (reason := store_mismatch(folder, features, self.runner.train, provenance)) is None:
+        mismatch = store_mismatch(folder, features, self.runner.train, provenance)
+        if mismatch is None:
             return manifest
         if is_named:
             raise InputError(
-                f"{self.options.group}.store is {self.options.store!r}, which was made with {reason}. Give the "
+                f"{self.options.group}.store is {self.options.store!r}, which was made with {mismatch}. Give the "
                 "adapter and the data of its run, or name a new folder."
             )
         back_up_on_rank_zero(self.runner.trainer, folder)
         return None
 
-    def _announce(self) -> None:
-        work, way, needs = self._work, self.way, self._work.needs(self.way)
-        what = f"{counted(work.rows, 'row')} of {work.values(way.side):,} values"
-        what += " from the model's linear layers" if work.is_whole_model else ""
-        what += "" if way.side is None else f", projected to sides of {way.side}"
-        kept = f"stored in {way.storage}" + ("" if self._is_kept else " until they are scored")
-        kept = "scored as they pass and not stored" if way.storage == "none" else kept
+    def _log_plan(self) -> None:
+        work = self._work
+        projection_dim, storage = self.storage_plan
+        description = f"{counted(work.rows, 'row')} of {work.values_per_row(projection_dim):,} values"
+        if work.is_whole_model:
+            description += " from the model's linear layers"
+        if projection_dim is not None:
+            description += f", projected to at most {projection_dim} x {projection_dim} for each matrix"
+        if storage == "none":
+            description += ", scored as they are computed and not stored"
+        elif self._keeps_gradients:
+            description += f", stored in {storage}"
+        else:
+            description += f", stored in {storage} until they are scored"
+        disk, host, device = work.needs(self.storage_plan)
         rank_zero_info(
-            f"Gradients: {what}, {kept}. That takes about {size(needs.disk)} of disk, "
-            f"{size(needs.host + (needs.device or 0))} of memory and {duration(self._seconds())}."
+            f"Gradients: {description}. That takes about {size(disk)} of disk, {size(host + (device or 0))} of memory "
+            f"and {_format_duration(self._estimate_seconds())}."
         )
-        if obstacle := self.gradients.method.obstacle:
-            rank_zero_info(f"Rows are captured one at a time, which is slower: {obstacle}.")
+        if obstacle := self.gradients.capture_plan.obstacle:
+            rank_zero_info(f"Rows are captured one at a time, which is slower, because {obstacle}.")
 
-    def _seconds(self) -> float:
-        """From one batch of middling length, and one product."""
-        runner, work = self.runner, self._work
-        plan = runner.plan(runner.train, runner.train.ids, self.gradients.one_at_a_time)
-        batch, square = (
-            runner.load(runner.train, plan[len(plan) // 2]),
-            torch.ones(256, 256, device=runner.ranks.device),
-        )
-        began = time.perf_counter()
-        self.gradients.of_rows(batch).finite.cpu()
-        middle = time.perf_counter()
+    def _estimate_seconds(self) -> float:
+        """Estimate the time of capturing and scoring, by timing one batch of median length and one matrix product."""
+        runner = self.runner
+        work = self._work
+        batches = runner.plan(runner.train, runner.train.ids, self.gradients.one_at_a_time)
+        batch = runner.load(runner.train, batches[len(batches) // 2])
+        square = torch.ones(256, 256, device=runner.ranks.device)
+
+        # Copying a result to the CPU waits for the device to finish.
+        start = time.perf_counter()
+        self.gradients.compute(batch).finite.cpu()
+        seconds_per_batch = time.perf_counter() - start
+        start = time.perf_counter()
         (square @ square).cpu()
-        per_batch, per_multiplication = middle - began, (time.perf_counter() - middle) / len(square) ** 3
-        refits = work.sample * (self.way.storage == "none" and any(found.has_curvature for found in work.estimators))
-        passes = sum(work.passes.values()) * (1 + work.queries / work.rows) + refits / work.rows
-        return (
-            per_batch * len(plan) * passes
-            + per_multiplication * work.multiplications(self.way) / runner.ranks.world_size
-        )
+        seconds_per_multiplication = (time.perf_counter() - start) / len(square) ** 3
+
+        passes = sum(work.gradients_per_row.values()) * (1 + work.queries / work.rows)
+        if self.storage_plan.storage == "none" and any(estimator.has_curvature for estimator in work.estimators):
+            passes += work.sample_rows / work.rows  # With no store, the sample's gradients are computed twice.
+        multiplications = work.multiplications(self.storage_plan) / runner.ranks.world_size
+        return seconds_per_batch * len(batches) * passes + seconds_per_multiplication * multiplications
 
 
-class CapturingCallback(PeriodicCallback):
-    """The first of a Trainer's such callbacks makes the ``CaptureSession`` for them all."""
-
-    def __init__(self, options: CaptureOptions, every_n_epochs: int | None) -> None:
-        super().__init__(options.group, every_n_epochs)
-        self.options = options
-        self._shared: CaptureSession | None = None
-
-    @abstractmethod
-    def demand(self, runner: LightningRunner) -> CaptureRequirements: ...
-
-    def takes_part(self) -> bool:
-        return True
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        self._shared = None
-        if self.takes_part():
-            _shared_options(trainer).runner(trainer)
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._shared = None
-
-    def _capturing(self, trainer: Trainer) -> CaptureSession:
-        first = sharing(trainer)[0]
-        may_have_changed = vars(trainer)["reload_dataloaders_every_n_epochs"]
-        if first._shared is None or (may_have_changed and first._shared.epoch != trainer.current_epoch):
-            options = _shared_options(trainer)
-            runner = options.runner(trainer)
-            if trainer.state.fn == TrainerFn.FITTING and first._shared is None:
-                _require_new_store(options, runner.ranks)
-                back_up_on_rank_zero(trainer, run_folder(trainer) / _GRADIENTS)
-            first._shared = CaptureSession(runner, options, [callback.demand(runner) for callback in sharing(trainer)])
-        return first._shared
+def _has_been_emptied(folder: Path, ranks: DistributedContext) -> bool:
+    """Return whether the store has been emptied. A run that took no plain gradients has its store in a subfolder."""
+    return any(is_emptied(read_manifest(folder / name, ranks)) for name in ("", *store_subfolders()))
 
 
-def default_estimator(module: LightningModule | None) -> str:
-    """On our classifiers, plain products find wrong labels and predict retraining better than EK-FAC does."""
-    return "dot" if isinstance(module, LoRAClassifier) else "ekfac"
-
-
-def sharing(trainer: Trainer) -> list[CapturingCallback]:
-    return [found for found in callbacks_of(trainer) if isinstance(found, CapturingCallback) and found.takes_part()]
-
-
-def _shared_options(trainer: Trainer) -> CaptureOptions:
-    merged = reduce(CaptureOptions.merged, (callback.options for callback in sharing(trainer)))
-    return merged.with_store_settings(distributed_context(trainer))
-
-
-def _require_new_store(options: CaptureOptions, ranks: DistributedContext) -> None:
-    if options.store is not None and any(
-        ranks.all_gather_object(any(Path(options.store).expanduser().rglob("manifest.json")))
-    ):
-        raise InputError(
-            f"{options.group}.store is {options.store!r}, which has the gradients of other weights than training will "
-            "end on. Name a new folder; or, to use that one, run the influence command."
-        )
-
-
-def _is_emptied(folder: Path, ranks: DistributedContext) -> bool:
-    """Say whether the store has been emptied. A run of TracIn or of repsim alone has it in a subfolder."""
-    return any(is_emptied(read_manifest(folder / name, ranks)) for name in ("", *TRACIN, "representations"))
+def _format_duration(seconds: float) -> str:
+    if seconds > 2 * 3600:
+        return counted(round(seconds / 3600), "hour")
+    if seconds > 2 * 60:
+        return counted(round(seconds / 60), "minute")
+    return counted(max(1, round(seconds)), "second")

@@ -1,103 +1,128 @@
-"""TracIn's snapshots from Lightning checkpoints."""
+"""Reading TracIn's snapshots from Lightning checkpoints."""
 
 import pickle
 from collections.abc import Mapping, Sequence
 from glob import glob
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule
-from torch.optim import Optimizer
 
+from lightning_lora.callbacks.common.module_adapters import ModuleAdapter
 from lightning_lora.core.text import first_line, listing
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
-from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
-from lightning_lora.modules.base import RowLossModule
+from lightning_lora.influence.estimator import Snapshot
+from lightning_lora.influence.tracin import adam_state, weighted_by_span
 from lightning_lora.training.checkpoint import has_same_base
+
+_REQUIRED_KEYS = ("state_dict", "optimizer_states", "global_step")
+
+
+class _OptimizerEntry(NamedTuple):
+    """The parameter group and the state that a saved optimiser has for one parameter."""
+
+    group: Mapping[str, Any]
+    state: Mapping[str, Any]
 
 
 def checkpoint_files(given: Sequence[str]) -> list[str]:
-    """Each is a file, a folder of them or a glob."""
+    """Return the files that the user named, each as a file, a folder of ``*.ckpt`` files, or a glob pattern."""
     files = []
     for name in given:
         path = Path(name).expanduser()
-        found = [str(path)] if path.is_file() else glob(str(path / "*.ckpt" if path.is_dir() else path))  # noqa: PTH207
-        if not found:
+        pattern = path / "*.ckpt" if path.is_dir() else path
+        matches = [str(path)] if path.is_file() else glob(str(pattern))  # noqa: PTH207
+        if not matches:
             raise InputError(f"influence.checkpoints has {name!r}, which matches no file. Give a run's checkpoints/.")
-        files += found
+        files += matches
     return files
 
 
-def read_snapshots(files: Sequence[str], module: LightningModule) -> list[Snapshot]:
-    """By step, each step once. A rate is the mean of the checkpoint's and the one before, since schedules end at 0."""
-    checkpoints = {checkpoint["global_step"]: (file, checkpoint) for file in files for checkpoint in [_read(file)]}
-    trained, snapshots = trainable_parameters(module), []
-    earlier: dict[str, float] = {}
-    for _, (file, checkpoint) in sorted(checkpoints.items()):
-        weights = checkpoint["state_dict"]
-        if wrong := [name for name, p in trained.items() if name not in weights or weights[name].shape != p.shape]:
-            raise InputError(f"influence.checkpoints has {file!r}, which lacks {listing(wrong, 2)}. Give this model's.")
-        if not has_same_base(checkpoint, module):
-            raise InputError(
-                f"influence.checkpoints has {file!r}, which was trained on another base. Give this model's."
-            )
-        snapshot = {f"weights/{name}": weights[name].clone() for name in trained}
-        for name, group, state in _by_parameter(file, checkpoint["optimizer_states"], module):
+def read_snapshots(files: Sequence[str], adapter: ModuleAdapter) -> list[Snapshot]:
+    """Return one snapshot for each distinct step among the checkpoints, in the order of the steps.
+
+    A snapshot's learning rate is the mean of its checkpoint's and the previous checkpoint's. Most schedules end at 0,
+    so the last checkpoint's own rate would make it count for nothing.
+    """
+    by_step = {}
+    for file in files:
+        checkpoint = _load_checkpoint(file)
+        by_step[checkpoint["global_step"]] = (file, checkpoint)
+
+    snapshots = []
+    previous_rates: dict[str, float] = {}
+    for step in sorted(by_step):
+        file, checkpoint = by_step[step]
+        snapshot = _trained_weights(file, checkpoint, adapter)
+        for name, (group, state) in _optimizer_entries(file, checkpoint["optimizer_states"], adapter):
             rate = float(group["lr"])
-            snapshot[f"rate/{name}"] = torch.tensor(
-                (rate + earlier.get(name, float(group.get("initial_lr", rate)))) / 2
-            )
-            snapshot |= optimizer_parts(name, group, state)
-            earlier[name] = rate
+            previous_rate = previous_rates.get(name, float(group.get("initial_lr", rate)))
+            snapshot[f"rate/{name}"] = torch.tensor((rate + previous_rate) / 2)
+            snapshot |= adam_state(name, group, state)
+            previous_rates[name] = rate
         snapshots.append(snapshot)
-    return weighted_by_span(snapshots, sorted(checkpoints))
+    return weighted_by_span(snapshots, sorted(by_step))
 
 
-def _read(file: str) -> dict[str, Any]:
+def _load_checkpoint(file: str) -> dict[str, Any]:
     try:
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise InputError(
             f"influence.checkpoints has {file!r}, which is damaged or holds more than weights: {first_line(error)}"
         ) from error
-    if not isinstance(checkpoint, dict) or not all(
-        map(checkpoint.get, ("state_dict", "optimizer_states", "global_step"))
-    ):
-        raise InputError(f"influence.checkpoints has {file!r}, which is no Lightning checkpoint with its optimiser.")
+    if not isinstance(checkpoint, dict) or not all(checkpoint.get(key) for key in _REQUIRED_KEYS):
+        raise InputError(
+            f"influence.checkpoints has {file!r}, which is not a Lightning checkpoint with its optimiser's state. "
+            "Give checkpoints that were saved during training, without save_weights_only."
+        )
     return checkpoint
 
 
-def _by_parameter(file: str, states: Sequence[Any], module: LightningModule) -> list[tuple[str, Any, Any]]:
-    """A checkpoint numbers its parameters in the order of the optimiser's groups, which only the module knows."""
-    saved = [
-        (group, found["state"].get(at, {}))
-        for found in states
-        for group in found["param_groups"]
-        for at in group["params"]
+def _trained_weights(file: str, checkpoint: dict[str, Any], adapter: ModuleAdapter) -> Snapshot:
+    """Return a snapshot's entries for the weights, after checking that the checkpoint is one of this model."""
+    weights = checkpoint["state_dict"]
+    trained = trainable_parameters(adapter.module)
+    lacking = [
+        name for name, parameter in trained.items() if name not in weights or weights[name].shape != parameter.shape
     ]
-    names, parameters = {parameter: name for name, parameter in module.named_parameters()}, _optimized(module)
-    fits = len(saved) == len(parameters) and all(
-        state.get("exp_avg", parameter).shape == parameter.shape
-        for (_, state), parameter in zip(saved, parameters, strict=True)
+    if lacking:
+        raise InputError(
+            f"influence.checkpoints has {file!r}, which lacks {listing(lacking, 2)}. Give checkpoints of this model."
+        )
+    if not has_same_base(checkpoint, adapter.module):
+        raise InputError(
+            f"influence.checkpoints has {file!r}, which was trained on another base model. Give checkpoints of this "
+            "model."
+        )
+    return {f"weights/{name}": weights[name].clone() for name in trained}
+
+
+def _optimizer_entries(
+    file: str, optimizer_states: Sequence[Mapping[str, Any]], adapter: ModuleAdapter
+) -> list[tuple[str, _OptimizerEntry]]:
+    """Return each parameter's name with what the saved optimisers have for it.
+
+    A checkpoint only numbers the parameters, in the order of the optimisers' groups, so the module has to name them.
+    """
+    entries = [
+        _OptimizerEntry(group, optimizer["state"].get(number, {}))
+        for optimizer in optimizer_states
+        for group in optimizer["param_groups"]
+        for number in group["params"]
+    ]
+    parameters = adapter.optimized_parameters()
+    is_same_optimizer = len(entries) == len(parameters) and all(
+        entry.state.get("exp_avg", parameter).shape == parameter.shape
+        for entry, parameter in zip(entries, parameters, strict=True)
     )
-    if not fits:
-        raise InputError(f"influence.checkpoints has {file!r}, whose optimiser is not the one that the module makes.")
+    if not is_same_optimizer:
+        raise InputError(
+            f"influence.checkpoints has {file!r}, whose optimiser is not the one that the module makes. Give "
+            "checkpoints of this module."
+        )
+    names = {parameter: name for name, parameter in adapter.module.named_parameters()}
     return [
-        (names[parameter], *found) for parameter, found in zip(parameters, saved, strict=True) if parameter in names
+        (names[parameter], entry) for parameter, entry in zip(parameters, entries, strict=True) if parameter in names
     ]
-
-
-def _optimized(module: LightningModule) -> list[torch.nn.Parameter]:
-    if isinstance(module, RowLossModule):  # Its schedule needs a Trainer that is about to train.
-        return list(trainable_parameters(module).values())
-
-    def within(made: Any) -> list[Optimizer]:
-        if isinstance(made, Mapping):
-            return within(made.get("optimizer"))
-        parts = made if isinstance(made, list | tuple) else ()
-        return [made] if isinstance(made, Optimizer) else [found for part in parts for found in within(part)]
-
-    optimizers = module.trainer.optimizers or within(module.configure_optimizers())
-    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]

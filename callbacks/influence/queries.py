@@ -1,12 +1,12 @@
-"""Where the queries come from, and what the model has to say to them."""
+"""Reading the queries, and getting the model's own answers to them."""
 
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
@@ -18,7 +18,7 @@ from lightning_lora.datamodules.batching.loaders import loader_rows
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.queries import QueryTable
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import row_losses
 from lightning_lora.influence.analyzer import EXPLAINED_QUERIES, QuerySet
 from lightning_lora.influence.result import InfluenceResult, QueryRole
@@ -26,15 +26,21 @@ from lightning_lora.models.inspection import adapter_off, has_base
 
 QueryKind = Literal["trusted", "unwanted"]
 
-_SHOWN_TOKENS = 64
-"""The report shows only so much of an answer that is not itself a query."""
-_LEAST_ANSWER_TOKENS = 32
+_SHOWN_ANSWER_TOKENS = 64
+"""The most tokens that are generated for an answer which is only shown in the report, and is not scored."""
+_MIN_ANSWER_TOKENS = 32
 _SAMPLED_ROWS = 1000
 
 
 @dataclass(frozen=True)
 class QuerySource:
-    """``given`` is a source of rows or a ``DataLoader``, and ``typed`` one query. With neither: the validation rows."""
+    """Where the queries come from. If neither ``given`` nor ``typed`` is set, they are the validation rows.
+
+    Attributes:
+        given: A ``DataLoader``, or any source of rows that the datamodule can read, such as a file.
+        typed: The ``prompt`` of a single query, and optionally its ``response`` and its ``correction``.
+        kind: Whether the queries' answers are right ones, or ones that the model should not give.
+    """
 
     given: Any
     typed: Mapping[str, str]
@@ -43,27 +49,28 @@ class QuerySource:
     def __post_init__(self) -> None:
         require_choice("influence.query_kind", self.kind, get_args(QueryKind))
         if self.typed and not self.typed.get("prompt", "").strip():
-            raise InputError("influence.prompt is empty or not set, and a typed query needs one. Set it.")
+            raise InputError("influence.prompt is empty or not set, and a response or a correction needs one. Set it.")
         if self.typed and self.given is not None:
             raise InputError("influence.prompt is set together with influence.queries. Drop one.")
         if self.kind == "unwanted" and self.is_validation:
             raise InputError(
-                "influence.query_kind is 'unwanted', and influence.queries is not set. "
-                "Give a file of the unwanted answers: validation rows are right ones."
+                "influence.query_kind is 'unwanted', and influence.queries is not set. The validation rows, which are "
+                "the default queries, show right answers. Give a file of the unwanted answers."
             )
 
     @property
     def is_validation(self) -> bool:
+        """Whether the queries are the validation rows."""
         return self.given is None and not self.typed
 
-    def read_table(self, datamodule: Any) -> QueryTable | None:
-        """Those that have to be read."""
+    def read_table(self, datamodule: LightningDataModule | None) -> QueryTable | None:
+        """Read the queries through the datamodule. Return ``None`` for validation rows or a ``DataLoader``."""
         if isinstance(self.given, DataLoader) or self.is_validation:
             return None
         if not isinstance(datamodule, TextDataModule):
-            option = "prompt is set" if self.typed else f"queries is {self.given!r:.80}"
+            setting = "influence.prompt is set" if self.typed else f"influence.queries is {self.given!r:.80}"
             raise InputError(
-                f"influence.{option}, but the Trainer has no datamodule of ours that reads rows. Give the queries as "
+                f"{setting}, but the Trainer has no lightning_lora datamodule that reads text. Give the queries as "
                 "the validation rows, or as a DataLoader."
             )
         if self.typed:
@@ -71,102 +78,118 @@ class QuerySource:
         return datamodule.read_queries(self.given, is_unwanted=self.kind == "unwanted")
 
     def count(self, runner: LightningRunner) -> int:
+        """Return the number of queries. Raise ``InputError`` if one has no answer and the module cannot give one."""
         table = self.read_table(runner.datamodule)
-        if table is not None and len(table.unanswered) and not hasattr(runner.module, "row_answers"):
+        if table is not None and len(table.unanswered) and not runner.adapter.can_answer:
             raise InputError(
                 f"{table.table.name} has a query with no answer, and {type(runner.module).__name__} has no "
                 "row_answers method to give one. Add the response."
             )
-        return len(table or self._ready(runner) or ())
+        return len(table or self._loaded_rows(runner) or ())
 
-    def doubt(self, runner: LightningRunner) -> str | None:
-        """What is known to be amiss before any work."""
-        table, train = self.read_table(runner.datamodule), runner.train
+    def caveat(self, runner: LightningRunner) -> str | None:
+        """Return a warning about the choice of queries, if a weakness can be seen before any scoring."""
+        table = self.read_table(runner.datamodule)
+        train = runner.train
         if table is not None:
-            first = table.describe(0)
-        elif (rows := self._ready(runner)) is not None:
-            first = rows.describe(rows.ids[0])
+            first_query = table.describe(0)
+        elif (rows := self._loaded_rows(runner)) is not None:
+            first_query = rows.describe(rows.ids[0])
         else:
             return (
-                "There are no queries, so rows are ranked by self-influence, which misses a consistent fault. "
-                "Set data.validation or influence.queries to rows that you trust."
+                "There are no queries, so rows are ranked by self-influence. That finds unusual rows, and misses a "
+                "fault that many rows share. Set data.validation or influence.queries to rows that you trust."
             )
-        file = train.describe(train.ids[0]).file
-        if self.kind == "trusted" and None not in (file, first.file) and _is_same(str(file), str(first.file)):
+        if self.kind == "trusted" and _is_same_file(train.describe(train.ids[0]).file, first_query.file):
             return (
-                "The queries come from the training file. They share its faults, and can make a consistent "
-                "fault look helpful. Set influence.queries to rows that you trust."
+                "The queries come from the training file. If many rows share a fault, the queries have it too, and "
+                "those rows then look helpful. Set influence.queries to rows that you trust."
             )
-        if first.group is None and train.has_groups and table is None:
-            return "The first query has no group. top1, cover and auc count only queries with a data.group_column."
+        if first_query.group is None and train.has_groups and table is None:
+            return (
+                "The first query has no group. The metrics top1, cover and auc count only the queries that have a "
+                "value in data.group_column."
+            )
         return None
 
-    def warn(self, runner: LightningRunner) -> None:
-        if (doubt := self.doubt(runner)) and runner.trainer.is_global_zero:
-            warnings.warn(doubt, InputWarning, stacklevel=1)
-
-    def ask(self, runner: LightningRunner) -> QuerySet:
-        """At the present weights. All ranks must call this."""
-        table, answers, corrections = self.read_table(runner.datamodule), {}, None
+    def prepare(self, runner: LightningRunner) -> QuerySet:
+        """Return the queries, with the present model's answers where they have none. All ranks must call this."""
+        table = self.read_table(runner.datamodule)
+        answers: dict[int, str] = {}
+        corrections = None
         if table is None:
-            rows = self._ready(runner)
+            rows = self._loaded_rows(runner)
         else:
-            answers = _own_answers(table, runner) if len(table.unanswered) else {}
-            rows, corrections = table.completed(answers), table.corrections
+            if len(table.unanswered):
+                answers = _answer_open_queries(table, runner)
+            rows = table.completed(answers)
+            corrections = table.corrections
         if rows is None:
             return QuerySet()
+
         roles: dict[int, QueryRole] = {row: "own" if row in answers else self.kind for row in rows.ids}
-        roles |= dict.fromkeys(corrections.ids if corrections else (), "corrected")
+        if corrections:
+            roles |= dict.fromkeys(corrections.ids, "corrected")
         base_losses = None
         if has_base(runner.module):
             with adapter_off(runner.module):
                 base_losses = row_losses(runner, rows, rows.ids, "Queries with the adapter off")
-        return QuerySet(rows, roles, corrections, answers, base_losses)
+        return QuerySet(rows=rows, roles=roles, corrections=corrections, answers=answers, base_losses=base_losses)
 
-    def _ready(self, runner: LightningRunner) -> Rows | None:
+    def _loaded_rows(self, runner: LightningRunner) -> Rows | None:
+        """Return the queries that need no reading: the validation rows, or those of the user's ``DataLoader``."""
         if self.given is None:
             return runner.validation
         return loader_rows(self.given, "influence.queries", runner.tokenizer, runner.ranks)
 
 
-def with_answers(
-    findings: InfluenceResult, asked: QuerySet, runner: LightningRunner, known: dict[int, str]
-) -> InfluenceResult:
-    """What the model itself says: to every query if it classifies, else to the worst. ``known`` gets them by id."""
-    queries = findings.queries
-    field = queries.rows.text(0).answer_field if len(queries) else None
-    if asked.rows is None or field is None or not hasattr(runner.module, "row_answers"):
-        return findings
-    ids = queries.rows.ids.tolist()
-    wanted = ids if field == "label" else [ids[index] for index in queries.worst_first()[:EXPLAINED_QUERIES]]
-    known |= asked.answers
-    if wanted := [row for row in wanted if row not in known]:
-        shown = runner.answers(asked.rows, wanted, min(_SHOWN_TOKENS, _answer_limit(runner.train)))
-        known |= {row: f"{answer} [...]" if is_cut else answer for row, (answer, is_cut) in shown.items()}
-    answers = {index: known[row] for index, row in enumerate(ids) if row in known}
-    return replace(findings, queries=replace(queries, answers=answers))
+class ModelAnswers:
+    """The model's own answers to the queries, for the report. Each is generated once, however many results show it."""
+
+    def __init__(self, query_set: QuerySet, runner: LightningRunner) -> None:
+        self._rows = query_set.rows
+        self._runner = runner
+        self._answers_by_id = dict(query_set.answers)
+
+    def add_to(self, result: InfluenceResult) -> InfluenceResult:
+        """Return the result with a classifier's answers to all queries, or a language model's to the worst few."""
+        queries = result.queries
+        answer_field = queries.rows.text(0).answer_field if len(queries) else None
+        if self._rows is None or answer_field is None or not self._runner.adapter.can_answer:
+            return result
+        ids = queries.rows.ids.tolist()
+        shown = ids if answer_field == "label" else [ids[index] for index in queries.worst_first()[:EXPLAINED_QUERIES]]
+        known = self._answers_by_id
+        if missing := [row for row in shown if row not in known]:
+            limit = min(_SHOWN_ANSWER_TOKENS, _max_answer_tokens(self._runner.train))
+            for row, (answer, is_cut) in self._runner.answers(self._rows, missing, limit).items():
+                known[row] = f"{answer} [...]" if is_cut else answer
+        answers = {index: known[row] for index, row in enumerate(ids) if row in known}
+        return replace(result, queries=replace(queries, answers=answers))
 
 
-def _own_answers(table: QueryTable, runner: LightningRunner) -> dict[int, str]:
-    """What the model says to the queries that have no answer."""
-    answers = runner.answers(table.unanswered, table.unanswered.ids, _answer_limit(runner.train))
-    cut = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
-    if cut:
+def _answer_open_queries(table: QueryTable, runner: LightningRunner) -> dict[int, str]:
+    """Return the model's answers, by id, to the queries that came without one."""
+    answers = runner.answers(table.unanswered, table.unanswered.ids, _max_answer_tokens(runner.train))
+    cut_ids = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
+    if cut_ids:
         rank_zero_info(
-            f"{table.table.name}: the model did not end its answer to {counted(len(cut), 'row')}, so the query is "
-            f"about the start of it: {listing(map(table.table.place, cut), 3)}."
+            f"{table.table.name}: the model did not end its answer to {counted(len(cut_ids), 'row')}, so only the "
+            f"start of the answer is scored: {listing(map(table.table.place, cut_ids), 3)}."
         )
     return {row: answer for row, (answer, _) in answers.items()}
 
 
-def _answer_limit(train: Rows) -> int:
-    """An answer that is twice as long as the longest in a sample of the training rows has run away."""
+def _max_answer_tokens(train: Rows) -> int:
+    """Return the length at which generation is stopped: twice the longest answer in a sample of the training rows."""
     if not isinstance(train, TokenizedRows) or train.layout.name == "text":
         return sys.maxsize
     sample = (train.tokens[row] for row in train.ids[:: 1 + len(train) // _SAMPLED_ROWS])
     longest = max(len(row.second) or len(row.ids) - row.prompt_length for row in sample)
-    return max(_LEAST_ANSWER_TOKENS, 2 * longest)
+    return max(_MIN_ANSWER_TOKENS, 2 * longest)
 
 
-def _is_same(first: str, second: str) -> bool:
-    return os.path.realpath(first) == os.path.realpath(second)
+def _is_same_file(first: str | None, second: str | None) -> bool:
+    if first is None or second is None:
+        return False
+    return os.path.realpath(str(first)) == os.path.realpath(str(second))

@@ -1,10 +1,9 @@
 """The callback that scores every training row's influence on the queries."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from lightning.pytorch import LightningModule, Trainer
@@ -14,34 +13,38 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role
-from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
+from lightning_lora.callbacks.common.module_adapters import LossFunction, adapt_module
+from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.callbacks.gradients.base import CapturingCallback, session_callbacks
 from lightning_lora.callbacks.gradients.options import CaptureOptions
-from lightning_lora.callbacks.gradients.session import (
-    CaptureRequirements,
-    CaptureSession,
-    CapturingCallback,
-    default_estimator,
-    sharing,
-)
-from lightning_lora.callbacks.influence.queries import QueryKind, QuerySource, with_answers
-from lightning_lora.callbacks.influence.tensorboard import log_findings
-from lightning_lora.callbacks.influence.tracin import Snapshots
+from lightning_lora.callbacks.gradients.session import CaptureRequirements, CaptureSession
+from lightning_lora.callbacks.influence.queries import ModelAnswers, QueryKind, QuerySource
+from lightning_lora.callbacks.influence.tensorboard import log_result
+from lightning_lora.callbacks.influence.tracin import SnapshotProvider, save_snapshots
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_choice, require_positive
-from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.gradients.collection import Features, Reduction, Representations, probe_batch
+from lightning_lora.errors import warn
+from lightning_lora.gradients.collection import Reduction, probe_batch
 from lightning_lora.gradients.sources import identity_samples
 from lightning_lora.gradients.store import read_manifest
 from lightning_lora.influence.accumulator import TOP_K, Normalization, ScoreOptions
-from lightning_lora.influence.analyzer import Explain, InfluenceAnalyzer, QuerySet
-from lightning_lora.influence.budget import Side, Storage
-from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, TRACIN, Estimator
+from lightning_lora.influence.analyzer import AttributeToTokens, InfluenceAnalyzer, QuerySet
+from lightning_lora.influence.budget import ProjectionOption, Storage
+from lightning_lora.influence.estimator import (
+    DAMPING,
+    LISSA_STEPS,
+    LISSA_TOLERANCE,
+    Estimator,
+    EstimatorOptions,
+    TextEstimator,
+)
+from lightning_lora.influence.files import REPORT_FILE
+from lightning_lora.influence.registry import default_estimator, make_estimator
 from lightning_lora.influence.report import summarize
 from lightning_lora.influence.result import Attribution, InfluenceResult
-from lightning_lora.influence.tokens import attribution
-from lightning_lora.influence.tracin import TracInFeatures
-from lightning_lora.influence.writer import save_findings
-from lightning_lora.models.inspection import Layers, tuned_model
+from lightning_lora.influence.tokens import attribute_to_tokens
+from lightning_lora.influence.writer import save_result
+from lightning_lora.models.inspection import Layers
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, save_metrics
 from lightning_lora.training.best_weights import best_in_place
@@ -51,44 +54,64 @@ if TYPE_CHECKING:
 
     QueriesOption: TypeAlias = DataSource | DataLoader[Any]
 else:
-    QueriesOption = str  # What a command line can give.
+    QueriesOption = str  # jsonargparse reads this annotation, and a command line can only give a string.
 
 
 class InfluenceScoring(CapturingCallback):
-    """Scores every training row's influence on the queries, into influence/.
+    """Scores every training row's influence on the queries, and writes the result to the run's influence/ folder.
 
-    A positive score means that training on the row lowers the query's loss.
+    A query is an example on which the model is checked, by default a validation row. A positive score means that
+    training on the row lowers the query's loss.
+
+    The options fall into five topics. The method is set by estimator, normalize, reduction, loss_fn, layers, damping,
+    curvature_rows, lissa_steps and lissa_tolerance. The queries are set by queries and query_kind, or by prompt,
+    response and correction. Memory and disk use depend on tokens_per_batch, store, storage and projection. TracIn has
+    snapshots and checkpoints. The output depends on every_n_epochs, top_k and flag.
 
     Args:
-        estimator: ekfac, dot, datainf, exact, lissa, tracin, tracin_adam, repsim or lexical; or a list of them. The
-            first is the run's own, and the others go to influence/<estimator>/. auto is dot for a LoRAClassifier, and
-            ekfac for any other module.
-        normalize: none; train divides scores by the root of the row's self-influence; cosine by the query's too.
-        reduction: Whether a row's loss is the sum or the mean over its targets.
-        queries: A file of queries, laid out like the data; from Python, also a DataLoader. By default the validation
-            rows. One with no response is about the model's own answer, and a column 'correction' may mend it.
-        query_kind: Whether the queries show right answers (trusted) or answers that the model should not give.
-        damping: Added to each block's curvature, as a share of its mean eigenvalue.
-        lissa_steps: The most steps that LiSSA takes.
-        lissa_tolerance: The relative residual at which LiSSA has converged.
-        every_n_epochs: Also score after every n-th epoch, into influence/epoch_<n>/.
-        tokens_per_batch: Tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
-        loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
-        prompt: One typed query, in place of a file: its prompt, or a classifier's text.
-        response: Its response or label. By default the model's own.
-        correction: What that answer should have been.
-        store: A folder to use in place of gradients/. What it already holds is not captured again.
-        storage: float32 or bfloat16 keeps the gradients for quick later queries, and none scores the rows as they
-            pass. auto keeps them only if they take no more than 250 MB or the size of the model.
-        projection: The length to which a matrix's long sides are projected at random; none; or auto, which
-            projects as little as there is room for.
-        curvature_rows: How many rows, drawn at random, define the curvature. By default 4,096.
-        layers: trained takes the trainable parameters, and linear the model's own linear layers. auto takes those
-            for a Hugging Face model with no adapter.
-        snapshots: How many snapshots tracin takes while training, at even intervals.
-        checkpoints: Checkpoints for tracin to use instead: files, folders or globs.
-        top_k: How many of each query's best and worst rows are kept, where the whole matrix is too large.
-        flag: How many rows to flag, by harm. By default a rule decides.
+        estimator: The influence estimator, or a list of several: ekfac, dot, datainf, exact, lissa, tracin,
+            tracin_adam, repsim or lexical. The first one's result goes to influence/, and each other's to
+            influence/<estimator>/. auto is dot for a LoRAClassifier, and ekfac for any other module.
+        normalize: How scores are scaled. none leaves them as they are, train divides by the square root of the row's
+            self-influence, and cosine also divides by the square root of the query's.
+        reduction: Whether a row's loss is the sum or the mean over its target tokens.
+        loss_fn: A function (module, batch) that returns one loss per row. It is needed for a module that has no
+            row_losses method and does not wrap a Hugging Face model.
+        layers: The parameters whose gradients are scored. trained takes the trainable parameters, and linear takes the
+            model's own linear layers. auto takes linear for a Hugging Face model with no adapter, and else trained.
+        damping: The value added to the diagonal of each parameter's curvature, as a fraction of its mean eigenvalue.
+        curvature_rows: The number of randomly chosen training rows from which the curvature is estimated. The default
+            is 4,096.
+        lissa_steps: The largest number of iterations that the estimator lissa may take.
+        lissa_tolerance: The relative residual at which the estimator lissa has converged.
+        queries: A file of queries with the same columns as the training data, or from Python also a DataLoader. The
+            default is the validation rows. A query with no response is scored on the model's own answer. A column
+            'correction' may give the answer that the model should have given.
+        query_kind: Whether the queries show right answers (trusted) or answers that the model should not give
+            (unwanted).
+        prompt: The prompt of a single query, or its text for a classifier, to use instead of a file of queries.
+        response: The response or label of the query that prompt gives. The default is the model's own answer.
+        correction: The right answer to the query that prompt gives. The scores then show which rows made the model
+            prefer the response to the correction.
+        tokens_per_batch: The most tokens in a batch of the gradient pass, padding included. The default is 256 on a
+            CPU and 4,096 on other devices.
+        store: The folder for the gradients, in place of the run's gradients/ folder. Rows whose gradients it already
+            holds are not computed again.
+        storage: How the training rows' gradients are kept. float32 or bfloat16 stores them, so that later queries are
+            quick. none scores them as they are computed, and stores nothing. auto keeps them only if they take no more
+            than 250 MB or the size of the model.
+        projection: Randomly project each gradient matrix to at most this many rows and columns, to save space. none
+            keeps the gradients whole, and auto projects only as much as the free disk space and memory require.
+        snapshots: The number of snapshots of the weights that the estimator tracin takes during training, at even
+            intervals.
+        checkpoints: Checkpoints for the estimator tracin to use instead of taking snapshots: files, folders or glob
+            patterns.
+        every_n_epochs: Also score the rows after every n-th epoch, into influence/epoch_<n>/. By default they are
+            scored only when training ends.
+        top_k: The number of highest-scoring and of lowest-scoring rows that are saved for each query, if the whole
+            matrix of scores is too large to save.
+        flag: The number of rows to flag, starting with the most harmful. By default the rows whose harm stands out
+            from the rest are flagged.
     """
 
     def __init__(
@@ -105,12 +128,12 @@ class InfluenceScoring(CapturingCallback):
         every_n_epochs: int | None = None,
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
-        prompt: str = "",  # If None were allowed, jsonargparse would read "### Question" as that.
+        prompt: str = "",  # If None were allowed, jsonargparse would read "### Question" as a YAML comment, so as None.
         response: str = "",
         correction: str = "",
         store: str | None = None,
         storage: Storage = "auto",
-        projection: Side = "auto",
+        projection: ProjectionOption = "auto",
         curvature_rows: int | None = None,
         layers: Layers = "auto",
         snapshots: int = 4,
@@ -118,18 +141,38 @@ class InfluenceScoring(CapturingCallback):
         top_k: int = TOP_K,
         flag: int | None = None,
     ) -> None:
-        kept = store and os.fspath(store), storage, projection, curvature_rows, layers
-        super().__init__(CaptureOptions("influence", reduction, tokens_per_batch, loss_fn, *kept), every_n_epochs)
+        capture_options = CaptureOptions(
+            group="influence",
+            scores_queries=True,
+            reduction=reduction,
+            tokens_per_batch=tokens_per_batch,
+            loss_fn=loss_fn,
+            store=store and os.fspath(store),
+            storage=storage,
+            projection=projection,
+            curvature_rows=curvature_rows,
+            layers=layers,
+        )
+        super().__init__(capture_options, every_n_epochs)
+
         names = [name.strip() for name in estimator.split(",")] if isinstance(estimator, str) else estimator
-        self._names, self._settings = names or [""], (damping, lissa_steps, lissa_tolerance)
-        self._choose_estimators(None)
+        self._estimator_names = names or [""]  # An empty list is refused like an empty name.
+        self._estimator_options = EstimatorOptions(
+            damping=damping, lissa_steps=lissa_steps, lissa_tolerance=lissa_tolerance, prefix="influence."
+        )
+        self._estimators = self._make_estimators(is_classifier=False)  # `setup` repeats this once the module is known.
+
         require_choice("influence.normalize", normalize, get_args(Normalization))
         require_positive("influence.top_k", top_k)
         require_positive("influence.flag", flag)
+        self._score_options = ScoreOptions(normalize=normalize, top_k=top_k)
+        self._flag_count = flag
+
         typed = {"prompt": prompt, "response": response, "correction": correction}
-        self.queries = QuerySource(queries, {name: text for name, text in typed.items() if text}, query_kind)
-        self._keeping, self._flag = ScoreOptions(normalize, top_k), flag
-        self._snapshots = Snapshots(snapshots, checkpoints, is_wanted=not set(names).isdisjoint(TRACIN))
+        typed = {name: text for name, text in typed.items() if text}
+        self.queries = QuerySource(given=queries, typed=typed, kind=query_kind)
+        needs_snapshots = any(each.needs_snapshots for each in self._estimators)
+        self._snapshots = SnapshotProvider(count=snapshots, checkpoints=checkpoints, is_needed=needs_snapshots)
         self._summary: str | None = None
 
     def roles(self) -> dict[Role, str]:
@@ -138,18 +181,20 @@ class InfluenceScoring(CapturingCallback):
             roles[Role.FOLLOWS_ONE_TRAINING] = "tracin, in influence.estimator,"
         return roles
 
-    def demand(self, runner: LightningRunner) -> CaptureRequirements:
+    def capture_requirements(self, runner: LightningRunner) -> CaptureRequirements:
         return CaptureRequirements(
-            self._estimators, self.queries.count(runner), self._snapshots.expected(runner, self.options.store)
+            estimators=self._estimators,
+            queries=self.queries.count(runner),
+            snapshots=self._snapshots.expected_count(runner, self.options.store_folder),
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._choose_estimators(pl_module)
-        self.queries.read_table(getattr(trainer, "datamodule", None))
+        self._estimators = self._make_estimators(adapt_module(pl_module).is_lora_classifier)
+        self.queries.read_table(getattr(trainer, "datamodule", None))  # A bad file is refused before the model loads.
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self._snapshots.note_step(pl_module, optimizer)
+        self._snapshots.record_step(pl_module, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -158,8 +203,10 @@ class InfluenceScoring(CapturingCallback):
 
     @property
     def state_key(self) -> str:
-        # Only snapshots are saved, for either tracin. Equal keys would draw Lightning's error in place of ours.
-        return f"InfluenceScoring[{'snapshots' if set(self._names) & set(TRACIN) else ','.join(self._names)}]"
+        # The state is only the snapshots, so all estimators that use them share a key. The other keys differ by
+        # estimator, so that a Trainer with two such callbacks gets our error message and not Lightning's.
+        name = "snapshots" if self._snapshots.is_needed else ",".join(self._estimator_names)
+        return f"InfluenceScoring[{name}]"
 
     def state_dict(self) -> dict[str, Any]:
         return self._snapshots.state_dict()
@@ -169,106 +216,129 @@ class InfluenceScoring(CapturingCallback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().teardown(trainer, pl_module, stage)
-        # Not sooner, or progress bars and Lightning's table of metrics would come after it.
+        # The summary is printed this late so that it comes after the progress bars and Lightning's table of metrics.
         if self._summary is not None:
             print_paragraph(self._summary)
         self._summary = None
 
-    def _choose_estimators(self, module: LightningModule | None) -> None:
-        names = (default_estimator(module) if name == "auto" else name for name in self._names)
-        self._estimators = [Estimator(name, *self._settings) for name in dict.fromkeys(names)]
+    def _make_estimators(self, is_classifier: bool) -> list[Estimator]:
+        names = (default_estimator(is_classifier) if name == "auto" else name for name in self._estimator_names)
+        return [make_estimator(name, self._estimator_options) for name in dict.fromkeys(names)]
 
     def _prepare(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING and trainer.global_step == 0:
-            self._snapshots.forget()
-        capturing, names = self._capturing(trainer), {estimator.name for estimator in self._estimators}
-        runner, scored = capturing.runner, capturing.gradients.method.parameters.values()
-        if not names.isdisjoint(TRACIN) and not any(parameter.requires_grad for parameter in scored):
-            raise InputError(
-                "influence.estimator has tracin, and none of the scored layers is trained, so they have no learning "
-                "rate. Set influence.layers to trained, with an adapter that is not frozen."
-            )
-        if "lexical" in names and not runner.train.describe(runner.train.ids[0]).fields:
-            raise InputError("influence.estimator has lexical, and the rows have no text. Choose another.")
-        if "repsim" in names:
-            Representations(runner, runner.train)
-        self.queries.warn(runner)
+            self._snapshots.reset()
+        session = self.capture_session(trainer)
+        for estimator in self._estimators:
+            estimator.check(session.gradients, session.runner.train)
+        if caveat := self.queries.caveat(session.runner):
+            warn(caveat)
         back_up_on_rank_zero(trainer, run_folder(trainer) / self.group)
 
     def _run(self, trainer: Trainer, subfolder: str) -> None:
-        capturing, folder = self._capturing(trainer), run_folder(trainer) / self.group / subfolder
-        runner, first = capturing.runner, self._estimators[0].name
-        asked, answers, doubt = self.queries.ask(runner), dict[int, str](), self.queries.doubt(runner)
-        for findings in self._findings(capturing, asked, subfolder):
-            findings = with_answers(findings, asked, runner, answers)
-            findings = replace(findings, doubts=[*filter(None, [doubt]), *findings.doubts])
-            name = findings.settings["estimator"]
-            log_findings(trainer, findings, self.group if name == first else f"{self.group}/{name}")
+        session = self.capture_session(trainer)
+        runner = session.runner
+        folder = run_folder(trainer) / self.group / subfolder
+        query_set = self.queries.prepare(runner)
+        answers = ModelAnswers(query_set, runner)
+        query_caveat = self.queries.caveat(runner)
+
+        summary = ""
+        for result in self._score(session, query_set, subfolder):
+            result = answers.add_to(result)
+            if query_caveat:
+                result = replace(result, caveats=[query_caveat, *result.caveats])
+            name = result.settings["estimator"]
+            is_first = name == self._estimators[0].name
+            log_result(trainer, result, self.group if is_first else f"{self.group}/{name}")
             if trainer.is_global_zero:
-                notes: Mapping[str, Any] = getattr(runner.datamodule, "training_source", dict)()
-                save_findings(
-                    folder if name == first else folder / name,
-                    findings,
-                    {**notes, **identity_samples(runner.model, runner.train)},
-                )
-                if name == first:
-                    self._summary = summarize(findings)
-                    if "weights" in findings.settings:
-                        self._summary += f"\n\nThe scored weights are {findings.settings['weights']}."
-                    _warn_of_non_finite(findings)
+                save_result(folder if is_first else folder / name, result, _data_metadata(runner))
+                if is_first:
+                    summary = self._summary = _summarize_with_weights(result)
+                    _warn_of_non_finite(result)
         if trainer.is_global_zero:
-            last_lines = filter(None, [capturing.outcome(), f"Report: {folder / 'report.html'}"])
-            self._summary = "\n".join([f"{self._summary}\n", *last_lines])
+            closing_lines = filter(None, [session.storage_message(), f"Report: {folder / REPORT_FILE}"])
+            self._summary = "\n".join([summary, "", *closing_lines])
         save_metrics(trainer)
 
-    def _findings(self, capturing: CaptureSession, asked: QuerySet, subfolder: str) -> Iterator[InfluenceResult]:
-        runner = capturing.runner
-        study = InfluenceAnalyzer(runner.train, asked, self._keeping, self._flag, _explainer(runner))
-        settings = {"normalize": self._keeping.normalize, "query_kind": self.queries.kind, **capturing.provenance()}
-        settings["query_fingerprint"] = asked.rows and asked.rows.fingerprint
-        if (best := best_in_place(runner.trainer)) is not None:
-            settings["weights"] = f"those with {best}"
-        # Earlier epochs' gradients are kept only for a GradientCapture that asks for them.
-        keep = not subfolder or any(
-            other.is_due(runner.trainer) for other in sharing(runner.trainer) if other is not self
+    def _score(self, session: CaptureSession, query_set: QuerySet, subfolder: str) -> Iterator[InfluenceResult]:
+        """Yield each estimator's result. Estimators that compare the same features share one pass over the rows."""
+        runner = session.runner
+        trainer = runner.trainer
+        analyzer = InfluenceAnalyzer(
+            runner.train, query_set, self._score_options, self._flag_count, _make_token_attributor(runner)
         )
-        # lexical alone still needs the rows' losses. Stored gradients have them; else repsim's is the cheapest pass.
-        cheapest = Estimator("dot" if read_manifest(capturing.folder, runner.ranks) else "repsim")
-        passing = [estimator for estimator in self._estimators if estimator.features] or [cheapest]
-        for kind in dict.fromkeys(estimator.features for estimator in passing):
-            features, chosen = self._features(kind, capturing), [found for found in passing if found.features == kind]
-            with capturing.source(features, subfolder, keep) as source:
-                if isinstance(features, TracInFeatures):
-                    self._snapshots.keep_in(source, features.snapshots)
-                findings = study.findings(chosen, features, source, settings | capturing.settings(features))
-                yield from (found for wanted, found in zip(chosen, findings, strict=True) if wanted in self._estimators)
-        if any(estimator.features is None for estimator in self._estimators):
-            yield study.lexical_findings(settings)
+        settings = {
+            "normalize": self._score_options.normalize,
+            "query_kind": self.queries.kind,
+            **session.provenance(),
+            "query_fingerprint": query_set.rows and query_set.rows.fingerprint,
+        }
+        if (best := best_in_place(trainer)) is not None:
+            settings["weights"] = f"those with {best}"
+        # The gradients of an earlier epoch are kept only if a GradientCapture asks for them.
+        keep = not subfolder or any(other.is_due(trainer) for other in session_callbacks(trainer) if other is not self)
+        get_snapshots = cache(partial(self._snapshots.snapshots, runner, self.options.store_folder))
 
-    def _features(self, kind: str | None, capturing: CaptureSession) -> Features:
-        runner = capturing.runner
-        if kind in TRACIN:
-            snapshots = self._snapshots.at_hand(runner, self.options.store)
-            return TracInFeatures(capturing.gradients, snapshots, with_adam=kind == "tracin_adam")
-        return capturing.gradients if kind == "gradients" else Representations(runner, runner.train)
+        for estimators in self._group_by_features(session):
+            features = estimators[0].make_features(session.gradients, runner.train, get_snapshots)
+            with session.source(features, subfolder, keep) as source:
+                if estimators[0].needs_snapshots:
+                    save_snapshots(source, get_snapshots())
+                results = analyzer.score_features(estimators, features, source, settings | session.settings(features))
+                for estimator, result in zip(estimators, results, strict=True):
+                    if estimator in self._estimators:
+                        yield result
+        for estimator in self._estimators:
+            if isinstance(estimator, TextEstimator):
+                yield analyzer.score_texts(estimator, settings)
+
+    def _group_by_features(self, session: CaptureSession) -> list[list[Estimator]]:
+        """Return the estimators that run the model, in one list for each pass over the training rows."""
+        groups: dict[str, list[Estimator]] = {}
+        for estimator in self._estimators:
+            if estimator.features_name is not None:
+                groups.setdefault(estimator.features_name, []).append(estimator)
+        if groups:
+            return list(groups.values())
+        # A result from texts alone still shows the rows' losses, so the cheapest pass is made just for those. Stored
+        # gradients come with their losses, and otherwise comparing representations needs no backward pass.
+        has_store = read_manifest(session.folder, session.runner.ranks) is not None
+        return [[make_estimator("dot" if has_store else "repsim")]]
 
 
-def _explainer(runner: LightningRunner) -> Explain | None:
+def _make_token_attributor(runner: LightningRunner) -> AttributeToTokens | None:
+    """Return the function that splits a row's score by token, or ``None`` if the rows are not tokenised text."""
     batch = probe_batch(runner, runner.train)
     if runner.tokenizer is None or not isinstance(batch, Mapping) or "input_ids" not in batch:
         return None
+    adapter = runner.adapter
     decode = partial(runner.tokenizer.decode, clean_up_tokenization_spaces=False)
-    by_token = getattr(tuned_model(runner.model), "shares_by_token", lambda shares, _: shares)  # A CAT has slots.
+    # A CAT's layers see other positions than the row's tokens, so the model has to map the former to the latter.
+    map_to_tokens = getattr(adapter.hf_model, "shares_by_token", None)
 
-    def explain(batch: Any, shares: Mapping[int, Tensor], score: float) -> Attribution:
-        shares = by_token(shares, batch["input_ids"].shape[1])
-        return attribution(batch, shares, score, decode, runner.has_encoder, runner.generates)
+    def attribute(batch: Any, contributions: Mapping[int, Tensor], score: float) -> Attribution:
+        if map_to_tokens is not None:
+            contributions = map_to_tokens(contributions, batch["input_ids"].shape[1])
+        return attribute_to_tokens(batch, contributions, score, decode, adapter.has_encoder, adapter.generates)
 
-    return explain
+    return attribute
 
 
-def _warn_of_non_finite(findings: InfluenceResult) -> None:
-    for noun, rows in (("training rows", findings.train), ("queries", findings.queries.rows)):
+def _data_metadata(runner: LightningRunner) -> dict[str, Any]:
+    """Return the entries by which a result's manifest identifies the training data and the base model."""
+    source: Mapping[str, Any] = getattr(runner.datamodule, "training_source", dict)()
+    return {**source, **identity_samples(runner.model, runner.train)}
+
+
+def _summarize_with_weights(result: InfluenceResult) -> str:
+    summary = summarize(result)
+    if "weights" in result.settings:
+        summary += f"\n\nThe scored weights are {result.settings['weights']}."
+    return summary
+
+
+def _warn_of_non_finite(result: InfluenceResult) -> None:
+    for noun, rows in (("training rows", result.train), ("queries", result.queries.rows)):
         if rows.non_finite:
-            message = f"Left out of the {noun}, for a non-finite loss or gradient: row {listing(rows.non_finite)}."
-            warnings.warn(message, InputWarning, stacklevel=1)
+            warn(f"Some {noun} were left out for a non-finite loss or gradient: row {listing(rows.non_finite)}.")

@@ -1,4 +1,4 @@
-"""Where TracIn's snapshots come from: the training under way, checkpoints, or a store that was scored with them."""
+"""Getting TracIn's snapshots: from the training that is running, from checkpoints, or from a store that has them."""
 
 import os
 from collections import Counter, defaultdict
@@ -19,126 +19,181 @@ from lightning_lora.core.validation import require_positive
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.sources import GradientSource
-from lightning_lora.influence.estimators import TRACIN
-from lightning_lora.influence.tracin import Snapshot, optimizer_parts, weighted_by_span
+from lightning_lora.gradients.store import SNAPSHOTS
+from lightning_lora.influence.estimator import Snapshot
+from lightning_lora.influence.registry import store_subfolders
+from lightning_lora.influence.tracin import adam_state, weighted_by_span
 from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.training.best_weights import BestWeights, best_in_place
 
 
 class SnapshotRecorder:
-    """Snapshots of the training under way.
+    """A recorder of the trained weights, the learning rates and Adam's moments at chosen steps of a training.
 
     Attributes:
-        ends: For each snapshot that was taken, the number of updates before it.
+        ends: The number of optimiser steps before each snapshot that has been taken.
     """
 
     def __init__(self) -> None:
         self.ends: list[int] = []
-        self._taken: list[Snapshot] = []
-        self._rates: dict[str, float] = {}
-        self._steps: Counter[str] = Counter()
+        self._snapshots: list[Snapshot] = []
+        # These hold each parameter's summed learning rates and its number of steps since the last snapshot.
+        self._rate_sums: dict[str, float] = {}
+        self._step_counts: Counter[str] = Counter()
 
     def record_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+        """Note the learning rates of the optimiser step that is about to be taken."""
         names = {parameter: name for name, parameter in module.named_parameters()}
         for group in optimizer.param_groups:
-            for name in filter(None, map(names.get, group["params"])):
-                self._rates[name] = self._rates.get(name, 0) + float(group["lr"])
-                self._steps[name] += 1
+            for parameter in group["params"]:
+                if name := names.get(parameter):
+                    self._rate_sums[name] = self._rate_sums.get(name, 0) + float(group["lr"])
+                    self._step_counts[name] += 1
 
     def take(self, trainer: Trainer) -> None:
-        self._taken, self.ends = self.snapshots_so_far(trainer)
-        self._rates, self._steps = {}, Counter()
+        """Take a snapshot now, unless there has been no step since the last one."""
+        self._snapshots, self.ends = self.snapshots_so_far(trainer)
+        self._rate_sums = {}
+        self._step_counts = Counter()
 
     def snapshots_so_far(self, trainer: Trainer) -> tuple[list[Snapshot], list[int]]:
-        """Those taken, and one of the present if there have been steps since; and their :attr:`ends`."""
-        if not self._steps or not trainer.optimizers:
-            return self._taken, self.ends
-        module = trainer.lightning_module
-        names = {parameter: name for name, parameter in module.named_parameters()}
-        trained = trainable_parameters(module)
-        snapshot = {f"weights/{name}": weights.detach().to("cpu", copy=True) for name, weights in trained.items()}
-        snapshot |= {f"rate/{name}": torch.tensor(total / self._steps[name]) for name, total in self._rates.items()}
-        for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                for parameter in filter(names.__contains__, group["params"]):
-                    snapshot |= optimizer_parts(names[parameter], group, optimizer.state.get(parameter, {}))
-        return [*self._taken, snapshot], [*self.ends, trainer.global_step]
+        """Return the snapshots and their :attr:`ends`, with one of the present state if there have been steps since."""
+        if not self._step_counts or not trainer.optimizers:
+            return self._snapshots, self.ends
+        return [*self._snapshots, self._present_snapshot(trainer)], [*self.ends, trainer.global_step]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"snapshots": self._taken, "ends": self.ends, "rates": self._rates, "steps": dict(self._steps)}
+        """Return the recorder's state, for a checkpoint."""
+        return {
+            "snapshots": self._snapshots,
+            "ends": self.ends,
+            "rates": self._rate_sums,
+            "steps": dict(self._step_counts),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._taken, self.ends = list(state["snapshots"]), list(state["ends"])
-        self._rates, self._steps = dict(state["rates"]), Counter(state["steps"])
+        """Restore what :meth:`state_dict` returned."""
+        self._snapshots = list(state["snapshots"])
+        self.ends = list(state["ends"])
+        self._rate_sums = dict(state["rates"])
+        self._step_counts = Counter(state["steps"])
+
+    def _present_snapshot(self, trainer: Trainer) -> Snapshot:
+        module = trainer.lightning_module
+        snapshot = {}
+        for name, weights in trainable_parameters(module).items():
+            snapshot[f"weights/{name}"] = weights.detach().to("cpu", copy=True)
+        for name, rate_sum in self._rate_sums.items():
+            snapshot[f"rate/{name}"] = torch.tensor(rate_sum / self._step_counts[name])
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter in names:
+                        snapshot |= adam_state(names[parameter], group, optimizer.state.get(parameter, {}))
+        return snapshot
 
 
-class Snapshots:
-    """Takes ``count`` of them at even intervals; or one after each epoch, if training has no known end."""
+class SnapshotProvider:
+    """The snapshots for ``InfluenceScoring``, which are recorded during training unless checkpoints are given.
 
-    def __init__(self, count: int, checkpoints: Sequence[str] | str | None, is_wanted: bool) -> None:
+    Args:
+        count: The number of snapshots to record, at even intervals. If training has no known end, one is recorded
+            after each epoch instead.
+        checkpoints: The checkpoints to read the snapshots from: files, folders or glob patterns.
+        is_needed: Whether any of the estimators uses snapshots.
+
+    Attributes:
+        is_recording: Whether snapshots are recorded during training.
+    """
+
+    def __init__(self, count: int, checkpoints: Sequence[str] | str | None, is_needed: bool) -> None:
         require_positive("influence.snapshots", count)
-        given = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints or []
-        if given and not is_wanted:
+        if isinstance(checkpoints, str | os.PathLike):
+            checkpoints = [checkpoints]
+        if checkpoints and not is_needed:
             raise InputError("influence.checkpoints is set, and only tracin uses it. Add that to influence.estimator.")
-        self._count, self._files = count, checkpoint_files(given)
-        self._is_wanted, self.is_recording = is_wanted, is_wanted and not given
-        self.forget()
+        self.is_needed = is_needed
+        self.is_recording = is_needed and not checkpoints
+        self._count = count
+        self._files = checkpoint_files(checkpoints or [])
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
+        """Drop the snapshots of an earlier training."""
         self._recorder = SnapshotRecorder()
         self._until_best: tuple[list[Snapshot], list[int]] | None = None
 
-    def note_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+    def record_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+        """Note the optimiser step that is about to be taken."""
         if not self.is_recording:
             return
         keeper = find_callback(module.trainer, BestWeights)
         if keeper is not None and keeper.best is not None and keeper.best.step == module.global_step:
-            self._until_best = self._recorder.snapshots_so_far(
-                module.trainer
-            )  # Later updates did not shape those weights.
+            # If these weights stay the best, they are the ones to be scored, and later steps have not shaped them.
+            self._until_best = self._recorder.snapshots_so_far(module.trainer)
         self._recorder.record_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
+        """Take a snapshot if the batch that just ended completes an interval."""
         if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.ends):
             self._recorder.take(trainer)
 
-    def expected(self, runner: LightningRunner, store: str | None) -> int:
-        """How many there will be."""
+    def expected_count(self, runner: LightningRunner, store: Path | None) -> int:
+        """Return the number of snapshots that there will be when the rows are scored."""
         if self.is_recording and runner.trainer.state.fn == TrainerFn.FITTING:
             return self._count
-        return len(self.at_hand(runner, store)) if self._is_wanted else 0
+        return len(self.snapshots(runner, store)) if self.is_needed else 0
 
-    def at_hand(self, runner: LightningRunner, store: str | None) -> list[Snapshot]:
-        best = best_in_place(runner.trainer)
+    def snapshots(self, runner: LightningRunner, store: Path | None) -> list[Snapshot]:
+        """Return the snapshots that lead up to the present weights, or those in ``store`` if there are no others."""
+        trainer = runner.trainer
+        best = best_in_place(trainer)
         if self._files:
-            found = read_snapshots(self._files, runner.module)
-        elif best is not None and best.step < runner.trainer.global_step and self._until_best is not None:
-            found = weighted_by_span(*self._until_best)
+            snapshots = read_snapshots(self._files, runner.adapter)
+        elif best is not None and best.step < trainer.global_step and self._until_best is not None:
+            snapshots = weighted_by_span(*self._until_best)
         else:
-            found = weighted_by_span(*self._recorder.snapshots_so_far(runner.trainer))
-        for path in (Path(store).expanduser() / name / "snapshots.safetensors" for name in TRACIN if store):
-            if not found and path.is_file():
-                numbered: dict[int, Snapshot] = defaultdict(dict)
-                for key, tensor in load_file(path).items():
-                    number, _, part = key.partition("/")
-                    numbered[int(number)][part] = tensor
-                found = [numbered[number] for number in sorted(numbered)]
-        if not found:
+            snapshots = weighted_by_span(*self._recorder.snapshots_so_far(trainer))
+        if not snapshots and store is not None:
+            snapshots = _load_snapshots(store)
+        if not snapshots:
             raise InputError(
                 "influence.estimator has tracin, which needs snapshots of the training. Score during fit, or set "
                 "influence.checkpoints to the run's checkpoints/ folder."
             )
-        return found
-
-    @staticmethod
-    def keep_in(source: GradientSource, snapshots: Sequence[Snapshot]) -> None:
-        if source.recall("snapshots") is None:
-            source.keep("snapshots", {f"{t}/{key}": part[key] for t, part in enumerate(snapshots) for key in part})
+        return snapshots
 
     def state_dict(self) -> dict[str, Any]:
-        return self._recorder.state_dict() | {"until_best": self._until_best} if self.is_recording else {}
+        """Return the recorded snapshots, for a checkpoint."""
+        if not self.is_recording:
+            return {}
+        return self._recorder.state_dict() | {"until_best": self._until_best}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what :meth:`state_dict` returned."""
         if self.is_recording:
             self._recorder.load_state_dict(state)
             self._until_best = state.get("until_best")
+
+
+def save_snapshots(source: GradientSource, snapshots: Sequence[Snapshot]) -> None:
+    """Save the snapshots beside the features that were taken at them, so that later queries can use them too."""
+    if source.load(SNAPSHOTS) is None:
+        tensors = {
+            f"{number}/{key}": tensor for number, snapshot in enumerate(snapshots) for key, tensor in snapshot.items()
+        }
+        source.save(SNAPSHOTS, tensors)
+
+
+def _load_snapshots(store: Path) -> list[Snapshot]:
+    """Return the snapshots that :func:`save_snapshots` left in any subfolder of a store, or an empty list."""
+    for subfolder in store_subfolders():
+        path = store / subfolder / f"{SNAPSHOTS}.safetensors"
+        if path.is_file():
+            by_number: dict[int, Snapshot] = defaultdict(dict)
+            for key, tensor in load_file(path).items():
+                number, _, part = key.partition("/")
+                by_number[int(number)][part] = tensor
+            return [by_number[number] for number in sorted(by_number)]
+    return []

@@ -1,4 +1,4 @@
-"""Per-row gradients: which blocks a model has, how one backward pass gives every row's gradient, and their files."""
+"""Per-row gradients: capturing them from one batched backward pass, projecting them, and storing them on disk."""
 
 from lightning_lora.gradients.store import read_gradients
 

@@ -1,8 +1,11 @@
-"""Blocks, the matrices of a model whose gradients are taken."""
+"""The parameters of a model whose gradients are taken, and the tensors that training changes.
+
+A *block* is one parameter seen as a matrix of shape ``(out, in)``. Curvature is estimated for each block on its own.
+"""
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,27 +13,38 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_lora.core.fingerprints import fingerprint
-from lightning_lora.gradients.projection import WHOLE, Projection, Shape
+from lightning_lora.gradients.projection import NO_PROJECTION, Projection, Shape
 
 Blocks = Mapping[str, Tensor]
-"""A block's name -> its gradients, ``(rows, out, in)``."""
+"""Per-row gradients by parameter name, each of shape ``(rows, out, in)``."""
 
 Parameters = Mapping[str, nn.Parameter]
 
 
 class Factors(NamedTuple):
-    """A block's Kronecker factors: sums over tokens of the outer products of output gradients and of inputs."""
+    """The two Kronecker factors of a block's curvature.
+
+    Attributes:
+        outputs: The sum over tokens of ``d d^T`` for the layer's output gradient ``d``, of shape ``(out, out)``.
+        inputs: The sum over tokens of ``a a^T`` for the layer's input ``a``, of shape ``(in, in)``.
+    """
 
     outputs: Tensor
     inputs: Tensor
 
+    @staticmethod
+    def zeros(shape: Sequence[int], device: torch.device) -> "Factors":
+        """Return empty sums, in float64, for a block of shape ``(out, in)``."""
+        return Factors(*(torch.zeros(size, size, dtype=torch.float64, device=device) for size in shape))
+
 
 def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that require a gradient, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def block_shapes(parameters: Parameters, projection: Projection = WHOLE) -> dict[str, Shape]:
-    """Each block's ``(out, in)``. A vector counts as one column."""
+def block_shapes(parameters: Parameters, projection: Projection = NO_PROJECTION) -> dict[str, Shape]:
+    """Return each block's shape ``(out, in)`` after the projection. A vector counts as a matrix of one column."""
     return {
         name: projection.shape((math.prod(parameter.shape[:1]), math.prod(parameter.shape[1:])))
         for name, parameter in parameters.items()
@@ -38,19 +52,25 @@ def block_shapes(parameters: Parameters, projection: Projection = WHOLE) -> dict
 
 
 def is_linear(layer: nn.Module) -> bool:
-    """Return whether the layer is a plain linear one. A subclass that overrides ``forward`` may compute anything."""
+    """Return whether the layer computes nothing but ``x W^T + b``.
+
+    A subclass of ``nn.Linear`` that overrides ``forward`` may compute anything, so it does not count.
+    """
     is_plain = type(layer).forward is nn.Linear.forward
     return is_transposed(layer) or (isinstance(layer, nn.Linear) and is_plain)
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """transformers' ``Conv1D``, as in GPT-2, is a linear layer whose weight is ``(in, out)``."""
+    """Return whether the layer is transformers' ``Conv1D``, GPT-2's linear layer with a weight of ``(in, out)``."""
     cls = type(layer)
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
 def linear_layers(model: nn.Module, parameters: Parameters) -> dict[str, nn.Module]:
-    """The layer of each block that is the weight or the bias of a plain linear layer and of nothing else."""
+    """Return the linear layer that each parameter belongs to, by parameter name.
+
+    Parameters of other kinds of layer are left out, and so are parameters that several layers share.
+    """
     owners = Counter(id(parameter) for module in model.modules() for parameter in module.parameters(recurse=False))
     names = {id(parameter): name for name, parameter in parameters.items()}
     return {
@@ -62,17 +82,18 @@ def linear_layers(model: nn.Module, parameters: Parameters) -> dict[str, nn.Modu
 
 
 def row_count(blocks: Blocks) -> int:
+    """Return the number of rows that the blocks hold gradients for."""
     return len(next(iter(blocks.values())))
 
 
 def finite_rows(blocks: Blocks) -> Tensor:
-    """Which rows have no NaN or infinity in any block."""
-    # A sum keeps either, and is many times faster than a test of each value.
+    """Return a mask of shape ``(rows,)`` that is true for the rows with no NaN or infinity in any block."""
+    # A NaN or an infinity survives a sum, and summing is many times faster than testing each value.
     return torch.stack([block.flatten(1).sum(1) for block in blocks.values()]).isfinite().all(0)
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that training changes, as in batch normalisation."""
+    """Return the buffers that training changes, such as the running mean of batch normalisation, by name."""
     return {
         f"{name}.{key}": buffer
         for name, layer in model.named_modules()
@@ -102,13 +123,14 @@ def restore_learnt_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
 
 
 def scale_fingerprint(model: nn.Module) -> str:
-    """A digest of what is no parameter and changes the gradients: adapters' scales, and running statistics."""
-    scales = [scale for layer in model.modules() if isinstance(scale := vars(layer).get("scaling"), dict)]
-    return fingerprint(str([list(scale.values()) for scale in scales]), *running_statistics(model).values())
+    """Return a digest of the adapters' scales and the running statistics, which gradients also depend on."""
+    scalings = (vars(layer).get("scaling") for layer in model.modules())
+    scales = [list(scaling.values()) for scaling in scalings if isinstance(scaling, dict)]
+    return fingerprint(str(scales), *running_statistics(model).values())
 
 
 def model_fingerprint(model: nn.Module, scored: Parameters | None = None) -> str:
-    """A digest of the weights that are trained or ``scored``, and of the names and shapes of the others."""
+    """Return a digest of the values of the trained or ``scored`` parameters, and of all names and shapes."""
     architecture = str([(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()])
     trained = (p for name, p in model.named_parameters() if p.requires_grad or name in (scored or ()))
     return fingerprint(architecture, *(p.full_tensor() if isinstance(p, DTensor) else p for p in trained))

@@ -6,18 +6,13 @@ With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradien
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.text import listing
@@ -31,21 +26,26 @@ from lightning_lora.gradients.blocks import (
     is_transposed,
     linear_layers,
 )
+from lightning_lora.gradients.checkpointing import non_reentrant_checkpointing
+from lightning_lora.gradients.hooks import (
+    CallRecorder,
+    Forward,
+    LayerCall,
+    requiring_grad,
+    requiring_grad_outside_layers,
+)
 from lightning_lora.gradients.outer_products import add_lower
-from lightning_lora.gradients.projection import WHOLE, Projection, Shape
-
-Forward = Callable[[], RowLosses]
-"""Runs the model on one batch and returns a loss per row."""
+from lightning_lora.gradients.projection import NO_PROJECTION, Projection, Shape
 
 
-class _Call(NamedTuple):
-    block: str
-    inputs: Tensor
-    output: GradientEdge
+class GradientTerm(NamedTuple):
+    """What one call of a layer adds to each row's gradient of a block, which is ``left^T right``.
 
-
-class Term(NamedTuple):
-    """One call of a layer adds ``left^T right`` to each row's block. Both are ``(rows, tokens, side)``."""
+    Attributes:
+        block: The parameter's name.
+        left: The vectors along the block's first axis, of shape ``(rows, tokens, out)``.
+        right: The vectors along the block's second axis, of shape ``(rows, tokens, in)``.
+    """
 
     block: str
     left: Tensor
@@ -54,11 +54,12 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class CapturePlan:
-    """How the per-row gradients of some of a model's ``parameters`` can be had.
+    """How the per-row gradients of some parameters are computed.
 
     Attributes:
-        layers: The layer of each block that is an ordinary linear one, to be hooked.
-        obstacle: Why rows have to go one at a time, or ``None`` if they can share a batch.
+        parameters: The parameters whose gradients are wanted, by name.
+        layers: The layer to hook for each parameter that belongs to an ordinary linear layer.
+        obstacle: The reason why rows have to be run one at a time, or ``None`` if they can share a batch.
     """
 
     parameters: Parameters
@@ -67,23 +68,36 @@ class CapturePlan:
 
     @property
     def is_hooked(self) -> bool:
-        """Whether every block has such a layer. If not, autograd differentiates the parameters themselves."""
+        """Whether every parameter has a layer to hook. If not, autograd differentiates the parameters themselves."""
         return len(self.layers) == len(self.parameters)
 
-    def term(self, block: str, inputs: Tensor, deltas: Tensor, rows: int, projection: Projection) -> Term:
-        """From a layer's inputs and output gradients, in float32 at least."""
-        dtype, layer = torch.promote_types(deltas.dtype, torch.float32), self.layers[block]
+    def gradient_term(
+        self, block: str, inputs: Tensor, output_gradients: Tensor, rows: int, projection: Projection
+    ) -> GradientTerm:
+        """Return the projected term for one call of the block's layer, in float32 or a wider type."""
+        dtype = torch.promote_types(output_gradients.dtype, torch.float32)
+        left, right = output_gradients, inputs
         if self.parameters[block].ndim == 1:  # A bias is a weight on an input that is always 1.
-            inputs = torch.ones_like(inputs[..., :1])
-        elif is_transposed(layer):
-            inputs, deltas = deltas, inputs
-        sides = (side.reshape(rows, -1, side.shape[-1]).to(dtype) for side in (deltas, inputs))
-        return Term(block, *(projection.vectors(side, block, axis) for axis, side in enumerate(sides)))
+            right = torch.ones_like(inputs[..., :1])
+        elif is_transposed(self.layers[block]):
+            left, right = right, left
+
+        def project(vectors: Tensor, axis: int) -> Tensor:
+            return projection.vectors(vectors.reshape(rows, -1, vectors.shape[-1]).to(dtype), block, axis)
+
+        return GradientTerm(block, project(left, axis=0), project(right, axis=1))
 
 
 @dataclass(frozen=True)
 class BatchGradients:
-    """The losses and gradients of a batch, and which of its rows are ``finite`` in both."""
+    """The losses and the gradients of the rows of one batch.
+
+    Attributes:
+        losses: The loss that was differentiated, of shape ``(rows,)``.
+        targets: The number of target tokens or labels, of shape ``(rows,)``.
+        blocks: The gradients by parameter name, each of shape ``(rows, out, in)``.
+        finite: Whether a row's loss and gradients are all finite, of shape ``(rows,)``.
+    """
 
     losses: Tensor
     targets: Tensor
@@ -93,126 +107,170 @@ class BatchGradients:
 
 @torch.enable_grad()
 def choose_capture_plan(model: nn.Module, parameters: Parameters, forward: Forward, rows: int) -> CapturePlan:
-    """Watch one pass over ``rows`` rows, at least two, and pick the fastest method that is right."""
+    """Run the model once, and return the fastest plan that gives correct per-row gradients.
+
+    Args:
+        model: The model that owns the parameters.
+        parameters: The parameters whose gradients are wanted, by name.
+        forward: Runs the model on a trial batch.
+        rows: The number of rows in that batch, which has to be at least two.
+    """
     layers = linear_layers(model, parameters)
-    local = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
-    with _only_outside_layers(local, layers), _recording(layers) as record:
-        found, calls = record(forward)
-        # The first row's loss alone shows whether it reaches the others' places in a layer.
-        gradients = _gradients(found.loss[0], [*(call.output for call in calls), *local.values()])
-    deltas, direct = gradients[: len(calls)], dict(zip(local, gradients[len(calls) :], strict=True))
-    layers = {call.block: layers[call.block] for call in calls if direct.get(call.block) is None}
-    if others := [name for name in parameters if name not in layers]:
-        if len(local) < len(parameters):
-            raise InputError(
-                f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
-                "Pass them to fully_shard as ignored_params."
-            )
+    unsharded = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
+    recorder = CallRecorder(layers)
+    with requiring_grad_outside_layers(unsharded, layers), recorder.hooked():
+        losses, calls = recorder.record(forward)
+        # Only the first row's loss is differentiated, so a gradient at another row shows that a layer mixes rows.
+        gradients = _differentiate(losses.loss[0], [*(call.output for call in calls), *unsharded.values()])
+    output_gradients = gradients[: len(calls)]
+    outside_gradients = dict(zip(unsharded, gradients[len(calls) :], strict=True))
+
+    hookable = {call.block: layers[call.block] for call in calls if outside_gradients.get(call.block) is None}
+    others = [name for name in parameters if name not in hookable]
+    if others and len(unsharded) < len(parameters):
+        raise InputError(
+            f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
+            "Pass them to fully_shard as ignored_params."
+        )
+    if others:
         obstacle = f"some trained parameters do not belong to linear layers ({listing(others, 2)})"
-        return CapturePlan(parameters, layers, obstacle)
-    mixed = _blocks_that_mix_rows(calls, rows) or [
+        return CapturePlan(parameters, hookable, obstacle)
+
+    mixing = _blocks_without_batch_axis(calls, rows) or [
         call.block
-        for call, delta in zip(calls, deltas, strict=True)
-        if delta is not None and (delta[1:].abs() > 0).any()
+        for call, gradient in zip(calls, output_gradients, strict=True)
+        if gradient is not None and (gradient[1:].abs() > 0).any()
     ]
-    if mixed:
-        return CapturePlan(parameters, layers, f"some layers flatten or route the batch axis ({listing(mixed, 2)})")
-    return CapturePlan(parameters, layers)
+    if mixing:
+        return CapturePlan(parameters, hookable, f"some layers flatten or route the batch axis ({listing(mixing, 2)})")
+    return CapturePlan(parameters, hookable)
 
 
 @torch.enable_grad()
 def batch_gradients(
-    method: CapturePlan,
+    plan: CapturePlan,
     forward: Forward,
-    projection: Projection = WHOLE,
+    projection: Projection = NO_PROJECTION,
     factors: Mapping[str, Factors] | None = None,
     token_masks: Sequence[Tensor] = (),
-    change: Callable[[str, Tensor], Tensor] | None = None,
+    transform: Callable[[str, Tensor], Tensor] | None = None,
 ) -> BatchGradients:
     """Run one forward and one backward pass, and return every row's gradient of every block.
 
     Args:
-        method: From :func:`choose_capture_plan`. If it names an obstacle, the batch must have one row.
-        forward: Gives the losses to differentiate.
-        projection: Of the gradients, and of the factors with them.
-        factors: Running sums, to whose lower triangles the real tokens of the finite rows are added in place.
-        token_masks: Each ``(rows, tokens)``, false on padding. A layer takes the one that is as wide as its input.
-        change: Takes a block's name and its whole gradients, which are then formed one block at a time, and gives
-            what is to be projected in their place.
+        plan: The plan from :func:`choose_capture_plan`. If it names an obstacle, the batch must have one row.
+        forward: Runs the model and returns the losses to differentiate.
+        projection: The projection of the gradients. The factors are summed from the projected vectors too.
+        factors: Running Kronecker factors by block. The outer products of the finite rows' tokens, without padding,
+            are added to their lower triangles in place.
+        token_masks: Masks of shape ``(rows, tokens)`` that are false on padding. Each layer uses the masks whose
+            number of tokens matches its input.
+        transform: A function of a block's name and its unprojected gradients, whose result is projected in their
+            place. The unprojected gradients are formed one block at a time.
     """
-    early = projection if change is None and method.is_hooked else WHOLE
-    if method.is_hooked:
-        (losses, targets), terms = _terms(method, forward, early)
-        formed = _products(terms, block_shapes(method.parameters, early), losses)
+    terms: list[GradientTerm] = []
+    if plan.is_hooked:
+        term_projection = projection if transform is None else NO_PROJECTION
+        (losses, targets), terms = _capture_terms(plan, forward, term_projection)
+        named_blocks = _sum_terms(terms, block_shapes(plan.parameters, term_projection), losses)
     else:
-        (losses, targets), whole = _of_parameters(method.parameters, forward)
-        formed, terms = iter(whole.items()), []
-    # A side that is already short is not projected again.
-    blocks = {name: projection.matrices(change(name, block) if change else block, name) for name, block in formed}
+        (losses, targets), row_blocks = _single_row_gradients(plan.parameters, forward)
+        named_blocks = iter(row_blocks.items())
+
+    blocks = {}
+    for name, block in named_blocks:
+        if transform is not None:
+            block = transform(name, block)
+        blocks[name] = projection.matrices(block, name)  # This leaves a block alone if its terms were projected.
 
     finite = losses.isfinite() & finite_rows(blocks)
     if factors:
         for term in terms:
-            _add_tokens(factors[term.block], term, finite, token_masks)
+            _add_to_factors(factors[term.block], term, finite, token_masks)
     return BatchGradients(losses.detach(), targets, blocks, finite)
 
 
 @torch.enable_grad()
-def token_shares(
-    method: CapturePlan, forward: Forward, directions: Blocks, projection: Projection
+def token_contributions(
+    plan: CapturePlan, forward: Forward, directions: Blocks, projection: Projection
 ) -> dict[int, Tensor]:
-    """For a batch of one row: each position's part of its gradient's inner product with one row of ``directions``.
+    """Split the inner product of one row's gradient with ``directions`` into a part for each token position.
 
-    Layers that see sequences of the same length add up, under that length. Blocks that are not hooked are left out.
+    Position ``t`` contributes ``d_t^T V a_t`` for a block with the direction ``V``. Blocks that have no hooked layer
+    are left out.
+
+    Args:
+        plan: The plan from :func:`choose_capture_plan`.
+        forward: Runs the model on a batch of one row.
+        directions: One direction for each block, of shape ``(1, out, in)``.
+        projection: The projection that was applied to the directions.
+
+    Returns:
+        For each sequence length that a layer saw, the contributions of shape ``(length,)``, summed over those
+        layers. An encoder and a decoder usually see different lengths.
     """
-    shares: dict[int, Tensor] = {}
-    for block, left, right in _terms(method, forward, projection)[1] if method.layers else ():
+    contributions: dict[int, Tensor] = {}
+    if not plan.layers:
+        return contributions
+    _, terms = _capture_terms(plan, forward, projection)
+    for block, left, right in terms:
         if block in directions:
-            share = ((left[0] @ directions[block][0].to(left)) * right[0]).sum(1).cpu()
-            shares[len(share)] = shares.get(len(share), 0) + share
-    return shares
+            by_position = ((left[0] @ directions[block][0].to(left)) * right[0]).sum(1).cpu()
+            length = len(by_position)
+            contributions[length] = contributions.get(length, 0) + by_position
+    return contributions
 
 
-def _terms(method: CapturePlan, forward: Forward, projection: Projection) -> tuple[RowLosses, list[Term]]:
-    with _recording(method.layers) as record:
-        found, calls = record(forward)
-        rows = len(found.loss)
-        if rows > 1 and (mixed := _blocks_that_mix_rows(calls, rows)):
+def _capture_terms(plan: CapturePlan, forward: Forward, projection: Projection) -> tuple[RowLosses, list[GradientTerm]]:
+    """Run the forward and the backward pass, and return the losses and a term for each call of a hooked layer."""
+    recorder = CallRecorder(plan.layers)
+    with recorder.hooked():
+        losses, calls = recorder.record(forward)
+        rows = len(losses.loss)
+        if rows > 1 and (mixing := _blocks_without_batch_axis(calls, rows)):
             raise InputError(
-                f"{listing(mixed, 2)} flattened or routed the batch axis in one batch and not in another. "
-                "Set tokens_per_batch to 1, which captures one row at a time."
+                f"The layers of {listing(mixing, 2)} flattened or routed the batch axis in one batch and not in "
+                "another. Set tokens_per_batch to 1, which captures one row at a time."
             )
-        deltas = _gradients(found.loss.sum(), [call.output for call in calls])
-    return found, [
-        method.term(call.block, call.inputs, delta, rows, projection)
-        for call, delta in zip(calls, deltas, strict=True)
-        if delta is not None and delta.numel()
+        output_gradients = _differentiate(losses.loss.sum(), [call.output for call in calls])
+    terms = [
+        plan.gradient_term(call.block, call.inputs, gradient, rows, projection)
+        for call, gradient in zip(calls, output_gradients, strict=True)
+        if gradient is not None and gradient.numel()
     ]
+    return losses, terms
 
 
-def _products(terms: Sequence[Term], shapes: Mapping[str, Shape], losses: Tensor) -> Iterator[tuple[str, Tensor]]:
-    dtype, by_block = torch.promote_types(losses.dtype, torch.float32), defaultdict(list)
+def _sum_terms(
+    terms: Sequence[GradientTerm], shapes: Mapping[str, Shape], losses: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield each block's name and its gradients. A block whose layer was never called gets zeros."""
+    dtype = torch.promote_types(losses.dtype, torch.float32)
+    terms_by_block = defaultdict(list)
     for term in terms:
-        by_block[term.block].append(term)
+        terms_by_block[term.block].append(term)
     for name, shape in shapes.items():
         block = losses.new_zeros(len(losses), *shape, dtype=dtype)
-        for _, left, right in by_block[name]:
+        for _, left, right in terms_by_block[name]:
             block.baddbmm_(left.mT.to(dtype), right.to(dtype))
         yield name, block
 
 
-def _of_parameters(parameters: Parameters, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
-    with _differentiable(parameters.values()), _without_reentry():
-        found = forward()
-        gradients = _gradients(found.loss.squeeze(0), list(parameters.values()))
-    blocks, shapes = {}, block_shapes(parameters)
+def _single_row_gradients(parameters: Parameters, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
+    """Return the loss of a batch of one row, and its gradients from autograd, each of shape ``(1, out, in)``."""
+    with requiring_grad(parameters.values()), non_reentrant_checkpointing():
+        losses = forward()
+        gradients = _differentiate(losses.loss.squeeze(0), list(parameters.values()))
+    shapes = block_shapes(parameters)
+    blocks = {}
     for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
-        whole = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-        blocks[name] = whole.reshape(1, *shapes[name]).to(torch.promote_types(whole.dtype, torch.float32))
-    return found, blocks
+        dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        blocks[name] = dense.reshape(1, *shapes[name]).to(torch.promote_types(dense.dtype, torch.float32))
+    return losses, blocks
 
 
-def _gradients(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
+def _differentiate(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
+    """Return the gradient of the loss at each tensor or gradient edge, or ``None`` where the loss does not use it."""
     if not loss.requires_grad or not inputs:
         raise InputError(
             "A row's loss does not depend on the parameters that are scored. Do not detach it in loss_fn, and "
@@ -221,81 +279,16 @@ def _gradients(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
     return torch.autograd.grad(loss, inputs, allow_unused=True)
 
 
-@contextmanager
-def _differentiable(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
-    with ExitStack() as flags:
-        for parameter in parameters:
-            flags.callback(parameter.requires_grad_, parameter.requires_grad)
-            parameter.requires_grad_()
-        yield
-
-
-@contextmanager
-def _only_outside_layers(parameters: Parameters, layers: Mapping[str, nn.Module]) -> Iterator[None]:
-    """A parameter then has a gradient only if something reads it besides its own layer, which no hook would see."""
-
-    def switch(parameter: nn.Parameter, is_on: bool, *_: Any) -> None:
-        parameter.requires_grad_(is_on)
-
-    with _differentiable(parameters.values()), ExitStack() as hooks:
-        for name in parameters.keys() & layers.keys():
-            hooks.enter_context(layers[name].register_forward_pre_hook(partial(switch, parameters[name], False)))
-            # Also when activation checkpointing stops a recomputation early.
-            after = partial(switch, parameters[name], True)
-            hooks.enter_context(layers[name].register_forward_hook(after, always_call=True))
-        yield
-
-
-@contextmanager
-def _without_reentry() -> Iterator[None]:
-    """Reentrant checkpointing hides its layers from ``torch.autograd.grad``, so the other kind stands in for it."""
-
-    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
-
-    with patch.object(CheckpointFunction, "apply", apply):
-        yield
-
-
-@contextmanager
-def _recording(layers: Mapping[str, nn.Module]) -> Iterator[Callable[[Forward], tuple[RowLosses, list[_Call]]]]:
-    """Gives a function that runs a forward pass and lists its calls. The backward pass belongs in the block too.
-
-    What activation checkpointing recomputes there has to build the same graph, and is not listed.
-    """
-    listening: list[list[_Call]] = []
-
-    def hook(block: str, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return output
-        # An in-place operation on a view, which a linear layer may return, would route gradients around its edge.
-        # A frozen layer's output may be the first to need a gradient, and its input may be overwritten.
-        output = (output if output.requires_grad else output.detach().requires_grad_()).clone()
-        for calls in listening:
-            inputs = (*args, *kwargs.values())[0].detach()
-            calls.append(
-                _Call(block, inputs if layer.weight.requires_grad else inputs.clone(), get_gradient_edge(output))
-            )
-        return output
-
-    def record(forward: Forward) -> tuple[RowLosses, list[_Call]]:
-        listening.append([])
-        return forward(), listening.pop()
-
-    with _without_reentry(), ExitStack() as hooks:
-        for block, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(hook, block), with_kwargs=True, prepend=True))
-        yield record
-
-
-def _blocks_that_mix_rows(calls: list[_Call], rows: int) -> list[str]:
+def _blocks_without_batch_axis(calls: Sequence[LayerCall], rows: int) -> list[str]:
+    """Return the blocks whose layer got an input that does not have one entry per row along its first axis."""
     return [call.block for call in calls if call.inputs.ndim < 2 or len(call.inputs) != rows]
 
 
-def _add_tokens(factors: Factors, term: Term, rows: Tensor, masks: Sequence[Tensor]) -> None:
-    kept = rows[:, None].expand(term.left.shape[:2])
-    for mask in masks:
-        if mask.shape == kept.shape:
-            kept = kept & mask.bool()
-    for total, vectors in zip(factors, (term.left[kept], term.right[kept]), strict=True):
-        add_lower(total, vectors)
+def _add_to_factors(factors: Factors, term: GradientTerm, is_finite: Tensor, token_masks: Sequence[Tensor]) -> None:
+    """Add the outer products of a term's vectors to the factors, leaving out padding and non-finite rows."""
+    is_counted = is_finite[:, None].expand(term.left.shape[:2])
+    for mask in token_masks:
+        if mask.shape == is_counted.shape:
+            is_counted = is_counted & mask.bool()
+    add_lower(factors.outputs, term.left[is_counted])
+    add_lower(factors.inputs, term.right[is_counted])

@@ -1,4 +1,4 @@
-"""Passes over a set of rows, which turn each row into blocks of numbers: its gradient, or what stands in for that."""
+"""Passes of a model over a set of rows, which give each row's gradient, hidden state or loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,79 +18,88 @@ from lightning_lora.gradients.outer_products import mirror_lower
 from lightning_lora.gradients.projection import Projection, Shape
 
 Reduction = Literal["sum", "mean"]
+"""Whether a row's loss is the sum or the mean over its targets."""
+
 Measure = Callable[[Sequence[int], Any], Sequence[Tensor]]
-"""Some ids and their batch -> tensors with a line for each row."""
+"""A function of some row ids and their batch. It returns tensors whose first axis runs over the batch's rows."""
 
 _PROBE_ROWS = 3
 
 
 class ModelRunner(Protocol):
-    """A model, and the way to run it on rows. Where it is sharded, all ranks must make the same calls."""
+    """A model together with the way to run it on rows. If the model is sharded, all ranks must make the same calls."""
 
     model: nn.Module
     ranks: DistributedContext
     progress: Progress
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
-        """This rank's batches of those ids. All ranks get as many, so some may be empty."""
+        """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty."""
 
     def load(self, rows: Rows, ids: Sequence[int]) -> Any:
-        """A batch, as the model takes it."""
+        """Return the batch of these ids, in the form and on the device that the model needs."""
 
     def losses(self, batch: Any) -> RowLosses:
-        """Each row's loss, summed or averaged over its targets as the user chose."""
+        """Return each row's loss, summed or averaged over its targets as the user chose."""
 
     def hidden(self, batch: Any) -> Tensor:
-        """``(rows, width)``: the last hidden state at the position that predicts the first target."""
+        """Return the last hidden state at the position that predicts the first target, of shape ``(rows, width)``."""
 
     def token_masks(self, batch: Any) -> Sequence[Tensor]:
-        """For each sequence of a row, which positions are not padding."""
+        """Return a mask of shape ``(rows, tokens)``, false on padding, for each sequence that the model reads."""
 
 
 class Features(ABC):
-    """What an estimator compares.
+    """The values by which an estimator compares rows, such as their gradients or their hidden states.
 
     Attributes:
-        name: Tells these from other kinds of features.
-        noun: What progress bars call them.
-        shapes: Of the blocks.
-        one_at_a_time: Whether rows cannot share a batch.
-        sees_answers: Whether they depend on a row's answer, so that a correction's can be taken off.
+        name: The name of this kind of features, in a store's manifest and folder.
+        label: What progress bars call the features.
+        shapes: The shape of each block of the features.
+        one_at_a_time: Whether every row needs a batch of its own.
+        depends_on_answer: Whether a row's features change with its answer. Only then can the features of a query's
+            correction be subtracted from the query's.
     """
 
     name: str
-    noun = "Gradients"
+    label = "Gradients"
     shapes: Mapping[str, Shape]
-    one_at_a_time, sees_answers = False, True
+    one_at_a_time = False
+    depends_on_answer = True
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
 
     @abstractmethod
-    def of_rows(self, batch: Any) -> BatchGradients:
-        """Of a batch of training rows."""
+    def compute(self, batch: Any) -> BatchGradients:
+        """Return the features of a batch of training rows."""
 
-    def of_queries(self, batch: Any) -> BatchGradients:
-        return self.of_rows(batch)
+    def compute_for_queries(self, batch: Any) -> BatchGradients:
+        """Return the features of a batch of queries. By default they are computed like those of training rows."""
+        return self.compute(batch)
 
     def identity(self) -> dict[str, Any]:
-        """What these depend on, besides the model's weights and the rows."""
+        """Return what the features depend on besides the weights and the rows, as entries for a manifest."""
         return {}
 
     def batches(self, rows: Rows, ids: Sequence[int], description: str) -> Iterator[tuple[list[int], Any]]:
-        for batch in self.runner.progress(self.runner.plan(rows, ids, self.one_at_a_time), description):
-            yield batch, self.runner.load(rows, batch)
+        """Yield the ids and the content of each of this rank's batches, under a progress bar."""
+        plan = self.runner.plan(rows, ids, self.one_at_a_time)
+        for batch_ids in self.runner.progress(plan, description):
+            yield batch_ids, self.runner.load(rows, batch_ids)
 
     def stream(self, rows: Rows, ids: Sequence[int]) -> Iterator[RowGradients]:
-        """This rank's share of these training rows, without those that are not finite."""
-        for batch_ids, batch in self.batches(rows, ids, f"{self.noun} of training rows"):
-            yield finite_part(batch_ids, self.of_rows(batch))
+        """Yield the features of this rank's share of these training rows. Non-finite rows are left out."""
+        for batch_ids, batch in self.batches(rows, ids, f"{self.label} of training rows"):
+            yield finite_row_gradients(batch_ids, self.compute(batch))
 
     def query_features(self, rows: Rows) -> RowGradients:
-        """The finite ones of all these rows, on every rank, by ascending id."""
-        batches = self.batches(rows, rows.ids, f"{self.noun} of queries")
-        joined = RowGradients.joined([finite_part(ids, self.of_queries(batch)) for ids, batch in batches])
-        return joined.gathered(self.runner.ranks)
+        """Return the features of all the queries on every rank, by ascending id. Non-finite queries are left out."""
+        batches = self.batches(rows, rows.ids, f"{self.label} of queries")
+        own = RowGradients.concatenate(
+            [finite_row_gradients(ids, self.compute_for_queries(batch)) for ids, batch in batches]
+        )
+        return own.all_gather(self.runner.ranks)
 
 
 class Gradients(Features):
@@ -98,85 +107,116 @@ class Gradients(Features):
 
     name = "gradients"
 
-    def __init__(self, runner: ModelRunner, method: CapturePlan, projection: Projection) -> None:
+    def __init__(self, runner: ModelRunner, capture_plan: CapturePlan, projection: Projection) -> None:
         super().__init__(runner)
-        self.method, self.projection = method, projection
-        self.shapes, self.one_at_a_time = block_shapes(method.parameters, projection), method.obstacle is not None
+        self.capture_plan = capture_plan
+        self.projection = projection
+        self.shapes = block_shapes(capture_plan.parameters, projection)
+        self.one_at_a_time = capture_plan.obstacle is not None
 
-    def of_rows(self, batch: Any, factors: Mapping[str, Factors] | None = None) -> BatchGradients:
+    def compute(self, batch: Any, factors: Mapping[str, Factors] | None = None) -> BatchGradients:
+        """Return the gradients of a batch, and add its tokens to the Kronecker ``factors`` if they are given."""
         forward = partial(self.runner.losses, batch)
-        return batch_gradients(self.method, forward, self.projection, factors, self.runner.token_masks(batch))
+        return batch_gradients(self.capture_plan, forward, self.projection, factors, self.runner.token_masks(batch))
 
     def identity(self) -> dict[str, Any]:
         return {"projection": self.projection.dim}
 
-    def summing_factors(self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors]) -> Iterator[RowGradients]:
-        """:meth:`stream`, by whose end ``factors`` has any sums over tokens that EK-FAC needs, of all ranks."""
+    def stream_with_factors(
+        self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors]
+    ) -> Iterator[RowGradients]:
+        """Yield what :meth:`stream` yields, and sum the Kronecker factors of the same rows along the way.
+
+        Once the iterator is exhausted, ``factors`` holds each block's sums over all ranks. It stays empty if some
+        block is not a hooked linear layer.
+        """
         ranks = self.runner.ranks
-        zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
-        for name, shape in self.shapes.items() if self.method.is_hooked else ():
-            factors[name] = Factors(*(zeros(side, side) for side in shape))
+        if self.capture_plan.is_hooked:
+            for name, shape in self.shapes.items():
+                factors[name] = Factors.zeros(shape, ranks.device)
         for batch_ids, batch in self.batches(rows, ids, "Gradients of training rows"):
-            yield finite_part(batch_ids, self.of_rows(batch, factors if batch_ids else None))
-        for name, pair in factors.items():  # One at a time: together they can be larger than the model.
-            factors[name] = Factors(*(mirror_lower(ranks.all_reduce(side)) for side in pair))
+            # A batch with no ids only keeps this rank in step with the others, and must not be counted.
+            yield finite_row_gradients(batch_ids, self.compute(batch, factors if batch_ids else None))
+        # The factors are reduced one at a time, because together they can be larger than the model.
+        for name, pair in factors.items():
+            factors[name] = Factors(*(mirror_lower(ranks.all_reduce(factor)) for factor in pair))
 
 
 class Representations(Features):
-    """Each row's last hidden state, at unit length, so that inner products are cosines."""
+    """Each row's last hidden state, scaled to unit length so that inner products are cosines."""
 
-    name, noun, sees_answers = "representations", "Representations", False
+    name = "representations"
+    label = "Representations"
+    depends_on_answer = False
 
     def __init__(self, runner: ModelRunner, rows: Rows) -> None:
         super().__init__(runner)
-        self.shapes = {"hidden": (1, self.of_rows(probe_batch(runner, rows)).blocks["hidden"].shape[2])}
+        width = self.compute(probe_batch(runner, rows)).blocks["hidden"].shape[2]
+        self.shapes = {"hidden": (1, width)}
 
     @torch.no_grad()
-    def of_rows(self, batch: Any) -> BatchGradients:
+    def compute(self, batch: Any) -> BatchGradients:
         losses, targets = self.runner.losses(batch)
         hidden = nn.functional.normalize(self.runner.hidden(batch).float())
-        return BatchGradients(
-            losses, targets, {"hidden": hidden[:, None]}, losses.isfinite() & hidden.isfinite().all(1)
-        )
+        finite = losses.isfinite() & hidden.isfinite().all(1)
+        return BatchGradients(losses, targets, {"hidden": hidden[:, None]}, finite)
 
 
 def probe_batch(runner: ModelRunner, rows: Rows) -> Any:
-    """The shortest row, a few times."""
-    shortest = rows.ids[0] if rows.lengths is None else min(zip(rows.lengths, rows.ids, strict=True))[1]
+    """Return a cheap batch for trying the model out, which holds the shortest row three times."""
+    if rows.lengths is None:
+        shortest = rows.ids[0]
+    else:
+        _, shortest = min(zip(rows.lengths, rows.ids, strict=True))
     return runner.load(rows, [shortest] * _PROBE_ROWS)
 
 
 def probe_capture_plan(runner: ModelRunner, parameters: Parameters, rows: Rows) -> CapturePlan:
-    return choose_capture_plan(runner.model, parameters, partial(runner.losses, probe_batch(runner, rows)), _PROBE_ROWS)
+    """Try the model on a small batch of ``rows``, and return the plan for capturing the parameters' gradients."""
+    forward = partial(runner.losses, probe_batch(runner, rows))
+    return choose_capture_plan(runner.model, parameters, forward, _PROBE_ROWS)
 
 
-def finite_part(ids: Sequence[int], found: BatchGradients) -> RowGradients:
-    """In float32, on the CPU. An idle batch has no ids, and gives no rows."""
-    blocks = {name: block.float() for name, block in found.blocks.items()}
-    whole = RowGradients(torch.tensor(ids, dtype=torch.int64), found.losses.float(), found.targets, blocks)
-    whole, (kept,) = whole.map(Tensor.cpu), torch.where(found.finite[: len(ids)].cpu())
-    return whole if len(kept) == len(found.finite) else whole.select(kept)
+def finite_row_gradients(ids: Sequence[int], gradients: BatchGradients) -> RowGradients:
+    """Return the finite rows of a batch with their ids, in float32 on the CPU. If ``ids`` is empty, return no rows."""
+    chunk = RowGradients(
+        rows=torch.tensor(ids, dtype=torch.int64),
+        losses=gradients.losses.float(),
+        targets=gradients.targets,
+        blocks={name: block.float() for name, block in gradients.blocks.items()},
+    ).map(Tensor.cpu)
+    (finite_positions,) = torch.where(gradients.finite[: len(ids)].cpu())
+    return chunk if len(finite_positions) == len(gradients.finite) else chunk.select(finite_positions)
 
 
 @torch.no_grad()
 def row_values(
     runner: ModelRunner, rows: Rows, ids: Sequence[int], measure: Measure, description: str | None = None
 ) -> list[Tensor]:
-    """What ``measure`` gives for these rows, in their order, on every rank. An id that is no row's gets NaN."""
+    """Apply ``measure`` to batches of these rows, and return each of its results for all the rows, on every rank.
+
+    The results are in float32, in the order of ``ids``. An id that is not in ``rows`` gets NaN. A progress bar is
+    shown if it has a ``description``.
+    """
     plan: Iterable[list[int]] = runner.plan(rows, ids) or [[]]
-    parts = [
-        [
-            torch.tensor(batch).long(),
-            *(v[: len(batch)].float().cpu() for v in measure(batch, runner.load(rows, batch))),
-        ]
-        for batch in (plan if description is None else runner.progress(plan, description))
-    ]
-    found, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-    return [values_by_id(found, column, torch.tensor(ids).long()) for column in columns]
+    if description is not None:
+        plan = runner.progress(plan, description)
+    parts = []
+    for batch_ids in plan:
+        results = measure(batch_ids, runner.load(rows, batch_ids))
+        # A batch with no ids holds a stand-in row, which the slice drops.
+        parts.append([torch.tensor(batch_ids).long(), *(values[: len(batch_ids)].float().cpu() for values in results)])
+    measured_ids, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
+    return [values_by_id(measured_ids, column, torch.tensor(ids).long()) for column in columns]
 
 
 def values_by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
-    """The ``values`` of the ``wanted`` ids, and NaN for those that are not among ``ids``."""
+    """Look up the value of each ``wanted`` id, where ``values[i]`` belongs to ``ids[i]``. An unknown id gets NaN.
+
+    Example:
+        >>> values_by_id(torch.tensor([7, 3]), torch.tensor([0.5, 2.0]), torch.tensor([3, 4, 7])).tolist()
+        [2.0, nan, 0.5]
+    """
     if not len(ids):
         return values.new_full((len(wanted), *values.shape[1:]), torch.nan)
     order = ids.argsort()
@@ -187,9 +227,9 @@ def values_by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
 
 
 def row_losses(runner: ModelRunner, rows: Rows, ids: Sequence[int], description: str | None = None) -> Tensor:
-    """The losses of these rows, on every rank. A row with no target has none, and gets NaN."""
+    """Return the losses of these rows on every rank, in the order of ``ids``. A row with no target gets NaN."""
 
-    def measure(_: Sequence[int], batch: Any) -> list[Tensor]:
+    def measure(_ids: Sequence[int], batch: Any) -> list[Tensor]:
         loss, targets = runner.losses(batch)
         return [loss.where(targets > 0, torch.nan)]
 

@@ -18,8 +18,9 @@ from lightning_lora.errors import InputError
 BASE_SAMPLE = "base_sample"
 """The key under which checkpoints and manifests hold the sample of their base."""
 
-_VALUES, _MOST_TENSORS = 4, 512
-_RECORD = np.dtype([("key", "<u4"), ("values", "<f4", _VALUES)])
+_VALUES_PER_TENSOR = 4
+_MAX_TENSORS = 512
+_RECORD = np.dtype([("key", "<u4"), ("values", "<f4", _VALUES_PER_TENSOR)])
 _RELATIVE_ROUNDING = 2**-7 + 2**-10
 """The two samples may each have been rounded to bfloat16 and to float16, in either order."""
 _ABSOLUTE_ROUNDING = 2**-24
@@ -27,7 +28,10 @@ _ABSOLUTE_ROUNDING = 2**-24
 _WRAPPERS = ("base_layer", "token_adapter")
 """peft moves a module's own weights under these names."""
 _UNUSED_SHARE = 0.05
-"""Of another module's frozen tensors, so many may differ. A pooler that it never runs is drawn anew at each loading."""
+"""The share of frozen tensors that may differ in a module from outside this package.
+
+Such a module may hold layers that it never runs, like BERT's pooler, which get new random weights at each loading.
+"""
 
 
 def is_unquantized(tensor: Tensor) -> bool:
@@ -44,14 +48,15 @@ def sample_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
     for name, tensor in tensors:
         if is_unquantized(tensor) and tensor.numel() and not isinstance(tensor, DTensor):
             own_name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-            key, size = zlib.crc32(f"{own_name} {list(tensor.shape)}".encode()), tensor.numel()
-            positions = [(key + index * size // _VALUES) % size for index in range(_VALUES)]
+            key = zlib.crc32(f"{own_name} {list(tensor.shape)}".encode())
+            size = tensor.numel()
+            positions = [(key + index * size // _VALUES_PER_TENSOR) % size for index in range(_VALUES_PER_TENSOR)]
             records.append((key, tensor.detach().take(torch.tensor(positions, device=tensor.device)).tolist()))
-    return base64.b64encode(np.array(sorted(records)[:_MOST_TENSORS], _RECORD).tobytes()).decode()
+    return base64.b64encode(np.array(sorted(records)[:_MAX_TENSORS], _RECORD).tobytes()).decode()
 
 
 def frozen_sample(model: nn.Module) -> str:
-    """Return the sample of the weights that are not trained. Our own modules took theirs as the base was loaded."""
+    """Return a sample of the frozen weights. This package's modules took theirs when the base model was loaded."""
     if hasattr(model, BASE_SAMPLE):
         return getattr(model, BASE_SAMPLE)
     frozen = ((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
@@ -61,7 +66,8 @@ def frozen_sample(model: nn.Module) -> str:
 
 def is_same_base(first: str | None, second: str | None, tolerated_share: float = 0) -> bool:
     """Return whether the tensors that both samples have agree up to rounding. A missing sample agrees with any."""
-    ours, theirs = _decoded(first), _decoded(second)
+    ours = _decode(first)
+    theirs = _decode(second)
     differing = [
         not np.allclose(ours[key], theirs[key], _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING, equal_nan=True)
         for key in ours.keys() & theirs.keys()
@@ -71,10 +77,12 @@ def is_same_base(first: str | None, second: str | None, tolerated_share: float =
 
 def is_base_of(model: nn.Module, sample: str | None) -> bool:
     """Return whether a stored ``sample`` is that of the model's frozen weights."""
-    return is_same_base(sample, frozen_sample(model), 0 if hasattr(model, BASE_SAMPLE) else _UNUSED_SHARE)
+    tolerated_share = 0 if hasattr(model, BASE_SAMPLE) else _UNUSED_SHARE
+    return is_same_base(sample, frozen_sample(model), tolerated_share)
 
 
-def _decoded(sample: str | None) -> Mapping[int, np.ndarray]:
+def _decode(sample: str | None) -> Mapping[int, np.ndarray]:
+    """Return the sampled values of each tensor, by the checksum of its name and shape."""
     try:
         records = np.frombuffer(base64.b64decode(sample or "", validate=True), _RECORD)
     except (ValueError, TypeError) as error:

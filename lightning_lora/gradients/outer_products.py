@@ -1,23 +1,36 @@
-"""Running sums of outer products. They are symmetric, so little more than one triangle is worked out."""
+"""Running sums of outer products.
+
+Such a sum is symmetric, so it is computed in horizontal bands that cover little more than its lower triangle. That
+saves almost half of the multiplications.
+"""
+
+import math
 
 from torch import Tensor
 
-_BANDS, _LEAST_BAND = 8, 128
+_MAX_BANDS = 8
+_MIN_BAND_ROWS = 128
 
 
 def add_lower(total: Tensor, vectors: Tensor) -> None:
-    """Add ``vectors^T vectors`` to ``total``, in place. Only its lower triangle holds, until :func:`mirror_lower`."""
+    """Add ``vectors^T vectors`` to the lower triangle of ``total``, in place.
+
+    Args:
+        total: The running sum, of shape ``(n, n)``. Its upper triangle is wrong until :func:`mirror_lower` is called.
+        vectors: The vectors whose outer products are added, of shape ``(count, n)``.
+    """
     for start, end in _bands(len(total)):
         total[start:end, :end] += (vectors[:, start:end].T @ vectors[:, :end]).to(total.device)
 
 
 def mirror_lower(total: Tensor) -> Tensor:
-    """Fill in what :func:`add_lower` left out, in place, and return ``total``."""
+    """Fill in the part of ``total`` that :func:`add_lower` left out, in place, and return ``total``."""
     for start, end in _bands(len(total)):
         total[:start, start:end] = total[start:end, :start].T
     return total
 
 
-def _bands(side: int) -> list[tuple[int, int]]:
-    band = max(_LEAST_BAND, -(-side // _BANDS))
-    return [(start, start + band) for start in range(0, side, band)]
+def _bands(size: int) -> list[tuple[int, int]]:
+    """Return the start and the end of each band of rows, for a matrix of shape ``(size, size)``."""
+    band_rows = max(_MIN_BAND_ROWS, math.ceil(size / _MAX_BANDS))
+    return [(start, start + band_rows) for start in range(0, size, band_rows)]

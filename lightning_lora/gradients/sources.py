@@ -1,4 +1,7 @@
-"""Where an estimator's training rows come from: memory, a store, or the model. It cannot tell which."""
+"""The sources from which an estimator reads the training rows' gradients: memory, a store, or the model itself.
+
+All three have one interface, so an estimator does not know which of them it reads.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,14 +17,25 @@ from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
-from lightning_lora.gradients.chunks import RowGradients, in_large_chunks, rows_per_chunk
+from lightning_lora.gradients.chunks import RowGradients, join_into_chunks, rows_per_chunk, values_per_row
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
 from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
 from lightning_lora.gradients.store import GradientStore, read_manifest
 
+FACTORS = "factors"
+"""The name under which a store saves the Kronecker factors."""
+
+SamplePart = Literal["whole", "bases", "eigenvalues"]
+CurvatureSample = Mapping[SamplePart, Tensor]
+"""The ascending ids of the rows from which the curvature is estimated.
+
+``whole`` has all of them. An estimator that fits eigenvectors and eigenvalues separately takes them from the parts
+``bases`` and ``eigenvalues``.
+"""
+
 _CHECKED_ROWS = 4
 _LOSS_TOLERANCE = 0.05
-_MEANINGS = {
+_MISMATCH_WORDING = {
     "model_fingerprint": "other weights",
     "scale_fingerprint": "another lora_alpha, or other running statistics",
     "data_fingerprint": "other training rows",
@@ -31,150 +45,174 @@ _MEANINGS = {
 }
 
 
-Part = Literal["whole", "bases", "eigenvalues"]
-Sample = Mapping[Part, Tensor]
-"""The ids, ascending, of the rows that define the curvature, and of those that EK-FAC takes each of its parts from."""
+def curvature_sample(ids: Sequence[int], size: int) -> CurvatureSample:
+    """Draw ``size`` of the ids at random, always in the same way, for estimating the curvature.
 
-
-def curvature_sample(ids: Sequence[int], size: int) -> Sample:
-    """Short of all rows, EK-FAC's parts get a half each.
-
-    In bases that were fitted to them, rows look smaller than other rows do along the last directions, which their own
-    eigenvalues would then blow up.
+    If that is fewer than all rows, the eigenvectors and the eigenvalues each get half of the sample. The rows that
+    eigenvectors were fitted to have unusually small components along the last of them. Eigenvalues from the same rows
+    would be too small there, and their inverses would inflate the scores of all other rows.
     """
-    # The legacy generator's stream is frozen, and stores depend on it.
+    # Stores depend on this draw, and NumPy guarantees that the stream of its legacy generator never changes.
     whole = np.asarray(ids, dtype=np.int64)[np.random.RandomState(0).permutation(len(ids))[:size]]
     bases, eigenvalues = np.array_split(whole, 2) if 1 < size < len(ids) else (whole, whole)
-    parts: Mapping[Part, Any] = {"whole": whole, "bases": bases, "eigenvalues": eigenvalues}
+    parts: Mapping[SamplePart, np.ndarray] = {"whole": whole, "bases": bases, "eigenvalues": eigenvalues}
     return {name: torch.from_numpy(np.sort(part)) for name, part in parts.items()}
 
 
 class GradientSource(ABC):
-    """This rank's share of the training rows' features. All ranks must make the same calls."""
+    """This rank's share of the training rows' gradients or other features. All ranks must make the same calls."""
 
     @abstractmethod
-    def chunks(self, description: str) -> Iterable[RowGradients]: ...
+    def chunks(self, description: str) -> Iterable[RowGradients]:
+        """Return the features of all the rows, in chunks. ``description`` is the title of the progress bar."""
 
     @abstractmethod
-    def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
-        """The rows that define the curvature."""
+    def sample(self, part: SamplePart, description: str) -> Iterable[RowGradients]:
+        """Return the features of the rows in one part of the curvature sample, in chunks."""
 
     @abstractmethod
     def factors(self) -> dict[str, Factors]:
-        """EK-FAC's sums over the tokens of all ranks' rows for the bases, for the blocks that have them."""
+        """Return each block's Kronecker factors, summed over the tokens of all ranks' rows in the part ``bases``.
 
-    def recall(self, name: str) -> dict[str, Tensor] | None:
+        The result is empty if the source has no access to the layers' inputs and output gradients.
+        """
+
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        """Return the tensors that an earlier call of :meth:`save` left under this name, if there are any."""
         return None
 
-    def keep(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:  # noqa: B027
-        """Spare a later query the work, where there is a place to keep it."""
+    def save(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:  # noqa: B027
+        """Save tensors for later queries, and delete those named by ``replaces``. Only a store does anything here."""
 
 
-class InMemory(GradientSource):
-    """Gradients that are at hand. They all define the curvature, and their ids are their positions."""
+class InMemorySource(GradientSource):
+    """Gradients that are in memory. A row's id is its position, and the curvature is estimated from all rows."""
 
     def __init__(self, blocks: Blocks, chunk_rows: int | None = None) -> None:
-        rows = torch.arange(row_count(blocks))
-        self._whole = RowGradients(rows, torch.zeros(len(rows)), torch.ones_like(rows), blocks)
-        self._step = chunk_rows or rows_per_chunk(sum(block.shape[1:].numel() for block in blocks.values()))
+        ids = torch.arange(row_count(blocks))
+        self._gradients = RowGradients(ids, torch.zeros(len(ids)), torch.ones_like(ids), blocks)
+        self._chunk_rows = chunk_rows or rows_per_chunk(values_per_row(blocks))
 
     def chunks(self, description: str) -> Iterator[RowGradients]:
-        return (self._whole.select(slice(at, at + self._step)) for at in range(0, len(self._whole), self._step))
+        for start in range(0, len(self._gradients), self._chunk_rows):
+            yield self._gradients.select(slice(start, start + self._chunk_rows))
 
-    def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
+    def sample(self, part: SamplePart, description: str) -> Iterator[RowGradients]:
         return self.chunks(description)
 
     def factors(self) -> dict[str, Factors]:
         return {}
 
 
-class Streamed(GradientSource):
-    """Nothing is kept: the model runs over the sample, and then once over all rows."""
+class StreamedSource(GradientSource):
+    """Features that are computed by running the model each time that they are read, and are never stored."""
 
-    def __init__(self, features: Features, rows: Rows, sample: Sample) -> None:
-        self._features, self._rows, self._sample = features, rows, sample
+    def __init__(self, features: Features, rows: Rows, sample: CurvatureSample) -> None:
+        self._features = features
+        self._rows = rows
+        self._sample = sample
 
     def chunks(self, description: str) -> Iterator[RowGradients]:
-        return in_large_chunks(self._features.stream(self._rows, self._rows.ids))
+        return join_into_chunks(self._features.stream(self._rows, self._rows.ids))
 
-    def sample(self, part: Part, description: str) -> Iterator[RowGradients]:
-        return in_large_chunks(self._features.stream(self._rows, self._sample[part].tolist()))
+    def sample(self, part: SamplePart, description: str) -> Iterator[RowGradients]:
+        return join_into_chunks(self._features.stream(self._rows, self._sample[part].tolist()))
 
     def factors(self) -> dict[str, Factors]:
         factors: dict[str, Factors] = {}
-        if isinstance(self._features, Gradients) and self._features.method.is_hooked:
-            for _ in self._features.summing_factors(self._rows, self._sample["bases"].tolist(), factors):
+        if isinstance(self._features, Gradients) and self._features.capture_plan.is_hooked:
+            for _ in self._features.stream_with_factors(self._rows, self._sample["bases"].tolist(), factors):
                 pass
         return factors
 
 
-class Stored(GradientSource):
-    def __init__(self, store: GradientStore, sample: Sample, progress: Progress = silent) -> None:
-        self.store, self._sample, self._progress = store, sample, progress
-        self._factors: dict[str, Factors] | None = None
+class StoredSource(GradientSource):
+    """Features that are read from a store on disk."""
+
+    def __init__(self, store: GradientStore, sample: CurvatureSample, progress: Progress = silent) -> None:
+        self.store = store
+        self._sample = sample
+        self._progress = progress
+        self._fresh_factors: dict[str, Factors] | None = None
 
     def chunks(self, description: str) -> Iterable[RowGradients]:
         return self._progress(self.store.read(), description)
 
-    def sample(self, part: Part, description: str) -> Iterable[RowGradients]:
+    def sample(self, part: SamplePart, description: str) -> Iterable[RowGradients]:
         return self._progress(self.store.read(self._sample[part]), description)
 
     def factors(self) -> dict[str, Factors]:
-        factors, self._factors = self._factors, None  # They can be larger than the model.
-        if factors is None:
-            kept = self.store.recall("factors") or {}
-            names = (key.removeprefix("outputs/") for key in kept if key.startswith("outputs/"))
-            factors = {name: Factors(kept[f"outputs/{name}"], kept[f"inputs/{name}"]) for name in names}
-        return factors
+        # Factors that were just summed are handed over and not kept, because they can be larger than the model.
+        factors = self._fresh_factors
+        self._fresh_factors = None
+        if factors is not None:
+            return factors
+        saved = self.store.load(FACTORS) or {}
+        names = (key.removeprefix("outputs/") for key in saved if key.startswith("outputs/"))
+        return {name: Factors(saved[f"outputs/{name}"], saved[f"inputs/{name}"]) for name in names}
 
-    def recall(self, name: str) -> dict[str, Tensor] | None:
-        return self.store.recall(name)
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        return self.store.load(name)
 
-    def keep(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:
-        self.store.keep(name, tensors)
+    def save(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:
+        self.store.save(name, tensors)
         if replaces is not None:
-            self.store.discard(replaces)
+            self.store.delete(replaces)
 
     def fill(self, features: Features, rows: Rows, with_factors: bool) -> None:
-        """Capture whatever the store lacks. The sample comes first, so that its factors are soon safe."""
-        store, held = self.store, self.store.held()
-        if len(twice := held[1:][held[1:] == held[:-1]]):
-            raise InputError(f"{store.folder} has row {listing(twice.tolist())} twice. Delete the folder.")
-        known = np.concatenate([held.numpy(), np.array(store.manifest.get("non_finite_rows", []), dtype=np.int64)])
-        missing = np.setdiff1d(rows.ids, known)
-        with_factors = with_factors and not any(store.recall(name) is not None for name in ("ekfac", "factors"))
+        """Compute and store the features of the rows that the store lacks, and the Kronecker factors if asked to."""
+        store = self.store
+        missing = self._missing_ids(rows)
         if store.manifest["complete"] and not len(missing) and not with_factors:
             return
         if len(missing):
-            store.begin()
+            store.mark_incomplete()
+        # The rows of the curvature sample come first, so that a pass that is killed later keeps its factors.
         if with_factors and isinstance(features, Gradients):
-            self._factors, wanted = {}, torch.from_numpy(missing)
-            parts = features.summing_factors(rows, self._sample["bases"].tolist(), self._factors)
-            self._write(part.among(wanted) for part in parts)
-            sides = {
-                f"{side}/{name}": sums for name, pair in self._factors.items() for side, sums in pair._asdict().items()
-            }
-            store.keep("factors", sides)
+            self._capture_with_factors(features, rows, torch.from_numpy(missing))
             missing = np.setdiff1d(missing, self._sample["bases"])
         if len(missing):
             self._write(features.stream(rows, missing.tolist()))
         if not store.manifest["complete"]:
-            store.finish(np.setdiff1d(rows.ids, store.held()).tolist())
+            store.finish(non_finite=np.setdiff1d(rows.ids, store.stored_ids()).tolist())
+
+    def _missing_ids(self, rows: Rows) -> np.ndarray:
+        """Return the ids that the store has neither features for nor recorded as non-finite."""
+        stored = self.store.stored_ids()
+        repeated = stored[1:][stored[1:] == stored[:-1]]
+        if len(repeated):
+            raise InputError(f"{self.store.folder} has row {listing(repeated.tolist())} twice. Delete the folder.")
+        non_finite = np.array(self.store.manifest.get("non_finite_rows", []), dtype=np.int64)
+        return np.setdiff1d(rows.ids, np.concatenate([stored.numpy(), non_finite]))
+
+    def _capture_with_factors(self, gradients: Gradients, rows: Rows, missing: Tensor) -> None:
+        """Sum and save the factors of the sample, and store the gradients of its ``missing`` rows."""
+        factors: dict[str, Factors] = {}
+        parts = gradients.stream_with_factors(rows, self._sample["bases"].tolist(), factors)
+        self._write(part.select_ids(missing) for part in parts)
+        tensors: dict[str, Tensor] = {}
+        for name, (outputs, inputs) in factors.items():
+            tensors |= {f"outputs/{name}": outputs, f"inputs/{name}": inputs}
+        self.store.save(FACTORS, tensors)
+        self._fresh_factors = factors
 
     def _write(self, parts: Iterable[RowGradients]) -> None:
-        for chunk in in_large_chunks(parts):
+        for chunk in join_into_chunks(parts):
             self.store.write(chunk)
-            del chunk  # It would stay in memory while the next one is gathered.
+            del chunk  # Otherwise this chunk would stay in memory while the next one is built.
 
 
-def identity_of(features: Features, rows: Rows, provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """What a store has to agree on to be used."""
-    blocks = {name: list(shape) for name, shape in features.shapes.items()}
-    shared = {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction", "dtype")}
-    shared |= {"scale_fingerprint": scale_fingerprint(features.runner.model), "data_checksum": rows.checksum}
+def store_identity(features: Features, rows: Rows, provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries that a store's manifest must have for the store to hold these features of these rows."""
+    identity: dict[str, Any] = {"features": features.name}
+    identity |= {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction", "dtype")}
+    identity["scale_fingerprint"] = scale_fingerprint(features.runner.model)
+    identity["data_checksum"] = rows.checksum
     if isinstance(features, Gradients):
-        shared["curvature_rows"] = provenance["curvature_rows"]
-    return {"features": features.name, **shared, **features.identity(), "blocks": blocks}
+        identity["curvature_rows"] = provenance["curvature_rows"]
+    identity |= features.identity()
+    identity["blocks"] = {name: list(shape) for name, shape in features.shapes.items()}
+    return identity
 
 
 def identity_samples(model: nn.Module, rows: Rows) -> dict[str, str | None]:
@@ -183,39 +221,73 @@ def identity_samples(model: nn.Module, rows: Rows) -> dict[str, str | None]:
 
 
 def store_mismatch(folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any]) -> str | None:
-    """Why the store in ``folder``, if there is one, is not of these features and rows."""
-    ranks = features.runner.ranks
-    if (manifest := read_manifest(folder, ranks)) is None:
+    """Check whether the store in ``folder`` holds these features of these rows. All ranks must call this.
+
+    Returns:
+        ``None`` if it does, or if there is no store. Otherwise a phrase for the user that completes "The store was
+        made with ...", such as "other weights".
+    """
+    manifest = read_manifest(folder, features.runner.ranks)
+    if manifest is None:
         return None
-    for name, ours in identity_of(features, rows, provenance).items():
-        if manifest.get(name) != ours:
-            return _MEANINGS.get(name, f"{name} {manifest.get(name)!r}, and this run has {ours!r}")
+    for name, expected in store_identity(features, rows, provenance).items():
+        if manifest.get(name) != expected:
+            return _MISMATCH_WORDING.get(name, f"{name} {manifest.get(name)!r}, and this run has {expected!r}")
     if not is_base_of(features.runner.model, manifest.get(BASE_SAMPLE)):
         return "another base model"
     if not is_same_content(manifest.get(DATA_SAMPLE), rows.content_sample):
         return "other training rows"
-    # Fingerprints cover neither a loss_fn nor a collate function, and older stores do not identify their base.
-    first = next(iter(GradientStore(folder, manifest, ranks).read()), RowGradients.empty({}))
-    some = RowGradients(first.rows, first.losses, first.targets, {}).gathered(ranks)
-    some = some.select(slice(None, None, max(1, len(some) // _CHECKED_ROWS)))
-    now = row_losses(features.runner, rows, some.rows.tolist()) if len(some) else some.losses
-    for row, then, loss in zip(some.rows.tolist(), some.losses.tolist(), now.tolist(), strict=True):
-        if not abs(np.nan_to_num(loss) - then) <= _LOSS_TOLERANCE * (abs(then) + 1):
-            return f"another base model, precision, loss or data: row {row} had the loss {then:.3g}, and has {loss:.3g}"
+    return _loss_mismatch(GradientStore(folder, manifest, features.runner.ranks), features, rows)
+
+
+def _loss_mismatch(store: GradientStore, features: Features, rows: Rows) -> str | None:
+    """Compute the losses of a few stored rows again, and describe the first that has changed.
+
+    Fingerprints cover neither a ``loss_fn`` nor a collate function, and older stores do not identify their base model.
+    """
+    shard = next(iter(store.read()), RowGradients.empty({}))
+    candidates = RowGradients(shard.rows, shard.losses, shard.targets, blocks={}).all_gather(store.ranks)
+    checked = candidates.select(slice(None, None, max(1, len(candidates) // _CHECKED_ROWS)))
+    if not len(checked):
+        return None
+    ids = checked.rows.tolist()
+    losses = row_losses(features.runner, rows, ids)
+    for row, stored, loss in zip(ids, checked.losses.tolist(), losses.tolist(), strict=True):
+        if not abs(np.nan_to_num(loss) - stored) <= _LOSS_TOLERANCE * (abs(stored) + 1):
+            return (
+                f"another base model, precision, loss or data: row {row} had the loss {stored:.3g}, and has {loss:.3g}"
+            )
     return None
 
 
 def open_store(
-    folder: Path, features: Features, rows: Rows, provenance: Mapping[str, Any], with_factors: bool
-) -> Stored:
-    """Make, finish or just open the store in ``folder``, which must be free of any :func:`store_mismatch`.
+    folder: Path,
+    features: Features,
+    rows: Rows,
+    provenance: Mapping[str, Any],
+    with_factors: bool,
+    fitted_from_factors: Sequence[str] = (),
+) -> StoredSource:
+    """Open the store in ``folder``, after creating it or adding the rows that it lacks. All ranks must call this.
 
-    ``provenance`` also has its ``dtype`` and its number of ``curvature_rows``.
+    Args:
+        folder: The store's folder. Check an existing store with :func:`store_mismatch` first.
+        features: The features to store.
+        rows: The rows whose features are stored.
+        provenance: Entries for a new store's manifest, which include ``model_fingerprint``, ``data_fingerprint``,
+            ``reduction``, ``dtype`` and ``curvature_rows``.
+        with_factors: Whether the Kronecker factors are needed too.
+        fitted_from_factors: The names under which estimators save what they fit from the factors. If the store
+            already has all of these, the factors are not computed again.
     """
     runner = features.runner
-    if (manifest := read_manifest(folder, runner.ranks)) is None:
-        manifest = {**provenance, **identity_of(features, rows, provenance), **identity_samples(runner.model, rows)}
-    sample = curvature_sample(rows.ids, manifest["curvature_rows"])
-    source = Stored(GradientStore(folder, manifest, runner.ranks), sample, runner.progress)
+    manifest = read_manifest(folder, runner.ranks)
+    if manifest is None:
+        manifest = {**provenance, **store_identity(features, rows, provenance), **identity_samples(runner.model, rows)}
+    store = GradientStore(folder, manifest, runner.ranks)
+    if with_factors:
+        is_fitted = bool(fitted_from_factors) and all(store.load(name) is not None for name in fitted_from_factors)
+        with_factors = not is_fitted and store.load(FACTORS) is None
+    source = StoredSource(store, curvature_sample(rows.ids, manifest["curvature_rows"]), runner.progress)
     source.fill(features, rows, with_factors)
     return source

@@ -1,6 +1,9 @@
-"""Every row's gradient from a training step's own backward pass, for the price of the small products."""
+"""Every row's gradient from a training step's own backward pass.
 
-from collections.abc import Iterator, Sequence
+The step already computes each layer's inputs and output gradients. The only extra work is to multiply them row by row.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,8 +20,15 @@ from lightning_lora.gradients.projection import Projection
 
 
 @dataclass
-class _Pass:
-    """One forward and backward pass, over the rows at these ``positions`` of the batch, or else over all."""
+class _MicroBatch:
+    """What was recorded of one forward and backward pass.
+
+    Attributes:
+        blocks: The gradients so far, still multiplied by ``loss_scale``.
+        positions: The positions of the pass's rows in the step's batch, or ``None`` if the pass had all the rows.
+        losses: The rows' losses, if the module reported them.
+        loss_scale: The factor by which the loss was multiplied before the backward pass.
+    """
 
     blocks: dict[str, Tensor] = field(default_factory=dict)
     positions: Sequence[int] | None = None
@@ -26,74 +36,107 @@ class _Pass:
     loss_scale: float = 1.0
 
 
-class StepTap:
-    """Listens to one step at a time, and changes neither its arithmetic nor what it keeps in memory.
+class StepRecorder:
+    """A recorder of the per-row gradients of one training step at a time.
+
+    It changes neither the step's arithmetic nor the activations that the step keeps in memory.
+
+    Args:
+        plan: The layers to hook. The plan must not name an obstacle.
+        projection: The projection of the gradients.
+        advice: The sentence that ends the error message if a step's layers do not see the rows of its batch.
 
     Attributes:
-        loss_scale: What the loss has been multiplied by, for the backward passes from now on.
+        shapes: The shape of each projected block.
+        loss_scale: The factor by which the Trainer multiplies the loss. Set it before each backward pass.
     """
 
-    def __init__(self, method: CapturePlan, projection: Projection) -> None:
-        self._method, self._projection = method, projection
-        self.shapes = block_shapes(method.parameters, projection)
-        self._passes, self.loss_scale = [_Pass()], 1.0
+    def __init__(self, plan: CapturePlan, projection: Projection, advice: str) -> None:
+        self.shapes = block_shapes(plan.parameters, projection)
+        self.loss_scale = 1.0
+        self._plan = plan
+        self._projection = projection
+        self._advice = advice
+        self._micro_batches = [_MicroBatch()]
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        self._passes, self.loss_scale = [_Pass()], 1.0
+    def recording(self) -> Iterator[None]:
+        """Start a new step, and keep the hooks on the layers while the context is open."""
+        self._micro_batches = [_MicroBatch()]
+        self.loss_scale = 1.0
         with ExitStack() as hooks:
-            for block, layer in self._method.layers.items():
-                hooks.enter_context(layer.register_forward_hook(partial(self._tap, block)))
+            for block, layer in self._plan.layers.items():
+                hooks.enter_context(layer.register_forward_hook(partial(self._on_forward, block)))
             yield
 
-    def close_pass(self, positions: Sequence[int], losses: RowLosses) -> None:
-        """For a module that splits its batch: the forward pass that just ended had these rows."""
-        self._passes[-1].positions, self._passes[-1].losses = positions, RowLosses(losses.loss.detach(), losses.targets)
-        self._passes.append(_Pass())
+    def end_micro_batch(self, positions: Sequence[int], losses: RowLosses) -> None:
+        """Note the positions in the batch, and the losses, of the rows whose forward pass has just ended."""
+        ended = self._micro_batches[-1]
+        ended.positions = positions
+        ended.losses = RowLosses(losses.loss.detach(), losses.targets)
+        self._micro_batches.append(_MicroBatch())
 
-    def results(self, rows: int) -> Iterator[tuple[Sequence[int], BatchGradients]]:
-        """Each pass's positions and gradients, without the loss scale. Losses that were never told are NaN."""
-        passes, self._passes = self._passes, [_Pass()]
-        for found in filter(lambda found: found.blocks, passes):
-            positions, like = found.positions or range(rows), next(iter(found.blocks.values()))
-            if wrong := [name for name, block in found.blocks.items() if len(block) != len(positions)]:
+    def pop_gradients(self, rows: int) -> Iterator[tuple[Sequence[int], BatchGradients]]:
+        """Yield the positions and the gradients of each micro-batch of a step whose batch had this many rows.
+
+        The loss scale is divided out of the gradients. Losses that the module did not report are NaN.
+        """
+        micro_batches = self._micro_batches
+        self._micro_batches = [_MicroBatch()]
+        for micro_batch in micro_batches:
+            if micro_batch.blocks:
+                positions = micro_batch.positions or range(rows)
+                yield positions, self._unscaled_gradients(micro_batch, len(positions))
+
+    def _unscaled_gradients(self, micro_batch: _MicroBatch, rows: int) -> BatchGradients:
+        recorded = micro_batch.blocks
+        for name, block in recorded.items():
+            if len(block) != rows:
                 raise InputError(
-                    f"In the training step, {wrong[0]} saw {len(found.blocks[wrong[0]])} rows, and the batch has "
-                    f"{len(positions)}. Unset gradients.during_training, and set gradients.every_n_epochs."
+                    f"In the training step, {name} saw {len(block)} rows, and the batch has {rows}. {self._advice}"
                 )
-            blocks = {
-                name: found.blocks[name] if name in found.blocks else like.new_zeros(len(positions), *shape)
-                for name, shape in self.shapes.items()
-            }
-            if found.loss_scale != 1:
-                blocks = {name: block.div_(found.loss_scale) for name, block in blocks.items()}
-            losses, targets = found.losses or (like.new_full((len(like),), torch.nan), like.new_ones(len(like)).long())
-            yield positions, BatchGradients(losses, targets, blocks, finite_rows(blocks))
+        like = next(iter(recorded.values()))
+        blocks = {
+            name: recorded[name] if name in recorded else like.new_zeros(rows, *shape)
+            for name, shape in self.shapes.items()
+        }
+        if micro_batch.loss_scale != 1:
+            for block in blocks.values():
+                block.div_(micro_batch.loss_scale)
+        losses, targets = micro_batch.losses or (like.new_full((rows,), torch.nan), like.new_ones(rows).long())
+        return BatchGradients(losses, targets, blocks, finite_rows(blocks))
 
-    def _tap(self, block: str, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def _on_forward(self, block: str, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:
             return output
-        return _Tap.apply(output, args[0].detach(), partial(self._add, self._passes[-1], block))
+        on_backward = partial(self._on_backward, self._micro_batches[-1], block)
+        return _BackwardHook.apply(output, args[0].detach(), on_backward)
 
-    def _add(self, found: _Pass, block: str, inputs: Tensor, deltas: Tensor) -> None:
-        with torch.autocast(deltas.device.type, enabled=False):
-            _, left, right = self._method.term(block, inputs, deltas, len(inputs), self._projection)
-            product = left.mT @ right
-        found.blocks[block] = found.blocks[block] + product if block in found.blocks else product
-        found.loss_scale = self.loss_scale
+    def _on_backward(self, micro_batch: _MicroBatch, block: str, inputs: Tensor, output_gradients: Tensor) -> None:
+        with torch.autocast(output_gradients.device.type, enabled=False):
+            term = self._plan.gradient_term(block, inputs, output_gradients, len(inputs), self._projection)
+            gradients = term.left.mT @ term.right
+        if block in micro_batch.blocks:
+            gradients = micro_batch.blocks[block] + gradients
+        micro_batch.blocks[block] = gradients
+        micro_batch.loss_scale = self.loss_scale
 
 
-class _Tap(torch.autograd.Function):
-    """The identity. Its input is saved as autograd's own, so activation checkpointing drops and recomputes it."""
+class _BackwardHook(torch.autograd.Function):
+    """The identity on a layer's output, whose backward pass hands the layer's input and output gradient to a function.
+
+    The input is saved through autograd, so activation checkpointing drops and recomputes it like any other activation.
+    """
 
     @staticmethod
-    def forward(ctx: Any, output: Tensor, inputs: Tensor, receive: Any) -> Tensor:
+    def forward(ctx: Any, output: Tensor, inputs: Tensor, on_backward: Callable[[Tensor, Tensor], None]) -> Tensor:
         ctx.save_for_backward(inputs)
-        ctx.receive = receive
-        return output.detach()  # No copy, and yet no view, which the model could not change in place.
+        ctx.on_backward = on_backward
+        # Returning `output` itself would make a view, which the model could not change in place. This is no copy.
+        return output.detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, deltas: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.receive(*ctx.saved_tensors, deltas)
-        return deltas, None, None
+    def backward(ctx: Any, output_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.on_backward(*ctx.saved_tensors, output_gradients)
+        return output_gradients, None, None

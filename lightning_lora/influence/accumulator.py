@@ -1,4 +1,4 @@
-"""What is kept of the scores as the training rows stream past, so that the whole matrix need never be held."""
+"""Running summaries of the scores, so that the whole matrix of queries by training rows need never be in memory."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,26 +13,42 @@ from lightning_lora.influence.result import Influence, Ranking
 Normalization = Literal["none", "train", "cosine"]
 
 MATRIX_VALUES = 2**25
-"""The most scores that are kept whole."""
+"""The largest number of scores that are kept as a dense matrix."""
 TOP_K = 100
 
 
-def normalized(
+def normalize_scores(
     scores: Tensor, self_influence: Tensor, query_self_influence: Tensor, normalize: Normalization
 ) -> Tensor:
-    """``(queries, rows)``, over the root of the row's self-influence (``train``) and the query's too (``cosine``)."""
+    """Scale scores of shape ``(queries, rows)``. A row or query with no self-influence gets 0 where it is divided by.
+
+    ``train`` divides by the square root of the row's self-influence, and ``cosine`` by that of the query's too.
+
+    Example:
+        >>> normalize_scores(torch.tensor([[4.0]]), torch.tensor([4.0]), torch.tensor([16.0]), "cosine")
+        tensor([[0.5000]])
+    """
     if normalize != "none":
-        scores = scores * _inverse_root(self_influence)
-    return scores * _inverse_root(query_self_influence)[:, None] if normalize == "cosine" else scores
+        scores = scores * _inverse_sqrt(self_influence)
+    if normalize == "cosine":
+        scores = scores * _inverse_sqrt(query_self_influence)[:, None]
+    return scores
 
 
-def _inverse_root(values: Tensor) -> Tensor:
+def _inverse_sqrt(values: Tensor) -> Tensor:
     return torch.where(values > 0, values.rsqrt(), 0)
 
 
 @dataclass(frozen=True)
 class ScoreOptions:
-    """``groups`` has a code from 0 for each training row that has one of the groups to sum over, and else -1."""
+    """What is kept of the scores.
+
+    Attributes:
+        normalize: How the scores that are kept are scaled.
+        top_k: The number of highest-scoring and of lowest-scoring rows that are kept for each query.
+        groups: The number of each training row's group, counted from 0, for the mean score by group. A row that
+            belongs to none of those groups has -1.
+    """
 
     normalize: Normalization = "cosine"
     top_k: int = TOP_K
@@ -40,78 +56,112 @@ class ScoreOptions:
 
 
 class ScoreAccumulator:
-    """Takes the rows in any order. Those that never come, because they are not finite, are left out of the result.
+    """One estimator's scores, summarised as chunks of training rows arrive in any order.
+
+    Rows that never arrive, because their gradients are not finite, are left out of the result.
 
     Args:
-        ids: Of all training rows, ascending.
-        signs: For each query, what turns its scores into harm.
+        ids: The ids of all training rows, in ascending order.
+        signs: For each query, the factor 1 or -1 that turns its scores into harm.
+        options: What is kept of the scores.
     """
 
-    def __init__(self, ids: Tensor, signs: Tensor, keeping: ScoreOptions) -> None:
-        self.ids, self._signs, self._keeping = ids, signs.double(), keeping
-        rows, queries, groups = len(ids), len(signs), keeping.groups
-        self._columns = torch.zeros(6, rows, dtype=torch.float64)
-        self._is_seen, self._losses, self._targets, self.self_influence, *self._sums = self._columns
-        # Beyond the limit, some queries are still kept whole for the metrics of groups, which rank every row.
-        whole = queries if queries * rows <= MATRIX_VALUES else 0 if groups is None else MATRIX_VALUES // rows
-        self._whole_queries = torch.arange(whole) * queries // max(whole, 1)
-        self._scores = torch.zeros(whole, rows)
-        self._group_sums = torch.zeros(queries, 0 if groups is None else int(groups.max()) + 1, dtype=torch.float64)
+    def __init__(self, ids: Tensor, signs: Tensor, options: ScoreOptions) -> None:
+        self.ids = ids
+        self._signs = signs.double()
+        self._options = options
+        rows, queries = len(ids), len(signs)
+
+        # The values per row are views of one tensor, so that a single call adds them up over the ranks.
+        self._per_row = torch.zeros(6, rows, dtype=torch.float64)
+        self._seen, self._losses, self._targets, self.self_influence, self._harm, self._cosine_harm = self._per_row
+
+        self._dense_queries = _choose_dense_queries(queries, rows, has_groups=options.groups is not None)
+        self._scores = torch.zeros(len(self._dense_queries), rows)
+        group_count = 0 if options.groups is None else int(options.groups.max()) + 1
+        self._group_sums = torch.zeros(queries, group_count, dtype=torch.float64)
         self._highest = self._lowest = Ranking(torch.empty(queries, 0, dtype=torch.int64), torch.empty(queries, 0))
 
     def add(self, chunk: RowGradients, scores: Tensor, self_influence: Tensor, query_self_influence: Tensor) -> None:
-        """``scores`` is ``(queries, rows)``, and not normalised."""
-        at, keeping = torch.searchsorted(self.ids, chunk.rows), self._keeping
-        cosines = normalized(scores, self_influence, query_self_influence, "cosine")
-        facts = (torch.ones(len(at)), chunk.losses, chunk.targets, self_influence)
-        sums = (self._signs @ scores, self._signs @ cosines)
-        self._columns[:, at] = torch.stack([column.double() for column in (*facts, *sums)])
+        """Add a chunk's unnormalised scores, of shape ``(queries, rows)``. The chunk's blocks are not read."""
+        options = self._options
+        positions = torch.searchsorted(self.ids, chunk.rows)
+        cosines = normalize_scores(scores, self_influence, query_self_influence, "cosine")
+        self._seen[positions] = 1
+        self._losses[positions] = chunk.losses.double()
+        self._targets[positions] = chunk.targets.double()
+        self.self_influence[positions] = self_influence.double()
+        self._harm[positions] = self._signs @ scores
+        self._cosine_harm[positions] = self._signs @ cosines
 
-        shown = normalized(scores, self_influence, query_self_influence, keeping.normalize)
-        if keeping.groups is not None:
-            codes = keeping.groups[at]
-            self._group_sums.index_add_(1, codes[codes >= 0], shown[:, codes >= 0])
-        found = Ranking(at.expand(shown.shape), shown.float())
-        self._scores[:, at] = found.scores[self._whole_queries]
-        self._highest = _best(keeping.top_k, True, self._highest, found)
-        self._lowest = _best(keeping.top_k, False, self._lowest, found)
+        normalized = normalize_scores(scores, self_influence, query_self_influence, options.normalize)
+        if options.groups is not None:
+            groups = options.groups[positions]
+            self._group_sums.index_add_(1, groups[groups >= 0], normalized[:, groups >= 0])
+        candidates = Ranking(positions.expand(normalized.shape), normalized.float())
+        self._scores[:, positions] = candidates.scores[self._dense_queries]
+        self._highest = _top_k([self._highest, candidates], options.top_k, largest=True)
+        self._lowest = _top_k([self._lowest, candidates], options.top_k, largest=False)
 
-    def gather(self, ranks: DistributedContext) -> None:
-        """Add in what the other ranks saw. Call this once, after the last rows."""
+    def all_reduce(self, ranks: DistributedContext) -> None:
+        """Add in the rows that the other ranks scored. All ranks must call this once, after their last chunk."""
         if ranks.world_size == 1:
             return
-        for total in (self._columns, self._scores, self._group_sums):
+        for total in (self._per_row, self._scores, self._group_sums):
             if total.numel():
                 total.copy_(ranks.all_reduce(total))
         if len(self._signs):
-            self._highest, self._lowest = (
-                _best(self._keeping.top_k, largest, Ranking(*(ranks.concatenate(part.T).T for part in ranking)))
-                for largest, ranking in ((True, self._highest), (False, self._lowest))
-            )
+            self._highest = _top_k([_all_gather(self._highest, ranks)], self._options.top_k, largest=True)
+            self._lowest = _top_k([_all_gather(self._lowest, ranks)], self._options.top_k, largest=False)
 
     def rows(self) -> RowGradients:
-        """Those that were scored, by ascending id."""
-        return RowGradients(self.ids, self._losses.float(), self._targets.long(), {}).select(self._is_seen > 0)
+        """Return the ids, losses and target counts of the rows that were scored, by ascending id and with no blocks."""
+        return RowGradients(self.ids, self._losses.float(), self._targets.long(), blocks={}).select(self._seen > 0)
 
     def influence(self, residual: float | None = None) -> Influence:
-        is_seen, groups = self._is_seen > 0, self._keeping.groups
-        harm, cosine_harm = (column[is_seen] for column in self._sums)
-        self_influence, indices = self.self_influence[is_seen], is_seen.cumsum(0) - 1
-        codes = torch.empty(0, dtype=torch.int64) if groups is None else groups[is_seen & (groups >= 0)]
+        """Return the result for the rows that were scored. Its rankings index those rows, and not all of ``ids``."""
+        is_seen = self._seen > 0
+        index_among_seen = is_seen.cumsum(0) - 1
+        self_influence = self.self_influence[is_seen]
+        groups = self._options.groups
+        seen_groups = torch.empty(0, dtype=torch.int64) if groups is None else groups[is_seen & (groups >= 0)]
+        group_sizes = seen_groups.bincount(minlength=self._group_sums.shape[1])
         return Influence(
-            harm=harm if len(self._signs) else self_influence,
-            cosine_harm=cosine_harm,
+            harm=self._harm[is_seen] if len(self._signs) else self_influence,
+            cosine_harm=self._cosine_harm[is_seen],
             self_influence=self_influence,
-            highest=Ranking(indices[self._highest.indices], self._highest.scores),
-            lowest=Ranking(indices[self._lowest.indices], self._lowest.scores),
+            highest=Ranking(index_among_seen[self._highest.indices], self._highest.scores),
+            lowest=Ranking(index_among_seen[self._lowest.indices], self._lowest.scores),
             scores=self._scores if is_seen.all() else self._scores[:, is_seen],
-            whole_queries=self._whole_queries,
-            group_scores=self._group_sums / codes.bincount(minlength=self._group_sums.shape[1]).clamp(min=1),
+            dense_queries=self._dense_queries,
+            group_scores=self._group_sums / group_sizes.clamp(min=1),
             residual=residual,
         )
 
 
-def _best(k: int, largest: bool, *rankings: Ranking) -> Ranking:
-    indices, scores = (torch.cat(parts, 1) for parts in zip(*rankings, strict=True))
-    scores, chosen = scores.topk(min(k, scores.shape[1]), largest=largest)
-    return Ranking(indices.gather(1, chosen), scores)
+def _choose_dense_queries(queries: int, rows: int, has_groups: bool) -> Tensor:
+    """Return the indices of the queries whose scores are kept for every row.
+
+    These are all queries if the matrix is small enough. Otherwise some evenly spaced queries are kept if the rows have
+    groups, because the metrics of groups have to rank every row.
+    """
+    if queries * rows <= MATRIX_VALUES:
+        count = queries
+    elif has_groups:
+        count = MATRIX_VALUES // rows
+    else:
+        count = 0
+    return torch.arange(count) * queries // max(count, 1)
+
+
+def _top_k(rankings: list[Ranking], k: int, largest: bool) -> Ranking:
+    """Merge the rankings, and keep each query's ``k`` largest or smallest scores."""
+    indices = torch.cat([ranking.indices for ranking in rankings], dim=1)
+    scores = torch.cat([ranking.scores for ranking in rankings], dim=1)
+    best_scores, chosen = scores.topk(min(k, scores.shape[1]), largest=largest)
+    return Ranking(indices.gather(1, chosen), best_scores)
+
+
+def _all_gather(ranking: Ranking, ranks: DistributedContext) -> Ranking:
+    """Return each query's candidates from all ranks, side by side."""
+    return Ranking(ranks.concatenate(ranking.indices.T).T, ranks.concatenate(ranking.scores.T).T)

@@ -1,9 +1,9 @@
-"""From the training rows' features and some queries to each estimator's findings."""
+"""Scoring the training rows for a set of queries, and turning each estimator's scores into a result."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,35 +11,45 @@ from torch import Tensor
 
 from lightning_lora.core.rows import Rows, RowText
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.capture import token_shares
+from lightning_lora.gradients.capture import token_contributions
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.collection import Features, Gradients
 from lightning_lora.gradients.sources import GradientSource
-from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions, normalized
-from lightning_lora.influence.caveats import doubts
-from lightning_lora.influence.estimators import SIMILARITIES, Estimator
+from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions, normalize_scores
+from lightning_lora.influence.caveats import find_caveats
+from lightning_lora.influence.estimator import Estimator, TextEstimator
 from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.groups import Groups
-from lightning_lora.influence.lexical import tally_lexical
-from lightning_lora.influence.result import Attribution, InfluenceResult, Queries, QueryRole, ScoredRows
+from lightning_lora.influence.lexical import LexicalSimilarity
+from lightning_lora.influence.result import (
+    BASELINE_PREFIX,
+    Attribution,
+    InfluenceResult,
+    Queries,
+    QueryRole,
+    ScoredRows,
+)
 from lightning_lora.influence.scoring import Scorer, stream_scores
 
 EXPLAINED_QUERIES = 6
+"""The number of queries, from the worst down, whose top rows get their scores split by token."""
 _EXPLAINED_ROWS = 3
-_TEXTS_AT_HAND = 2**16
+_CACHED_TEXTS = 2**16
 
-Explain = Callable[[Any, Mapping[int, Tensor], float], Attribution]
-"""A batch of one row, its shares by length of sequence, and its score -> that score by token."""
+AttributeToTokens = Callable[[Any, Mapping[int, Tensor], float], Attribution]
+"""A function that splits a score by token, given a batch of one row, the score's parts by position, and the score."""
 
 
 @dataclass(frozen=True)
 class QuerySet:
-    """The queries, of which there may be none. The mappings go by id.
+    """The queries to score the training rows for.
 
     Attributes:
-        corrections: Some of the same ids, each with its correction as its answer.
-        answers: What the model itself says.
-        base_losses: With the adapter off, in the order of the ids.
+        rows: The queries, or ``None`` if there are none.
+        roles: Each query's role, by id.
+        corrections: The queries that have a correction, under the same ids, with the correction as their answer.
+        answers: The model's own answers to the queries that came without one, by id.
+        base_losses: Each query's loss with the adapter off, in the order of the ids.
     """
 
     rows: Rows | None = None
@@ -48,145 +58,206 @@ class QuerySet:
     answers: Mapping[int, str] = field(default_factory=dict)
     base_losses: Tensor | None = None
 
-    def features(self, features: Features) -> RowGradients:
-        """Of the finite ones. A correction's are taken off its query's."""
+    def compute_features(self, features: Features) -> RowGradients:
+        """Return the features of the finite queries. Those of a correction are subtracted from those of its query."""
         if self.rows is None:
             return RowGradients.empty(features.shapes)
-        found = features.query_features(self.rows)
-        if self.corrections is not None and len(self.corrections) and features.sees_answers:
-            right = features.query_features(self.corrections)
-            found = found.among(
-                torch.from_numpy(np.union1d(np.setdiff1d(found.rows, self.corrections.ids), right.rows))
-            )
-            right = right.among(found.rows)
-            for name, block in found.blocks.items():
-                block[torch.searchsorted(found.rows, right.rows)] -= right.blocks[name]
-        if not len(found):
-            raise InputError("None of the queries has a finite loss and gradient. Lower model.learning_rate.")
-        return found
+        queries = features.query_features(self.rows)
+        if self.corrections is not None and len(self.corrections) and features.depends_on_answer:
+            corrections = features.query_features(self.corrections)
+            uncorrected_ids = np.setdiff1d(queries.rows, self.corrections.ids)
+            # A corrected query is kept only if both it and its correction are finite.
+            queries = queries.select_ids(torch.from_numpy(np.union1d(uncorrected_ids, corrections.rows)))
+            corrections = corrections.select_ids(queries.rows)
+            positions = torch.searchsorted(queries.rows, corrections.rows)
+            for name, block in queries.blocks.items():
+                block[positions] -= corrections.blocks[name]
+        if not len(queries):
+            raise InputError("None of the queries has a finite loss and gradient. Lower the model's learning_rate.")
+        return queries
 
-    def scored(self, found: RowGradients) -> Queries:
-        ids, rows = found.rows.tolist(), _scored(found, self.rows, self.rows.describe if self.rows else _no_text)
+    def describe(self, scored: RowGradients) -> Queries:
+        """Return what a result holds about the queries that :meth:`compute_features` kept."""
+        if self.rows is None:
+            return Queries(ScoredRows(scored.rows, scored.losses, scored.targets, lambda _: RowText(), []), roles=[])
+        ids = scored.rows.tolist()
         base_losses = self.base_losses
-        if self.rows is not None and base_losses is not None:
-            base_losses = base_losses[torch.isin(torch.tensor(self.rows.ids), found.rows)]
-        answers = {index: self.answers[row] for index, row in enumerate(ids) if row in self.answers}
-        return Queries(rows, [self.roles[row] for row in ids], base_losses, answers)
-
-
-class _Result(NamedTuple):
-    tally: ScoreAccumulator
-    queries: Queries
-    scorer: Scorer | None = None
+        if base_losses is not None:
+            base_losses = base_losses[torch.isin(torch.tensor(self.rows.ids), scored.rows)]
+        return Queries(
+            rows=_scored_rows(scored, self.rows, self.rows.describe),
+            roles=[self.roles[row] for row in ids],
+            base_losses=base_losses,
+            answers={index: self.answers[row] for index, row in enumerate(ids) if row in self.answers},
+        )
 
 
 class InfluenceAnalyzer:
-    """Scores the ``train`` rows for what was ``asked``. All ranks must make the same calls.
+    """The scoring of one set of training rows for one set of queries, by any number of estimators.
+
+    All ranks must make the same calls.
 
     Args:
-        count: How many rows to flag, in place of the rule.
-        explain: Lays a score over a row's tokens, where that can be done.
+        train: The training rows.
+        query_set: The queries.
+        options: What is kept of the scores.
+        flag_count: The number of rows to flag, or ``None`` to let a rule decide.
+        attribute_to_tokens: Splits a row's score by token, or is ``None`` if the rows are not tokens.
     """
 
     def __init__(
-        self, train: Rows, asked: QuerySet, keeping: ScoreOptions, count: int | None, explain: Explain | None = None
+        self,
+        train: Rows,
+        query_set: QuerySet,
+        options: ScoreOptions,
+        flag_count: int | None,
+        attribute_to_tokens: AttributeToTokens | None = None,
     ) -> None:
-        self._train, self._asked, self._count, self._explain = train, asked, count, explain
-        self._ids, self._describe = torch.tensor(train.ids), lru_cache(_TEXTS_AT_HAND)(train.describe)
+        self._train = train
+        self._query_set = query_set
+        self._flag_count = flag_count
+        self._attribute_to_tokens = attribute_to_tokens
+        self._ids = torch.tensor(train.ids)
+        self._describe = lru_cache(_CACHED_TEXTS)(train.describe)
         self._groups = Groups(self._describe(row).group for row in train.ids) if train.has_groups else None
-        self._keeping = replace(keeping, groups=self._groups.mapped if self._groups else None)
-        self._first: _Result | None = None
+        self._options = replace(options, groups=self._groups.mapped_codes if self._groups else None)
+        # Estimators that compare texts take the rows, the queries and their losses from the first pass of the model.
+        self._first_pass: tuple[RowGradients, Queries] | None = None
+        self._text_scores: dict[type[TextEstimator], ScoreAccumulator] = {}
+        self._baseline_metrics: dict[str, float] | None = None
 
-    def findings(
+    def score_features(
         self, estimators: Sequence[Estimator], features: Features, source: GradientSource, settings: Mapping[str, Any]
     ) -> Iterator[InfluenceResult]:
-        """Of estimators that compare the same features, from one pass over ``source``."""
-        ranks, found = features.runner.ranks, self._asked.features(features)
-        queries = self._asked.scored(found)
-        scorers = [Scorer(estimator, source, found.blocks, ranks, features.runner.progress) for estimator in estimators]
-        del found
-        tallies = [ScoreAccumulator(self._ids, queries.signs, self._keeping) for _ in scorers]
-        stream_scores(source, scorers, tallies, ranks)
-        if not len(tallies[0].rows()):
-            raise InputError("None of the training rows has a finite loss and gradient. Lower model.learning_rate.")
-        self._first = self._first or _Result(tallies[0], queries)
-        for scorer, tally in zip(scorers, tallies, strict=True):
-            findings = self._findings(_Result(tally, queries, scorer), scorer.estimator.settings() | dict(settings))
+        """Yield a result for each estimator, from one pass over the training rows.
+
+        Args:
+            estimators: Estimators that all compare ``features``. Only the first gets scores by token.
+            features: Computes the features of the queries.
+            source: The same features of the training rows.
+            settings: Further settings for each result to record.
+        """
+        ranks = features.runner.ranks
+        query_features = self._query_set.compute_features(features)
+        queries = self._query_set.describe(query_features)
+        scorers = [
+            Scorer(estimator, source, query_features.blocks, ranks, features.runner.progress)
+            for estimator in estimators
+        ]
+        del query_features  # The scorers have what they need, and the pass needs the memory.
+        accumulators = [ScoreAccumulator(self._ids, queries.signs, self._options) for _ in scorers]
+        stream_scores(source, scorers, accumulators, ranks)
+
+        scored = accumulators[0].rows()
+        if not len(scored):
+            raise InputError(
+                "None of the training rows has a finite loss and gradient. Lower the model's learning_rate."
+            )
+        if self._first_pass is None:
+            self._first_pass = (scored, queries)
+        for scorer, accumulator in zip(scorers, accumulators, strict=True):
+            result = self._make_result(scorer.estimator, accumulator, queries, settings, scorer.residual)
             if isinstance(features, Gradients) and scorer is scorers[0]:
-                findings = replace(findings, attributions=self._attributions(findings, scorer, features))
-            yield findings
+                result = replace(result, attributions=self._attribute_top_rows(result, scorer, features))
+            yield result
 
-    def lexical_findings(self, settings: Mapping[str, Any]) -> InfluenceResult:
-        """The rows' losses are those of an earlier call of :meth:`findings`."""
-        return self._findings(self._lexical, {"estimator": "lexical", **settings})
+    def score_texts(self, estimator: TextEstimator, settings: Mapping[str, Any]) -> InfluenceResult:
+        """Return the result of an estimator that compares texts. :meth:`score_features` has to have run before."""
+        accumulator, queries = self._accumulate_text_scores(estimator)
+        return self._make_result(estimator, accumulator, queries, settings)
 
-    @cached_property
-    def _lexical(self) -> _Result:
-        if self._first is None:
-            raise RuntimeError("The rows have no losses yet.")
-        train, queries = self._first.tally.rows(), self._first.queries
-        tally, texts = (
-            ScoreAccumulator(self._ids, queries.signs, self._keeping),
-            map(self._describe, train.rows.tolist()),
-        )
-        tally_lexical(train, texts, [queries.rows.text(index) for index in range(len(queries))], tally)
-        return _Result(tally, queries)
+    def _accumulate_text_scores(self, estimator: TextEstimator) -> tuple[ScoreAccumulator, Queries]:
+        """Score the texts, unless an estimator of this class has done so already."""
+        if self._first_pass is None:
+            raise RuntimeError("The rows have no losses yet. Call score_features first.")
+        train, queries = self._first_pass
+        if type(estimator) not in self._text_scores:
+            accumulator = ScoreAccumulator(self._ids, queries.signs, self._options)
+            train_texts = map(self._describe, train.rows.tolist())
+            query_texts = [queries.rows.text(index) for index in range(len(queries))]
+            start = 0
+            for scores in estimator.score_texts(train_texts, query_texts):
+                chunk = train.select(slice(start, start + scores.shape[1]))
+                accumulator.add(chunk, scores, scores.new_ones(len(chunk)), scores.new_ones(len(queries)))
+                start += len(chunk)
+            self._text_scores[type(estimator)] = accumulator
+        return self._text_scores[type(estimator)], queries
 
-    @cached_property
-    def _floor(self) -> dict[str, float]:
-        return {f"lexical/{name}": value for name, value in self._metrics(self._lexical).items()}
-
-    def _metrics(self, result: _Result) -> dict[str, float]:
+    def _group_metrics(self, accumulator: ScoreAccumulator, queries: Queries) -> dict[str, float]:
         if self._groups is None:
             return {}
-        is_scored = torch.isin(self._ids, result.tally.rows().rows)
-        return self._groups.metrics(result.tally.influence(), is_scored, _groups_of(result.queries))
+        is_scored = torch.isin(self._ids, accumulator.rows().rows)
+        return self._groups.metrics(accumulator.influence(), is_scored, _query_groups(queries))
 
-    def _findings(self, result: _Result, settings: Mapping[str, Any]) -> InfluenceResult:
-        tally, queries, scorer = result
-        influence, metrics = tally.influence(scorer.residual if scorer else None), self._metrics(result)
-        if metrics and scorer is not None:
-            metrics |= self._floor
-        if influence.residual is not None:
-            metrics["residual"] = influence.residual
-        flags = flag_rows(influence, len(queries), self._count, tells_harm=settings["estimator"] not in SIMILARITIES)
-        group_map = self._groups.map(influence, _groups_of(queries)) if self._groups else None
-        train = _scored(tally.rows(), self._train, self._describe)
-        findings = InfluenceResult(influence, train, queries, flags, settings, group_map, metrics=metrics)
-        return replace(findings, doubts=list(doubts(findings)))
+    def _make_result(
+        self,
+        estimator: Estimator,
+        accumulator: ScoreAccumulator,
+        queries: Queries,
+        settings: Mapping[str, Any],
+        residual: float | None = None,
+    ) -> InfluenceResult:
+        influence = accumulator.influence(residual)
+        metrics = self._group_metrics(accumulator, queries)
+        if metrics and not isinstance(estimator, LexicalSimilarity):
+            if self._baseline_metrics is None:
+                baseline = LexicalSimilarity("lexical", estimator.options)
+                self._baseline_metrics = self._group_metrics(*self._accumulate_text_scores(baseline))
+            metrics |= {BASELINE_PREFIX + name: value for name, value in self._baseline_metrics.items()}
+        if residual is not None:
+            metrics["residual"] = residual
+        flag_option = f"{estimator.options.prefix}flag"
+        result = InfluenceResult(
+            influence=influence,
+            train=_scored_rows(accumulator.rows(), self._train, self._describe),
+            queries=queries,
+            flags=flag_rows(influence, len(queries), self._flag_count, estimator.measures_harm, flag_option),
+            settings={**estimator.settings(), **settings},
+            group_map=self._groups.group_map(influence, _query_groups(queries)) if self._groups else None,
+            metrics=metrics,
+        )
+        return replace(result, caveats=list(find_caveats(result, estimator)))
 
-    def _attributions(
-        self, findings: InfluenceResult, scorer: Scorer, gradients: Gradients
+    def _attribute_top_rows(
+        self, result: InfluenceResult, scorer: Scorer, gradients: Gradients
     ) -> dict[tuple[int, int], Attribution]:
-        if self._explain is None:
+        """Split the scores of the worst queries' top rows by token. The keys are a query's and a row's index."""
+        if self._attribute_to_tokens is None:
             return {}
-        runner, ranks, own = gradients.runner, gradients.runner.ranks, findings.influence.self_influence
-        pairs = [
-            (query, row, score)
-            for query in findings.queries.worst_first()[:EXPLAINED_QUERIES]
-            for row, score in zip(*(part[:_EXPLAINED_ROWS].tolist() for part in findings.blamed(query)), strict=True)
-        ]
-        # Ranks may have broken ties apart, so they share out the first one's pairs: as many each, as sharding needs.
-        pairs, found = ranks.all_gather_object(pairs)[0], {}
-        turns = [pairs[(start + ranks.rank) % len(pairs)] for start in range(0, len(pairs), ranks.world_size)]
-        for query, row, score in runner.progress(turns, "Scoring tokens"):
-            batch = runner.load(self._train, [int(findings.train.ids[row])])
+        runner = gradients.runner
+        ranks = runner.ranks
+        pairs = []
+        for query in result.queries.worst_first()[:EXPLAINED_QUERIES]:
+            rows, scores = result.top_contributors(query)
+            for row, score in zip(rows[:_EXPLAINED_ROWS].tolist(), scores[:_EXPLAINED_ROWS].tolist(), strict=True):
+                pairs.append((query, row, score))
+        # Ranks may have broken ties differently, so all use rank 0's pairs. A sharded model needs the same number of
+        # passes on every rank, so the list wraps around at its end.
+        pairs = ranks.all_gather_object(pairs)[0]
+        own_pairs = [pairs[(start + ranks.rank) % len(pairs)] for start in range(0, len(pairs), ranks.world_size)]
+
+        attributions = {}
+        for query, row, score in runner.progress(own_pairs, "Scoring tokens"):
+            batch = runner.load(self._train, [int(result.train.ids[row])])
             directions = {name: block[query, None] for name, block in scorer.directions.items()}
-            shares = token_shares(gradients.method, partial(runner.losses, batch), directions, gradients.projection)
-            norms = own[row, None], scorer.query_self_influence[query, None]
-            scale = float(normalized(torch.ones(1, 1), *norms, self._keeping.normalize))
-            found[query, row] = self._explain(batch, {length: scale * part for length, part in shares.items()}, score)
-        return {pair: attribution for part in ranks.all_gather_object(found) for pair, attribution in part.items()}
+            forward = partial(runner.losses, batch)
+            contributions = token_contributions(gradients.capture_plan, forward, directions, gradients.projection)
+            scale = normalize_scores(
+                torch.ones(1, 1),
+                result.influence.self_influence[row, None],
+                scorer.query_self_influence[query, None],
+                self._options.normalize,
+            )
+            normalized = {length: float(scale) * part for length, part in contributions.items()}
+            attributions[query, row] = self._attribute_to_tokens(batch, normalized, score)
+        return {pair: value for part in ranks.all_gather_object(attributions) for pair, value in part.items()}
 
 
-def _scored(found: RowGradients, rows: Rows | None, describe: Callable[[int], RowText]) -> ScoredRows:
-    non_finite = [] if rows is None else np.setdiff1d(rows.ids, found.rows).tolist()
-    return ScoredRows(found.rows, found.losses, found.targets, describe, non_finite)
+def _scored_rows(scored: RowGradients, rows: Rows, describe: Callable[[int], RowText]) -> ScoredRows:
+    """Return the ``scored`` rows for a result. The others among ``rows`` were left out as non-finite."""
+    non_finite = np.setdiff1d(rows.ids, scored.rows).tolist()
+    return ScoredRows(scored.rows, scored.losses, scored.targets, describe, non_finite)
 
 
-def _groups_of(queries: Queries) -> list[str | None]:
+def _query_groups(queries: Queries) -> list[str | None]:
     return [queries.rows.text(index).group for index in range(len(queries))]
-
-
-def _no_text(row: int) -> RowText:
-    return RowText()

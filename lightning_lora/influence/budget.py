@@ -1,166 +1,218 @@
-"""What capturing and scoring will take, and the most exact way of doing it that fits."""
+"""Estimating the disk space and memory that scoring needs, and choosing the most exact storage plan that fits."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Literal, NamedTuple
 
 from lightning_lora.core.text import counted, size
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.chunks import rows_per_chunk
+from lightning_lora.gradients.collection import Gradients
 from lightning_lora.gradients.projection import Projection, Shape
 from lightning_lora.influence.accumulator import MATRIX_VALUES
-from lightning_lora.influence.estimators import TRACIN, Estimator
+from lightning_lora.influence.estimator import Estimator
 
 Storage = Literal["auto", "float32", "bfloat16", "none"]
-Side = int | Literal["auto", "none"]
+"""The type in which gradients are stored. With ``none`` they are scored as they are computed, and never stored."""
+
+ProjectionOption = int | Literal["auto", "none"]
+"""The length to which the dimensions of each gradient matrix are projected."""
 
 CURVATURE_ROWS = 4096
 SMALL_STORE_BYTES = 250_000_000
 """A store of up to this size is kept by default, however small the model is."""
 
-_SIDES = (1024, 512, 256, 128, 64, 32, 16)
-_BYTES = {"float32": 4, "bfloat16": 2, "none": 0}
-_WHOLE_MODEL_VALUES = 2**20
-_SHARE_OF_DISK, _SHARE_OF_MEMORY = 0.5, 0.8
-"""How much of what is free a choice that the user did not make may take."""
+_AUTO_PROJECTION_DIMS = (1024, 512, 256, 128, 64, 32, 16)
+_BYTES_PER_VALUE = {"float32": 4, "bfloat16": 2, "none": 0}
+_MAX_WHOLE_MODEL_VALUES = 2**20
+"""The number of values per row to which the gradients of a model without an adapter are projected by default."""
+_DISK_FRACTION = 0.5
+"""The fraction of the free disk space that a plan may take, unless it is the smallest plan that the options allow."""
+_MEMORY_FRACTION = 0.8
+"""The fraction of the free memory that a plan may take, unless it is the smallest plan that the options allow."""
 
 
 class StoragePlan(NamedTuple):
-    """The length that long sides are projected to, if they are, and how the gradients are stored."""
+    """The length to which the gradients' dimensions are projected, if they are, and how the gradients are stored."""
 
-    side: int | None
+    projection_dim: int | None
     storage: Storage
 
 
 class MemoryBudget(NamedTuple):
-    """Bytes: on disk, in a process's memory, and on its accelerator. ``device`` is ``None`` where there is none."""
+    """Bytes on disk, in one process's main memory, and on its accelerator. With no accelerator, that is ``None``."""
 
     disk: int
     host: int
     device: int | None = None
 
 
+class Resource(Enum):
+    """Something that a plan can run short of. The value is its name in messages."""
+
+    DISK = "disk"
+    MEMORY = "memory"
+    GPU_MEMORY = "GPU memory"
+
+
+class _Shortage(NamedTuple):
+    resource: Resource
+    needed_bytes: int
+    free_bytes: int
+
+
 @dataclass(frozen=True)
 class Workload:
-    """The job's size.
+    """The size of a job of capturing and scoring gradients.
 
     Attributes:
-        shapes: The blocks', before any projection.
-        sample: How many rows define the curvature.
-        snapshots: How many TracIn has.
-        is_whole_model: Whether the blocks are a model's own layers, which are too large to score as they are.
-        needs_store: Whether the gradients have to be kept.
+        shapes: The shape of each block, before any projection.
+        rows: The number of training rows.
+        queries: The number of queries.
+        estimators: The estimators that will score the rows.
+        sample_rows: The number of rows from which the curvature is estimated.
+        snapshots: The number of snapshots of the training, for the estimators that use them.
+        is_whole_model: Whether the blocks are a model's own layers, which are too large to score unprojected.
+        needs_store: Whether the gradients have to be stored.
     """
 
     shapes: Sequence[Shape]
     rows: int
     queries: int
     estimators: Sequence[Estimator]
-    sample: int
+    sample_rows: int
     snapshots: int = 0
     is_whole_model: bool = False
     needs_store: bool = False
 
-    def projected(self, side: int | None) -> list[Shape]:
-        return list(map(Projection(side).shape, self.shapes))
+    def projected_shapes(self, projection_dim: int | None) -> list[Shape]:
+        """Return the shape of each block after the projection."""
+        return list(map(Projection(projection_dim).shape, self.shapes))
 
-    def values(self, side: int | None) -> int:
-        return sum(outputs * inputs for outputs, inputs in self.projected(side))
+    def values_per_row(self, projection_dim: int | None) -> int:
+        """Return the number of values in one row's projected gradient."""
+        return sum(outputs * inputs for outputs, inputs in self.projected_shapes(projection_dim))
 
     @property
-    def passes(self) -> Mapping[str, int]:
-        """Each kind of features that takes gradients -> how many it takes of each row."""
-        kinds = {estimator.features for estimator in self.estimators} | ({"gradients"} if self.needs_store else set())
-        return {kind: self.snapshots if kind in TRACIN else 1 for kind in ("gradients", *TRACIN) if kind in kinds}
+    def gradients_per_row(self) -> Mapping[str | None, int]:
+        """The number of gradients that are taken of each row, for each kind of features that is made of gradients."""
+        counts: dict[str | None, int] = {Gradients.name: 1} if self.needs_store else {}
+        for estimator in self.estimators:
+            if estimator.takes_gradients:
+                counts[estimator.features_name] = self.snapshots if estimator.needs_snapshots else 1
+        return counts
 
-    def needs(self, way: StoragePlan) -> MemoryBudget:
-        shapes, values = self.projected(way.side), self.values(way.side)
-        widest = values * max(self.passes.values(), default=0)
-        curvature = [estimator.curvature_bytes(shapes, self.sample) for estimator in self.estimators]
-        on_device, on_host = (sum(part[place] for part in curvature) for place in (0, 1))
-        disk = _BYTES[way.storage] * self.rows * values * sum(self.passes.values())
-        if way.storage != "none" and any(estimator.name == "ekfac" for estimator in self.estimators):
-            disk += Estimator("ekfac").curvature_bytes(shapes, self.sample)[0]
-        chunk = 12 * widest * min(self.rows, rows_per_chunk(widest))
-        tallies = 48 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
-        # The preconditioned queries of estimators that share a pass; and their gradients, twice while they are joined.
-        sharing = sum(estimator.direction_bytes for estimator in self.estimators if estimator.features == "gradients")
-        on_device += chunk + self.queries * max(sharing * values, 4 * widest)
-        return MemoryBudget(
-            disk, on_host + chunk + 8 * self.queries * widest + tallies * len(self.estimators), on_device
-        )
+    def needs(self, plan: StoragePlan) -> MemoryBudget:
+        """Estimate the bytes that the job takes under a plan. With no accelerator, ``device`` is main memory too."""
+        shapes = self.projected_shapes(plan.projection_dim)
+        values = self.values_per_row(plan.projection_dim)
+        largest_features = values * max(self.gradients_per_row.values(), default=0)
 
-    def multiplications(self, way: StoragePlan) -> int:
-        """About how many the scoring takes, besides running the model."""
-        shapes, values = self.projected(way.side), self.values(way.side)
-        return sum(
-            estimator.multiplications(shapes, self.sample) * (self.rows + self.sample + 2 * self.queries)
-            + self.rows * self.queries * values * self.passes.get(estimator.features or "", 0)
-            for estimator in self.estimators
-        )
+        disk = _BYTES_PER_VALUE[plan.storage] * self.rows * values * sum(self.gradients_per_row.values())
+        if plan.storage != "none":
+            disk += sum(estimator.saved_bytes(shapes) for estimator in self.estimators)
+
+        # About three float32 copies of a chunk exist at once, on the device and on the host alike.
+        chunk = 12 * largest_features * min(self.rows, rows_per_chunk(largest_features))
+        device = chunk
+        host = chunk
+        for estimator in self.estimators:
+            curvature_on_device, curvature_on_host = estimator.curvature_bytes(shapes, self.sample_rows)
+            device += curvature_on_device
+            # An accumulator has six float64 values for each row, and a float32 matrix of scores.
+            host += curvature_on_host + 48 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
+
+        # The estimators that share the pass over plain gradients each keep their preconditioned queries on the device.
+        shared_pass = [estimator for estimator in self.estimators if estimator.features_name == Gradients.name]
+        bytes_per_query = values * sum(estimator.bytes_per_query_value for estimator in shared_pass)
+        device += self.queries * max(bytes_per_query, 4 * largest_features)
+        # The queries' float32 features exist twice while their batches are concatenated.
+        host += 8 * self.queries * largest_features
+        return MemoryBudget(disk, host, device)
+
+    def multiplications(self, plan: StoragePlan) -> int:
+        """Estimate the number of multiplications that scoring takes, apart from running the model."""
+        shapes = self.projected_shapes(plan.projection_dim)
+        values = self.values_per_row(plan.projection_dim)
+        preconditioned_rows = self.rows + self.sample_rows + 2 * self.queries
+        total = 0
+        for estimator in self.estimators:
+            total += estimator.multiplications(shapes, self.sample_rows) * preconditioned_rows
+            total += self.rows * self.queries * values * self.gradients_per_row.get(estimator.features_name, 0)
+        return total
 
 
-def choose_way(work: Workload, side: Side, storage: Storage, free: MemoryBudget, group: str) -> StoragePlan:
-    """Whole gradients come before projected ones; and for each, float32 before bfloat16 before no store at all.
+def choose_storage_plan(
+    work: Workload,
+    projection: ProjectionOption,
+    storage: Storage,
+    free: MemoryBudget,
+    advise: Callable[[Resource], str],
+) -> StoragePlan:
+    """Return the most exact plan that fits.
+
+    Less projection is preferred to more. For each projection, float32 is preferred to bfloat16, and bfloat16 to
+    storing nothing.
 
     Args:
-        work: The job.
-        side: The option ``projection``.
-        storage: The option of that name.
-        free: What there is room for.
-        group: Whose options a refusal names.
+        work: The size of the job.
+        projection: The projection that the user asked for.
+        storage: The storage that the user asked for.
+        free: The disk space and the memory that are free.
+        advise: Returns a sentence that tells the user which options to change if a resource is short.
+
+    Raises:
+        InputError: If even the smallest plan that the options allow does not fit.
     """
-    ways = list(_ways(work, side, storage))
-    for way in ways:
-        if not _lacks(work.needs(way), free, _SHARE_OF_DISK, _SHARE_OF_MEMORY):
-            return way
-    if (lack := _lacks(work.needs(ways[-1]), free, 1, 1)) is None:
-        return ways[-1]
-    fixes = [] if side == "auto" else [f"set {group}.projection to auto or lower it"]
-    if "disk" in lack:
-        fixes += [] if storage == "auto" else [f"set {group}.storage to auto"]
-        fixes += ["move trainer.default_root_dir", "lower data.max_rows"]
-    elif group == "influence":
-        fixes += ["give fewer influence.queries", "lower influence.curvature_rows", "set influence.estimator to dot"]
-    fix = ", ".join([*fixes, "or name fewer model.lora.target_modules"])
-    asked = f" for {work.queries:,} queries" if work.queries else ""
+    plans = list(_candidate_plans(work, projection, storage))
+    for plan in plans:
+        if _find_shortage(work.needs(plan), free, _DISK_FRACTION, _MEMORY_FRACTION) is None:
+            return plan
+    smallest = plans[-1]
+    shortage = _find_shortage(work.needs(smallest), free, disk_fraction=1, memory_fraction=1)
+    if shortage is None:
+        return smallest
+    for_queries = f" for {work.queries:,} queries" if work.queries else ""
     raise InputError(
-        f"The gradients of {counted(work.rows, 'row')}, of {work.values(ways[-1].side):,} values each{asked}, take "
-        f"{lack}. {fix[0].upper()}{fix[1:]}."
+        f"The gradients of {counted(work.rows, 'row')}, of {work.values_per_row(smallest.projection_dim):,} values "
+        f"each{for_queries}, take about {size(shortage.needed_bytes)} of {shortage.resource.value}, and "
+        f"{size(shortage.free_bytes)} is free. {advise(shortage.resource)}"
     )
 
 
-def is_worth_keeping(work: Workload, way: StoragePlan, model_bytes: int) -> bool:
-    """Say whether a store that nobody asked for is in proportion to the job: small, or no larger than the model."""
-    return way.storage != "none" and work.needs(way).disk <= max(SMALL_STORE_BYTES, model_bytes)
+def is_worth_keeping(work: Workload, plan: StoragePlan, model_bytes: int) -> bool:
+    """Return whether a store that the user did not ask for is small enough to keep: 250 MB, or the model's size."""
+    return plan.storage != "none" and work.needs(plan).disk <= max(SMALL_STORE_BYTES, model_bytes)
 
 
-def _ways(work: Workload, side: Side, storage: Storage) -> Iterator[StoragePlan]:
+def _candidate_plans(work: Workload, projection: ProjectionOption, storage: Storage) -> Iterator[StoragePlan]:
+    """Yield the plans that the options allow, the most exact first."""
     longest = max(max(shape) for shape in work.shapes)
-    sides: list[int | None] = [side if isinstance(side, int) and side < longest else None]
-    if side == "auto":
-        sides += [length for length in _SIDES if length < longest]
+    dims: list[int | None] = [projection if isinstance(projection, int) and projection < longest else None]
+    if projection == "auto":
+        dims += [dim for dim in _AUTO_PROJECTION_DIMS if dim < longest]
         if work.is_whole_model:
-            sides = [length for length in sides if work.values(length) <= _WHOLE_MODEL_VALUES] or sides[-1:]
-    kinds: Sequence[Storage] = ("float32", "bfloat16") if work.needs_store else ("float32", "bfloat16", "none")
-    return (StoragePlan(length, kind) for length in sides for kind in (kinds if storage == "auto" else [storage]))
+            dims = [dim for dim in dims if work.values_per_row(dim) <= _MAX_WHOLE_MODEL_VALUES] or dims[-1:]
+
+    storages: list[Storage] = [storage]
+    if storage == "auto":
+        storages = ["float32", "bfloat16"] if work.needs_store else ["float32", "bfloat16", "none"]
+    for dim in dims:
+        for candidate in storages:
+            yield StoragePlan(dim, candidate)
 
 
-def _lacks(needs: MemoryBudget, free: MemoryBudget, share_of_disk: float, share_of_memory: float) -> str | None:
+def _find_shortage(
+    needs: MemoryBudget, free: MemoryBudget, disk_fraction: float, memory_fraction: float
+) -> _Shortage | None:
+    """Return the first resource of which a plan needs more than the given fraction of what is free."""
+    if needs.disk > free.disk * disk_fraction:
+        return _Shortage(Resource.DISK, needs.disk, free.disk)
     on_device = needs.device or 0
-    places = {
-        "disk": (needs.disk, free.disk, share_of_disk),
-        "memory": (needs.host + on_device * (free.device is None), free.host, share_of_memory),
-        "GPU memory": (on_device * (free.device is not None), free.device or 0, share_of_memory),
-    }
-    lacks = (
-        f"about {size(needed)} of {place}, and {size(there)} is free"
-        for place, (needed, there, share) in places.items()
-        if needed > there * share
-    )
-    return next(lacks, None)
-
-
-def duration(seconds: float) -> str:
-    unit, length = ("hour", 3600) if seconds > 7200 else ("minute", 60) if seconds > 120 else ("second", 1)
-    return counted(max(1, round(seconds / length)), unit)
+    on_host = needs.host + on_device if free.device is None else needs.host
+    if on_host > free.host * memory_fraction:
+        return _Shortage(Resource.MEMORY, on_host, free.host)
+    if free.device is not None and on_device > free.device * memory_fraction:
+        return _Shortage(Resource.GPU_MEMORY, on_device, free.device)
+    return None

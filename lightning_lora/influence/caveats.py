@@ -1,33 +1,54 @@
-"""Reasons, found in a run itself, not to take its scores as they stand."""
+"""Reasons, found in a result itself, why its scores may mislead."""
 
 from collections.abc import Iterator
 
 from lightning_lora.core.text import counted
-from lightning_lora.influence.estimators import SIMILARITIES
-from lightning_lora.influence.result import InfluenceResult
+from lightning_lora.influence.estimator import Estimator
+from lightning_lora.influence.result import BASELINE_PREFIX, InfluenceResult
 
 _FEW_QUERIES = 10
-_LEADERS = 100
 
 
-def doubts(findings: InfluenceResult) -> Iterator[str]:
-    influence, queries, settings, metrics = findings.influence, findings.queries, findings.settings, findings.metrics
-    name, rows = settings["estimator"], len(findings.train)
-    if name in SIMILARITIES:
-        yield f"{name} measures likeness, and not the effect on a loss, so its harm says little. Use ekfac for that."
-    elif 0 < queries.roles.count("trusted") == len(queries) < _FEW_QUERIES:
-        yield f"Harm rests on {counted(len(queries), 'trusted answer')}, and misses any fault that they do not touch."
-    if name != "lexical" and metrics.get("cover", 1) <= metrics.get("lexical/cover", -1):
-        yield f"On these groups, {name} covers no more than word overlap does."
-    if "cover" in metrics and len(influence.whole_queries) < len(queries):
-        yield f"The metrics of groups are from {len(influence.whole_queries):,} of the queries, to save memory."
-    leaders = influence.self_influence.topk(max(1, rows // _LEADERS)).values.sum() / influence.self_influence.sum()
-    if rows >= _LEADERS and leaders > 0.5:
+def find_caveats(result: InfluenceResult, estimator: Estimator) -> Iterator[str]:
+    """Yield a message for the user about each weakness of the result that ``estimator`` gave."""
+    queries = result.queries
+    metrics = result.metrics
+    rows = len(result.train)
+
+    if not estimator.measures_harm:
         yield (
-            f"1% of the rows have {leaders:.0%} of all self-influence. Such rows lead harm whatever the queries are; "
-            "cosine harm, and so the flagging rule, does not depend on a gradient's size."
+            f"{estimator.name} measures similarity, and not a row's effect on the loss, so its harm says little. "
+            "To find harmful rows, use an estimator that takes gradients, such as ekfac."
         )
-    if settings.get("projection") is not None:
-        yield f"Gradients were projected at random, to sides of {settings['projection']}, which adds noise."
-    if "damping" in settings and settings.get("curvature_rows", rows) < rows:
-        yield f"The curvature is from a sample of {counted(settings['curvature_rows'], 'row')}."
+    elif 0 < queries.roles.count("trusted") == len(queries) < _FEW_QUERIES:
+        yield (
+            f"Harm is measured on only {counted(len(queries), 'trusted answer')}, so it misses any fault in the data "
+            "that does not affect these queries."
+        )
+
+    if metrics.get("cover", 1) <= metrics.get(f"{BASELINE_PREFIX}cover", -1):
+        yield (
+            f"By the metric cover, {estimator.name} finds the rows of a query's own group no better than word "
+            "overlap does."
+        )
+    dense_queries = len(result.influence.dense_queries)
+    if "cover" in metrics and dense_queries < len(queries):
+        yield f"To save memory, top1, cover and auc are computed from only {dense_queries:,} of the queries."
+
+    self_influence = result.influence.self_influence
+    share_of_top_percent = self_influence.topk(max(1, rows // 100)).values.sum() / self_influence.sum()
+    if rows >= 100 and share_of_top_percent > 0.5:
+        yield (
+            f"1% of the rows have {share_of_top_percent:.0%} of all self-influence. Their gradients are so large that "
+            "they can top the ranking by harm for any queries. Compare with cosine harm, which does not depend on the "
+            "size of a gradient. The automatic flagging rule checks both."
+        )
+
+    if (projection_dim := result.settings.get("projection")) is not None:
+        yield (
+            f"Each gradient matrix was randomly projected to at most {projection_dim} x {projection_dim} values, "
+            "which adds noise to the scores."
+        )
+    curvature_rows = result.settings.get("curvature_rows", rows)
+    if estimator.has_curvature and curvature_rows < rows:
+        yield f"The curvature was estimated from a random sample of {counted(curvature_rows, 'row')}."

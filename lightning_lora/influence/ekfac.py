@@ -1,11 +1,11 @@
 """Empirical-Fisher EK-FAC (George et al., 2018; for influence, Grosse et al., arXiv 2308.03296).
 
 The curvature is taken to be diagonal in the eigenbases of a block's two Kronecker factors. The factors are summed
-while the gradients are captured, and the diagonal comes from the kept gradients, so the model sees each row once.
+while the gradients are captured, and the diagonal comes from the stored gradients, so the model sees each row once.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,9 +13,12 @@ from torch import Tensor
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import Progress
 from lightning_lora.gradients.blocks import Blocks, Factors
-from lightning_lora.gradients.sources import GradientSource
+from lightning_lora.gradients.projection import Shape
+from lightning_lora.gradients.sources import FACTORS, GradientSource
+from lightning_lora.influence.estimator import Estimator
 
-_PARTS = ("outputs", "inputs", "eigenvalues")
+_SAVED_NAME = "ekfac"
+_SAVED_PARTS = ("outputs", "inputs", "eigenvalues")
 
 
 @dataclass(frozen=True)
@@ -26,19 +29,28 @@ class Eigenbasis:
     inputs: Tensor
 
     def rotate(self, gradients: Tensor) -> Tensor:
-        return _two_sided(self.outputs, gradients, self.inputs)
+        """Return the coordinates in this basis of gradients of shape ``(rows, out, in)``."""
+        return _two_sided_product(self.outputs, gradients, self.inputs)
 
     def rotate_back(self, rotated: Tensor) -> Tensor:
-        return _two_sided(self.outputs.T, rotated, self.inputs.T)
+        """Undo :meth:`rotate`."""
+        return _two_sided_product(self.outputs.T, rotated, self.inputs.T)
 
 
-def _two_sided(left: Tensor, matrices: Tensor, right: Tensor) -> Tensor:
-    """``left^T M right`` for each ``M``, as two large products rather than two per row."""
+def _two_sided_product(left: Tensor, matrices: Tensor, right: Tensor) -> Tensor:
+    """Return ``left^T M right`` for each matrix ``M``, as two large products instead of two for each matrix."""
     return ((matrices @ right).mT.contiguous() @ left).mT
 
 
 @dataclass(frozen=True)
-class EKFAC:
+class EKFACInverse:
+    """The inverse of one block's damped curvature, which is diagonal in ``basis``.
+
+    Attributes:
+        basis: The eigenvectors of the Kronecker factors.
+        inverse_eigenvalues: ``1 / (eigenvalue + damping)`` for each pair of eigenvectors, of shape ``(out, in)``.
+    """
+
     basis: Eigenbasis
     inverse_eigenvalues: Tensor
 
@@ -49,66 +61,91 @@ class EKFAC:
         return (self.basis.rotate(gradients).square() * self.inverse_eigenvalues).sum((1, 2))
 
 
-def fit_ekfac(
-    train: GradientSource, like: Blocks, damping: float, ranks: DistributedContext, progress: Progress
-) -> dict[str, EKFAC]:
-    """Fit every block whose gradients are not all zero. ``like`` has the blocks' shapes and type."""
-    found = train.recall("ekfac")
-    if found is None:
-        found = _decompose(train, like, ranks, progress)
-        train.keep("ekfac", found, replaces="factors")
-    fitted = {}
-    for name in like:
-        outputs, inputs, eigenvalues = (found[f"{part}/{name}"].to(ranks.device) for part in _PARTS)
-        if eigenvalues.any():
-            inverse = (eigenvalues + damping * eigenvalues.mean()).reciprocal()
-            fitted[name] = EKFAC(Eigenbasis(outputs, inputs), inverse.to(outputs.dtype))
-    return fitted
+class EKFAC(Estimator):
+    """Influence with the eigenvalue-corrected Kronecker-factored approximation of the curvature."""
+
+    has_curvature = True
+    fitted_from_factors = _SAVED_NAME
+
+    def fit(
+        self, train: GradientSource, queries: Blocks, ranks: DistributedContext, progress: Progress
+    ) -> dict[str, EKFACInverse]:
+        decomposition = train.load(_SAVED_NAME)
+        if decomposition is None:
+            decomposition = _decompose(train, queries, ranks, progress)
+            train.save(_SAVED_NAME, decomposition, replaces=FACTORS)
+        fitted = {}
+        for name in queries:
+            outputs, inputs, eigenvalues = (decomposition[f"{part}/{name}"].to(ranks.device) for part in _SAVED_PARTS)
+            if eigenvalues.any():
+                inverse = (eigenvalues + self.options.damping * eigenvalues.mean()).reciprocal()
+                fitted[name] = EKFACInverse(Eigenbasis(outputs, inputs), inverse.to(outputs.dtype))
+        return fitted
+
+    def curvature_bytes(self, shapes: Sequence[Shape], sample_rows: int) -> tuple[int, int]:
+        return _factor_bytes(shapes), 0
+
+    def saved_bytes(self, shapes: Sequence[Shape]) -> int:
+        return _factor_bytes(shapes)
+
+    def multiplications(self, shapes: Sequence[Shape], sample_rows: int) -> int:
+        return sum(outputs * inputs * (outputs + inputs) for outputs, inputs in shapes)
+
+
+def _factor_bytes(shapes: Sequence[Shape]) -> int:
+    """Return the size of the factors in float64 plus that of their eigenvectors in float32."""
+    return (8 + 4) * sum(outputs**2 + inputs**2 for outputs, inputs in shapes)
 
 
 def _decompose(train: GradientSource, like: Blocks, ranks: DistributedContext, progress: Progress) -> dict[str, Tensor]:
-    """The two eigenbases of each block, and the mean of its sample's squared gradients in them."""
+    """Return each block's two eigenbases and its eigenvalues, under the keys ``<part>/<block>``.
+
+    An eigenvalue is the mean square of the sample's gradients along its pair of eigenvectors. ``like`` gives the
+    shapes and the type of the blocks.
+    """
     dtype = next(iter(like.values())).dtype
-    bases = _eigenbases(train.factors() or _gradient_factors(train, like, ranks), dtype, ranks, progress)
-    sums = {name: torch.zeros(like[name].shape[1:], dtype=torch.float64, device=ranks.device) for name in like}
-    rows = 0
+    bases = _eigenbases(train.factors() or _factors_from_gradients(train, like, ranks), dtype, ranks, progress)
+    squares = {name: torch.zeros(like[name].shape[1:], dtype=torch.float64, device=ranks.device) for name in like}
+    own_rows = 0
     for chunk in train.sample("eigenvalues", "Fitting eigenvalues"):
-        rows += len(chunk)
+        own_rows += len(chunk)
         for name, basis in bases.items():
-            sums[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
-    rows = max(1, sum(ranks.all_gather_object(rows)))
-    return {
-        f"{part}/{name}": tensor
-        for name, basis in bases.items()
-        for part, tensor in zip(_PARTS, (basis.outputs, basis.inputs, ranks.all_reduce(sums[name]) / rows), strict=True)
-    }
+            squares[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
+    rows = max(1, sum(ranks.all_gather_object(own_rows)))
+
+    decomposition = {}
+    for name, basis in bases.items():
+        decomposition[f"outputs/{name}"] = basis.outputs
+        decomposition[f"inputs/{name}"] = basis.inputs
+        decomposition[f"eigenvalues/{name}"] = ranks.all_reduce(squares[name]) / rows
+    return decomposition
 
 
-def _gradient_factors(train: GradientSource, like: Blocks, ranks: DistributedContext) -> dict[str, Factors]:
-    """``sum G G^T`` and ``sum G^T G``, which stand in where no factors were summed over tokens."""
-    zeros = partial(torch.zeros, dtype=torch.float64, device=ranks.device)
-    sums = {name: Factors(*(zeros(side, side) for side in like[name].shape[1:])) for name in like}
+def _factors_from_gradients(train: GradientSource, like: Blocks, ranks: DistributedContext) -> dict[str, Factors]:
+    """Return ``sum G G^T`` and ``sum G^T G`` over the rows, which stand in where no factors were summed over tokens."""
+    sums = {name: Factors.zeros(like[name].shape[1:], ranks.device) for name in like}
     for chunk in train.sample("bases", "Summing factors"):
         for name, (outputs, inputs) in sums.items():
             block = chunk.blocks[name].to(ranks.device, torch.float64)
             outputs += torch.einsum("noi,npi->op", block, block)
             inputs += torch.einsum("noi,noj->ij", block, block)
-    return {name: Factors(*(ranks.all_reduce(side) for side in pair)) for name, pair in sums.items()}
+    return {name: Factors(*map(ranks.all_reduce, pair)) for name, pair in sums.items()}
 
 
 def _eigenbases(
     factors: dict[str, Factors], dtype: torch.dtype, ranks: DistributedContext, progress: Progress
 ) -> dict[str, Eigenbasis]:
-    """Ranks share the decompositions out. That also gives them one basis where eigenvectors are not unique.
+    """Return the eigenvectors of the factors. ``factors`` is emptied, so that each basis can reuse its factor's memory.
 
-    ``factors`` is emptied, so that each basis can take the memory of its factor.
+    Each matrix is decomposed by one rank and sent to the others. That divides the work, and gives all ranks the same
+    basis where the eigenvectors are not unique.
     """
     names = list(factors)
-    sides = [side for name in names for side in factors.pop(name)]
-    by_size = sorted(range(len(sides)), key=lambda index: len(sides[index]))
-    owners = {index: turn % ranks.world_size for turn, index in enumerate(by_size)}
+    matrices = [matrix for name in names for matrix in factors.pop(name)]
+    by_size = sorted(range(len(matrices)), key=lambda index: len(matrices[index]))
+    owners = {index: position % ranks.world_size for position, index in enumerate(by_size)}
     for index in progress([index for index in by_size if owners[index] == ranks.rank], "Fitting eigenbases"):
-        sides[index] = torch.linalg.eigh(sides[index].to(ranks.device, torch.float64)).eigenvectors.to(dtype)
-    for index, side in enumerate(sides):
-        sides[index] = ranks.broadcast(side.to(ranks.device, dtype).contiguous(), owners[index])
-    return {name: Eigenbasis(*sides[2 * index : 2 * index + 2]) for index, name in enumerate(names)}
+        matrices[index] = torch.linalg.eigh(matrices[index].to(ranks.device, torch.float64)).eigenvectors.to(dtype)
+    for index, matrix in enumerate(matrices):
+        matrices[index] = ranks.broadcast(matrix.to(ranks.device, dtype).contiguous(), owners[index])
+    return {name: Eigenbasis(matrices[2 * index], matrices[2 * index + 1]) for index, name in enumerate(names)}

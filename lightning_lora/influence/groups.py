@@ -1,4 +1,4 @@
-"""What a group for each row tells about the scores: the metrics, and the map of groups against groups."""
+"""Checking the scores against the groups that the user gave the rows, such as their topics or their sources."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,38 +9,61 @@ from torch import Tensor
 from lightning_lora.influence.metrics import Cover, GroupAUC, Top1
 from lightning_lora.influence.result import GroupMap, Influence
 
-_MAPPED = 100
+_MAX_MAPPED_GROUPS = 100
+_ROW_WITHOUT_GROUP = -1
+_QUERY_WITHOUT_GROUP = -2
+"""This differs from the code of a row without a group, so that the two do not count as one group."""
 
 
 class Groups:
-    """The training rows' groups as codes, from the largest group down. A row with none has -1."""
+    """The groups of the training rows, numbered from 0 for the largest group.
+
+    Args:
+        names: The group of each training row, or ``None`` for a row that has none.
+    """
 
     def __init__(self, names: Iterable[str | None]) -> None:
         names = list(names)
-        self._names = [name for name, _ in Counter(filter(None, names)).most_common()]
+        self._names = _by_size(names)
         self._codes: dict[str | None, int] = {name: code for code, name in enumerate(self._names)}
-        self._train = torch.tensor([self._codes.get(name, -1) for name in names])
+        self._row_codes = torch.tensor([self._codes.get(name, _ROW_WITHOUT_GROUP) for name in names])
 
     @property
-    def mapped(self) -> Tensor:
-        """The codes of the rows whose group is among the largest, and -1 for the others."""
-        return self._train.where(self._train < _MAPPED, -1)
+    def mapped_codes(self) -> Tensor:
+        """The number of each row's group if it is one of the 100 largest, which the map shows, and otherwise -1."""
+        return self._row_codes.where(self._row_codes < _MAX_MAPPED_GROUPS, _ROW_WITHOUT_GROUP)
 
-    def metrics(self, influence: Influence, is_scored: Tensor, queries: Sequence[str | None]) -> dict[str, float]:
-        """A query with no group, or with one that no row has, is passed over."""
-        codes = torch.tensor([self._codes.get(name, -2) for name in queries], dtype=torch.int64)
-        found = {}
-        for name, kind in (("top1", Top1), ("cover", Cover), ("auc", GroupAUC)):
-            metric = kind(sync_on_compute=False)
-            metric.update(influence.scores, codes[influence.whole_queries], self._train[is_scored])
+    def metrics(self, influence: Influence, is_scored: Tensor, query_groups: Sequence[str | None]) -> dict[str, float]:
+        """Return ``top1``, ``cover`` and ``auc``, or nothing if no query is in a group that training rows have.
+
+        Args:
+            influence: The scores.
+            is_scored: A mask over all training rows, which is true for those that ``influence`` covers.
+            query_groups: The group of each query.
+        """
+        codes = torch.tensor([self._codes.get(name, _QUERY_WITHOUT_GROUP) for name in query_groups], dtype=torch.int64)
+        values = {}
+        for name, metric_class in (("top1", Top1), ("cover", Cover), ("auc", GroupAUC)):
+            metric = metric_class(sync_on_compute=False)
+            metric.update(influence.scores, codes[influence.dense_queries], self._row_codes[is_scored])
             if metric.queries:
-                found[name] = float(metric.compute())
-        return found
+                values[name] = float(metric.compute())
+        return values
 
-    def map(self, influence: Influence, queries: Sequence[str | None]) -> GroupMap | None:
-        down = sorted(name for name, _ in Counter(filter(None, queries)).most_common(_MAPPED))
-        across = sorted(self._names[:_MAPPED])
-        if not down or not across:
+    def group_map(self, influence: Influence, query_groups: Sequence[str | None]) -> GroupMap | None:
+        """Return the mean score for each pair of a query group and a row group, or ``None`` if either has no groups."""
+        query_names = sorted(_by_size(query_groups)[:_MAX_MAPPED_GROUPS])
+        row_names = sorted(self._names[:_MAX_MAPPED_GROUPS])
+        if not query_names or not row_names:
             return None
-        means = [influence.group_scores[torch.tensor([name == group for name in queries])].mean(0) for group in down]
-        return GroupMap(down, across, torch.stack(means)[:, [self._codes[name] for name in across]].float())
+        means = []
+        for name in query_names:
+            is_in_group = torch.tensor([group == name for group in query_groups])
+            means.append(influence.group_scores[is_in_group].mean(0))
+        columns = [self._codes[name] for name in row_names]
+        return GroupMap(query_names, row_names, torch.stack(means)[:, columns].float())
+
+
+def _by_size(groups: Iterable[str | None]) -> list[str]:
+    """Return the distinct names of the groups, the most frequent first."""
+    return [name for name, _ in Counter(filter(None, groups)).most_common()]

@@ -1,37 +1,42 @@
-"""TF-IDF cosines of the texts: the floor that an estimator has to justify itself against."""
+"""Word overlap, as the cosine of TF-IDF vectors. It is the baseline that the other estimators have to beat."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import regex
 import torch
+from torch import Tensor
 
 from lightning_lora.core.rows import RowText
-from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.influence.accumulator import ScoreAccumulator
+from lightning_lora.influence.estimator import TextEstimator
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[\w--[{_UNSPACED}]]+", regex.V1)
-_VALUES_PER_CHUNK = 2**22
-
-
-def words(text: RowText) -> list[str]:
-    """Of the prompt and its answer. In scripts that have no spaces, each character is one."""
-    return _WORD.findall(" ".join(value for name, value in text.fields.items() if name != "correction").casefold())
+_SCRIPTS_WITHOUT_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_SCRIPTS_WITHOUT_SPACES}]|[\w--[{_SCRIPTS_WITHOUT_SPACES}]]+", regex.V1)
+_SCORES_PER_CHUNK = 2**22
 
 
-def tally_lexical(
-    train: RowGradients, texts: Iterable[RowText], queries: Sequence[RowText], tally: ScoreAccumulator
-) -> None:
-    """``texts`` are those of ``train``, whose blocks are not used."""
-    # It takes a second to import, and most runs have no use for it.
-    from sklearn.feature_extraction.text import TfidfVectorizer
+def split_words(text: RowText) -> list[str]:
+    """Return the lower-case words of a row, without its correction. In scripts with no spaces, a character is a word.
 
-    vectorizer = TfidfVectorizer(analyzer=lambda text: words(text) or [""], dtype=np.float32)
-    rows = vectorizer.fit_transform(texts)
-    asked = vectorizer.transform(queries) if queries else rows[:0]
-    step = max(1, _VALUES_PER_CHUNK // max(1, len(queries)))
-    for start in range(0, len(train), step):
-        scores = torch.from_numpy((asked @ rows[start : start + step].T).toarray()).double()
-        ones = (scores.new_ones(length) for length in reversed(scores.shape))
-        tally.add(train.select(slice(start, start + step)), scores, *ones)
+    Example:
+        >>> split_words(RowText(fields={"prompt": "Where is it?", "response": "Here."}))
+        ['where', 'is', 'it', 'here']
+    """
+    joined = " ".join(value for name, value in text.fields.items() if name != "correction")
+    return _WORD.findall(joined.casefold())
+
+
+class LexicalSimilarity(TextEstimator):
+    """The cosine between the TF-IDF vectors of a row and a query, with word frequencies from the training rows."""
+
+    def score_texts(self, train: Iterable[RowText], queries: Sequence[RowText]) -> Iterator[Tensor]:
+        # scikit-learn takes a second to import, and most runs have no use for it.
+        from sklearn.feature_extraction.text import TfidfVectorizer
+
+        vectorizer = TfidfVectorizer(analyzer=lambda text: split_words(text) or [""], dtype=np.float32)
+        row_vectors = vectorizer.fit_transform(train)
+        query_vectors = vectorizer.transform(queries) if queries else row_vectors[:0]
+        chunk_rows = max(1, _SCORES_PER_CHUNK // max(1, len(queries)))
+        for start in range(0, row_vectors.shape[0], chunk_rows):
+            cosines = query_vectors @ row_vectors[start : start + chunk_rows].T
+            yield torch.from_numpy(cosines.toarray()).double()

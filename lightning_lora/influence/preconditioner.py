@@ -7,17 +7,17 @@ from torch import Tensor
 
 
 class Preconditioner(Protocol):
-    """One block's ``P``. Gradients have shape ``(rows, out, in)``."""
+    """The matrix ``P`` of one block, usually an inverse of its curvature. Gradients have shape ``(rows, out, in)``."""
 
     def apply(self, gradients: Tensor) -> Tensor:
-        """``P g`` for each row, in the precision that products with it need."""
+        """Return ``P g`` for each row, of shape ``(rows, out, in)``. Scores are computed in the result's type."""
 
     def self_influence(self, gradients: Tensor) -> Tensor:
-        """``g^T P g`` for each row."""
+        """Return ``g^T P g`` for each row, of shape ``(rows,)``."""
 
 
 class Identity:
-    """``P = I``, the ``dot`` estimator."""
+    """The preconditioner ``P = I``, under which a score is a plain dot product."""
 
     def apply(self, gradients: Tensor) -> Tensor:
         return gradients

@@ -1,4 +1,4 @@
-"""One estimator's scores joined to the rows that they are about: what the files, the report and the summary show."""
+"""One estimator's scores together with the rows that they are about. The files and the reports are made from these."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,17 +12,29 @@ from lightning_lora.core.rows import RowText
 
 SIGN = "A positive score means that training on the row lowers the query's loss."
 
+BASELINE_PREFIX = "lexical/"
+"""What the name of a metric starts with if its value is that of the word-overlap baseline."""
+
 QueryRole = Literal["trusted", "unwanted", "corrected", "own"]
-"""A right answer; one that the model should not give; such an answer less its correction; or the model's own answer."""
+"""What a query's answer is.
+
+- ``trusted``: a right answer.
+- ``unwanted``: an answer that the model should not give.
+- ``corrected``: an unwanted answer with a correction, whose gradient is subtracted from the answer's.
+- ``own``: the answer that the model itself gave.
+"""
 
 
 @dataclass(frozen=True)
 class ScoredRows:
-    """Training rows or queries, by ascending id. Everything else refers to a row by its index here.
+    """The training rows or the queries that have scores. The rest of a result refers to a row by its index here.
 
     Attributes:
-        describe: A row's id -> its text, which is read when it is asked for.
-        non_finite: The ids that were left out for a non-finite loss or gradient.
+        ids: The rows' ids in ascending order, of shape ``(rows,)``.
+        losses: Each row's loss.
+        targets: Each row's number of target tokens or labels.
+        describe: Reads the text and the origin of the row with a given id.
+        non_finite: The ids that were left out because their loss or gradient is not finite.
     """
 
     ids: Tensor
@@ -35,30 +47,37 @@ class ScoredRows:
         return len(self.ids)
 
     def text(self, index: int) -> RowText:
+        """Return the text and the origin of the row at this index."""
         return self.describe(int(self.ids[index]))
 
     @cached_property
     def has_several_files(self) -> bool:
+        """Whether the rows come from more than one file."""
         return len(self) > 0 and self.text(0).file != self.text(-1).file
 
     def line(self, text: RowText) -> str:
-        """With its file in front, where there are several."""
+        """Return a row's line as ``12``, or as ``a.jsonl:12`` if there are several files. It is empty if unknown."""
         parts = [text.file if self.has_several_files else None, text.line]
         return ":".join(str(part) for part in parts if part is not None)
 
     def place(self, index: int) -> str:
+        """Return where to find the row at this index, such as ``row 11 (line 12)`` or ``row 11 (a.jsonl:12)``."""
+        row = f"row {int(self.ids[index])}"
         line = self.line(self.text(index))
-        return f"row {int(self.ids[index])}" + (f" ({'line ' * line.isdigit()}{line})" if line else "")
+        if line.isdigit():
+            return f"{row} (line {line})"
+        return f"{row} ({line})" if line else row
 
 
 @dataclass(frozen=True)
 class Queries:
-    """What was asked, and how the model does on it. The text of a corrected query has a field ``correction``.
+    """The queries that were scored, and how the model does on them.
 
     Attributes:
+        rows: The queries' ids, losses and texts. The text of a corrected query has a field ``correction``.
         roles: Each query's role.
-        base_losses: Each query's loss with the adapter off, or ``None`` if there is no such model.
-        answers: The model's own answer to some queries, by their index.
+        base_losses: Each query's loss with the adapter off, or ``None`` if the model cannot run without its adapter.
+        answers: The model's own answers to some of the queries, by the query's index.
     """
 
     rows: ScoredRows
@@ -71,17 +90,20 @@ class Queries:
 
     @cached_property
     def signs(self) -> Tensor:
-        """What turns a query's scores into harm: -1 for a trusted answer, and 1 for the others."""
+        """The factor that turns each query's scores into harm: -1 for a trusted answer, and 1 for the others."""
         return torch.tensor([-1.0 if role == "trusted" else 1.0 for role in self.roles])
 
     def worst_first(self) -> list[int]:
-        """Unwanted answers from the lowest loss up, and then trusted ones from the highest loss down."""
+        """Return the queries' indices, starting with the query on which the model does worst.
+
+        Unwanted answers come first, from the lowest loss up. Trusted answers follow, from the highest loss down.
+        """
         order = (self.rows.losses.cpu() * self.signs).argsort(stable=True)
         return order[self.signs[order].argsort(descending=True, stable=True)].tolist()
 
 
 class Ranking(NamedTuple):
-    """For each query, some training rows' indices and their normalised scores, both ``(queries, k)``."""
+    """The indices of some training rows and their normalised scores, both of shape ``(queries, k)`` or ``(k,)``."""
 
     indices: Tensor
     scores: Tensor
@@ -89,18 +111,19 @@ class Ranking(NamedTuple):
 
 @dataclass(frozen=True)
 class Influence:
-    """One estimator's result, on the CPU. Its size does not grow with queries times rows beyond a fixed limit.
+    """One estimator's numbers, on the CPU. The dense ``scores`` have a size limit, however many queries there are.
 
     Attributes:
-        harm: For each row, the sum over queries of its unnormalised score times the query's sign. With no queries,
-            its self-influence.
-        cosine_harm: The same sum, of cosines. 0 with no queries.
-        self_influence: ``x^T P x`` of each row.
-        highest: Each query's best-scored rows, the best first.
-        lowest: Its worst-scored rows, the worst first.
-        scores: The normalised scores of all rows for the queries ``whole_queries``: all queries, unless too many.
-        group_scores: ``(queries, groups)``: each query's mean normalised score over the rows of each group.
-        residual: LiSSA's largest relative residual over queries and blocks; ``None`` for the other estimators.
+        harm: For each row, ``sum_q sign_q * score(q, row)`` over the queries, with unnormalised scores. With no
+            queries, it is the row's self-influence.
+        cosine_harm: The sum that gives ``harm``, with cosine-normalised scores. It is 0 with no queries.
+        self_influence: ``x^T P x`` for each row.
+        highest: Each query's highest-scoring rows, the highest first.
+        lowest: Each query's lowest-scoring rows, the lowest first.
+        scores: The normalised scores of all rows for the ``dense_queries``, of shape ``(dense queries, rows)``.
+        dense_queries: The indices of the queries in ``scores``. These are all queries, unless there are too many.
+        group_scores: Each query's mean normalised score over the rows of each group, of shape ``(queries, groups)``.
+        residual: How far an iterative estimator is from convergence, or ``None`` for the other estimators.
     """
 
     harm: Tensor
@@ -109,13 +132,13 @@ class Influence:
     highest: Ranking
     lowest: Ranking
     scores: Tensor
-    whole_queries: Tensor
+    dense_queries: Tensor
     group_scores: Tensor
     residual: float | None = None
 
 
 class GroupMap(NamedTuple):
-    """``scores`` is the mean normalised score of each group of queries (down) for each group of rows (across)."""
+    """The mean normalised score for each pair of groups. ``scores`` has shape ``(query groups, row groups)``."""
 
     query_groups: Sequence[str]
     row_groups: Sequence[str]
@@ -123,14 +146,14 @@ class GroupMap(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """Which rows are flagged, and a sentence that says by what rule."""
+    """A mask of the training rows that are flagged, and a sentence for the user that states the rule."""
 
     is_flagged: Tensor
     rule: str
 
 
-class Stretch(NamedTuple):
-    """A turn of a row, such as ``prompt`` or ``reply 2``: its tokens' texts, and the score that each carries."""
+class TokenSpan(NamedTuple):
+    """A part of a row, such as ``prompt`` or ``reply 2``, with the text of each token and its part of the score."""
 
     name: str
     tokens: Sequence[str]
@@ -138,21 +161,32 @@ class Stretch(NamedTuple):
 
 
 class Attribution(NamedTuple):
-    """A row's normalised score for a query, token by token. ``rest`` is the part that belongs to no token."""
+    """A row's normalised score for a query, split by token.
 
-    stretches: Sequence[Stretch]
-    rest: float
+    Attributes:
+        spans: The row's prompts and replies.
+        remainder: The part of the score that belongs to no token, such as that of a classifier's head.
+    """
+
+    spans: Sequence[TokenSpan]
+    remainder: float
 
 
 @dataclass(frozen=True)
 class InfluenceResult:
-    """All that a run has to tell about one estimator.
+    """Everything that a run reports for one estimator.
 
     Attributes:
-        attributions: For some pairs of a query's index and a row's.
-        metrics: Some of ``top1``, ``cover``, ``auc`` and ``residual``; and of the floor, ``lexical/top1`` and so on.
-        doubts: Sentences on why this run's scores may mislead.
-        settings: What made the result.
+        influence: The scores and their sums.
+        train: The training rows that were scored.
+        queries: The queries that were scored.
+        flags: The rows that the user should look at.
+        settings: The options and fingerprints that the result depends on.
+        group_map: The mean scores by group, if rows and queries have groups.
+        attributions: The scores by token, for some pairs of a query's index and a row's index.
+        metrics: Those of ``top1``, ``cover``, ``auc`` and ``residual`` that apply. The word-overlap baseline's are
+            under ``lexical/top1`` and so on.
+        caveats: Sentences that tell the user why this run's scores may mislead.
     """
 
     influence: Influence
@@ -163,31 +197,36 @@ class InfluenceResult:
     group_map: GroupMap | None = None
     attributions: Mapping[tuple[int, int], Attribution] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
-    doubts: Sequence[str] = ()
+    caveats: Sequence[str] = ()
 
     @property
     def harm_meaning(self) -> str:
+        """A sentence that tells the user what harm measures, which depends on the roles of the queries."""
         if len(self.queries) == 0:
-            return "There were no queries, so harm is self-influence: it finds unusual rows, not a consistent fault."
-        effects = {
-            "raises the loss of the trusted" if role == "trusted" else "lowers the loss of the unwanted"
-            for role in self.queries.roles
-        }
-        effect = " answers and ".join(sorted(effects))
-        return f"Harm is how much training on a row {effect} answers, by the unnormalised scores."
+            return (
+                "There were no queries, so harm is self-influence: how much training on a row lowers its own loss. "
+                "That finds unusual rows, and misses a fault that many rows share."
+            )
+        effects = []
+        if any(role != "trusted" for role in self.queries.roles):
+            effects.append("lowers the loss of the unwanted answers")
+        if "trusted" in self.queries.roles:
+            effects.append("raises the loss of the trusted answers")
+        return f"Harm estimates how much training on a row {' and '.join(effects)}, summed over the queries."
 
-    def most_harmful(self, most: int) -> list[int]:
-        """Of the rows that do harm at all."""
+    def most_harmful(self, count: int) -> list[int]:
+        """Return the indices of up to ``count`` rows whose harm is above 0, the most harmful first."""
         harm = self.influence.harm
-        top = harm.argsort(descending=True, stable=True)[:most]
+        top = harm.argsort(descending=True, stable=True)[:count]
         return top[harm[top] > 0].tolist()
 
-    def blamed(self, query: int) -> Ranking:
-        """The rows that work most against a trusted query, or most for any other, as a ranking of one dimension."""
-        return blamed(self.influence, self.queries, query)
+    def top_contributors(self, query: int) -> Ranking:
+        """Return the rows that do the most harm on one query, the most harmful first.
 
-
-def blamed(influence: Influence, queries: Queries, query: int) -> Ranking:
-    indices, scores = (part[query] for part in (influence.lowest if queries.signs[query] < 0 else influence.highest))
-    is_blamed = scores * queries.signs[query] > 0
-    return Ranking(indices[is_blamed], scores[is_blamed])
+        For a trusted answer these are the rows with the most negative scores, which raise its loss. For any other
+        answer they are the rows with the most positive scores, which teach it.
+        """
+        sign = self.queries.signs[query]
+        ranking = self.influence.lowest if sign < 0 else self.influence.highest
+        is_harmful = ranking.scores[query] * sign > 0
+        return Ranking(ranking.indices[query][is_harmful], ranking.scores[query][is_harmful])

@@ -1,7 +1,6 @@
-"""Influence in three steps: fit the curvature, precondition the queries, stream the training rows past them."""
+"""Influence in three steps: fit the curvature, precondition the queries, and stream the training rows past them."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import get_args
@@ -14,22 +13,24 @@ from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_choice
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import Blocks, finite_rows, row_count
 from lightning_lora.gradients.chunks import RowGradients
-from lightning_lora.gradients.sources import GradientSource, InMemory
-from lightning_lora.influence.accumulator import Normalization, ScoreAccumulator, normalized
-from lightning_lora.influence.estimators import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, OF_GRADIENTS, Estimator
-from lightning_lora.influence.fisher import LiSSA
+from lightning_lora.gradients.sources import GradientSource, InMemorySource
+from lightning_lora.influence.accumulator import Normalization, ScoreAccumulator, normalize_scores
+from lightning_lora.influence.estimator import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator, EstimatorOptions
+from lightning_lora.influence.registry import gradient_estimators, make_estimator
 
 
 class Scorer:
-    """One estimator's curvature and preconditioned queries. Every rank passes its own rows, and all the queries.
+    """An estimator that has been fitted and applied to the queries, and is ready to score chunks of training rows.
+
+    All ranks must create it together, each with its own share of the training rows and with all the queries.
 
     Attributes:
-        directions: ``P q`` for each block that has curvature, ``(queries, out, in)``.
-        query_self_influence: ``q^T P q`` of each query.
-        residual: LiSSA's largest relative residual over queries and blocks; ``None`` for the other estimators.
+        directions: ``P q`` for each block that has curvature, of shape ``(queries, out, in)``.
+        query_self_influence: ``q^T P q`` summed over the blocks, of shape ``(queries,)``.
+        residual: How far an iterative estimator is from convergence, or ``None`` for the other estimators.
     """
 
     @torch.no_grad()
@@ -41,58 +42,63 @@ class Scorer:
         ranks: DistributedContext = SINGLE_PROCESS,
         progress: Progress = silent,
     ) -> None:
-        self.estimator, self._device = estimator, ranks.device
-        self._curvature = estimator.fit(train, queries, ranks, progress)
+        self.estimator = estimator
+        self._device = ranks.device
+        self._preconditioners = estimator.fit(train, queries, ranks, progress)
         self.directions: dict[str, Tensor] = {}
-        self.query_self_influence, residuals = torch.zeros(row_count(queries), dtype=torch.float64), []
-        for name, preconditioner in self._curvature.items():
+        self.query_self_influence = torch.zeros(row_count(queries), dtype=torch.float64)
+        for name, preconditioner in self._preconditioners.items():
             block = queries[name].to(ranks.device)
             self.directions[name] = preconditioner.apply(block).contiguous()
             self.query_self_influence += (self.directions[name] * block).sum((1, 2)).cpu()
-            if isinstance(preconditioner, LiSSA):
-                # With no queries, the training rows are what the result rests on.
-                residuals.append(
-                    preconditioner.residual(block if len(block) else preconditioner.basis.to(ranks.device))
-                )
-        self.residual = max(residuals, default=None)
-        if self.residual is not None and self.residual > 2 * estimator.lissa_tolerance and ranks.rank == 0:
-            warnings.warn(
-                f"LiSSA has not converged in {estimator.lissa_steps:,} steps: its relative residual is "
-                f"{self.residual:.2g}. Raise influence.lissa_steps or influence.damping, or use the estimator 'exact'.",
-                InputWarning,
-                stacklevel=3,
-            )
+        self.residual = estimator.residual(self._preconditioners, queries, ranks)
 
     @torch.no_grad()
-    def __call__(self, chunk: RowGradients, self_influence: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The unnormalised scores, ``(queries, rows)``, and the rows' self-influence unless it is known. In float64."""
+    def __call__(self, chunk: RowGradients, known_self_influence: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Score a chunk of training rows.
+
+        Args:
+            chunk: The features of the rows.
+            known_self_influence: The rows' self-influence, if an earlier run has computed it.
+
+        Returns:
+            The unnormalised scores, of shape ``(queries, rows)``, and the rows' self-influence, of shape ``(rows,)``.
+            Both are in float64, on the CPU.
+        """
         scores = torch.zeros(len(chunk), len(self.query_self_influence), dtype=torch.float64, device=self._device)
-        own = scores.new_zeros(len(chunk))
-        for name, preconditioner in self._curvature.items():
-            block, directions = chunk.blocks[name].to(self._device), self.directions[name]
+        self_influence = scores.new_zeros(len(chunk))
+        for name, preconditioner in self._preconditioners.items():
+            block = chunk.blocks[name].to(self._device)
+            directions = self.directions[name]
             scores += block.flatten(1).to(directions.dtype) @ directions.flatten(1).T
-            if self_influence is None:
-                own += preconditioner.self_influence(block)
-        return scores.T.cpu(), own.cpu() if self_influence is None else self_influence
+            if known_self_influence is None:
+                self_influence += preconditioner.self_influence(block)
+        if known_self_influence is not None:
+            return scores.T.cpu(), known_self_influence
+        return scores.T.cpu(), self_influence.cpu()
 
 
 def stream_scores(
     train: GradientSource,
     scorers: Sequence[Scorer],
-    tallies: Sequence[ScoreAccumulator],
+    accumulators: Sequence[ScoreAccumulator],
     ranks: DistributedContext = SINGLE_PROCESS,
 ) -> None:
-    """One pass over the training rows, for any number of estimators. Self-influence is worked out once for a store."""
+    """Read the training rows once, and add each scorer's scores to its accumulator. All ranks must call this.
+
+    The rows' self-influence does not depend on the queries, so a store saves it for later runs.
+    """
     names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
-    kept = [train.recall(name) for name in names]
+    saved_self_influence = [train.load(name) for name in names]
     for chunk in train.chunks(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
-        for scorer, tally, known in zip(scorers, tallies, kept, strict=True):
-            own = None if known is None else known["values"][torch.searchsorted(known["rows"], chunk.rows)]
-            tally.add(chunk, *scorer(chunk, own), scorer.query_self_influence)
-    for name, tally, known in zip(names, tallies, kept, strict=True):
-        tally.gather(ranks)
-        if known is None:
-            train.keep(name, {"rows": tally.ids, "values": tally.self_influence})
+        for scorer, accumulator, saved in zip(scorers, accumulators, saved_self_influence, strict=True):
+            known = None if saved is None else saved["values"][torch.searchsorted(saved["rows"], chunk.rows)]
+            scores, self_influence = scorer(chunk, known)
+            accumulator.add(chunk, scores, self_influence, scorer.query_self_influence)
+    for name, accumulator, saved in zip(names, accumulators, saved_self_influence, strict=True):
+        accumulator.all_reduce(ranks)
+        if saved is None:
+            train.save(name, {"rows": accumulator.ids, "values": accumulator.self_influence})
 
 
 def score(
@@ -107,44 +113,48 @@ def score(
 ) -> Tensor:
     """Score every training row for every query, from their gradients.
 
-    A positive score means that training on the row lowers the query's loss. Given gradients alone, ``ekfac`` takes
-    its eigenbases from ``sum G G^T`` and ``sum G^T G``.
+    The score of a row with the gradient ``x`` for a query with the gradient ``q`` is ``q^T P x``, where ``P`` is the
+    estimator's inverse of the curvature. A positive score means that training on the row lowers the query's loss.
+    Given gradients alone, ``ekfac`` takes its eigenbases from ``sum G G^T`` and ``sum G^T G`` over the rows'
+    gradient matrices ``G``.
 
     Args:
-        train: A block's name -> the training rows' gradients, ``(rows, out, in)``.
-        queries: The same blocks, for the queries.
-        estimator: ``ekfac``, ``dot``, ``datainf``, ``exact`` or ``lissa``.
-        normalize: ``none``; ``train`` divides by the root of the training row's self-influence; ``cosine`` also
-            divides by the root of the query's.
-        damping: Added to each block's curvature, as a share of its mean eigenvalue.
-        lissa_steps: The most steps that LiSSA takes.
-        lissa_tolerance: The relative residual at which LiSSA has converged.
+        train: The training rows' gradients by parameter name, each of shape ``(rows, out, in)``.
+        queries: The queries' gradients of the same parameters, each of shape ``(queries, out, in)``.
+        estimator: The name of the estimator: ``ekfac``, ``dot``, ``datainf``, ``exact`` or ``lissa``.
+        normalize: How scores are scaled. ``none`` leaves them as they are, ``train`` divides by ``sqrt(x^T P x)``,
+            and ``cosine`` also divides by ``sqrt(q^T P q)``.
+        damping: The value added to the diagonal of each parameter's curvature, as a fraction of its mean eigenvalue.
+        lissa_steps: The largest number of iterations that the estimator ``lissa`` may take.
+        lissa_tolerance: The relative residual at which the estimator ``lissa`` has converged.
 
     Returns:
-        ``(queries, train)``, on the gradients' device: float64 if any of them is, else float32. A row or query with
-        a non-finite gradient is left out with a warning, and its scores are NaN.
+        The scores, of shape ``(queries, rows)``, on the gradients' device. They are in float64 if any gradient is,
+        and otherwise in float32. A row or query with a non-finite gradient is left out with a warning, and its scores
+        are NaN.
 
     Example:
         >>> train = {"layer": torch.tensor([[[1.0, 0.0]], [[0.0, 2.0]]])}
         >>> score(train, {"layer": torch.tensor([[[3.0, -1.0]]])}, "dot", normalize="none")
         tensor([[ 3., -2.]])
     """
-    require_choice("estimator", estimator, OF_GRADIENTS)
-    settings = Estimator(estimator, damping, lissa_steps, lissa_tolerance)
+    require_choice("estimator", estimator, gradient_estimators())
+    options = EstimatorOptions(damping=damping, lissa_steps=lissa_steps, lissa_tolerance=lissa_tolerance)
     require_choice("normalize", normalize, get_args(Normalization))
     _require_matching_blocks(train, queries)
     device = next(iter(train.values())).device
     dtype = reduce(torch.promote_types, (block.dtype for block in (*train.values(), *queries.values())), torch.float32)
-    train, kept_rows = _finite_part(train, dtype, "train")
-    queries, kept_queries = _finite_part(queries, dtype, "queries")
-    if not kept_rows.any():
+    train, is_finite_row = _drop_non_finite(train, dtype, "train")
+    queries, is_finite_query = _drop_non_finite(queries, dtype, "queries")
+    if not is_finite_row.any():
         raise InputError("train has no row with finite gradients; give at least one.")
 
-    source = InMemory(train)
-    scorer = Scorer(settings, source, queries, DistributedContext(device=with_float64(device)))
-    found = [normalized(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.chunks("")]
-    scores = torch.full((len(kept_queries), len(kept_rows)), torch.nan, dtype=dtype)
-    scores[kept_queries[:, None] & kept_rows] = torch.cat(found, 1).flatten().to(dtype)
+    source = InMemorySource(train)
+    ranks = DistributedContext(device=with_float64(device))
+    scorer = Scorer(make_estimator(estimator, options), source, queries, ranks)
+    parts = [normalize_scores(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.chunks("")]
+    scores = torch.full((len(is_finite_query), len(is_finite_row)), torch.nan, dtype=dtype)
+    scores[is_finite_query[:, None] & is_finite_row] = torch.cat(parts, 1).flatten().to(dtype)
     return scores.to(device)
 
 
@@ -163,10 +173,11 @@ def _require_matching_blocks(train: Blocks, queries: Blocks) -> None:
                 )
 
 
-def _finite_part(blocks: Blocks, dtype: torch.dtype, argument: str) -> tuple[Blocks, Tensor]:
-    finite = finite_rows(blocks)
-    if not finite.all():
-        rows = listing(torch.where(~finite)[0].tolist())
-        warnings.warn(f"Left out of {argument}, for non-finite gradients: row {rows}.", InputWarning, stacklevel=3)
-        blocks = {name: block[finite] for name, block in blocks.items()}
-    return {name: block.to(with_float64(block.device), dtype) for name, block in blocks.items()}, finite.cpu()
+def _drop_non_finite(blocks: Blocks, dtype: torch.dtype, argument: str) -> tuple[Blocks, Tensor]:
+    """Return the finite rows in ``dtype``, on a device that has float64, and the mask that selected them."""
+    is_finite = finite_rows(blocks)
+    if not is_finite.all():
+        rows = listing(torch.where(~is_finite)[0].tolist())
+        warn(f"Rows of {argument} with non-finite gradients are left out: row {rows}.", on_every_rank=True)
+        blocks = {name: block[is_finite] for name, block in blocks.items()}
+    return {name: block.to(with_float64(block.device), dtype) for name, block in blocks.items()}, is_finite.cpu()

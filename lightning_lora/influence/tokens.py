@@ -1,73 +1,126 @@
-"""A score's shares by position, laid over the row's tokens and turns."""
+"""Splitting a row's score among its tokens, prompts and replies."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_lora.core.rows import IGNORE_INDEX
-from lightning_lora.influence.result import Attribution, Stretch
+from lightning_lora.influence.result import Attribution, TokenSpan
 
 Decode = Callable[[Sequence[int]], str]
+"""A function that turns token ids into text."""
 
-_CONTEXT = 8
+_DECODING_CONTEXT = 8
 
 
-def attribution(
+class _EncodedSpan(NamedTuple):
+    """A :class:`TokenSpan` whose tokens are still ids."""
+
+    name: str
+    ids: Tensor
+    scores: Tensor
+
+
+def attribute_to_tokens(
     batch: Mapping[str, Tensor],
-    shares: Mapping[int, Tensor],
+    contributions: Mapping[int, Tensor],
     score: float,
     decode: Decode,
     has_encoder: bool,
     generates: bool = True,
 ) -> Attribution:
-    """``batch`` has one row, and ``shares`` its parts of ``score`` for each length of sequence that a layer saw.
+    """Assign each position's part of a row's score to a token, and group the tokens into prompts and replies.
 
-    A position that predicts a target gives its share to that target, and any other to its own token.
+    A position that predicts a target gives its part to that target. Any other position gives it to its own token.
+
+    Args:
+        batch: A batch of one row.
+        contributions: The score's parts by position, for each sequence length that a layer saw.
+        score: The row's whole score. What the tokens do not account for becomes the remainder.
+        decode: Turns token ids into text.
+        has_encoder: Whether the model is an encoder-decoder, whose labels are a sequence of their own.
+        generates: Whether the model generates text. If not, its labels are classes.
     """
     ids = batch["input_ids"][0].cpu()
     is_real = batch["attention_mask"][0].cpu().bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
     labels = batch["labels"].cpu().flatten() if "labels" in batch else torch.empty(0)
-    scores = shares.get(len(ids), torch.zeros(len(ids)))
-    are_tokens = not labels.is_floating_point() and (has_encoder or len(labels) == len(ids))
-    if not generates or batch.get("labels", ids).ndim < 2 or not are_tokens:
-        turns = [("text", ids[is_real], scores[is_real])]
+    scores = contributions.get(len(ids), torch.zeros(len(ids)))
+    labels_are_tokens = (
+        generates
+        and batch.get("labels", ids).ndim >= 2
+        and not labels.is_floating_point()
+        and (has_encoder or len(labels) == len(ids))
+    )
+    is_target = labels != IGNORE_INDEX
+
+    if not labels_are_tokens:
+        encoded = [_EncodedSpan("text", ids[is_real], scores[is_real])]
     elif has_encoder:
-        widths = (width for width in (len(labels), len(labels) + 1) if width != len(ids) and width in shares)
-        decoder = next((shares[width][: len(labels)] for width in widths), torch.zeros(len(labels)))
-        is_target = labels != IGNORE_INDEX
-        turns = [("prompt", ids[is_real], scores[is_real]), ("reply", labels[is_target], decoder[is_target])]
+        reply_scores = _decoder_scores(contributions, len(labels), encoder_length=len(ids))
+        encoded = [
+            _EncodedSpan("prompt", ids[is_real], scores[is_real]),
+            _EncodedSpan("reply", labels[is_target], reply_scores[is_target]),
+        ]
     else:
-        is_target = labels != IGNORE_INDEX
-        predicts = torch.cat([is_target[1:], torch.tensor([False])])
-        scores = torch.zeros_like(scores).index_add_(0, torch.arange(len(ids)) + predicts, scores)
-        turns = list(_turns(ids[is_real], scores[is_real], is_target[is_real]))
-    stretches = [Stretch(name, *_pieces(tokens.tolist(), parts.tolist(), decode)) for name, tokens, parts in turns]
-    return Attribution(stretches, score - sum(sum(stretch.scores) for stretch in stretches))
+        predicts_target = torch.cat([is_target[1:], torch.tensor([False])])
+        receivers = torch.arange(len(ids)) + predicts_target
+        scores = torch.zeros_like(scores).index_add_(0, receivers, scores)
+        encoded = list(_split_into_turns(ids[is_real], scores[is_real], is_target[is_real]))
+
+    spans = [_decode_span(span, decode) for span in encoded]
+    return Attribution(spans, remainder=score - sum(sum(span.scores) for span in spans))
 
 
-def _turns(ids: Tensor, scores: Tensor, is_target: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each run of targets is a reply, and what comes before it is its prompt."""
+def _decoder_scores(contributions: Mapping[int, Tensor], label_count: int, encoder_length: int) -> Tensor:
+    """Return the decoder's part of the score for each label.
+
+    The decoder is recognised by its sequence length. That is the number of labels, or one more if the labels were
+    padded so that the decoder's length differs from the encoder's.
+    """
+    for length in (label_count, label_count + 1):
+        if length != encoder_length and length in contributions:
+            return contributions[length][:label_count]
+    return torch.zeros(label_count)
+
+
+def _split_into_turns(ids: Tensor, scores: Tensor, is_target: Tensor) -> Iterator[_EncodedSpan]:
+    """Yield each run of targets as a reply, and the tokens before it as its prompt."""
     if is_target[1:].all():
-        yield "text", ids, scores
+        yield _EncodedSpan("text", ids, scores)
         return
     runs = [(is_reply, len(list(run))) for is_reply, run in groupby(is_target.tolist())]
-    replies, start, number = sum(is_reply for is_reply, _ in runs), 0, 1
+    reply_count = sum(is_reply for is_reply, _ in runs)
+    start = 0
+    turn = 1
     for is_reply, length in runs:
-        name = ("reply" if is_reply else "prompt") + (f" {number}" if replies > 1 else "")
-        yield name if number <= replies else "end", ids[start : start + length], scores[start : start + length]
-        start, number = start + length, number + is_reply
+        name = "reply" if is_reply else "prompt"
+        if turn > reply_count:
+            name = "end"
+        elif reply_count > 1:
+            name = f"{name} {turn}"
+        yield _EncodedSpan(name, ids[start : start + length], scores[start : start + length])
+        start += length
+        if is_reply:
+            turn += 1
 
 
-def _pieces(ids: list[int], scores: list[float], decode: Decode) -> tuple[list[str], list[float]]:
-    """Each token's text. Tokens that hold part of a character are joined, and those before decide about spaces."""
-    texts, sums, done = [], [], 0
+def _decode_span(span: _EncodedSpan, decode: Decode) -> TokenSpan:
+    """Decode each token. Tokens that hold only some bytes of a character are joined, and their scores are added."""
+    ids = span.ids.tolist()
+    scores = span.scores.tolist()
+    texts = []
+    sums = []
+    done = 0
     for stop in range(1, len(ids) + 1):
-        start = max(0, done - _CONTEXT)
-        text = decode(ids[start:stop])[len(decode(ids[start:done])) :]
-        if not text.endswith("\ufffd") or stop == len(ids):
+        # Whether a token starts with a space can depend on the tokens before it, so some of those are decoded too.
+        start = max(0, done - _DECODING_CONTEXT)
+        context = decode(ids[start:done])
+        text = decode(ids[start:stop])[len(context) :]
+        if not text.endswith("\N{REPLACEMENT CHARACTER}") or stop == len(ids):
             texts.append(text)
             sums.append(sum(scores[done:stop]))
             done = stop
-    return texts, sums
+    return TokenSpan(span.name, texts, sums)

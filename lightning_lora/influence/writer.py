@@ -1,4 +1,4 @@
-"""The files of ``influence/``."""
+"""Writing a result to a run's ``influence/`` folder. :mod:`lightning_lora.influence.files` reads it back."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,58 +8,79 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lightning_lora.core.files import atomic_path, write_csv_rows, write_json, write_text
-from lightning_lora.influence.files import FORMAT, VERSION
+from lightning_lora.influence.files import FORMAT, MANIFEST_FILE, REPORT_FILE, SCORES_FILE, VERSION
 from lightning_lora.influence.report import render_report
-from lightning_lora.influence.result import SIGN, InfluenceResult, ScoredRows
+from lightning_lora.influence.result import SIGN, InfluenceResult, Queries, ScoredRows
 
 
-def save_findings(folder: Path, findings: InfluenceResult, notes: Mapping[str, Any]) -> None:
-    """The manifest, which gets the ``notes``, comes last. So a folder that has one is whole."""
-    header = {"format": FORMAT, "version": VERSION, "sign": SIGN, **findings.settings}
-    influence, train, queries = findings.influence, findings.train, findings.queries
-    with atomic_path(folder / "scores.safetensors") as temporary:
-        save_file(_tensors(findings), temporary, {name: str(value) for name, value in header.items()})
-    of_rows = {"harm": influence.harm, "loss": train.losses, "self_influence": influence.self_influence}
-    of_rows |= {"flagged": findings.flags.is_flagged.long(), "cosine_harm": influence.cosine_harm}
-    write_csv_rows(folder / "rows.csv", _csv_rows(train, {name: column.tolist() for name, column in of_rows.items()}))
-    if count := len(queries):
-        of_queries = {
-            "kind": queries.roles,
-            "loss": queries.rows.losses.tolist(),
-            "base_loss": [None] * count if queries.base_losses is None else queries.base_losses.tolist(),
-            "answer": [queries.answers.get(index) for index in range(count)],
-        }
-        more = ["correction"] * ("corrected" in queries.roles)
-        write_csv_rows(folder / "queries.csv", _csv_rows(queries.rows, of_queries, more))
-    write_text(folder / "report.html", render_report(findings))
+def save_result(folder: Path, result: InfluenceResult, metadata: Mapping[str, Any]) -> None:
+    """Write the scores, the tables of rows and queries, the report, and a manifest that includes ``metadata``.
+
+    The manifest is written last, so a folder that has one is complete.
+    """
+    header = {"format": FORMAT, "version": VERSION, "sign": SIGN, **result.settings}
+    with atomic_path(folder / SCORES_FILE) as temporary:
+        save_file(_score_tensors(result), temporary, {name: str(value) for name, value in header.items()})
+    write_csv_rows(folder / "rows.csv", _training_table(result))
+    if len(result.queries):
+        write_csv_rows(folder / "queries.csv", _query_table(result.queries))
+    write_text(folder / REPORT_FILE, render_report(result))
     outcome = {
-        "harm": findings.harm_meaning,
-        "flagged": int(findings.flags.is_flagged.sum()),
-        "flagging_rule": findings.flags.rule,
-        "metrics": findings.metrics,
-        "doubts": findings.doubts,
-        "non_finite_rows": train.non_finite,
-        "non_finite_queries": queries.rows.non_finite,
+        "harm": result.harm_meaning,
+        "flagged": int(result.flags.is_flagged.sum()),
+        "flagging_rule": result.flags.rule,
+        "metrics": result.metrics,
+        "doubts": result.caveats,
+        "non_finite_rows": result.train.non_finite,
+        "non_finite_queries": result.queries.rows.non_finite,
     }
-    write_json(folder / "manifest.json", {**header, **notes, **outcome})
+    write_json(folder / MANIFEST_FILE, {**header, **metadata, **outcome})
 
 
-def _tensors(findings: InfluenceResult) -> dict[str, Tensor]:
-    influence = findings.influence
-    tensors = {"scores": influence.scores, "train_rows": findings.train.ids, "query_rows": findings.queries.rows.ids}
-    if len(influence.whole_queries) < len(findings.queries):
-        tensors |= influence.highest._asdict()
-        tensors |= {f"lowest_{name}": part for name, part in influence.lowest._asdict().items()}
+def _score_tensors(result: InfluenceResult) -> dict[str, Tensor]:
+    """Return the dense matrix of scores, or each query's highest and lowest scores if the matrix was too large."""
+    influence = result.influence
+    tensors = {"scores": influence.scores, "train_rows": result.train.ids, "query_rows": result.queries.rows.ids}
+    if len(influence.dense_queries) < len(result.queries):
+        tensors["scores"] = influence.highest.scores
+        tensors["indices"] = influence.highest.indices
+        tensors["lowest_scores"] = influence.lowest.scores
+        tensors["lowest_indices"] = influence.lowest.indices
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _csv_rows(
-    rows: ScoredRows, columns: Mapping[str, Sequence[Any]], more_fields: Sequence[str] = ()
+def _training_table(result: InfluenceResult) -> Iterator[Sequence[Any]]:
+    columns = {
+        "harm": result.influence.harm.tolist(),
+        "loss": result.train.losses.tolist(),
+        "self_influence": result.influence.self_influence.tolist(),
+        "flagged": result.flags.is_flagged.long().tolist(),
+        "cosine_harm": result.influence.cosine_harm.tolist(),
+    }
+    return _table(result.train, columns)
+
+
+def _query_table(queries: Queries) -> Iterator[Sequence[Any]]:
+    count = len(queries)
+    columns = {
+        "kind": queries.roles,
+        "loss": queries.rows.losses.tolist(),
+        "base_loss": [None] * count if queries.base_losses is None else queries.base_losses.tolist(),
+        "answer": [queries.answers.get(index) for index in range(count)],
+    }
+    return _table(queries.rows, columns, extra_fields=["correction"] if "corrected" in queries.roles else [])
+
+
+def _table(
+    rows: ScoredRows, columns: Mapping[str, Sequence[Any]], extra_fields: Sequence[str] = ()
 ) -> Iterator[Sequence[Any]]:
-    """Yield the header, and then each row's id, figures, origin and texts."""
-    fields = list(dict.fromkeys([*rows.text(0).fields, *more_fields]))
+    """Yield the header, and then each row's id, its values of ``columns``, its origin and its texts.
+
+    The text columns are the fields of the first row, and the ``extra_fields`` that only some rows have.
+    """
+    fields = list(dict.fromkeys([*rows.text(0).fields, *extra_fields]))
     header = ["row", *columns, "targets", "file", "line", "group"]
-    # A foreign data set may call its texts anything.
+    # A user's data set may have a text field with the name of one of these columns, such as "loss".
     header += [f"text_{name}" if name.casefold() in header else name for name in fields]
     yield header
     for row, *values in zip(rows.ids.tolist(), *columns.values(), rows.targets.tolist(), strict=True):

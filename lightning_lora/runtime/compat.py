@@ -21,6 +21,17 @@ def begun_epochs(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_progress.current.ready
 
 
+def ending_epoch(trainer: Trainer) -> int | None:
+    """Return the number, from 1, of the epoch whose closing hooks are running, or ``None`` at any other time."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    return epochs.processed if epochs.processed > epochs.completed else None  # type: ignore[attr-defined]
+
+
+def reloads_dataloaders(trainer: Trainer) -> bool:
+    """Return whether the Trainer asks for new loaders every few epochs."""
+    return bool(trainer.reload_dataloaders_every_n_epochs)  # type: ignore[attr-defined]
+
+
 def logging_interval(trainer: Trainer) -> int:
     """Return the number of optimizer steps from one logged step to the next, which is at least 1."""
     return max(1, trainer.log_every_n_steps)  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import RowLosses
@@ -26,11 +26,11 @@ def rows(tmp_path_factory):
     return tiny.rows_of(tiny.write_jsonl(tmp_path_factory.mktemp("five") / "rows.jsonl", tiny.records(21)[:5]))
 
 
-def method_for(model, forward, rows):
+def plan_for(model, forward, rows):
     return choose_capture_plan(model, trainable_parameters(model), forward, rows)
 
 
-def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=None):
+def capture(module, rows, batch_size, reduction="sum", row_losses=None, projection_dim=None):
     """With an idle batch at the end."""
     trainer = tiny.trainer(None)
     trainer.strategy.connect(module)
@@ -41,17 +41,19 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None, side=Non
         return [ids[start : start + size] for start in range(0, len(ids), size)] + [[]]
 
     runner.plan, factors = plan, {}
-    gradients = Gradients(runner, probe_capture_plan(runner, trainable_parameters(module), rows), Projection(side))
-    found = RowGradients.joined(list(gradients.summing_factors(rows, rows.ids, factors)))
-    return gradients.method, SimpleNamespace(**vars(found), factors=factors)
+    gradients = Gradients(
+        runner, probe_capture_plan(runner, trainable_parameters(module), rows), Projection(projection_dim)
+    )
+    found = RowGradients.concatenate(list(gradients.stream_with_factors(rows, rows.ids, factors)))
+    return gradients.capture_plan, SimpleNamespace(**vars(found), factors=factors)
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 @pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2"])
 def test_equals_a_loop_over_rows(bases, rows, batch, architecture, batch_size):
     module = tiny.built(bases[architecture], ALL_LINEAR)
-    method, found = capture(module, rows, batch_size)
-    assert method.obstacle is None
+    capture_plan, found = capture(module, rows, batch_size)
+    assert capture_plan.obstacle is None
     assert all(parameter.grad is None for parameter in module.parameters())
     assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
     assert_near(found.losses, [reference.row_loss(module, batch, row).item() for row in range(5)], 1e-6)
@@ -73,15 +75,15 @@ def test_equals_a_loop_over_rows(bases, rows, batch, architecture, batch_size):
 )
 def test_awkward_layers_go_one_row_at_a_time(bases, rows, batch, architecture, lora, obstacle):
     module = tiny.built(bases[architecture], lora)
-    method, found = capture(module, rows, batch_size=5)
-    assert obstacle in method.obstacle
+    capture_plan, found = capture(module, rows, batch_size=5)
+    assert obstacle in capture_plan.obstacle
     assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
 
 
 @pytest.mark.parametrize("lora", [ALL_LINEAR, {"use_dora": True}], ids=["hooked", "one row at a time"])
 def test_projecting_inputs_and_output_gradients_equals_projecting_the_gradient(base, rows, batch, lora):
     module = tiny.built(base, lora)
-    _, found = capture(module, rows, batch_size=5, side=4)
+    _, found = capture(module, rows, batch_size=5, projection_dim=4)
     whole = reference.row_gradients(module, batch)
     assert {block.shape[1:] for block in found.blocks.values()} <= {(3, 4), (4, 3), (4, 1)}
     assert_near(found.blocks, {name: Projection(4).matrices(block, name) for name, block in whole.items()}, 1e-5)
@@ -135,7 +137,7 @@ def test_a_layer_called_twice_adds_both_terms():
     torch.manual_seed(0)
     model, inputs = Twice(), torch.randn(4, 2, 3)
     forward = partial(model, inputs)
-    found = batch_gradients(method_for(model, forward, 4), forward)
+    found = batch_gradients(plan_for(model, forward, 4), forward)
     expected = [torch.autograd.grad(model(row[None]).loss.sum(), model.layer.weight)[0] for row in inputs]
     assert_near(found.blocks["layer.weight"], torch.stack(expected), 1e-6)
 
@@ -146,9 +148,9 @@ def test_a_weight_that_is_read_without_calling_its_layer_is_not_missed():
     def forward(rows):
         return RowLosses((rows @ layer.weight.T).sum(1), torch.ones(len(rows)))
 
-    method = method_for(layer, partial(forward, inputs), 3)
-    assert method.obstacle is not None
-    assert_near(batch_gradients(method, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3))
+    capture_plan = plan_for(layer, partial(forward, inputs), 3)
+    assert capture_plan.obstacle is not None
+    assert_near(batch_gradients(capture_plan, partial(forward, inputs[:1])).blocks["weight"], inputs[0].expand(1, 2, 3))
 
 
 def _tied(layer, inputs):
@@ -188,19 +190,20 @@ def test_unusual_uses_of_a_layer(run, plain, is_frozen, is_batched):
     def forward(rows):
         return RowLosses(run(layer, rows).square().sum((1, 2)), torch.ones(len(rows)))
 
-    method = choose_capture_plan(layer, {"weight": layer.weight}, partial(forward, inputs), 3)
-    assert (method.obstacle is None) == is_batched
-    found = [batch_gradients(method, partial(forward, rows)) for rows in inputs.split(3 if is_batched else 1)]
+    capture_plan = choose_capture_plan(layer, {"weight": layer.weight}, partial(forward, inputs), 3)
+    assert (capture_plan.obstacle is None) == is_batched
+    found = [batch_gradients(capture_plan, partial(forward, rows)) for rows in inputs.split(3 if is_batched else 1)]
     assert_near(torch.cat([part.blocks["weight"] for part in found]), torch.stack(expected), 1e-5)
     assert layer.weight.requires_grad != is_frozen
+    assert "apply" not in vars(CheckpointFunction)
 
 
 def test_rows_that_mix_after_the_probe_are_refused():
     model, inputs = Twice(), torch.randn(4, 2, 3)
-    method = method_for(model, partial(model, inputs), 4)
+    capture_plan = plan_for(model, partial(model, inputs), 4)
 
     def flattened():
         return RowLosses(model.layer(inputs.flatten(0, 1)).view(4, -1).sum(1), torch.ones(4))
 
     with pytest.raises(InputError, match="tokens_per_batch"):
-        batch_gradients(method, flattened)
+        batch_gradients(capture_plan, flattened)

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.errors import InputError, InputWarning
-from lightning_lora.gradients.sources import InMemory
+from lightning_lora.gradients.sources import InMemorySource
 from lightning_lora.influence import score
-from lightning_lora.influence.estimators import OF_GRADIENTS, Estimator
 from lightning_lora.influence.fisher import _largest_eigenvalue, fit_lissa
+from lightning_lora.influence.registry import gradient_estimators, make_estimator
 from lightning_lora.influence.scoring import Scorer
 from tests.helpers import reference
 from tests.helpers.reference import assert_near
@@ -34,8 +34,8 @@ def gradients(rows, seed=0, dtype=torch.float64):
 
 def streamed(train, queries, estimator, chunk_rows=None):
     """The unnormalised scores, and the rows' self-influence."""
-    source = InMemory(train, chunk_rows)
-    scores, own = zip(*map(Scorer(Estimator(estimator), source, queries), source.chunks("")), strict=True)
+    source = InMemorySource(train, chunk_rows)
+    scores, own = zip(*map(Scorer(make_estimator(estimator), source, queries), source.chunks("")), strict=True)
     return torch.cat(scores, 1), torch.cat(own)
 
 
@@ -51,7 +51,7 @@ def test_reference_values(case, estimator):
 
 
 @given(
-    estimator=st.sampled_from(OF_GRADIENTS),
+    estimator=st.sampled_from(gradient_estimators()),
     normalize=st.sampled_from(["none", "train", "cosine"]),
     rows=st.integers(3, 30),
     damping=st.sampled_from([0.01, 0.1, 10]),
@@ -63,7 +63,7 @@ def test_equals_dense_matrices(estimator, normalize, rows, damping, seed):
     assert_near(score(train, queries, estimator, normalize, damping=damping), expected, 1e-5)
 
 
-@given(estimator=st.sampled_from(OF_GRADIENTS), size=st.integers(1, 12))
+@given(estimator=st.sampled_from(gradient_estimators()), size=st.integers(1, 12))
 def test_chunks_of_the_stream_do_not_matter(estimator, size):
     train, queries = gradients(11), gradients(2, seed=1)
     for parts, whole in zip(
@@ -96,14 +96,14 @@ def test_lissa_warns_when_it_has_not_converged():
         score(gradients(6), gradients(2), "lissa", lissa_steps=3)
 
 
-@pytest.mark.parametrize("estimator", OF_GRADIENTS)
+@pytest.mark.parametrize("estimator", gradient_estimators())
 def test_an_all_zero_block_contributes_nothing(estimator):
     train, queries = gradients(7), gradients(2, seed=1)
     with_zeros = score(train | {"z": 0 * train["a"]}, queries | {"z": 0 * queries["a"]}, estimator)
     assert_near(with_zeros, score(train, queries, estimator), 1e-12)
 
 
-@pytest.mark.parametrize("estimator", OF_GRADIENTS)
+@pytest.mark.parametrize("estimator", gradient_estimators())
 def test_a_row_with_no_gradient_scores_zero(estimator):
     train = gradients(7)
     for block in train.values():

@@ -2,37 +2,37 @@ import pytest
 import torch
 
 from lightning_lora.core.rows import RowText
-from lightning_lora.influence.lexical import words
-from lightning_lora.influence.tokens import attribution
+from lightning_lora.influence.lexical import split_words
+from lightning_lora.influence.tokens import attribute_to_tokens
 from tests.helpers import tiny
 
 WORDS = tiny.tokenizer()
 
 
-def stretches(text, labels, shares, has_encoder=False):
+def spans(text, labels, shares, has_encoder=False):
     batch = {"input_ids": torch.tensor([WORDS.encode(text)]), "labels": torch.tensor(labels)}
     shares = {len(part): torch.tensor(part) for part in shares}
-    found = attribution(batch, shares, 100, WORDS.decode, has_encoder)
-    return [tuple(stretch) for stretch in found.stretches], found.rest
+    found = attribute_to_tokens(batch, shares, 100, WORDS.decode, has_encoder)
+    return [tuple(span) for span in found.spans], found.remainder
 
 
 def test_a_position_that_predicts_a_target_gives_it_its_share():
-    assert stretches("abcde", [[-100, -100, 1, -100, 1]], [[1.0, 2, 4, 8, 0]]) == (
+    assert spans("abcde", [[-100, -100, 1, -100, 1]], [[1.0, 2, 4, 8, 0]]) == (
         [("prompt 1", ["a", "b"], [1, 0]), ("reply 1", ["c"], [6]), ("prompt 2", ["d"], [0]), ("reply 2", ["e"], [8])],
         85,
     )
 
 
 def test_the_bytes_of_a_character_stay_together_and_a_heads_share_has_no_token():
-    assert stretches("aم", [0], [[1.0, 2, 4], [93.0]]) == ([("text", ["a", "م"], [1, 6])], 93)
+    assert spans("aم", [0], [[1.0, 2, 4], [93.0]]) == ([("text", ["a", "م"], [1, 6])], 93)
 
 
 @pytest.mark.parametrize(("reply", "decoder"), [("xyz", [4.0, 8, 16]), ("xy", [4.0, 8, 0])])
 def test_each_side_of_an_encoder_and_decoder_gets_its_own(reply, decoder):
-    found, _ = stretches("ab", [WORDS.encode(reply)], [[1.0, 2], decoder], has_encoder=True)
+    found, _ = spans("ab", [WORDS.encode(reply)], [[1.0, 2], decoder], has_encoder=True)
     assert found == [("prompt", ["a", "b"], [1, 2]), ("reply", list(reply), decoder[: len(reply)])]
 
 
 def test_words_are_found_in_every_script_and_not_in_a_correction():
     text = RowText(fields={"prompt": "Zwölf, 你好!", "response": "नमस्ते", "correction": "no"})
-    assert words(text) == ["zwölf", "你", "好", "नमस्ते"]
+    assert split_words(text) == ["zwölf", "你", "好", "नमस्ते"]

@@ -17,7 +17,7 @@ from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.cli.predictions import PredictionWriter
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.influence.estimators import OF_GRADIENTS, SIMILARITIES
+from lightning_lora.influence.registry import gradient_estimators
 from tests.helpers import tiny
 from tests.helpers.processes import on_two_ranks
 from tests.helpers.reference import assert_near
@@ -54,7 +54,10 @@ def fit(kind, folder, base, train, validation, scoring=False, checkpoint=None):
 
 
 def score(kind, folder, base, train, validation, tokens_per_batch, lora):
-    callbacks = [GradientCapture(), InfluenceScoring([*OF_GRADIENTS, *SIMILARITIES], tokens_per_batch=tokens_per_batch)]
+    callbacks = [
+        GradientCapture(),
+        InfluenceScoring([*gradient_estimators(), "repsim", "lexical"], tokens_per_batch=tokens_per_batch),
+    ]
     data = PromptDataModule(train, validation, batch_size=2, group_column="kind")
     trainer_for(kind, folder, callbacks=callbacks).validate(tiny.module(base, lora), data, verbose=False)
 
@@ -116,7 +119,7 @@ def test_scores_equal_one_process(
     on_two_ranks(score, kind, two, *arguments)
     assert gradients(two)["rows"].tolist() == list(range(21))
     assert_near(gradients(two), gradients(one), 1e-5)
-    for estimator in ("", *OF_GRADIENTS[1:], *SIMILARITIES):
+    for estimator in ("", *gradient_estimators()[1:], "repsim", "lexical"):
         found, expected = (
             load_file(run / "version_0/influence" / estimator / "scores.safetensors") for run in (two, one)
         )

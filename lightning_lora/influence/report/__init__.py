@@ -1,4 +1,4 @@
-"""Findings for people: a self-contained page, a few lines for the terminal, and a table and a map for TensorBoard."""
+"""Showing a result to people: an HTML page, a summary for the terminal, and a table and a heat map for TensorBoard."""
 
 from lightning_lora.influence.report.image import map_image
 from lightning_lora.influence.report.markdown import top_rows_markdown

@@ -1,4 +1,4 @@
-"""How harm compares with plain loss in one run."""
+"""Comparing the ranking of the training rows by harm with their ranking by loss."""
 
 from typing import NamedTuple
 
@@ -7,17 +7,21 @@ from torch import Tensor
 
 from lightning_lora.influence.result import InfluenceResult
 
-_WIDTH, _HEIGHT = 600, 240
-_UNFLAGGED_TOP = 20
+_WIDTH = 600
+_HEIGHT = 240
+_GRID = 2
+"""The spacing, in pixels, of the grid to which the dots of the scatter plot are moved."""
+_MIN_TICK_DISTANCE = 16
+_SUSPECTS_IF_NONE_FLAGGED = 20
 
 
 class Comparison(NamedTuple):
-    """How far the two rankings agree.
+    """How far the rankings by harm and by loss agree.
 
     Attributes:
-        correlation: Spearman's, of harm and loss. ``None`` if either is the same for all rows.
-        suspects: The number of flagged rows; or, if there are none, of the most harmful ones.
-        also_by_loss: How many of those are among as many rows of the highest loss.
+        correlation: Spearman's rank correlation of harm and loss, or ``None`` if either is the same for all rows.
+        suspects: The number of flagged rows. If no row is flagged, up to 20 of the most harmful rows count instead.
+        also_by_loss: How many of the suspects are also among the same number of rows with the highest loss.
     """
 
     correlation: float | None
@@ -25,43 +29,69 @@ class Comparison(NamedTuple):
     also_by_loss: int
 
 
-class Scatter(NamedTuple):
-    """SVG paths of dots, with the rank of loss across and harm up, and the heights at which harm is marked."""
+class ScatterPlot(NamedTuple):
+    """A plot of each row's harm (vertical) against the rank of its loss (horizontal).
+
+    Attributes:
+        width: The plot's width in pixels.
+        height: The plot's height in pixels.
+        others: An SVG path with a dot for each row that is not flagged.
+        flagged: An SVG path with a dot for each flagged row.
+        ticks: The distance from the top and the harm of each mark on the vertical axis.
+    """
 
     width: int
     height: int
     others: str
     flagged: str
-    marks: list[tuple[int, float]]
+    ticks: list[tuple[int, float]]
 
 
-def ranks(values: Tensor) -> Tensor:
-    """From 0 for the lowest value. Ties share their mean rank."""
-    _, inverse, counts = values.unique(return_inverse=True, return_counts=True)
-    return (counts.cumsum(0) - (counts.double() + 1) / 2)[inverse]
+def average_ranks(values: Tensor) -> Tensor:
+    """Return the rank of each value, from 0 for the lowest. Equal values share the mean of their ranks.
+
+    Example:
+        >>> average_ranks(torch.tensor([5.0, 1.0, 5.0])).tolist()
+        [1.5, 0.0, 1.5]
+    """
+    # SciPy's statistics take a while to import, and are needed only once a report is written.
+    from scipy.stats import rankdata
+
+    return torch.from_numpy(rankdata(values.cpu().double().numpy()) - 1)
 
 
-def compare_with_loss(findings: InfluenceResult) -> Comparison:
-    harm, losses = findings.influence.harm, findings.train.losses.cpu()
+def compare_with_loss(result: InfluenceResult) -> Comparison:
+    """Measure how far sorting the training rows by loss would find the same rows as harm does."""
+    harm = result.influence.harm
+    losses = result.train.losses.cpu()
     correlation = None
     if len(harm) > 2 and harm.min() < harm.max() and losses.min() < losses.max():
-        correlation = float(torch.corrcoef(torch.stack([ranks(harm), ranks(losses)]))[0, 1])
-    flagged = findings.flags.is_flagged.nonzero().flatten().tolist()
-    suspects = flagged or findings.most_harmful(_UNFLAGGED_TOP)
+        correlation = float(torch.corrcoef(torch.stack([average_ranks(harm), average_ranks(losses)]))[0, 1])
+    flagged = result.flags.is_flagged.nonzero().flatten().tolist()
+    suspects = flagged or result.most_harmful(_SUSPECTS_IF_NONE_FLAGGED)
     by_loss = losses.argsort(descending=True, stable=True)[: len(suspects)].tolist()
     return Comparison(correlation, len(suspects), len(set(suspects) & set(by_loss)))
 
 
-def scatter(findings: InfluenceResult) -> Scatter:
-    harm, is_flagged = findings.influence.harm.float().nan_to_num().double(), findings.flags.is_flagged.cpu()
-    low, high = min(0.0, float(harm.min())), max(0.0, float(harm.max()))
-    scale = _HEIGHT / (high - low or 1.0)
-    across = (ranks(findings.train.losses.cpu()) + 0.5) / len(harm) * _WIDTH
-    # One dot for each spot of a grid, however many rows fall on it.
-    spots = (across / 2).round().long() * 2 * _WIDTH + ((high - harm) * scale / 2).round().long() * 2
-    others, flagged = (
-        "".join(f"M{spot // _WIDTH} {spot % _WIDTH}h0" for spot in spots[mask].unique().tolist())
-        for mask in (~is_flagged, is_flagged)
-    )
-    marked = [0.0, *(value for value in (high, low) if abs(value) * scale > 16)]
-    return Scatter(_WIDTH, _HEIGHT, others, flagged, [(round((high - value) * scale), value) for value in marked])
+def scatter_plot(result: InfluenceResult) -> ScatterPlot:
+    """Return the plot of harm against the rank of the loss."""
+    harm = result.influence.harm.float().nan_to_num().double()
+    is_flagged = result.flags.is_flagged.cpu()
+    low = min(0.0, float(harm.min()))
+    high = max(0.0, float(harm.max()))
+    pixels_per_unit = _HEIGHT / (high - low or 1.0)
+    x = (average_ranks(result.train.losses) + 0.5) / len(harm) * _WIDTH
+    y = (high - harm) * pixels_per_unit
+    # Each point of a grid is drawn once, however many rows fall on it. A point is coded as one number.
+    points = _snap_to_grid(x) * _WIDTH + _snap_to_grid(y)
+
+    def svg_path(mask: Tensor) -> str:
+        return "".join(f"M{point // _WIDTH} {point % _WIDTH}h0" for point in points[mask].unique().tolist())
+
+    tick_values = [0.0, *(value for value in (high, low) if abs(value) * pixels_per_unit > _MIN_TICK_DISTANCE)]
+    ticks = [(round((high - value) * pixels_per_unit), value) for value in tick_values]
+    return ScatterPlot(_WIDTH, _HEIGHT, svg_path(~is_flagged), svg_path(is_flagged), ticks)
+
+
+def _snap_to_grid(pixels: Tensor) -> Tensor:
+    return (pixels / _GRID).round().long() * _GRID

@@ -1,4 +1,4 @@
-"""Rows' texts, read once and cut so that the page stays of a size that a browser opens quickly."""
+"""Shortening the rows' texts, so that the page stays small enough for a browser to open quickly."""
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
@@ -7,17 +7,31 @@ from lightning_lora.core.rows import RowText
 from lightning_lora.influence.result import ScoredRows
 
 ROW_CHARACTERS = 3_000
+"""The most characters that the page shows of one row."""
 GAP = " […] "
 
 
 class Excerpts:
-    """A ``describe`` that shares ``budget`` characters among ``count`` rows. The ``featured`` ids get their fill."""
+    """A view of some rows in which each text is read only once, and is shortened to its share of a budget.
+
+    Args:
+        rows: The rows with their whole texts.
+        count: The number of rows that the page will show.
+        budget: The number of characters for all of those rows together.
+        featured: The ids of the rows that may keep ``ROW_CHARACTERS`` characters, whatever the budget is.
+
+    Attributes:
+        rows: The same rows with the shortened texts.
+        characters: The number of characters that a row may keep if it is not featured.
+        shortened_rows: The number of rows whose texts have been read and shortened so far.
+    """
 
     def __init__(self, rows: ScoredRows, count: int, budget: int, featured: Container[int] = ()) -> None:
         self.rows = replace(rows, describe=self._excerpt)
         self.characters = min(ROW_CHARACTERS, budget // max(count, 1))
-        self.cut_rows = 0
-        self._describe, self._featured = rows.describe, featured
+        self.shortened_rows = 0
+        self._describe = rows.describe
+        self._featured = featured
         self._texts: dict[int, RowText] = {}
 
     def _excerpt(self, row: int) -> RowText:
@@ -25,22 +39,29 @@ class Excerpts:
             text = self._describe(row)
             characters = ROW_CHARACTERS if row in self._featured else self.characters
             if sum(map(len, text.fields.values())) > characters:
-                text = replace(text, fields=cut_fields(text.fields, characters))
-                self.cut_rows += 1
+                text = replace(text, fields=shorten_fields(text.fields, characters))
+                self.shortened_rows += 1
             self._texts[row] = text
         return self._texts[row]
 
 
-def cut_fields(fields: Mapping[str, str], characters: int) -> dict[str, str]:
-    """Short fields stay whole, and the long ones share what is left."""
-    kept = dict(fields)
+def shorten_fields(fields: Mapping[str, str], characters: int) -> dict[str, str]:
+    """Shorten the fields to about this many characters in all. Short ones stay whole, and long ones share the rest."""
+    shortened = dict(fields)
     for done, name in enumerate(sorted(fields, key=lambda name: len(fields[name]))):
-        kept[name] = cut(fields[name], characters // (len(fields) - done))
-        characters -= len(kept[name])
-    return kept
+        shortened[name] = shorten(fields[name], characters // (len(fields) - done))
+        characters -= len(shortened[name])
+    return shortened
 
 
-def cut(text: str, characters: int) -> str:
-    """Drop the middle: conversations often start alike, and differ at the end."""
+def shorten(text: str, characters: int) -> str:
+    """Cut the middle out of a text that is too long. Conversations often start alike and differ at the end.
+
+    Example:
+        >>> shorten("The quick brown fox jumps", 15)
+        'The q […] jumps'
+    """
     half = max(1, (characters - len(GAP)) // 2)
-    return text if len(text) <= max(characters, 2 * half + len(GAP)) else text[:half] + GAP + text[-half:]
+    if len(text) <= max(characters, 2 * half + len(GAP)):
+        return text
+    return text[:half] + GAP + text[-half:]

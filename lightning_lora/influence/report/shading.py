@@ -1,4 +1,7 @@
-"""Scores as colours. The page's policy forbids style attributes, so each shade is a class of the style sheet."""
+"""Showing scores as colours.
+
+The page's Content Security Policy forbids style attributes, so each shade is a class in the style sheet.
+"""
 
 import math
 from itertools import groupby
@@ -8,16 +11,23 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from lightning_lora.influence.report.excerpts import GAP
-from lightning_lora.influence.report.wording import figure
+from lightning_lora.influence.report.wording import format_number
 from lightning_lora.influence.result import Attribution, GroupMap
 
 SHADES = 8
-_TURN_TOKENS = 400
-_PRINTED_COLUMNS = 12
+_MAX_SPAN_TOKENS = 400
+_MIN_SHOWN_REMAINDER = 0.005
+_MAX_COLUMNS_WITH_NUMBERS = 12
 
 
-class Turn(NamedTuple):
-    """``share`` is of the row's score; ``None`` if that is 0. ``runs`` are texts, each with its shade."""
+class ShadedSpan(NamedTuple):
+    """A prompt or a reply, ready to be shown in colour.
+
+    Attributes:
+        name: What the span is, such as ``prompt``.
+        share: The span's fraction of the row's score, or ``None`` if that score is 0.
+        runs: Consecutive pieces of the text, each with its CSS class.
+    """
 
     name: str
     share: float | None
@@ -25,57 +35,79 @@ class Turn(NamedTuple):
 
 
 class ShadedMap(NamedTuple):
-    """``lines`` holds the cells of each group of queries, which print their score if there is room."""
+    """The mean scores by group, as the cells of an HTML table.
+
+    Attributes:
+        lines: The ``<td>`` elements for each group of queries.
+        limit: The largest absolute score, which gets the darkest shade.
+        shows_numbers: Whether there is room for the cells to show their scores.
+    """
 
     lines: list[Markup]
     limit: float
-    is_printed: bool
+    shows_numbers: bool
 
 
 def shade(value: float, limit: float) -> str:
-    """``warm1`` to ``warm8`` as ``value`` rises to ``limit``; ``cool1`` and so on below 0; and nothing near 0."""
-    level = round(SHADES * abs(value) / limit) if limit and math.isfinite(value / limit) else 0
-    return f"{'warm' if value > 0 else 'cool'}{level}" if level else ""
+    """Return the CSS class for a value between ``-limit`` and ``limit``. A value near 0 gets no class.
+
+    Example:
+        >>> [shade(value, limit=1.0) for value in (1.0, 0.25, 0.01, -0.5)]
+        ['warm8', 'warm2', '', 'cool4']
+    """
+    if not limit or not math.isfinite(value / limit):
+        return ""
+    level = round(SHADES * abs(value) / limit)
+    if not level:
+        return ""
+    return f"warm{level}" if value > 0 else f"cool{level}"
 
 
-def shaded_turns(attribution: Attribution) -> list[Turn]:
-    """Tokens that carry the row's score are warm whatever its sign, and those that offset it are cool."""
-    total = attribution.rest + sum(sum(stretch.scores) for stretch in attribution.stretches)
-    limit = max((abs(score) for stretch in attribution.stretches for score in stretch.scores), default=0.0)
+def shade_spans(attribution: Attribution) -> list[ShadedSpan]:
+    """Colour a row's tokens: warm if their part has the sign of the row's whole score, and cool if it opposes it."""
+    total = attribution.remainder + sum(sum(span.scores) for span in attribution.spans)
+    limit = max((abs(score) for span in attribution.spans for score in span.scores), default=0.0)
     sign = math.copysign(1.0, total)
-    turns = []
-    for name, tokens, scores in attribution.stretches:
-        kept = _strongest_passages([abs(score) for score in scores])
-        shades = [shade(sign * score, limit) if at in kept else None for at, score in enumerate(scores)]
-        runs = [
-            (GAP, "") if key is None else ("".join(token for token, _ in run), key)
-            for key, run in groupby(zip(tokens, shades, strict=True), itemgetter(1))
-        ]
-        turns.append(Turn(name, sum(scores) / total if total else None, runs))
-    if total and abs(attribution.rest / total) >= 0.005:
-        turns.append(Turn("no token", attribution.rest / total, []))
-    return turns
+    spans = []
+    for name, tokens, scores in attribution.spans:
+        shown = _positions_to_show([abs(score) for score in scores])
+        shades = [shade(sign * score, limit) if position in shown else None for position, score in enumerate(scores)]
+        runs = []
+        for css_class, run in groupby(zip(tokens, shades, strict=True), itemgetter(1)):
+            if css_class is None:
+                runs.append((GAP, ""))
+            else:
+                runs.append(("".join(token for token, _ in run), css_class))
+        spans.append(ShadedSpan(name, sum(scores) / total if total else None, runs))
+    if total and abs(attribution.remainder / total) >= _MIN_SHOWN_REMAINDER:
+        spans.append(ShadedSpan("not from a token", attribution.remainder / total, []))
+    return spans
 
 
-def _strongest_passages(weights: list[float], context: int = 8) -> set[int]:
-    """The positions to show of a turn: all, or in a long one those around its strongest tokens."""
-    if len(weights) <= _TURN_TOKENS:
+def _positions_to_show(weights: list[float], context: int = 8) -> set[int]:
+    """Return all positions of a short span, and those around the tokens of the largest weight in a long one."""
+    if len(weights) <= _MAX_SPAN_TOKENS:
         return set(range(len(weights)))
-    kept: set[int] = set()
-    for at in sorted(range(len(weights)), key=weights.__getitem__, reverse=True):
-        if len(kept) >= _TURN_TOKENS:
+    shown: set[int] = set()
+    for position in sorted(range(len(weights)), key=weights.__getitem__, reverse=True):
+        if len(shown) >= _MAX_SPAN_TOKENS:
             break
-        kept.update(range(at - context, at + context + 1))
-    return kept
+        shown.update(range(position - context, position + context + 1))
+    return shown
 
 
-def shaded_map(group_map: GroupMap) -> ShadedMap:
-    """Scores that raise the queries' loss are warm."""
+def shade_map(group_map: GroupMap) -> ShadedMap:
+    """Colour the mean scores by group: warm where the rows raise the queries' loss, and cool where they lower it."""
     limit = float(group_map.scores.nan_to_num().abs().max())
-    is_printed = len(group_map.row_groups) <= _PRINTED_COLUMNS
+    shows_numbers = len(group_map.row_groups) <= _MAX_COLUMNS_WITH_NUMBERS
 
     def cell(score: float) -> str:
-        printed = f"{round(score, 2) + 0.0:.2f}" if 0.05 <= limit < 100 else figure(score)
-        return f'<td class="{shade(-score, limit)}" title="{figure(score)}">{printed if is_printed else ""}</td>'
+        if not shows_numbers:
+            text = ""
+        elif 0.05 <= limit < 100:
+            text = f"{score:z.2f}"
+        else:
+            text = format_number(score)
+        return f'<td class="{shade(-score, limit)}" title="{format_number(score)}">{text}</td>'
 
-    return ShadedMap([Markup("".join(map(cell, line))) for line in group_map.scores.tolist()], limit, is_printed)
+    return ShadedMap([Markup("".join(map(cell, line))) for line in group_map.scores.tolist()], limit, shows_numbers)

@@ -1,46 +1,58 @@
-"""A few lines for the terminal."""
+"""The summary of a result that is printed in the terminal."""
 
 from lightning_lora.core.text import counted, one_line
 from lightning_lora.influence.report import wording
-from lightning_lora.influence.report.wording import figure
+from lightning_lora.influence.report.wording import format_number
 from lightning_lora.influence.result import InfluenceResult, ScoredRows
 
+_SUSPECTS = 5
+_CONTRIBUTORS = 3
 
-def summarize(findings: InfluenceResult) -> str:
-    train, queries = findings.train, findings.queries
-    figures = "".join(
-        f", {name} {value:.3g}" + ("" if floor is None else f" (lexical floor {floor:.3g})")
-        for name, value, floor in wording.checks(findings.metrics)
-    )
-    sizes = f"{counted(len(train), 'training row')} for {wording.query_count(queries)}"
-    lines = [f"Scored {sizes} with {findings.settings['estimator']}{figures}."]
-    for query in queries.worst_first()[:1]:
-        lines += ["", *_query_lines(findings, query)]
-    suspects = findings.most_harmful(5)
-    lines += ["", findings.harm_meaning, "The most suspect training rows:" if suspects else "No row does harm."]
-    lines += [_row_line(train, row, f"harm {figure(findings.influence.harm[row])}") for row in suspects]
-    lines.append(f"Flagged {counted(int(findings.flags.is_flagged.sum()), 'row')}. {findings.flags.rule}")
+
+def summarize(result: InfluenceResult) -> str:
+    """Return a few lines that show the worst query, the rows that harm it, and the most harmful rows overall."""
+    train = result.train
+    lines = [_headline(result)]
+    if len(result.queries):
+        lines += ["", *_query_lines(result, result.queries.worst_first()[0])]
+    suspects = result.most_harmful(_SUSPECTS)
+    lines += ["", result.harm_meaning, "The most suspect training rows:" if suspects else "No row does harm."]
+    lines += [_row_line(train, row, f"harm {format_number(result.influence.harm[row])}") for row in suspects]
+    lines.append(f"Flagged {counted(int(result.flags.is_flagged.sum()), 'row')}. {result.flags.rule}")
     return "\n".join(lines)
 
 
-def _query_lines(findings: InfluenceResult, query: int) -> list[str]:
-    queries = findings.queries
-    loss = figure(queries.rows.losses[query])
+def _headline(result: InfluenceResult) -> str:
+    """Return a sentence with the numbers of rows and queries, the estimator, and the metrics."""
+    sizes = f"{counted(len(result.train), 'training row')} for {wording.query_count(result.queries)}"
+    parts = [f"Scored {sizes} with {result.settings['estimator']}"]
+    for name, value, baseline in wording.metrics_with_baselines(result.metrics):
+        comparison = "" if baseline is None else f" (lexical baseline {baseline:.3g})"
+        parts.append(f"{name} {value:.3g}{comparison}")
+    return ", ".join(parts) + "."
+
+
+def _query_lines(result: InfluenceResult, query: int) -> list[str]:
+    """Return lines with a query's texts and loss, and with the training rows that do it the most harm."""
+    queries = result.queries
+    loss = format_number(queries.rows.losses[query])
     if queries.base_losses is not None:
-        loss += f", and {figure(queries.base_losses[query])} with the adapter off"
+        loss += f", and {format_number(queries.base_losses[query])} with the adapter off"
     lines = [f"The query that went worst is {one_line(queries.rows.place(query), 300)}:"]
     for name, text in (*wording.query_fields(queries, query).items(), ("loss", loss)):
         lines.append(f"  {one_line(name, 30) + ':':<16} {one_line(text, 100)}")
-    if note := wording.base_note(queries, query):
+    if note := wording.base_model_note(queries, query):
         lines.append(f"  {note}")
-    rows, scores = (part[:3].tolist() for part in findings.blamed(query))
-    if rows:
-        lines.append(f"{wording.behind_caption(queries, query)}:")
-    return lines + [
-        _row_line(findings.train, row, f"score {figure(score)}") for row, score in zip(rows, scores, strict=True)
-    ]
+
+    rows, scores = result.top_contributors(query)
+    if len(rows):
+        lines.append(f"{wording.contributors_caption(queries, query)}:")
+    for row, score in zip(rows[:_CONTRIBUTORS].tolist(), scores[:_CONTRIBUTORS].tolist(), strict=True):
+        lines.append(_row_line(result.train, row, f"score {format_number(score)}"))
+    return lines
 
 
 def _row_line(train: ScoredRows, index: int, value: str) -> str:
+    """Return a line such as ``row 2 (line 3), harm 3: prompt -> response``."""
     text = " -> ".join(one_line(text, 52) for text in train.text(index).fields.values())
     return f"  {one_line(train.place(index), 300)}, {value}: {text}".removesuffix(": ")

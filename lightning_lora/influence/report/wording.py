@@ -1,40 +1,49 @@
-"""What the page, the terminal and TensorBoard say alike."""
+"""The phrases and number formats that the HTML page, the terminal summary and TensorBoard's text have in common."""
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, SupportsFloat
 
-from lightning_lora.influence.result import Queries
+from lightning_lora.influence.result import BASELINE_PREFIX, Queries
 
-_FLOOR = "lexical/"
 _ANSWER_NAMES = {"trusted": "trusted answer", "own": "model's answer"}
 
 
-class Check(NamedTuple):
-    """A metric, and what plain word matching gets on it."""
+class MetricWithBaseline(NamedTuple):
+    """A metric's value in this run, and its value for the word-overlap baseline if it has one."""
 
     name: str
     value: float
-    floor: float | None
+    baseline: float | None
 
 
-def checks(metrics: Mapping[str, float]) -> list[Check]:
+def metrics_with_baselines(metrics: Mapping[str, float]) -> list[MetricWithBaseline]:
+    """Pair each of the estimator's own metrics with the baseline's value of it."""
     return [
-        Check(name, value, metrics.get(_FLOOR + name)) for name, value in metrics.items() if not name.startswith(_FLOOR)
+        MetricWithBaseline(name, value, metrics.get(BASELINE_PREFIX + name))
+        for name, value in metrics.items()
+        if not name.startswith(BASELINE_PREFIX)
     ]
 
 
-def figure(value: SupportsFloat) -> str:
-    number = float(value) + 0.0  # No "-0".
-    return f"{number:,.0f}" if 100 <= abs(number) < 1e9 else f"{number:.3g}"
+def format_number(value: SupportsFloat) -> str:
+    """Return a number with three significant digits, or as a whole number if it is from 100 to a billion.
+
+    Example:
+        >>> [format_number(value) for value in (0.12345, -0.0, 12345.6, 3e12)]
+        ['0.123', '0', '12,346', '3e+12']
+    """
+    number = float(value)
+    return f"{number:,.0f}" if 100 <= abs(number) < 1e9 else f"{number:z.3g}"
 
 
 def query_count(queries: Queries) -> str:
+    """Return the number of queries with its noun, such as ``1 query`` or ``1,200 queries``."""
     return f"{len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
 
 
 def query_fields(queries: Queries, index: int) -> dict[str, str]:
-    """A query's text, with its answer named for its role, and then the model's own answer."""
+    """Return a query's texts by label. Its answer is labelled by its role, and the model's own answer comes last."""
     text = queries.rows.text(index)
     answer_name = _ANSWER_NAMES.get(queries.roles[index], "unwanted answer")
     fields = {answer_name if name == text.answer_field else name: value for name, value in text.fields.items()}
@@ -43,26 +52,33 @@ def query_fields(queries: Queries, index: int) -> dict[str, str]:
     return fields
 
 
-def behind_caption(queries: Queries, index: int) -> str:
+def contributors_caption(queries: Queries, index: int) -> str:
+    """Return the heading for the training rows that do the most harm on a query."""
     if queries.roles[index] == "trusted":
         return "The rows that work most against this answer"
     return "The rows that most taught this answer"
 
 
-def base_note(queries: Queries, index: int) -> str:
-    """A sentence if the model does as badly on this query with the adapter off; otherwise empty."""
+def base_model_note(queries: Queries, index: int) -> str:
+    """Return a sentence if the model does badly on a query even with the adapter off, and otherwise nothing.
+
+    The fault may then come from the base model, and not from the training data.
+    """
     if queries.base_losses is None:
         return ""
-    loss, base = float(queries.rows.losses[index]), float(queries.base_losses[index])
-    slack = 0.05 + 0.1 * abs(loss)
+    loss = float(queries.rows.losses[index])
+    base_loss = float(queries.base_losses[index])
+    tolerance = 0.05 + 0.1 * abs(loss)
     if queries.roles[index] != "trusted":
-        note = "The base model already gives this answer about as readily, so it may not come from the data."
-        return note if base <= loss + slack else ""
-    # Below log 2 the trusted answer is the likeliest one, and there is no fault to explain.
-    if loss < math.log(2) or base < loss - slack:
+        if base_loss <= loss + tolerance:
+            return "The base model already gives this answer about as readily, so it may not come from the data."
         return ""
-    if base > 2 * loss:  # Training has made this answer its own.
+
+    is_answered_well = loss < math.log(2)  # The trusted answer then has a probability above one half.
+    is_worse_after_training = base_loss < loss - tolerance
+    is_mostly_learnt = base_loss > 2 * loss
+    if is_answered_well or is_worse_after_training or is_mostly_learnt:
         return ""
-    if base > loss + slack:
-        return "The base model is worse here: training helped a little, and the data may not be the cause."
-    return "The base model is about as bad here, so the fault may be its own and not the data's."
+    if base_loss > loss + tolerance:
+        return "The base model is worse on this query. Training helped a little, so the data may not be the cause."
+    return "The base model is about as bad on this query, so the fault may come from it and not from the data."

@@ -26,7 +26,7 @@ from tests.helpers.reference import assert_near
 
 
 def captured(folder):
-    found = RowGradients.joined(read_gradients(folder / "version_0/step_gradients"))
+    found = RowGradients.concatenate(read_gradients(folder / "version_0/step_gradients"))
     return found.select((found.columns["steps"] * 1000 + found.rows).argsort())
 
 

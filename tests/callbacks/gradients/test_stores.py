@@ -39,7 +39,7 @@ def scores_in(folder):
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr("lightning_lora.gradients.chunks._MOST_BYTES", 4000)
+    monkeypatch.setattr("lightning_lora.gradients.chunks._MAX_BYTES", 4000)
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_a_store_of_anything_else_is_refused_and_left_as_it_is(files, whole, tmp
         "made with other training rows": {"files": (base, other_rows, validation)},
         "projection is 4, and the store .* was made with 'none'": {"projection": 4},
         "holds something else": {"store": tmp_path},
-        "holds lightning_lora.influence": {"store": whole[0].parent / "influence"},
+        "has the format lightning_lora.influence": {"store": whole[0].parent / "influence"},
     }.items():
         with pytest.raises(InputError, match=message):
             score(tmp_path, **{"files": files, "store": store} | arguments)

@@ -26,7 +26,7 @@ def scores_in(run, name=""):
     return load_file(run / "influence" / name / "scores.safetensors")["scores"]
 
 
-def by_a_loop(snapshots, gradients, side=None):
+def by_a_loop(snapshots, gradients, projection_dim=None):
     """``snapshots`` has weights, rates and moments by name, and ``gradients`` those of rows and queries at weights."""
     plain = adam = 0
     for weights, rates, moments in snapshots:
@@ -34,7 +34,9 @@ def by_a_loop(snapshots, gradients, side=None):
         for name, block in train.items():
             first, second = (moments[name][part].reshape(block.shape[1:]).cpu() for part in ("exp_avg", "exp_avg_sq"))
             step = (0.9 * first + 0.1 * block) / (0.999 * second + 0.001 * block**2 + 1e-8).sqrt()
-            q, x, u = (Projection(side).matrices(part, name).flatten(1) for part in (queries[name], block, step))
+            q, x, u = (
+                Projection(projection_dim).matrices(part, name).flatten(1) for part in (queries[name], block, step)
+            )
             plain, adam = plain + rates[name] * q @ x.T, adam + rates[name] * q @ u.T
     return plain, adam
 
@@ -72,7 +74,7 @@ def test_tracin_while_training_after_resuming_and_from_its_store(base, train_fil
     run(checkpoint=path)
     later = InfluenceScoring(BOTH, "none", store=tmp_path / "version_0/gradients", projection=6)
     tiny.trainer(tmp_path, callbacks=[later]).validate(module, data, verbose=False)
-    expected = by_a_loop(snapshots, gradients, side=6)
+    expected = by_a_loop(snapshots, gradients, projection_dim=6)
     for number in range(3):
         assert_near(scores_in(tmp_path / f"version_{number}"), expected[0], 1e-3)
         assert_near(scores_in(tmp_path / f"version_{number}", "tracin_adam"), expected[1], 1e-3)
@@ -124,7 +126,7 @@ def test_an_ordinary_checkpoints_moments_are_matched_by_parameter(tmp_path):
         tiny.trainer(tmp_path, callbacks=[InfluenceScoring("tracin", loss_fn=loss_fn)]).validate(Network(), data)
 
 
-def test_repsim_and_lexical_and_the_floor(base, train_file, validation_file, tmp_path, capsys):
+def test_repsim_and_lexical_and_the_baseline(base, train_file, validation_file, tmp_path, capsys):
     module, data = (
         tiny.built(base, max_new_tokens=1),
         PromptDataModule(train_file, validation_file, group_column="kind"),
@@ -148,10 +150,10 @@ def test_repsim_and_lexical_and_the_floor(base, train_file, validation_file, tmp
     for name, (train, queries) in vectors.items():
         assert_near(scores_in(tmp_path / "version_0", name), torch.cosine_similarity(queries[:, None], train, dim=2))
     found = json.loads((tmp_path / "version_0/influence/manifest.json").read_text())
-    floor = json.loads((tmp_path / "version_0/influence/lexical/manifest.json").read_text())["metrics"]
-    assert {name: found["metrics"][f"lexical/{name}"] for name in ("top1", "cover", "auc")} == floor
-    assert "measures likeness" in found["doubts"][0]
-    assert "lexical floor" in capsys.readouterr().out
+    baseline = json.loads((tmp_path / "version_0/influence/lexical/manifest.json").read_text())["metrics"]
+    assert {name: found["metrics"][f"lexical/{name}"] for name in ("top1", "cover", "auc")} == baseline
+    assert "measures similarity" in found["doubts"][0]
+    assert "lexical baseline" in capsys.readouterr().out
 
 
 def test_unevenly_spaced_snapshots_count_by_their_updates():

@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
+from lightning_lora.callbacks.common.module_adapters import adapt_module
+from lightning_lora.core.rows import RowLosses
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError
 from tests.helpers import reference, tiny
@@ -102,3 +104,21 @@ def test_a_loader_that_takes_only_some_rows_is_not_wrapped(monkeypatch):
     monkeypatch.setattr(Data, "val_dataloader", lambda self: DataLoader(self.train, sampler=SubsetRandomSampler([0])))
     with pytest.raises(InputError, match=r"Data.val_dataloader .* takes every row once"):
         RowDataModule.wrap(Data())
+
+
+class WithSomeMethods(Network):
+    def row_losses(self, batch):
+        return RowLosses(2 * loss_fn(self, batch), torch.full_like(batch[1], 2))
+
+    def row_answers(self, batch):
+        return ["yes"] * len(batch[1])
+
+
+def test_a_module_with_only_some_of_our_methods_has_those_used_and_the_others_derived():
+    module = WithSomeMethods().eval()
+    batch = (torch.randn(5, 4), torch.arange(5) % 3)
+    adapter = adapt_module(module, reduction="mean")
+    reference.assert_near(adapter.losses(batch).loss, loss_fn(module, batch))
+    assert adapter.answers(batch, max_new_tokens=1) == [("yes", False)] * 5
+    reference.assert_near(adapter.hidden(batch), module.network[:-1](batch[0]))
+    assert adapter.self_answered(batch) is batch

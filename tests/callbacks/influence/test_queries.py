@@ -58,7 +58,7 @@ def test_a_typed_query_equals_its_row_and_its_tokens_add_up(kind, train_file, tm
     if kind.preset != "classify":
         module.max_new_tokens = 2
     kept = []
-    monkeypatch.setattr(influence_scoring, "log_findings", lambda _, findings, prefix: kept.append(findings))
+    monkeypatch.setattr(influence_scoring, "log_result", lambda _, result, prefix: kept.append(result))
     typed, _, (line,) = ask(tmp_path, module, data, prompt="kl?", response="a", query_kind="unwanted")
     row = [{"prompt": "kl?", "response": "a", "kind": "a"}]
     assert_near(typed, ask(tmp_path, module, data, queries=row, query_kind="unwanted")[0], 1e-6)
@@ -66,11 +66,11 @@ def test_a_typed_query_equals_its_row_and_its_tokens_add_up(kind, train_file, tm
     assert (line["base_loss"] == "") == (kind.preset == "classify")  # Its head is new.
 
     assert {row for _, row in kept[0].attributions} == set(typed[0].topk(3).indices.tolist())
-    for (_, row), (stretches, rest) in kept[0].attributions.items():
-        assert tiny.records(21)[row]["prompt"] in "".join(stretches[0].tokens)
+    for (_, row), (spans, rest) in kept[0].attributions.items():
+        assert tiny.records(21)[row]["prompt"] in "".join(spans[0].tokens)
         if kind.preset != "classify":
-            assert [stretch.name for stretch in stretches] == ["prompt", "reply"]
-            assert sum(sum(stretch.scores) for stretch in stretches) == pytest.approx(float(typed[0, row]), abs=1e-4)
+            assert [span.name for span in spans] == ["prompt", "reply"]
+            assert sum(sum(span.scores) for span in spans) == pytest.approx(float(typed[0, row]), abs=1e-4)
             assert rest == pytest.approx(0, abs=1e-4)
 
 

@@ -14,7 +14,7 @@ from lightning_lora.callbacks import GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence import Cover, Top1
-from lightning_lora.influence.estimators import OF_GRADIENTS
+from lightning_lora.influence.registry import gradient_estimators
 from tests.helpers import reference, tiny
 from tests.helpers.reference import assert_near
 
@@ -37,10 +37,10 @@ def whole_batch(file):
 def run(base, train_file, validation_file, tmp_path_factory):
     """A fit with every estimator, and the gradients of its final weights by a loop."""
     folder, module = tmp_path_factory.mktemp("run"), tiny.module(base)
-    callbacks = [InfluenceScoring(list(OF_GRADIENTS), tokens_per_batch=50), GradientCapture()]
+    callbacks = [InfluenceScoring(gradient_estimators(), tokens_per_batch=50), GradientCapture()]
     trainer = tiny.trainer(folder, callbacks=callbacks, logger=True, log_every_n_steps=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_lora.gradients.chunks._MOST_BYTES", 8000)
+        patch.setattr("lightning_lora.gradients.chunks._MAX_BYTES", 8000)
         trainer.fit(module, PromptDataModule(train_file, validation_file, group_column="kind"))
     module.to(tiny.DEVICE).eval()
     train, queries = whole_batch(train_file), whole_batch(validation_file)
@@ -53,7 +53,7 @@ def run(base, train_file, validation_file, tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("estimator", OF_GRADIENTS)
+@pytest.mark.parametrize("estimator", gradient_estimators())
 def test_the_files_equal_a_loop_and_dense_matrices(run, estimator):
     folder = run.folder / "influence" / ("" if estimator == "ekfac" else estimator)
     raw, self_influence = reference.scores(run.train, run.queries, estimator, factors=run.factors)

@@ -1,67 +1,79 @@
-import json
+"""The report's script and its Content Security Policy, in the system's Chromium."""
+
 import os
 import shutil
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 from lightning_lora.influence.report import render_report
-from tests.influence.report import made_up
-from tests.influence.report.chromium import new_tab
+from tests.influence.report import examples
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = pytest.mark.skipif(not CHROMIUM or os.name != "posix", reason="needs chromium on PATH, and POSIX")
+OFFLINE_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 @pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with new_tab(CHROMIUM, tmp_path_factory.mktemp("profile")) as tab:
-        yield tab
+def browser():
+    executable = shutil.which("chromium")
+    if executable is None:
+        stop = pytest.fail if os.environ.get("LIGHTNING_LORA_REQUIRE_BROWSER") else pytest.skip
+        stop("These tests need chromium on PATH.")
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=executable, args=OFFLINE_FLAGS)
+        yield chromium
+        chromium.close()
 
 
 @pytest.fixture
-def tab(browser, tmp_path):
+def page(browser, tmp_path):
     path = tmp_path / "report.html"
-    path.write_text(render_report(made_up.awkward_findings(45)), encoding="utf-8")
-    browser.open(path)
-    return browser
+    path.write_text(render_report(examples.awkward_result(45)), encoding="utf-8")
+    with browser.new_page() as page:
+        page.goto(path.as_uri())
+        yield page
 
 
-def texts(tab, selector):
-    return tab.run(f"[...document.querySelectorAll('{selector}')].map((node) => node.textContent)")
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
 
 
-def ids(tab):
-    return [int(text) for text in texts(tab, "#rows .place b")]
+def ids(page):
+    return [int(text) for text in texts(page, "#rows .place b")]
 
 
-def enter(tab, selector, value, event="input"):
-    tab.run(f"""const control = document.querySelector('#rows {selector}');
-        control.value = {json.dumps(value)}; control.dispatchEvent(new Event('{event}'))""")
+def press(page, name):
+    page.locator("#rows").get_by_role("button", name=name).click()
 
 
-def press(tab, name):
-    controls = "[...document.querySelectorAll('#rows :is(button, label)')]"
-    tab.run(f"{controls}.find((node) => node.textContent.trim() == '{name}').click()")
-
-
-def test_text_stays_text_and_the_policy_admits_only_the_pages_own_code(tab):
-    assert set(made_up.AWKWARD) <= set(texts(tab, "#rows dd")) & set(texts(tab, "#queries .more dd"))
-    assert tab.run("[document.title, document.scripts.length, document.images.length]") == ["Influence report", 2, 0]
-    assert not tab.complaints()
-    refused = tab.run("""new Promise((resolve) => {
+def test_text_stays_text_and_the_policy_admits_only_the_pages_own_code(page):
+    assert set(examples.AWKWARD) <= set(texts(page, "#rows dd")) & set(texts(page, "#queries .more dd"))
+    assert (page.title(), page.locator("script").count(), page.locator("img").count()) == ("Influence report", 2, 0)
+    # The console gets a message for everything that the policy refuses.
+    assert not page.console_messages()
+    assert not page.page_errors()
+    refused = page.evaluate("""() => new Promise((resolve) => {
         document.onsecuritypolicyviolation = (event) => resolve(event.effectiveDirective);
         Object.assign(new Image(), {src: "data:,", onerror: () => setTimeout(resolve, 1000)});
     })""")
     assert refused == "img-src"
+    assert page.console_messages()
 
 
-def test_search_sorting_filters_and_paging(tab):
-    assert ids(tab) == list(range(0, 40, 2))
-    press(tab, "Next")
-    assert ids(tab) == list(range(40, 80, 2))
-    press(tab, "Loss")
-    assert ids(tab) == list(range(98, 58, -2))
-    press(tab, "Loss")
+def test_search_sorting_filters_and_paging(page):
+    search = page.get_by_label("Search the rows")
+    assert ids(page) == list(range(0, 40, 2))
+    press(page, "Next")
+    assert ids(page) == list(range(40, 80, 2))
+    press(page, "Loss")
+    assert ids(page) == list(range(98, 58, -2))
+    press(page, "Loss")
     for words, found in (
         ("<SCRIPT> ALERT(", [0]),
         ("بالعالم", [2]),
@@ -69,26 +81,27 @@ def test_search_sorting_filters_and_paging(tab):
         ("#6", [6]),
         ("?!", []),
     ):
-        enter(tab, "[type=search]", words)
-        assert ids(tab) == found
-    enter(tab, "[type=search]", "")
-    press(tab, "Flagged only")
-    assert ids(tab) == [0, 2, 4, 6]
-    group = tab.run(
-        f"[...document.querySelector('#rows select')].find((node) => node.text == '{made_up.ARABIC}').value"
+        search.fill(words)
+        assert ids(page) == found
+    search.fill("")
+    page.get_by_label("Flagged only").check()
+    assert ids(page) == [0, 2, 4, 6]
+    page.locator("#rows select").select_option(label=examples.ARABIC)
+    assert ids(page) == [2]
+
+
+def test_right_to_left_text_leaves_its_neighbours_alone(page):
+    directions = page.locator("#rows dd").evaluate_all(
+        "(nodes) => nodes.map((node) => getComputedStyle(node).direction)"
     )
-    enter(tab, "select", group, "change")
-    assert ids(tab) == [2]
-
-
-def test_right_to_left_text_leaves_its_neighbours_alone(tab):
-    directions = tab.run("[...document.querySelectorAll('#rows dd')].map((node) => getComputedStyle(node).direction)")
     assert directions[:6] == ["ltr", "ltr", "ltr", "rtl", "rtl", "ltr"]
-    # The map's readout has a group's name, here with an override, in the middle of a sentence.
-    lefts = tab.run("""
-        document.querySelector('.map tbody').rows[0].cells[3].dispatchEvent(new Event('pointerover', {bubbles: true}));
-        const words = document.querySelector('.readout').childNodes[2], range = new Range();
-        [1, 2, 3].map((at) => (range.setStart(words, at), range.setEnd(words, at + 1), range.getBoundingClientRect().x))
-    """)
-    assert made_up.OVERRIDE in texts(tab, ".readout")[0]
+    # The map's readout has a group's name, here with a right-to-left override, in the middle of a sentence.
+    page.locator(".map tbody td").nth(2).hover()
+    lefts = page.locator(".readout").evaluate("""(readout) => [1, 2, 3].map((index) => {
+        const range = new Range();
+        range.setStart(readout.childNodes[2], index);
+        range.setEnd(readout.childNodes[2], index + 1);
+        return range.getBoundingClientRect().x;
+    })""")
+    assert examples.OVERRIDE in texts(page, ".readout")[0]
     assert lefts[0] < lefts[1] < lefts[2]

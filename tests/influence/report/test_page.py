@@ -11,10 +11,10 @@ from lightning_lora.core.rows import RowText
 from lightning_lora.influence.report import page, render_report, summarize, top_rows_markdown
 from lightning_lora.influence.report.comparison import compare_with_loss
 from lightning_lora.influence.report.duplicates import group_near_duplicates
-from lightning_lora.influence.report.shading import shaded_turns
-from lightning_lora.influence.result import Attribution, Flags, GroupMap, Queries, Stretch
-from tests.influence.report import made_up
-from tests.influence.report.made_up import findings_of, plain_texts, scored_rows
+from lightning_lora.influence.report.shading import shade_spans
+from lightning_lora.influence.result import Attribution, Flags, GroupMap, Queries, TokenSpan
+from tests.influence.report import examples
+from tests.influence.report.examples import make_result, plain_texts, scored_rows
 
 NO_QUERIES = Queries(scored_rows([]), [])
 
@@ -22,10 +22,10 @@ NO_QUERIES = Queries(scored_rows([]), [])
 class Page(HTMLParser):
     """What a reader without JavaScript gets, and the embedded data."""
 
-    def __init__(self, findings):
+    def __init__(self, result):
         super().__init__()
         self.tags, self.texts, self._open = Counter(), [], None
-        self.feed(render_report(findings).encode().decode())
+        self.feed(render_report(result).encode().decode())
         self.text = " ".join("".join(self.texts).split())
 
     def handle_starttag(self, tag, attributes):
@@ -40,16 +40,16 @@ class Page(HTMLParser):
 
 
 def test_text_stays_text():
-    shown = Page(made_up.awkward_findings())
+    shown = Page(examples.awkward_result())
     assert (shown.tags["script"], shown.tags["img"]) == (2, 0)
-    assert set(made_up.AWKWARD) <= set(shown.texts)
-    assert [texts[0] for texts in shown.data["rows"]["texts"]] == made_up.AWKWARD
-    assert "Model's answer" + made_up.MARKUP in shown.text
+    assert set(examples.AWKWARD) <= set(shown.texts)
+    assert [texts[0] for texts in shown.data["rows"]["texts"]] == examples.AWKWARD
+    assert "Model's answer" + examples.MARKUP in shown.text
 
 
 def test_a_lone_surrogate_does_not_stop_the_page_from_being_written():
-    findings = findings_of(scored_rows([RowText(fields={"text": "a\ud800b"})]), NO_QUERIES, [])
-    assert Page(findings).data["rows"]["texts"] == [["a?b"]]
+    result = make_result(scored_rows([RowText(fields={"text": "a\ud800b"})]), NO_QUERIES, [])
+    assert Page(result).data["rows"]["texts"] == [["a?b"]]
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e30])
@@ -60,42 +60,42 @@ def test_rows_without_text_and_figures_of_any_size(queries, size):
 
     group_map = GroupMap(["a"], ["a"], torch.full((1, 1), size))
     scores = size * torch.arange(3.0 * queries)
-    findings = findings_of(rows(3), Queries(rows(queries), ["own"] * queries), scores, group_map=group_map)
-    shown = Page(findings)
+    result = make_result(rows(3), Queries(rows(queries), ["own"] * queries), scores, group_map=group_map)
+    shown = Page(result)
     assert sorted(shown.data["rows"]["loss"]) == pytest.approx([0, size, 2 * size], abs=0)
-    for text in (shown.text, summarize(findings), top_rows_markdown(findings)):
+    for text in (shown.text, summarize(result), top_rows_markdown(result)):
         assert not {"nan", "inf", "None"} & set(text.replace(",", " ").replace(".", " ").split())
         assert ("No row does harm." in text) == (queries > 0 and size == 0)
 
 
 def test_each_row_is_read_once():
-    findings, reads = made_up.awkward_findings(30), Counter()
+    result, reads = examples.awkward_result(30), Counter()
 
     def describe(row):
         reads[row] += 1
-        return findings.train.describe(row)
+        return result.train.describe(row)
 
-    render_report(replace(findings, train=replace(findings.train, describe=describe)))
-    assert reads == Counter(findings.train.ids.tolist())
+    render_report(replace(result, train=replace(result.train, describe=describe)))
+    assert reads == Counter(result.train.ids.tolist())
 
 
 def test_beyond_the_limit_the_rows_that_stand_out_stay(monkeypatch):
-    monkeypatch.setattr(page, "MOST_ROWS", 20)
+    monkeypatch.setattr(page, "MAX_ROWS", 20)
     monkeypatch.setattr(page, "_SUSPECTS", 2)
     train = scored_rows(plain_texts(100), torch.arange(100) == 40)
-    findings = findings_of(train, Queries(scored_rows(plain_texts(1)), ["trusted"]), torch.linspace(1, -1, 100))
-    shown = Page(replace(findings, flags=Flags(torch.arange(100) == 50, "")))
+    result = make_result(train, Queries(scored_rows(plain_texts(1)), ["trusted"]), torch.linspace(1, -1, 100))
+    shown = Page(replace(result, flags=Flags(torch.arange(100) == 50, "")))
     ids = shown.data["rows"]["id"]
     assert len(ids) == 20
     assert {0, 80, 100, 198} <= set(ids)
-    assert [ids[position] for position, _ in shown.data["queries"]["behind"][0]] == [198, 196, 194, 192, 190]
+    assert [ids[position] for position, _ in shown.data["queries"]["contributors"][0]] == [198, 196, 194, 192, 190]
     assert "The other 80 are only in rows.csv" in shown.text
 
 
 def test_long_texts_lose_their_middle_and_suspects_keep_more(monkeypatch):
-    monkeypatch.setattr(page, "_ROWS_CHARACTERS", 200)
+    monkeypatch.setattr(page, "_CHARACTERS_OF_ALL_ROWS", 200)
     texts = [RowText(fields={"text": "start" + "x" * 1000 + "end", "label": "short"})] * 2
-    shown = Page(findings_of(scored_rows(texts), Queries(scored_rows(plain_texts(1)), ["trusted"]), [-1, 0]))
+    shown = Page(make_result(scored_rows(texts), Queries(scored_rows(plain_texts(1)), ["trusted"]), [-1, 0]))
     suspect, (text, label) = shown.data["rows"]["texts"]
     assert suspect == list(texts[0].fields.values())
     assert (text[:5], text[-3:], label) == ("start", "end", "short")
@@ -104,34 +104,34 @@ def test_long_texts_lose_their_middle_and_suspects_keep_more(monkeypatch):
 
 
 def test_the_trust_section_gives_the_evidence_of_the_run():
-    findings = made_up.one_query(metrics={"top1": 0.5, "lexical/top1": 0.75}, doubts=["A doubt."])
-    text = Page(replace(findings, train=replace(findings.train, non_finite=[5, 9]))).text.split("can be trusted")[1]
+    result = examples.one_query(metrics={"top1": 0.5, "lexical/top1": 0.75}, caveats=["A caveat."])
+    text = Page(replace(result, train=replace(result.train, non_finite=[5, 9]))).text.split("can be trusted")[1]
     assert "rank correlation of harm and loss is -0.80" in text
-    assert "Of the 1 flagged row, loss would also have put 0" in text
-    assert "0.5not above the floor 0.75" in text
+    assert "Of the 1 flagged row, sorting by loss would also have put 0" in text
+    assert "0.5not above the baseline 0.75" in text
     assert "non-finite loss or gradient: 5, 9." in text
-    assert "A doubt." in text
+    assert "A caveat." in text
 
 
 def test_the_comparison_with_loss_counts_ties_as_scipy_does():
-    findings = findings_of(scored_rows(plain_texts(8), [0, 0, 5, 4, 4, 1, 3, 9]), NO_QUERIES, [])
-    expected = spearmanr(findings.influence.harm, findings.train.losses).statistic
-    assert compare_with_loss(findings) == (pytest.approx(expected), 5, 4)
+    result = make_result(scored_rows(plain_texts(8), [0, 0, 5, 4, 4, 1, 3, 9]), NO_QUERIES, [])
+    expected = spearmanr(result.influence.harm, result.train.losses).statistic
+    assert compare_with_loss(result) == (pytest.approx(expected), 5, 4)
 
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_turns_share_out_the_score_whatever_its_sign(sign):
-    stretches = [Stretch("prompt", "ab", [-sign, 0]), Stretch("reply", "cde", [4 * sign, 4 * sign, 2 * sign])]
-    assert shaded_turns(Attribution(stretches, sign)) == [
+    spans = [TokenSpan("prompt", "ab", [-sign, 0]), TokenSpan("reply", "cde", [4 * sign, 4 * sign, 2 * sign])]
+    assert shade_spans(Attribution(spans, sign)) == [
         ("prompt", -0.1, [("a", "cool2"), ("b", "")]),
         ("reply", 1.0, [("cd", "warm8"), ("e", "warm4")]),
-        ("no token", 0.1, []),
+        ("not from a token", 0.1, []),
     ]
 
 
 def test_a_long_turn_keeps_its_strongest_token():
     tokens = ["."] * 3000 + ["here"] + ["."] * 3000
-    (turn,) = shaded_turns(Attribution([Stretch("text", tokens, [float(token == "here") for token in tokens])], 0))
+    (turn,) = shade_spans(Attribution([TokenSpan("text", tokens, [float(token == "here") for token in tokens])], 0))
     assert ("here", "warm8") in turn.runs
     assert sum(len(text) for text, _ in turn.runs) < 500
 

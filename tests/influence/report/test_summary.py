@@ -1,12 +1,12 @@
 import pytest
 
 from lightning_lora.influence.report import summarize
-from tests.influence.report import made_up
+from tests.influence.report import examples
 
 
 def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
-    assert summarize(made_up.one_query(metrics={"top1": 1.0, "lexical/top1": 0.5})).splitlines() == [
-        "Scored 4 training rows for 1 query with dot, top1 1 (lexical floor 0.5).",
+    assert summarize(examples.one_query(metrics={"top1": 1.0, "lexical/top1": 0.5})).splitlines() == [
+        "Scored 4 training rows for 1 query with dot, top1 1 (lexical baseline 0.5).",
         "",
         "The query that went worst is row 0 (line 1):",
         "  prompt:          Question0",
@@ -17,7 +17,7 @@ def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
         "  row 2 (line 3), score -3: Question1 -> Reply1",
         "  row 6 (line 7), score -1: Question3 -> Reply3",
         "",
-        "Harm is how much training on a row raises the loss of the trusted answers, by the unnormalised scores.",
+        "Harm estimates how much training on a row raises the loss of the trusted answers, summed over the queries.",
         "The most suspect training rows:",
         "  row 2 (line 3), harm 3: Question1 -> Reply1",
         "  row 6 (line 7), harm 1: Question3 -> Reply3",
@@ -40,9 +40,9 @@ def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
     ],
 )
 def test_a_fault_of_the_base_model_is_named(role, loss, base_loss, note):
-    summary = summarize(made_up.one_query(role, loss, base_loss))
+    summary = summarize(examples.one_query(role, loss, base_loss))
     assert f"The base model {note}" in summary if note else "The base model" not in summary
 
 
 def test_no_control_character_reaches_the_terminal():
-    assert summarize(made_up.awkward_findings()).replace("\n", "").isprintable()
+    assert summarize(examples.awkward_result()).replace("\n", "").isprintable()

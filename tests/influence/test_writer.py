@@ -8,12 +8,12 @@ from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
 from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.result import InfluenceResult, Queries, ScoredRows
-from lightning_lora.influence.writer import save_findings
+from lightning_lora.influence.writer import save_result
 
 TEXTS = {0: "<script>alert(1)</script>", 2: "=HYPERLINK(1)", 3: 'a, "b"\nc {{ 7 * 7 }}', 7: "مرحبا \x1b[2J"}
 
 
-def findings():
+def example_result():
     def rows(ids):
         def describe(row):
             return RowText("<b>.jsonl", row + 1, "@group", {"prompt": TEXTS[row], "loss": "high"})
@@ -21,12 +21,12 @@ def findings():
         return ScoredRows(torch.tensor(ids), torch.ones(len(ids)), torch.ones(len(ids), dtype=torch.int64), describe)
 
     train, queries = rows(list(TEXTS)), Queries(rows([0]), ["trusted"], torch.tensor([2.5]), {0: "=1+1"})
-    tally, scores = (
+    accumulator, scores = (
         ScoreAccumulator(train.ids, queries.signs, ScoreOptions(top_k=2)),
         torch.tensor([[1.0, -3.0, 2.0, -1.0]]).double(),
     )
-    tally.add(RowGradients(train.ids, train.losses, train.targets, {}), scores, torch.ones(4), torch.ones(1))
-    influence = tally.influence()
+    accumulator.add(RowGradients(train.ids, train.losses, train.targets, {}), scores, torch.ones(4), torch.ones(1))
+    influence = accumulator.influence()
     return InfluenceResult(influence, train, queries, flag_rows(influence, 1, 1, True), {"estimator": "dot"})
 
 
@@ -36,7 +36,7 @@ def read(path):
 
 
 def test_the_csv_files_keep_text_as_text(tmp_path):
-    save_findings(tmp_path, findings(), {})
+    save_result(tmp_path, example_result(), {})
     rows = read(tmp_path / "rows.csv")
     assert [row["prompt"] for row in rows] == [TEXTS[0], "'" + TEXTS[2], TEXTS[3], TEXTS[7]]
     assert {(row["group"], row["loss"], row["text_loss"]) for row in rows} == {("'@group", "1", "high")}
@@ -52,7 +52,7 @@ def test_the_csv_files_keep_text_as_text(tmp_path):
 
 def test_a_matrix_that_is_too_large_is_saved_as_its_two_ends(tmp_path, monkeypatch):
     monkeypatch.setattr("lightning_lora.influence.accumulator.MATRIX_VALUES", 3)
-    save_findings(tmp_path, findings(), {})
+    save_result(tmp_path, example_result(), {})
     assert {name: tensor.tolist() for name, tensor in load_file(tmp_path / "scores.safetensors").items()} == {
         "scores": [[2, 1]],
         "indices": [[2, 0]],

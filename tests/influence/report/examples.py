@@ -1,4 +1,4 @@
-"""Findings from made-up scores."""
+"""Influence results with invented scores, for testing the reports."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from lightning_lora.influence.result import (
     Queries,
     Ranking,
     ScoredRows,
-    Stretch,
+    TokenSpan,
 )
 
 MARKUP = "</script><script>document.title = 'ran'</script><img src=x onerror=alert(1)><!--<script>"
@@ -36,7 +36,7 @@ def plain_texts(count):
     ]
 
 
-def findings_of(train, queries, scores, **others):
+def make_result(train, queries, scores, **others):
     """The rows with a harm above 2 are flagged."""
     scores = torch.as_tensor(scores, dtype=torch.float32).reshape(len(queries), len(train))
     self_influence = 1.0 + torch.arange(len(train)) % 7
@@ -50,23 +50,23 @@ def findings_of(train, queries, scores, **others):
 
 
 def one_query(role="trusted", loss=4.0, base_loss=1.0, **others):
-    """Four rows, of which a trusted query blames the second and the last."""
+    """Four rows, of which the second and the last harm a trusted query."""
     queries = Queries(scored_rows(plain_texts(1), [loss]), [role], torch.tensor([base_loss]), {0: "Wrong"})
-    return findings_of(scored_rows(plain_texts(4), [4, 1, 3, 2]), queries, [1, -3, 2, -1], **others)
+    return make_result(scored_rows(plain_texts(4), [4, 1, 3, 2]), queries, [1, -3, 2, -1], **others)
 
 
-def awkward_findings(plain_rows=0):
+def awkward_result(plain_rows=0):
     """Awkward text wherever a user's text can go. Harm falls from row to row, and loss rises."""
     texts = [RowText(MARKUP, 1, text, {"prompt": text, "response": text, MARKUP: "x"}) for text in AWKWARD]
     count = len(texts) + plain_rows
     train = scored_rows(texts + plain_texts(plain_rows), range(count))
     queries = Queries(scored_rows(texts[:1]), ["trusted"], torch.ones(1), {0: MARKUP})
-    findings = findings_of(
+    result = make_result(
         train,
         queries,
         -10 / (1 + torch.arange(count)),
         group_map=GroupMap(AWKWARD[:3], AWKWARD, torch.linspace(-1, 1, 15).reshape(3, 5)),
-        attributions={(0, 0): Attribution([Stretch(MARKUP, AWKWARD, [-1.0, -2.0, 1.0, 0.0, -8.0])], 0.0)},
-        doubts=[MARKUP],
+        attributions={(0, 0): Attribution([TokenSpan(MARKUP, AWKWARD, [-1.0, -2.0, 1.0, 0.0, -8.0])], 0.0)},
+        caveats=[MARKUP],
     )
-    return replace(findings, settings={"estimator": "dot", "model": MARKUP})
+    return replace(result, settings={"estimator": "dot", "model": MARKUP})
