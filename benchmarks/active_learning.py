@@ -14,7 +14,7 @@ from statistics import mean
 
 from command import read_csv, run, table_head, table_row, write_jsonl
 
-from lightning_lora.selection.strategies import STRATEGIES
+from lightning_lora.callbacks.selection.registry import SELECTORS
 
 FIT = ("fit", "--config=classify", "--model.model_name_or_path=sentence-transformers/all-MiniLM-L6-v2")
 RANDOM_LABELS, SHARE, INTENTS = 2000, 0.7, 20
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, so that it can go on")
     parser.add_argument("--held_out", action="store_true")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--strategies", nargs="+", default=list(STRATEGIES))
+    parser.add_argument("--strategies", nargs="+", default=list(SELECTORS))
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--learning_rate", type=float, default=0.002)
     parser.add_argument("--precision", default="bf16-mixed")

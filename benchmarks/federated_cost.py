@@ -25,7 +25,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import FederatedRounds
 from lightning_lora.datamodules import ClassificationDataModule
-from lightning_lora.federated.lowrank import LowRank, summed, truncated
+from lightning_lora.federated.lowrank import LowRank, exact_sum, truncated_svd
 
 MODEL, ROWS = "sentence-transformers/all-MiniLM-L6-v2", 2000
 
@@ -34,7 +34,7 @@ def merge() -> None:
     torch.manual_seed(0)
     terms = [LowRank(torch.randn(4096, 16), torch.randn(16, 4096)) for _ in range(50)]
     began = time.process_time()
-    (left, right), _ = truncated(summed(terms), 16)
+    (left, right), _ = truncated_svd(exact_sum(terms), 16)
     middle = time.process_time()
     u, s, vt = torch.linalg.svd(torch.cat([term.left for term in terms], 1) @ torch.cat([term.right for term in terms]))
     ours, dense, exact = middle - began, time.process_time() - middle, u[:, :16] * s[:16] @ vt[:16]

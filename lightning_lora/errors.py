@@ -25,11 +25,11 @@ def warn(message: str, *, on_every_rank: bool = False) -> None:
         on_every_rank: Whether every process of a distributed run warns, and not rank 0 alone. Set it where the other
             processes may not have seen the same input.
     """
-    if on_every_rank or _global_rank() == 0:
+    if on_every_rank or global_rank() == 0:
         warnings.warn(message, InputWarning, stacklevel=2)
 
 
-def _global_rank() -> int:
+def global_rank() -> int:
     """Return the rank that Lightning has recorded for this process, without importing Lightning."""
     rank_zero = sys.modules.get("lightning_utilities.core.rank_zero")
     return 0 if rank_zero is None else getattr(rank_zero.rank_zero_only, "rank", 0)

@@ -1,1 +1,1 @@
-"""The parts of ``FederatedRounds``."""
+"""The ``FederatedRounds`` callback and its parts."""

@@ -1,86 +1,123 @@
-"""Passes that one process makes on its own: a client's metrics, and each update's worth to the trusted rows."""
+"""Evaluating the local, personalised and global models on the clients' own validation rows."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_lora.callbacks.common.periodic import extra_pass
-from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
+from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.rows import Rows
-from lightning_lora.federated.arrays import Arrays, correction_of, whole_names
-from lightning_lora.federated.lora_state import LoRAView, add_branch
-from lightning_lora.federated.lowrank import LowRank, stacked
-from lightning_lora.federated.measures import Sums, added, multi_label_sums, prediction_sums, sums_of
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.federated.aggregator import Aggregator
+from lightning_lora.federated.arrays import Client
+from lightning_lora.federated.clients import ClientPartition
+from lightning_lora.federated.lora_state import LoRAView
+from lightning_lora.federated.metrics import (
+    MetricSums,
+    add_sums,
+    compute_metrics,
+    loss_sums,
+    multi_label_sums,
+    pooled_metrics,
+    prediction_sums,
+)
+from lightning_lora.federated.round_state import RoundMetrics
 from lightning_lora.modules.classifier import LoRAClassifier
-
-_TRUSTED_ROWS, _CLIENTS_AT_ONCE = 256, 16
 
 
 class ClientEvaluator:
-    """Of the weights that the module has at the moment. Nothing here is a collective."""
+    """Measures models on each client's validation rows.
 
-    def __init__(self, trainer: Trainer, loss_fn: LossFunction | None) -> None:
-        self.runner = LightningRunner(trainer, loss_fn, on_this_rank_only=True)
-        self._has_own_loss = loss_fn is not None
+    Args:
+        runner: Runs the module on this process only, without distributed communication.
+        view: Writes each model into the module.
+        data: Has the validation rows.
+        partition: Says which of them belong to each client.
+        has_loss_fn: Whether the user gave a ``loss_fn``. Only the loss is measured then.
+    """
 
-    def sums(self, rows: Rows, ids: Sequence[int]) -> Sums:
-        runner = self.runner
+    def __init__(
+        self,
+        runner: LightningRunner,
+        view: LoRAView,
+        data: RowDataModule,
+        partition: ClientPartition,
+        has_loss_fn: bool,
+    ) -> None:
+        self._runner = runner
+        self._view = view
+        self._data = data
+        self._partition = partition
+        self._has_loss_fn = has_loss_fn
+        self._local_sums: dict[int, MetricSums] = {}
+
+    def metric_sums(self, rows: Rows, ids: Sequence[int]) -> MetricSums:
+        """Evaluate the module's current weights on some rows."""
+        runner = self._runner
         with extra_pass(runner.module), torch.no_grad():
-            return added(self._of_batch(runner.load(rows, batch)) for batch in runner.plan(rows, ids))
+            return add_sums(self._batch_sums(runner.load(rows, batch)) for batch in runner.plan(rows, ids))
 
-    def gains(self, view: LoRAView, rows: Rows, updates: Sequence[Arrays], seed: int) -> list[float]:
-        """To first order, by how much each update alone would lower the mean loss of a sample of ``rows``.
+    def evaluate_local_model(self, client: int) -> None:
+        """Evaluate the weights that a client has just trained, and keep the result for :meth:`evaluate_round`."""
+        if self._partition.validation.get(client):
+            self._local_sums[client] = self._client_sums(client)
 
-        The gradient of a whole layer is never formed. Each update is attached with a factor of 0, whose derivative is
-        the product that is wanted.
+    def evaluate_round(self, aggregator: Aggregator, metrics: RoundMetrics, ranks: DistributedContext) -> None:
+        """Add the metrics of each kind of model to those of an aggregated round. All ranks must call this.
+
+        The module is left with the weights of the model that was evaluated last.
         """
-        ids, found = np.random.default_rng(seed).permutation(rows.ids)[:_TRUSTED_ROWS].tolist(), []
-        for start in range(0, len(updates), _CLIENTS_AT_ONCE):
-            with extra_pass(self.runner.module):
-                found += self._gains(view, rows, ids, updates[start : start + _CLIENTS_AT_ONCE])
-        return found
+        local = {client: sums for client, sums in self._local_sums.items() if not metrics.clients[client]["rejected"]}
+        self._local_sums = {}
+        _add_metrics(metrics, "local", ranks.all_gather_dict(local))
 
-    def _gains(self, view: LoRAView, rows: Rows, ids: Sequence[int], updates: Sequence[Arrays]) -> list[float]:
-        runner, device = self.runner, self.runner.module.device
-        whole = {name: view.tensors[name] for name in whole_names(view.tensors) if view.tensors[name].requires_grad}
-        inputs = [factors := torch.zeros(len(updates), device=device, requires_grad=True), *whole.values()]
-        totals, targets = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs], 0
-        with ExitStack() as hooks:
-            for name, layer in view.layers.items():
-                terms = [correction_of(update, name) for update in updates]
-                owners = torch.block_diag(*(torch.ones(term.rank, 1) for term in terms)).to(device)
-                branch = LowRank(*(side.to(view.tensors[f"{name}/A"]) for side in stacked(terms)))
-                hooks.enter_context(layer.register_forward_hook(partial(_add_scaled, branch, owners, factors)))
-            for batch in runner.plan(rows, ids):
-                loss, counts = runner.losses(runner.load(rows, batch))
-                targets += int(counts.sum())
-                for total, part in zip(totals, torch.autograd.grad(loss.sum(), inputs, allow_unused=True), strict=True):
-                    total += 0 if part is None else part
-        slopes, *gradients = (total.cpu().double() / max(targets, 1) for total in totals)
-        for name, gradient in zip(whole, gradients, strict=True):
-            slopes += torch.stack([(update[name] * gradient).sum() for update in updates])
-        return (-slopes).tolist()
+        processes = self._partition.assign_processes(range(len(self._partition.names)), ranks.world_size)
+        own_clients = [client for client, rank in processes.items() if rank == ranks.rank]
+        own_clients = [client for client in own_clients if self._partition.validation.get(client)]
+        personalised = {}
+        for client in own_clients:
+            self._load_model(aggregator, aggregator.clients[client])
+            personalised[client] = self._client_sums(client)
+        _add_metrics(metrics, "personalised", ranks.all_gather_dict(personalised))
 
-    def _of_batch(self, batch: Any) -> Sums:
-        labels = batch.get("labels") if isinstance(batch, Mapping) and not self._has_own_loss else None
-        if isinstance(labels, Tensor) and labels.ndim == 1 and not self.runner.generates:
-            is_labelled = labels.isfinite() if labels.is_floating_point() else labels >= 0
-            return prediction_sums(self.runner.logits(batch).logits[is_labelled], labels[is_labelled])
-        module = self.runner.module
-        if isinstance(labels, Tensor) and isinstance(module, LoRAClassifier):  # Each row has several labels.
-            logits, is_labelled = self.runner.logits(batch).logits[:, 1].view_as(labels), labels[:, 0].isfinite()
-            return multi_label_sums(logits[is_labelled], labels[is_labelled])
-        return sums_of(*self.runner.losses(batch))
+        if (
+            "validation" in self._data.per_process_splits
+        ):  # Otherwise the Trainer's own validation measures the global model.
+            self._load_model(aggregator, aggregator.everyone)
+            of_global_model = {client: self._client_sums(client) for client in own_clients}
+            _add_metrics(metrics, "global", ranks.all_gather_dict(of_global_model))
+
+    def _load_model(self, aggregator: Aggregator, client: Client) -> None:
+        self._view.write(aggregator.model(client), client.scales)
+
+    def _client_sums(self, client: int) -> MetricSums:
+        return self.metric_sums(self._data.splits["validation"], self._partition.validation[client])
+
+    def _batch_sums(self, batch: Any) -> MetricSums:
+        """Return a classifier's or regressor's sums where the batch has such labels, and otherwise the loss's."""
+        runner = self._runner
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if self._has_loss_fn or not isinstance(labels, Tensor):
+            return loss_sums(*runner.losses(batch))
+        if labels.ndim == 1 and not runner.generates:
+            is_labeled = labels.isfinite() if labels.is_floating_point() else labels >= 0
+            return prediction_sums(runner.logits(batch).logits[is_labeled], labels[is_labeled])
+        if isinstance(runner.module, LoRAClassifier):
+            # A multi-label classifier gives a pair of logits for each class: (absent, present).
+            logits = runner.logits(batch).logits[:, 1].view_as(labels)
+            is_labeled = labels[:, 0].isfinite()
+            return multi_label_sums(logits[is_labeled], labels[is_labeled])
+        return loss_sums(*runner.losses(batch))
 
 
-def _add_scaled(
-    branch: LowRank, owners: Tensor, factors: Tensor, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor
-) -> Tensor:
-    scales = (owners * factors).sum(1).to(branch.left.dtype)
-    return add_branch(LowRank(branch.left * scales, branch.right), layer, args, output)
+def _add_metrics(metrics: RoundMetrics, prefix: str, client_sums: Mapping[int, MetricSums]) -> None:
+    """Add each client's metrics, and the pooled ones, under ``<prefix>/<name>``."""
+    client_metrics = {client: compute_metrics(sums) for client, sums in client_sums.items()}
+    for name, value in pooled_metrics(client_sums, client_metrics).items():
+        metrics.overall[f"{prefix}/{name}"] = value
+    for client, own in client_metrics.items():
+        line = metrics.clients.setdefault(client, {})
+        line.update({f"{prefix}/{name}": value for name, value in own.items()})

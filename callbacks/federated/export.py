@@ -1,54 +1,96 @@
-"""A client's, a cluster's or the global model as an ordinary peft adapter."""
+"""Turning the server's models into ordinary peft models: in the module after training, and in folders."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule
+import torch
+from lightning.pytorch import LightningModule, Trainer
 from peft import PeftModel
 from safetensors.torch import save_file
 
-from lightning_lora.core.files import atomic_path, require_new_folder
+from lightning_lora.core.files import atomic_path, back_up_existing, require_new_folder
 from lightning_lora.errors import InputError
+from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays
 from lightning_lora.federated.lora_state import LoRAView
+from lightning_lora.federated.round_state import RoundState, global_metric_name
+from lightning_lora.federated.server import cluster_count, model_arrays
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
-from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
+from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample
 from lightning_lora.models.export import save_model
 from lightning_lora.models.inspection import tuned_model
 from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.training.best_weights import Best
 
 
-def peft_model(module: LightningModule) -> PeftModel | None:
-    found = tuned_model(module)
-    return found if isinstance(found, PeftModel) else None
-
-
-def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None:
-    """Refuse a module with other frozen weights than those that the rounds in a callback's ``state`` were run on."""
-    if not is_base_of(module, state.get(BASE_SAMPLE)):
-        raise InputError(
-            f"The rounds were run on a base with other weights than this {type(module).__name__} has. Give it the "
-            "base of that run."
-        )
-
-
-def export(
+def export_model(
     module: LightningModule, arrays: Arrays, scales: Mapping[str, float], folder: Path, merge: bool = False
 ) -> None:
-    """The module is as it was afterwards."""
+    """Write the model that ``arrays`` describe into a new folder. The module gets its own weights back afterwards."""
     require_new_folder(folder)
-    if (model := peft_model(module)) is None:
+    model = tuned_model(module)
+    if not isinstance(model, PeftModel):
         raise InputError(f"{type(module).__name__} does not wrap one PeftModel, so there is no peft folder to write.")
     if merge and not isinstance(module, TransformersModule):
         raise InputError("merge is for our own modules. Export the adapter, and call peft's merge_and_unload on it.")
     with LoRAView(module).merge_corrections(arrays, scales):
         if isinstance(module, TransformersModule):
             module.export(folder, merge=merge)
-            return
-        inside = set(model.parameters())
-        others = {name: p for name, p in trainable_parameters(module).items() if p not in inside}
-        with atomic_path(folder) as new:
-            save_model(new, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
-            if rest := {**others, **running_statistics(module)}:
-                save_file({name: part.detach().cpu() for name, part in rest.items()}, new / "other_weights.safetensors")
+        else:
+            _save_external_module(module, model, folder)
+
+
+def finish_module(trainer: Trainer, aggregator: Aggregator, state: RoundState, folder: Path) -> None:
+    """Make the module the final global model, and export into ``folder`` the models that it does not save itself.
+
+    The final model is that of the best round if the user chose a metric to monitor, and else that of the last round.
+    """
+    module = trainer.lightning_module
+    if state.best.record is not None and state.best.server_arrays is not None:
+        aggregator.state = dict(state.best.server_arrays)
+        _report_best_round(trainer, state, state.best.record)
+    arrays, scales = model_arrays(aggregator)
+    if isinstance(module, TransformersModule):
+        module.load_lora_state(arrays, scales)
+    else:
+        LoRAView(module).merge_corrections(arrays, scales)
+    if trainer.is_global_zero:
+        _export_final_models(module, aggregator, folder)
+
+
+def _report_best_round(trainer: Trainer, state: RoundState, best: Mapping[str, Any]) -> None:
+    """Replace the Trainer's latest metrics with those of the best round, whose model the run ends on."""
+    metrics = state.rounds[best["round"] - 1]
+    for name in trainer.callback_metrics:
+        recorded_name = global_metric_name(name) if name.startswith(("val/", "val_")) else name
+        if metrics.get(recorded_name) is not None:
+            trainer.callback_metrics[name] = torch.tensor(float(metrics[recorded_name]))
+    module = trainer.lightning_module
+    if isinstance(module, TransformersModule):
+        module.record_best(Best(best["monitor"], best["score"], best["step"], best["round"]))
+
+
+def _export_final_models(module: LightningModule, aggregator: Aggregator, folder: Path) -> None:
+    """Write ``cluster_<k>/`` for each of several clusters, and ``global/`` for a user's own module."""
+    if not isinstance(tuned_model(module), PeftModel):
+        return
+    clusters: dict[str, int | None] = {}
+    if cluster_count(aggregator) > 1:
+        clusters = {f"cluster_{cluster}": cluster for cluster in range(cluster_count(aggregator))}
+    if not isinstance(module, TransformersModule):
+        clusters["global"] = None
+    for name, cluster in clusters.items():
+        back_up_existing(folder / name)
+        export_model(module, *model_arrays(aggregator, cluster=cluster), folder / name)
+
+
+def _save_external_module(module: LightningModule, model: PeftModel, folder: Path) -> None:
+    """Save the adapter, and beside it the trained parameters outside the peft model and all running statistics."""
+    in_peft_model = set(model.parameters())
+    others = {name: tensor for name, tensor in trainable_parameters(module).items() if tensor not in in_peft_model}
+    tensors = {name: tensor.detach().cpu() for name, tensor in {**others, **running_statistics(module)}.items()}
+    with atomic_path(folder) as temporary:
+        save_model(temporary, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
+        if tensors:
+            save_file(tensors, temporary / "other_weights.safetensors")

@@ -1,103 +1,113 @@
-"""This process's clients, one after another, in the Trainer's own loop."""
+"""Training a process's clients, one after another, in the Trainer's own loop."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Literal, NamedTuple, get_args
+from contextlib import ExitStack
+from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_lora.core.seeds import derived_seed
-from lightning_lora.core.validation import require_between, require_choice, require_positive
-from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.callbacks.federated.options import TrainingOptions
+from lightning_lora.callbacks.federated.sampler import BatchPosition
 from lightning_lora.federated.aggregator import Aggregator
-from lightning_lora.federated.arrays import Client
+from lightning_lora.federated.arrays import Arrays
 from lightning_lora.federated.lora_state import LoRAView
-
-Schedule = Literal["constant", "linear"]
-
-
-@dataclass(frozen=True)
-class LocalSettings:
-    epochs: int
-    schedule: Schedule
-    round_decay: float
-
-    def __post_init__(self) -> None:
-        require_positive("federated.local_epochs", self.epochs)
-        require_choice("federated.local_schedule", self.schedule, get_args(Schedule))
-        require_positive("federated.round_decay", self.round_decay)
-        require_between("federated.round_decay", self.round_decay, 0, 1)
-
-    def batches(self, data: RowDataModule, ids: list[int], client: int, round_: int, window: int) -> list[list[int]]:
-        """A client's. Each epoch is filled up with idle ones to whole updates of ``window`` batches."""
-        rows, found = data.splits["train"].subset(ids), list[list[int]]()
-        seed = derived_seed(data.seed, client)
-        for epoch in range(round_ * self.epochs, (round_ + 1) * self.epochs):
-            found += data.plan_rows(rows, seed, epoch, processes=1)[0]
-            found += [[]] * (-len(found) % window)
-        return found
+from lightning_lora.models.modes import evaluating
+from lightning_lora.training.update_policy import UpdatePolicy
 
 
-class BatchPosition(NamedTuple):
-    """Of a batch, among the ``length`` of its client."""
+class LocalUpdates(UpdatePolicy):
+    """Tells a module that each process trains weights of its own."""
 
-    client: int
-    position: int
-    length: int
+    is_local = True
 
 
-class ClientSchedule:
-    """A round's batches in one process: its clients' back to back, and then idle ones while others still train."""
+class LocalTraining(LocalUpdates):
+    """Swaps the clients' weights into the module, and steers the optimizer while a client trains.
 
-    def __init__(self, batches: dict[int, list[list[int]]], longest: int) -> None:
-        self._clients, self._starts = list(batches), list(accumulate(map(len, batches.values()), initial=0))
-        self.batches = [batch for own in batches.values() for batch in own] + [[]] * (longest - self._starts[-1])
+    Attributes:
+        holds_client_weights: Whether the module has a client's weights, and not the global model's.
+        is_padding_batch: Whether the current batch only pads the schedule, and must not change any weights.
+    """
 
-    def place(self, batch: int) -> BatchPosition | None:
-        if (turn := bisect_right(self._starts, batch) - 1) == len(self._clients):
-            return None
-        return BatchPosition(
-            self._clients[turn], batch - self._starts[turn], self._starts[turn + 1] - self._starts[turn]
-        )
+    def __init__(self, trainer: Trainer, view: LoRAView, aggregator: Aggregator, options: TrainingOptions) -> None:
+        self._trainer = trainer
+        self._view = view
+        self._aggregator = aggregator
+        self._options = options
+        self._peak_rates = [_peak_learning_rate(group) for group in self._parameter_groups()]
+        self._proximal_anchors: Sequence[tuple[Tensor, Tensor]] = ()
+        self._batch_changes = ExitStack()
+        self.holds_client_weights = False
+        self.is_padding_batch = False
 
-
-class LocalTraining:
-    """Each client gets the aggregator's weights and a new optimiser."""
-
-    def __init__(self, trainer: Trainer, view: LoRAView, aggregator: Aggregator, settings: LocalSettings) -> None:
-        self._trainer, self._view, self._aggregator, self._settings = trainer, view, aggregator, settings
-        # A scheduler may have lowered the rates already.
-        names = ("max_lr", "initial_lr", "lr")
-        self._peaks = [float(next(group[name] for name in names if name in group)) for group in self._groups]
-        self._anchors: Sequence[tuple[Tensor, Tensor]] = ()
-
-    def begin(self, client: Client, round_: int) -> None:
-        aggregator = self._aggregator
-        self._view.write(aggregator.start(client, round_), client.scales)
+    def start_client(self, index: int) -> None:
+        """Give the module a client's starting weights for the current round, and reset the optimizer's state."""
+        client = self._aggregator.clients[index]
+        self._view.write(self._aggregator.start(client, self._trainer.current_epoch), client.scales)
+        self.holds_client_weights = True
         for optimizer in self._trainer.optimizers:
             optimizer.state.clear()
-        trained = (tensor for tensor in self._view.tensors.values() if tensor.requires_grad)
-        self._anchors = [(tensor, tensor.detach().clone()) for tensor in trained] if aggregator.proximal else ()
+        if self._aggregator.proximal:
+            trained = [tensor for tensor in self._view.tensors.values() if tensor.requires_grad]
+            self._proximal_anchors = [(tensor, tensor.detach().clone()) for tensor in trained]
 
-    def set_rate(self, place: BatchPosition, round_: int) -> None:
-        window, share = self._trainer.accumulate_grad_batches, self._settings.round_decay**round_
-        if self._settings.schedule == "linear":
-            share *= 1 - place.position // window / math.ceil(place.length / window)
-        for group, peak in zip(self._groups, self._peaks, strict=True):
-            group["lr"] = peak * share
+    def set_learning_rate(self, position: BatchPosition) -> None:
+        """Set the learning rate for a batch, from the round's number and the client's progress within it."""
+        factor = self._options.round_decay**self._trainer.current_epoch
+        if self._options.local_schedule == "linear":
+            steps_done = position.offset // self._trainer.accumulate_grad_batches
+            steps = math.ceil(position.total / self._trainer.accumulate_grad_batches)
+            factor *= 1 - steps_done / steps
+        for group, peak in zip(self._parameter_groups(), self._peak_rates, strict=True):
+            group["lr"] = peak * factor
+
+    def start_padding_batch(self) -> None:
+        """Freeze running statistics, such as batch norm's, for a batch that only keeps this process in step.
+
+        A user's own data set cannot give an empty batch, so its padding batch holds a real row.
+        """
+        self.is_padding_batch = True
+        for layer in self._trainer.lightning_module.modules():
+            if getattr(layer, "track_running_stats", False):
+                self._batch_changes.enter_context(evaluating(layer))
+
+    def end_batch(self) -> None:
+        """Undo :meth:`start_padding_batch`."""
+        self.is_padding_batch = False
+        self._batch_changes.close()
 
     def adjust_gradients(self) -> None:
-        """Once they are those of the mean loss, and before they are clipped."""
-        for parameter, anchor in self._anchors:
+        """Add the gradient of FedProx's penalty, and drop the gradients of a LoRA factor that is frozen."""
+        for parameter, anchor in self._proximal_anchors:
             if parameter.grad is not None:
                 parameter.grad.add_(parameter.detach() - anchor, alpha=self._aggregator.proximal)
-        for layer in self._view.layers if self._aggregator.frozen_factor else ():
-            self._view.tensors[f"{layer}/{self._aggregator.frozen_factor}"].grad = None
+        if self._aggregator.frozen_factor:
+            for layer in self._view.layers:
+                self._view.tensors[f"{layer}/{self._aggregator.frozen_factor}"].grad = None
 
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
+    def finish_client(self, index: int) -> Arrays:
+        """Return what the client that has just trained sends to the server."""
+        client = self._aggregator.clients[index]
+        trained = self._aggregator.slice_to_ranks(self._view.read(), client)
+        return self._aggregator.upload(client, trained)
+
+    def load_global_model(self) -> None:
+        """Give the module the global model's weights."""
+        everyone = self._aggregator.everyone
+        self._view.write(self._aggregator.model(everyone), everyone.scales)
+        self.holds_client_weights = False
+
+    def discard_client_weights(self) -> None:
+        """Load the global model if a round was cut short, so that a client's weights are never taken for it."""
+        if self.holds_client_weights:
+            self.load_global_model()
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+
+
+def _peak_learning_rate(group: dict[str, Any]) -> float:
+    """Return the learning rate that the user set. A warm-up scheduler may have lowered ``lr`` already."""
+    return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group))

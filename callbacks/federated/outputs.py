@@ -1,4 +1,4 @@
-"""What the rounds leave in the run's ``federated/``, in its loggers and on the terminal."""
+"""What federated rounds write to the run's ``federated/`` folder, to its loggers and to the terminal."""
 
 import math
 from collections import defaultdict
@@ -6,120 +6,136 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
-from lightning_lora.callbacks.federated.clients import Clients
-from lightning_lora.callbacks.federated.serving import Figures
 from lightning_lora.core.files import write_csv, write_json
-from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import counted, one_line
+from lightning_lora.federated.clients import ClientPartition
 from lightning_lora.federated.plots import memberships_image, partition_image
+from lightning_lora.federated.round_state import Metrics, RoundState
 from lightning_lora.runtime.run_folder import run_folder
-from lightning_lora.runtime.tensorboard import log_image, tensorboard_writers
+from lightning_lora.runtime.tensorboard import log_image, log_scalars
 
 VERSION = 1
-FOLDER, LAST, BEST = "federated", "round.ckpt", "best.ckpt"
+FOLDER = "federated"
+LAST_CHECKPOINT = "round.ckpt"
+BEST_CHECKPOINT = "best.ckpt"
 
-_MOST_CLIENTS, _MOST_NAMED = 100, 3
-_SHOWN = ("local", "personalised", "global")
+_MAX_CONTRIBUTION_CURVES = 100
+_MAX_CLIENTS_IN_SUMMARY = 3
+_MODELS = ("local", "personalised", "global")
 
 
-def require_readable(state: Mapping[str, Any]) -> None:
-    require_version("The checkpoint's federated state", state["version"], VERSION)
+class FederatedOutputs:
+    """Writes a run's tables, plots and manifest. All ranks may call it, and only rank 0 writes.
 
-
-class FederationRecord:
-    """The first process alone writes.
-
-    Attributes:
-        rounds: Each one's figures.
-        lines: Each client's in each round.
+    Args:
+        trainer: The Trainer whose folder and loggers are written to.
+        partition: The clients.
+        metadata: Entries of the manifest that identify the aggregator, the base model and the rows.
     """
 
-    def __init__(self, trainer: Trainer, clients: Clients, notes: Mapping[str, Any]) -> None:
-        self._trainer, self._clients, self._notes = trainer, clients, notes
-        self.folder, self._drawn = run_folder(trainer) / FOLDER, (0, 0)
-        self.rounds: list[Figures] = []
-        self.lines: list[Figures] = []
+    def __init__(self, trainer: Trainer, partition: ClientPartition, metadata: Mapping[str, Any]) -> None:
+        self.folder = run_folder(trainer) / FOLDER
+        self._trainer = trainer
+        self._partition = partition
+        self._metadata = metadata
+        self._logged_rounds = 0
+        self._logged_client_lines = 0
 
     def save_partition(self) -> None:
-        clients = self._clients
+        """Write ``partition.png``, and ``partition.json`` unless each client's rows are private to its process."""
         if not self._trainer.is_global_zero:
             return
-        counts = clients.counts if clients.classes else np.array(clients.sizes)[:, None]
-        image = partition_image(counts, clients.names, clients.classes or ["All"])
-        log_image(self._trainer, self.folder / "partition.png", image, 0)
-        if not clients.is_bound:
-            parts = {"train": clients.train, "validation": clients.validation}
-            ids = {name: {split: parts[split][i] for split in parts} for i, name in enumerate(clients.names)}
+        partition = self._partition
+        counts = partition.class_counts if partition.classes else np.array(partition.sizes)[:, None]
+        image = partition_image(counts, partition.names, partition.classes or ["All"])
+        log_image(self._trainer, self.folder / "partition.png", image, step=0)
+        if not partition.is_private:
+            ids = {
+                name: {"train": partition.train[client], "validation": partition.validation[client]}
+                for client, name in enumerate(partition.names)
+            }
             write_json(self.folder / "partition.json", ids)
 
-    def add(self, overall: Figures, clients: Mapping[int, Figures]) -> None:
-        number = len(self.rounds) + 1
-        self.rounds.append({"round": number, **overall})
-        for index in sorted(clients):
-            known = {"round": number, "client": self._clients.names[index], "rows": self._clients.sizes[index]}
-            self.lines.append(known | clients[index])
-        self._trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in overall.items()})
-
-    def save(self, best: Mapping[str, Any] | None, memberships: Any) -> None:
+    def save_rounds(self, state: RoundState, memberships: Tensor | None) -> None:
+        """Bring the tables, the loggers and the manifest up to date with the rounds that have finished."""
         if not self._trainer.is_global_zero:
             return
-        write_csv(self.folder / "rounds.csv", self.rounds)
-        write_csv(self.folder / "clients.csv", self.lines)
+        write_csv(self.folder / "rounds.csv", state.rounds)
+        write_csv(self.folder / "clients.csv", state.client_lines)
         if memberships is not None:
-            image = memberships_image(memberships.numpy(), self._clients.names)
-            log_image(self._trainer, self.folder / "memberships.png", image, len(self.rounds))
-        self._log()
-        clients = dict(zip(self._clients.names, self._clients.sizes, strict=True))
-        manifest = {"format": "lightning_lora.federated", "version": VERSION, **self._notes, "round": len(self.rounds)}
-        manifest |= {
-            "best": best,
-            "clients": clients,
+            image = memberships_image(memberships.numpy(), self._partition.names)
+            log_image(self._trainer, self.folder / "memberships.png", image, step=len(state.rounds))
+        self._log(state)
+        manifest = {
+            "format": "lightning_lora.federated",
+            "version": VERSION,
+            **self._metadata,
+            "round": len(state.rounds),
+            "best": state.best.record,
+            "clients": dict(zip(self._partition.names, self._partition.sizes, strict=True)),
             "memberships": None if memberships is None else memberships.tolist(),
         }
         write_json(self.folder / "manifest.json", manifest)
 
-    def summary(self, best: Mapping[str, Any] | None) -> str:
-        last, sent = self.rounds[-1], sum(figures["federated/bytes_up"] for figures in self.rounds)
-        metric = "accuracy" if any(f"{kind}/accuracy" in last for kind in _SHOWN) else "loss"
-        found = ", ".join(f"{kind} {last[f'{kind}/{metric}']:.4g}" for kind in _SHOWN if f"{kind}/{metric}" in last)
+    def summary(self, state: RoundState) -> str:
+        """Return the lines that close a run on the terminal. They are empty if no round has finished."""
+        if not state.rounds:
+            return ""
+        megabytes = sum(metrics["federated/bytes_up"] for metrics in state.rounds) / 1e6
         lines = [
-            f"{self._notes['aggregator']}: {counted(len(self.rounds), 'round')} with "
-            f"{counted(len(self._clients.names), 'client')}, who sent {sent / 1e6:,.1f} MB."
+            f"{self._metadata['aggregator']}: {counted(len(state.rounds), 'round')} with "
+            f"{counted(len(self._partition.names), 'client')}, who sent {megabytes:,.1f} MB."
         ]
-        lines += [f"The last round's {metric}: {found}."] * bool(found)
-        if best is not None:
-            lines.append(
-                f"The best {best['monitor']}, {best['score']:.4g}, is of round {best['round']}: {best['path']}"
-            )
-        if means := _mean_contributions(self.lines):
-            lowest = (f"{one_line(name, 30)} ({means[name]:.3g})" for name in sorted(means, key=means.__getitem__))
-            lines.append(f"Lowest mean contribution: {', '.join(list(lowest)[:_MOST_NAMED])}.")
-        return "\n".join([*lines, f"Each round's and each client's figures are in {self.folder}"])
 
-    def _log(self) -> None:
-        """TensorBoard's steps are rounds, and a resumed run draws the earlier ones too."""
-        rounds, lines = self._drawn
-        scalars = [(name, value, found["round"]) for found in self.rounds[rounds:] for name, value in found.items()]
-        shown = set(self._clients.names[:_MOST_CLIENTS])
-        for line in self.lines[lines:]:
-            if "contribution" in line and line["client"] in shown:
-                scalars.append((f"contribution/{one_line(line['client'], 60)}", line["contribution"], line["round"]))
-        boards, self._drawn = tensorboard_writers(self._trainer), (len(self.rounds), len(self.lines))
-        for board in boards:
-            for scalar in (scalar for scalar in scalars if scalar[0] != "round"):
-                board.add_scalar(*scalar)
+        last = state.rounds[-1]
+        metric = "accuracy" if any(f"{model}/accuracy" in last for model in _MODELS) else "loss"
+        values = [f"{model} {last[f'{model}/{metric}']:.4g}" for model in _MODELS if f"{model}/{metric}" in last]
+        if values:
+            lines.append(f"The last round's {metric}: {', '.join(values)}.")
+
+        best = state.best.record
+        if best is not None:
+            lines.append(f"Round {best['round']} had the best {best['monitor']}, {best['score']:.4g}: {best['path']}")
+
+        contributions = _mean_contributions(state.client_lines)
+        lowest = sorted(contributions, key=contributions.__getitem__)[:_MAX_CLIENTS_IN_SUMMARY]
+        if lowest:
+            named = [f"{one_line(name, 30)} ({contributions[name]:.3g})" for name in lowest]
+            lines.append(f"The clients with the lowest mean contribution: {', '.join(named)}.")
+        lines.append(f"The metrics of each round and each client are in {self.folder}")
+        return "\n".join(lines)
+
+    def _log(self, state: RoundState) -> None:
+        """Log the rounds that are not logged yet, which in a resumed run includes those of the checkpoint.
+
+        TensorBoard's step is the round's number. Other loggers get the Trainer's step.
+        """
+        for metrics in state.rounds[self._logged_rounds :]:
+            scalars = {name: value for name, value in metrics.items() if name != "round"}
+            log_scalars(self._trainer, scalars, step=metrics["round"])
+        self._logged_rounds = len(state.rounds)
+
+        shown_clients = set(self._partition.names[:_MAX_CONTRIBUTION_CURVES])
+        for line in state.client_lines[self._logged_client_lines :]:
+            if "contribution" in line and line["client"] in shown_clients:
+                name = f"contribution/{one_line(line['client'], 60)}"
+                log_scalars(self._trainer, {name: line["contribution"]}, step=line["round"])
+        self._logged_client_lines = len(state.client_lines)
+
         for logger in self._trainer.loggers:
-            if getattr(logger, "experiment", None) not in boards:
-                logger.log_metrics(self.rounds[-1], self._trainer.global_step)
+            if not isinstance(logger, TensorBoardLogger):
+                logger.log_metrics(state.rounds[-1], self._trainer.global_step)
             logger.save()
 
 
-def _mean_contributions(lines: Sequence[Figures]) -> dict[str, float]:
-    found = defaultdict(list)
-    for line in lines:
+def _mean_contributions(client_lines: Sequence[Metrics]) -> dict[str, float]:
+    """Return each client's mean contribution over the rounds in which it has a finite one."""
+    by_client = defaultdict(list)
+    for line in client_lines:
         if math.isfinite(line.get("contribution", math.nan)):
-            found[line["client"]].append(line["contribution"])
-    return {name: sum(values) / len(values) for name, values in found.items()}
+            by_client[line["client"]].append(line["contribution"])
+    return {name: sum(values) / len(values) for name, values in by_client.items()}

@@ -1,86 +1,100 @@
-"""The callback that trains one adapter across clients who keep their rows."""
+"""The callback that trains one adapter across clients who keep their rows. Each epoch of the Trainer is a round."""
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from lightning_lora.callbacks.common.compatibility import Role, require_compatible_callbacks
-from lightning_lora.callbacks.common.round_schedule import data_for_rounds
+from lightning_lora.callbacks.common.compatibility import Role
+from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
 from lightning_lora.callbacks.common.runner import LossFunction
-from lightning_lora.callbacks.federated.clients import Kind, Partitioning
-from lightning_lora.callbacks.federated.export import export, require_same_base
-from lightning_lora.callbacks.federated.federating import Federating, Settings
-from lightning_lora.callbacks.federated.local_training import LocalSettings, Schedule
-from lightning_lora.callbacks.federated.outputs import require_readable
-from lightning_lora.callbacks.federated.serving import model_of, restore_server
-from lightning_lora.core.validation import require_between, require_choice, require_positive
+from lightning_lora.callbacks.federated.checks import require_readable, require_same_base, require_suitable_trainer
+from lightning_lora.callbacks.federated.components import Components, build_components
+from lightning_lora.callbacks.federated.export import export_model, finish_module
+from lightning_lora.callbacks.federated.local_training import LocalUpdates
+from lightning_lora.callbacks.federated.options import EvaluationOptions, LocalSchedule, TrainingOptions
+from lightning_lora.callbacks.federated.outputs import BEST_CHECKPOINT, LAST_CHECKPOINT, VERSION
+from lightning_lora.callbacks.federated.sampler import ClientSampler
 from lightning_lora.datamodules.requirements import DataRequirements
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
+from lightning_lora.federated.arrays import corrections_in
+from lightning_lora.federated.clients import PartitionMethod, PartitionOptions
 from lightning_lora.federated.lora_state import LoRAView
-from lightning_lora.federated.registry import AGGREGATORS, make_aggregator, name_of
+from lightning_lora.federated.registry import AGGREGATORS, aggregator_name, make_aggregator
+from lightning_lora.federated.round_state import Phase
+from lightning_lora.federated.server import cluster_memberships, model_arrays, restore_server, server_state
+from lightning_lora.modules.base import RowLossModule
 from lightning_lora.runtime.callbacks import require_only
 from lightning_lora.runtime.console import print_paragraph
-from lightning_lora.runtime.distributed import is_spawned
-from lightning_lora.runtime.run_folder import is_dry_run
-from lightning_lora.training.monitoring import require_right_direction
+from lightning_lora.runtime.distributed import distributed_context
+from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint, save_metrics
+from lightning_lora.training.checkpoint import CORRECTIONS, WITHIN_ROUND
 
 if TYPE_CHECKING:
     from lightning_lora.datamodules.text import DataSource
 
     AggregatorOption: TypeAlias = str | Aggregator
-    PartitionOption: TypeAlias = Kind | Sequence[Any] | Mapping[str, Sequence[Any]]
+    PartitionOption: TypeAlias = PartitionMethod | Sequence[Any] | Mapping[str, Sequence[Any]]
     TrustedOption: TypeAlias = DataSource | DataLoader[Any]
-else:
-    AggregatorOption, PartitionOption, TrustedOption = str, Kind, str  # What a command line can give.
+else:  # The command line reads these annotations, and can only give text.
+    AggregatorOption = TrustedOption = str
+    PartitionOption = PartitionMethod
 
 
 class FederatedRounds(Callback):
-    """Trains each client's adapter in turn on one base model, and aggregates them after each round, into federated/.
+    """Trains one LoRA adapter across clients who keep their rows, and writes the results to federated/.
+
+    In each round, every client trains on the shared base model, and the server then aggregates their adapters. The
+    options choose the clients, their local training, the aggregator's settings and the evaluation, in that order.
 
     Args:
-        aggregator: fedhft, fedavg, ffa_lora, fedex_lora, flora, flexlora, hetlora, fedprox or fedadam; or the import
-            path of an Aggregator's class; from Python, also an Aggregator. In a name, case, hyphens and _lora do
-            not matter.
-        num_clients: By default 10, or as many as the column or the files name.
-        rounds: They set the Trainer's epochs.
-        partition: iid; dirichlet; column, by data.group_column; or files, a client for each of data.train. auto is
-            dirichlet if beta is set, else column if there is one and num_clients is not set, else iid. From Python,
-            also each row's client.
-        beta: Of the Dirichlet split; lower is more skewed. By default 0.5.
-        min_client_rows: The fewest training rows that a client may have.
-        sample_rate: The share of the clients that takes part in a round.
-        client_ranks: The clients' LoRA ranks, repeated as needed. At most the adapter's own, which is the default.
-        local_epochs: A client's passes over its rows in a round.
-        local_schedule: Whether the rate is constant within a client's round, or falls to 0 in a line.
-        round_decay: The rate is multiplied by this after each round.
-        weighting: Whether clients count by their rows or are equal. By default equal for fedhft, and else by rows.
-        clusters: For fedhft. By default 1.
-        warmup_rounds: For fedhft: before clients are clustered. By default 5.
-        keep_ratios: For fedhft: the share of each B's rows that is sent, for all clients, for each, or for each
-            resource level. By default 1.
-        level_shares: For fedhft: the share of the clients that is dealt into each level. By default equal shares.
-        state_rank: The rank at which the server keeps accumulated updates, or exact. By default four times the
-            adapter's for fedhft, and exact for flora and fedex_lora.
-        mu: For fedprox. By default 0.01.
-        server_learning_rate: For fedadam. By default 0.001.
-        evaluate_every_n_rounds: How often the models are measured. They always are after the last round.
-        monitor: What picks the best round, whose model the run then ends on. By default what the Trainer's callbacks
-            monitor. With no such metric the run ends on the last round, and best.ckpt follows personalised/loss, or
-            else global/loss.
-        mode: Whether that is best at its min or its max. By default min for a loss, an error or a spread.
-        trusted: The rows that contributions are measured against. By default the validation rows, unless those are
-            the clients' own files.
-        contribution: Whether to measure that.
-        loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
+        aggregator: Rule by which the server combines the clients' adapters: fedhft, fedavg, ffa_lora, fedex_lora,
+            flora, flexlora, hetlora, fedprox or fedadam. Case, hyphens and the suffix _lora do not matter. It may also
+            be the import path of an Aggregator subclass or, from Python, an instance of one.
+        num_clients: Number of clients. By default it is 10, or as many as the column or the files name.
+        rounds: Number of rounds. This replaces the Trainer's max_epochs.
+        partition: How rows are assigned to clients: iid, at random; dirichlet, skewed by class; column, by
+            data.group_column; or files, one client for each file of data.train. auto means dirichlet if beta is set,
+            column if there is a group column and num_clients is not set, and otherwise iid. From Python it may also be
+            a list that names each row's client.
+        beta: Concentration of the Dirichlet split. Lower values give each client fewer classes. By default it is 0.5.
+        min_client_rows: Smallest number of training rows that a client may have.
+        sample_rate: Share of the clients that takes part in each round.
+        client_ranks: LoRA ranks of the clients, such as [8,4], repeated over all of them. None may exceed the
+            adapter's own rank, which is the default.
+        local_epochs: Number of passes that a client makes over its rows in a round.
+        local_schedule: Whether the learning rate is constant during a client's round, or falls linearly to 0.
+        round_decay: Factor by which the learning rate is multiplied after each round.
+        weighting: How much each client counts in the mean: rows, in proportion to its training rows, or equal. By
+            default it is equal for fedhft, and rows for the others.
+        clusters: Number of client clusters in fedhft, each with its own update. By default there is 1.
+        warmup_rounds: Number of rounds before fedhft first clusters the clients. By default it is 5.
+        keep_ratios: Share of the rows of each B matrix that a fedhft client sends. Give one number for all clients,
+            one for each client, or one for each resource level. By default all rows are sent.
+        level_shares: Share of the clients that fedhft assigns to each resource level. By default the shares are equal.
+        state_rank: Highest rank of the accumulated update that the server keeps, or exact for no limit. By default it
+            is four times the adapter's rank for fedhft, and exact for flora and fedex_lora.
+        mu: Weight of fedprox's penalty on a client's distance from its starting weights. By default it is 0.01.
+        server_learning_rate: Learning rate of fedadam's optimizer on the server. By default it is 0.001.
+        evaluate_every_n_rounds: Number of rounds between evaluations. The last round is always evaluated.
+        monitor: Metric that picks the best round, whose model the run then ends on. By default it is the one that the
+            Trainer's callbacks monitor. Without one, the run ends on the last round, and best.ckpt follows
+            personalised/loss, or else global/loss.
+        mode: Whether the monitored metric is best at its min or its max. By default it is min for a loss, an error or
+            a spread, and max for anything else.
+        trusted: Rows on which each client's contribution is measured. By default these are the validation rows,
+            unless those are in the clients' own files.
+        contribution: Whether to measure how much each client's update lowers the loss of the trusted rows.
+        loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
     """
 
     def __init__(
@@ -95,7 +109,7 @@ class FederatedRounds(Callback):
         sample_rate: float = 1.0,
         client_ranks: list[int] | None = None,
         local_epochs: int = 1,
-        local_schedule: Schedule = "constant",
+        local_schedule: LocalSchedule = "constant",
         round_decay: float = 1.0,
         weighting: Weighting | None = None,
         clusters: int | None = None,
@@ -112,62 +126,70 @@ class FederatedRounds(Callback):
         contribution: bool = True,
         loss_fn: LossFunction | None = None,
     ) -> None:
-        for name, value in (
-            ("rounds", rounds),
-            ("evaluate_every_n_rounds", evaluate_every_n_rounds),
-            ("sample_rate", sample_rate),
-        ):
-            require_positive(f"federated.{name}", value)
-        require_between("federated.sample_rate", sample_rate, 0, 1)
-        require_choice("federated.mode", mode or "min", ["min", "max"])
-        options: dict[str, Any] = {
+        self._partition_options = PartitionOptions(
+            partition=partition, num_clients=num_clients, beta=beta, min_client_rows=min_client_rows
+        )
+        self._training = TrainingOptions(
+            rounds=rounds,
+            sample_rate=sample_rate,
+            client_ranks=client_ranks,
+            local_epochs=local_epochs,
+            local_schedule=local_schedule,
+            round_decay=round_decay,
+        )
+        self._evaluation = EvaluationOptions(
+            every_n_rounds=evaluate_every_n_rounds,
+            monitor=monitor,
+            mode=mode,
+            trusted=trusted,
+            contribution=contribution,
+            loss_fn=loss_fn,
+        )
+        aggregator_options = {
             "weighting": weighting,
             "clusters": clusters,
             "warmup_rounds": warmup_rounds,
             "mu": mu,
+            "state_rank": state_rank,
+            "server_learning_rate": server_learning_rate,
+            "keep_ratios": keep_ratios,
+            "level_shares": level_shares,
         }
-        options |= {"state_rank": state_rank, "server_learning_rate": server_learning_rate}
-        self._options: dict[str, Any] = {**options, "keep_ratios": keep_ratios, "level_shares": level_shares}
-        self._aggregator, self._is_by_name = make_aggregator(aggregator, self._options), isinstance(aggregator, str)
-        self._settings = Settings(
-            rounds,
-            Partitioning(partition, num_clients, beta, min_client_rows),
-            LocalSettings(local_epochs, local_schedule, round_decay),
-            sample_rate,
-            client_ranks,
-            evaluate_every_n_rounds,
-            monitor,
-            mode,
-            trusted,
-            contribution,
-            loss_fn,
-        )
-        self._federating: Federating | None = None
-        self._state: dict[str, Any] = {}
+        self._aggregator = make_aggregator(aggregator, aggregator_options)
+        self._aggregator_options = aggregator_options if isinstance(aggregator, str) else None
+
+        self._cleanup = ExitStack()  # Undoes every change to the Trainer, the module and the datamodule.
+        self._planned: tuple[RoundSchedule, ClientSampler] | None = None  # This exists during a federated fit.
+        self._run: Components | None = None  # This exists from the start of that fit to the end of its training.
+        self._resumed_state: Mapping[str, Any] | None = None
+        self._final_state: dict[str, Any] = {}
+        self._summary = ""
 
     def data_requirements(self) -> DataRequirements:
-        return DataRequirements(one_client_per_file=self._settings.partitioning.is_by_files)
+        return DataRequirements(one_client_per_file=self._partition_options.method == "files")
 
     def roles(self) -> dict[Role, str]:
         return {Role.TRAINS_CLIENTS: "FederatedRounds"}
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Mapping[str, Any], *, callback: Self | None = None) -> Self:
-        """One that can :meth:`export` that round's models.
+        """Return a callback that can :meth:`export` the models of the round at which a checkpoint was saved.
 
         Args:
-            checkpoint: A loaded round.ckpt or best.ckpt.
-            callback: One that is made as the run's was, to load into. It is needed if the aggregator was not named.
+            checkpoint: The loaded contents of a run's round.ckpt or best.ckpt.
+            callback: A callback that was constructed like the run's, to load the state into. It is needed only if the
+                run's aggregator was not one of the built-in names.
         """
-        if (state := checkpoint.get("callbacks", {}).get(cls.__qualname__)) is None:
+        state = checkpoint.get("callbacks", {}).get(cls.__qualname__)
+        if state is None:
             raise InputError("The checkpoint is not federated. Give a run's federated/round.ckpt or best.ckpt.")
         require_readable(state)
         name = state["identity"]["aggregator"]
         if callback is None and name in AGGREGATORS and state["options"] is not None:
             callback = cls(name, **state["options"])
-        if callback is None or name_of(callback._aggregator) != name:
+        if callback is None or aggregator_name(callback._aggregator) != name:
             raise InputError(f"The checkpoint's aggregator is {name}. Give it as its run did, as config.yaml does.")
-        callback._state = state
+        callback._final_state = state
         return callback
 
     def export(
@@ -179,109 +201,194 @@ class FederatedRounds(Callback):
         cluster: int | None = None,
         merge: bool = False,
     ) -> None:
-        """Write the run's final global model, or a client's or a cluster's, as a peft adapter with any correction.
+        """Write the run's final global model, or a client's or a cluster's, as a peft adapter.
+
+        If the aggregator corrects the base model's weights, the correction is included in the adapter.
 
         Args:
-            module: The one that was trained, or one like it. It is left as it is.
-            folder: A new or empty folder.
-            client: Its name.
-            cluster: Its number, from 0.
-            merge: For our own modules: write a whole model instead.
+            module: The module that was trained, or one that was constructed like it. Its weights do not change.
+            folder: A new or empty folder to write to.
+            client: Name of the client whose model to write.
+            cluster: Number of the cluster whose model to write, counted from 0.
+            merge: Whether to write a whole model with the adapter merged in. This needs one of this package's modules.
         """
-        if not self._state:
+        if not self._final_state:
             raise InputError("There is no round to export. Fit first, or use FederatedRounds.from_checkpoint.")
         module.configure_model()
-        require_same_base(self._state, module)
-        restore_server(self._aggregator, self._state["server"], LoRAView(module).read())
-        export(module, *model_of(self._aggregator, client, cluster), Path(folder).expanduser().resolve(), merge)
+        require_same_base(self._final_state, module)
+        restore_server(self._aggregator, self._final_state["server"], LoRAView(module).read())
+        arrays, scales = model_arrays(self._aggregator, client=client, cluster=cluster)
+        export_model(module, arrays, scales, Path(folder).expanduser().resolve(), merge)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_only(trainer, self)
         if stage != TrainerFn.FITTING or is_dry_run(trainer):
             return
-        _require_suitable(trainer, pl_module)
-        self._federating = Federating(trainer, data_for_rounds(trainer, self), self._aggregator, self._settings)
+        require_suitable_trainer(trainer, pl_module)
+        data = datamodule_for_rounds(trainer, self)
+        schedule = RoundSchedule(
+            trainer, self._cleanup, group="federated", count=self._training.rounds, epochs=1, needs_whole_rounds=True
+        )
+        schedule.validate_every_n_epochs(self._evaluation.every_n_rounds)
+        sampler = ClientSampler(trainer, data, self._partition_options, self._training)
+        self._cleanup.enter_context(data.use_sampler(sampler))
+        if isinstance(pl_module, RowLossModule):
+            self._cleanup.enter_context(pl_module.use_update_policy(LocalUpdates()))
+        self._planned = schedule, sampler
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            if getattr(trainer.model, "static_graph", False):
-                raise InputError("DDP's static_graph is set, and clients do not share gradients. Unset it.")
-            self._federating.start()
+        if self._planned is None:
+            return
+        schedule, sampler = self._planned
+        self._run = build_components(
+            trainer,
+            self._cleanup,
+            schedule=schedule,
+            sampler=sampler,
+            aggregator=self._aggregator,
+            training=self._training,
+            evaluation=self._evaluation,
+            saved=self._resumed_state,
+        )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            self._federating.start_round()
+        if (run := self._run) is None:
+            return
+        run.state.start_round()
+        trainer.strategy.lr_scheduler_configs = []  # The learning rate follows each client's own steps instead.
+        if trainer.current_epoch + 1 == self._training.rounds:
+            run.schedule.validate_every_n_epochs(1)
+        run.sampler.seed_client_starting_at(0)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._federating is not None:
-            self._federating.start_batch(batch_idx)
+        if (run := self._run) is None:
+            return
+        schedule = run.sampler.schedule(trainer.current_epoch)
+        position = schedule.position(batch_idx)
+        if position is not None:
+            if position.is_first:
+                run.local.start_client(position.client)
+            run.local.set_learning_rate(position)
+        if not schedule.batches[batch_idx]:
+            run.local.start_padding_batch()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._federating is not None:
-            self._federating.before_backward(loss)
+        if self._run is not None and self._run.local.is_padding_batch:
+            loss.register_hook(lambda gradient: 0 * gradient)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        if self._federating is not None:
-            self._federating.before_step()
+        # This package's modules call their update policy themselves, after they have normalised the gradients.
+        if self._run is not None and not isinstance(pl_module, RowLossModule):
+            self._run.local.adjust_gradients()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._federating is not None:
-            self._federating.end_batch(batch_idx)
+        if (run := self._run) is None:
+            return
+        run.local.end_batch()
+        position = run.sampler.schedule(trainer.current_epoch).position(batch_idx)
+        if position is not None and position.is_last:
+            run.exchange.submit(position.client, run.local.finish_client(position.client))
+            if self._is_evaluated(trainer):
+                run.evaluator.evaluate_local_model(position.client)
+        run.sampler.seed_client_starting_at(batch_idx + 1)
+        if trainer.is_last_batch:  # The end of the epoch would be too late, because validation comes before it.
+            metrics = run.exchange.aggregate(run.sampler.participants(trainer.current_epoch))
+            if self._is_evaluated(trainer):
+                run.evaluator.evaluate_round(self._aggregator, metrics, distributed_context(trainer))
+            run.local.load_global_model()
+            run.state.finish_aggregation(metrics)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            self._federating.start_validation()
+        if (run := self._run) is None:
+            return
+        run.local.discard_client_weights()
+        run.schedule.resume_early_stopping()
+        run.validation.start(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            self._federating.end_validation()
+        # The round is recorded here, so that a checkpoint which is saved after this validation can be resumed.
+        if self._run is not None and self._run.state.phase is Phase.AGGREGATED:
+            self._record_round(trainer, self._run, self._run.validation.collect(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            self._federating.end_round()
+        if (run := self._run) is None:
+            return
+        run.local.discard_client_weights()
+        if run.state.phase is Phase.AGGREGATED:
+            self._record_round(trainer, run, validation={})
+        run.schedule.resume_early_stopping()
+        if not self._is_evaluated(trainer):
+            run.schedule.pause_early_stopping()
+        if run.state.phase is Phase.BETWEEN_ROUNDS:
+            if run.state.best.is_round(len(run.state.rounds)):
+                save_checkpoint(trainer, run.outputs.folder / BEST_CHECKPOINT)
+            save_checkpoint(trainer, run.outputs.folder / LAST_CHECKPOINT)
+        if run.state.best.error is not None:  # It is raised only now, so that the round is not lost.
+            raise run.state.best.error
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._federating is not None:
-            self._federating.end_training()
-            self._state = self.state_dict()
+        if (run := self._run) is None:
+            return
+        if run.state.best.server_arrays is None and run.state.phase is not Phase.BETWEEN_ROUNDS:
+            finished = len(run.state.rounds)
+            warn(f"Training was stopped within round {finished + 1}. The model is that of the {finished} before it.")
+        run.training_changes.close()
+        finish_module(trainer, self._aggregator, run.state, run.outputs.folder)
+        save_metrics(trainer)
+        self._final_state = self.state_dict()
+        self._summary = run.outputs.summary(run.state)
+        self._run = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if self._federating is not None and trainer.is_global_zero and (text := self._federating.summary()):
-            print_paragraph(text)
+        if self._summary and trainer.is_global_zero:
+            print_paragraph(self._summary)
         self._release()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._federating is not None:
-            checkpoint |= self._federating.notes_on_weights()
+        """Record how the module's own weights differ from the global model, so that loading can handle that."""
+        if self._run is None:
+            return
+        if self._run.local.holds_client_weights:
+            checkpoint[WITHIN_ROUND] = True
+        elif corrections := corrections_in(self._aggregator.model(self._aggregator.everyone)):
+            checkpoint[CORRECTIONS] = corrections
 
     def state_dict(self) -> dict[str, Any]:
-        if self._federating is None:
-            return self._state
-        return self._federating.state_dict() | {"options": self._options if self._is_by_name else None}
+        if self._run is None:
+            return self._final_state
+        return {
+            "version": VERSION,
+            "identity": self._run.identity,
+            **self._run.samples,
+            "server": server_state(self._aggregator),
+            **self._run.state.state_dict(),
+            "options": self._aggregator_options,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._federating is not None:
-            self._federating.saved = state_dict
+        if self._planned is not None:
+            self._resumed_state = state_dict
+
+    def _is_evaluated(self, trainer: Trainer) -> bool:
+        """Return whether the models are evaluated in the current round."""
+        number = trainer.current_epoch + 1
+        return number % self._evaluation.every_n_rounds == 0 or number == self._training.rounds
+
+    def _record_round(self, trainer: Trainer, run: Components, validation: Mapping[str, float]) -> None:
+        metrics = run.state.finish_round(validation, run.sampler.load_partition())
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
+        if self._is_evaluated(trainer):
+            number = len(run.state.rounds)
+            path = run.outputs.folder / BEST_CHECKPOINT
+            run.state.best.update({**metrics, **validation}, number, trainer.global_step, path, self._aggregator.state)
+        run.outputs.save_rounds(run.state, cluster_memberships(self._aggregator))
 
     def _release(self) -> None:
-        if self._federating is not None:
-            self._federating.close()
-        self._federating = None
-
-
-def _require_suitable(trainer: Trainer, module: LightningModule) -> None:
-    if not isinstance(trainer.strategy, SingleDeviceStrategy | DDPStrategy) or is_spawned(trainer):
-        raise InputError(
-            "Federated rounds need processes that last, each with a whole model. Set trainer.strategy to ddp."
-        )
-    if not isinstance(trainer.limit_train_batches, float) or trainer.limit_train_batches != 1:
-        raise InputError("trainer.limit_train_batches is set, and would cut into the rounds. Unset it.")
-    require_right_direction(trainer)
-    if not module.automatic_optimization:
-        raise InputError(f"{type(module).__name__} optimises by hand, which the rounds cannot follow. Let Lightning.")
-    require_compatible_callbacks(trainer)
+        self._cleanup.close()
+        self._planned = self._run = self._resumed_state = None
+        self._summary = ""

@@ -1,1 +1,1 @@
-"""The parts of ``ActiveLearning``."""
+"""The ``ActiveLearning`` and ``LossTrajectories`` callbacks and their parts."""

@@ -1,84 +1,109 @@
 """The callback that trains on some of the rows, and chooses more round by round."""
 
 import os
-from collections.abc import Callable
-from functools import cache, partial
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torch.utils.hooks import RemovableHandle
 
 from lightning_lora.callbacks.common.compatibility import Role, require_compatible_callbacks
-from lightning_lora.callbacks.common.round_schedule import data_for_rounds
+from lightning_lora.callbacks.common.round_schedule import RoundSchedule, ValidationMetrics, datamodule_for_rounds
 from lightning_lora.callbacks.common.runner import LossFunction
-from lightning_lora.callbacks.selection.labels import LabelState
-from lightning_lora.callbacks.selection.less import LESSSelector
-from lightning_lora.callbacks.selection.s2l import SmallToLarge
-from lightning_lora.callbacks.selection.selecting import Selecting, Settings
-from lightning_lora.callbacks.selection.selectors import Chooser, Sizes
+from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
+from lightning_lora.callbacks.selection.growth import GrowingPool, open_pool
+from lightning_lora.callbacks.selection.labels import serve_trained_rows
+from lightning_lora.callbacks.selection.options import RoundOptions
+from lightning_lora.callbacks.selection.outputs import CHECKPOINT
+from lightning_lora.callbacks.selection.registry import make_selector
+from lightning_lora.callbacks.selection.selectors import SelectorOptions
+from lightning_lora.callbacks.selection.strategies import StrategyFunction
 from lightning_lora.core.rows import Rows
-from lightning_lora.core.validation import require_between, require_choice, require_positive
+from lightning_lora.core.text import counted
 from lightning_lora.datamodules.annotation.files import LabelFormat
-from lightning_lora.datamodules.annotation.pool import pool_rows
-from lightning_lora.datamodules.batching.samplers import EpochSampler
+from lightning_lora.datamodules.batching.samplers import FunctionSampler
 from lightning_lora.datamodules.requirements import DataRequirements
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.errors import InputError
-from lightning_lora.runtime.callbacks import require_only
+from lightning_lora.errors import InputError, warn
+from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.callbacks import find_callback, require_only
 from lightning_lora.runtime.console import print_paragraph
-from lightning_lora.selection.files import pool_notes, read_pool
-from lightning_lora.selection.strategies import STRATEGIES, Choose, find_strategy
+from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint
+from lightning_lora.selection.budget import LabelBudget
+from lightning_lora.selection.files import VERSION
+from lightning_lora.selection.round_state import RoundState
+from lightning_lora.training.best_weights import BestWeights, best_in_place
 
 if TYPE_CHECKING:
     from lightning_lora.datamodules.text import DataSource
 
-    StrategyOption: TypeAlias = str | Choose
+    StrategyOption: TypeAlias = str | StrategyFunction
     TargetsOption: TypeAlias = DataSource | DataLoader[Any]
-else:
-    StrategyOption = TargetsOption = str  # What a command line can give.
+else:  # The command line reads these annotations, and can only give text.
+    StrategyOption = TargetsOption = str
 
-_DROPOUT_PASSES = 10
+
+@dataclass
+class _Fit:
+    """What the hooks share during one ``fit``."""
+
+    trainer: Trainer
+    data: RowDataModule
+    schedule: RoundSchedule
+    state: RoundState = field(default_factory=RoundState)
+    validation: ValidationMetrics = field(default_factory=ValidationMetrics)
+    pool: GrowingPool | None = None
+    resumed_state: dict[str, Any] | None = None
+    last_checkpoint: str | None = None
 
 
 class ActiveLearning(Callback):
-    """Trains on a part of the training rows, chooses more, and trains again, into selection/.
+    """Trains on a part of the training rows, chooses more rows, and trains again. The results go to selection/.
 
-    Where rows have no labels, it writes those to label and stops. Sizes are rows, or a share of the pool such as 0.1.
+    If the chosen rows have no labels, it writes them to a file for annotators and stops. A size is a number of rows,
+    or a share of the pool such as 0.1. The options set the rounds, the labels, S2L, LESS and scoring, in that order.
 
     Args:
-        strategy: margin, least_confidence, entropy, bald, badge, k_center or random, which read no label; loss, less
-            (or influence) or s2l, which do; or a function of (candidates, count), or its import path. In a name, case
-            and hyphens do not matter.
-        rounds: How many trainings, the first included. They set the Trainer's epochs.
-        initial_size: The first round's rows, drawn at random or by s2l. By default those that have a label, where
-            others lack one; else query_size.
-        query_size: The rows that each later round adds.
-        epochs_per_round: By default 5; for a single round, as the Trainer says.
-        budget: The most rows in all.
-        restart: Whether each round starts from the first weights, or goes on from the last.
-        max_candidates: Score only a random sample of so many rows in each round.
-        pool: An earlier run, whose labelled rows are to be the first round's.
-        labels: A filled-in file of rows to label, or Label Studio's export of it.
-        label_format: Of the rows to label: csv or jsonl.
-        annotate: Whether people give the labels. By default if over 1% of the rows have none.
-        proxy: For s2l: the small model whose losses are recorded. By default the target's base.
-        proxy_options: For s2l: the proxy's options, as for the model. By default LoRA on all linear layers.
-        proxy_epochs: For s2l: how long the proxy trains. By default 3.
-        trajectories: For s2l, in place of a proxy: a run that has them, or a folder of checkpoint-<step>/losses.pt.
-        clusters: For s2l: in each source. By default 100, or the source's quota if that is less.
-        min_cluster_size: For s2l: smaller clusters give rows only when the others run out. By default 3.
-        snapshots: How many of a training: by default 12 for s2l, and for less 4, at the ends of epochs.
-        targets: For less: rows like those that the model should get right. By default the validation rows.
-        gradient_values: For less: the most values that a gradient is projected to. By default 8,192.
-        store: For less: a folder that keeps the candidates' gradients, for other targets or after a kill.
-        dropout_passes: For bald, and for a function that asks for disagreement. By default 10.
-        seed: Of the draws. By default the datamodule's.
-        tokens_per_batch: Tokens in a batch of scoring. By default 256 on a CPU and 4,096 elsewhere.
-        loss_fn: For a module with no row_losses method: (module, batch) -> a loss per row.
+        strategy: How rows are chosen. margin, least_confidence, entropy, bald, badge, k_center and random need no
+            labels. loss, less (also called influence) and s2l read the candidates' labels. Case and hyphens do not
+            matter. It may also be a function of (candidates, count), or the import path of one.
+        rounds: Number of trainings, including the first. This replaces the Trainer's max_epochs.
+        initial_size: Number of rows in the first round, which are drawn at random or by s2l. By default these are the
+            rows that have a label if others lack one, and otherwise as many as query_size.
+        query_size: Number of rows that each later round adds.
+        epochs_per_round: Number of epochs in each round. By default it is 5, or for a single round the Trainer's.
+        budget: Largest number of rows that all the rounds together may use.
+        restart: Whether each round starts again from the initial weights. If not, it continues from the last round's.
+        max_candidates: Size of a random sample of the pool that is scored in each round. By default all rows are.
+        pool: Folder of an earlier run, whose labelled rows become the first round.
+        labels: File of rows that annotators have labelled, or Label Studio's export of it.
+        label_format: LabelFormat of the file that is written for annotators: csv or jsonl.
+        annotate: Whether annotators supply the missing labels. By default they do if over 1% of the rows lack one.
+        proxy: Small model whose losses s2l records. By default it is the base of the model that is being trained.
+        proxy_options: Options of s2l's proxy, with the same names as the model's. By default it has LoRA on all linear
+            layers.
+        proxy_epochs: Number of epochs for which s2l trains its proxy. By default it is 3.
+        trajectories: Loss trajectories for s2l to use instead of training a proxy. Give a run that recorded them, or a
+            folder of checkpoint-<step>/losses.pt.
+        clusters: Number of clusters that s2l makes in each source. By default it is 100, or the number of rows to take
+            from that source if that is less.
+        min_cluster_size: Clusters with fewer rows are used by s2l only when the others run out. By default it is 3.
+        snapshots: Number of moments in a training that s2l or less records. By default it is 12 for s2l, and 4 for
+            less, which takes them at the ends of epochs.
+        targets: Rows that resemble what the model should get right, for less. By default it uses the validation rows.
+        gradient_values: Largest number of values to which less projects a gradient. By default it is 8,192.
+        store: Folder in which less keeps the candidates' gradients, to reuse them for other targets or after a crash.
+        dropout_passes: Number of passes with dropout, for bald or a function that asks for disagreement. By default it
+            is 10.
+        seed: Random seed for selecting rows. By default it is the datamodule's.
+        tokens_per_batch: Number of tokens in a batch while rows are scored. By default it is 256 on a CPU, and 4,096
+            on other devices.
+        loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
     """
 
     def __init__(
@@ -111,136 +136,253 @@ class ActiveLearning(Callback):
         tokens_per_batch: int | None = None,
         loss_fn: LossFunction | None = None,
     ) -> None:
-        for name, value in (("rounds", rounds), ("epochs_per_round", epochs_per_round), ("snapshots", snapshots)):
-            require_positive(f"active_learning.{name}", value)
-        require_choice("active_learning.label_format", label_format, get_args(LabelFormat))
-        require_between("active_learning.seed", seed or 0, 0, 2**32 - 1)
-        found = find_strategy(strategy)
-        of_proxy = {"proxy": proxy, "proxy_options": proxy_options, "proxy_epochs": proxy_epochs}
-        of_s2l = {"trajectories": trajectories, "clusters": clusters, "min_cluster_size": min_cluster_size}
-        _require_unset(of_proxy | of_s2l, found.name != "s2l", "only the strategy s2l uses it")
-        of_less = {"targets": targets, "store": store, "gradient_values": gradient_values}
-        _require_unset(of_less, found.name != "less", "only the strategy less uses it")
-        _require_unset({"snapshots": snapshots}, found.name not in ("s2l", "less"), "only s2l and less use it")
-        _require_unset({"max_candidates": max_candidates}, found.name == "s2l", "s2l clusters all rows")
-        is_other = found.name in STRATEGIES and found.name != "bald"
-        _require_unset({"dropout_passes": dropout_passes}, is_other, "only the strategy bald uses it")
-        self._chooser = Chooser(
-            found,
-            Sizes(initial_size, query_size, budget, max_candidates),
-            SmallToLarge(proxy, proxy_options, proxy_epochs, trajectories, snapshots, clusters, min_cluster_size),
-            LESSSelector(targets, snapshots, gradient_values, store),
-            _DROPOUT_PASSES if dropout_passes is None else dropout_passes,
-            tokens_per_batch,
-            loss_fn,
+        self._options = RoundOptions(
+            rounds=rounds,
+            epochs_per_round=epochs_per_round,
+            restart=restart,
+            pool=None if pool is None else os.fspath(pool),
+            labels=None if labels is None else os.fspath(labels),
+            label_format=label_format,
+            annotate=annotate,
+            seed=seed,
         )
-        pool, labels = (path and os.fspath(path) for path in (pool, labels))
-        self._settings = Settings(rounds, epochs_per_round, restart, pool, labels, label_format, annotate, seed)
-        self._selecting: Selecting | None = None
-        self._last_state: dict[str, Any] = {}
+        self._budget = LabelBudget(initial_size=initial_size, query_size=query_size, budget=budget)
+        selector_options = SelectorOptions(
+            proxy=proxy,
+            proxy_options=proxy_options,
+            proxy_epochs=proxy_epochs,
+            trajectories=trajectories,
+            clusters=clusters,
+            min_cluster_size=min_cluster_size,
+            targets=targets,
+            store=store,
+            gradient_values=gradient_values,
+            snapshots=snapshots,
+            max_candidates=max_candidates,
+            dropout_passes=dropout_passes,
+            tokens_per_batch=tokens_per_batch,
+            loss_fn=loss_fn,
+        )
+        self._strategy = strategy
+        self._selector = make_selector(strategy, selector_options)
 
-        self._handle: RemovableHandle | None = None
+        self._cleanup = ExitStack()  # Undoes every change to the Trainer and the datamodule.
+        self._current_fit: _Fit | None = None
+        self._final_state: dict[str, Any] = {}
 
     def data_requirements(self) -> DataRequirements:
         return DataRequirements(keep_unlabeled_rows=True)
 
     def roles(self) -> dict[Role, str]:
         roles = {Role.SELECTS_ROWS: "ActiveLearning"}
-        if self._settings.rounds > 1:
-            roles[Role.TRAINS_IN_ROUNDS] = f"active_learning.rounds is {self._settings.rounds}"
-        if self._chooser.strategy.name == "s2l":
+        if self._options.rounds > 1:
+            roles[Role.TRAINS_IN_ROUNDS] = f"active_learning.rounds is {self._options.rounds}"
+        if self._selector.trains_a_proxy:
             roles[Role.TRAINS_A_PROXY] = "ActiveLearning"
         return roles
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_only(trainer, self)
-        data, settings = getattr(trainer, "datamodule", None), self._settings
-        if stage == TrainerFn.FITTING:
-            require_compatible_callbacks(trainer)
-            self._selecting = Selecting(trainer, data_for_rounds(trainer, self), settings, self._chooser)
-        elif (self._last_state or settings.pool) and isinstance(data, RowDataModule):
-            rows = cache(partial(self._trained_rows, trainer, data))  # Only influence asks for them.
-            self._handle = data.use_sampler(_Fixed(rows))
+        if stage != TrainerFn.FITTING:
+            serve_trained_rows(trainer, self._cleanup, self._options, self._final_state)
+            return
+        require_compatible_callbacks(trainer)
+        data = datamodule_for_rounds(trainer, self)
+        count, epochs = (1, None) if is_dry_run(trainer) else self._options.rounds_and_epochs()
+        schedule = RoundSchedule(trainer, self._cleanup, group="active_learning", count=count, epochs=epochs)
+        if count > 1 and "validation" in data.splits and trainer.enable_validation:
+            schedule.validate_every_n_epochs(schedule.epochs)
+        self._current_fit = _Fit(trainer, data, schedule)
+        self._cleanup.enter_context(data.use_sampler(FunctionSampler(self._training_rows)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.start()
+        fit = self._fit
+        pool = self._initialize_pool()
+        if trainer.ckpt_path is not None and fit.resumed_state is None:
+            raise InputError(
+                f"The checkpoint {trainer.ckpt_path} is not from active learning. Drop it; model.adapter names weights "
+                "to start from."
+            )
+        fit.last_checkpoint = str(trainer.ckpt_path) if trainer.ckpt_path else None
+        if self._options.restart and not fit.state.initial_weights:  # Only now do all ranks have rank 0's weights.
+            fit.state.initial_weights = learnt_state(pl_module)
+        if fit.schedule.count > 1:
+            self._selector.check_model(trainer, pool.labels.rows)
+        if pool.rounds == len(fit.state.curve):
+            self._choose_next_round()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.start_epoch()
+        schedule = self._fit.schedule
+        state = self._fit.state
+        state.start_epoch(schedule.current + 1)
+        if not schedule.is_first_epoch:
+            return
+        pool = self._initialize_pool()
+        if self._options.restart and state.number > 1:
+            restore_learnt_state(pl_module, state.initial_weights)
+        schedule.start_round(pool.seed)
+        self._selector.on_round_start()
+        rows = f"{len(self._training_rows()):,} of {counted(len(pool.labels.pool.rows), 'row')}"
+        length = f", for {counted(schedule.epochs or 0, 'epoch')}" if schedule.count > 1 else ""
+        rank_zero_info(f"\nRound {state.number} of {schedule.count}: training on {rows}{length}.")
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        self._fit.note_step(optimizer)
+        self._selector.on_optimizer_step(pl_module, optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._fit.end_batch()
+        if trainer.is_last_batch and self._fit.schedule.epochs:
+            self._selector.on_epoch_trained(trainer, self._fit.schedule.epochs)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._selecting is not None:
-            self._selecting.start_validation()
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._fit.schedule.resume_early_stopping()
+            self._fit.validation.start(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == TrainerFn.FITTING and not trainer.sanity_checking:
-            self._fit.end_validation()
+        if trainer.state.fn != TrainerFn.FITTING or trainer.sanity_checking:
+            return
+        self._fit.state.metrics = self._fit.validation.collect(trainer)
+        # The round is recorded here, so that a checkpoint which is saved after this validation can be resumed.
+        if self._fit.schedule.is_last_epoch and trainer.is_last_batch:
+            self._finish_round()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.end_epoch()
+        fit = self._fit
+        fit.schedule.resume_early_stopping()
+        if fit.schedule.count > 1 and not fit.schedule.is_last_epoch:
+            fit.schedule.pause_early_stopping()
+        if not fit.schedule.is_last_epoch or is_dry_run(trainer):
+            return
+        self._finish_round()
+        pool = self._initialize_pool()
+        if pool.rounds != len(fit.state.curve):
+            return
+        # The checkpoint comes before the choice of rows, which may take long, and which a resumed run makes again.
+        fit.last_checkpoint = str(pool.outputs.folder / CHECKPOINT)
+        save_checkpoint(trainer, pool.outputs.folder / CHECKPOINT)
+        if self._selector.keeps_round_checkpoints:
+            save_checkpoint(trainer, pool.outputs.folder / f"round_{fit.state.number}.ckpt")
+        if not trainer.should_stop:
+            self._choose_next_round()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._fit.end_training()
+        fit = self._fit
+        state = fit.state
+        keeper = find_callback(trainer, BestWeights) if isinstance(pl_module, TransformersModule) else None
+        best = None if keeper is None else keeper.best
+        state.weights_round = state.number if best is None else fit.schedule.round_of_epoch(best.epoch - 1) + 1
+        self._initialize_pool().outputs.save_weights_round(state.weights_round)
+        if fit.schedule.count > 1:
+            if best is None and not state.is_between_rounds:
+                advice = f" The last whole round is in {fit.last_checkpoint}." if fit.last_checkpoint else ""
+                warn(
+                    f"Training was stopped within round {state.number}, so the weights are only partly trained.{advice}"
+                )
+        elif keeper is not None and best is not None:
+            state.metrics = keeper.metrics
+            self._record_point()
+        elif not state.is_between_rounds:  # The single round was ended by max_steps, or by a callback.
+            self._record_point()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._release(trainer)
+        self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Not sooner, or progress bars would come after it.
-        if stage == TrainerFn.FITTING and trainer.is_global_zero and (text := self._fit.summary()):
-            print_paragraph(text)
-        self._release(trainer)
+        # The summary is printed only now, or progress bars would come after it.
+        if stage == TrainerFn.FITTING and trainer.is_global_zero and self._fit.pool is not None:
+            if self._fit.state.curve and not is_dry_run(trainer):
+                outputs = self._fit.pool.outputs
+                print_paragraph(outputs.summary(self._fit.state.curve, self._selector.chooses_first_round))
+            if self._fit.pool.label_request:
+                print_paragraph(self._fit.pool.label_request)
+        self._release()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._last_state if self._selecting is None else self._selecting.state_dict()
+        fit = self._current_fit
+        if fit is None:
+            return self._final_state
+        if fit.pool is None:
+            return {}
+        return {
+            "version": VERSION,
+            "seed": fit.pool.seed,
+            "epochs_per_round": fit.schedule.epochs,
+            **fit.pool.labels.state_dict(),
+            **fit.state.state_dict(),
+            # These two entries are always there, so that a run can be resumed with another strategy.
+            "trajectories": fit.resumed_state["trajectories"] if fit.resumed_state else None,
+            "snapshots": SnapshotRecorder().state_dict(),
+            **self._selector.state_dict(),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self._selecting is not None:
-            self._selecting.resume(state_dict)
+        fit = self._current_fit
+        if fit is None:
+            return
+        fit.resumed_state = state_dict
+        fit.pool = None
+        if fit.trainer.strategy.restore_checkpoint_after_setup:
+            # A sharding strategy loads the checkpoint after the fit has started, so the start is made again.
+            fit.trainer.should_stop = False
+            self.on_fit_start(fit.trainer, fit.trainer.lightning_module)
 
     @property
-    def _fit(self) -> Selecting:
-        if self._selecting is None:
+    def _fit(self) -> _Fit:
+        if self._current_fit is None:
             raise RuntimeError("ActiveLearning was not set up for fit.")
-        return self._selecting
+        return self._current_fit
 
-    def _trained_rows(self, trainer: Trainer, data: RowDataModule) -> Rows:
-        """Outside ``fit``: the rows behind the weights that this callback's run ended on, else the saved pool's."""
-        labeling = LabelState(pool_rows(data, self._settings.annotate), trainer.is_global_zero)
-        if self._last_state:
-            labeling.load_state_dict(self._last_state)
-            rounds = self._last_state["weights_round"] or self._last_state["begun"]
-            return labeling.rows.labeled(labeling.pool.labeled_in(rounds).tolist())
-        labeling.take_pool(path := self._settings.pool or "")
-        ids = np.concatenate([labeling.pool.labeled, labeling.unused])
-        if (rounds := pool_notes(path).get("weights_round")) is not None:
-            ids = np.intersect1d(ids, read_pool(path).labeled_in(rounds))
-        return labeling.rows.labeled(ids.tolist())
+    def _initialize_pool(self) -> GrowingPool:
+        """Return this fit's pool. The first call makes it and chooses the first round, which may train S2L's proxy.
 
-    def _release(self, trainer: Trainer) -> None:
-        if self._handle is not None:
-            self._handle.remove()
-        if self._selecting is not None:
-            self._last_state = self._selecting.close()
-            self._selecting = None
+        Lightning asks for the training rows after it has loaded any checkpoint, and before it calls another hook. So
+        the first call usually comes from the sampler.
+        """
+        fit = self._fit
+        if fit.pool is None:
+            self._selector = make_selector(self._strategy, self._selector.options)
+            if fit.resumed_state is not None:
+                self._options.require_resumable(fit.resumed_state, fit.schedule, fit.trainer.lightning_module)
+                self._selector.load_state_dict(fit.resumed_state)
+                fit.state.load_state_dict(fit.resumed_state)
+            fit.pool = open_pool(
+                fit.trainer,
+                fit.data,
+                options=self._options,
+                selector=self._selector,
+                budget=self._budget,
+                saved=fit.resumed_state,
+            )
+        return fit.pool
 
+    def _training_rows(self, epoch: int | None = None) -> Rows:
+        """Return the rows of an epoch's round, or by default those behind the module's current weights."""
+        fit = self._fit
+        pool = self._initialize_pool()
+        best = best_in_place(fit.trainer)
+        if epoch is None and best is not None:
+            epoch = best.epoch - 1
+        return pool.training_rows(fit.state.number if epoch is None else fit.schedule.round_of_epoch(epoch) + 1)
 
-class _Fixed(EpochSampler):
-    def __init__(self, rows: Callable[[], Rows]) -> None:
-        self._rows = rows
+    def _finish_round(self) -> None:
+        if not self._fit.state.is_between_rounds:
+            self._fit.state.is_between_rounds = True
+            self._record_point()
 
-    def select_rows(self, rows: Rows, epoch: int | None) -> Rows:
-        return self._rows()
+    def _record_point(self) -> None:
+        self._fit.state.record_point(labels=len(self._training_rows()))
+        self._initialize_pool().outputs.save_curve(self._fit.state.curve)
 
+    def _choose_next_round(self) -> None:
+        fit = self._fit
+        if len(fit.state.curve) >= fit.schedule.count:
+            return
+        if not self._initialize_pool().add_round(self._options.label_format, fit.last_checkpoint):
+            fit.trainer.should_stop = True
 
-def _require_unset(options: dict[str, Any], is_unused: bool, reason: str) -> None:
-    if is_unused and (given := [name for name, value in options.items() if value is not None]):
-        raise InputError(f"active_learning.{given[0]} is set, and {reason}. Drop one.")
+    def _release(self) -> None:
+        self._cleanup.close()
+        self._final_state = self.state_dict()  # A checkpoint that is saved after the fit still gets the state.
+        self._current_fit = None

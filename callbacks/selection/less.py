@@ -1,20 +1,22 @@
-"""LESS in a Trainer: snapshots of the round, the target rows, and the candidates' gradients, streamed or stored."""
+"""The selection strategy LESS, which compares the candidates' Adam steps with the gradients of target rows."""
 
 import math
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 
+from lightning_lora.callbacks.common.periodic import extra_pass
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
+from lightning_lora.callbacks.selection.scoring import PROGRESS_LABEL
+from lightning_lora.callbacks.selection.selectors import SelectionRequest, Selector, SelectorOptions
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import size
-from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint, trainable_parameters
@@ -23,87 +25,150 @@ from lightning_lora.gradients.collection import Gradients, probe_capture_plan, v
 from lightning_lora.gradients.sources import open_store, store_mismatch
 from lightning_lora.influence.tracin import TracInFeatures
 from lightning_lora.runtime.memory import free_bytes
-from lightning_lora.selection.less import SNAPSHOTS, VALUES, less_scores, projection_to, task_directions
+from lightning_lora.selection.less import (
+    DEFAULT_GRADIENT_VALUES,
+    DEFAULT_SNAPSHOTS,
+    less_scores,
+    projection_to,
+    task_directions,
+)
 from lightning_lora.selection.pool import Ids
 
 
-class LESSSelector:
-    """``targets`` is a source of rows or a ``DataLoader``; by default, the validation rows.
+class LESSSelector(Selector):
+    """Takes snapshots of the weights and Adam's moments during a round, and scores the candidates at each of them."""
 
-    Attributes:
-        recorder: Has the snapshots of the round that was trained last.
-    """
+    option_names = Selector.option_names | {"targets", "store", "gradient_values", "snapshots"}
+    needs_labels = True
 
-    def __init__(self, targets: Any, snapshots: int | None, values: int | None, store: str | None) -> None:
-        require_positive("active_learning.gradient_values", values)
-        self._targets, self._values, self.store = targets, values or VALUES, store and os.fspath(store)
-        self._snapshots, self.recorder = snapshots or SNAPSHOTS, SnapshotRecorder()
+    def __init__(self, name: str, options: SelectorOptions) -> None:
+        super().__init__(name, options)
+        self._snapshot_count = options.snapshots or DEFAULT_SNAPSHOTS
+        self._store = None if options.store is None else Path(options.store).expanduser()
+        self._recorder = SnapshotRecorder()
+        self.keeps_round_checkpoints = self._store is not None  # Stored gradients are useless without their weights.
 
-    def check(self, runner: LightningRunner, rows: PoolRows) -> None:
-        self._target_rows(runner)
-        values = sum(map(math.prod, self._gradients(runner, rows).shapes.values()))
-        if not any("betas" in optimizer.defaults for optimizer in runner.trainer.optimizers):
-            raise InputError("active_learning.strategy is 'less', which takes Adam's steps. Train with Adam or AdamW.")
-        if self.store is None or (folder := Path(self.store).expanduser()).is_dir():
-            return
-        if folder.exists():
-            raise InputError(f"active_learning.store is {self.store!r}, a file. Name a folder.")
-        needed, free = 4 * len(rows.ids) * self._snapshots * values, free_bytes(runner.trainer, folder)[0]
-        if needed > free:
+    def select(self, request: SelectionRequest) -> Iterable[Any]:
+        if not request.pool.rounds:
+            return request.random_choice()
+        candidates, scorer = self.make_candidates(request)
+        with extra_pass(request.trainer.lightning_module):
+            scores = self._scores(scorer.runner, request.rows, candidates.rows.numpy())
+        return candidates.highest(scores, request.count)
+
+    def check_model(self, trainer: Trainer, rows: PoolRows) -> None:
+        runner = self.make_scorer(trainer, rows).runner
+        with extra_pass(trainer.lightning_module), torch.no_grad():
+            self._target_rows(runner)
+            shapes = self._projected_gradients(runner, rows).shapes
+        if not any("betas" in optimizer.defaults for optimizer in trainer.optimizers):
             raise InputError(
-                f"active_learning.store needs {size(needed)} a round, and {size(free)} are free. Unset it, or lower "
-                "active_learning.gradient_values."
+                f"active_learning.strategy is {self.name!r}, which needs Adam's moments. Train with Adam or AdamW."
             )
+        if self._store is not None and not self._store.is_dir():
+            values_per_row = self._snapshot_count * sum(map(math.prod, shapes.values()))
+            self._require_room(trainer, self._store, needed_bytes=4 * len(rows.ids) * values_per_row)
 
-    def end_epoch(self, trainer: Trainer, epochs: int) -> None:
+    def on_round_start(self) -> None:
+        self._recorder = SnapshotRecorder()
+
+    def on_optimizer_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+        self._recorder.record_step(module, optimizer)
+
+    def on_epoch_trained(self, trainer: Trainer, epochs_per_round: int) -> None:
         """Take a snapshot after the round's last epoch, and after evenly spaced ones before it."""
-        done = trainer.current_epoch % epochs
-        if (done + 1) * self._snapshots // epochs > done * self._snapshots // epochs:
-            self.recorder.take(trainer)
+        epochs_before = trainer.current_epoch % epochs_per_round
+        due_before = epochs_before * self._snapshot_count // epochs_per_round
+        due_now = (epochs_before + 1) * self._snapshot_count // epochs_per_round
+        if due_now > due_before:
+            self._recorder.take(trainer)
 
-    def scores(self, runner: LightningRunner, rows: PoolRows, ids: Ids) -> Tensor:
-        snapshots, _ = self.recorder.snapshots_so_far(runner.trainer)
-        if not snapshots or not all(any(key.startswith("betas/") for key in snapshot) for snapshot in snapshots):
+    def state_dict(self) -> dict[str, Any]:
+        return {"snapshots": self._recorder.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._recorder.load_state_dict(state["snapshots"])
+
+    def _scores(self, runner: LightningRunner, rows: PoolRows, ids: Ids) -> Tensor:
+        snapshots, _ = self._recorder.snapshots_so_far(runner.trainer)
+        if not snapshots or not all(_has_adam_moments(snapshot) for snapshot in snapshots):
             raise InputError(
                 "LESS needs Adam's moments from the round before. Train that round with active_learning.strategy "
                 "less, and with Adam or AdamW."
             )
-        rates = [[float(part) for key, part in snapshot.items() if key.startswith("rate/")] for snapshot in snapshots]
-        # Each snapshot has a cosine of its own, which its rate weighs afterwards.
-        unscaled = [{k: torch.ones(()) if k.startswith("rate/") else v for k, v in s.items()} for s in snapshots]
-        features, targets = TracInFeatures(self._gradients(runner, rows), unscaled, True), self._target_rows(runner)
-        if not len(found := features.query_features(targets)):
+        # Each snapshot has a cosine of its own, so its learning rate is applied afterwards and not to its gradients.
+        unscaled = [_with_unit_learning_rates(snapshot) for snapshot in snapshots]
+        features = TracInFeatures(self._projected_gradients(runner, rows), unscaled, True)
+
+        targets = self._target_rows(runner)
+        target_gradients = features.query_features(targets)
+        if not len(target_gradients):
             raise InputError("None of the target rows has a finite gradient. Lower model.learning_rate.")
-        tasks = [targets.describe(row).group for row in found.rows.tolist()]
-        directions = task_directions(found.blocks, tasks, [sum(own) / len(own) for own in rates])
-        parts = [(torch.empty(0).long(), torch.empty(0))]
-        parts += [(part.rows, less_scores(part.blocks, directions)) for part in self._stream(features, rows, ids)]
-        scored, scores = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-        return values_by_id(scored, scores, torch.from_numpy(ids))
+        tasks = [targets.describe(row).group for row in target_gradients.rows.tolist()]
+        rates = [_mean_learning_rate(snapshot) for snapshot in snapshots]
+        directions = task_directions(target_gradients.blocks, tasks, rates)
 
-    def _stream(self, features: TracInFeatures, pool: PoolRows, ids: Ids) -> Iterable[RowGradients]:
-        rows, runner = pool.answered.subset(ids.tolist()), features.runner
-        if self.store is None:
+        own_ids = [torch.empty(0, dtype=torch.int64)]  # A rank may have no candidates.
+        own_scores = [torch.empty(0)]
+        for chunk in self._candidate_gradients(features, rows.answered.subset(ids.tolist())):
+            own_ids.append(chunk.rows)
+            own_scores.append(less_scores(chunk.blocks, directions))
+        scored_ids = runner.ranks.concatenate(torch.cat(own_ids))
+        scores = runner.ranks.concatenate(torch.cat(own_scores))
+        return values_by_id(scored_ids, scores, torch.from_numpy(ids))
+
+    def _candidate_gradients(self, features: TracInFeatures, rows: Rows) -> Iterable[RowGradients]:
+        """Return the candidates' gradients in chunks: straight from the model, or by way of the store."""
+        if self._store is None:
             return features.stream(rows, rows.ids)
-        folder = Path(self.store).expanduser() / f"step_{self.recorder.ends[-1]}"
-        made_from = {"model_fingerprint": model_fingerprint(runner.model), "data_fingerprint": rows.fingerprint}
-        provenance = {**made_from, "reduction": "mean", "dtype": "float32", "curvature_rows": 1}
-        if reason := store_mismatch(folder, features, rows, provenance):
+        folder = self._store / f"step_{self._recorder.ends[-1]}"
+        provenance = {
+            "model_fingerprint": model_fingerprint(features.runner.model),
+            "data_fingerprint": rows.fingerprint,
+            "reduction": "mean",
+            "dtype": "float32",
+            "curvature_rows": 1,
+        }
+        if mismatch := store_mismatch(folder, features, rows, provenance):
             raise InputError(
-                f"active_learning.store is {self.store!r}, which was made with {reason}. Resume from its run's "
-                "selection/round_<n>.ckpt, or name a new folder."
+                f"active_learning.store is {str(self.options.store)!r}, which was made with {mismatch}. Resume from "
+                "its run's selection/round_<n>.ckpt, or name a new folder."
             )
-        return open_store(folder, features, rows, provenance, with_factors=False).chunks("Scoring the pool")
+        return open_store(folder, features, rows, provenance, with_factors=False).chunks(PROGRESS_LABEL)
 
-    def _gradients(self, runner: LightningRunner, rows: PoolRows) -> Gradients:
+    def _projected_gradients(self, runner: LightningRunner, rows: PoolRows) -> Gradients:
         parameters = trainable_parameters(runner.model)
         with torch.enable_grad():
-            method = probe_capture_plan(runner, parameters, rows.answered)
-        return Gradients(runner, method, projection_to(self._values, block_shapes(parameters).values()))
+            capture_plan = probe_capture_plan(runner, parameters, rows.answered)
+        values = self.options.gradient_values or DEFAULT_GRADIENT_VALUES
+        return Gradients(runner, capture_plan, projection_to(values, block_shapes(parameters).values()))
 
     def _target_rows(self, runner: LightningRunner) -> Rows:
-        if self._targets is not None:
-            return runner.answered_rows(self._targets, "active_learning.targets")
+        if self.options.targets is not None:
+            return runner.answered_rows(self.options.targets, "active_learning.targets")
         if runner.validation is None:
             raise InputError("LESS has no rows to aim at. Set active_learning.targets, or data.validation.")
         return runner.validation
+
+    def _require_room(self, trainer: Trainer, folder: Path, needed_bytes: int) -> None:
+        if folder.exists():
+            raise InputError(f"active_learning.store is {str(self.options.store)!r}, a file. Name a folder.")
+        free = free_bytes(trainer, folder).disk
+        if needed_bytes > free:
+            raise InputError(
+                f"active_learning.store needs {size(needed_bytes)} a round, and {size(free)} are free. Unset it, or "
+                "lower active_learning.gradient_values."
+            )
+
+
+def _has_adam_moments(snapshot: Mapping[str, Tensor]) -> bool:
+    return any(key.startswith("betas/") for key in snapshot)
+
+
+def _mean_learning_rate(snapshot: Mapping[str, Tensor]) -> float:
+    rates = [float(value) for key, value in snapshot.items() if key.startswith("rate/")]
+    return sum(rates) / len(rates)
+
+
+def _with_unit_learning_rates(snapshot: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: torch.ones(()) if key.startswith("rate/") else value for key, value in snapshot.items()}

@@ -1,151 +1,173 @@
-"""S2L in a Trainer: trajectories from a proxy model that is trained on the spot, or from an earlier run."""
+"""The selection strategy S2L, with loss trajectories from a proxy model that it trains, or from an earlier run."""
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy, Strategy
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.callbacks.selection.loss_trajectories import LossTrajectories
+from lightning_lora.callbacks.selection.selectors import SelectionRequest, Selector, SelectorOptions
 from lightning_lora.core.rows import is_same_content
 from lightning_lora.core.text import counted, listing
-from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.datamodules.text import TextDataModule
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, warn
 from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.run_folder import is_dry_run
 from lightning_lora.selection.pool import Ids
-from lightning_lora.selection.s2l import MIN_CLUSTER_SIZE, Selection, select_s2l
-from lightning_lora.selection.trajectories import FILE, SNAPSHOTS, Trajectories, read_trajectories
+from lightning_lora.selection.s2l import DEFAULT_MIN_CLUSTER_SIZE, Selection, select_s2l
+from lightning_lora.selection.trajectories import DEFAULT_SNAPSHOTS, FILE, Trajectories, read_trajectories
 from lightning_lora.training.sharding import is_sharded
 
-_PROXY_EPOCHS = 3
-_MODULES = {cls.kind: cls for cls in (LoRACausalLM, LoRASeq2SeqLM, LoRAClassifier)}
+_DEFAULT_PROXY_EPOCHS = 3
+_PROXY_CLASSES = {cls.kind: cls for cls in (LoRACausalLM, LoRASeq2SeqLM, LoRAClassifier)}
+_OWN_OPTIONS = {"proxy", "proxy_options", "proxy_epochs", "trajectories", "clusters", "min_cluster_size", "snapshots"}
 
 
-class SmallToLarge:
-    """All ranks must make the same calls. ``trajectories`` is set once they have been read or recorded."""
+class S2LSelector(Selector):
+    """Clusters the rows by how their loss falls while a small model trains, and samples evenly from the clusters."""
 
-    def __init__(
-        self,
-        proxy: str | None,
-        proxy_options: Mapping[str, Any] | None,
-        proxy_epochs: int | None,
-        saved: str | None,
-        snapshots: int | None,
-        clusters: int | None,
-        min_cluster_size: int | None,
-    ) -> None:
-        sizes = {"proxy_epochs": proxy_epochs, "clusters": clusters, "min_cluster_size": min_cluster_size}
-        for name, value in sizes.items():
-            require_positive(f"active_learning.{name}", value)
-        self._proxy, self._options, self._epochs = proxy, dict(proxy_options or {}), proxy_epochs or _PROXY_EPOCHS
-        self._saved, self._snapshots = saved and os.fspath(saved), snapshots
-        self._clusters, self._min_size = clusters, min_cluster_size or MIN_CLUSTER_SIZE
-        self.trajectories: Trajectories | None = None
+    option_names = Selector.option_names - {"max_candidates"} | _OWN_OPTIONS
+    needs_labels = True
+    chooses_first_round = True
+    trains_a_proxy = True
 
-    def read(self, trainer: Trainer, rows: PoolRows) -> None:
-        """Those that were named, unless a checkpoint has brought its own."""
-        if self.trajectories is not None or self._saved is None:
+    def __init__(self, name: str, options: SelectorOptions) -> None:
+        super().__init__(name, options)
+        self._trajectories: Trajectories | None = None
+
+    def prepare(self, rows: PoolRows) -> None:
+        """Read the trajectories that the user named, unless a checkpoint has brought its own."""
+        if self._trajectories is not None or self.options.trajectories is None:
             return
-        found = read_trajectories(self._saved)
-        if found.fingerprint is None and len(found.rows) != rows.answered.span:
+        path = os.fspath(self.options.trajectories)
+        saved = read_trajectories(path)
+        if saved.fingerprint is None and len(saved.rows) != rows.answered.span:
             raise InputError(
-                f"active_learning.trajectories is {self._saved!r}, which has {len(found.rows):,} rows, and the pool's "
-                f"input has {rows.answered.span:,}. Give those of this pool."
+                f"active_learning.trajectories is {path!r}, which has {len(saved.rows):,} rows, and the pool's "
+                f"input has {rows.answered.span:,}. Give the trajectories of this pool."
             )
-        has_same_content = is_same_content(found.content_sample, rows.answered.content_sample)
-        if found.fingerprint not in (None, rows.answered.input_fingerprint) or not has_same_content:
+        has_same_content = is_same_content(saved.content_sample, rows.answered.content_sample)
+        if saved.fingerprint not in (None, rows.answered.input_fingerprint) or not has_same_content:
             raise InputError(
-                f"active_learning.trajectories is {self._saved!r}, which is from other rows. Give the data.train of "
+                f"active_learning.trajectories is {path!r}, which is from other rows. Give the data.train of "
                 "its run, or unset it to train a proxy."
             )
-        self.trajectories = found.thinned(self._snapshots or len(found.steps))
+        self._trajectories = saved.subsample_steps(self.options.snapshots or len(saved.steps))
 
-    def select(
-        self, trainer: Trainer, rows: PoolRows, ids: Ids, count: int, random: np.random.Generator, folder: Path
-    ) -> tuple[Selection, list[int]]:
-        """The selection, and the steps of its trajectories."""
-        if self.trajectories is None:
-            self.trajectories = self._record(trainer, rows, int(random.spawn(1)[0].integers(2**32)), folder)
-        elif trainer.is_global_zero and not (folder / FILE).exists():
-            self.trajectories.save(folder / FILE)
-        losses, sources = self.trajectories.of(ids), list(map(rows.source, ids.tolist()))
-        options: dict[str, Any] = {"clusters": self._clusters, "min_cluster_size": self._min_size, "seed": random}
-        selection = select_s2l(losses.numpy(), count, rows=ids, sources=sources, **options)
-        if trainer.is_global_zero:
-            _warn(selection, ids[~losses.isfinite().all(1).numpy()])
-        return selection, self.trajectories.steps.tolist()
+    def select(self, request: SelectionRequest) -> Ids:
+        if is_dry_run(request.trainer):
+            return request.random_choice()
+        folder = request.outputs.folder
+        if self._trajectories is None:
+            seed = int(request.random.spawn(1)[0].integers(2**32))
+            self._trajectories = self._train_proxy(request.trainer, request.rows, seed, folder)
+        elif request.trainer.is_global_zero and not (folder / FILE).exists():
+            self._trajectories.save(folder / FILE)
 
-    def _record(self, trainer: Trainer, rows: PoolRows, seed: int, folder: Path) -> Trajectories:
-        target, data = trainer.lightning_module, getattr(trainer, "datamodule", None)
+        ids = request.candidates
+        losses = self._trajectories.losses_of_rows(ids)
+        selection = select_s2l(
+            losses.numpy(),
+            request.count,
+            rows=ids,
+            sources=[request.rows.source(row) for row in ids.tolist()],
+            clusters=self.options.clusters,
+            min_cluster_size=self.options.min_cluster_size or DEFAULT_MIN_CLUSTER_SIZE,
+            seed=request.random,
+        )
+        _warn_of_rows_left_out(selection, not_finite=ids[~losses.isfinite().all(1).numpy()])
+        request.outputs.save_clusters(selection.clusters, self._trajectories.steps.tolist())
+        return selection.rows
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"trajectories": None if self._trajectories is None else vars(self._trajectories)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["trajectories"] is not None:
+            self._trajectories = Trajectories(**state["trajectories"])
+
+    def _train_proxy(self, trainer: Trainer, rows: PoolRows, seed: int, folder: Path) -> Trajectories:
+        """Train the proxy on the whole pool in a Trainer of its own, and return its loss trajectories on every rank."""
+        target = trainer.lightning_module
+        data = getattr(trainer, "datamodule", None)
         if not isinstance(target, TransformersModule) or not isinstance(data, TextDataModule):
             raise InputError(
                 "S2L trains its own proxy only for our modules, on rows that are read as text. Fit a small model with "
                 "LossTrajectories(), and give its run as active_learning.trajectories."
             )
-        if self._proxy is None and is_sharded(trainer):
+        if self.options.proxy is None and is_sharded(trainer):
             raise InputError(
                 "S2L's proxy is not sharded, and by default it is the target. Name a small active_learning.proxy."
             )
-        with _naming_the_proxy():
-            proxy, data = self._proxy_for(target), data.for_another_model()
-        own = "" if self._proxy else ", which is the target itself; active_learning.proxy names a smaller one"
-        rank_zero_info(f"S2L's proxy is {proxy.model_name_or_path}{own}.")
-        recorder = LossTrajectories(self._snapshots or SNAPSHOTS, output=str(folder / FILE))
-        seeding = LambdaCallback(setup=lambda *_, **__: torch.manual_seed(seed))  # Not sooner: DDP sets its own.
-        with _naming_the_proxy(), isolate_rng(), data.training_on(rows.ids.tolist()):
-            _trainer_like(trainer, self._epochs, [seeding, recorder], folder).fit(proxy, data)
-        found: Any = read_trajectories(folder) if trainer.is_global_zero else None
-        return trainer.strategy.broadcast(found)
+        with _blaming_the_proxy():
+            proxy = self._build_proxy(target)
+            proxy_data = data.for_another_model()
+        advice = "" if self.options.proxy else ", which is the target itself; active_learning.proxy names a smaller one"
+        rank_zero_info(f"S2L's proxy is {proxy.model_name_or_path}{advice}.")
 
-    def _proxy_for(self, target: TransformersModule) -> TransformersModule:
-        cls = _MODULES[target.kind]
+        # The seed is set in a hook, because DDP sets its own when it starts.
+        seeding = LambdaCallback(setup=lambda *_, **__: torch.manual_seed(seed))
+        recorder = LossTrajectories(self.options.snapshots or DEFAULT_SNAPSHOTS, output=str(folder / FILE))
+        epochs = self.options.proxy_epochs or _DEFAULT_PROXY_EPOCHS
+        with _blaming_the_proxy(), isolate_rng(), proxy_data.training_on(rows.ids.tolist()):
+            _proxy_trainer(trainer, epochs, [seeding, recorder], folder).fit(proxy, proxy_data)
+        recorded: Any = read_trajectories(folder) if trainer.is_global_zero else None
+        return trainer.strategy.broadcast(recorded)
+
+    def _build_proxy(self, target: TransformersModule) -> TransformersModule:
+        """Return a module of the target's kind. If no proxy is named, it loads the target's base in the same way."""
+        cls = _PROXY_CLASSES[target.kind]
+        given = dict(self.options.proxy_options or {})
         parser = ArgumentParser(exit_on_error=False)
         parser.add_class_arguments(cls, skip={"model_name_or_path"})
         try:
-            parser.parse_object(self._options)
+            parser.parse_object(given)
         except ArgumentError as error:
             raise InputError(" ".join(str(error).split())[:300]) from error
-        options: dict[str, Any] = {"lora": {"target_modules": "all-linear"}}
-        if self._proxy is None:
-            options |= {name: target.hparams[name] for name in ("quantization", "activation_checkpointing", "revision")}
-        if target.kind == "classifier":
-            options |= {name: getattr(target.data_settings, name) for name in ("labels", "regression", "multi_label")}
-        return cls(self._proxy or target.model_name_or_path, **options | self._options)
+        defaults: dict[str, Any] = {"lora": {"target_modules": "all-linear"}}
+        if self.options.proxy is None:
+            for name in ("quantization", "activation_checkpointing", "revision"):
+                defaults[name] = target.hparams[name]
+        if isinstance(target, LoRAClassifier):
+            for name in ("labels", "regression", "multi_label"):
+                defaults[name] = getattr(target.data_settings, name)
+        return cls(self.options.proxy or target.model_name_or_path, **defaults | given)
 
 
 @contextmanager
-def _naming_the_proxy() -> Iterator[None]:
+def _blaming_the_proxy() -> Iterator[None]:
+    """Say in any ``InputError`` from the block that it is about the proxy, and not about the user's main model."""
     try:
         yield
     except InputError as error:
         raise InputError(f"For the model of active_learning.proxy and proxy_options: {error}") from error
 
 
-def _trainer_like(trainer: Trainer, epochs: int, callbacks: list[Callback], folder: Path) -> Trainer:
-    """On the same devices, in the processes that are already running."""
-    outer, has_bar = trainer.strategy, trainer.progress_bar_callback is not None
-    is_parallel = isinstance(outer, ParallelStrategy) and trainer.world_size > 1
+def _proxy_trainer(trainer: Trainer, epochs: int, callbacks: list[Callback], folder: Path) -> Trainer:
+    """Return a Trainer that runs on the same devices as ``trainer``, in the processes that are already running."""
+    strategy: str | Strategy = "auto"
+    if isinstance(trainer.strategy, ParallelStrategy) and trainer.world_size > 1:
+        strategy = DDPStrategy(cluster_environment=trainer.strategy.cluster_environment)
+    has_progress_bar = trainer.progress_bar_callback is not None
+    if has_progress_bar:
+        callbacks = [*callbacks, TQDMProgressBar()]
     return Trainer(
         accelerator=trainer.accelerator,
-        devices=trainer.num_devices if outer.root_device.type == "cpu" else trainer.device_ids,
+        devices=trainer.num_devices if trainer.strategy.root_device.type == "cpu" else trainer.device_ids,
         num_nodes=trainer.num_nodes,
-        strategy=DDPStrategy(cluster_environment=getattr(outer, "cluster_environment", None))
-        if is_parallel
-        else "auto",
+        strategy=strategy,
         precision=trainer.precision,
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         gradient_clip_val=1.0,
@@ -153,22 +175,24 @@ def _trainer_like(trainer: Trainer, epochs: int, callbacks: list[Callback], fold
         limit_val_batches=0,
         logger=TensorBoardLogger(folder, name="", version="proxy"),
         log_every_n_steps=5,
-        callbacks=[*callbacks, *[TQDMProgressBar()] * has_bar],
-        enable_progress_bar=has_bar,
+        callbacks=callbacks,
+        enable_progress_bar=has_progress_bar,
         enable_checkpointing=False,
         enable_model_summary=False,
     )
 
 
-def _warn(selection: Selection, lost: Ids) -> None:
-    if len(lost):
-        message = f"Left out of the selection: {counted(len(lost), 'row')} with no finite trajectory"
-        warnings.warn(f"{message} (row {listing(lost.tolist())}).", InputWarning, stacklevel=1)
-    if starved := [found for found in selection.clusters if found.taken.sum() < len(found.sizes)]:
-        first = starved[0]
-        warnings.warn(
-            f"{counted(len(starved), 'source')} had fewer rows to give than clusters, as {first.taken.sum()} from "
-            f"{len(first.sizes)}, so the smallest clusters gave none. Lower active_learning.clusters.",
-            InputWarning,
-            stacklevel=1,
+def _warn_of_rows_left_out(selection: Selection, not_finite: Ids) -> None:
+    if len(not_finite):
+        warn(
+            f"Left out of the selection: {counted(len(not_finite), 'row')} with no finite trajectory "
+            f"(row {listing(not_finite.tolist())})."
+        )
+    short_sources = [source for source in selection.clusters if source.taken.sum() < len(source.sizes)]
+    if short_sources:
+        example = short_sources[0]
+        warn(
+            f"{counted(len(short_sources), 'source')} had fewer rows to give than clusters (for example "
+            f"{example.taken.sum()} rows from {len(example.sizes)} clusters), so the smallest clusters gave none. "
+            "Lower active_learning.clusters."
         )

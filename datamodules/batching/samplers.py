@@ -1,6 +1,6 @@
 """How a callback changes which rows an epoch trains on, and how they are batched."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from lightning_lora.core.rows import Rows
@@ -34,3 +34,13 @@ class SubsetSampler(EpochSampler):
 
     def select_rows(self, rows: Rows, epoch: int | None) -> Rows:
         return self._subset_of(rows)
+
+
+class FunctionSampler(EpochSampler):
+    """Takes each epoch's rows from a function of the epoch, in place of the datamodule's own."""
+
+    def __init__(self, rows_of_epoch: Callable[[int | None], Rows]) -> None:
+        self._rows_of_epoch = rows_of_epoch
+
+    def select_rows(self, rows: Rows, epoch: int | None) -> Rows:
+        return self._rows_of_epoch(epoch)

@@ -1,13 +1,13 @@
 """The file that the ``predict`` command writes."""
 
 import json
-import math
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from lightning_lora.core.files import write_csv, write_text
+from lightning_lora.core.files import finite_or_none, write_csv, write_text
 from lightning_lora.core.text import counted
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.console import print_paragraph
@@ -16,7 +16,7 @@ from lightning_lora.runtime.run_folder import run_folder
 
 
 class PredictionWriter(Callback):
-    """Writes every process's predictions by ascending row id, each with its row's file, line and text."""
+    """Writes every process's predictions in the order of the row ids, each with its row's file, line and text."""
 
     def __init__(self, output: str | None) -> None:
         self._path = None if output is None else Path(output).expanduser()
@@ -39,17 +39,14 @@ class PredictionWriter(Callback):
 
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         path = self._path or run_folder(trainer) / "predictions.jsonl"
-        found = [
-            prediction
-            for part in distributed_context(trainer).all_gather_object(self._predictions)
-            for prediction in part
-        ]
+        by_rank = distributed_context(trainer).all_gather_object(self._predictions)
         if not trainer.is_global_zero:
             return
-        rows, records = trainer.datamodule.rows("predict"), []  # type: ignore[attr-defined]
-        for prediction in sorted(found, key=lambda prediction: prediction["row"]):
+        rows = trainer.datamodule.rows("predict")  # type: ignore[attr-defined]
+        records = []
+        for prediction in sorted(chain.from_iterable(by_rank), key=lambda prediction: prediction["row"]):
             text = rows.describe(prediction["row"])
-            records.append({**_finite(prediction), "file": text.file, "line": text.line, **text.fields})
+            records.append({**finite_or_none(prediction), "file": text.file, "line": text.line, **text.fields})
         if path.suffix.lower() == ".jsonl":
             write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
         else:
@@ -57,15 +54,8 @@ class PredictionWriter(Callback):
         print_paragraph(f"Wrote the predictions for {counted(len(records), 'row')} to {path}")
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, so it becomes null."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 def _flat(record: dict[str, Any]) -> dict[str, Any]:
-    """A row's several classes are joined in one cell, and each class's probability gets a column at the end."""
+    """Fit a multi-label prediction into CSV: its classes share one cell, and each probability gets a column."""
     if "probabilities" not in record:
         return record
     flat = {name: value for name, value in record.items() if name != "probabilities"}

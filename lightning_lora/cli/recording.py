@@ -1,4 +1,4 @@
-"""What a run of the command line keeps, and says at its start and its end."""
+"""What a run of the command line saves about itself, and what it prints at its start and its end."""
 
 import shlex
 import sys
@@ -7,11 +7,10 @@ from pathlib import Path
 from filelock import FileLock
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import SaveConfigCallback
 
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.callbacks.common.compatibility import Role
-from lightning_lora.cli.shorthands import LOADED
+from lightning_lora.cli.saved_run import saved_weights
 from lightning_lora.core.files import write_text
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -22,42 +21,38 @@ from lightning_lora.models.quantization import parameter_count
 from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.distributed import is_spawned
-from lightning_lora.runtime.run_folder import run_folder
+from lightning_lora.runtime.run_folder import CONFIG_FILE, CommandLineRun, run_folder
 from lightning_lora.training.stopping import SafeStop
 
+_CLOSING_METRICS = ("train/loss", "val/", "test/")
 
-class RunRecord(SaveConfigCallback):
-    """Keeps ``config.yaml`` and the checkpoints in the run's folder, also where the logger has none."""
 
-    _has_trained = False
+class RunRecord(CommandLineRun):
+    """Keeps ``config.yaml`` and the checkpoints in the run's folder, and says how to continue a run that has stopped.
+
+    Args:
+        config_text: The contents of ``config.yaml``.
+    """
+
+    def __init__(self, config_text: str) -> None:
+        self._config_text = config_text
+        self._has_trained = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         folder = run_folder(trainer)
-        path = folder / self.config_filename
-        if not trainer.strategy.broadcast(trainer.is_global_zero and self._claim(path)):
+        is_claimed = trainer.is_global_zero and self._claim_folder(folder)
+        if not trainer.strategy.broadcast(is_claimed):
             raise InputError(f"{folder} holds another run. Give the logger another version, or none.")
-        for checkpointing in _checkpointing(trainer):
+        for checkpointing in _model_checkpoints(trainer):
             if checkpointing.dirpath is None:
                 checkpointing.dirpath = str(folder / "checkpoints")
-
-    def _claim(self, path: Path) -> bool:
-        """Write the options, unless another run has."""
-        # Given back as --config, the file must not bring along the weights from before this run.
-        config = self.config.clone()
-        config.ckpt_path, loaded = None, self.config.ckpt_path
-        note = "" if loaded is None else f"{LOADED} '{loaded}'.\n"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock := path.with_name(".lock")):
-            if is_free := not path.exists():
-                write_text(path, note + self.parser.dump(config, skip_none=False))
-        lock.unlink(missing_ok=True)  # From here on the options keep other runs out.
-        return is_free
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.is_global_zero or trainer.should_stop:
             return
         data = getattr(trainer, "datamodule", None)
-        if isinstance(data, TextDataModule) and isinstance(rows := data.rows("train"), TokenizedRows) and rows:
+        rows = data.rows("train") if isinstance(data, TextDataModule) else None
+        if isinstance(rows, TokenizedRows) and rows:
             print_paragraph(show_row(rows, rows.ids[0], color=sys.stdout.isatty()))
         trained = sum(parameter.numel() for parameter in trainable_parameters(pl_module).values())
         total = parameter_count(pl_module)
@@ -76,64 +71,96 @@ class RunRecord(SaveConfigCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not self._has_trained or not trainer.is_global_zero or isinstance(exception, InputError):
             return
-        if (stop := find_callback(trainer, SafeStop)) is not None:  # Its own hook comes after this one.
-            stop.save_after_interrupted_pass(trainer)
+        safe_stop = find_callback(trainer, SafeStop)
+        if safe_stop is not None:  # Its own hook comes after this one, and the advice has to name its checkpoint.
+            safe_stop.save_after_interrupted_pass(trainer)
         # Lightning turns Ctrl-C into a bare exit, and a spawned process does not hand its exception back.
         if isinstance(exception, KeyboardInterrupt) or is_spawned(trainer):
-            print(_how_to_go_on(trainer, self.config_filename), file=sys.stderr)
+            print(_how_to_continue(trainer), file=sys.stderr)
         else:
-            exception.add_note(_how_to_go_on(trainer, self.config_filename))
+            exception.add_note(_how_to_continue(trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if not trainer.is_global_zero:
             return
-        metrics = trainer.callback_metrics.items()
-        shown = (f"{name} {value:.4g}. " for name, value in metrics if name.startswith(("train/loss", "val/", "test/")))
-        print_paragraph(f"{''.join(shown)}The run's files are in {run_folder(trainer)}")
+        metrics = trainer.callback_metrics
+        sentences = [f"{name} {value:.4g}." for name, value in metrics.items() if name.startswith(_CLOSING_METRICS)]
+        sentences.append(f"The run's files are in {run_folder(trainer)}")
+        print_paragraph(" ".join(sentences))
+
+    def _claim_folder(self, folder: Path) -> bool:
+        """Write ``config.yaml`` unless another run has, and return whether the folder is now this run's."""
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = folder / ".lock"
+        with FileLock(lock):
+            is_free = not (folder / CONFIG_FILE).exists()
+            if is_free:
+                write_text(folder / CONFIG_FILE, self._config_text)
+        lock.unlink(missing_ok=True)  # From here on, config.yaml itself keeps other runs out.
+        return is_free
 
 
-def _how_to_go_on(trainer: Trainer, config_filename: str) -> str:
+def _how_to_continue(trainer: Trainer) -> str:
     """Say what a run that has stopped early has kept, and which command continues it."""
-    folder, stop = run_folder(trainer), find_callback(trainer, SafeStop)
-    config, ended = ["--config", str(folder / config_filename)], stop is not None and stop.has_training_ended(trainer)
-    for option, weights in (("--model.adapter", folder / "adapter"), ("--model.model_name_or_path", folder / "model")):
-        if ended and weights.is_dir():
-            how_to_score = _how_to_score(trainer, folder / config_filename, [option, str(weights)])
-            return f"Training had ended, and its weights are in {weights}.{how_to_score}"
-    if (checkpoint := _newest_checkpoint(trainer, folder / config_filename)) is None:
+    safe_stop = find_callback(trainer, SafeStop)
+    weights = saved_weights(run_folder(trainer))
+    if safe_stop is not None and safe_stop.has_training_ended(trainer) and weights is not None:
+        option, path = weights
+        how_to_score = _how_to_score(trainer, [f"--model.{option}", str(path)])
+        return f"Training had ended, and its weights are in {path}.{how_to_score}"
+    checkpoint = _newest_checkpoint(trainer)
+    if checkpoint is None:
         return "No checkpoint had been saved, so the run has to start again."
-    command = shlex.join(["lightning-lora", "fit", *config, "--ckpt_path", str(checkpoint)])
-    return f"To go on from the newest checkpoint:\n\n  {command}"
+    return f"To go on from the newest checkpoint:{_command(trainer, 'fit', '--ckpt_path', str(checkpoint))}"
 
 
-def _how_to_score(trainer: Trainer, config: Path, weights_options: list[str]) -> str:
+def _how_to_score(trainer: Trainer, weights_arguments: list[str]) -> str:
     """Give the command that scores the rows of a run whose training has ended, if that run was to score them."""
-    if (scoring := find_callback(trainer, InfluenceScoring)) is None:
+    scoring = find_callback(trainer, InfluenceScoring)
+    if scoring is None:
         return ""
-    command = ["lightning-lora", "influence", "--config", str(config)]
+    arguments = []
     if find_callback(trainer, ActiveLearning) is not None:
-        command += ["--active_learning.pool", str(config.parent)]
+        arguments += ["--active_learning.pool", str(run_folder(trainer))]
     if Role.FOLLOWS_ONE_TRAINING not in scoring.roles():
-        return f" To score them:\n\n  {shlex.join([*command, *weights_options])}"
-    if (checkpoint := _newest_checkpoint(trainer, config)) is None:
+        return f" To score them:{_command(trainer, 'influence', *arguments, *weights_arguments)}"
+    checkpoint = _newest_checkpoint(trainer)
+    if checkpoint is None:
         return " No checkpoint has TracIn's snapshots, so the run has to start again to score them."
-    command += ["--ckpt_path", str(checkpoint)]
-    return f" To score the newest checkpoint, which has TracIn's snapshots:\n\n  {shlex.join(command)}"
+    command = _command(trainer, "influence", *arguments, "--ckpt_path", str(checkpoint))
+    return f" To score the newest checkpoint, which has TracIn's snapshots:{command}"
 
 
-def _newest_checkpoint(trainer: Trainer, config: Path) -> Path | None:
-    """Return the last checkpoint since ``config`` was written that can be resumed, or else the run's own start."""
-    folder, stop = run_folder(trainer), find_callback(trainer, SafeStop)
-    paths = [*folder.glob("*/round.ckpt")]
-    if find_callback(trainer, FederatedRounds) is None:  # Its other checkpoints may be from within a round.
-        paths += [stop.saved] if stop and stop.saved else []
-        for saving in _checkpointing(trainer):
-            names = () if saving.save_weights_only else (saving.best_model_path, saving.last_model_path)
+def _command(trainer: Trainer, name: str, *arguments: str) -> str:
+    """Return a shell command that starts from the run's options, as an indented paragraph."""
+    config = run_folder(trainer) / CONFIG_FILE
+    return "\n\n  " + shlex.join(["lightning-lora", name, "--config", str(config), *arguments])
+
+
+def _newest_checkpoint(trainer: Trainer) -> Path | None:
+    """Return the last resumable checkpoint that this run has saved, or else the one that it started from."""
+    folder = run_folder(trainer)
+    paths = list(folder.glob("*/round.ckpt"))
+    if find_callback(trainer, FederatedRounds) is None:  # A federated run's others may be from within a round.
+        paths += _checkpoints_of_callbacks(trainer)
+    started_at = (folder / CONFIG_FILE).stat().st_mtime_ns
+    own = [path for path in paths if path.stat().st_mtime_ns >= started_at]
+    if own:
+        return max(own, key=lambda path: path.stat().st_mtime_ns)
+    return None if trainer.ckpt_path is None else Path(trainer.ckpt_path)
+
+
+def _checkpoints_of_callbacks(trainer: Trainer) -> list[Path]:
+    paths = []
+    safe_stop = find_callback(trainer, SafeStop)
+    if safe_stop is not None and safe_stop.saved:
+        paths.append(safe_stop.saved)
+    for checkpointing in _model_checkpoints(trainer):
+        if not checkpointing.save_weights_only:
+            names = (checkpointing.best_model_path, checkpointing.last_model_path)
             paths += [Path(name) for name in names if name and Path(name).exists()]
-    started_from = None if trainer.ckpt_path is None else Path(trainer.ckpt_path)
-    own = (path for path in paths if path.stat().st_mtime_ns >= config.stat().st_mtime_ns)
-    return max(own, key=lambda path: path.stat().st_mtime_ns, default=started_from)
+    return paths
 
 
-def _checkpointing(trainer: Trainer) -> list[ModelCheckpoint]:
+def _model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]

@@ -1,4 +1,4 @@
-"""How close a generated answer is to the references, from 0 to 100. The best reference counts."""
+"""Metrics that compare a generated answer with its closest reference, on a scale from 0 to 100."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ _END_OF_REASONING = regex.compile(rf"^{THINK_END}|{THINK_END}\n", regex.MULTILIN
 
 
 def split_reasoning(reply: str) -> tuple[str, str]:
-    """The reasoning at the start of a reply, if it has any, and the answer that follows.
+    """Split a reply into the reasoning at its start, which may be empty, and the answer that follows.
 
     A model whose prompt opens the reasoning writes only the closing tag, at the start or the end of a line. Anywhere
     else, that tag is part of the answer.
@@ -47,11 +47,12 @@ def split_reasoning(reply: str) -> tuple[str, str]:
         reasoning, _, answer = text.partition(THINK_END)
     else:
         return "", reply
-    return reasoning.strip("\n") if reasoning.strip() else "", answer.lstrip("\n")
+    reasoning = reasoning.strip("\n") if reasoning.strip() else ""
+    return reasoning, answer.lstrip("\n")
 
 
 def rouge_l(answer: str, references: Sequence[str]) -> float:
-    """The F-measure of the longest common subsequence of stemmed words (Lin, 2004).
+    """Return ROUGE-L: the F-measure of the longest common subsequence of stemmed words (Lin, 2004).
 
     ASCII text scores as in ``rouge-score``. Other scripts count too, a Chinese or Japanese character as one word.
 
@@ -65,20 +66,21 @@ def rouge_l(answer: str, references: Sequence[str]) -> float:
 
 
 def exact_match(answer: str, references: Sequence[str]) -> float:
-    """Whether the answer equals a reference, apart from what does not change its meaning.
+    """Return 100 if the answer equals a reference, and otherwise 0.
 
-    That is its case, the amount of white space, punctuation at the end of a sentence or a clause, quotes or bold type
-    around all of it, and the commas in a number such as 1,000. Signs and all other punctuation count.
+    The comparison ignores case, the amount of white space, punctuation at the end of a sentence or a clause, quotes or
+    bold type around the whole answer, and the commas in a number such as 1,000. Signs and other punctuation count.
 
     >>> exact_match("blue", ["red", "Blue!"])
     100.0
     >>> exact_match("-1.5", ["15", "1.5"])
     0.0
     """
-    return 100.0 * (_comparable(answer) in map(_comparable, references))
+    return 100.0 if _comparable(answer) in map(_comparable, references) else 0.0
 
 
 def _comparable(text: str) -> list[str]:
+    """Return the words of a text, without the differences that :func:`exact_match` ignores."""
     text = unicodedata.normalize("NFC", text).casefold().translate(_PLAIN_FORMS).strip()
     text = _FINAL_PUNCTUATION.sub("", text)
     if wrapped := _WRAPPED.fullmatch(text):

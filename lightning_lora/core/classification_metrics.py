@@ -10,7 +10,10 @@ from torchmetrics.functional.classification import binary_f1_score, multiclass_f
 
 
 def class_metrics(predicted: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
-    """``f1`` is that of the second class where there are two, and else the mean over the classes that occur."""
+    """Return the accuracy, the F1 score and the Matthews correlation of predicted class indices.
+
+    With two classes, ``f1`` is that of the second. With more, it is the mean over the classes that occur.
+    """
     return {
         "accuracy": (predicted == labels).float().mean(),
         "f1": binary_f1_score(predicted, labels) if classes == 2 else multiclass_f1_score(predicted, labels, classes),
@@ -19,12 +22,14 @@ def class_metrics(predicted: Tensor, labels: Tensor, classes: int) -> dict[str, 
 
 
 def regression_metrics(predicted: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Return the Pearson and Spearman correlations between predictions and labels."""
     return {"pearson": pearson_corrcoef(predicted, labels), "spearman": spearman_corrcoef(predicted, labels)}
 
 
 def multi_label_counts(predicted: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Counts that add up over batches, from 0-or-1 predictions and labels of shape ``(rows, classes)``."""
-    predicted, labels = predicted.bool(), labels.bool()
+    """Return counts that add up over batches, from 0-or-1 predictions and labels of shape ``(rows, classes)``."""
+    predicted = predicted.bool()
+    labels = labels.bool()
     return {
         "rows": torch.tensor(len(labels), device=labels.device),
         "right_rows": (predicted == labels).all(1).sum(),
@@ -34,12 +39,13 @@ def multi_label_counts(predicted: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 
 def multi_label_metrics(counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The metrics of :func:`multi_label_counts`.
+    """Return the metrics that follow from the result of :func:`multi_label_counts`.
 
     ``accuracy`` is the share of rows whose classes are all right. ``micro_f1`` pools the decisions on all classes.
     ``macro_f1`` is the mean of each class's F1, over the classes that occur among the labels or the predictions.
     """
-    hits, occurrences = counts["hits"], counts["occurrences"]
+    hits = counts["hits"]
+    occurrences = counts["occurrences"]
     f1_by_class = 2 * hits / occurrences.clamp(min=1)
     return {
         "accuracy": counts["right_rows"] / counts["rows"],
@@ -49,6 +55,6 @@ def multi_label_metrics(counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def multi_label_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's binary cross-entropy, as a mean over the classes. A row whose labels are NaN has a loss of 0."""
+    """Return each row's mean binary cross-entropy over the classes. A row whose labels are NaN has a loss of 0."""
     losses = binary_cross_entropy_with_logits(logits, labels.nan_to_num().to(logits), reduction="none")
     return losses.mean(1) * ~labels[:, 0].isnan()

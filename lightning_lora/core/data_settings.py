@@ -26,12 +26,12 @@ class DataSettings:
 
     Attributes:
         template: ``chat``, ``alpaca``, ``plain``, or the user's own string.
-        layout: That of the training rows.
+        layout: The name of the layout of the training rows' columns.
         labels: A classifier's classes, in the order of its logits.
         multi_label: Whether a row may have any number of those classes.
-        template_arguments: What the chat template is given, such as ``enable_thinking``.
+        template_arguments: Further arguments of the chat template, such as ``enable_thinking``.
         special_tokens: The special tokens whose names are read as those tokens in the user's text.
-        preserve_thinking: Whether a conversation's earlier replies keep their reasoning and its frame.
+        preserve_thinking: Whether a conversation's earlier replies keep their reasoning and the tags around it.
     """
 
     template: str | None = None
@@ -48,22 +48,24 @@ class DataSettings:
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> "DataSettings":
+        """Read the settings from the metadata of a checkpoint or a saved model."""
         return cls(**{field.name: saved.get(field.name) for field in fields(cls)})
 
     def with_prompts_of(self, other: "DataSettings") -> "DataSettings":
-        """Take over those of another model's or file's settings that decide how a prompt is laid out."""
+        """Return a copy that lays prompts out as ``other`` does, wherever ``other`` knows how."""
         names = ("template", "template_arguments", "special_tokens", "preserve_thinking")
         return replace(self, **{name: value for name, value in other.known().items() if name in names})
 
     def known(self) -> dict[str, Any]:
+        """Return the settings that are not ``None``."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 class TextModel:
-    """A module that rows of text can be made for, before any of its weights are loaded.
+    """The interface that a datamodule needs of a module in order to tokenise rows, before any weights are loaded.
 
     Attributes:
-        data_settings: Those that its weights were trained with, until :meth:`set_data_settings` replaces them.
+        data_settings: The settings that its weights were trained with, until :meth:`set_data_settings` replaces them.
     """
 
     kind: ModelKind
@@ -72,22 +74,23 @@ class TextModel:
     data_settings: DataSettings
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
-        """Take note of how the rows were made. Raises ``InputError`` if the model cannot take them."""
-        self.tokenizer, self.data_settings = tokenizer, settings
+        """Record how the rows were made. Raise ``InputError`` if the model cannot take such rows."""
+        self.tokenizer = tokenizer
+        self.data_settings = settings
 
     def base_vocabulary_size(self) -> int | None:
-        """How many tokens the base model came with, if that is known. The user added any others."""
+        """Return how many tokens the base model came with, if that is known. The user has added any others."""
         return None
 
 
 def class_name(label: str) -> str:
-    """A label without the space around it. In a column with a gap, whole numbers are often saved as 1.0, for 1."""
+    """Strip a label of white space, and read ``1.0`` as ``1``, since pandas saves a column with a gap as floats."""
     whole = _WHOLE_FLOAT.fullmatch(label.strip())
     return whole[1] if whole else label.strip()
 
 
 def class_key(label: str) -> str:
-    """What is the same for all spellings of a class: in any case or Unicode form, and however its words are spaced.
+    """Return a key that is equal for spellings of a class that differ only in case, Unicode form or spacing.
 
     >>> class_key("Cafe\u0301  Menu") == class_key("caf\u00e9_menu")
     True
@@ -100,19 +103,19 @@ def class_key(label: str) -> str:
 
 
 def head_classes(config: PreTrainedConfig | None) -> list[str] | None:
-    """The outputs of a base that was saved as a classifier; a regressor has one. Those with no name are numbered."""
+    """Return the class names of a base that was saved as a classifier. A class without a name gets its number."""
     if config is None or not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
         return None
     return [str(name).removeprefix("LABEL_") for _, name in sorted((config.id2label or {}).items())]
 
 
 def has_multi_label_head(config: PreTrainedConfig | None) -> bool:
-    """Whether a base was saved as a classifier that gives a row any number of classes."""
+    """Return whether a base was saved as a classifier that gives a row any number of classes."""
     return config is not None and getattr(config, "problem_type", None) == "multi_label_classification"
 
 
 def max_tokens(config: PreTrainedConfig) -> int | None:
-    """The longest sequence that a model has positions for, if it has a limit."""
+    """Return the length of the longest sequence that a model has positions for, if it has a limit."""
     config = config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None)
     if not positions or positions < 0:

@@ -1,5 +1,6 @@
-"""The few collectives that spread a computation over processes. In one process they do nothing."""
+"""The few collective operations that spread a computation over processes. In a single process they do nothing."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -14,8 +16,11 @@ T = TypeVar("T")
 class DistributedContext:
     """This process's place among those that share the work. Every rank must make the same calls in the same order.
 
-    Tensors travel by way of ``device``, as NCCL needs, and come back on the device that they came from. Curvature is
-    fitted there too.
+    Attributes:
+        rank: The index of this process.
+        world_size: The number of processes.
+        device: The device through which tensors are sent, as NCCL requires. A result comes back on the device of the
+            input. Influence also fits its curvature on this device.
     """
 
     rank: int = 0
@@ -23,6 +28,7 @@ class DistributedContext:
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (a device is immutable)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Return the sum of every rank's tensor. The input is not changed."""
         if self.world_size == 1:
             return tensor
         total = tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
@@ -30,7 +36,7 @@ class DistributedContext:
         return total.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        """The source's tensor. The other ranks pass one of the same shape and type, which may be overwritten."""
+        """Return the tensor of rank ``source``. The others pass one of the same shape and type, which may change."""
         if self.world_size == 1:
             return tensor
         shared = tensor.to(self.device).contiguous()
@@ -38,28 +44,31 @@ class DistributedContext:
         return shared.to(tensor.device)
 
     def concatenate(self, tensor: Tensor) -> Tensor:
-        """Every rank's rows, in rank order. A rank may have none."""
+        """Concatenate every rank's tensor along the first dimension, in rank order. A rank's tensor may be empty."""
         if self.world_size == 1:
             return tensor
-        parts = [
-            self.broadcast(tensor if rank == self.rank else tensor.new_empty(length, *tensor.shape[1:]), rank)
-            if length
-            else tensor[:0]
-            for rank, length in enumerate(self.all_gather_object(len(tensor)))
-        ]
+        parts = [tensor[:0]]
+        for rank, length in enumerate(self.all_gather_object(len(tensor))):
+            if length:
+                part = tensor if rank == self.rank else tensor.new_empty(length, *tensor.shape[1:])
+                parts.append(self.broadcast(part, rank))
         return torch.cat(parts)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's small Python value, in rank order."""
+        """Return every rank's small Python value, in rank order."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def all_gather_dict(self, entries: Mapping[K, T]) -> dict[K, T]:
+        """Merge every rank's small dictionary into one."""
+        return {key: value for part in self.all_gather_object(entries) for key, value in part.items()}
 
 
 SINGLE_PROCESS = DistributedContext()
 
 
 def with_float64(device: torch.device) -> torch.device:
-    """``device``, or the CPU in place of Apple's GPU, which has no float64."""
+    """Return a device that supports float64: ``device`` itself, or the CPU in place of Apple's GPU."""
     return torch.device("cpu") if device.type == "mps" else device

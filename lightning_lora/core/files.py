@@ -1,7 +1,8 @@
-"""Writing results so that each is whole or absent, with a format version and fingerprints."""
+"""Writing results so that each file is either complete or absent, and never overwrites an earlier result."""
 
 import csv
 import json
+import math
 import os
 import re
 import shutil
@@ -14,7 +15,8 @@ from typing import Any
 from lightning_lora.core.permissions import has_private_sources, restrict
 from lightning_lora.errors import InputError
 
-# Where a spreadsheet may start a cell, if what follows starts a formula. The signs include their full-width forms.
+# This matches each place where a spreadsheet may start a cell that would be a formula: one that begins with - = + or @,
+# or with the full-width form of one.
 _FORMULA_START = re.compile(r'(?:^|(?<=[;|\t\r\n]))(?=(?:"|[^\S\t\r\n])*+[-=+@\uff0d\uff1d\uff0b\uff20])')
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?%?|-inf")
 
@@ -26,7 +28,8 @@ def atomic_path(path: Path) -> Iterator[Path]:
     The result is no more readable than the data files that the process has open.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    part, old = (path.with_name(f".{path.name}.{os.getpid()}.{suffix}") for suffix in ("part", "old"))
+    part = path.with_name(f".{path.name}.{os.getpid()}.part")
+    old = path.with_name(f".{path.name}.{os.getpid()}.old")
     new = part
     try:
         if has_private_sources():  # A private folder hides the result until it has its own permissions.
@@ -40,14 +43,22 @@ def atomic_path(path: Path) -> Iterator[Path]:
         new.replace(path)
         _remove(old)
     except Exception as error:
-        # safetensors, tokenizers and torch report a full disk in errors of their own.
-        found = re.search(r"\(os error (\d+)\)", str(error))
-        causes = (cause.errno for cause in (error, error.__context__) if isinstance(cause, OSError) and cause.errno)
-        if (code := int(found[1]) if found else next(causes, None)) is None or getattr(error, "filename", None):
+        code = _os_error_code(error)
+        if code is None or getattr(error, "filename", None):
             raise
         raise OSError(code, os.strerror(code), str(path)) from error
     finally:
         _remove(part)
+
+
+def _os_error_code(error: Exception) -> int | None:
+    """Find the system's error number. safetensors, tokenizers and torch report a full disk in errors of their own."""
+    if match := re.search(r"\(os error (\d+)\)", str(error)):
+        return int(match[1])
+    for cause in (error, error.__context__):
+        if isinstance(cause, OSError) and cause.errno:
+            return cause.errno
+    return None
 
 
 def _remove(path: Path) -> None:
@@ -58,13 +69,14 @@ def _remove(path: Path) -> None:
 
 
 def numbered_folder(parent: Path) -> Path:
-    """A new ``version_<n>``, after the highest so far. Making it is the claim, so no two callers get the same."""
+    """Create and return the next free ``version_<n>`` in ``parent``. Two callers at once get different folders."""
     endings = (path.name.removeprefix("version_") for path in parent.glob("version_*"))
     number = max((int(ending) for ending in endings if ending.isdecimal()), default=-1) + 1
     parent.mkdir(parents=True, exist_ok=True)
     while True:
+        folder = parent / f"version_{number}"
         try:
-            (folder := parent / f"version_{number}").mkdir()
+            folder.mkdir()
         except FileExistsError:
             number += 1
         else:
@@ -79,18 +91,33 @@ def back_up_existing(path: Path) -> None:
 
 
 def require_new_folder(folder: str | os.PathLike[str]) -> None:
+    """Raise ``InputError`` unless ``folder`` is absent or empty."""
     path = Path(folder).expanduser()
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"Cannot write to {folder}, which is in use. Name a new folder.")
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically, with its line endings as they are."""
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write an indented JSON file atomically. ``content`` must hold no NaN or infinity."""
     write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def finite_or_none(value: Any) -> Any:
+    """Replace NaN and infinity, which JSON lacks, with ``None``, in a number or throughout nested dictionaries.
+
+    Example:
+        >>> finite_or_none({"loss": float("nan"), "scores": {"a": 1.0}})
+        {'loss': None, 'scores': {'a': 1.0}}
+    """
+    if isinstance(value, dict):
+        return {name: finite_or_none(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_csv(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
@@ -116,7 +143,7 @@ def write_csv_rows(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 def spreadsheet_text(text: str) -> str:
     """Put an apostrophe before every part of ``text`` that a spreadsheet could run as a formula.
 
-    A spreadsheet that expects another separator than the comma does not see the quotes round a cell. It starts a new
+    A spreadsheet that expects another separator than the comma does not see the quotes around a cell. It starts a new
     cell after each of its own separators and after each line break, so those places count as well as the start.
 
     Example:

@@ -1,4 +1,4 @@
-"""Keeping what we write no more readable than the data that it was made from.
+"""Keeping every file that a run writes as private as the data that it was made from.
 
 Reports, predictions, token files and weights all reveal the rows. So while a job has a private file open as data,
 everything that it writes is closed to the users who cannot read that file.
@@ -14,15 +14,18 @@ _open_sources: WeakSet["SourceFiles"] = WeakSet()
 
 
 class SourceFiles:
-    """Makes the permissions of these files count for ``restrict``, for as long as this object lives.
+    """Registers data files with :func:`restrict`, for as long as this object lives.
 
     Attributes:
         groups: For each file that other users cannot read, the id of the group that can, or ``None`` if none can.
     """
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        private = (status for path in paths if not (status := path.stat()).st_mode & stat.S_IROTH)
-        self.groups = {status.st_gid if status.st_mode & stat.S_IRGRP else None for status in private}
+        self.groups: set[int | None] = set()
+        for path in paths:
+            status = path.stat()
+            if not status.st_mode & stat.S_IROTH:
+                self.groups.add(status.st_gid if status.st_mode & stat.S_IRGRP else None)
         _open_sources.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -31,13 +34,16 @@ class SourceFiles:
 
 
 def has_private_sources() -> bool:
+    """Return whether any data file that is open cannot be read by every user."""
     return any(sources.groups for sources in _open_sources)
 
 
 def restrict(path: Path) -> None:
-    """Close a file, or a folder with all that is in it, to those who cannot read every open source."""
+    """Take away access to a file, or to a folder and its contents, from users who cannot read every open data file."""
     groups = {group for sources in _open_sources for group in sources.groups}
-    for inner in (path, *path.rglob("*")) if groups else ():
+    if not groups:
+        return
+    for inner in (path, *path.rglob("*")):
         status = inner.stat()
         removed = stat.S_IRWXO if groups == {status.st_gid} else stat.S_IRWXO | stat.S_IRWXG
         if status.st_mode & removed:

@@ -1,4 +1,4 @@
-"""What the figures have in common. matplotlib is slow to import, so that waits until one is drawn."""
+"""Helpers for drawing plots. They import matplotlib only when they are called, because that is slow."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,17 +11,20 @@ from lightning_lora.core.files import atomic_path
 from lightning_lora.core.text import one_line
 
 Image = NDArray[np.uint8]
-"""``(height, width, 3)``."""
+"""An RGB image, with shape ``(height, width, 3)``."""
+
+_MAX_LABEL_LENGTH = 28
 
 
 def new_figure(width: float, height: float) -> Any:
-    """Of so many inches, and apart from pyplot's state."""
+    """Return a matplotlib figure of this size in inches, which does not touch pyplot's global state."""
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), dpi=100, facecolor="white", layout="constrained")
 
 
 def render_figure(figure: Any) -> Image:
+    """Draw a matplotlib figure into an image."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
     canvas = FigureCanvasAgg(figure)
@@ -30,22 +33,36 @@ def render_figure(figure: Any) -> Image:
 
 
 def heat_map(
-    values: Any, down: Sequence[str], across: Sequence[str], titles: tuple[str, str, str], **colors: Any
+    values: Any, row_labels: Sequence[str], column_labels: Sequence[str], titles: tuple[str, str, str], **colors: Any
 ) -> Image:
-    """``titles`` are of the rows, the columns and the values, and ``colors`` are for ``imshow``."""
-    cell_inches = float(np.clip(5 / max(len(down), len(across)), 0.13, 0.6))
-    figure = new_figure(max(6.0, 4 + cell_inches * len(across)), max(4.5, 3 + cell_inches * len(down)))
+    """Draw a matrix as coloured cells.
+
+    Args:
+        values: The matrix.
+        row_labels: A label for each of its rows.
+        column_labels: A label for each of its columns.
+        titles: The titles of the vertical axis, the horizontal axis and the colour bar.
+        **colors: Arguments of matplotlib's ``imshow``, such as ``cmap``.
+    """
+    row_title, column_title, value_title = titles
+    cell_inches = float(np.clip(5 / max(len(row_labels), len(column_labels)), 0.13, 0.6))
+    width = max(6.0, 4 + cell_inches * len(column_labels))
+    height = max(4.5, 3 + cell_inches * len(row_labels))
+    figure = new_figure(width, height)
     axes = figure.add_subplot()
-    figure.colorbar(axes.imshow(values, aspect="auto", interpolation="nearest", **colors), aspect=30, label=titles[2])
-    axes.set(ylabel=titles[0], xlabel=titles[1])
+    cells = axes.imshow(values, aspect="auto", interpolation="nearest", **colors)
+    figure.colorbar(cells, aspect=30, label=value_title)
+    axes.set(ylabel=row_title, xlabel=column_title)
+
     style = {"size": 7 if cell_inches < 0.2 else 9, "parse_math": False, "usetex": False}
-    turn = 90 if max(map(len, across)) > 3 else 0
-    axes.set_xticks(range(len(across)), list(map(plain_label, across)), rotation=turn, **style)
-    axes.set_yticks(range(len(down)), list(map(plain_label, down)), **style)
+    rotation = 90 if max(map(len, column_labels)) > 3 else 0
+    axes.set_xticks(range(len(column_labels)), list(map(plain_label, column_labels)), rotation=rotation, **style)
+    axes.set_yticks(range(len(row_labels)), list(map(plain_label, row_labels)), **style)
     return render_figure(figure)
 
 
 def save_image(path: Path, image: Image) -> None:
+    """Write an image as a PNG file."""
     from matplotlib.image import imsave
 
     with atomic_path(path) as temporary:
@@ -53,8 +70,13 @@ def save_image(path: Path, image: Image) -> None:
 
 
 def plain_label(name: str) -> str:
-    """The user's text, short. Characters that the font lacks become escapes, which unlike boxes tell names apart."""
+    """Shorten a user's text for a plot.
+
+    A character that the font lacks becomes its escape sequence. As empty boxes, different names would look the same.
+    """
     from matplotlib.font_manager import FontProperties, findfont, get_font
 
     glyphs = get_font(findfont(FontProperties())).get_charmap()
-    return one_line("".join(mark if ord(mark) in glyphs else ascii(mark)[1:-1] for mark in one_line(name, 28)), 28)
+    characters = one_line(name, _MAX_LABEL_LENGTH)
+    drawable = [character if ord(character) in glyphs else ascii(character)[1:-1] for character in characters]
+    return one_line("".join(drawable), _MAX_LABEL_LENGTH)

@@ -7,10 +7,11 @@ T = TypeVar("T")
 
 
 class Progress(Protocol):
-    """Yields ``items`` unchanged, and shows how far the caller has come."""
+    """A progress bar. Calling it yields ``items`` unchanged, and shows how many of them have been taken."""
 
     def __call__(self, items: Iterable[T], description: str, /) -> Iterable[T]: ...
 
 
 def silent(items: Iterable[T], description: str, /) -> Iterable[T]:
+    """Return ``items`` without showing any progress."""
     return items

@@ -1,4 +1,4 @@
-"""What data, models and methods say to each other about rows.
+"""The types through which datamodules, modules and methods refer to rows.
 
 A row's id is its position in the user's input, counted from 0 before any drop, split, shuffle or shard.
 """
@@ -34,20 +34,26 @@ class RowLosses(NamedTuple):
 
 
 class RowFeatures(NamedTuple):
-    """How a model sees each row. The uncertainties are means over the row's targets, of shape ``(rows,)``."""
+    """A model's hidden states and uncertainty for each row.
+
+    ``entropy``, ``confidence`` and ``margin`` are means over the row's targets, and have the shape ``(rows,)``.
+    """
 
     hidden: Tensor
-    """``(rows, width)``: the last hidden state at the position that predicts the first target."""
+    """The last hidden state at the position that predicts the first target, with shape ``(rows, width)``."""
     pooled: Tensor
-    """``(rows, width)``: the mean of the last hidden state over the row's tokens."""
+    """The mean of the last hidden state over the row's tokens, with shape ``(rows, width)``."""
     entropy: Tensor
-    """Of the predicted distribution, in nats."""
+    """The entropy of the predicted distribution, in nats."""
     confidence: Tensor
     """The highest probability."""
     margin: Tensor
-    """The highest probability less the second highest."""
+    """The highest probability minus the second highest."""
     residual: Tensor
-    """``(rows, classes)``: the probabilities, less 1 at the highest. Over 1,024 classes are folded into as many."""
+    """The probabilities with 1 subtracted at the highest, with shape ``(rows, classes)``.
+
+    A vocabulary of more than 1,024 classes is projected down to 1,024.
+    """
 
 
 class RowLogits(NamedTuple):
@@ -59,9 +65,10 @@ class RowLogits(NamedTuple):
 
 @dataclass(frozen=True)
 class RowText:
-    """A row as its owner knows it.
+    """A row as the user knows it: its file, its line, its group and its text.
 
-    ``fields`` holds ``prompt`` and ``response``; or ``text``; or ``text``, perhaps ``text_pair``, and ``label``.
+    ``fields`` holds ``prompt`` and ``response`` for a conversation, and ``text`` for plain text. For a classifier it
+    holds ``text``, ``label`` and perhaps ``text_pair``.
     """
 
     file: str | None = None
@@ -71,7 +78,7 @@ class RowText:
 
     @property
     def answer_field(self) -> str | None:
-        """The field that a model is asked for, if there is one."""
+        """The name of the field that a model has to predict, if the row has one."""
         return next((name for name in ("response", "label") if name in self.fields), None)
 
 
@@ -81,9 +88,9 @@ class Rows(ABC):
     Attributes:
         ids: The rows' ids, ascending. Dropped rows leave gaps.
         lengths: Each row's number of tokens, in the order of ``ids``; ``None`` where that is not known.
-        fingerprint: Changes when the rows do.
-        span: How many rows the input has, which no id reaches.
-        has_groups: Whether the user has said where each row's group is.
+        fingerprint: A digest that changes when the rows do.
+        span: The number of rows in the input, including dropped ones. Every id is below it.
+        has_groups: Whether the user has named a column that holds each row's group.
     """
 
     ids: Sequence[int]
@@ -97,7 +104,7 @@ class Rows(ABC):
 
     @property
     def checksum(self) -> str:
-        """Changes when any row's content does, also where finding that out takes a pass over the rows."""
+        """A digest that changes with any row's content. Unlike ``fingerprint``, it may take a pass over the rows."""
         return self.fingerprint
 
     @property
@@ -107,37 +114,39 @@ class Rows(ABC):
 
     @property
     def input_fingerprint(self) -> str:
-        """Of what the ids point into, whatever model the rows were made for."""
+        """A digest of the input that the ids point into. It does not depend on the tokenizer or the model."""
         return self.checksum
 
     def subset(self, ids: Sequence[int]) -> Self:
-        """Those of ``ids`` that are here."""
+        """Return a copy that has only the rows with these ids. Unknown ids are ignored."""
         part = copy.copy(self)
         part.ids, part.lengths = self.among(ids)
         part.fingerprint = fingerprint(self.fingerprint, torch.tensor(part.ids))
         return part
 
     def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
-        """Those of ``ids`` that are here, ascending, and their lengths."""
+        """Return the known ones of ``ids`` in ascending order, and their lengths if rows have lengths."""
         is_in = np.isin(self.ids, ids)
         lengths = None if self.lengths is None else np.asarray(self.lengths)[is_in].tolist()
         return np.asarray(self.ids)[is_in].tolist(), lengths
 
     @abstractmethod
     def batch(self, ids: Sequence[int]) -> Any:
-        """Collate these rows. No ids give an idle batch, which keeps a process in step with the others."""
+        """Collate these rows. An empty list gives a batch with no target, which keeps a process in step with others."""
 
     def describe(self, row: int) -> RowText:
+        """Return a row's file, line and text, as far as they are known."""
         return RowText()
 
     @property
     def has_references(self) -> bool:
+        """Whether the rows have responses that generated answers can be compared with."""
         return "response" in self.describe(self.ids[0]).fields
 
     def references(self, row: int) -> Sequence[str]:
-        """The answers that count as right."""
+        """Return the answers that count as right for a row."""
         return [self.describe(row).fields["response"]]
 
     def record(self, row: int) -> dict[str, Any]:
-        """The row as the user gave it, as far as JSON can hold that."""
+        """Return the row as the user gave it, as far as JSON can hold that."""
         return {"row": row, **self.describe(row).fields}

@@ -1,4 +1,7 @@
-"""Federated LoRA: aggregators over named arrays, which know neither Lightning nor how the arrays travel."""
+"""Federated LoRA: the server's aggregation rules, written over named arrays.
+
+Nothing here knows of Lightning, or of how the arrays travel between the clients and the server.
+"""
 
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Client, Upload

@@ -1,4 +1,4 @@
-"""The interface of the aggregators, and what they have in common."""
+"""The base class of the aggregators."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,31 +13,35 @@ from torch import Tensor
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_choice
 from lightning_lora.errors import InputError
-from lightning_lora.federated.arrays import Arrays, Client, Upload, whole_names
-from lightning_lora.federated.lowrank import LowRank, truncated
+from lightning_lora.federated.arrays import Arrays, Client, Upload, full_parameter_names
+from lightning_lora.federated.lowrank import LowRank, truncated_svd
 
 Weighting = Literal["rows", "equal"]
 StateRank = int | Literal["exact"]
 
 
 class Aggregator(ABC):
-    """A server's rule. A new one needs :meth:`aggregate`, and keeps all that it has to remember in ``state``.
+    """The rule by which a server combines its clients' uploads.
+
+    A subclass has to implement :meth:`aggregate`. It keeps everything that must survive a restart in ``state``.
 
     Args:
-        weighting: Whether clients count by their training rows, or equally.
+        weighting: How much each client counts in a mean: rows, in proportion to its training rows, or equal.
 
     Attributes:
-        state: Named arrays, which checkpoints hold. At first, the adapter and the other trained parameters.
-        clients: All of them, by index.
-        everyone: Stands for the global model, with the adapter's own ranks and scales.
-        notes: Figures from the last aggregation, to be logged.
+        state: The server's named arrays, which checkpoints hold. They start as the adapter's factors and the other
+            trained parameters.
+        clients: All the clients, in the order of their indices.
+        everyone: A ``Client`` that stands for the global model. It has the adapter's own ranks and scales.
+        notes: Metrics from the last aggregation, which are logged as ``federated/<name>``.
         mixes_ranks: Whether clients may have lower ranks than the adapter.
-        shares_scale: Whether those keep the adapter's scale, in place of their own ``lora_alpha / r``.
-        frozen_factor: ``A`` or ``B``, if clients must not train it.
-        proximal: Clients add this, over 2, times their squared distance from where they started to their loss.
+        shares_scale: Whether a client of lower rank keeps the adapter's scale, and not its own ``lora_alpha / r``.
+        frozen_factor: The LoRA factor that clients must not train: ``"A"``, ``"B"`` or ``None``.
+        proximal: The weight of FedProx's penalty. Each client adds ``proximal / 2 * |w - w_start|^2`` to its loss.
     """
 
-    mixes_ranks = shares_scale = False
+    mixes_ranks = False
+    shares_scale = False
     frozen_factor: str | None = None
     proximal = 0.0
 
@@ -46,118 +50,160 @@ class Aggregator(ABC):
         self.weighting = weighting
 
     def setup(self, initial: Arrays, clients: Sequence[Client], everyone: Client, seed: int = 0) -> None:
-        """Before the first round, and before a saved ``state`` is put back."""
-        self.clients, self.everyone, self.seed = clients, everyone, seed
-        self.state, self.notes = dict(initial), dict[str, float]()
-        self._like = {name: array.to("meta") for name, array in initial.items()}
-        for client in clients if not self.mixes_ranks else ():
-            for layer in (layer for layer, rank in everyone.ranks.items() if client.ranks[layer] != rank):
-                raise InputError(
-                    f"{type(self).__name__} needs equal ranks, and client {client.name} has {client.ranks[layer]} in "
-                    f"{layer}, where the adapter has {everyone.ranks[layer]}. Choose fedhft, flora, flexlora or "
-                    "hetlora."
-                )
+        """Start from the ``initial`` arrays. Call this before the first round, or before restoring ``state``."""
+        self.clients = clients
+        self.everyone = everyone
+        self.seed = seed
+        self.state = dict(initial)
+        self.notes: dict[str, float] = {}
+        self._meta_arrays = {name: array.to("meta") for name, array in initial.items()}
+        if not self.mixes_ranks:
+            self._require_equal_ranks()
 
     @abstractmethod
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
-        """Bring ``state`` up to date from at least one sound upload, in client order. Change no array in place."""
+        """Update ``state`` from a round's valid uploads, of which there is at least one, in client order.
+
+        Replace the arrays of ``state``, and do not change them in place. ``round`` counts from 0.
+        """
 
     def model(self, client: Client) -> Arrays:
-        """What a client is measured and exported as."""
+        """Return the arrays with which a client is evaluated and exported."""
         return dict(self.state)
 
     def start(self, client: Client, round: int) -> Arrays:
-        """What it trains from."""
+        """Return the arrays from which a client starts training in a round."""
         return self.model(client)
 
     def download(self, client: Client, round: int) -> Arrays:
-        """The part of that which it has to be sent, and cannot draw from the seed."""
+        """Return the arrays that the server has to send a client. The client draws the rest from the seed."""
         return self.start(client, round)
 
     def upload(self, client: Client, trained: Arrays) -> Arrays:
-        """On the client: what it sends."""
+        """Return the part of its trained arrays that a client sends to the server. This runs on the client."""
         return trained
 
     def receive(self, uploads: Iterable[Upload], round: int) -> dict[str, str]:
-        """Aggregate the sound uploads, if there are any. Returns why each other client's was rejected."""
-        sound, rejected = dict[int, Upload](), {}
+        """Check a round's uploads, and aggregate the valid ones.
+
+        Returns:
+            The reason for each rejected upload, by its client's name.
+        """
+        by_index: dict[int, Upload] = {}
+        rejected: dict[str, str] = {}
         for upload in uploads:
             index = upload.client.index or 0
-            if fault := "it sent two uploads" if index in sound else self.fault_in(upload):
-                rejected[upload.client.name] = fault
-            sound[index] = upload
+            reason = "it sent two uploads" if index in by_index else self.rejection_reason(upload)
+            if reason:
+                rejected[upload.client.name] = reason
+            by_index[index] = upload
         self.notes = {}
-        if kept := [sound[index] for index in sorted(sound) if sound[index].client.name not in rejected]:
-            self.aggregate(kept, round)
+        in_order = [by_index[index] for index in sorted(by_index)]
+        valid = [upload for upload in in_order if upload.client.name not in rejected]
+        if valid:
+            self.aggregate(valid, round)
         return rejected
 
-    def fault_in(self, upload: Upload) -> str | None:
-        """An upload has the names, shapes and types that :meth:`upload` gives, and is finite."""
-        zeros = {name: torch.zeros_like(like, device="cpu") for name, like in self._like.items()}
-        arrays, expected = upload.arrays, self.upload(upload.client, self.sliced(zeros, upload.client))
-        for verb, names in (("lacks", expected.keys() - arrays.keys()), ("has", arrays.keys() - expected.keys())):
-            if names:
-                return f"it {verb} {listing(sorted(names), 3)}"
-        for name, like in expected.items():
-            if ((array := arrays[name]).shape, array.dtype) != (like.shape, like.dtype):
-                return f"{name} is {array.dtype} of {tuple(array.shape)}, and not {like.dtype} of {tuple(like.shape)}"
+    def rejection_reason(self, upload: Upload) -> str | None:
+        """Return what is wrong with an upload, or ``None`` if it is valid.
+
+        A valid upload is finite, and has the names, shapes and types that :meth:`upload` gives.
+        """
+        zeros = {name: torch.zeros_like(array, device="cpu") for name, array in self._meta_arrays.items()}
+        expected = self.upload(upload.client, self.slice_to_ranks(zeros, upload.client))
+        if missing := expected.keys() - upload.arrays.keys():
+            return f"it lacks {listing(sorted(missing), 3)}"
+        if unexpected := upload.arrays.keys() - expected.keys():
+            return f"it has {listing(sorted(unexpected), 3)}"
+        for name, model in expected.items():
+            array = upload.arrays[name]
+            if array.shape != model.shape or array.dtype != model.dtype:
+                return f"{name} is {array.dtype} of {tuple(array.shape)}, and not {model.dtype} of {tuple(model.shape)}"
             if not array.float().square().sum().isfinite():
                 return f"{name} is not finite, or is too large"
         return None
 
     def weights(self, clients: Iterable[Client]) -> list[float]:
-        """They sum to 1."""
+        """Return each client's weight in a mean over these clients. The weights sum to 1."""
         sizes = [client.rows if self.weighting == "rows" else 1 for client in clients]
         return [size / sum(sizes) for size in sizes]
 
     def mean(
         self, uploads: Sequence[Upload], names: Iterable[str] | None = None, weights: Sequence[float] | None = None
     ) -> dict[str, Tensor]:
-        """Of these arrays, by default all."""
-        pairs = list(zip(uploads, weights or self.weights(upload.client for upload in uploads), strict=True))
+        """Return the weighted mean of each named array. By default all arrays are averaged, with :meth:`weights`."""
+        weights = weights or self.weights(upload.client for upload in uploads)
+        if names is None:
+            names = uploads[0].arrays
         means = {}
-        for name in uploads[0].arrays if names is None else names:
+        for name in names:
             means[name] = torch.zeros_like(uploads[0].arrays[name])
-            for upload, weight in pairs:
+            for upload, weight in zip(uploads, weights, strict=True):
                 means[name].add_(upload.arrays[name], alpha=weight)
         return means
 
     @property
-    def whole(self) -> list[str]:
-        """The names of the parameters that are trained whole."""
-        return whole_names(self._like)
+    def full_parameters(self) -> list[str]:
+        """The names of the parameters that are trained in full and not through LoRA, such as a classifier's head."""
+        return full_parameter_names(self._meta_arrays)
 
-    def outputs(self, layer: str) -> int:
-        return len(self._like[f"{layer}/B"])
+    def out_features(self, layer: str) -> int:
+        """Return the number of outputs of an adapted layer, which is the number of rows of its ``B``."""
+        return len(self._meta_arrays[f"{layer}/B"])
 
-    def sliced(self, arrays: Arrays, client: Client) -> dict[str, Tensor]:
-        """With the first columns of each ``B`` and rows of each ``A``, as many as the client's rank."""
-        found = dict(arrays)
+    def slice_to_ranks(self, arrays: Arrays, client: Client) -> dict[str, Tensor]:
+        """Cut each layer's factors down to the client's rank: the first columns of ``B``, and rows of ``A``."""
+        sliced = dict(arrays)
         for layer, rank in client.ranks.items():
-            found[f"{layer}/B"], found[f"{layer}/A"] = LowRank(arrays[f"{layer}/B"], arrays[f"{layer}/A"]).first(rank)
-        return found
+            factors = LowRank(arrays[f"{layer}/B"], arrays[f"{layer}/A"]).first(rank)
+            sliced[f"{layer}/B"] = factors.left
+            sliced[f"{layer}/A"] = factors.right
+        return sliced
 
-    def as_adapter(self, matrix: LowRank, client: Client, layer: str, round: int = 0) -> dict[str, Tensor]:
-        """``matrix`` at the client's rank and scale. What it lacks is 0 in ``B`` and random in ``A``, to be learnt."""
-        (left, right), inputs = matrix.first(client.ranks[layer]), matrix.right.shape[1]
-        lacking, index = client.ranks[layer] - len(right), -1 if client.index is None else client.index
-        random = np.random.default_rng([self.seed, round, index + 1, crc32(layer.encode())])
-        fresh = torch.from_numpy(random.uniform(-1, 1, (lacking, inputs)) / math.sqrt(inputs)).to(right)
-        padded = torch.nn.functional.pad(left / client.scales[layer], (0, lacking))
-        return {f"{layer}/B": padded, f"{layer}/A": torch.cat([right, fresh])}
+    def adapter_arrays(self, matrix: LowRank, client: Client, layer: str, round: int = 0) -> dict[str, Tensor]:
+        """Return LoRA factors, at the client's rank and scale, whose product is the leading part of ``matrix``.
 
-    def compressed(self, matrix: LowRank, rank: int | None) -> LowRank:
-        """For ``state``: at most of ``rank``, and of the layer's full rank. The largest loss goes into ``notes``."""
-        if rank is None and matrix.rank <= min(len(matrix.left), matrix.right.shape[1]):
+        If ``matrix`` has a lower rank, the other directions start as in a new adapter: 0 in ``B`` and random in ``A``.
+        """
+        left, right = matrix.first(client.ranks[layer])
+        in_features = right.shape[1]
+        missing_rank = client.ranks[layer] - len(right)
+        client_number = 0 if client.index is None else client.index + 1
+        random = np.random.default_rng([self.seed, round, client_number, crc32(layer.encode())])
+        new_rows = random.uniform(-1, 1, (missing_rank, in_features)) / math.sqrt(in_features)
+        return {
+            f"{layer}/B": torch.nn.functional.pad(left / client.scales[layer], (0, missing_rank)),
+            f"{layer}/A": torch.cat([right, torch.from_numpy(new_rows).to(right)]),
+        }
+
+    def compress(self, matrix: LowRank, rank: int | None) -> LowRank:
+        """Reduce ``matrix`` to at most ``rank``, or without loss to at most the layer's full rank if that is ``None``.
+
+        ``notes["discarded_share"]`` keeps the largest share of a matrix's squared norm that was lost in this round.
+        """
+        if rank is None and matrix.rank <= matrix.full_rank:
             return matrix
-        kept, values = truncated(matrix, rank)
+        compressed, singular_values = truncated_svd(matrix, rank)
         if rank is not None:
-            share = float(values[rank:].square().sum() / values.square().sum()) if values.any() else 0.0
+            energy = singular_values.square()
+            share = float(energy[rank:].sum() / energy.sum()) if singular_values.any() else 0.0
             self.notes["discarded_share"] = max(share, self.notes.get("discarded_share", 0))
-        return kept
+        return compressed
+
+    def _require_equal_ranks(self) -> None:
+        for client in self.clients:
+            for layer, rank in self.everyone.ranks.items():
+                if client.ranks[layer] != rank:
+                    raise InputError(
+                        f"{type(self).__name__} needs equal ranks, and client {client.name} has {client.ranks[layer]} "
+                        f"in {layer}, where the adapter has {rank}. Choose fedhft, flora, flexlora or hetlora."
+                    )
 
 
-def state_rank_of(given: StateRank) -> int | None:
-    if given != "exact" and not (isinstance(given, int) and given > 0):
-        raise InputError(f"federated.state_rank is {given!r}; give exact, or a rank above 0.")
-    return given if isinstance(given, int) else None
+def parse_state_rank(state_rank: StateRank) -> int | None:
+    """Check the option ``state_rank``, and return it as a rank, or as ``None`` for ``"exact"``."""
+    if state_rank == "exact":
+        return None
+    if not isinstance(state_rank, int) or state_rank <= 0:
+        raise InputError(f"federated.state_rank is {state_rank!r}; give exact, or a rank above 0.")
+    return state_rank

@@ -1,8 +1,12 @@
-"""The named arrays that pass between clients and the server.
+"""The named arrays that pass between the clients and the server.
 
-An adapted layer has ``<layer>/A`` and ``<layer>/B``; ``<layer>/rows`` if only those rows of ``B`` are sent; and
-``<layer>/left`` and ``<layer>/right`` if their product corrects its frozen weight. Any name without a slash is that of
-a parameter that is trained whole, such as a head.
+An adapted layer can have these arrays:
+
+- ``<layer>/A`` and ``<layer>/B``, its LoRA factors, of shapes ``(rank, in)`` and ``(out, rank)``.
+- ``<layer>/rows``, the indices of the rows of ``B``, if only some of them are sent.
+- ``<layer>/left`` and ``<layer>/right``, a *correction*: their product is added to the layer's frozen weight.
+
+A name without a slash is that of a parameter that is trained in full, such as a classifier's head.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,7 +14,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lightning_lora.federated.lowrank import LowRank, stacked
+from lightning_lora.federated.lowrank import LowRank, stack
 
 Arrays = Mapping[str, Tensor]
 
@@ -20,11 +24,11 @@ class Client:
     """What the server knows of a client.
 
     Attributes:
-        index: Its place among the clients; ``None`` for the one that stands for the global model.
-        name: As in the run's files.
-        rows: Its number of training rows.
-        ranks: Of its adapter, for each layer.
-        scales: For each layer, the factor on its ``B @ A``.
+        index: The client's position among the clients. It is ``None`` for the stand-in for the global model.
+        name: The name under which the client appears in the run's files.
+        rows: The client's number of training rows.
+        ranks: The client's LoRA rank in each layer.
+        scales: The factor by which the client multiplies ``B @ A`` in each layer.
     """
 
     index: int | None
@@ -36,43 +40,58 @@ class Client:
 
 @dataclass(frozen=True)
 class Upload:
-    """What a client sends after its round.
+    """What a client sends to the server after training in a round.
 
     Attributes:
-        client: The sender.
-        arrays: ``<layer>/A``, ``<layer>/B``, and the parameters that are trained whole, by their names.
+        client: The client that sends it.
+        arrays: The LoRA factors as ``<layer>/A`` and ``<layer>/B``, and each fully trained parameter under its name.
     """
 
     client: Client
     arrays: Arrays
 
 
-def whole_names(arrays: Iterable[str]) -> list[str]:
-    return [name for name in arrays if "/" not in name]
+def full_parameter_names(names: Iterable[str]) -> list[str]:
+    """Return the names of the parameters that are trained in full.
+
+    Example:
+        >>> full_parameter_names(["query/A", "query/B", "head.weight"])
+        ['head.weight']
+    """
+    return [name for name in names if "/" not in name]
 
 
 def byte_count(arrays: Arrays) -> int:
+    """Return the total size of the arrays in bytes."""
     return sum(array.nbytes for array in arrays.values())
 
 
-def adapter_of(arrays: Arrays, layer: str, scale: float, outputs: int | None = None) -> LowRank:
-    """``scale * B @ A``. Of ``outputs`` rows, those that were not sent are 0."""
+def adapter_product(arrays: Arrays, layer: str, scale: float, out_features: int | None = None) -> LowRank:
+    """Return a layer's ``scale * B @ A``. Given ``out_features``, the rows of ``B`` that were not sent are 0."""
     left = arrays[f"{layer}/B"]
-    if outputs is not None and f"{layer}/rows" in arrays:
-        left = left.new_zeros(outputs, left.shape[1]).index_copy_(0, arrays[f"{layer}/rows"].long(), left)
+    if out_features is not None and f"{layer}/rows" in arrays:
+        sent_rows = arrays[f"{layer}/rows"].long()
+        left = left.new_zeros(out_features, left.shape[1]).index_copy_(0, sent_rows, left)
     return LowRank(left * scale, arrays[f"{layer}/A"])
 
 
-def correction_of(arrays: Arrays, layer: str) -> LowRank:
+def get_correction(arrays: Arrays, layer: str) -> LowRank:
+    """Return the correction of a layer's frozen weight. It has rank 0 if the arrays hold none."""
     if f"{layer}/left" in arrays:
         return LowRank(arrays[f"{layer}/left"], arrays[f"{layer}/right"])
     return LowRank(arrays[f"{layer}/B"], arrays[f"{layer}/A"]).first(0)
 
 
-def as_correction(layer: str, matrix: LowRank) -> dict[str, Tensor]:
+def correction_arrays(layer: str, matrix: LowRank) -> dict[str, Tensor]:
+    """Return the named arrays that store ``matrix`` as a layer's correction."""
     return {f"{layer}/left": matrix.left, f"{layer}/right": matrix.right}
 
 
-def change_of(arrays: Arrays, layer: str, scale: float) -> LowRank:
-    """All that a model adds to the layer's frozen weight."""
-    return stacked([correction_of(arrays, layer), adapter_of(arrays, layer, scale)])
+def corrections_in(arrays: Arrays) -> dict[str, Tensor]:
+    """Return only the arrays that hold corrections."""
+    return {name: array for name, array in arrays.items() if name.endswith(("/left", "/right"))}
+
+
+def weight_change(arrays: Arrays, layer: str, scale: float) -> LowRank:
+    """Return all that the arrays add to a layer's frozen weight: the correction plus ``scale * B @ A``."""
+    return stack([get_correction(arrays, layer), adapter_product(arrays, layer, scale)])

@@ -1,4 +1,4 @@
-"""Aggregators that average the factors ``A`` and ``B`` apart."""
+"""Aggregators that average the LoRA factors ``A`` and ``B`` separately."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,23 @@ import torch
 from torch.nn.functional import pad
 
 from lightning_lora.core.validation import require_between, require_positive
-from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting, state_rank_of
-from lightning_lora.federated.arrays import Arrays, Client, Upload, adapter_of, as_correction, correction_of
-from lightning_lora.federated.lowrank import LowRank, summed
+from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting, parse_state_rank
+from lightning_lora.federated.arrays import Arrays, Client, Upload, adapter_product, correction_arrays, get_correction
+from lightning_lora.federated.lowrank import LowRank, exact_sum
 
 
 class FedAvg(Aggregator):
-    """The mean of every array. The product of the mean factors is not the mean of the products."""
+    """Averages every array. This is inexact for LoRA, since ``mean(B) @ mean(A)`` differs from ``mean(B @ A)``."""
 
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
         self.state |= self.mean(uploads)
 
 
 class FedProx(FedAvg):
-    """FedAvg, with clients held near where they started (Li et al., arXiv 1812.06127).
+    """FedAvg with a penalty that keeps each client near its starting weights (Li et al., arXiv 1812.06127).
 
     Args:
-        mu: Half of it weighs a client's squared distance from there.
+        mu: Weight of the penalty. Each client adds ``mu / 2 * |w - w_start|^2`` to its loss.
     """
 
     def __init__(self, mu: float = 0.01, weighting: Weighting = "rows") -> None:
@@ -33,7 +33,7 @@ class FedProx(FedAvg):
 
 
 class FFALoRA(FedAvg):
-    """One random ``A`` is shared and frozen, so the mean of ``B`` is exact (Sun et al., arXiv 2403.12313)."""
+    """Freezes one shared random ``A``, which makes averaging ``B`` exact (Sun et al., arXiv 2403.12313)."""
 
     frozen_factor = "A"
 
@@ -45,60 +45,80 @@ class FFALoRA(FedAvg):
 
 
 class FedExLoRA(Aggregator):
-    """FedAvg, and what that misses of the exact mean corrects the base (Singhal et al., arXiv 2410.09432).
+    """FedAvg, made exact by adding its error to the frozen weights (Singhal et al., arXiv 2410.09432).
+
+    The error is ``mean(B @ A) - mean(B) @ mean(A)``, and it accumulates over the rounds.
 
     Args:
-        state_rank: The rank at which the server keeps the accumulated correction, or exact.
+        state_rank: Highest rank of the accumulated correction that the server keeps, or exact for no limit.
     """
 
     def __init__(self, state_rank: StateRank = "exact", weighting: Weighting = "rows") -> None:
         super().__init__(weighting)
-        self._state_rank = state_rank_of(state_rank)
+        self._state_rank = parse_state_rank(state_rank)
 
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
-        means, weights = self.mean(uploads), self.weights(upload.client for upload in uploads)
+        means = self.mean(uploads)
+        weights = self.weights(upload.client for upload in uploads)
         for layer, scale in self.everyone.scales.items():
-            terms = [correction_of(self.state, layer)]
+            terms = [get_correction(self.state, layer)]
+            # The error equals the weighted sum of (B - mean(B)) @ (A - mean(A)).
             for upload, weight in zip(uploads, weights, strict=True):
-                apart = (upload.arrays[name] - means[name] for name in (f"{layer}/B", f"{layer}/A"))
-                terms.append(LowRank(*apart).scaled(scale * weight))
-            self.state |= as_correction(layer, self.compressed(summed(terms), self._state_rank))
+                left = upload.arrays[f"{layer}/B"] - means[f"{layer}/B"]
+                right = upload.arrays[f"{layer}/A"] - means[f"{layer}/A"]
+                terms.append(LowRank(left, right).scaled(scale * weight))
+            self.state |= correction_arrays(layer, self.compress(exact_sum(terms), self._state_rank))
         self.state |= means
 
 
 class HetLoRA(Aggregator):
-    """Factors of any ranks, padded with zeros and weighed by their products' norms (Cho et al., arXiv 2401.06432).
+    """Averages factors of different ranks after padding them with zeros (Cho et al., arXiv 2401.06432).
+
+    In each layer, a client's weight is proportional to the Frobenius norm of its ``B @ A``.
 
     Args:
-        weighting: Of heads and other parameters that are trained whole: by rows, or equal.
+        weighting: How much each client counts for the fully trained parameters, such as a head: rows or equal.
     """
 
-    mixes_ranks = shares_scale = True
+    mixes_ranks = True
+    shares_scale = True
 
     def model(self, client: Client) -> Arrays:
-        return self.sliced(self.state, client)
+        return self.slice_to_ranks(self.state, client)
 
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
-        self.state |= self.mean(uploads, self.whole)
+        self.state |= self.mean(uploads, self.full_parameters)
         for layer, rank in self.everyone.ranks.items():
-            factors = [adapter_of(upload.arrays, layer, 1) for upload in uploads]
-            norms = [math.sqrt(found.squared_norm()) for found in factors]
-            pairs = [(n / sum(norms) if any(norms) else 1 / len(norms), f) for n, f in zip(norms, factors, strict=True)]
-            left = torch.stack([weight * pad(found.left, (0, rank - found.rank)) for weight, found in pairs]).sum(0)
-            right = torch.stack([weight * pad(found.right, (0, 0, 0, rank - found.rank)) for weight, found in pairs])
-            # Where no client had a direction, A stays: with both factors at 0 it could never learn again.
-            reached = max(found.rank for found in factors)
-            self.state[f"{layer}/A"] = torch.cat([right.sum(0)[:reached], self.state[f"{layer}/A"][reached:]])
-            self.state[f"{layer}/B"] = left
+            products = [adapter_product(upload.arrays, layer, 1) for upload in uploads]
+            mean = _norm_weighted_mean(products, rank)
+            # A keeps its rows beyond every client's rank. With both factors at 0, a direction could never learn again.
+            highest_rank = max(product.rank for product in products)
+            untouched_rows = self.state[f"{layer}/A"][highest_rank:]
+            self.state[f"{layer}/A"] = torch.cat([mean.right[:highest_rank], untouched_rows])
+            self.state[f"{layer}/B"] = mean.left
+
+
+def _norm_weighted_mean(products: Sequence[LowRank], rank: int) -> LowRank:
+    """Pad each pair of factors to ``rank``, and average each factor with weights that follow the products' norms."""
+    norms = [math.sqrt(product.squared_norm()) for product in products]
+    weights = [norm / sum(norms) if any(norms) else 1 / len(norms) for norm in norms]
+    lefts = []
+    rights = []
+    for product, weight in zip(products, weights, strict=True):
+        lefts.append(weight * pad(product.left, (0, rank - product.rank)))
+        rights.append(weight * pad(product.right, (0, 0, 0, rank - product.rank)))
+    return LowRank(torch.stack(lefts).sum(0), torch.stack(rights).sum(0))
 
 
 class FedAdam(Aggregator):
-    """Adam on the server, with the mean change for its gradient and no bias correction (Reddi et al., 2003.00295).
+    """Runs Adam on the server, with the clients' mean change as its step direction (Reddi et al., arXiv 2003.00295).
+
+    As in the paper, the moments have no bias correction.
 
     Args:
-        server_learning_rate: The server's step size.
-        betas: The decays of the first and second moments.
-        tau: Added to the root of the second moment.
+        server_learning_rate: Learning rate of the server's Adam.
+        betas: Decay rates of the first and second moments.
+        tau: Constant that is added to the square root of the second moment, like Adam's epsilon.
     """
 
     def __init__(
@@ -113,15 +133,20 @@ class FedAdam(Aggregator):
         require_positive("tau", tau)
         for beta in betas:
             require_between("Each of betas", beta, 0, 1)
-        self._rate, self._betas, self._tau = server_learning_rate, betas, tau
+        self._learning_rate = server_learning_rate
+        self._betas = betas
+        self._tau = tau
 
     def model(self, client: Client) -> Arrays:
         return {name: array for name, array in self.state.items() if not name.endswith(("/first", "/second"))}
 
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
         for name, mean in self.mean(uploads).items():
-            change, zeros = mean - self.state[name], torch.zeros_like(mean)
-            first = self.state.get(f"{name}/first", zeros).lerp(change, 1 - self._betas[0])
-            second = self.state.get(f"{name}/second", zeros).lerp(change.square(), 1 - self._betas[1])
-            stepped = self.state[name] + self._rate * first / (second.sqrt() + self._tau)
-            self.state |= {name: stepped, f"{name}/first": first, f"{name}/second": second}
+            change = mean - self.state[name]
+            zeros = torch.zeros_like(mean)
+            first_moment = self.state.get(f"{name}/first", zeros).lerp(change, 1 - self._betas[0])
+            second_moment = self.state.get(f"{name}/second", zeros).lerp(change.square(), 1 - self._betas[1])
+            step = self._learning_rate * first_moment / (second_moment.sqrt() + self._tau)
+            self.state[name] = self.state[name] + step
+            self.state[f"{name}/first"] = first_moment
+            self.state[f"{name}/second"] = second_moment

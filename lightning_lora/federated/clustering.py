@@ -1,17 +1,25 @@
-"""Soft clusters of clients, from the inner products of their features alone."""
+"""Soft clustering of clients, from the inner products of their features."""
 
 import warnings
 
 import torch
 from torch import Tensor
 
-_VARIANCE_FLOOR, _STARTS = 1e-3, 3
+_VARIANCE_FLOOR = 1e-3
+_RESTARTS = 3
 
 
-def refitted(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
-    """A Gaussian mixture's posterior ``(clients, clusters)``, with the clusters in the order of ``memberships``.
+def fit_memberships(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
+    """Fit a Gaussian mixture to the clients' principal components, and return each client's posterior.
 
-    Those stay as they are if there are no more clients than clusters, or all are alike.
+    Args:
+        gram: The inner products of the clients' feature vectors, of shape ``(clients, clients)``.
+        memberships: The previous posterior, of shape ``(clients, clusters)``. Each new cluster takes the position of
+            the previous one that it overlaps most.
+        seed: Random seed of the mixture's initialisation.
+
+    Returns:
+        The new posterior. It is the previous one if there are no more clients than clusters, or if all are alike.
     """
     from scipy.optimize import linear_sum_assignment
     from sklearn.exceptions import ConvergenceWarning
@@ -19,14 +27,21 @@ def refitted(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
 
     clients, clusters = memberships.shape
     gram = gram.double()
-    values, vectors = torch.linalg.eigh(gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean())
-    if clients <= clusters or values[-1] <= 1e-12 * gram.trace():
+    centered = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
+    eigenvalues, eigenvectors = torch.linalg.eigh(centered)
+    if clients <= clusters or eigenvalues[-1] <= 1e-12 * gram.trace():
         return memberships
-    points = vectors[:, -clusters:] * values[-clusters:].clamp(min=0).sqrt()
+
+    points = eigenvectors[:, -clusters:] * eigenvalues[-clusters:].clamp(min=0).sqrt()
     points /= points.square().mean().sqrt()
     mixture = GaussianMixture(
-        clusters, covariance_type="diag", reg_covar=_VARIANCE_FLOOR, n_init=_STARTS, random_state=seed
+        clusters, covariance_type="diag", reg_covar=_VARIANCE_FLOOR, n_init=_RESTARTS, random_state=seed
     )
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Fewer distinct points than clusters.
-        posterior = torch.from_numpy(mixture.fit(points.numpy()).predict_proba(points.numpy())).to(memberships)
-    return posterior[:, linear_sum_assignment((memberships.T @ posterior).numpy(), maximize=True)[1]]
+    # scikit-learn warns if there are fewer distinct points than clusters, which is harmless here.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        mixture.fit(points.numpy())
+        posterior = torch.from_numpy(mixture.predict_proba(points.numpy())).to(memberships)
+
+    overlap = memberships.T @ posterior
+    _, order = linear_sum_assignment(overlap.numpy(), maximize=True)
+    return posterior[:, order]

@@ -1,11 +1,11 @@
-"""Aggregators by name."""
+"""The aggregators that can be chosen by name. A new one is added to ``AGGREGATORS``."""
 
 from collections.abc import Mapping
 from inspect import isabstract, signature
 from typing import Any
 
 from lightning_lora.core.text import listing
-from lightning_lora.core.validation import import_object, require_choice
+from lightning_lora.core.validation import import_object, is_import_path, require_choice
 from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.averaging import FedAdam, FedAvg, FedExLoRA, FedProx, FFALoRA, HetLoRA
@@ -25,34 +25,56 @@ AGGREGATORS: dict[str, type[Aggregator]] = {
 }
 
 
-def make_aggregator(given: str | Aggregator, options: Mapping[str, Any]) -> Aggregator:
-    """From a name or an import path, with those of ``options`` that are set; or the one that is given."""
+def make_aggregator(aggregator: str | Aggregator, options: Mapping[str, Any]) -> Aggregator:
+    """Build an aggregator from its name or import path. An instance is returned as it is.
+
+    Args:
+        aggregator: A key of ``AGGREGATORS``, the import path of a subclass of ``Aggregator``, or an instance.
+        options: Arguments for the class. Those that are ``None`` are left out.
+    """
     options = {name: value for name, value in options.items() if value is not None}
-    if isinstance(given, Aggregator):
+    if isinstance(aggregator, Aggregator):
         if options:
             raise InputError(
-                f"federated.{next(iter(options))} is set, and the aggregator is made already. Set it there."
+                f"federated.{next(iter(options))} is set, but the aggregator was given as an object. Pass the option "
+                "to the aggregator's own constructor."
             )
-        return given
-    cls = _class_of(given)
-    for option in options.keys() - signature(cls).parameters.keys():
-        owners = (name for name, other in AGGREGATORS.items() if option in signature(other).parameters)
-        raise InputError(f"federated.{option} is set, and {given} has no use for it. It is for {listing(owners, 9)}.")
+        return aggregator
+    cls = _import_class(aggregator) if is_import_path(aggregator) else _registered_class(aggregator)
+    for option in options:
+        if not _accepts(cls, option):
+            owners = [name for name, other in AGGREGATORS.items() if _accepts(other, option)]
+            raise InputError(
+                f"federated.{option} is set, and {aggregator} has no use for it. It is for {listing(owners, 9)}."
+            )
     return cls(**options)
 
 
-def name_of(aggregator: Aggregator) -> str:
+def aggregator_name(aggregator: Aggregator) -> str:
+    """Return the name under which an aggregator's class is registered, or else the import path of that class."""
     cls = type(aggregator)
-    return next((name for name, known in AGGREGATORS.items() if known is cls), f"{cls.__module__}.{cls.__name__}")
+    for name, registered in AGGREGATORS.items():
+        if registered is cls:
+            return name
+    return f"{cls.__module__}.{cls.__name__}"
 
 
-def _class_of(name: str) -> type[Aggregator]:
-    if not {".", ":"} & set(name):
-        plain = name.lower().replace("-", "").replace("_", "")
-        known = next((key for key in AGGREGATORS if plain in (key.replace("_", ""), key.removesuffix("_lora"))), name)
-        require_choice("federated.aggregator", known, list(AGGREGATORS))
-        return AGGREGATORS[known]
-    cls = import_object("federated.aggregator", name)
+def _accepts(cls: type[Aggregator], option: str) -> bool:
+    return option in signature(cls).parameters
+
+
+def _registered_class(name: str) -> type[Aggregator]:
+    """Look up a name, ignoring case, hyphens, underscores and the suffix ``_lora``."""
+    normalized = name.lower().replace("-", "").replace("_", "")
+    for key, cls in AGGREGATORS.items():
+        if normalized in (key.replace("_", ""), key.removesuffix("_lora")):
+            return cls
+    require_choice("federated.aggregator", name, list(AGGREGATORS))
+    return AGGREGATORS[name]
+
+
+def _import_class(path: str) -> type[Aggregator]:
+    cls = import_object("federated.aggregator", path)
     if not (isinstance(cls, type) and issubclass(cls, Aggregator)) or isabstract(cls):
-        raise InputError(f"federated.aggregator is {name!r}; give a subclass of Aggregator that has aggregate.")
+        raise InputError(f"federated.aggregator is {path!r}; give a subclass of Aggregator that implements aggregate.")
     return cls

@@ -1,4 +1,4 @@
-"""What a client's round changed, and how far an aggregation is from the mean of that."""
+"""What a client changed in a round, and how far an aggregation is from the mean of those changes."""
 
 import math
 from collections.abc import Sequence
@@ -9,37 +9,51 @@ from lightning_lora.federated.arrays import (
     Arrays,
     Client,
     Upload,
-    adapter_of,
-    as_correction,
-    change_of,
-    correction_of,
-    whole_names,
+    adapter_product,
+    correction_arrays,
+    full_parameter_names,
+    get_correction,
+    weight_change,
 )
-from lightning_lora.federated.lowrank import stacked
+from lightning_lora.federated.lowrank import stack
 
 
-def update_of(upload: Upload, start: Arrays) -> dict[str, Tensor]:
-    """As far as it was sent: each layer's change as a correction, and the other parameters' differences."""
-    arrays = {**start, **upload.arrays}
-    update = {name: arrays[name] - start[name] for name in whole_names(start)}
+def client_update(upload: Upload, start: Arrays) -> dict[str, Tensor]:
+    """Return the difference between a client's upload and the arrays that it started from.
+
+    The change of each adapted layer is stored as a correction. An array that the client did not send is unchanged.
+    """
+    trained = {**start, **upload.arrays}
+    update = {name: trained[name] - start[name] for name in full_parameter_names(start)}
     for layer, scale in upload.client.scales.items():
-        before, after = adapter_of(start, layer, -scale), adapter_of(arrays, layer, scale, len(start[f"{layer}/B"]))
-        update |= as_correction(layer, stacked([after, before]) if before.left.any() else after)
+        minus_start = adapter_product(start, layer, -scale)
+        change = adapter_product(trained, layer, scale, out_features=len(start[f"{layer}/B"]))
+        if minus_start.left.any():
+            change = stack([change, minus_start])
+        update |= correction_arrays(layer, change)
     return update
 
 
-def length_of(update: Arrays, layers: Sequence[str]) -> float:
-    squares = sum(correction_of(update, layer).squared_norm() for layer in layers)
-    return math.sqrt(squares + sum(float(update[name].double().square().sum()) for name in whole_names(update)))
+def update_norm(update: Arrays, layers: Sequence[str]) -> float:
+    """Return the Euclidean norm of an update, over its adapted ``layers`` and its fully trained parameters."""
+    of_layers = sum(get_correction(update, layer).squared_norm() for layer in layers)
+    of_parameters = sum(float(update[name].double().square().sum()) for name in full_parameter_names(update))
+    return math.sqrt(of_layers + of_parameters)
 
 
 def aggregation_error(
     before: Arrays, after: Arrays, everyone: Client, updates: Sequence[Arrays], weights: Sequence[float]
 ) -> float:
-    """The distance of the global model's step from the exact mean update, over that one's length, in all layers."""
-    error = total = 0.0
+    """Return ``|(after - before) - mean update| / |mean update|``, over the weights of all adapted layers.
+
+    ``before`` and ``after`` are the global model on either side of an aggregation. An exact aggregator gives 0.
+    """
+    squared_error = 0.0
+    squared_norm = 0.0
     for layer, scale in everyone.scales.items():
-        mean = stacked(correction_of(update, layer).scaled(w) for update, w in zip(updates, weights, strict=True))
-        apart = stacked([mean, change_of(before, layer, scale), change_of(after, layer, scale).scaled(-1)])
-        error, total = error + apart.squared_norm(), total + mean.squared_norm()
-    return math.sqrt(error / total) if total else 0.0
+        terms = [get_correction(update, layer).scaled(weight) for update, weight in zip(updates, weights, strict=True)]
+        mean_update = stack(terms)
+        error = stack([mean_update, weight_change(before, layer, scale), weight_change(after, layer, scale).scaled(-1)])
+        squared_error += error.squared_norm()
+        squared_norm += mean_update.squared_norm()
+    return math.sqrt(squared_error / squared_norm) if squared_norm else 0.0

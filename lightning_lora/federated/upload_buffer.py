@@ -1,6 +1,6 @@
-"""A place for a round's uploads, whose memory does not grow with the number of clients."""
+"""Storage for a round's uploads, whose use of memory does not grow with the number of clients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,31 +15,40 @@ _BYTES_IN_MEMORY = 2**26
 
 
 class UploadBuffer:
-    """Holds arrays in memory up to a limit, and then in files in a hidden folder, until :meth:`clear`."""
+    """Holds the first 64 MB of arrays in memory, and the rest in a hidden folder inside ``parent``."""
 
     def __init__(self, parent: Path) -> None:
-        self._parent, self._held, self._numbers = parent, 0, count()
+        self._parent = parent
+        self._total_bytes = 0
+        self._file_numbers = count()
         self._folder: TemporaryDirectory[str] | None = None
 
     def put(self, arrays: Arrays) -> Arrays:
-        self._held += byte_count(arrays)
-        if self._held <= _BYTES_IN_MEMORY:
+        """Store the arrays, and return a mapping from which they can be read until :meth:`clear` is called."""
+        self._total_bytes += byte_count(arrays)
+        if self._total_bytes <= _BYTES_IN_MEMORY:
             return arrays
-        self._parent.mkdir(parents=True, exist_ok=True)
-        self._folder = self._folder or TemporaryDirectory(".part", ".uploads.", self._parent)
-        path = Path(self._folder.name, str(next(self._numbers)))
+        if self._folder is None:
+            self._parent.mkdir(parents=True, exist_ok=True)
+            self._folder = TemporaryDirectory(prefix=".uploads.", suffix=".part", dir=self._parent)
+        path = Path(self._folder.name, str(next(self._file_numbers)))
         save_file({name: array.contiguous().clone() for name, array in arrays.items()}, path)
-        return _Filed(path, dict.fromkeys(arrays))
+        return _ArraysOnDisk(path, arrays.keys())
 
     def clear(self) -> None:
+        """Delete the files, and start counting the bytes in memory again."""
         if self._folder is not None:
             self._folder.cleanup()
-        self._held, self._folder = 0, None
+        self._folder = None
+        self._total_bytes = 0
 
 
-class _Filed(Mapping[str, Tensor]):
-    def __init__(self, path: Path, names: Mapping[str, None]) -> None:
-        self._path, self._names = path, names
+class _ArraysOnDisk(Mapping[str, Tensor]):
+    """Reads an array from a safetensors file each time that it is asked for."""
+
+    def __init__(self, path: Path, names: Iterable[str]) -> None:
+        self._path = path
+        self._names = dict.fromkeys(names)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._names:

@@ -81,7 +81,7 @@ class GradientSource(ABC):
         """Return the tensors that an earlier call of :meth:`save` left under this name, if there are any."""
         return None
 
-    def save(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:  # noqa: B027
+    def save(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:
         """Save tensors for later queries, and delete those named by ``replaces``. Only a store does anything here."""
 
 

@@ -11,7 +11,7 @@ C = TypeVar("C", bound=Callback)
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
-    # Lightning documents this attribute and does not declare it.
+    """Return the Trainer's own list of callbacks, which Lightning documents but does not declare."""
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
@@ -21,15 +21,18 @@ def find_callback(trainer: Trainer, kind: type[C]) -> C | None:
 
 
 def ensure_callback(trainer: Trainer, kind: type[C]) -> C:
-    """Return the Trainer's callback of this class. A new one goes last, but before those that save checkpoints."""
-    if (callback := find_callback(trainer, kind)) is None:
-        callback, callbacks = kind(), callbacks_of(trainer)
-        saving = (index for index, other in enumerate(callbacks) if isinstance(other, Checkpoint))
-        callbacks.insert(next(saving, len(callbacks)), callback)
+    """Return the Trainer's callback of this class. If it has none, add one before those that save checkpoints."""
+    callback = find_callback(trainer, kind)
+    if callback is None:
+        callback = kind()
+        callbacks = callbacks_of(trainer)
+        checkpointing = [index for index, other in enumerate(callbacks) if isinstance(other, Checkpoint)]
+        callbacks.insert(min(checkpointing, default=len(callbacks)), callback)
     return callback
 
 
 def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
+    """Raise ``InputError`` if the Trainer has another callback of the same class as ``callback``."""
     if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:
         raise InputError(
             f"The Trainer has two {type(callback).__name__} callbacks, which would write to one folder. {fix}"

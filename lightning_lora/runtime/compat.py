@@ -4,8 +4,20 @@ from contextlib import ExitStack
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_lora.core.patching import set_temporarily
+from lightning_lora.runtime.callbacks import callbacks_of
+
+
+def suspend_early_stopping_at_epoch_end(changes: ExitStack, trainer: Trainer) -> None:
+    """Keep ``EarlyStopping`` from checking its metric at the end of training epochs, until ``changes`` is closed.
+
+    It decides where to check from the Trainer's settings at set-up, and has no public switch.
+    """
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, EarlyStopping) and callback._check_on_train_epoch_end:
+            set_temporarily(changes, callback, "_check_on_train_epoch_end", False)
 
 
 def attached_trainer(module: LightningModule) -> Trainer | None:

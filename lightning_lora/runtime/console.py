@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 
 def progress_bars(trainer: Trainer) -> Progress:
-    """Bars of the kind that the Trainer draws, if it draws any. Lightning heeds SIGTERM only between its own steps,
-    so these loops do too.
+    """Return a function that wraps a loop in the kind of progress bar that the Trainer uses, if it uses any.
+
+    The wrapped loop also stops on a signal, which Lightning checks for only between its own steps.
     """
     bar = trainer.progress_bar_callback if trainer.is_global_zero else None
 
@@ -46,11 +47,11 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
 
 
 def print_paragraph(text: str) -> None:
-    """Print a paragraph."""
+    """Print ``text`` after an empty line."""
     print_safely(f"\n{text}")
 
 
 def print_safely(text: str) -> None:
-    """Print. What the terminal's encoding lacks is escaped, so that a row's text cannot fail a run."""
+    """Print ``text``, escaping characters that the terminal's encoding lacks, so that a row cannot crash a run."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

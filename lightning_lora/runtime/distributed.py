@@ -8,16 +8,17 @@ from lightning_lora.errors import InputError
 
 
 def distributed_context(trainer: Trainer) -> DistributedContext:
+    """Return this process's rank among the Trainer's, with the operations that reach the others."""
     return DistributedContext(trainer.global_rank, trainer.world_size, with_float64(trainer.strategy.root_device))
 
 
 def is_spawned(trainer: Trainer) -> bool:
-    """Whether the work is done in processes that end with it, and hand back only the weights."""
+    """Return whether the strategy spawns processes that end with each call, and hand back only the weights."""
     return hasattr(trainer.strategy.launcher, "get_extra_results")
 
 
 def require_same(trainer: Trainer, found: object, what: str, fix: str) -> None:
-    """Refuse, on every rank, if machines have read different things. All ranks must call this."""
+    """Raise ``InputError`` on every rank if ``found`` differs between ranks. All ranks must call this."""
     first, *others = distributed_context(trainer).all_gather_object(found)
     if differing := [rank for rank, other in enumerate(others, 1) if other != first]:
         raise InputError(f"{what} differs between rank 0 and rank {listing(differing)}. {fix}")

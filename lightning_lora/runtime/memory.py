@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -13,23 +14,47 @@ from lightning_lora.runtime.distributed import distributed_context
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def free_bytes(trainer: Trainer, folder: Path) -> tuple[int, int, int | None]:
-    """The least that any rank has: on ``folder``'s disk, in memory, and on its GPU if it has one. A collective."""
-    device, folder, on_device = trainer.strategy.root_device, folder.absolute(), None
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        on_device = torch.cuda.mem_get_info(device)[0] + cached
-    disk = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
-    disks, hosts, devices = zip(
-        *distributed_context(trainer).all_gather_object((disk, _free_memory() // trainer.num_devices, on_device)),
-        strict=True,
+class FreeBytes(NamedTuple):
+    """The free bytes on disk, in one process's share of the main memory, and on its GPU if it has one."""
+
+    disk: int
+    host: int
+    device: int | None
+
+
+def free_bytes(trainer: Trainer, folder: Path) -> FreeBytes:
+    """Return the least that any rank has free, where the disk is that of ``folder``. All ranks must call this."""
+    own = FreeBytes(
+        disk=_free_disk(folder.absolute()),
+        host=_free_host_memory() // trainer.num_devices,
+        device=_free_device_memory(trainer.strategy.root_device),
     )
-    return min(disks), min(hosts), None if on_device is None else min(devices)
+    ranks = distributed_context(trainer).all_gather_object(own)
+    return FreeBytes(
+        disk=min(rank.disk for rank in ranks),
+        host=min(rank.host for rank in ranks),
+        device=min((rank.device for rank in ranks if rank.device is not None), default=None),
+    )
 
 
-def _free_memory() -> int:
+def _free_disk(folder: Path) -> int:
+    existing = next(place for place in (folder, *folder.parents) if place.exists())
+    return shutil.disk_usage(existing).free
+
+
+def _free_host_memory() -> int:
+    """Return the machine's free memory, or what is left of the container's limit if that is less."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):  # There is no container, or it has no limit.
-        used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"]
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(used))
+        statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        limit = int((_CGROUP / "memory.max").read_text())
+        free = min(free, limit - int(statistics["anon"]))
     return free
+
+
+def _free_device_memory(device: torch.device) -> int | None:
+    """Return a GPU's free memory, including what PyTorch has reserved and is not using."""
+    if device.type != "cuda":
+        return None
+    free, _ = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

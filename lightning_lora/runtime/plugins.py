@@ -1,4 +1,4 @@
-"""A run's folder and checkpoints, safe from another run and from a kill."""
+"""A logger and a checkpoint plugin that keep a run's files safe from a concurrent run and from a crash."""
 
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from lightning_lora.core.files import atomic_path, numbered_folder
 
 
 class NumberedLogger(TensorBoardLogger):
-    """Claims its number by making the folder, so that runs which start together get one each."""
+    """A TensorBoard logger that claims its version by creating the folder, so that concurrent runs get one each."""
 
     @cached_property
     def version(self) -> int | str:
@@ -24,7 +24,10 @@ class NumberedLogger(TensorBoardLogger):
 
 
 class AtomicCheckpoints(TorchCheckpointIO):
-    """Lightning writes in the system's temporary folder, from which a move to another disk is a copy."""
+    """Writes each checkpoint beside its destination, and then renames it.
+
+    Lightning writes into the system's temporary folder. Moving from there to another disk is a copy, and not atomic.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):

@@ -1,31 +1,44 @@
-"""What modules, datamodules and callbacks share about a Trainer's run: its processes, bars, folder and metrics."""
+"""The folder of a Trainer's run, and the checkpoints and metrics that are written into it."""
 
 import json
-import math
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
-from lightning_lora.core.files import atomic_path, back_up_existing, numbered_folder, write_json, write_text
+from lightning_lora.core.files import (
+    atomic_path,
+    back_up_existing,
+    finite_or_none,
+    numbered_folder,
+    write_json,
+    write_text,
+)
+from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.runtime.distributed import distributed_context
 
-if TYPE_CHECKING:
-    pass
-
+CONFIG_FILE = "config.yaml"
 
 _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
 
 
+class CommandLineRun(Callback):
+    """Marks a run that ``lightning-lora`` started, so that a message can give the command that continues it."""
+
+
+def saved_config(trainer: Trainer) -> Path | None:
+    """Return the file that holds a run's options, if ``lightning-lora`` started the run."""
+    return None if find_callback(trainer, CommandLineRun) is None else run_folder(trainer) / CONFIG_FILE
+
+
 def is_dry_run(trainer: Trainer) -> bool:
-    """Under ``fast_dev_run``, Lightning writes nothing, and neither do we."""
+    """Return whether ``fast_dev_run`` is set. Lightning writes nothing then, and neither does this package."""
     return bool(getattr(trainer, "fast_dev_run", False))
 
 
 def run_folder(trainer: Trainer) -> Path:
-    """The logger's folder, or a new numbered one if it has none. The first call is a collective."""
+    """Return the logger's folder, or a new numbered one if there is none. All ranks must make the first call."""
     if trainer not in _folders:
         folder = _choose_folder(trainer) if trainer.is_global_zero else Path()
         _folders[trainer] = Path(trainer.strategy.broadcast(str(folder)))
@@ -39,7 +52,7 @@ def _choose_folder(trainer: Trainer) -> Path:
 
 
 def save_checkpoint(trainer: Trainer, path: Path) -> None:
-    """Whole or not at all, whatever the Trainer's own way of writing. All ranks must call this."""
+    """Save a checkpoint atomically, whichever plugin the Trainer writes with. All ranks must call this."""
     temporary = path.with_name(f".{path.name}.part")
     trainer.save_checkpoint(temporary, weights_only=False)
     if trainer.is_global_zero:
@@ -57,22 +70,24 @@ def save_metrics(trainer: Trainer) -> None:
     if trainer.is_global_zero:
         # Lightning forgets the metrics of `fit` when the same Trainer goes on to `test`.
         earlier = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-        write_json(path, earlier | {name: value if math.isfinite(value) else None for name, value in latest.items()})
+        write_json(path, earlier | finite_or_none(latest))
 
 
 def is_shared(trainer: Trainer, folder: Path) -> bool:
-    """Whether every rank sees what the first writes there. All ranks must call this."""
-    marker = folder / f".{distributed_context(trainer).all_gather_object(uuid4().hex)[0]}.part"
+    """Return whether every rank can see a file that rank 0 writes into ``folder``. All ranks must call this."""
+    ranks = distributed_context(trainer)
+    name = ranks.all_gather_object(uuid4().hex)[0]
+    marker = folder / f".{name}.part"
     if trainer.is_global_zero:
         write_text(marker, "")
     trainer.strategy.barrier()
-    is_seen = all(distributed_context(trainer).all_gather_object(marker.exists()))
+    is_seen = all(ranks.all_gather_object(marker.exists()))
     marker.unlink(missing_ok=True)
     return is_seen
 
 
 def back_up_on_rank_zero(trainer: Trainer, folder: Path) -> None:
-    """Set aside what an earlier run of this Trainer left there. All ranks must call this."""
+    """Rename an earlier result at ``folder``, so that a new one does not overwrite it. All ranks must call this."""
     trainer.strategy.barrier()
     if trainer.is_global_zero:
         back_up_existing(folder)

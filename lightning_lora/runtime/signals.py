@@ -11,7 +11,7 @@ SIGTERM_STATUS = 128 + signal.SIGTERM
 
 
 def raise_if_interrupted(trainer: Trainer) -> None:
-    """Raise, within a long loop, if the process has been told to stop."""
+    """Raise an exception if the process has been told to stop. A long loop calls this between its steps."""
     if trainer.received_sigterm:
         raise SIGTERMException(SIGTERM_STATUS)
     for callback in callbacks_of(trainer):

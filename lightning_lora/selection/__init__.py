@@ -1,4 +1,4 @@
-"""Choosing the rows to train on or to label. The public names take and return row ids, never positions."""
+"""Choosing the rows to train on or to label. The public names take and return row ids, and never positions."""
 
 from lightning_lora.selection.candidates import Candidates
 from lightning_lora.selection.files import read_pool

@@ -1,6 +1,7 @@
-"""The acquisition functions, over tensors with a line for each candidate. They return positions, in order of choice.
+"""Acquisition functions for active learning.
 
-Ties are broken with ``random``, and a candidate with a value that is not finite is never chosen.
+Their tensors have one entry for each candidate along the first dimension. They return positions in those tensors, in
+the order of choice. Ties are broken with ``random``, and a candidate with a value that is not finite is never chosen.
 """
 
 from collections.abc import Iterable
@@ -9,64 +10,107 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_CHUNK = 2048
+_ROWS_AT_ONCE = 2048
 
 
 def highest(scores: Tensor, count: int, random: np.random.Generator) -> Tensor:
-    order = _shuffled_finite(random, scores[:, None])
+    """Return the positions of the ``count`` highest scores.
+
+    Example:
+        >>> highest(torch.tensor([0.1, 0.9, torch.nan, 0.5]), 2, np.random.default_rng(0)).tolist()
+        [1, 3]
+    """
+    order = _shuffled_finite_positions(random, scores[:, None])
     return order[scores[order].argsort(descending=True, stable=True)[:count]]
 
 
 def mutual_information(passes: Iterable[Tensor]) -> Tensor:
-    """BALD (Houlsby et al., arXiv 1112.5745), from each dropout pass's logits, ``(positions, classes)``."""
-    count, probabilities, entropies = 0, torch.tensor(0.0), torch.tensor(0.0)
+    """Return BALD's score: the entropy of the mean prediction, less the mean entropy (Houlsby et al., arXiv 1112.5745).
+
+    ``passes`` yields the logits of each dropout pass, of shape ``(positions, classes)``.
+    """
+    count = 0
+    probability_sum = torch.tensor(0.0)
+    entropy_sum = torch.tensor(0.0)
     for logits in passes:
-        found = logits.softmax(1)
-        count, probabilities, entropies = count + 1, probabilities + found, entropies + torch.special.entr(found).sum(1)
-    return torch.special.entr(probabilities / count).sum(1) - entropies / count
+        probabilities = logits.softmax(1)
+        count += 1
+        probability_sum = probability_sum + probabilities
+        entropy_sum = entropy_sum + torch.special.entr(probabilities).sum(1)
+    return torch.special.entr(probability_sum / count).sum(1) - entropy_sum / count
 
 
 def k_center(hidden: Tensor, labeled: Tensor, count: int, random: np.random.Generator) -> Tensor:
-    """Add the candidate farthest from all that are labelled or chosen (Sener and Savarese, arXiv 1708.00489)."""
-    order = _shuffled_finite(random, hidden)
+    """Repeatedly choose the candidate farthest from all labelled or chosen rows (Sener and Savarese, arXiv 1708.00489).
+
+    ``hidden`` has the shape ``(candidates, width)``, and ``labeled`` has the shape ``(labelled rows, width)``.
+    """
+    order = _shuffled_finite_positions(random, hidden)
     points = hidden[order]
-    middle = points.mean(0)  # Around it, the differences of squares below lose less.
-    points -= middle
-    squares = torch.linalg.vector_norm(points, dim=1).square()
-    nearest = torch.full_like(squares, torch.inf)
-    for centres in (labeled[labeled.isfinite().all(1)] - middle).split(_CHUNK):
-        for part, least in zip(points.split(_CHUNK), nearest.split(_CHUNK), strict=True) if len(centres) else ():
-            torch.minimum(least, torch.cdist(part, centres).amin(1).square(), out=least)
+    mean = points.mean(0)  # Centring the points reduces the rounding error of the squared distances below.
+    points -= mean
+    squared_norms = torch.linalg.vector_norm(points, dim=1).square()
+    nearest = _squared_distance_to_nearest(points, labeled[labeled.isfinite().all(1)] - mean)
     chosen = []
     for _ in range(min(count, len(order))):
-        chosen.append(pick := int(nearest.argmax()))
-        torch.minimum(nearest, squares + squares[pick] - 2 * (points @ points[pick]), out=nearest)
+        pick = int(nearest.argmax())
+        chosen.append(pick)
+        distances = squared_norms + squared_norms[pick] - 2 * (points @ points[pick])
+        torch.minimum(nearest, distances, out=nearest)
         nearest[pick] = -torch.inf
     return order[chosen]
 
 
+def _squared_distance_to_nearest(points: Tensor, centers: Tensor) -> Tensor:
+    nearest = points.new_full((len(points),), torch.inf)
+    if not len(centers):
+        return nearest
+    for some_centers in centers.split(_ROWS_AT_ONCE):
+        for some_points, their_nearest in zip(points.split(_ROWS_AT_ONCE), nearest.split(_ROWS_AT_ONCE), strict=True):
+            distances = torch.cdist(some_points, some_centers).amin(1).square()
+            torch.minimum(their_nearest, distances, out=their_nearest)
+    return nearest
+
+
 def badge(residuals: Tensor, hidden: Tensor, count: int, random: np.random.Generator) -> Tensor:
-    """k-means++ seeding among the outer products of the two, which are never formed (Ash et al., arXiv 1906.03671)."""
-    order = _shuffled_finite(random, residuals, hidden)
-    residuals, hidden = residuals[order], hidden[order]
-    squares = (torch.linalg.vector_norm(residuals, dim=1) * torch.linalg.vector_norm(hidden, dim=1)).square()
-    nearest, is_free = torch.full_like(squares, torch.inf), torch.ones_like(squares, dtype=torch.bool)
-    rounding, chosen = 16 * torch.finfo(squares.dtype).eps, list[int]()
+    """Choose candidates by k-means++ seeding among their gradient embeddings (Ash et al., arXiv 1906.03671).
+
+    A candidate's embedding is the outer product of its ``residuals``, of shape ``(candidates, classes)``, and its
+    ``hidden`` state, of shape ``(candidates, width)``. The outer products are never formed.
+    """
+    order = _shuffled_finite_positions(random, residuals, hidden)
+    residuals = residuals[order]
+    hidden = hidden[order]
+    squared_norms = (torch.linalg.vector_norm(residuals, dim=1) * torch.linalg.vector_norm(hidden, dim=1)).square()
+    nearest = torch.full_like(squared_norms, torch.inf)
+    is_free = torch.ones_like(squared_norms, dtype=torch.bool)
+    rounding_error = 16 * torch.finfo(squared_norms.dtype).eps
+    chosen: list[int] = []
     for _ in range(min(count, len(order))):
-        pick = _drawn(nearest if nearest.any() else is_free, random) if chosen else int(squares.argmax())
+        if not chosen:
+            pick = int(squared_norms.argmax())
+        elif nearest.any():
+            pick = _sample_position(nearest, random)
+        else:  # Every remaining candidate repeats one that was chosen.
+            pick = _sample_position(is_free, random)
         chosen.append(pick)
-        sums = squares + squares[pick]
-        distances = sums - 2 * (residuals @ residuals[pick]) * (hidden @ hidden[pick])
-        torch.minimum(nearest, distances.where(distances > rounding * sums, 0), out=nearest)
-        nearest[pick], is_free[pick] = 0, False
+        norm_sums = squared_norms + squared_norms[pick]
+        distances = norm_sums - 2 * (residuals @ residuals[pick]) * (hidden @ hidden[pick])
+        distances = distances.where(distances > rounding_error * norm_sums, 0)
+        torch.minimum(nearest, distances, out=nearest)
+        nearest[pick] = 0
+        is_free[pick] = False
     return order[chosen]
 
 
-def _drawn(weights: Tensor, random: np.random.Generator) -> int:
-    sums = weights.cumsum(0, dtype=torch.float64)
-    return int(torch.searchsorted(sums, sums[-1] * random.random(), right=True))
+def _sample_position(weights: Tensor, random: np.random.Generator) -> int:
+    """Draw one position, with probability in proportion to its weight."""
+    cumulative = weights.cumsum(0, dtype=torch.float64)
+    return int(torch.searchsorted(cumulative, cumulative[-1] * random.random(), right=True))
 
 
-def _shuffled_finite(random: np.random.Generator, *values: Tensor) -> Tensor:
-    order = torch.from_numpy(random.permutation(len(values[0])))
-    return order[torch.stack([part.sum(1) for part in values]).isfinite().all(0)[order]]
+def _shuffled_finite_positions(random: np.random.Generator, *matrices: Tensor) -> Tensor:
+    """Return, in random order, the positions of the candidates whose values are finite in all the matrices."""
+    order = torch.from_numpy(random.permutation(len(matrices[0])))
+    is_finite = torch.stack([matrix.sum(1) for matrix in matrices]).isfinite().all(0)
+    return order[is_finite[order]]

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,8 @@ import openpyxl
 import pytest
 from safetensors.numpy import save_file
 
-from lightning_lora.cli.commands.filter import flagged_rows, run_filter
+from lightning_lora.cli.commands.filter import main as run_filter
+from lightning_lora.cli.flags import read_flags
 from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError, InputWarning
 
@@ -66,8 +69,8 @@ def test_data_that_has_moved_is_taken_only_if_it_is_the_same():
 def test_a_table_that_a_spreadsheet_sorted_and_saved(manifest):
     text = "\ufeffFlagged;Row;Harm\r\nTRUE;4;0,25\r\n x ;2,0;1,5E-05\r\n;1;-2\r\nFALSCH;3;0,25\r\nYes;0;0,5\r\n"
     (RESULTS / "rows.csv").write_bytes(text.encode())
-    assert flagged_rows(str(RESULTS), None) == ([0, 2, 4], manifest)
-    assert flagged_rows(str(RESULTS), 2)[0] == [0, 3]
+    assert read_flags(str(RESULTS), None)[:2] == ([0, 2, 4], manifest)
+    assert read_flags(str(RESULTS), 2).ids == [0, 3]
 
 
 @pytest.mark.parametrize(
@@ -95,10 +98,10 @@ def test_a_table_that_leaves_doubt_is_refused(old, new, options, message):
 def test_the_ids_are_compared_with_those_that_were_scored():
     save_file({"train_rows": np.array([0, 1, 4])}, RESULTS / "scores.safetensors")
     with pytest.raises(InputError, match="line 4, has '2' in the column row"):
-        flagged_rows("logs/run", None)
+        read_flags("logs/run", None)
     save_file({"train_rows": np.arange(5)}, RESULTS / "scores.safetensors")
     with pytest.warns(InputWarning, match="lacks 1 scored row, taken as not scored: 3"):
-        flagged_rows("logs/run", None)
+        read_flags("logs/run", None)
 
 
 def test_flags_that_were_saved_to_a_workbook_count():
@@ -107,11 +110,11 @@ def test_flags_that_were_saved_to_a_workbook_count():
         book.active.append(row)
     book.save(RESULTS / "rows.xlsx")
     os.utime(RESULTS / "rows.csv", (1, 1))
-    assert flagged_rows("logs/run", None)[0] == [0]
+    assert read_flags("logs/run", None).ids == [0]
     (RESULTS / "rows.xlsx").rename(RESULTS / "rows.ods")
     with pytest.raises(InputError, match=r"rows\.ods may have your flags"):
-        flagged_rows("logs/run", None)
-    assert flagged_rows(str(RESULTS / "rows.csv"), None)[0] == [1, 4]
+        read_flags("logs/run", None)
+    assert read_flags(str(RESULTS / "rows.csv"), None).ids == [1, 4]
 
 
 @pytest.mark.parametrize(
@@ -127,3 +130,13 @@ def test_runs_that_cannot_be_filtered(manifest, run, change, message):
     (RESULTS / "manifest.json").write_text(json.dumps(manifest | change))
     with pytest.raises(InputError, match=message):
         run_filter([run, "--output", "new.csv"])
+
+
+def test_filtering_imports_no_slow_library():
+    script = (
+        "import sys; from lightning_lora.cli import main; main(['filter', 'logs/run', '--output', 'new.csv']); "
+        "sys.exit(', '.join({'torch', 'lightning', 'transformers', 'datasets'} & sys.modules.keys()) or 0)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert Path("new.csv").is_file()

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from lightning_lora.errors import InputError
 from lightning_lora.federated import Client, FedHFT, Upload
 from lightning_lora.federated.registry import AGGREGATORS, make_aggregator
-from lightning_lora.federated.updates import aggregation_error, update_of
+from lightning_lora.federated.updates import aggregation_error, client_update
 from tests.helpers.reference import assert_near
 
 SHAPES, RANK, ALPHA = {"square": (4, 4), "wide": (4, 6), "tall": (10, 5)}, 3, 6
@@ -64,7 +64,7 @@ def test_three_rounds_equal_the_dense_reference(name):
         uploads = [Upload(who, aggregator.upload(who, end)) for who, end in zip(present, ends, strict=True)]
         before, updates = (
             aggregator.model(client(None)),
-            [update_of(u, aggregator.start(u.client, round_)) for u in uploads],
+            [client_update(u, aggregator.start(u.client, round_)) for u in uploads],
         )
         assert aggregator.receive(uploads, round_) == {}
 

@@ -8,7 +8,7 @@ from sklearn.metrics import f1_score, matthews_corrcoef
 
 from lightning_lora.errors import InputError
 from lightning_lora.federated import partition
-from lightning_lora.federated.measures import added, metrics_of, prediction_sums
+from lightning_lora.federated.metrics import add_sums, compute_metrics, prediction_sums
 
 
 @given(st.integers(1, 50), st.integers(1, 9))
@@ -42,8 +42,10 @@ def test_a_split_that_cannot_be_drawn_ends_in_an_error():
 
 @pytest.mark.parametrize(("rate", "count"), [(0.29, 29), (0.001, 1), (1, 100)])
 def test_participants(rate, count):
-    assert len(set(partition.participants(100, rate, 0, 0))) == count
-    assert (partition.participants(100, rate, 0, 0) == partition.participants(100, rate, 0, 1)) == (rate == 1)
+    assert len(set(partition.sample_participants(100, rate, 0, 0))) == count
+    assert (partition.sample_sample_participants(100, rate, 0, 0) == partition.participants(100, rate, 0, 1)) == (
+        rate == 1
+    )
 
 
 def test_sums_from_clients_give_the_metrics_of_the_pooled_predictions():
@@ -51,7 +53,7 @@ def test_sums_from_clients_give_the_metrics_of_the_pooled_predictions():
     logits, labels = torch.randn(40, 3), torch.randint(3, (40,))
 
     def metrics(logits, labels):
-        return metrics_of(added(map(prediction_sums, logits.split(15), labels.split(15))))
+        return compute_metrics(add_sums(map(prediction_sums, logits.split(15), labels.split(15))))
 
     found = metrics(logits, labels)
     assert found["f1"] == pytest.approx(f1_score(labels, logits.argmax(1), average="macro"))

@@ -6,7 +6,7 @@ from importlib import import_module
 
 for name in (
     "bitsandbytes",
-    "lightning_lora.cli.dispatch",
+    "lightning_lora.cli.parser",
     "matplotlib.backends.backend_agg",
     "nltk",
     "pandas",

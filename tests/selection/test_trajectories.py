@@ -26,9 +26,9 @@ def test_the_published_files_are_read_by_step_and_thinned_exactly(published):
     found = read_trajectories(published)
     assert (found.losses[0] * 500).tolist() == found.steps.tolist() == list(range(500, 6001, 500))
     assert found.losses[1].isnan().all()
-    assert found.thinned(5).losses[0].tolist() == [1, 4, 7, 9, 12]
-    assert [len(found.thinned(count).steps) for count in (1, 8, 20)] == [1, 8, 12]
-    assert found.of(np.array([2, 7]))[:, 0].nan_to_num(-1).tolist() == [0.5, -1]
+    assert found.subsample_steps(5).losses[0].tolist() == [1, 4, 7, 9, 12]
+    assert [len(found.subsample_steps(count).steps) for count in (1, 8, 20)] == [1, 8, 12]
+    assert found.losses_of_rows(np.array([2, 7]))[:, 0].nan_to_num(-1).tolist() == [0.5, -1]
 
 
 class Touches:

@@ -28,7 +28,7 @@ from lightning_lora.datamodules.client_files import assign_client_files
 from lightning_lora.datamodules.io import formats
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.federated import Aggregator, FedAvg
-from lightning_lora.federated.partition import participants
+from lightning_lora.federated.partition import sample_participants
 from lightning_lora.federated.registry import AGGREGATORS
 from tests.helpers import tiny
 from tests.helpers.processes import on_two_ranks
@@ -81,7 +81,7 @@ def plain_loop(base):
     trained, weights = {n: p for n, p in module.named_parameters() if p.requires_grad}, tiny.trained_weights(module)
     for round_ in range(3):
         ends = []
-        for client in participants(3, 0.7, 0, round_):
+        for client in sample_participants(3, 0.7, 0, round_):
             module.load_state_dict(weights, strict=False)
             ids, optimizer = (
                 [r for r in range(16) if SITES[r] == "abc"[client]],
@@ -265,7 +265,7 @@ def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_rou
         ({"sample_rate": 0}, "sample_rate is 0"),
         ({"trainer": {"max_steps": 3}}, "max_steps is set"),
         ({"trainer": {"limit_train_batches": 3}}, "limit_train_batches is set"),
-        ({"callbacks": [InfluenceScoring()]}, "InfluenceScoring does not go with"),
+        ({"callbacks": [InfluenceScoring()]}, "InfluenceScoring cannot be used with federated"),
     ],
 )
 def test_bad_settings_are_refused_before_training(tmp_path, options, message):

@@ -154,7 +154,9 @@ def test_published_losses_with_every_published_layout(base, tmp_path, record, gr
         fit([record] * 4)
     with pytest.warns(InputWarning) as caught:
         fit([record] * 5)
-    assert all(any(text in str(found.message) for found in caught) for text in ("trajectory (row 2)", "as 3 from 4"))
+    assert all(
+        any(text in str(found.message) for found in caught) for text in ("trajectory (row 2)", "3 rows from 4 clusters")
+    )
     folder = max(tmp_path.glob("version_*")) / "selection"
     assert 2 not in read_pool(folder).labeled
     assert json.loads((folder / "labeled.json").read_text()) == [record] * 3

@@ -9,10 +9,11 @@ from torch.nn.functional import cosine_similarity
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning
+from lightning_lora.callbacks.selection.registry import make_selector
+from lightning_lora.callbacks.selection.selectors import SelectorOptions
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule, RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool
-from lightning_lora.selection.strategies import STRATEGIES
 from tests.helpers import reference, tiny
 from tests.helpers.reference import assert_near
 
@@ -131,7 +132,8 @@ def test_a_hidden_label_is_never_read(kind, tmp_path):
 )
 def test_the_highest_scores_are_chosen(bases, train_file, tmp_path, name, score):
     def question(candidates):
-        return STRATEGIES[name].choose(candidates, 4), candidates.rows[score(candidates).topk(4).indices]
+        chosen = make_selector(name, SelectorOptions()).choose(candidates, 4)
+        return chosen, candidates.rows[score(candidates).topk(4).indices]
 
     module = tiny.module(bases["bert"], cls=LoRAClassifier)
     assert torch.equal(*ask(tmp_path, module, tiny.LABELLED(train_file), question, needs_labels=True))

@@ -1,0 +1,81 @@
+"""Measuring by how much each client's update would lower the loss of trusted rows."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_lora.callbacks.common.periodic import extra_pass
+from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.core.rows import Rows
+from lightning_lora.federated.arrays import Arrays, full_parameter_names, get_correction
+from lightning_lora.federated.lora_state import LoRAView, add_low_rank_output
+from lightning_lora.federated.lowrank import LowRank, stack
+
+_MAX_TRUSTED_ROWS = 256
+_UPDATES_AT_ONCE = 16
+
+
+def first_order_gains(
+    runner: LightningRunner, view: LoRAView, trusted: Rows, seed: int, model: Arrays, updates: Sequence[Arrays]
+) -> list[float]:
+    """Return ``-gradient . update`` for each update: its first-order reduction of the trusted rows' mean loss.
+
+    The gradient is taken at ``model``, which is left in the module, over a fixed sample of up to 256 rows. This runs
+    on one process, without distributed communication.
+    """
+    view.write(model, view.scales)
+    ids = np.random.default_rng(seed).permutation(trusted.ids)[:_MAX_TRUSTED_ROWS].tolist()
+    gains: list[float] = []
+    for start in range(0, len(updates), _UPDATES_AT_ONCE):
+        with extra_pass(runner.module):
+            slopes = _directional_derivatives(runner, view, trusted, ids, updates[start : start + _UPDATES_AT_ONCE])
+        gains += (-slopes).tolist()
+    return gains
+
+
+def _directional_derivatives(
+    runner: LightningRunner, view: LoRAView, rows: Rows, ids: Sequence[int], updates: Sequence[Arrays]
+) -> Tensor:
+    """Return the derivative of the rows' mean loss along each update, with shape ``(updates,)``.
+
+    The gradient of a whole layer is never formed. Each update is added to its layers with a step size of 0, and the
+    loss is differentiated with respect to that step size.
+    """
+    step_sizes = torch.zeros(len(updates), device=runner.module.device, requires_grad=True)
+    full_names = [name for name in full_parameter_names(view.tensors) if view.tensors[name].requires_grad]
+    inputs = [step_sizes, *(view.tensors[name] for name in full_names)]
+    totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
+    targets = 0
+    with ExitStack() as hooks:
+        for name, layer in view.layers.items():
+            changes = [get_correction(update, name) for update in updates]
+            owners = torch.block_diag(*(torch.ones(change.rank, 1) for change in changes)).to(step_sizes.device)
+            hook = partial(_add_scaled_updates, view.on_device(stack(changes), name), owners, step_sizes)
+            hooks.enter_context(layer.register_forward_hook(hook))
+        for batch in runner.plan(rows, ids):
+            losses = runner.losses(runner.load(rows, batch))
+            targets += int(losses.targets.sum())
+            gradients = torch.autograd.grad(losses.loss.sum(), inputs, allow_unused=True)
+            for total, gradient in zip(totals, gradients, strict=True):
+                if gradient is not None:
+                    total += gradient
+
+    slopes, *full_gradients = (total.cpu().double() / max(targets, 1) for total in totals)
+    for name, gradient in zip(full_names, full_gradients, strict=True):
+        slopes += torch.stack([(update[name] * gradient).sum() for update in updates])
+    return slopes
+
+
+def _add_scaled_updates(
+    changes: LowRank, owners: Tensor, step_sizes: Tensor, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor
+) -> Tensor:
+    """Add each update, times its step size, to a layer's output.
+
+    ``changes`` stacks the updates, and ``owners``, of shape ``(rank, updates)``, says whose each direction is.
+    """
+    scales = (owners * step_sizes).sum(1).to(changes.left.dtype)
+    return add_low_rank_output(LowRank(changes.left * scales, changes.right), layer, args, output)

@@ -1,0 +1,128 @@
+"""The batches of a federated round: each process serves its clients' batches one client after another."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+from lightning.pytorch import Trainer
+
+from lightning_lora.callbacks.common.round_schedule import seed_all
+from lightning_lora.callbacks.federated.options import TrainingOptions
+from lightning_lora.callbacks.federated.partition import make_partition
+from lightning_lora.core.seeds import derived_seed
+from lightning_lora.datamodules.batching.plans import Plan
+from lightning_lora.datamodules.batching.samplers import EpochSampler
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.federated.clients import ClientPartition, PartitionOptions
+from lightning_lora.federated.partition import sample_participants
+from lightning_lora.runtime.distributed import distributed_context
+
+
+class BatchPosition(NamedTuple):
+    """The client that a batch belongs to, its index among that client's batches, and the number of those."""
+
+    client: int
+    offset: int
+    total: int
+
+    @property
+    def is_first(self) -> bool:
+        return self.offset == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.offset + 1 == self.total
+
+
+class ClientSchedule:
+    """One process's batches in a round.
+
+    Its clients' batches come one client after another. Empty batches then pad the list to ``length``, so that the
+    process stays in step with those that still train.
+
+    Example:
+        >>> schedule = ClientSchedule({4: [[0, 1], [2]], 7: [[9]]}, length=4)
+        >>> schedule.batches
+        [[0, 1], [2], [9], []]
+        >>> schedule.position(2)
+        BatchPosition(client=7, offset=0, total=1)
+    """
+
+    def __init__(self, client_batches: Mapping[int, list[list[int]]], length: int) -> None:
+        self._clients = list(client_batches)
+        self._starts = list(accumulate(map(len, client_batches.values()), initial=0))
+        self.batches = [batch for batches in client_batches.values() for batch in batches]
+        self.batches += [[] for _ in range(length - len(self.batches))]
+
+    def position(self, batch_index: int) -> BatchPosition | None:
+        """Return where a batch stands among its client's, or ``None`` if it comes after the last client."""
+        turn = bisect_right(self._starts, batch_index) - 1
+        if turn == len(self._clients):
+            return None
+        start, end = self._starts[turn : turn + 2]
+        return BatchPosition(self._clients[turn], batch_index - start, end - start)
+
+
+class ClientSampler(EpochSampler):
+    """Plans each epoch as a round. All ranks must make the same calls."""
+
+    def __init__(
+        self, trainer: Trainer, data: RowDataModule, partition_options: PartitionOptions, options: TrainingOptions
+    ) -> None:
+        self.data = data
+        self._trainer = trainer
+        self._ranks = distributed_context(trainer)
+        self._partition_options = partition_options
+        self._options = options
+        self._partition: ClientPartition | None = None
+        self._schedules: dict[int, ClientSchedule] = {}
+
+    def load_partition(self) -> ClientPartition:
+        """Return the clients' rows. The first call shares them out, after any checkpoint has restored the seed."""
+        if self._partition is None:
+            self._partition = make_partition(self._partition_options, self.data, self._ranks)
+        return self._partition
+
+    def participants(self, round_: int) -> dict[int, int]:
+        """Return the clients that take part in a round, in ascending order, each with the rank that trains it."""
+        partition = self.load_partition()
+        clients = sample_participants(len(partition.names), self._options.sample_rate, self.data.seed, round_)
+        return partition.assign_processes(clients, self._ranks.world_size)
+
+    def schedule(self, round_: int) -> ClientSchedule:
+        """Return this process's batches in a round. The first call for each round communicates with all ranks."""
+        if round_ not in self._schedules:
+            own_clients = [client for client, rank in self.participants(round_).items() if rank == self._ranks.rank]
+            batches = {client: self._client_batches(client, round_) for client in own_clients}
+            lengths = self._ranks.all_gather_object(sum(map(len, batches.values())))
+            self._schedules = {round_: ClientSchedule(batches, max(lengths))}
+        return self._schedules[round_]
+
+    def plan(self, epoch: int) -> Plan:
+        """Return a plan in which only this process's batches are filled in, since it may not know the others' rows."""
+        plan: Plan = [[] for _ in range(self._ranks.world_size)]
+        plan[self._ranks.rank] = self.schedule(epoch).batches
+        return plan
+
+    def seed_client_starting_at(self, batch_index: int) -> None:
+        """Give a client its own global random state, if its first batch of the current round has this index.
+
+        Call this before that batch is loaded, since collating it may draw random numbers.
+        """
+        round_ = self._trainer.current_epoch
+        position = self.schedule(round_).position(batch_index)
+        if position is not None and position.is_first:
+            seed_all(self.data.seed, round_, position.client)
+
+    def _client_batches(self, client: int, round_: int) -> list[list[int]]:
+        """Return a client's batches. Empty ones pad each local epoch to a whole number of optimizer steps."""
+        rows = self.data.splits["train"].subset(self.load_partition().train[client])
+        seed = derived_seed(self.data.seed, client)
+        first_epoch = round_ * self._options.local_epochs
+        batches: list[list[int]] = []
+        for epoch in range(first_epoch, first_epoch + self._options.local_epochs):
+            batches += self.data.plan_rows(rows, seed, epoch, processes=1)[0]
+            padding = -len(batches) % self._trainer.accumulate_grad_batches
+            batches += [[] for _ in range(padding)]
+        return batches

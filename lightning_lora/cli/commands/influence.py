@@ -1,0 +1,41 @@
+"""The ``influence`` command, which scores the training rows of a model that is already trained."""
+
+from jsonargparse import Namespace
+
+from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.cli.command import Command, Session
+from lightning_lora.cli.defaults import base_without_adapter, find_trained_pool
+from lightning_lora.cli.parser import run_command
+from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.runtime.callbacks import ensure_callback
+
+
+def _prepare_config(config: Namespace) -> None:
+    if base_without_adapter(config) is not None:  # Without an adapter, the model is scored through its own layers.
+        config.model.init_args.train_all_weights = True
+    if config.trainer.limit_val_batches == 0:  # Scoring follows the validation loop, so that loop has to run.
+        config.trainer.limit_val_batches = None
+    find_trained_pool(config)
+
+
+def _score(session: Session) -> None:
+    scoring = ensure_callback(session.trainer, InfluenceScoring)
+    if isinstance(session.data, RowDataModule) and scoring.options.store and not scoring.queries.is_validation:
+        session.data.skips_validation = True  # Validating could take far longer than answering from stored gradients.
+    session.trainer.validate(**session.loop_arguments(), verbose=False)
+
+
+COMMAND = Command(
+    name="influence",
+    prepare_config=_prepare_config,
+    run=_score,
+    needed_split="train",
+    needed_callbacks=(InfluenceScoring,),
+    base_alone="accept",
+    scores_rows=True,
+)
+
+
+def main(args: list[str]) -> None:
+    """Run the command on the arguments that follow its name."""
+    run_command(COMMAND, args)

@@ -1,0 +1,55 @@
+"""Adjusting the parsed options to what a command needs, before any object is built from them."""
+
+from pathlib import Path
+
+from jsonargparse import Namespace
+
+from lightning_lora.cli.command import Command
+from lightning_lora.errors import InputError
+
+_DEFAULT_EPOCHS = 3
+_ROW_OPTIONS = ("train", "validation", "test", "predict", "plain")
+
+
+def apply_command_defaults(command: Command, config: Namespace) -> None:
+    """Fill in the defaults that differ from Lightning's, and drop the options that the command has no use for.
+
+    A run's ``config.yaml`` can be given to any command, so the options may name more than this one needs.
+    """
+    trainer = config.trainer
+    if command.trains and trainer.max_epochs is None and trainer.max_steps == -1:
+        trainer.max_epochs = _DEFAULT_EPOCHS
+    if trainer.enable_model_summary is None:  # `fit` prints the counts itself, which are right for 4-bit weights too.
+        trainer.enable_model_summary = False
+    if not command.writes_run:
+        trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
+    if not command.scores_rows:
+        config.update(Namespace(trajectories=None, gradients=None, influence=None))
+    if not command.trains and (config.influence is not None or config.gradients is not None):
+        find_trained_pool(config)
+    if not command.reads_rows:
+        for name in _ROW_OPTIONS:
+            if f"init_args.{name}" in config.data:
+                config.data.init_args[name] = None
+
+
+def find_trained_pool(config: Namespace) -> None:
+    """If the weights come from active learning, make sure that only the rows which they were trained on are scored."""
+    if config.active_learning is None:
+        return
+    weights = config.get("model.init_args.adapter") or config.get("model.init_args.model_name_or_path")
+    if config.ckpt_path is None and weights and (Path(weights).parent / "selection/manifest.json").is_file():
+        config.active_learning.init_args.pool = str(Path(weights).parent)
+    if config.active_learning.init_args.pool is None:
+        raise InputError(
+            "It is not known which rows these weights were trained on. Set --active_learning.pool to their run."
+        )
+
+
+def base_without_adapter(config: Namespace) -> str | None:
+    """Return the base model if the options name no adapter or checkpoint, and the module can use a base as a whole."""
+    if config.ckpt_path is not None or config.get("model.init_args.adapter") is not None:
+        return None
+    if "init_args.train_all_weights" not in config.model:
+        return None
+    return config.get("model.init_args.model_name_or_path")

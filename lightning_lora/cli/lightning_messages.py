@@ -1,0 +1,103 @@
+"""Turning the errors of Lightning and torch into plain sentences, and hiding their warnings that do not apply."""
+
+import logging
+import re
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from torch.distributed import DistError
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+
+from lightning_lora.cli.messages import fail, resume_advice
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
+from lightning_lora.runtime.signals import SIGTERM_STATUS
+
+_IGNORED_LOG_LINES = {
+    "lightning.pytorch.utilities.rank_zero": " Tip: ",
+    "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward",
+    "bitsandbytes.autograd._functions": "inputs will be cast",
+}
+"""For each logger, a part of the lines that it should not print."""
+
+_IGNORED_WARNINGS = (
+    ".*does not have many workers",  # The rows are tokenised already, so loading them is cheap.
+    ".*isinstance.treespec, LeafSpec",  # Lightning uses a deprecated part of torch.
+    "Total length of `list` across ranks is zero",  # There are no validation rows.
+    "Total length of `(Data|Combined)Loader` across",  # No row has a label yet.
+    ".*resuming from a checkpoint that ended before",  # The datamodules resume exactly, also within an epoch.
+    "The dirpath has changed",  # Each run has a folder of its own.
+)
+
+
+@contextmanager
+def plain_lightning_errors() -> Iterator[None]:
+    """End the command with one message on a signal, a refused option or a dead process. Bugs keep their traceback."""
+    # The hook is not put back, because TensorBoard's thread may fail after the command has ended.
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _report_thread_failure
+    try:
+        yield
+    except InputError:
+        raise
+    except SIGTERMException as error:
+        fail(f"The run was told to stop.{resume_advice(error)}", SIGTERM_STATUS)
+    except MisconfigurationException as error:
+        fail(error)
+    except ProcessExitedException as error:
+        if error.exit_code == SIGTERM_STATUS:
+            fail("The run was told to stop.", SIGTERM_STATUS)
+        raise
+    except ProcessRaisedException as error:  # A spawned process hands back only its traceback, as text.
+        if match := re.search(r"^\S*InputError: (.*)\s*\Z", str(error), re.MULTILINE):
+            fail(match[1])
+        raise
+    except (ValueError, RuntimeError) as error:
+        if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.
+            fail(error.__cause__)
+        if _is_refusal_by_lightning(error):
+            fail(error)
+        if _is_from_a_collective(error):
+            message = f"Another process has died or does not answer ({first_line(error)}). See its output."
+            fail(message + resume_advice(error), status=1)
+        raise
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Hide the warnings and log lines of other libraries that do not apply to this command."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return _IGNORED_LOG_LINES[record.name] not in record.getMessage()
+
+    with warnings.catch_warnings(), ExitStack() as filters:
+        for pattern in _IGNORED_WARNINGS:
+            warnings.filterwarnings("ignore", pattern)
+        for logger in map(logging.getLogger, _IGNORED_LOG_LINES):
+            logger.addFilter(is_wanted)
+            filters.callback(logger.removeFilter, is_wanted)
+        yield
+
+
+def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    """Print a thread's traceback, unless it is TensorBoard's failure to write, which the main thread raises again."""
+    is_from_tensorboard = type(failure.thread).__module__.startswith("tensorboard.")
+    if not (is_from_tensorboard and isinstance(failure.exc_value, OSError)):
+        threading.__excepthook__(failure)
+
+
+def _is_from_a_collective(error: Exception) -> bool:
+    """Recognise a failure of distributed communication. Gloo reports one as a plain ``RuntimeError``."""
+    is_from_gloo = "gloo" in str(error).lower() and re.search("closed|reset|Timed out|Broken pipe", str(error))
+    return isinstance(error, DistError) or bool(is_from_gloo)
+
+
+def _is_refusal_by_lightning(error: Exception) -> bool:
+    """Recognise Lightning's plain ``ValueError`` for a bad option, and its ``RuntimeError`` for an unknown metric."""
+    *_, (innermost_frame, _) = traceback.walk_tb(error.__traceback__)
+    package = "lightning." if isinstance(error, ValueError) else "lightning.pytorch.callbacks.early_stopping"
+    return innermost_frame.f_globals["__name__"].startswith(package)
