@@ -43,7 +43,7 @@ def test_a_split_that_cannot_be_drawn_ends_in_an_error():
 @pytest.mark.parametrize(("rate", "count"), [(0.29, 29), (0.001, 1), (1, 100)])
 def test_participants(rate, count):
     assert len(set(partition.sample_participants(100, rate, 0, 0))) == count
-    assert (partition.sample_sample_participants(100, rate, 0, 0) == partition.participants(100, rate, 0, 1)) == (
+    assert (partition.sample_participants(100, rate, 0, 0) == partition.sample_participants(100, rate, 0, 1)) == (
         rate == 1
     )
 
