@@ -168,7 +168,7 @@ def _logits_with_pullback(
 
 
 def _tiled_logits_with_pullback(layer: Any, hidden: Tensor, vocabulary: int) -> tuple[Tensor, _Pullback]:
-    """Do the same for a plain linear layer, in tiles of its weight that stay in the cache."""
+    """Return a plain linear layer's logits and their backward pass, in tiles of its weight that stay in the cache."""
     width = tile_shape(hidden.device)[1]
     tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
     weight = layer.weight.detach()

@@ -184,7 +184,8 @@ class Teacher:
                 base = _share_layers(shared, self.builder.base.build_empty(self.config))
                 random_weights = []
             built = self.builder.build_frozen(base, random_weights, TrainedTokens(self._added_tokens))
-        self.model, self.base_sample = built
+        self.model = built.model
+        self.base_sample = built.base_sample
         use_onednn(self.model)
         ids = torch.arange(4, device=self.model.device)[None]
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}

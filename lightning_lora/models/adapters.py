@@ -87,12 +87,8 @@ def read_adapter_config(folder: str, options: Mapping[str, Any], names: OptionNa
 def attach_adapter(
     base: PreTrainedModel, config: Any, kind: ModelKind, folder: str | None, names: OptionNames
 ) -> PeftModel:
-    """Return ``base`` with a trainable adapter, whose weights come from ``folder`` if one is given.
-
-    A base on the meta device gets no weights, but the folder's are still checked against it.
-    """
-    is_empty = base.device.type == "meta"
-    if is_empty:
+    """Return ``base`` with a newly initialised adapter. Errors name ``folder`` as its source, if any."""
+    if base.device.type == "meta":
         config.init_lora_weights = True  # Initialisations such as PiSSA would read the base's weights.
     if config.is_prompt_learning:  # peft applies a prompt only if it knows the task.
         config.task_type = TASK_TYPES[kind]
@@ -105,14 +101,19 @@ def attach_adapter(
     for parameter in model.parameters():
         if parameter.requires_grad:  # peft leaves a module that is trained whole in the base's dtype.
             parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
-
-    if folder is not None:
-        weights = _read_matching_weights(model, folder, names)
-        if not is_empty:
-            set_peft_model_state_dict(model, weights)
-            has_embeddings = len(weights) > len(get_peft_model_state_dict(model, save_embedding_layers=False))
-            model.saves_embeddings = has_embeddings  # type: ignore[assignment]
     return model
+
+
+def load_adapter_weights(model: PeftModel, folder: str, names: OptionNames, *, check_only: bool) -> bool:
+    """Load a saved adapter's weights into ``model``, and return whether they include the model's embeddings.
+
+    With ``check_only``, as for a model on the meta device, the names and shapes are checked and nothing is loaded.
+    """
+    weights = _read_matching_weights(model, folder, names)
+    if check_only:
+        return False
+    set_peft_model_state_dict(model, weights)
+    return len(weights) > len(get_peft_model_state_dict(model, save_embedding_layers=False))
 
 
 def require_differentiable(model: PeftModel, folder: str | None) -> None:

@@ -16,7 +16,13 @@ from lightning_lora.core.text import listing
 from lightning_lora.core.validation import chosen_options
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
-from lightning_lora.models.adapters import adapter_kind, attach_adapter, peft_method, read_adapter_config
+from lightning_lora.models.adapters import (
+    adapter_kind,
+    attach_adapter,
+    load_adapter_weights,
+    peft_method,
+    read_adapter_config,
+)
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.generation import end_tokens
 from lightning_lora.models.loading import BaseModelLoader, absolute_if_local, describe_kind
@@ -31,10 +37,17 @@ _PRESET_LORA_OPTIONS = {"target_modules": "all-linear"}
 
 
 class BuiltModel(NamedTuple):
-    """A network, and the sample of weights that identifies its frozen base. That is empty if nothing is frozen."""
+    """A network that a builder has made.
+
+    Attributes:
+        model: The network.
+        base_sample: A sample of weights that identifies its frozen base. It is empty if nothing is frozen.
+        saves_embeddings: Whether its adapter came with embeddings of its own, which saving it has to pass on.
+    """
 
     model: PeftModel | PreTrainedModel
-    base_sample: str
+    base_sample: str = ""
+    saves_embeddings: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +144,7 @@ class ScratchBuilder(ModelBuilder):
     ) -> BuiltModel:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.promote_types(dtype, torch.float32))
         self._apply_activation_checkpointing(model)
-        return BuiltModel(model, "")
+        return BuiltModel(model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -235,12 +248,12 @@ class PretrainedBuilder(ModelBuilder):
     ) -> BuiltModel:
         base, random_weights = self.load_base(config, dtype, device)
         sample = self._identify_base(base, random_weights)
-        return BuiltModel(self._adapt(base, random_weights, tokens), sample)
+        return self._adapt(base, random_weights, tokens)._replace(base_sample=sample)
 
     def build_frozen(self, base: PreTrainedModel, random_weights: list[str], tokens: TrainedTokens) -> BuiltModel:
         """Return a frozen network from what :meth:`load_base` gave, with the saved adapter if there is one."""
         sample = self._identify_base(base, random_weights)
-        model = base if self.adapter is None else self._adapt(base, random_weights, tokens)
+        model = base if self.adapter is None else self._adapt(base, random_weights, tokens).model
         return BuiltModel(model.requires_grad_(False).eval(), sample)
 
     def load_base(
@@ -258,9 +271,7 @@ class PretrainedBuilder(ModelBuilder):
         keep_differentiable(base)
         return base, random_weights
 
-    def _adapt(
-        self, base: PreTrainedModel, random_weights: list[str], tokens: TrainedTokens
-    ) -> PeftModel | PreTrainedModel:
+    def _adapt(self, base: PreTrainedModel, random_weights: list[str], tokens: TrainedTokens) -> BuiltModel:
         """Make ``base`` ready for training: add embeddings for new tokens, and attach the adapter if there is one."""
         new_modules = self._new_modules(base, random_weights)
         if tokens.added and tokens.added[-1] >= base.config.get_text_config().vocab_size:
@@ -268,7 +279,7 @@ class PretrainedBuilder(ModelBuilder):
             new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head)
         self._apply_activation_checkpointing(base)
         if self.train_all_weights:
-            return base
+            return BuiltModel(base)
 
         config: Any
         if self.adapter is None:
@@ -277,11 +288,15 @@ class PretrainedBuilder(ModelBuilder):
                 train_end_token(config, base, tokens.end)
         else:
             config = read_adapter_config(self.adapter, self.lora, self.base.names)
-        if base.device.type == "meta" and peft_method(config) != "LORA":
-            return base  # Many of peft's other methods read the base's weights as they are initialised.
+        is_empty = base.device.type == "meta"
+        if is_empty and peft_method(config) != "LORA":
+            return BuiltModel(base)  # Many of peft's other methods read the base's weights as they are initialised.
         config.base_model_name_or_path = None  # peft fills it in, and warns if it named another place.
         config.revision = self.base.revision
         model = attach_adapter(base, config, self.base.kind, self.adapter, self.base.names)
+        has_embeddings = False
+        if self.adapter is not None:
+            has_embeddings = load_adapter_weights(model, self.adapter, self.base.names, check_only=is_empty)
 
         saved_whole = getattr(config, "modules_to_save", None) or []
         if lost := [name for name in random_weights if not any(f".{part}." in f".{name}" for part in saved_whole)]:
@@ -289,7 +304,7 @@ class PretrainedBuilder(ModelBuilder):
                 f"Neither {self.name_or_path} nor the adapter {self.adapter} has {listing(lost, 3)}, so the "
                 "weights that it was trained with are lost. Train it again with their module in modules_to_save."
             )
-        return model
+        return BuiltModel(model, saves_embeddings=has_embeddings)
 
     def _identify_base(self, base: PreTrainedModel, random_weights: list[str]) -> str:
         """Return a sample of the weights that stay frozen, and refuse an adapter that was trained on other weights."""

@@ -21,17 +21,19 @@ def save_model(
     model: PeftModel | PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
     metadata: Mapping[str, Any],
+    *,
+    saves_embeddings: bool = False,
 ) -> None:
     """Write an adapter or a whole model to ``folder`` atomically, replacing what was there.
 
-    The manifest gets ``metadata``, and the dtype in which the model has to be loaded.
+    The manifest gets ``metadata``, and the dtype in which the model has to be loaded. With ``saves_embeddings``, an
+    adapter is saved together with the model's embeddings.
     """
     dtype = metadata.get("dtype") or base_dtype_name(model)
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             format_name = "lightning_lora.adapter"
-            # An adapter that was loaded with embeddings of its own has to pass them on.
-            model.save_pretrained(str(temporary), save_embedding_layers=getattr(model, "saves_embeddings", False))
+            model.save_pretrained(str(temporary), save_embedding_layers=saves_embeddings)
             write_text(temporary / "README.md", adapter_card(model, dtype, metadata.get("quantization")))
         else:
             format_name = "lightning_lora.model"

@@ -39,13 +39,6 @@ class CATLanguageModel(PretrainingModule):
         chunk_size: Chunk size for generation, for val/loss and for each row's loss. By default the smallest trained.
         chunk_order: Whether training batches take the chunk sizes in turn (cycle) or at random.
         fixed_size: Use the paper's variant for a single chunk size, which has no separator token.
-        learning_rate: AdamW's peak learning rate.
-        weight_decay: AdamW's decoupled weight decay, which applies to all weights.
-        warmup_fraction: Fraction of the updates over which the learning rate rises from 0, before its cosine decay.
-        floor_fraction: Learning rate at the end of the cosine decay, as a fraction of the peak rate.
-        compile: Fuse each block's norms, rotations and MLP with torch.compile, in training.
-        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
-        max_new_tokens: The most tokens in a generated text.
     """
 
     _config_class = CATConfig

@@ -19,13 +19,6 @@ class DenseLanguageModel(PretrainingModule):
         kv_heads: Number of key and value heads, for grouped-query attention. By default as many as heads.
         mlp_width: Hidden size of each MLP. By default 8/3 of the width, rounded up to a multiple of 256.
         qk_norm: Apply RMSNorm to queries and keys. By default true.
-        learning_rate: AdamW's peak learning rate.
-        weight_decay: AdamW's decoupled weight decay, which applies to all weights.
-        warmup_fraction: Fraction of the updates over which the learning rate rises from 0, before its cosine decay.
-        floor_fraction: Learning rate at the end of the cosine decay, as a fraction of the peak rate.
-        compile: Fuse each block's norms, rotations and MLP with torch.compile, in training.
-        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
-        max_new_tokens: The most tokens in a generated text.
     """
 
     _config_class = DenseConfig

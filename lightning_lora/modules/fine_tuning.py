@@ -20,20 +20,6 @@ class FineTuningModule(LanguageModel):
     """A pretrained language model with a LoRA adapter, or with all its weights trained.
 
     Args:
-        model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's base.
-        adapter: A peft adapter folder to start from, made with LoRA or another of peft's methods.
-        lora: Options of a new adapter, under peft's names: r (8), lora_alpha (16), lora_dropout, target_modules (by
-            the architecture), exclude_modules, layers_to_transform, modules_to_save, trainable_token_indices,
-            rank_pattern, alpha_pattern, use_rslora, use_dora and init_lora_weights.
-        learning_rate: AdamW's peak learning rate. By default 0.001 for an adapter, and 0.00002 for all weights.
-        weight_decay: AdamW's decoupled weight decay.
-        warmup_fraction: Fraction of the updates over which the learning rate rises, before its cosine decay.
-        train_all_weights: Train the model's own weights instead of an adapter, and save the model as model/.
-        quantization: Hold the base in 8bit or 4bit, through bitsandbytes. By default as the adapter's run did.
-        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
-        revision: The base model's branch, tag or commit on the Hub. By default, the one that the adapter names.
-        attn_implementation: transformers' attention implementation, such as sdpa, eager or flash_attention_2.
-        allow_other_base: Accept an adapter that was trained on a base with other weights.
         max_new_tokens: The most tokens in a generated answer.
         answer_metrics: Whether validation and testing generate answers, for ROUGE-L and exact match. By default
             testing does, and so does the validate command.

@@ -36,7 +36,15 @@ _HIGHEST_LOSS = 88
 class PretrainingModule(LanguageModel):
     """Trains all weights of a new or saved model, with AdamW's betas at 0.9 and 0.95, and saves them as model/.
 
-    ``sizes`` holds the fields of the model's configuration, with ``None`` for those that the user did not set.
+    Args:
+        sizes: The fields of the model's configuration, with ``None`` for those that the user did not set.
+        learning_rate: AdamW's peak learning rate.
+        weight_decay: AdamW's decoupled weight decay, which applies to all weights.
+        warmup_fraction: Fraction of the updates over which the learning rate rises from 0, before its cosine decay.
+        floor_fraction: Learning rate at the end of the cosine decay, as a fraction of the peak rate.
+        compile: Fuse each block's norms, rotations and MLP with torch.compile, in training.
+        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
+        max_new_tokens: The most tokens in a generated text.
     """
 
     kind = "causal"

@@ -47,9 +47,27 @@ from lightning_lora.training.stopping import is_last_update
 class TransformersModule(RowLossModule, TextModel):
     """A Hugging Face model that ``builder`` makes on demand, with an adapter or with all its weights trained.
 
+    The fine-tuning modules share the options below, and inherit these descriptions for their ``--help``. They pass on
+    those that shape the network as the ``builder``.
+
+    Args:
+        model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's base.
+        adapter: A peft adapter folder to start from, made with LoRA or another of peft's methods.
+        lora: Options of a new adapter, under peft's names: r (8), lora_alpha (16), lora_dropout, target_modules (by
+            the architecture), exclude_modules, layers_to_transform, modules_to_save, trainable_token_indices,
+            rank_pattern, alpha_pattern, use_rslora, use_dora and init_lora_weights.
+        learning_rate: AdamW's peak learning rate. By default 0.001 for an adapter, and 0.00002 for all weights.
+        weight_decay: AdamW's decoupled weight decay.
+        warmup_fraction: Fraction of the updates over which the learning rate rises, before its cosine decay.
+        train_all_weights: Train the model's own weights instead of an adapter, and save the model as model/.
+        quantization: Hold the base in 8bit or 4bit, through bitsandbytes. By default as the adapter's run did.
+        activation_checkpointing: Compute each layer's activations again in the backward pass, to save memory.
+        revision: The base model's branch, tag or commit on the Hub. By default, the one that the adapter names.
+        attn_implementation: transformers' attention implementation, such as sdpa, eager or flash_attention_2.
+        allow_other_base: Accept an adapter that was trained on a base with other weights.
+
     Attributes:
         model: The ``PeftModel``, or a ``PreTrainedModel`` if all weights are trained. ``configure_model`` makes it.
-        model_name_or_path: The base model, or ``None`` for a model that starts from random weights.
         base_sample: A sample of the frozen weights that identifies them, once they are loaded.
         best: When the present weights were reached, if they are those at which a monitored metric was best.
     """
@@ -66,13 +84,14 @@ class TransformersModule(RowLossModule, TextModel):
         metadata = builder.metadata()
         adapter_metadata = metadata if builder.adapter else {}
         self._builder = builder
-        self.model_name_or_path = builder.name_or_path
+        self.model_name_or_path = builder.name_or_path  # None for a model that starts from random weights.
         self.adapter = builder.adapter
         self.data_settings = DataSettings.of(metadata)
         self.base_sample = ""
         self.best = Best(**adapter_metadata["best"]) if adapter_metadata.get("best") else None
         self._autocast_dtype = torch.float32
         self._trained_dtype: str | None = adapter_metadata.get("dtype")  # The base's, in the run that made the weights.
+        self._saves_embeddings = False
         self._last_checked: object = None
         self._built_tokens = TrainedTokens([])
         self._checkpoint_metadata: Mapping[str, Any] | None = None
@@ -146,6 +165,7 @@ class TransformersModule(RowLossModule, TextModel):
         built = self._builder.build(self._task_config(), self._built_tokens, self._autocast_dtype, device)
         self.model = built.model.eval()
         self.base_sample = built.base_sample
+        self._saves_embeddings = built.saves_embeddings
         use_onednn(self.model)
         self._prepare_weights()
         with portable_attention(self.model, self._builder.attn_implementation):
@@ -322,7 +342,7 @@ class TransformersModule(RowLossModule, TextModel):
             metadata["best"] = asdict(best)
         if isinstance(model, PeftModel):
             metadata |= self._builder.lora_metadata() | {BASE_SAMPLE: self.base_sample, "dtype": self._trained_dtype}
-        save_model(folder, model, self._tokenizer_if_any(), metadata)
+        save_model(folder, model, self._tokenizer_if_any(), metadata, saves_embeddings=self._saves_embeddings)
 
     def _metadata(self) -> dict[str, Any]:
         """Return what both checkpoints and exported folders record."""

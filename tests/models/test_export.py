@@ -169,8 +169,8 @@ def test_an_adapter_from_plain_peft_passes_on_its_grown_embeddings(base, tmp_pat
     plain.resize_token_embeddings(262, mean_resizing=False)
     plain = get_peft_model(plain, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     for part in (plain, tokenizer):
-        part.save_pretrained(tmp_path / "foreign")
-    LoRACausalLM(adapter=tmp_path / "foreign").export(tmp_path / "ours")
+        part.save_pretrained(tmp_path / "external")
+    LoRACausalLM(adapter=tmp_path / "external").export(tmp_path / "ours")
     (module := LoRACausalLM(adapter=tmp_path / "ours")).configure_model()
     assert_near(logits(module.model, ids), logits(plain, ids))
 
@@ -196,7 +196,7 @@ def test_an_export_keeps_the_type_and_the_best_of_the_run_that_trained_it(base, 
     LoRACausalLM.load_from_checkpoint(tmp_path / "best.ckpt").export(tmp_path / "of_checkpoint")
     tiny.trainer(tmp_path).fit(LoRACausalLM(adapter=tmp_path / "copy"), PromptDataModule(train_file))
     folders = ("version_0/adapter", "copy", "of_checkpoint", "version_1/adapter")
-    notes = [json.loads((tmp_path / folder / "lightning_lora.json").read_text()) for folder in folders]
-    assert [found["dtype"] for found in notes] == ["bfloat16", "bfloat16", "bfloat16", "float32"]
-    assert notes[1]["best"] == notes[0]["best"]
-    assert "best" not in notes[3]
+    metadata = [json.loads((tmp_path / folder / "lightning_lora.json").read_text()) for folder in folders]
+    assert [found["dtype"] for found in metadata] == ["bfloat16", "bfloat16", "bfloat16", "float32"]
+    assert metadata[1]["best"] == metadata[0]["best"]
+    assert "best" not in metadata[3]

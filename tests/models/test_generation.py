@@ -128,3 +128,10 @@ def test_sampling_follows_the_seed(base):
 def test_bad_requests(base, prompts, options, message):
     with pytest.raises(InputError, match=message):
         LoRACausalLM(base).generate(prompts, **options)
+
+
+def test_the_output_head_gets_a_contiguous_input(base):
+    model, inputs = tiny.built(base).model, []
+    model.get_output_embeddings().register_forward_hook(lambda _, args, __: inputs.append(args[0]))
+    continue_prompts(model, [[1, 2, 3], [4, 5, 6]], [0], Decoding(1))
+    assert [tensor.is_contiguous() for tensor in inputs] == [True]

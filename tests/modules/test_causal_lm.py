@@ -86,17 +86,17 @@ def test_the_base_follows_the_precision_and_the_adapter_stays_float32(train_file
 
 
 @pytest.fixture
-def foreign_adapter(base, tmp_path):
+def external_adapter(base, tmp_path):
     config = LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
-    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "foreign")
-    return tmp_path / "foreign"
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(tmp_path / "external")
+    return tmp_path / "external"
 
 
-def test_an_adapter_from_plain_peft(base, foreign_adapter, batch, monkeypatch):
-    monkeypatch.setenv("HOME", str(foreign_adapter.parent))
-    module, ids = LoRACausalLM(adapter="~/foreign"), batch["input_ids"].cpu()
+def test_an_adapter_from_plain_peft(base, external_adapter, batch, monkeypatch):
+    monkeypatch.setenv("HOME", str(external_adapter.parent))
+    module, ids = LoRACausalLM(adapter="~/external"), batch["input_ids"].cpu()
     module.configure_model()
-    plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), foreign_adapter)
+    plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), external_adapter)
     assert_near(module.eval()(ids), plain(ids).logits, 1e-5)
 
 
@@ -108,11 +108,11 @@ def test_an_adapter_from_plain_peft(base, foreign_adapter, batch, monkeypatch):
         (lambda weights: {name: value[:1] for name, value in weights.items()}, "another shape"),
     ],
 )
-def test_an_adapter_that_does_not_fit_is_refused_by_key(foreign_adapter, change, message):
-    path = foreign_adapter / "adapter_model.safetensors"
+def test_an_adapter_that_does_not_fit_is_refused_by_key(external_adapter, change, message):
+    path = external_adapter / "adapter_model.safetensors"
     save_file({name: value.clone() for name, value in change(load_file(path)).items()}, path)
     with pytest.raises(InputError, match=message):
-        LoRACausalLM(adapter=str(foreign_adapter)).check_options()
+        LoRACausalLM(adapter=str(external_adapter)).check_options()
 
 
 def test_an_adapter_whose_start_changed_the_base(base, batch, tmp_path):
@@ -165,18 +165,18 @@ def test_a_chat_templates_unlearnt_end_token_is_trained(train_file, tmp_path, is
         tiny.trainer(tmp_path).fit(LoRACausalLM(adapter=tmp_path / "adapter"), data)
 
 
-def test_options_may_not_contradict_an_adapter(foreign_adapter):
+def test_options_may_not_contradict_an_adapter(external_adapter):
     with pytest.raises(InputError, match=r"model.lora.r is 4, but the adapter .* was made with 2"):
-        LoRACausalLM(adapter=str(foreign_adapter), lora={"r": 4})
+        LoRACausalLM(adapter=str(external_adapter), lora={"r": 4})
     with pytest.raises(InputError, match="target_modules is k_proj, but"):
-        LoRACausalLM(adapter=str(foreign_adapter), lora={"target_modules": "k_proj"})
+        LoRACausalLM(adapter=str(external_adapter), lora={"target_modules": "k_proj"})
     for name, value in (
         ("trainable_token_indices", [7]),
         ("modules_to_save", ["lm_head"]),
         ("layers_to_transform", [0]),
     ):
         with pytest.raises(InputError, match=f"model.lora.{name} is"):
-            LoRACausalLM(adapter=str(foreign_adapter), lora={name: value})
+            LoRACausalLM(adapter=str(external_adapter), lora={name: value})
 
 
 @pytest.mark.parametrize(

@@ -296,6 +296,8 @@ def test_influence_and_selection_work_on_it(pair, train_file, validation_file, t
         ({"schedule": "gkd"}, [GradientCapture(during_training=True)], "other text than their rows"),
         ({"teacher": None}, [], "model.teacher is not set"),
         ({"teacher": "/nowhere"}, [], "model.teacher is '/nowhere'"),
+        ({"teacher_adapter": "/model.adapter"}, [], "model.teacher_adapter is '/model.adapter'"),
+        ({"teacher_quantization": "3bit"}, [], "model.teacher_quantization is '3bit'"),
         ({"teacher": "other"}, [], "differs in 'new'"),
     ],
 )

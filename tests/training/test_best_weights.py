@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "igno
 
 
 class Scripted(Callback):
-    """Logs `val/score`, which is lowest in one epoch, and notes the weights and the loss of each validation."""
+    """Logs `val/score`, which is lowest in one epoch, and records the weights and the loss of each validation."""
 
     def __init__(self, best_epoch=1):
         self.best_epoch, self.weights, self.losses = best_epoch, {}, {}

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "igno
 
 
 class Validations(Callback):
-    """Notes the update and the loss of each."""
+    """Records the update and the loss of each validation."""
 
     def __init__(self):
         self.found = []
