@@ -11,6 +11,14 @@ _FRACTION_OF_UPPER_QUARTILE = 0.2
 _MAD_PER_DEVIATION = 0.6745
 """The median absolute deviation (MAD) of a normal distribution, in standard deviations."""
 
+THRESHOLD_FORMULAS = (
+    f"Over all rows, the threshold for cosine harm is the largest of 0, {_FRACTION_OF_MAXIMUM} * maximum, and "
+    f"median + {_DEVIATIONS_ABOVE_MEDIAN} * MAD / {_MAD_PER_DEVIATION}, where MAD is the median absolute deviation. "
+    "Among the rows that pass it and have a positive harm, the threshold for harm is "
+    f"{_FRACTION_OF_UPPER_QUARTILE} * the 75th percentile of their harm."
+)
+"""How :func:`flag_outliers` computes its thresholds, in words for the report."""
+
 
 def flag_rows(
     influence: Influence, query_count: int, count: int | None, measures_harm: bool, count_option: str = "flag"
@@ -51,7 +59,7 @@ def flag_outliers(harm: Tensor, cosine_harm: Tensor) -> Flags:
     is_outlier = (cosine_harm > cosine_threshold) & (harm > 0)
     harm_threshold = _FRACTION_OF_UPPER_QUARTILE * float(harm[is_outlier].quantile(0.75)) if is_outlier.any() else 0
     rule = (
-        f"A row is flagged if its cosine harm is above {cosine_threshold:.3g} and its harm is above "
-        f"{harm_threshold:.3g}. Both thresholds are computed from this run's scores."
+        f"A row is flagged if its harm is above {harm_threshold:.3g} and its cosine harm, which ignores the sizes of "
+        f"the gradients, is above {cosine_threshold:.3g}."
     )
-    return Flags(is_outlier & (harm > harm_threshold), rule)
+    return Flags(is_outlier & (harm > harm_threshold), rule, THRESHOLD_FORMULAS)

@@ -34,7 +34,7 @@ def roc_auc(scores: Tensor, relevant: Tensor) -> Tensor:
 
     # scikit-learn refuses values that are not finite. NaN ranks highest, as it does in `topk`.
     limit = _STAND_IN_FOR_INFINITY
-    finite = scores.detach().cpu().double().nan_to_num(nan=limit, posinf=limit, neginf=-limit)
+    finite = scores.detach().cpu().double().nan_to_num(nan=2 * limit, posinf=limit, neginf=-limit)
     return torch.tensor(roc_auc_score(relevant.cpu().numpy(), finite.numpy()))
 
 

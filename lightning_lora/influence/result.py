@@ -146,10 +146,17 @@ class GroupMap(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """A mask of the training rows that are flagged, and a sentence for the user that states the rule."""
+    """The training rows that the user should look at.
+
+    Attributes:
+        is_flagged: A mask of shape ``(rows,)``.
+        rule: A sentence for the user that says which rows are flagged.
+        formulas: Sentences that say how the rule's thresholds were computed, if it has any.
+    """
 
     is_flagged: Tensor
     rule: str
+    formulas: str = ""
 
 
 class TokenSpan(NamedTuple):
