@@ -1,53 +1,56 @@
-"""Texts, or pairs of texts, with a class, several classes or a number to predict."""
+"""The datamodule for classifiers, whose rows are texts or pairs of texts with a class, several classes or a number."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, ModelKind, class_key, has_multi_label_head, head_classes
+from lightning_lora.core.data_settings import DataSettings, class_key, has_multi_label_head, head_classes
+from lightning_lora.datamodules.formatting.column_detection import detect_label_layout
 from lightning_lora.datamodules.formatting.labels import Classes
-from lightning_lora.datamodules.formatting.layouts import Layout, label_layout
-from lightning_lora.datamodules.formatting.surveys import label_counts
+from lightning_lora.datamodules.formatting.layouts import ColumnLayout
+from lightning_lora.datamodules.formatting.table_scans import label_counts
 from lightning_lora.datamodules.formatting.tasks import Task, find_task
 from lightning_lora.datamodules.io import Table, TextUnit
+from lightning_lora.datamodules.split_loader import ModelInfo, RowFormat, SplitLoader, TextOptions, resolve_option
 from lightning_lora.datamodules.text import DataSource, TextDataModule
 from lightning_lora.datamodules.tokenization.encoders import ClassifierEncoder, Encoder
 from lightning_lora.errors import InputError
 
 
 class ClassificationDataModule(TextDataModule):
-    """Rows for a classifier. Its classes are those that it was trained with, else those of the training file.
+    """Serves rows for a classifier. The classes are those that it was trained with, or else those of the training rows.
+
+    The arguments give, in this order: the splits, their columns, how a row is read, and how rows are batched.
 
     Args:
-        train: A file, a list of files, a glob, a save_to_disk folder or a hub name. From Python, also a Dataset, a
-            DataFrame or a list of dicts.
-        validation: The same, or a fraction of the training rows to hold out. The default queries of influence scoring.
-        test: The same, for testing.
-        predict: The same, for predicting; these rows need no label. By default the test rows.
-        text_column: The text's column, where it is not recognised.
-        text_pair_column: The column of each pair's second text, where it is not recognised.
-        label_column: The label's column, where it is not recognised.
-        group_column: A column with each row's class or source, for the attribution metrics.
-        text_unit: What makes a row of a plain text file, which can serve as predict.
-        regression: Predict the label as a number. By default as the adapter was trained; else if the labels are
-            numbers and not all whole.
-        multi_label: Let a row have any number of classes, as a list or joined by commas, semicolons or bars. By
-            default as the adapter was trained; else if the labels are written so.
-        special_tokens: The special tokens whose names are read as those tokens in the rows' text, such as [SEP].
+        train: Training rows: a file, a list of files, a glob, a save_to_disk folder or a hub name. From Python, also a
+            Dataset, a DataFrame or a list of dicts.
+        validation: Validation rows, in any form that train takes, or the fraction of the training rows to hold out.
+            They are also the default queries of influence scoring.
+        test: Test rows, in any form that train takes.
+        predict: Rows to predict, in any form that train takes. They need no label. By default the test rows.
+        text_column: Name of the column with the texts, if it is not recognised automatically.
+        text_pair_column: Name of the column with each pair's second text, if it is not recognised automatically.
+        label_column: Name of the column with the labels, if it is not recognised automatically.
+        group_column: Name of a column with each row's class or source, which the attribution metrics use.
+        text_unit: How much of a plain text file makes one row. Such a file has no labels, and can serve as predict.
+        regression: Whether the label is predicted as a number. By default as the adapter was trained; else true if the
+            labels are numbers and not all whole.
+        multi_label: Whether a row may have any number of classes, as a list or joined by commas, semicolons or bars.
+            By default as the adapter was trained; else true if the labels are written in that way.
+        special_tokens: Names of special tokens, such as [SEP], that are read as those tokens where a row contains them.
             Other names stay text, except those of tokens that you added to the tokenizer. By default the adapter's.
-        max_length: Tokens per row. Longer rows are cut. By default the adapter's, else 1024. The model's own limit
-            holds if it is lower.
-        batch_size: Rows per batch, on each process.
-        tokens_per_batch: Tokens per batch with its padding, on each process, instead of batch_size.
-        max_rows: Use only this many rows of train, from the top.
-        tokenizer: A tokenizer, or its name or folder. By default the model's.
-        seed: Orders the rows; by default the one given to seed_everything, or 0. Also draws the validation
-            fraction; by default 0.
+        max_length: Maximum number of tokens in a row. Longer rows are truncated. By default the adapter's, else 1024.
+            The model's own limit applies if it is lower.
+        batch_size: Number of rows in a batch, on each process.
+        tokens_per_batch: Maximum number of tokens in a batch, padding included, on each process. It replaces
+            batch_size.
+        max_rows: Maximum number of training rows to use, taken from the start.
+        tokenizer: A tokenizer, or its hub name or folder. By default the model's tokenizer.
+        seed: Random seed for the order of the rows; by default the seed given to seed_everything, or 0. It also
+            chooses the rows of a validation fraction; for that, the default is always 0.
     """
-
-    _kinds = ("classifier",)
-    _preset = "--config classify"
-    _typed_layout = Layout("text_label", {"text": "prompt", "label": "response"}, ())
 
     def __init__(
         self,
@@ -71,96 +74,141 @@ class ClassificationDataModule(TextDataModule):
         tokenizer: str | PreTrainedTokenizerBase | None = None,
         seed: int | None = None,
     ) -> None:
-        super().__init__(
+        options = TextOptions.from_arguments(
             {"train": train, "validation": validation, "test": test, "predict": predict},
-            {"text": text_column, "text_pair": text_pair_column, "label": label_column, "group": group_column},
             text_unit=text_unit,
             max_length=max_length,
-            special_tokens=special_tokens,
-            batch_size=batch_size,
-            tokens_per_batch=tokens_per_batch,
             max_rows=max_rows,
+            special_tokens=special_tokens,
             tokenizer=tokenizer,
             seed=seed,
         )
-        if regression and multi_label:
+        row_format = ClassificationFormat(
+            text_column=text_column,
+            text_pair_column=text_pair_column,
+            label_column=label_column,
+            group_column=group_column,
+            regression=regression,
+            multi_label=multi_label,
+        )
+        super().__init__(options, row_format, batch_size=batch_size, tokens_per_batch=tokens_per_batch, seed=seed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassificationFormat(RowFormat):
+    """The row format of ``ClassificationDataModule``, which documents the options."""
+
+    datamodule_name = "ClassificationDataModule"
+    model_kinds = ("classifier",)
+    presets = "--config classify"
+    typed_query_layout = ColumnLayout("text_label", {"text": "prompt", "label": "response"}, ())
+
+    text_column: str | None
+    text_pair_column: str | None
+    label_column: str | None
+    group_column: str | None
+    regression: bool | None
+    multi_label: bool | None
+
+    def __post_init__(self) -> None:
+        if self.regression and self.multi_label:
             raise InputError("data.multi_label is set together with data.regression, which has no classes. Drop one.")
-        self.regression, self.multi_label = regression, multi_label
 
-    def _recognize(self, table: Table, optional: Sequence[str]) -> Layout:
-        return label_layout(table, self._columns, optional)
+    @property
+    def named_columns(self) -> Mapping[str, str]:
+        columns = {
+            "text": self.text_column,
+            "text_pair": self.text_pair_column,
+            "label": self.label_column,
+            "group": self.group_column,
+        }
+        return {role: name for role, name in columns.items() if name is not None}
 
-    def _reconciled(self, layout: Layout, trained_on: str | None, split: str) -> Layout:
+    def detect_layout(self, table: Table, optional: Sequence[str]) -> ColumnLayout:
+        return detect_label_layout(table, self.named_columns, optional)
+
+    def adapt_layout(self, layout: ColumnLayout, trained_on: str | None, split: str) -> ColumnLayout:
+        """Refuse pairs for a model that is trained on single texts, and the other way round."""
         if trained_on not in (None, layout.name):
-            theirs, ours = ("pairs", "single texts") if trained_on == "pair_label" else ("single texts", "pairs")
+            expected, found = ("pairs", "single texts") if trained_on == "pair_label" else ("single texts", "pairs")
             raise InputError(
-                f"The {split} rows are {ours} ({layout.origins}), and the model is trained on {theirs}. "
+                f"The {split} rows are {found} ({layout.origins}), and the model is trained on {expected}. "
                 "Give them the training rows' columns."
             )
         return layout
 
-    def _settings(
-        self,
-        kind: ModelKind,
-        config: PreTrainedConfig | None,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        saved: DataSettings,
-    ) -> tuple[DataSettings, Encoder]:
-        regression = self._chosen("regression", self.regression, False if saved.labels else saved.regression, None)
-        multi_label = self._chosen("multi_label", self.multi_label, saved.multi_label, None)
-        if regression:
-            task = Task(None)
-        elif saved.labels:
-            task = Task(saved.labels, self._has_several(saved.labels) if multi_label is None else multi_label)
-        else:
-            task = self._task(regression, multi_label, config)
+    def build_encoder(self, model: ModelInfo, loader: SplitLoader) -> tuple[DataSettings, Encoder]:
+        task = self._choose_task(model, loader)
         settings = DataSettings(
-            max_length=max_length,
+            max_length=model.max_length,
             labels=task.classes,
             regression=task.classes is None,
             multi_label=task.multi_label or None,
-            special_tokens=saved.special_tokens,
+            special_tokens=model.saved.special_tokens,
         )
-        return settings, ClassifierEncoder(tokenizer, settings, bool(config and config.is_encoder_decoder))
+        is_encoder_decoder = bool(model.config and model.config.is_encoder_decoder)
+        return settings, ClassifierEncoder(model.tokenizer, settings, is_encoder_decoder)
 
-    def _task(self, regression: bool | None, multi_label: bool | None, config: PreTrainedConfig | None) -> Task:
-        """What the labels ask for; or, if there are none, what the base's own head predicts."""
-        of_head, labelled = head_classes(config), self._labelled_columns()
-        if labelled:
-            task = find_task(labelled, regression, multi_label, of_head or [])
-            is_for_head = of_head is not None and list(map(class_key, task.classes or ())) == list(
-                map(class_key, of_head)
-            )
-            keeps_head = multi_label is None and is_for_head and has_multi_label_head(config)
-            return task._replace(multi_label=task.multi_label or keeps_head)
-        if of_head is None and "train" in self.sources:
-            reason = "Each process reads only its own files" if self._is_apart else "The rows have no labels yet"
-            raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")
-        if of_head is None:
-            raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
-        if len(of_head) == 1:
+    def _choose_task(self, model: ModelInfo, loader: SplitLoader) -> Task:
+        """Take the task from the options, else the model's saved settings, else the labels, else the base's head."""
+        saved = model.saved
+        regression = resolve_option("regression", self.regression, False if saved.labels else saved.regression, None)
+        multi_label = resolve_option("multi_label", self.multi_label, saved.multi_label, None)
+        if regression:
             return Task(None)
-        return Task(of_head, has_multi_label_head(config) if multi_label is None else multi_label)
+        if saved.labels:
+            if multi_label is None:
+                multi_label = _has_multi_label_rows(_label_columns(loader), saved.labels)
+            return Task(saved.labels, multi_label)
+        if label_columns := _label_columns(loader):
+            return _task_from_labels(label_columns, regression, multi_label, model.config)
+        return _task_from_head(loader, multi_label, model.config)
 
-    def _has_several(self, classes: list[str]) -> bool:
-        """Whether any row has other than one of the classes that the user named."""
-        known = Classes(classes)
-        labels = (label for table, column in self._labelled_columns() for label in label_counts(table, column))
-        return any(len(names := known.all_names(label)) != 1 and known.has_all(names) for label in labels)
 
-    @property
-    def _is_apart(self) -> bool:
-        return bool(self.per_process_splits) and self.trainer is not None and self.trainer.world_size > 1
+def _label_columns(loader: SplitLoader) -> list[tuple[Table, str]]:
+    """Return the table and label column of the first split that has labels, or of all such splits for a pool."""
+    columns = []
+    for split in loader.options.sources:
+        if loader.reads_own_files_only and split in loader.per_process_splits:
+            continue  # Each process would find other classes.
+        if column := loader.layout(split).columns.get("label"):
+            columns.append((loader.table(split), column))
+    return columns if loader.is_pool else columns[:1]
 
-    def _labelled_columns(self) -> list[tuple[Table, str]]:
-        """The first split that has labels, with their column. A pool may lack some, so then all splits count."""
-        tables = (
-            (self._table(split), split)
-            for split in self.sources
-            if not (self._is_apart and split in self.per_process_splits)
-        )
-        labelled = [
-            (table, name) for table, split in tables if (name := self._layout(table, split).columns.get("label"))
-        ]
-        return labelled if self._is_pool else labelled[:1]
+
+def _has_multi_label_rows(label_columns: list[tuple[Table, str]], class_names: list[str]) -> bool:
+    """Return whether any row has none or several of the given classes."""
+    classes = Classes(class_names)
+    names_of_labels = (
+        classes.all_names(label) for table, column in label_columns for label in label_counts(table, column)
+    )
+    return any(len(names) != 1 and classes.has_all(names) for names in names_of_labels)
+
+
+def _task_from_labels(
+    label_columns: list[tuple[Table, str]],
+    regression: bool | None,
+    multi_label: bool | None,
+    config: PreTrainedConfig | None,
+) -> Task:
+    """Infer the task from the labels. If they name just the classes of a multi-label head, the task stays that."""
+    base_classes = head_classes(config)
+    task = find_task(label_columns, regression, multi_label, base_classes or [])
+    if multi_label is None and base_classes is not None and has_multi_label_head(config):
+        has_same_classes = list(map(class_key, task.classes or ())) == list(map(class_key, base_classes))
+        return task._replace(multi_label=task.multi_label or has_same_classes)
+    return task
+
+
+def _task_from_head(loader: SplitLoader, multi_label: bool | None, config: PreTrainedConfig | None) -> Task:
+    """Return the task of the base model's own head, for rows without labels."""
+    base_classes = head_classes(config)
+    if base_classes is None and "train" in loader.options.sources:
+        is_federated = loader.reads_own_files_only
+        reason = "Each process reads only its own files" if is_federated else "The rows have no labels yet"
+        raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")
+    if base_classes is None:
+        raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
+    if len(base_classes) == 1:
+        return Task(None)
+    return Task(base_classes, has_multi_label_head(config) if multi_label is None else multi_label)

@@ -1,63 +1,87 @@
-"""Rows for distillation, from the user's text or from indexed token files, and the plain text that goes with them."""
+"""The datamodule for distillation, whose rows come from text or from token files, with plain text beside them."""
 
-import copy
 import os
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel
+from lightning_lora.core.data_settings import DataSettings, TextModel
 from lightning_lora.core.files import require_new_folder
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules.formatting.layouts import prompt_layout
+from lightning_lora.datamodules.formatting.column_detection import detect_prompt_layout
 from lightning_lora.datamodules.formatting.templates import prompter
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
 from lightning_lora.datamodules.indexed.folders import (
-    STEMS,
-    Location,
+    FILE_STEMS,
+    TokenFileLocation,
     find_token_files,
     find_token_splits,
-    read_manifest,
+    read_token_manifest,
 )
-from lightning_lora.datamodules.indexed.making import cached_pieces, whole_texts, write_folder
 from lightning_lora.datamodules.indexed.rows import IndexedRows
-from lightning_lora.datamodules.io import Table, TextUnit, check_source, read_table
-from lightning_lora.datamodules.prompt import PromptDataModule
-from lightning_lora.datamodules.text import DataSource, EncodingConfig
+from lightning_lora.datamodules.indexed.writing import cached_token_files, tokenize_untruncated, write_token_folder
+from lightning_lora.datamodules.io import TextUnit, check_source
+from lightning_lora.datamodules.prompt import PromptColumnsFormat
+from lightning_lora.datamodules.row import reading_progress
+from lightning_lora.datamodules.split_loader import EncodingConfig, ModelInfo, SplitLoader, TextOptions, resolve_option
+from lightning_lora.datamodules.text import DataSource, TextDataModule
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder, Encoder
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.errors import InputError, warn
 
 
-class DistillationDataModule(PromptDataModule):
-    """Prompts with responses, where a long prompt is shortened to leave room for an answer.
+class DistillationDataModule(TextDataModule):
+    """Serves prompts with responses for distillation. A long prompt is shortened to leave room for an answer.
 
-    The options that are not listed are those of ``PromptDataModule``.
+    The arguments give, in this order: the splits and the plain text, their columns, how a row is laid out, and how
+    rows are batched.
 
     Args:
-        train: What PromptDataModule reads, or a folder of token files.
-        validation: The same, or a fraction of training rows that are text. By default the token folder's valid files.
-        test: The same, for testing. By default the token folder's test files.
+        train: Training rows, in any form that PromptDataModule reads, or a folder of token files.
+        validation: Validation rows, in any form that train takes, or the fraction of the training rows to hold out if
+            those are text. By default the valid files of the token folder.
+        test: Test rows, in any form that train takes. By default the test files of the token folder.
+        predict: Rows to predict, in any form that train takes. They need no response. By default the test rows.
         plain: Plain text, or a folder of its token files, on which the student also learns without a teacher.
-        plain_column: Its column of texts, where that is not recognised.
-        max_prompt_length: Longer prompts are shortened from the left. By default half of max_length.
+        plain_column: Name of the column with the texts of plain, if it is not recognised automatically.
+        prompt_column: Name of the column with the prompts, if it is not recognised automatically.
+        response_column: Name of the column with the responses, if it is not recognised automatically.
+        text_column: Name of the column with the texts, if it is not recognised automatically.
+        messages_column: Name of the column with the conversations, if it is not recognised automatically.
+        group_column: Name of a column with each row's class or source, which the attribution metrics use.
+        text_unit: How much of a plain text file makes one row: a line, a paragraph or the whole file.
+        template: How a prompt and its response are laid out: chat, alpaca, plain, or a string with {prompt} and
+            {response}. auto uses the adapter's template; else chat, for a causal model whose tokenizer has a chat
+            template; else plain.
+        template_arguments: Variables to pass to the chat template, such as {enable_thinking: false}. By default the
+            adapter's; else enable_thinking is turned on if the rows have reasoning and the template would drop it.
+        special_tokens: Names of special tokens, such as [SEP], that are read as those tokens where a row contains them.
+            Other names stay text, except those of tokens that you added to the tokenizer. By default the adapter's.
+        max_length: Maximum number of tokens in a row. Longer rows are truncated. By default the adapter's, else 1024.
+            The model's own limit applies if it is lower.
+        max_prompt_length: Maximum number of tokens in a prompt. Longer prompts are shortened from the left. By default
+            half of max_length.
+        batch_size: Number of rows in a batch, on each process.
+        tokens_per_batch: Maximum number of tokens in a batch, padding included, on each process. It replaces
+            batch_size.
+        max_rows: Maximum number of training rows to use, taken from the start.
+        tokenizer: A tokenizer, or its hub name or folder. By default the model's tokenizer.
+        seed: Random seed for the order of the rows; by default the seed given to seed_everything, or 0. It also
+            chooses the rows of a validation fraction; for that, the default is always 0.
     """
 
-    _kinds = ("causal",)
-    _preset = "--config distill"
-    _joins_texts = False
+    _row_format: "DistillationFormat"
 
     def __init__(
         self,
@@ -85,63 +109,64 @@ class DistillationDataModule(PromptDataModule):
         tokenizer: str | PreTrainedTokenizerBase | None = None,
         seed: int | None = None,
     ) -> None:
-        given: dict[str, Any] = {"train": train, "validation": validation, "test": test, "predict": predict}
-        self._indexed = find_token_splits(given)
-        if "train" in self._indexed and isinstance(validation, int | float):
+        splits = {"train": train, "validation": validation, "test": test, "predict": predict}
+        token_splits = find_token_splits(splits)
+        if "train" in token_splits and isinstance(validation, int | float):
             raise InputError(f"data.validation is {validation}, and data.train has token files. Give it to tokenize.")
-        super().__init__(
-            **{split: source for split, source in given.items() if split not in self._indexed},
+        require_positive("data.max_prompt_length", max_prompt_length)
+        row_format = DistillationFormat(
             prompt_column=prompt_column,
             response_column=response_column,
             text_column=text_column,
             messages_column=messages_column,
             group_column=group_column,
-            text_unit=text_unit,
-            template=template,
+            template=None if template == "auto" else template,
             template_arguments=template_arguments,
-            special_tokens=special_tokens,
-            train_on_prompts=False,
+            max_prompt_length=max_prompt_length,
+            trains_on_token_files="train" in token_splits,
+        )
+        options = TextOptions.from_arguments(
+            {split: source for split, source in splits.items() if split not in token_splits},
+            text_unit=text_unit,
             max_length=max_length,
-            batch_size=batch_size,
-            tokens_per_batch=tokens_per_batch,
             max_rows=max_rows,
+            special_tokens=special_tokens,
             tokenizer=tokenizer,
             seed=seed,
         )
-        require_positive("data.max_prompt_length", max_prompt_length)
-        self.plain, self.plain_column, self.max_prompt_length = plain, plain_column, max_prompt_length
-        self._opened_for: str | None = None
-        self._made_with = DataSettings()
+        super().__init__(options, row_format, batch_size=batch_size, tokens_per_batch=tokens_per_batch, seed=seed)
+        self.plain = plain
+        self._plain_column = plain_column
+        self._token_splits = token_splits
 
     def check_sources(self, needed: str) -> None:
-        for location in self._indexed.values():
-            IndexedFiles(*location)
+        for location in self._token_splits.values():
+            IndexedFiles(*location)  # Opening the files checks them.
         if self.plain is not None and find_token_files(self.plain, "train") is None:
             check_source(self.plain, "data.plain")
         super().check_sources(needed)
 
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         super().load_for(module)
-        recipe = self._made_recipe
-        if self._opened_for != recipe.fingerprint:
-            for split, location in self._indexed.items():
-                self.splits[split] = self._open(location, self.max_rows if split == "train" else None)
-            if self.plain is not None:
-                self._plain_rows = self._open(
-                    find_token_files(self.plain, "train") or self._plain_pieces(self.plain), None
-                )
-                if not self._plain_rows.is_plain:
-                    raise InputError(f"data.plain is {self.plain!r}, whose records have prompts. Give plain text.")
-            self._opened_for = recipe.fingerprint
-        if isinstance(train := self.splits.get("train"), IndexedRows) and isinstance(module, TextModel):
+        train = self.splits.get("train")
+        if isinstance(train, IndexedRows) and isinstance(module, TextModel):
+            encoding = self._current_encoding()
             layout = "text" if train.is_plain else "prompt_response"
-            module.set_data_settings(recipe.tokenizer, replace(recipe.settings, layout=layout))
+            module.set_data_settings(encoding.tokenizer, replace(encoding.settings, layout=layout))
 
     def plain_batch(self, rows: Sequence[int], epoch: int) -> dict[str, Tensor]:
-        """A piece of plain text for each of these training rows. The pieces are cycled, in a new order each time."""
-        train, pieces = self.splits["train"].ids, self._plain_rows.ids
-        turns = (divmod(epoch * len(train) + int(place), len(pieces)) for place in np.searchsorted(train, rows))
-        return self._plain_rows.batch([pieces[_order(self.seed, cycle, len(pieces))[at]] for cycle, at in turns])
+        """Return a batch with one piece of the plain text for each of these training rows.
+
+        The pieces are used in cycles, with a new random order in each. Which piece a row gets depends only on the
+        seed, the epoch and the row.
+        """
+        train_ids = self.splits["train"].ids
+        piece_ids = self._plain_rows.ids
+        chosen = []
+        for position in np.searchsorted(train_ids, rows).tolist():
+            cycle, index = divmod(epoch * len(train_ids) + position, len(piece_ids))
+            chosen.append(piece_ids[_cycle_order(self.seed, cycle, len(piece_ids))[index]])
+        return self._plain_rows.batch(chosen)
 
     def write_tokens(
         self, folder: str | os.PathLike[str], module: TextModel | None = None, shard_tokens: int = SHARD_TOKENS
@@ -149,103 +174,159 @@ class DistillationDataModule(PromptDataModule):
         """Write the train, validation and test rows as token files. Plain texts are joined, and cut into pieces.
 
         Args:
-            folder: A new or empty folder.
-            module: Gives the tokenizer and the limits, if ``tokenizer`` is not set.
-            shard_tokens: A shard ends once it has so many.
+            folder: A new or empty folder to write to.
+            module: The model whose tokenizer and length limit are used, if the datamodule has no ``tokenizer``.
+            shard_tokens: Number of tokens after which a new pair of files is started.
         """
         require_new_folder(folder)
         require_positive("shard_tokens", shard_tokens)
-        if self._indexed:
-            raise InputError(f"data.{next(iter(self._indexed))} has token files already. Give text.")
+        if self._token_splits:
+            raise InputError(f"data.{next(iter(self._token_splits))} has token files already. Give text.")
         if self.plain is not None:
             raise InputError("data.plain is set, and needs a folder of its own. Tokenize it as data.train.")
         self.check_sources("train")
-        whole = copy.copy(self)
-        whole._joins_texts, whole._recipe = True, None
-        whole.load_for(module if self._own_tokenizer is None else None)
-        splits = {split: rows for split in STEMS if isinstance(rows := whole.splits.get(split), TokenizedRows)}
-        write_folder(Path(folder).expanduser().resolve(), splits, self._progress, shard_tokens)
 
-    def for_another_model(self) -> Self:
-        if "train" in self._indexed:
+        loader = self._split_loader()
+        if loader.options.tokenizer is not None:
+            module = None
+        encoding = loader.encoding_for(module)
+        tokenized = {split: _tokenize_for_files(loader, split, encoding) for split in loader.options.sources}
+        splits = loader.hold_out_and_report(tokenized)
+        if isinstance(module, TextModel):  # The model refuses settings that it cannot take.
+            module.set_data_settings(encoding.tokenizer, encoding.settings)
+        to_write = {split: splits[split] for split in FILE_STEMS if split in splits}
+        write_token_folder(Path(folder).expanduser().resolve(), to_write, reading_progress(self.trainer), shard_tokens)
+
+    def for_another_model(self) -> TextDataModule:
+        if "train" in self._token_splits:
             raise InputError("data.train has token files, which suit one tokenizer alone. Give the rows as text.")
-        other = super().for_another_model()
-        other._indexed, other.plain = {}, None
-        return other
+        return super().for_another_model()
 
     def training_source(self) -> dict[str, Any]:
-        return {} if "train" in self._indexed else super().training_source()
+        return {} if "train" in self._token_splits else super().training_source()
 
-    @property
     def _given_splits(self) -> set[str]:
-        return super()._given_splits | self._indexed.keys()
+        return super()._given_splits() | self._token_splits.keys()
 
-    def _recipe_for(self, module: LightningModule | TextModel | None) -> EncodingConfig:
-        # The files' own settings go before the model's, since their prompts are already laid out.
-        for location in list(self._indexed.values())[:1]:
-            made = DataSettings.of(read_manifest(location.folder))
-            if None not in (self.template, made.template) and self.template != made.template:
-                raise InputError(f"data.template is {self.template!r}, and {location} has {made.template!r}. Unset it.")
-            self.template = self.template or made.template
-            self.max_length, self._made_with = self.max_length or made.max_length, made
-        return super()._recipe_for(module)
+    def _split_loader(self) -> SplitLoader:
+        """Return a loader that takes the token files' settings over the model's, as their prompts are laid out."""
+        loader = super()._split_loader()
+        if not self._token_splits:
+            return loader
+        file_settings = self._token_file_settings()
+        template = self._row_format.template
+        if None not in (template, file_settings.template) and template != file_settings.template:
+            location = next(iter(self._token_splits.values()))
+            raise InputError(f"data.template is {template!r}, and {location} has {file_settings.template!r}. Unset it.")
+        options = replace(self._options, max_length=self._options.max_length or file_settings.max_length)
+        row_format = replace(self._row_format, template=template or file_settings.template, file_settings=file_settings)
+        return replace(loader, options=options, row_format=row_format)
 
-    def _settings(
-        self,
-        kind: ModelKind,
-        config: PreTrainedConfig | None,
-        tokenizer: PreTrainedTokenizerBase,
-        max_length: int,
-        saved: DataSettings,
-    ) -> tuple[DataSettings, Encoder]:
-        is_foreign = "train" in self._indexed and not self._made_with.known()
-        usual = saved.template or ("alpaca" if is_foreign else None)
-        of_files = saved.with_prompts_of(self._made_with)
-        settings, template = self._template_settings(kind, tokenizer, replace(of_files, template=usual))
-        alike = (own.max_prompt_length for own in (self._made_with, saved) if own.max_length == max_length)
-        earlier = next(alike, None)
-        most = self._chosen("max_prompt_length", self.max_prompt_length, earlier, max_length // 2)
-        if not 0 < most < max_length:
-            raise InputError(f"data.max_prompt_length is {most}, and rows have {max_length} tokens. Give fewer.")
-        settings = replace(settings, train_on_prompts=False, max_length=max_length, max_prompt_length=most)
-        return settings, CausalEncoder(template, max_length, False, most)
+    def _load_splits(self, loader: SplitLoader, encoding: EncodingConfig) -> None:
+        super()._load_splits(loader, encoding)
+        for split, location in self._token_splits.items():
+            max_rows = self._options.max_rows if split == "train" else None
+            self.splits[split] = self._open_token_files(location, encoding, max_rows)
+        if self.plain is not None:
+            location = find_token_files(self.plain, "train") or self._tokenize_plain_text(loader, encoding)
+            self._plain_rows = self._open_token_files(location, encoding, max_rows=None)
+            if not self._plain_rows.is_plain:
+                raise InputError(f"data.plain is {self.plain!r}, whose records have prompts. Give plain text.")
 
-    def _rows(self, table: Table, split: str, recipe: EncodingConfig) -> TokenizedRows:
-        if self._joins_texts and (layout := self._layout(table, split)).name == "text":
-            most = self.max_rows if split == "train" else None
-            return whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress, most)
-        return super()._rows(table, split, recipe)
+    def _token_file_settings(self) -> DataSettings:
+        """Return the settings that the first split of token files was made with. Other programs' files have none."""
+        location = next(iter(self._token_splits.values()), None)
+        return DataSettings() if location is None else DataSettings.of(read_token_manifest(location.folder))
 
-    def _open(self, location: Location, max_rows: int | None) -> IndexedRows:
-        recipe = self._made_recipe
-        limits = recipe.settings.max_length or 0, recipe.settings.max_prompt_length or 0
-        rows = IndexedRows(location, recipe.tokenizer, *limits, max_rows)
+    def _open_token_files(
+        self, location: TokenFileLocation, encoding: EncodingConfig, max_rows: int | None
+    ) -> IndexedRows:
+        tokenizer = encoding.tokenizer
+        settings = encoding.settings
+        rows = IndexedRows(location, tokenizer, settings.max_length or 0, settings.max_prompt_length or 0, max_rows)
         rank_zero_info(rows.summary())
-        template = prompter(recipe.tokenizer, recipe.settings.template, "causal", recipe.settings)
-        if not self._made_with.known() and rows.prompt_ending() not in ([], template.prompt_ids("a")[-1:]):
-            rows.remarks.append(
-                f"its prompts end in {recipe.tokenizer.decode(rows.prompt_ending())!r}, unlike those of the template "
-                "that later prompts will be given. Set data.template to the one that made them"
-            )
-        for remark in rows.remarks if self._is_first else ():
-            warnings.warn(f"{location}: {remark}.", InputWarning, stacklevel=1)
+        for warning in rows.warnings:
+            warn(f"{location}: {warning}.")
+        if not self._token_file_settings().known():
+            expected_ending = prompter(tokenizer, settings.template, "causal", settings).prompt_ids("a")[-1:]
+            if rows.prompt_ending() not in ([], expected_ending):
+                warn(
+                    f"{location}: its prompts end in {tokenizer.decode(rows.prompt_ending())!r}, unlike those of the "
+                    "template that later prompts will be given. Set data.template to the one that made them."
+                )
         return rows
 
-    def _plain_pieces(self, source: DataSource) -> Location:
-        recipe, table = self._made_recipe, read_table(source, "data.plain", self.text_unit, self._progress)
+    def _tokenize_plain_text(self, loader: SplitLoader, encoding: EncodingConfig) -> TokenFileLocation:
+        """Join the texts of ``plain``, and return their token files in the cache."""
+        table = loader.read(self.plain, "data.plain")
         layout = None
-        with suppress(InputError):
-            layout = prompt_layout(table, {"text": self.plain_column} if self.plain_column else {}, ())
+        with suppress(InputError):  # Its message would name the wrong options.
+            layout = detect_prompt_layout(table, {"text": self._plain_column} if self._plain_column else {}, ())
         if layout is None or layout.name != "text":
             columns = listing(map(repr, table.columns), 20)
             raise InputError(
                 f"{table.name} has the columns {columns}. Set data.plain_column to the one with the texts."
             )
-        rows = whole_texts(table, layout, recipe.tokenizer, recipe.settings, self._progress)
-        self._report(rows, is_pool=False)
-        return cached_pieces(rows, self._progress)
+        progress = reading_progress(self.trainer)
+        rows = tokenize_untruncated(table, layout, encoding.tokenizer, encoding.settings, progress)
+        rows.report()
+        return cached_token_files(rows, progress)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationFormat(PromptColumnsFormat):
+    """The row format of ``DistillationDataModule``.
+
+    Attributes:
+        max_prompt_length: The value of ``data.max_prompt_length``.
+        trains_on_token_files: Whether the training rows come from token files.
+        file_settings: The settings that the token files were made with, as far as their manifest records them.
+    """
+
+    datamodule_name = "DistillationDataModule"
+    model_kinds = ("causal",)
+    presets = "--config distill"
+
+    max_prompt_length: int | None
+    trains_on_token_files: bool
+    file_settings: DataSettings = field(default_factory=DataSettings)
+
+    def build_encoder(self, model: ModelInfo, loader: SplitLoader) -> tuple[DataSettings, Encoder]:
+        saved_template = model.saved.template
+        if not saved_template and self.trains_on_token_files and not self.file_settings.known():
+            saved_template = "alpaca"  # Files without a manifest are most likely DistiLLM's, which uses this one.
+        saved = replace(model.saved.with_prompts_of(self.file_settings), template=saved_template)
+        settings, template = self._build_template(model._replace(saved=saved), loader)
+
+        max_prompt_length = self._choose_max_prompt_length(model)
+        settings = replace(
+            settings, train_on_prompts=False, max_length=model.max_length, max_prompt_length=max_prompt_length
+        )
+        encoder = CausalEncoder(template, model.max_length, train_on_prompts=False, max_prompt_length=max_prompt_length)
+        return settings, encoder
+
+    def _choose_max_prompt_length(self, model: ModelInfo) -> int:
+        """Return the option's value, else an earlier one that went with the same ``max_length``, else half of that."""
+        with_same_length = (each for each in (self.file_settings, model.saved) if each.max_length == model.max_length)
+        earlier = next(with_same_length, DataSettings()).max_prompt_length
+        length = resolve_option("max_prompt_length", self.max_prompt_length, earlier, model.max_length // 2)
+        if not 0 < length < model.max_length:
+            raise InputError(
+                f"data.max_prompt_length is {length}, and rows have {model.max_length} tokens. Give fewer."
+            )
+        return length
+
+
+def _tokenize_for_files(loader: SplitLoader, split: str, encoding: EncodingConfig) -> TokenizedRows:
+    """Tokenise a split for token files. Plain texts are not truncated, since they are going to be joined."""
+    layout = loader.layout(split)
+    if layout.name != "text":
+        return loader.tokenize(split, encoding)
+    max_rows = loader.options.max_rows if split == "train" else None
+    progress = reading_progress(loader.trainer)
+    return tokenize_untruncated(loader.table(split), layout, encoding.tokenizer, encoding.settings, progress, max_rows)
 
 
 @lru_cache(4)
-def _order(seed: int, cycle: int, count: int) -> NDArray[np.int64]:
+def _cycle_order(seed: int, cycle: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, cycle]).permutation(count)

@@ -14,23 +14,35 @@ from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 
 _SHOWN_CHARACTERS = 600
-_LEAST_OF_A_PIECE = 80
-_HARMLESS = "\n\t\xa0\u3000\u200c\u200d"
-_GREEN, _RESET = "\x1b[32m", "\x1b[0m"
+_MIN_SEGMENT_CHARACTERS = 80
+_HARMLESS_CHARACTERS = "\n\t\xa0\u3000\u200c\u200d"
+_GREEN = "\x1b[32m"
+_RESET = "\x1b[0m"
 
 
-class _Piece(NamedTuple):
+class _Segment(NamedTuple):
+    """A stretch of a row's decoded text that is either all trained or not trained at all."""
+
     text: str
     is_trained: bool
 
 
 @dataclass(frozen=True)
 class Preview:
+    """A summary of one split, with some of its rows as the model sees them.
+
+    Attributes:
+        split: The split's name.
+        rows: The split's rows.
+        examples: The ids of the rows to show.
+    """
+
     split: str
     rows: TokenizedRows
     examples: list[int]
 
     def as_json(self) -> dict[str, Any]:
+        """Return the preview as a dict that JSON can hold."""
         rows = self.rows
         return {
             "split": self.split,
@@ -43,105 +55,131 @@ class Preview:
             "unused_columns": list(rows.layout.unused),
             "settings": rows.settings.known(),
             "notes": [
-                {"text": rows.sentence(note), "count": note.number, "first_rows": note.first} for note in rows.notes
+                {
+                    "text": summary.sentence(rows.table.place),
+                    "count": summary.row_count,
+                    "first_rows": summary.first_rows,
+                }
+                for summary in rows.warnings
             ],
-            "lengths": self._lengths(),
-            "examples": [self._example(row) for row in self.examples],
+            "lengths": self._length_statistics(),
+            "examples": [self._example_as_json(row) for row in self.examples],
         }
 
     def as_text(self, color: bool = False) -> str:
-        rows, settings = self.rows, self.rows.settings
-        other = "held out for validation" if self.split == "train" else "left for training"
-        facts = {
+        """Return the preview for a terminal. With ``color``, the trained spans are green."""
+        rows = self.rows
+        facts = [*self._facts().items(), *(("Note", summary.sentence(rows.table.place)) for summary in rows.warnings)]
+        lines = [_escape_control_characters(f"{name:<9}{value}").replace("\n", r"\n") for name, value in facts if value]
+        examples = [_format_row(rows, row, _segments(rows, row), color) for row in self.examples]
+        return "\n\n".join(["\n".join(lines), *examples])
+
+    def _facts(self) -> dict[str, str | None]:
+        """Return the text for each heading of the preview. It is empty or ``None`` where the heading does not apply."""
+        rows = self.rows
+        settings = rows.settings
+        counts = f"{len(rows.table):,} read, {len(rows):,} kept"
+        if rows.held_out:
+            other_split = "held out for validation" if self.split == "train" else "left for training"
+            counts += f", {rows.held_out:,} {other_split}"
+        labels = None
+        if settings.multi_label:
+            labels = "any number of classes for each row"
+        elif settings.regression:
+            labels = "numbers, for regression"
+        tokens = "{min:,} to {max:,} a row; median {median:,}, 95% within {p95:,}; {total:,} in all"
+        return {
             "Source": f"{rows.table.name} ({self.split})",
-            "Rows": f"{len(rows.table):,} read, {len(rows):,} kept"
-            + f", {rows.held_out:,} {other}" * (rows.held_out > 0),
+            "Rows": counts,
             "Layout": f"{rows.layout.name}: {rows.layout.origins}",
             "Unused": listing(map(repr, rows.layout.unused), 20),
             "Template": rows.template,
-            "Classes": settings.labels and f"{len(settings.labels):,}: {listing(settings.labels, 10)}",
-            "Labels": "any number of classes for each row"
-            if settings.multi_label
-            else settings.regression and "numbers, for regression",
-            "Tokens": "{min:,} to {max:,} a row; median {median:,}, 95% within {p95:,}; {total:,} in all".format_map(
-                self._lengths()
-            ),
+            "Classes": f"{len(settings.labels):,}: {listing(settings.labels, 10)}" if settings.labels else None,
+            "Labels": labels,
+            "Tokens": tokens.format_map(self._length_statistics()),
         }
-        lines = [f"{name:<9}{value}" for name, value in facts.items() if value]
-        lines += [f"{'Note':<9}{rows.sentence(note)}" for note in rows.notes]
-        examples = [_shown(rows, row, _pieces(rows, row), color) for row in self.examples]
-        return "\n\n".join(["\n".join(_printable(line).replace("\n", r"\n") for line in lines), *examples])
 
-    def _lengths(self) -> dict[str, int]:
+    def _length_statistics(self) -> dict[str, int]:
         lengths = np.asarray(self.rows.lengths)
         quantiles = np.quantile(lengths, [0, 0.5, 0.95, 1], method="inverted_cdf").tolist()
         return dict(zip(("min", "median", "p95", "max"), quantiles, strict=True)) | {"total": int(lengths.sum())}
 
-    def _example(self, row: int) -> dict[str, Any]:
+    def _example_as_json(self, row: int) -> dict[str, Any]:
         file, line = self.rows.table.origin(row)
         return {
             "row": row,
             "file": file,
             "line": line,
-            "text": _decoded(self.rows, self.rows.tokens[row].ids),
-            "trained": [piece.text for piece in _pieces(self.rows, row) if piece.is_trained],
+            "text": _decode(self.rows, self.rows.tokens[row].ids),
+            "trained": [segment.text for segment in _segments(self.rows, row) if segment.is_trained],
         }
 
 
 def preview(datamodule: RowDataModule, split: str = "train", examples: int = 3) -> Preview:
-    """Of a split that is loaded, with its first few rows as the examples."""
+    """Return the preview of a split that is loaded, with its first few rows as the examples."""
     rows = datamodule.rows(split)
     if not isinstance(rows, TokenizedRows):
         raise InputError(f"{type(datamodule).__name__} has no text to preview; use a datamodule that reads files.")
-    rows = rows or rows.without_answers(only_as_far=False)  # A pool that is yet to be labelled.
+    if not rows:  # This is a pool that has no labels yet.
+        rows = rows.without_answers(stop_at_last_row=False)
     return Preview(split, rows, list(rows.ids[:examples]))
 
 
 def show_row(rows: Rows, row: int, color: bool = False) -> str:
-    """A row with its trained spans marked, and shortened if it is long. Empty if the rows are not text."""
+    """Return a row's text with its trained spans marked, shortened if it is long. Other kinds of row give none."""
     if not isinstance(rows, TokenizedRows):
         return ""
-    pieces = _pieces(rows, row)
-    if sum(len(piece.text) for piece in pieces) > _SHOWN_CHARACTERS:
-        if len(pieces) > 6:
-            pieces = [*pieces[:2], _Piece("\n[...]\n", False), *pieces[-3:]]
-        room = max(_LEAST_OF_A_PIECE, _SHOWN_CHARACTERS // len(pieces))
-        pieces = [piece._replace(text=_shortened(piece.text, room)) for piece in pieces]
-    return _shown(rows, row, pieces, color)
+    segments = _segments(rows, row)
+    if sum(len(segment.text) for segment in segments) > _SHOWN_CHARACTERS:
+        if len(segments) > 6:
+            segments = [*segments[:2], _Segment("\n[...]\n", False), *segments[-3:]]
+        room = max(_MIN_SEGMENT_CHARACTERS, _SHOWN_CHARACTERS // len(segments))
+        segments = [segment._replace(text=_shorten(segment.text, room)) for segment in segments]
+    return _format_row(rows, row, segments, color)
 
 
-def _pieces(rows: TokenizedRows, row: int) -> list[_Piece]:
-    encoded, settings = rows.tokens[row], rows.settings
+def _segments(rows: TokenizedRows, row: int) -> list[_Segment]:
+    """Return a row's decoded input, divided where training starts and stops, followed by any label or target."""
+    encoded = rows.tokens[row]
+    settings = rows.settings
     if encoded.bounds:
         parts = (encoded.ids[start:stop] for start, stop in pairwise([0, *encoded.bounds, len(encoded.ids)]))
-        return [_Piece(_decoded(rows, ids), index % 2 == 1) for index, ids in enumerate(parts) if ids]
-    source = _Piece(_decoded(rows, encoded.ids), False)
+        return [_Segment(_decode(rows, ids), index % 2 == 1) for index, ids in enumerate(parts) if ids]
+    source = _Segment(_decode(rows, encoded.ids), False)
     if settings.labels and settings.multi_label and not math.isnan(encoded.label):
-        classes = [_Piece(settings.labels[index], True) for index in encoded.classes] or [_Piece("no class", False)]
-        return [source, _Piece("\n->", False), *(piece for found in classes for piece in (_Piece(" ", False), found))]
+        classes = [_Segment(settings.labels[index], True) for index in encoded.classes] or [_Segment("no class", False)]
+        segments = [source, _Segment("\n->", False)]
+        for name in classes:
+            segments += [_Segment(" ", False), name]
+        return segments
     if not math.isnan(encoded.label):
         target = settings.labels[int(encoded.label)] if settings.labels else str(encoded.label)
     else:
-        target = _decoded(rows, list(encoded.second)) if settings.template else ""
-    return [source, _Piece("\n-> ", False), _Piece(target, True)] if target else [source]
+        target = _decode(rows, list(encoded.second)) if settings.template else ""
+    return [source, _Segment("\n-> ", False), _Segment(target, True)] if target else [source]
 
 
-def _decoded(rows: TokenizedRows, ids: list[int]) -> str:
+def _decode(rows: TokenizedRows, ids: list[int]) -> str:
     return str(rows.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
-def _shown(rows: TokenizedRows, row: int, pieces: list[_Piece], color: bool) -> str:
+def _format_row(rows: TokenizedRows, row: int, segments: list[_Segment], color: bool) -> str:
     opening, closing = (f"{_GREEN}[[", f"]]{_RESET}") if color else ("[[", "]]")
     length = counted(rows.lengths[rows.ids.index(row)], "token")
-    heading = f"Row {row} ({_printable(rows.table.place(row))}; {length}), with what is trained in [[ ]]:"
-    texts = (opening + _printable(text) + closing if is_trained else _printable(text) for text, is_trained in pieces)
+    heading = (
+        f"Row {row} ({_escape_control_characters(rows.table.place(row))}; {length}), with what is trained in [[ ]]:"
+    )
+    texts = []
+    for segment in segments:
+        text = _escape_control_characters(segment.text)
+        texts.append(opening + text + closing if segment.is_trained else text)
     return f"{heading}\n{''.join(texts).rstrip()}"
 
 
-def _shortened(text: str, room: int) -> str:
+def _shorten(text: str, room: int) -> str:
     return text if len(text) <= room else f"{text[: room // 2]} [...] {text[-(room // 2) :]}"
 
 
-def _printable(text: str) -> str:
-    """A row must not be able to move the cursor or to reverse the line."""
-    return "".join(char if char.isprintable() or char in _HARMLESS else ascii(char)[1:-1] for char in text)
+def _escape_control_characters(text: str) -> str:
+    """Escape the characters with which a row could move the terminal's cursor or reverse the line."""
+    return "".join(char if char.isprintable() or char in _HARMLESS_CHARACTERS else ascii(char)[1:-1] for char in text)

@@ -25,7 +25,8 @@ class DataRequirements:
 class HasDataRequirements(Protocol):
     """A callback that has requirements. The datamodule asks for them, because it is set up before the callbacks."""
 
-    def data_requirements(self) -> DataRequirements: ...
+    def data_requirements(self) -> DataRequirements:
+        """Return what the callback needs."""
 
 
 def data_requirements(trainer: Trainer | None) -> DataRequirements:

@@ -1,4 +1,4 @@
-"""The datamodule that serves plans, over rows of any kind."""
+"""The datamodule that serves rows of any kind by a plan, and the base class of those that read files."""
 
 import os
 import random
@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Sequence, Sized
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -24,13 +24,14 @@ from lightning_lora.core.data_settings import TextModel
 from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.core.validation import require_between, require_positive
-from lightning_lora.datamodules.batching.loaders import Collate, DatasetRows
+from lightning_lora.datamodules.batching.dataset_rows import Collate, DatasetRows
 from lightning_lora.datamodules.batching.plan_loader import plan_loader
 from lightning_lora.datamodules.batching.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.datamodules.batching.resuming import ExactResuming
 from lightning_lora.datamodules.batching.samplers import EpochSampler, SubsetSampler
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import ensure_callback
+from lightning_lora.runtime.compat import batches_started_in_epoch
 from lightning_lora.runtime.console import progress_bars
 from lightning_lora.runtime.distributed import require_same
 
@@ -38,15 +39,15 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 
 
 class RowDataModule(LightningDataModule):
-    """Serves rows by a plan that depends only on the seed and the epoch, so that every row keeps its id.
+    """Serves any data set in batches that depend only on the seed and the epoch, so that every row keeps its id.
 
     Args:
-        train: A map-style data set.
-        validation: Another, for validation.
-        test: Another, for testing.
-        collate_fn: Makes a batch from a list of items. By default PyTorch's.
-        batch_size: Rows per batch, on each process.
-        seed: Orders the rows. By default the one given to seed_everything, or 0.
+        train: Training rows, as a map-style data set or a list.
+        validation: Validation rows, as a map-style data set or a list.
+        test: Test rows, as a map-style data set or a list.
+        collate_fn: Function that makes a batch from a list of items. By default PyTorch's default_collate.
+        batch_size: Number of rows in a batch, on each process.
+        seed: Random seed for the order of the rows. By default the seed given to seed_everything, or 0.
     """
 
     def __init__(
@@ -64,26 +65,32 @@ class RowDataModule(LightningDataModule):
         require_between("data.seed", seed or 0, 0, 2**32 - 1)
         self.batch_size = batch_size
         self.tokens_per_batch: int | None = None
-        """A budget that replaces ``batch_size``, for subclasses whose rows have lengths."""
+        """A limit on a batch's tokens that replaces ``batch_size``, for subclasses whose rows have lengths."""
         self._samplers: OrderedDict[int, EpochSampler] = OrderedDict()
         self.per_process_splits: set[str] = set()
-        """The splits of which each process has other rows."""
+        """The splits of which each process has different rows."""
         self.skips_validation = False
-        """Serve ``Trainer.validate`` one idle batch, for a run that is only there for its callbacks."""
+        """Whether ``Trainer.validate`` gets one idle batch only, in a run whose purpose is to call the callbacks."""
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
             split: DatasetRows(dataset, collate_fn) for split, dataset in given.items() if dataset is not None
         }
-        self._resumed: dict[str, Any] | None = None
+        self._resumed_state: dict[str, Any] | None = None
 
     @staticmethod
     def wrap(datamodule: LightningDataModule) -> "RowDataModule":
-        """Take over a datamodule's data sets, collate functions, batch size and batch-transfer hooks."""
-        return _Wrapper(datamodule)
+        """Return a ``RowDataModule`` with another datamodule's data sets, collate functions, batch size and hooks.
+
+        The hooks that are taken over are those that transfer a batch to the device.
+        """
+        return _WrappedDataModule(datamodule)
 
     def rows(self, split: str, epoch: int | None = None) -> Rows:
-        """The rows in use of a split that has to be there. The test rows stand in for ``predict``."""
+        """Return a split's rows, or raise ``InputError`` if it was not given. ``predict`` falls back on the test rows.
+
+        For ``train`` these are the rows that the installed samplers select for ``epoch``.
+        """
         if split == "predict" and split not in self.splits and "test" in self.splits:
             split = "test"
         if split not in self.splits:
@@ -95,8 +102,10 @@ class RowDataModule(LightningDataModule):
         return rows
 
     def provenance(self) -> dict[str, Any]:
-        """What a result should record about the data that made it."""
-        return {"data_fingerprint": self.rows("train").fingerprint, **self._sample} if "train" in self.splits else {}
+        """Return the entries with which a result records the data that made it."""
+        if "train" not in self.splits:
+            return {}
+        return {"data_fingerprint": self.rows("train").fingerprint, **self._content_sample_entry}
 
     def use_sampler(self, sampler: EpochSampler) -> RemovableHandle:
         """Let ``sampler`` choose the training rows or batches, until the returned handle is removed.
@@ -112,24 +121,29 @@ class RowDataModule(LightningDataModule):
         return self.use_sampler(SubsetSampler(ids))
 
     def plan(self, epoch: int) -> Plan:
-        """For each process, the epoch's training batches as lists of row ids."""
+        """Return an epoch's training batches for each process, as lists of row ids."""
         for sampler in reversed(self._samplers.values()):
             if (plan := sampler.plan(epoch)) is not None:
                 return plan
-        return self.plan_rows(
-            self.rows("train", epoch), self.seed, epoch, self.trainer.world_size if self.trainer else 1
-        )
+        return self.plan_rows(self.rows("train", epoch), self.seed, epoch, self._world_size)
 
     def plan_rows(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
-        ids, lengths, trainer = rows.ids, rows.lengths, self.trainer
-        if (tokens := self.tokens_per_batch) and lengths is not None:
-            return budget_plan(ids, lengths, tokens_per_batch=tokens, processes=processes, seed=seed, epoch=epoch)
+        """Return training batches of any ``rows`` for each process, with the datamodule's batch size or token limit."""
+        if self.tokens_per_batch and rows.lengths is not None:
+            return budget_plan(
+                rows.ids,
+                rows.lengths,
+                tokens_per_batch=self.tokens_per_batch,
+                processes=processes,
+                seed=seed,
+                epoch=epoch,
+            )
         return training_plan(
-            ids,
-            lengths,
+            rows.ids,
+            rows.lengths,
             batch_size=self.batch_size,
             processes=processes,
-            accumulation=trainer.accumulate_grad_batches if trainer else 1,
+            accumulation=self.trainer.accumulate_grad_batches if self.trainer else 1,
             seed=seed,
             epoch=epoch,
         )
@@ -164,20 +178,26 @@ class RowDataModule(LightningDataModule):
         return self._evaluation_loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        """What the plan depends on."""
-        trainer, rows = self.trainer, self.rows("train").fingerprint if "train" in self.splits else None
-        split = [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None
-        budget = {"tokens_per_batch": self.tokens_per_batch} if self.tokens_per_batch else {}
-        return {"seed": self.seed, "data_fingerprint": rows, "update": split} | budget | self._sample
+        """Return everything that the plan depends on, so that a resumed run can check that it is unchanged."""
+        trainer = self.trainer
+        state: dict[str, Any] = {
+            "seed": self.seed,
+            "data_fingerprint": self.rows("train").fingerprint if "train" in self.splits else None,
+            "update": [self.batch_size, trainer.world_size, trainer.accumulate_grad_batches] if trainer else None,
+        }
+        if self.tokens_per_batch:
+            state["tokens_per_batch"] = self.tokens_per_batch
+        return state | self._content_sample_entry
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING:
-            self.seed, self._resumed = state_dict["seed"], state_dict
+            self.seed = state_dict["seed"]
+            self._resumed_state = state_dict
         if self.trainer is not None:
             ensure_callback(self.trainer, ExactResuming)
 
     @property
-    def _sample(self) -> dict[str, str]:
+    def _content_sample_entry(self) -> dict[str, str]:
         """The entry that identifies a user's own data set, whose fingerprint has only its type and length."""
         sample = self.rows("train").content_sample if "train" in self.splits else None
         return {} if sample is None else {DATA_SAMPLE: sample}
@@ -186,13 +206,23 @@ class RowDataModule(LightningDataModule):
     def _rank(self) -> int:
         return self.trainer.global_rank if self.trainer else 0
 
+    @property
+    def _world_size(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
     def _batches_left(self, epoch: int) -> Sequence[list[int]]:
-        """Lightning resumes an epoch by counting on from where it was, and would be served its first batches again."""
-        batches, resumed, self._resumed = self.plan(epoch)[self._rank], self._resumed, None
+        """Return this process's batches for an epoch, without those that were trained before the checkpoint.
+
+        Lightning resumes an epoch by counting on from where it was, and would otherwise get its first batches again.
+        """
+        batches = self.plan(epoch)[self._rank]
+        resumed = self._resumed_state
+        self._resumed_state = None
         if resumed is None or self.trainer is None:
             return batches
-        done = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        now, resumed = self.state_dict(), dict(resumed)
+        done = batches_started_in_epoch(self.trainer)
+        now = self.state_dict()
+        resumed = dict(resumed)
         has_same_content = is_same_content(resumed.pop(DATA_SAMPLE, None), now.pop(DATA_SAMPLE, None))
         if done and not (has_same_content and resumed == now):
             raise InputError(
@@ -203,56 +233,56 @@ class RowDataModule(LightningDataModule):
         return batches[done:]
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
-        rows, processes = self.rows(split), self.trainer.world_size if self.trainer else 1
-        tokens = self.tokens_per_batch
+        rows = self.rows(split)
         batches = evaluation_plan(
             rows.ids,
             rows.lengths,
-            processes=processes,
-            batch_size=None if tokens else self.batch_size,
-            tokens_per_batch=tokens,
+            processes=self._world_size,
+            batch_size=None if self.tokens_per_batch else self.batch_size,
+            tokens_per_batch=self.tokens_per_batch,
         )[self._rank]
-        random.Random(0).shuffle(batches)  # Or limit_val_batches would see the longest rows alone.
+        random.Random(0).shuffle(batches)  # Otherwise limit_val_batches would see only the longest rows.
         return plan_loader(rows, lambda _: batches, len(batches))
 
 
 class FileDataModule(RowDataModule, ABC):
-    """Reads the user's files, and makes its rows once it has a model, whose tokenizer and limits decide how."""
+    """A datamodule that reads files. It makes its rows once it has a model, whose tokenizer and limits decide how."""
 
     @abstractmethod
     def check_sources(self, needed: str) -> None:
-        """Refuse at once, with no model at hand, if a file is missing or the ``needed`` split was not given."""
+        """Raise ``InputError`` if a file is missing or the ``needed`` split was not given. This needs no model."""
 
     @abstractmethod
     def load_for(self, module: LightningModule | TextModel | None) -> None:
-        """Read and tokenise every split, with the tokenizer and within the limits of ``module``. Idempotent."""
+        """Read and tokenise every split with the tokenizer and limits of ``module``, unless that is done already."""
 
     def setup(self, stage: str | None = None) -> None:
         self.load_for(self.trainer.lightning_module if self.trainer else None)
         if self.trainer is None:
             return
         for split in ("train", "validation", "test", "predict"):
-            found = self.splits[split].fingerprint if split in self.splits.keys() - self.per_process_splits else None
-            require_same(self.trainer, found, f"data.{split}", "Give every machine the same files and tokenizer.")
-
-    @property
-    def _progress(self) -> Progress:
-        return progress_bars(self.trainer) if self.trainer else silent
-
-    @property
-    def _is_first(self) -> bool:
-        return self.trainer is None or self.trainer.is_global_zero
+            is_shared = split in self.splits and split not in self.per_process_splits
+            digest = self.splits[split].fingerprint if is_shared else None
+            require_same(self.trainer, digest, f"data.{split}", "Give every machine the same files and tokenizer.")
 
 
-class _Wrapper(RowDataModule):
+def reading_progress(trainer: Trainer | None) -> Progress:
+    """Return the progress bars to show while files are read and tokenised, which are none outside a Trainer."""
+    return progress_bars(trainer) if trainer else silent
+
+
+class _WrappedDataModule(RowDataModule):
+    """The result of ``RowDataModule.wrap``."""
+
     def __init__(self, datamodule: LightningDataModule) -> None:
         super().__init__()
         self._wrapped = datamodule
         hooks = {"test": "test_dataloader", "validation": "val_dataloader", "train": "train_dataloader"}
         hooks = {split: hook for split, hook in hooks.items() if is_overridden(hook, datamodule)}
         datamodule.prepare_data()
-        for stage in ("fit", "test") if "test" in hooks else ("fit",):
-            datamodule.setup(stage)
+        datamodule.setup("fit")
+        if "test" in hooks:
+            datamodule.setup("test")
         for split, hook in hooks.items():
             loader = getattr(datamodule, hook)()
             if not _takes_every_row_once(loader):
@@ -261,7 +291,7 @@ class _Wrapper(RowDataModule):
                     "takes every row once. Give RowDataModule its rows, as a Subset if need be, and its collate_fn."
                 )
             self.splits[split] = DatasetRows(loader.dataset, loader.collate_fn)
-            self.batch_size = loader.batch_size  # The training loader comes last.
+            self.batch_size = loader.batch_size  # The training loader comes last, so its batch size is kept.
         for hook in TRANSFER_HOOKS:
             if is_overridden(hook, datamodule):
                 setattr(self, hook, getattr(datamodule, hook))

@@ -13,7 +13,8 @@ from lightning_lora.callbacks.common.module_adapters import Answer, LossFunction
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import silent
 from lightning_lora.core.rows import RowFeatures, RowLogits, RowLosses, Rows
-from lightning_lora.datamodules.batching.loaders import JoinedRows, Split, find_loaders, loader_rows
+from lightning_lora.datamodules.batching.dataset_rows import JoinedRows
+from lightning_lora.datamodules.batching.loaders import Split, find_loaders, loader_rows
 from lightning_lora.datamodules.batching.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.datamodules.text import TextDataModule

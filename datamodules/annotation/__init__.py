@@ -1,1 +1,1 @@
-"""The pool of rows to select from, and the files that go to annotators and come back."""
+"""The pool of rows that active learning selects from, and the files that go to annotators and come back."""

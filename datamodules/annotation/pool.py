@@ -1,4 +1,4 @@
-"""Training rows as a pool to select from: with their labels, with those hidden, and with labels that came later."""
+"""The training rows as a pool to select from: with their labels, with those hidden, and with labels added later."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,12 +15,13 @@ from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.selection.pool import Ids
 
-_SOURCES = ("source", "task")
-_STRAY_SHARE = 0.01
+_SOURCE_COLUMNS = ("source", "task")
+_MAX_ACCIDENTALLY_UNLABELED = 0.01
+"""If a larger fraction of the rows has no label, people are by default asked to give the labels."""
 
 
 class PoolRows:
-    """Rows that all have their labels, which are hidden until a row is chosen.
+    """A pool of any kind of rows. They all have their labels, which are hidden until a row is chosen.
 
     Attributes:
         answered: The rows that have labels in the input.
@@ -34,45 +35,56 @@ class PoolRows:
 
     @property
     def ids(self) -> Ids:
+        """The ids of the rows that may be chosen, ascending."""
         return np.asarray(self.answered.ids, dtype=np.int64)
 
     @property
     def unlabeled_view(self) -> Rows:
-        """Without labels, where there is a way to take them out."""
+        """The rows without their labels, if there is a way to take those out, and otherwise with them."""
         return self.answered
 
     def labeled(self, ids: Sequence[int]) -> Rows:
+        """Return the rows with these ids, with their labels, for training."""
         return self.answered.subset(ids)
 
     def record(self, row: int) -> dict[str, Any]:
+        """Return a row as the user gave it, with any label that was added."""
         return self.answered.record(row)
 
     def source(self, row: int) -> str | None:
+        """Return the name of the source that a row comes from, if it has one."""
         return self.answered.describe(row).fields.get("source")
 
 
 class TextPoolRows(PoolRows):
-    """Rows of text, of which some may lack their label.
+    """A pool of tokenised rows, of which some may lack their label.
+
+    Args:
+        answered: The training rows that have labels in the input.
+        held_out: The ids of the rows of the same table that are used for validation.
+        annotate: The value of ``active_learning.annotate``.
 
     Attributes:
-        labels: A row's id -> the label that people gave it.
-        answer_field: ``label`` or ``response``.
+        labels: Maps a row's id to the label that people gave it.
+        answer_field: The field that people fill in: ``label`` or ``response``.
     """
 
     answered: TokenizedRows
 
     def __init__(self, answered: TokenizedRows, held_out: Sequence[int], annotate: bool | None) -> None:
         super().__init__(answered)
-        self._held_out, self._layout = held_out, answered.layout
-        lacking = answered.unanswered
-        self.is_annotated = lacking > _STRAY_SHARE * (lacking + len(answered)) if annotate is None else annotate
-        if not (lacking if self.is_annotated else len(answered)):
+        self._held_out = held_out
+        self._layout = answered.layout
+        unanswered = answered.unanswered
+        has_many_unanswered = unanswered > _MAX_ACCIDENTALLY_UNLABELED * (unanswered + len(answered))
+        self.is_annotated = has_many_unanswered if annotate is None else annotate
+        if not (unanswered if self.is_annotated else len(answered)):
             problem = "has a label in every row" if self.is_annotated else "has no labels"
             raise InputError(f"active_learning.annotate is {annotate}, and {answered.table.name} {problem}. Unset it.")
         self.answer_field = "label" if self._layout.name.endswith("_label") else "response"
         self.labels: dict[int, str] = {}
         self._tokens: dict[int, Encoded] = {}
-        self._source = next((name for name in _SOURCES if name in self._layout.unused), None)
+        self._source_column = next((name for name in _SOURCE_COLUMNS if name in self._layout.unused), None)
 
     @cached_property
     def ids(self) -> Ids:
@@ -82,42 +94,48 @@ class TextPoolRows(PoolRows):
 
     @cached_property
     def unlabeled_view(self) -> TokenizedRows:
-        return self.answered.without_answers(only_as_far=not self.is_annotated)
+        return self.answered.without_answers(stop_at_last_row=not self.is_annotated)
 
     def example(self, row: int) -> Example:
+        """Return a row's content as the input has it."""
         return self._layout.example(self.answered.table.record(row))
 
     def label(self, row: int) -> str:
-        """The one that the row has so far, or an empty one."""
+        """Return the label that a row has so far, which may be empty."""
         return self.labels.get(row) or self.example(row).fields[self.answer_field]
 
     def add_label(self, row: int, label: str) -> None:
-        """Errors go on from the place of the label."""
-        self._tokens[row], self.labels[row] = self.answered.encode(self.example(row).with_answer(label)), label
+        """Give a row its label, or raise ``InputError`` if the row could not be trained with it."""
+        self._tokens[row] = self.answered.encode(self.example(row).with_answer(label))
+        self.labels[row] = label
 
     def labeled(self, ids: Sequence[int]) -> Rows:
         return self.answered.with_answers(self.labels, self._tokens).subset(ids)
 
     def record(self, row: int) -> dict[str, Any]:
-        return self.answered.table.in_original_form(self._completed(row))
+        return self.answered.table.in_original_form(self._record_with_label(row))
 
     def source(self, row: int) -> str | None:
         if self.answered.has_groups:
-            return self._layout.group(self._completed(row))
-        return self._source and (str(self.answered.table.record(row).get(self._source) or "").strip() or None)
+            return self._layout.group(self._record_with_label(row))
+        if self._source_column is None:
+            return None
+        return str(self.answered.table.record(row).get(self._source_column) or "").strip() or None
 
-    def _completed(self, row: int) -> dict[str, Any]:
-        record, columns = self.answered.table.record(row), self._layout.columns
+    def _record_with_label(self, row: int) -> dict[str, Any]:
+        record = self.answered.table.record(row)
+        columns = self._layout.columns
         if row not in self.labels:
             return record
         if "messages" not in columns:
             return record | {columns.get(self.answer_field, self.answer_field): self.labels[row]}
         turns = read_turns(record[columns["messages"]], columns["messages"])
-        asked = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-        return record | {columns["messages"]: [*asked, {"role": "assistant", "content": self.labels[row]}]}
+        prompt_turns = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+        return record | {columns["messages"]: [*prompt_turns, {"role": "assistant", "content": self.labels[row]}]}
 
 
 def pool_rows(data: RowDataModule, annotate: bool | None) -> PoolRows:
+    """Return the datamodule's training rows as a pool. ``annotate`` is the value of ``active_learning.annotate``."""
     if "train" not in data.splits:
         raise InputError("data.train is not set; give the pool to select from.")
     train, validation = data.splits["train"], data.splits.get("validation")
@@ -125,7 +143,7 @@ def pool_rows(data: RowDataModule, annotate: bool | None) -> PoolRows:
         return TextPoolRows(train, validation.ids if validation is not None and train.held_out else (), annotate)
     if annotate:
         raise InputError(
-            "active_learning.annotate is set, and new labels cannot be put into a data set that is not ours. Use "
+            "active_learning.annotate is set, and new labels cannot be put into a custom data set. Use "
             "PromptDataModule or ClassificationDataModule."
         )
     return PoolRows(train)

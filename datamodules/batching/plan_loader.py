@@ -8,26 +8,31 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_lora.core.rows import Rows
 
-Batches = Callable[[int], Sequence[list[int]]]
-"""An epoch -> this process's batches of row ids."""
+EpochBatches = Callable[[int], Sequence[list[int]]]
+"""A function that returns this process's batches of row ids for an epoch."""
 
 
 class _PlanSampler(DistributedSampler[Any]):
-    """Lightning would shuffle, shard and pad any other kind of sampler under DDP."""
+    """Yields planned batches. It is a ``DistributedSampler`` because Lightning would shard and pad any other."""
 
-    def __init__(self, batches: Batches, length: int) -> None:
-        self._batches, self._length = batches, length
-        self.epoch, self.shuffle, self.num_replicas = 0, False, 1
+    def __init__(self, batches: EpochBatches, length: int) -> None:
+        self._batches = batches
+        self._length = length
+        self.epoch = 0
+        self.shuffle = False
+        self.num_replicas = 1
 
     def __iter__(self) -> Iterator[list[int]]:
-        # A generator, because Lightning makes the iterator before it sets the epoch.
+        # This is a generator, because Lightning makes the iterator before it sets the epoch.
         yield from self._batches(self.epoch)
 
     def __len__(self) -> int:
         return self._length
 
 
-class _Collating(Dataset[Any]):
+class _BatchDataset(Dataset[Any]):
+    """A data set whose index is a list of row ids, and whose item is the whole batch."""
+
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
@@ -35,14 +40,14 @@ class _Collating(Dataset[Any]):
         return self._rows.batch(ids)
 
 
-def plan_loader(rows: Rows, batches: Batches, length: int) -> DataLoader[Any]:
-    """``length`` is that of a whole epoch, also where a resumed one has fewer batches left."""
+def plan_loader(rows: Rows, batches: EpochBatches, length: int) -> DataLoader[Any]:
+    """Return a loader for the planned batches. ``length`` counts a whole epoch, even if a resumed one has fewer."""
     sampler = _PlanSampler(batches, length)
     # With a generator of its own, iterating does not draw from the global one.
     return DataLoader(
-        _Collating(rows), batch_size=None, sampler=sampler, collate_fn=_as_is, generator=torch.Generator()
+        _BatchDataset(rows), batch_size=None, sampler=sampler, collate_fn=_identity, generator=torch.Generator()
     )
 
 
-def _as_is(batch: Any) -> Any:
+def _identity(batch: Any) -> Any:
     return batch

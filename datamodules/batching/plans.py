@@ -1,7 +1,7 @@
 """Plans: for each process, a list of batches of row ids. Each is a pure function of its arguments.
 
-Every row is in exactly one batch. All processes get the same number of batches, since a step is a collective; where
-the rows run out, a batch is empty, which makes it idle.
+Every row is in exactly one batch. All processes get the same number of batches, since every step synchronises
+them. Where the rows run out, a batch is empty, and its process takes an idle step.
 """
 
 import math
@@ -23,7 +23,8 @@ class _Batches(Sequence[list[int]]):
     """Batches as ranges of one array, which takes far less memory than lists. ``bounds`` is ``(batches, 2)``."""
 
     def __init__(self, ids: Integers, bounds: Integers) -> None:
-        self._ids, self._bounds = ids, bounds
+        self._ids = ids
+        self._bounds = bounds
 
     def __len__(self) -> int:
         return len(self._bounds)
@@ -50,9 +51,9 @@ def training_plan(
     seed: int,
     epoch: int,
 ) -> Plan:
-    """Shuffled batches, of similar lengths if ``lengths`` is given.
+    """Return shuffled batches, whose rows have similar lengths if ``lengths`` is given.
 
-    Which rows make up an update depends only on ``batch_size * processes * accumulation``.
+    Which rows make up an optimizer step depends only on the product ``batch_size * processes * accumulation``.
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(ids))
@@ -66,22 +67,22 @@ def training_plan(
     parts = processes * math.ceil(len(rest) / (batch_size * processes))
     last = [len(part) for part in np.array_split(rest, parts)] if parts else []
     sizes = np.concatenate([np.full(len(whole) // batch_size, batch_size), np.array(last, dtype=np.int64)])
-    return _dealt(np.asarray(ids)[order], _bounds(sizes), processes)
+    return _deal_to_processes(np.asarray(ids)[order], _bounds(sizes), processes)
 
 
 def budget_plan(
     ids: Sequence[int], lengths: Sequence[int], *, tokens_per_batch: int, processes: int, seed: int, epoch: int
 ) -> Plan:
-    """Shuffled batches of at most ``tokens_per_batch`` tokens with their padding, and of at least one row.
+    """Return shuffled batches of at most ``tokens_per_batch`` tokens, padding included, and of at least one row.
 
-    The batches are cut from the rows in order of length, so that every epoch has as many. Rows of equal length
-    change places.
+    The batches are cut from the rows in order of length, so that every epoch has the same number of them. Rows of
+    equal length are shuffled among themselves.
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(ids))
     order = order[np.argsort(-np.asarray(lengths)[order], kind="stable")]
     bounds = _bounds(batch_sizes(np.asarray(lengths)[order], max_tokens=tokens_per_batch))
-    return _dealt(np.asarray(ids)[order], random.permutation(bounds), processes)
+    return _deal_to_processes(np.asarray(ids)[order], random.permutation(bounds), processes)
 
 
 def evaluation_plan(
@@ -92,22 +93,28 @@ def evaluation_plan(
     batch_size: int | None = None,
     tokens_per_batch: int | None = None,
 ) -> list[list[list[int]]]:
-    """Batches from the longest rows to the shortest, so that a lack of memory shows at once.
+    """Return batches from the longest rows to the shortest, so that a lack of memory shows at once.
 
-    A batch has at most ``batch_size`` rows and ``tokens_per_batch`` tokens with its padding, and at least one row.
+    A batch has at least one row, and at most ``batch_size`` rows and ``tokens_per_batch`` tokens, padding included.
     The batches do not depend on the number of processes.
+
+    Example:
+        >>> evaluation_plan([0, 1, 2], [5, 9, 7], processes=2, batch_size=1)
+        [[[1], [0]], [[2], []]]
     """
     sizes = np.ones(len(ids), dtype=np.int64) if lengths is None else np.asarray(lengths, dtype=np.int64)
     order = np.argsort(-sizes, kind="stable")
     bounds = _bounds(batch_sizes(sizes[order], max_rows=batch_size, max_tokens=tokens_per_batch))
-    return [list(batches) for batches in _dealt(np.asarray(ids)[order], bounds, processes)]
+    return [list(batches) for batches in _deal_to_processes(np.asarray(ids)[order], bounds, processes)]
 
 
 def _bounds(sizes: Integers) -> Integers:
+    """Return the start and stop of consecutive batches of these sizes, with shape ``(batches, 2)``."""
     stops = sizes.cumsum()
     return np.stack([stops - sizes, stops], axis=1)
 
 
-def _dealt(ids: Integers, bounds: Integers, processes: int) -> Plan:
+def _deal_to_processes(ids: Integers, bounds: Integers, processes: int) -> Plan:
+    """Give the batches to the processes in turn, and add empty ones until all have the same number."""
     padded = np.pad(bounds, [(0, -len(bounds) % processes), (0, 0)])
     return [_Batches(ids, padded[rank::processes]) for rank in range(processes)]

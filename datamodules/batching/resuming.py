@@ -12,10 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_lora.core.data_settings import TextModel
+from lightning_lora.runtime.compat import cancel_epoch_restart, is_validation_due
 
 _KEY = "resuming"
 _SCOPES = ("total", "current")
-_BATCHES, _VALIDATION = "epoch_loop.batch_progress", "epoch_loop.val_loop.batch_progress"
+_BATCHES = "epoch_loop.batch_progress"
+_VALIDATION = "epoch_loop.val_loop.batch_progress"
 
 Counters = dict[str, Any]
 """The state of Lightning's fit loop. Each counter says how many are ready, started, processed and completed."""
@@ -33,46 +35,42 @@ class ExactResuming(Callback):
         metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("train/")}
         checkpoint[_KEY] = {
             "metrics": metrics,
-            "is_validation_due": _is_validation_due(trainer),
+            "is_validation_due": is_validation_due(trainer),
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
         }
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != TrainerFn.FITTING or "loops" not in checkpoint:
             return
-        counters, notes = checkpoint["loops"]["fit_loop"], checkpoint.get(_KEY, {})
-        epochs, batches = counters["epoch_progress"]["total"], counters[_BATCHES]
-        self._metrics = notes.get("metrics", {})
+        saved = checkpoint.get(_KEY, {})
+        counters = checkpoint["loops"]["fit_loop"]
+        epochs = counters["epoch_progress"]["total"]
+        batches = counters[_BATCHES]
+        self._metrics = saved.get("metrics", {})
         self._starts_an_epoch = batches["is_last_batch"] and epochs["processed"] == epochs["started"]
         if self._starts_an_epoch:
             _complete(counters["epoch_progress"])
             return
         if batches["current"]["ready"]:
             _reopen_epoch(counters)
-        accumulation = notes.get("accumulate_grad_batches", trainer.accumulate_grad_batches)
-        if not batches["is_last_batch"] and (unused := batches["current"]["ready"] % accumulation):
-            _rewind(counters, unused)
-        # Another module's hooks may rely on what the skipped steps of the epoch would have collected.
-        elif notes and isinstance(pl_module, TextModel):
-            _finish_batch(counters, notes["is_validation_due"])
+        accumulation = saved.get("accumulate_grad_batches", trainer.accumulate_grad_batches)
+        unstepped = batches["current"]["ready"] % accumulation
+        if unstepped and not batches["is_last_batch"]:
+            _rewind(counters, unstepped)
+        # This is for our modules only: another's hooks may need what the epoch's earlier steps would have collected.
+        elif saved and isinstance(pl_module, TextModel):
+            _finish_batch(counters, saved["is_validation_due"])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in self._metrics.items()})
-        if self._starts_an_epoch:  # With max_steps, Lightning would spend an epoch on the batches that are left: none.
-            trainer.fit_loop.epoch_loop.restarting = False
-        self._metrics, self._starts_an_epoch = {}, False
-
-
-def _is_validation_due(trainer: Trainer) -> bool:
-    """Return whether the Trainer's intervals call for a validation after the batch that was trained last."""
-    loop, epochs = trainer.fit_loop.epoch_loop, trainer.check_val_every_n_epoch
-    interval = getattr(trainer, "val_check_batch", None)
-    if not trainer.enable_validation or not interval or (trainer.current_epoch + 1) % (epochs or 1):
-        return False
-    return ((loop.batch_idx if epochs else loop.total_batch_idx) + 1) % interval == 0
+        if self._starts_an_epoch:  # With max_steps, Lightning would otherwise run an epoch of no batches.
+            cancel_epoch_restart(trainer)
+        self._metrics = {}
+        self._starts_an_epoch = False
 
 
 def _complete(counter: Counters) -> None:
+    """Count everything that was processed as completed."""
     for scope in _SCOPES:
         counter[scope]["completed"] = counter[scope]["processed"]
 
@@ -91,12 +89,13 @@ def _rewind(counters: Counters, batches: int) -> None:
         counter.update(dict.fromkeys(counter, counter["ready"] - batches))
 
 
-def _finish_batch(counters: Counters, is_validation_due: bool) -> None:
+def _finish_batch(counters: Counters, needs_validation: bool) -> None:
     """Have Lightning run what was still to follow the last batch: its validation, and the end of the epoch."""
-    batches, validation = counters[_BATCHES], counters[_VALIDATION]
+    batches = counters[_BATCHES]
+    validation = counters[_VALIDATION]
     is_open = batches["total"]["completed"] < batches["total"]["processed"]
     is_validating = validation["total"]["completed"] < validation["total"]["ready"]
-    if is_validating or (is_open and is_validation_due):
+    if is_validating or (is_open and needs_validation):
         _complete(batches)
         done = validation["total"]["completed"]
         validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}

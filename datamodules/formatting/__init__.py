@@ -1,1 +1,1 @@
-"""Recognising what a record holds, and laying it out as the model's text."""
+"""Recognising what a record's columns hold, and laying that out as the text that a model sees."""

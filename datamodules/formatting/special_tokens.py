@@ -1,4 +1,4 @@
-"""Which special tokens the user means as tokens when a row spells them."""
+"""Deciding which names of special tokens are read as those tokens, and not as text, when a row contains them."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,9 +15,15 @@ from lightning_lora.models.tokenizer import load_tokenizer
 def resolve_special_tokens(
     tokenizer: PreTrainedTokenizerBase, module: object, named: Sequence[str] | None
 ) -> list[str] | None:
-    """The names to read as tokens: those that are ``named``, and those that the user added to the tokenizer.
+    """Return the names to read as tokens: those in ``named``, and the special tokens that the user added.
 
-    An added token that frames the text, such as a new end token or a new chat template's markers, is not among them.
+    An added token that structures the text, such as a new end token or a new chat template's marker, is left out.
+    The result is ``None`` if there are no such names.
+
+    Args:
+        tokenizer: The tokenizer in use.
+        module: The model, whose base tells which tokens were added later.
+        named: The value of ``data.special_tokens``.
     """
     added = tokenizer.added_tokens_decoder
     known = [token.content for token in added.values()]
@@ -27,15 +33,17 @@ def resolve_special_tokens(
             f"{listing(map(repr, known), 10) or 'none'}.{suggestion(unknown[0], known)}"
         )
     size = _base_vocabulary_size(module)
-    own = {token.content for index, token in added.items() if token.special and size is not None and index >= size}
-    if own:
+    user_added = set()
+    if size is not None:
+        user_added = {token.content for index, token in added.items() if token.special and index >= size}
+    if user_added:
         with_roles = {name for name in tokenizer.special_tokens_map.values() if isinstance(name, str)}
-        own -= with_roles | ChatFraming(tokenizer).turn_names
-    return sorted(own | set(named or ())) or None
+        user_added -= with_roles | ChatFraming(tokenizer).turn_names
+    return sorted(user_added | set(named or ())) or None
 
 
 def _base_vocabulary_size(module: object) -> int | None:
-    """A module that is not ours may have grown its embeddings, so its base's tokenizer is asked first."""
+    """Return the base model's number of tokens. Its tokenizer is asked, since the embeddings may have grown."""
     if isinstance(module, TextModel):
         return module.base_vocabulary_size()
     config = getattr(module, "config", None)

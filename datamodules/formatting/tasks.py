@@ -10,85 +10,95 @@ from typing import NamedTuple
 
 from lightning_lora.core.data_settings import class_key, class_name
 from lightning_lora.core.text import listing
-from lightning_lora.datamodules.formatting.example import fault_in
+from lightning_lora.datamodules.formatting.example import error_in_row
 from lightning_lora.datamodules.formatting.labels import (
     CURRENCY,
     SEPARATORS,
     WEAK_SEPARATORS,
     is_indicator,
-    joined_labels,
-    listed_labels,
-    number_in,
+    parse_label_list,
+    parse_number,
+    split_labels,
 )
 from lightning_lora.datamodules.formatting.layouts import label_text
-from lightning_lora.datamodules.formatting.surveys import label_counts
+from lightning_lora.datamodules.formatting.table_scans import label_counts
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 
 _MISSING = re.compile(
     r"#?n[/.]?a\.?|<na>|nan|none|null|nil|[-\u2013\u2014?.]+|tb[acd]|unknown|missing|pending|unrated|"
     r"not (available|applicable|rated|scored)",
     re.IGNORECASE,
 )
-_WRITTEN_GAPS = ("<NA>", "#N/A", "\\N")
-"""Other marks, such as ``nan`` and ``None``, may be the names of classes."""
+_MISSING_MARKERS = ("<NA>", "#N/A", "\\N")
+"""What programs write for a missing value. Others, such as ``nan`` and ``None``, may be the names of classes."""
 _SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
 _NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")
 _TWO_NUMBERS = re.compile(r"-?\d+,\d+")
 _SURE_DECIMAL = re.compile(r"-\d+,\d+|\d+,0\d+|(\d+),\1")
-"""These cannot be two numbered classes."""
+"""Matches a number with a decimal comma that cannot be two numbered classes, as -1,5 and 3,05 and 2,2 cannot."""
 _FEW_CLASSES = 11
-"""A scale from 0 to 10 still counts as classes."""
+"""The most different whole numbers that are surely classes: a scale from 0 to 10."""
 
 
 Cells = dict[str, list[str]]
-"""The names in each different cell."""
+"""Maps each different text in the label column to the class names in it."""
 
 
 class Task(NamedTuple):
-    """``classes`` is ``None`` for regression."""
+    """What a classifier predicts.
+
+    Attributes:
+        classes: The class names in the order of the logits, or ``None`` for regression.
+        multi_label: Whether a row may have any number of classes.
+    """
 
     classes: list[str] | None
     multi_label: bool = False
 
 
 def find_task(
-    columns: Sequence[tuple[Table, str]], regression: bool | None, multi_label: bool | None, of_head: list[str]
+    columns: Sequence[tuple[Table, str]], regression: bool | None, multi_label: bool | None, head_classes: list[str]
 ) -> Task:
-    """Find what these columns of labels ask for, as far as the options leave that open.
+    """Infer the task from columns of labels, as far as the options leave it open.
 
     Args:
-        columns: Tables, each with its column of labels. Errors name the first.
-        regression: The user's choice, or ``None``.
-        multi_label: The user's choice, or ``None``.
-        of_head: The classes of the base's own head. They keep their order if the tables have no others.
+        columns: Tables, each with its column of labels. Error messages name the first.
+        regression: The value of ``data.regression``, or ``None`` if it is open.
+        multi_label: The value of ``data.multi_label``, or ``None`` if it is open.
+        head_classes: The classes of the base model's head. They keep their order if the tables have no others.
     """
     if regression:
         return Task(None)
     table, column = columns[0]
-    counts = _counts(columns)
+    counts = _count_labels(columns)
     # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
-    exact_counts = _counts([(table.with_exact_numbers(column), column) for table, column in columns])
+    exact_counts = _count_labels([(table.with_exact_numbers(column), column) for table, column in columns])
     labels = counts if _are_unrounded_percentages(counts, exact_counts) else exact_counts
     declared = table.class_names.get(column)
     may_be_numbers = regression is None and not multi_label and declared is None
-    if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(of_head) == 1):
+    if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(head_classes) == 1):
         return Task(None)
 
     are_declared = declared is not None and set(counts) <= set(declared)
-    are_formatted_numbers = counts != exact_counts and all(number_in(label) is not None for label in exact_counts)
-    if not are_declared and regression is None and (gaps := [label for label in counts if label in _WRITTEN_GAPS]):
-        _refuse_missing(table, column, gaps, "which programs write for a missing value")
+    are_formatted_numbers = counts != exact_counts and all(parse_number(label) is not None for label in exact_counts)
+    if (
+        not are_declared
+        and regression is None
+        and (markers := [label for label in counts if label in _MISSING_MARKERS])
+    ):
+        _refuse_missing(table, column, markers, "which programs write for a missing value")
     if are_declared or are_formatted_numbers:
-        cells, is_multi = {label: [label] for label in counts}, bool(multi_label)
+        cells = {label: [label] for label in counts}
+        is_multi = bool(multi_label)
     else:
         cells, is_multi = _split_cells(table, column, counts, multi_label)
-    classes = _in_order_of_head(declared or _classes(cells, counts), of_head)
-    if not 2 <= len(classes) <= MOST_CLASSES:
-        count = "fewer than 2" if len(classes) < 2 else f"more than {MOST_CLASSES:,}"
+    classes = _in_order_of_head(declared or _sorted_classes(cells, counts), head_classes)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        count = "fewer than 2" if len(classes) < 2 else f"more than {MAX_CLASSES:,}"
         raise InputError(
             f"{table.name} has {count} classes in the column {column!r}: {listing(map(repr, classes)) or 'none'}. "
             "Name another data.label_column, or all the classes in model.labels, or set data.regression for numbers."
@@ -96,7 +106,7 @@ def find_task(
     return Task(classes, is_multi)
 
 
-def _counts(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
+def _count_labels(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
     counts = Counter[str]()
     for table, column in columns:
         counts.update(label_counts(table, column))
@@ -104,25 +114,27 @@ def _counts(columns: Sequence[tuple[Table, str]]) -> Counter[str]:
 
 
 def _are_unrounded_percentages(shown: Collection[str], exact: Collection[str]) -> bool:
-    """Whether a workbook shows its numbers as percentages with all their digits, which may then be classes."""
+    """Return whether a workbook displays its numbers as percentages with all their digits, which may be classes."""
 
     def values(labels: Collection[str]) -> set[float]:
-        return {round(number, 9) for label in labels if (number := number_in(label)) is not None}
+        return {round(number, 9) for label in labels if (number := parse_number(label)) is not None}
 
     return any("%" in label for label in shown) and values(shown) == values(exact)
 
 
 def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_output: bool) -> bool:
-    """Whether the labels are numbers to predict. Any label among scores that is none is refused later, by its line."""
-    numbers = {label: number for label in labels if (number := number_in(label)) is not None}
+    """Return whether the labels are numbers to predict. A label among them that is no number is refused later."""
+    numbers = {label: number for label in labels if (number := parse_number(label)) is not None}
     missing = [label for label in labels if _MISSING.fullmatch(label)]
-    words = len(labels) - len(numbers) - len(missing)
+    word_count = len(labels) - len(numbers) - len(missing)
     is_score_column = bool(_SCORE_COLUMN.search(column))
-    has = f"{table.name} has labels such as {listing(map(repr, list(labels)[:3]))} in the column {column!r}"
-    choose = "Set data.regression to true if they are numbers to predict, or to false if they are classes."
+    description = f"{table.name} has labels such as {listing(map(repr, list(labels)[:3]))} in the column {column!r}"
+    advice = "Set data.regression to true if they are numbers to predict, or to false if they are classes."
 
     if pairs := [label for label in labels if _TWO_NUMBERS.fullmatch(label)]:
-        if any(label.count(",") > 1 and label not in numbers for label in labels) or words > len(numbers) + len(pairs):
+        if any(label.count(",") > 1 and label not in numbers for label in labels) or word_count > len(numbers) + len(
+            pairs
+        ):
             return False
         if is_score_column or has_one_output or any(map(_SURE_DECIMAL.fullmatch, pairs)):
             return True
@@ -131,14 +143,14 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
             "classes. Set data.regression to true for numbers, or data.multi_label to true for classes."
         )
     if len({found[1] for label in numbers if (found := CURRENCY.search(label))}) > 1:
-        raise InputError(f"{has}, in several currencies. Convert them to one. {choose}")
+        raise InputError(f"{description}, in several currencies. Convert them to one. {advice}")
     are_most_rows_numbers = 2 * sum(labels[label] for label in numbers) > sum(labels.values())
-    if not numbers or (words > len(numbers) and not are_most_rows_numbers):
+    if not numbers or (word_count > len(numbers) and not are_most_rows_numbers):
         if _are_amounts(labels.keys() - missing):
-            raise InputError(f"{has}, which look like amounts. Write them as bare numbers. {choose}")
+            raise InputError(f"{description}, which look like amounts. Write them as bare numbers. {advice}")
         return False
     is_fractional = any(not number.is_integer() for label, number in numbers.items() if "%" not in label)
-    if is_fractional or (has_one_output and not words):
+    if is_fractional or (has_one_output and not word_count):
         return True
     if any("%" in label for label in numbers) and (is_score_column or len(numbers) > _FEW_CLASSES):
         return True
@@ -146,14 +158,14 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
     values = set(numbers.values())
     is_sparse = len(values) > 2 * _FEW_CLASSES and max(values) - min(values) > 4 * len(values)
     if is_sparse or (is_score_column and len(values) > _FEW_CLASSES):
-        raise InputError(f"{has}, and {len(values):,} different ones. {choose}")
-    if missing and not words:
+        raise InputError(f"{description}, and {len(values):,} different ones. {advice}")
+    if missing and not word_count:
         _refuse_missing(table, column, missing, "and the others are numbers")
     return False
 
 
 def _are_amounts(labels: Collection[str]) -> bool:
-    """Whether the labels are many quantities, or fractions with one unit, such as ``4.5 stars`` and ``3 stars``."""
+    """Return whether the labels are many quantities, or decimals with one unit, such as ``4.5 stars``."""
     if len(labels) > 2 * _FEW_CLASSES and all(map(_QUANTITY.fullmatch, labels)):
         return True
     amounts = [found for label in labels if (found := _NUMBER_AND_UNIT.fullmatch(label))]
@@ -162,18 +174,19 @@ def _are_amounts(labels: Collection[str]) -> bool:
 
 
 def _refuse_missing(table: Table, column: str, missing: list[str], reason: str) -> None:
+    """Raise ``InputError`` at the first row whose label is one of the markers of a ``missing`` value."""
     for row, record in enumerate(table.records()):
         if (label := label_text(record, column)) in missing:
             problem = (
                 f"the label is {label!r}, {reason}. Leave it blank if the row has no label. If it "
                 "is a class, set data.regression to false."
             )
-            raise fault_in(table, row, InputError(problem))
+            raise error_in_row(table, row, InputError(problem))
 
 
 def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_label: bool | None) -> tuple[Cells, bool]:
-    """The names in each different cell, and whether a row may have several."""
-    lists = {label: items for label in labels if (items := listed_labels(label)) is not None}
+    """Return the class names in each different cell, and whether a row may have several."""
+    lists = {label: items for label in labels if (items := parse_label_list(label)) is not None}
     lengths = {len(items) for items in lists.values()}
     if len(lengths) == 1 and all(map(is_indicator, lists.values())):
         # Two classes need other names than 0 and 1, or [0, 1] would name them both.
@@ -184,7 +197,7 @@ def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_lab
         multi_label = True
 
     others = {label: [class_name(label)] for label in labels if label not in lists}
-    if multi_label is not False and (joined := _joined_cells(table, column, others, bool(multi_label))):
+    if multi_label is not False and (joined := _split_joined_cells(table, column, others, bool(multi_label))):
         return lists | joined, True
     if not multi_label:  # The brackets of a class such as [SPAM] are part of its name.
         lists |= {label: [label] for label, items in lists.items() if _is_bare_word(label, items)}
@@ -192,11 +205,11 @@ def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_lab
 
 
 def _is_bare_word(label: str, items: list[str]) -> bool:
-    return items == [label[1:-1].strip()] and number_in(items[0]) is None
+    return items == [label[1:-1].strip()] and parse_number(items[0]) is None
 
 
 def _refuse_lists_of_scores(table: Table, column: str, lists: Cells) -> None:
-    numbers = [number_in(item) for items in lists.values() for item in items]
+    numbers = [parse_number(item) for items in lists.values() for item in items]
     is_one_length = len({len(items) for items in lists.values()}) == 1
     if is_one_length and None not in numbers and any(number % 1 for number in numbers if number):
         raise InputError(
@@ -206,18 +219,18 @@ def _refuse_lists_of_scores(table: Table, column: str, lists: Cells) -> None:
         )
 
 
-def _joined_cells(table: Table, column: str, whole: Cells, is_multi_label: bool) -> Cells | None:
-    """The names in each cell if some cells join several, and otherwise ``None``. A file may mix its separators."""
-    cells = whole
+def _split_joined_cells(table: Table, column: str, unsplit: Cells, is_multi_label: bool) -> Cells | None:
+    """Return the names in each cell if some cells join several, and else ``None``. A file may mix separators."""
+    cells = unsplit
     for separator in (*SEPARATORS, *WEAK_SEPARATORS):
         if not any(separator in name for names in cells.values() for name in names):
             continue
-        parts = {name: joined_labels(name, separator) for names in cells.values() for name in names}
+        parts = {name: split_labels(name, separator) for names in cells.values() for name in names}
         is_sure = separator in SEPARATORS
         are_joined = _are_joined(parts) if is_sure else _are_weakly_joined(parts)
-        if cells is whole and is_multi_label:
+        if cells is unsplit and is_multi_label:
             are_joined = is_sure or are_joined is not False
-        if cells is whole and are_joined is None:
+        if cells is unsplit and are_joined is None:
             examples = listing(map(repr, [name for name, found in parts.items() if len(found) > 1][:3]))
             raise InputError(
                 f"{table.name} has labels such as {examples} in the column {column!r}, and it is not clear whether "
@@ -226,63 +239,67 @@ def _joined_cells(table: Table, column: str, whole: Cells, is_multi_label: bool)
             )
         if are_joined:
             cells = {label: [part for name in names for part in parts[name]] for label, names in cells.items()}
-    return None if cells is whole else cells
+    return None if cells is unsplit else cells
 
 
 def _are_joined(cells: Cells) -> bool | None:
-    """Whether cells such as ``bug,ui`` have several labels, rather than one such as ``Food, Drink``.
+    """Return whether cells such as ``bug,ui`` hold several labels, and not one such as ``Food, Drink``.
 
-    They have if most of their parts also occur alone or in another position. They have not if no part occurs twice.
-    ``None`` says that it is not clear.
+    The result is true if most of their parts also occur alone or in another position, false if no part occurs twice,
+    and ``None`` if it is not clear.
     """
-    compounds, places = _compounds_and_places(cells)
+    compounds, positions = _compounds_and_positions(cells)
     parts = {name for names in compounds for name in names}
-    if all(len(places[name]) == 1 for name in parts):
+    if all(len(positions[name]) == 1 for name in parts):
         return False
-    return 2 * sum(len(set(places[name])) > 1 for name in parts) > len(parts) or None
+    movable = sum(len(set(positions[name])) > 1 for name in parts)
+    return True if 2 * movable > len(parts) else None
 
 
 def _are_weakly_joined(cells: Cells) -> bool | None:
-    """The same for cells such as ``bug/ui``, which need more evidence, since ``very good`` is one class.
+    """Return whether cells such as ``bug/ui`` hold several labels. This needs more evidence: ``very good`` is one.
 
-    They have several labels if, in most of them, every part also occurs alone or in another position, and if the same
-    parts come in two orders. Without that last sign, or with no part that stands alone, it is not clear.
+    The result is false unless, in most of these cells, every part also occurs alone or in another position. It is
+    then true if some parts come in two orders and some part stands alone, and otherwise ``None``, for not clear.
     """
-    compounds, places = _compounds_and_places(cells)
-    loose = [names for names in compounds if all(len(set(places[name])) > 1 for name in names)]
-    if 2 * len(loose) <= len(compounds):
+    compounds, positions = _compounds_and_positions(cells)
+    recombined = [names for names in compounds if all(len(set(positions[name])) > 1 for name in names)]
+    if 2 * len(recombined) <= len(compounds):
         return False
-    has_two_orders = len(set(map(frozenset, loose))) < len(loose)
-    return (has_two_orders and any(None in places[name] for names in loose for name in names)) or None
+    has_two_orders = len(set(map(frozenset, recombined))) < len(recombined)
+    has_part_alone = any(None in positions[name] for names in recombined for name in names)
+    return True if has_two_orders and has_part_alone else None
 
 
-def _compounds_and_places(cells: Cells) -> tuple[list[tuple[str, ...]], dict[str, list[int | None]]]:
-    """The different cells that have several parts, and each part's positions, where ``None`` stands for alone."""
+def _compounds_and_positions(cells: Cells) -> tuple[list[tuple[str, ...]], dict[str, list[int | None]]]:
+    """Return the different cells that have several parts, and each part's positions, with ``None`` for alone."""
     different = {tuple(map(class_key, names)) for names in cells.values()}
-    places = defaultdict[str, list[int | None]](list)
+    positions = defaultdict[str, list[int | None]](list)
     for names in different:
         for position, name in enumerate(names):
-            places[name].append(position if len(names) > 1 else None)
-    return [names for names in different if len(names) > 1], places
+            positions[name].append(position if len(names) > 1 else None)
+    return [names for names in different if len(names) > 1], positions
 
 
-def _classes(cells: Mapping[str, list[str]], counts: Mapping[str, int]) -> list[str]:
-    """The classes in order, by value if all are numbers. Each has the commonest of its spellings."""
+def _sorted_classes(cells: Mapping[str, list[str]], counts: Mapping[str, int]) -> list[str]:
+    """Return the classes in their commonest spellings, sorted by value if all are numbers, and else by name."""
     spellings = defaultdict[str, Counter[str]](Counter)
     for label, names in cells.items():
         for name in names:
             spellings[class_key(name)][name] += counts[label]
     classes = [max(found, key=lambda name: (found[name], name.isascii(), name)) for found in spellings.values()]
-    numbers = {name: number for name in classes if (number := number_in(name)) is not None}
-    return sorted(classes, key=lambda name: (numbers[name] if len(numbers) == len(classes) else 0, name))
+    numbers = {name: number for name in classes if (number := parse_number(name)) is not None}
+    if len(numbers) == len(classes):
+        return sorted(classes, key=lambda name: (numbers[name], name))
+    return sorted(classes)
 
 
-def _in_order_of_head(classes: Sequence[str], of_head: list[str]) -> list[str]:
-    """The head's classes, in the rows' spelling, if the rows have no others."""
-    own = {class_key(name): name for name in classes}
-    keys = [class_key(name) for name in of_head]
-    if len(of_head) < 2 or not own.keys() <= set(keys):
+def _in_order_of_head(classes: Sequence[str], head_classes: list[str]) -> list[str]:
+    """Return the head's classes in the rows' spelling if the rows have no others, and else the rows' classes."""
+    spelling_of_key = {class_key(name): name for name in classes}
+    keys = [class_key(name) for name in head_classes]
+    if len(head_classes) < 2 or not spelling_of_key.keys() <= set(keys):
         return list(classes)
     if len(set(keys)) < len(keys):  # The head tells classes apart by their case.
-        return of_head
-    return [own.get(key, name) for key, name in zip(keys, of_head, strict=True)]
+        return head_classes
+    return [spelling_of_key.get(key, name) for key, name in zip(keys, head_classes, strict=True)]

@@ -1,1 +1,1 @@
-"""The token files of fairseq and Megatron-LM, as DistiLLM uses them: their format, their rows, and making them."""
+"""Reading and writing the indexed token files of fairseq and Megatron-LM, as DistiLLM uses them."""

@@ -1,4 +1,8 @@
-"""A split is ``{split}_0.bin`` with ``{split}_0.idx``, then ``{split}_1``, and so on. docs/files.md has the layout."""
+"""The binary format of token files, which docs/files.md specifies.
+
+A split is a series of shards: ``{split}_0.bin`` with the tokens and ``{split}_0.idx`` with their index, then
+``{split}_1``, and so on. A record is a prompt, a separator and a response, or else a plain text.
+"""
 
 import re
 import struct
@@ -19,47 +23,60 @@ from lightning_lora.core.permissions import SourceFiles
 from lightning_lora.errors import InputError
 
 SHARD_TOKENS = 2**30
+"""The default number of tokens after which a new shard is started."""
 
-_MAGIC, _VERSION, _HEADER = b"MMIDIDX\0\0", 1, struct.Struct("<9sQBQQ")
-_TYPES = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
-_AGAIN = "Copy it again, or make it with lightning-lora tokenize."
+_MAGIC = b"MMIDIDX\0\0"
+_VERSION = 1
+_HEADER = struct.Struct("<9sQBQQ")
+"""The start of an index: the magic bytes, the version, the type's code, and the numbers of records and documents."""
+_DTYPE_OF_CODE = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
+_REPAIR = "Copy it again, or make it with lightning-lora tokenize."
 
 Tokens = NDArray[np.integer[Any]]
 
 
-class Record(NamedTuple):
-    """A plain text has no prompt."""
+class TokenRecord(NamedTuple):
+    """The tokens of one record. A plain text is a response whose prompt is ``None``."""
 
     prompt: Sequence[int] | None
     response: Sequence[int]
 
 
-def separator_of(dtype: np.dtype[Any]) -> int | None:
-    """-1 in the file's own type, so that 65535 is a token in a 32-bit file. Bytes have no id to spare."""
+def separator_id(dtype: np.dtype[Any]) -> int | None:
+    """Return the id between a prompt and its response: -1 in the file's type. A file of bytes has no id to spare."""
     return None if dtype == np.uint8 else int(np.array(-1).astype(dtype))
 
 
 def has_split(folder: Path, split: str) -> bool:
-    return bool(_numbers(folder, split))
+    """Return whether a folder has any token file of this split."""
+    return bool(_shard_numbers(folder, split))
 
 
 def write_split(
-    folder: Path, split: str, records: Iterable[Record], vocabulary: int, shard_tokens: int = SHARD_TOKENS
+    folder: Path, split: str, records: Iterable[TokenRecord], vocabulary_size: int, shard_tokens: int = SHARD_TOKENS
 ) -> None:
-    """In 16 bits if that leaves an id for the separator, and else in 32. A shard ends once it has ``shard_tokens``."""
-    code = 8 if vocabulary <= 65535 else 9
-    dtype, waiting = np.dtype(_TYPES[code]), iter(records)
-    for number, first in zip(count(), waiting):
-        lengths, total = array("i"), 0
+    """Write records as a split's shards. A new shard is started once one has ``shard_tokens`` tokens.
+
+    A token takes 16 bits if that leaves an id for the separator, and otherwise 32.
+    """
+    code = 8 if vocabulary_size <= 65535 else 9
+    dtype = np.dtype(_DTYPE_OF_CODE[code])
+    remaining = iter(records)
+    for number, first in zip(count(), remaining):
+        lengths = array("i")
+        total = 0
         with (folder / f"{split}_{number}.bin").open("wb") as file:
-            for prompt, response in chain([first], waiting):
+            for prompt, response in chain([first], remaining):
                 tokens = np.array([*(prompt or ()), *response], dtype=np.int64)
-                if len(wrong := tokens[(tokens < 0) | (tokens >= vocabulary)]):
-                    raise InputError(f"The token id {wrong[0]} is outside the vocabulary of {vocabulary:,}.")
-                tokens = tokens if prompt is None else np.insert(tokens, len(prompt), -1)
+                invalid = tokens[(tokens < 0) | (tokens >= vocabulary_size)]
+                if len(invalid):
+                    raise InputError(f"The token id {invalid[0]} is outside the vocabulary of {vocabulary_size:,}.")
+                if prompt is not None:
+                    tokens = np.insert(tokens, len(prompt), -1)
                 file.write(tokens.astype(dtype).tobytes())
                 lengths.append(len(tokens))
-                if (total := total + len(tokens)) >= shard_tokens:
+                total += len(tokens)
+                if total >= shard_tokens:
                     break
         sizes = np.array(lengths, dtype="<i4")
         starts = ((sizes.cumsum(dtype=np.int64) - sizes) * dtype.itemsize).astype("<i8")
@@ -68,45 +85,55 @@ def write_split(
 
 
 class Shard:
-    """Checked on opening, and mapped when it is first read. A pickle of it holds no tokens.
+    """One pair of token files. It is checked when opened and mapped when first read. A pickle holds no tokens.
 
     Attributes:
-        starts: Of the records, in tokens.
+        path: The ``.bin`` file.
+        dtype: The type of a token.
+        lengths: Each record's number of tokens, including any separator.
+        starts: The position of each record's first token.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, table = path.with_suffix(".bin"), path.with_suffix(".idx")
-        for file in (table, self.path):
+        self.path = path.with_suffix(".bin")
+        index_path = path.with_suffix(".idx")
+        for file in (index_path, self.path):
             if not file.is_file():
-                raise InputError(f"{file} is missing. {_AGAIN}")
-        data = table.read_bytes()
+                raise InputError(f"{file} is missing. {_REPAIR}")
+        data = index_path.read_bytes()
         if len(data) < _HEADER.size or not data.startswith(_MAGIC):
-            raise InputError(f"{table} is not the index of a token file. {_AGAIN}")
+            raise InputError(f"{index_path} is not the index of a token file. {_REPAIR}")
         _, version, code, records, documents = _HEADER.unpack_from(data)
         if version != _VERSION:
-            raise InputError(f"{table} has format version {version}, and only {_VERSION} is known. {_AGAIN}")
-        if code not in _TYPES:
-            raise InputError(f"{table} has the type code {code}, which is not one of integers. {_AGAIN}")
-        if len(data) != (size := _HEADER.size + 12 * records + 8 * documents):
-            raise InputError(f"{table} has {len(data):,} bytes, where its header needs {size:,}. {_AGAIN}")
-        self.dtype = np.dtype(_TYPES[code])
+            raise InputError(f"{index_path} has format version {version}, and only {_VERSION} is known. {_REPAIR}")
+        if code not in _DTYPE_OF_CODE:
+            raise InputError(f"{index_path} has the type code {code}, which is not one of integers. {_REPAIR}")
+        size = _HEADER.size + 12 * records + 8 * documents  # A record has a 4-byte length and an 8-byte offset.
+        if len(data) != size:
+            raise InputError(f"{index_path} has {len(data):,} bytes, where its header needs {size:,}. {_REPAIR}")
+        self.dtype = np.dtype(_DTYPE_OF_CODE[code])
         self.lengths = np.frombuffer(data, "<i4", records, _HEADER.size).astype(np.int64)
         self.starts = self.lengths.cumsum() - self.lengths
         offsets = np.frombuffer(data, "<i8", records, _HEADER.size + 4 * records)
-        if (is_wrong := (self.lengths < 0) | (offsets != self.starts * self.dtype.itemsize)).any():
-            raise InputError(f"{table} is damaged: record {is_wrong.argmax()} does not follow the one before. {_AGAIN}")
-        if (found := self.path.stat().st_size) != (size := int(self.lengths.sum()) * self.dtype.itemsize):
-            raise InputError(f"{self.path} has {found:,} bytes, where its index needs {size:,}. {_AGAIN}")
+        is_wrong = (self.lengths < 0) | (offsets != self.starts * self.dtype.itemsize)
+        if is_wrong.any():
+            record = is_wrong.argmax()
+            raise InputError(f"{index_path} is damaged: record {record} does not follow the one before. {_REPAIR}")
+        actual = self.path.stat().st_size
+        expected = int(self.lengths.sum()) * self.dtype.itemsize
+        if actual != expected:
+            raise InputError(f"{self.path} has {actual:,} bytes, where its index needs {expected:,}. {_REPAIR}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tokens"}
 
     @cached_property
     def tokens(self) -> Tokens:
+        """All the shard's tokens, as a memory-mapped array."""
         return np.memmap(self.path, self.dtype, "r") if self.lengths.any() else np.empty(0, self.dtype)
 
     def blocks(self, size: int = 2**22) -> Iterator[tuple[int, Tokens]]:
-        """All its tokens, with each block's start. Read and not mapped, since mapped pages would stay resident."""
+        """Yield each block of tokens after its position. They are read and not mapped, so they do not stay resident."""
         for start in range(0, int(self.lengths.sum()), size):
             yield start, np.fromfile(self.path, self.dtype, size, offset=start * self.dtype.itemsize)
 
@@ -115,29 +142,33 @@ class IndexedFiles(Sequence[Tokens]):
     """A split's records as they are stored, numbered across its shards."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        if not (numbers := _numbers(folder, split)):
+        numbers = _shard_numbers(folder, split)
+        if not numbers:
             raise InputError(
                 f"{folder} has no {split}_0.bin and {split}_0.idx. Make them with lightning-lora tokenize."
             )
         self.shards = [Shard(folder / f"{split}_{number}.bin") for number in range(max(numbers) + 1)]
         # The cache's own files are always private, and say nothing about the data that they came from.
         self._sources = SourceFiles(shard.path for shard in self.shards if cache_folder() not in folder.parents)
-        self._firsts = list(accumulate((len(shard.lengths) for shard in self.shards), initial=0))
+        self._shard_starts = list(accumulate((len(shard.lengths) for shard in self.shards), initial=0))
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._shard_starts[-1]
 
     def __getitem__(self, record: Any) -> Any:
-        shard, place = self.locate(record)
-        return shard.tokens[shard.starts[place] : shard.starts[place] + shard.lengths[place]]
+        shard, position = self.locate(record)
+        return shard.tokens[shard.starts[position] : shard.starts[position] + shard.lengths[position]]
 
     def locate(self, record: int) -> tuple[Shard, int]:
+        """Return the shard that holds a record, and the record's position in it."""
         if not 0 <= index(record) < len(self):
             raise IndexError(f"There is no record {record} among {len(self):,}.")
-        number = bisect_right(self._firsts, record) - 1
-        return self.shards[number], record - self._firsts[number]
+        number = bisect_right(self._shard_starts, record) - 1
+        return self.shards[number], record - self._shard_starts[number]
 
 
-def _numbers(folder: Path, split: str) -> list[int]:
-    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
-    return [int(found[1]) for name in names if (found := re.fullmatch(rf"{split}_(0|[1-9]\d*)\.(bin|idx)", name))]
+def _shard_numbers(folder: Path, split: str) -> list[int]:
+    if not folder.is_dir():
+        return []
+    matches = (re.fullmatch(rf"{split}_(0|[1-9]\d*)\.(bin|idx)", path.name) for path in folder.iterdir())
+    return [int(match[1]) for match in matches if match]

@@ -1,4 +1,4 @@
-"""A folder of token files: its splits, its manifest, and what one pass over its tokens finds."""
+"""A folder of token files: finding its splits, its manifest, and checking its tokens."""
 
 import hashlib
 import json
@@ -13,19 +13,21 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.core.files import write_json
 from lightning_lora.core.fingerprints import fingerprint
-from lightning_lora.core.manifest import require_version
-from lightning_lora.core.text import first_line
-from lightning_lora.datamodules.indexed.files import IndexedFiles, has_split, separator_of
+from lightning_lora.core.manifest import read_manifest, reporting_damage
+from lightning_lora.datamodules.indexed.files import IndexedFiles, has_split, separator_id
 from lightning_lora.errors import InputError
 
 VERSION = 1
-STEMS = {"train": "train", "validation": "valid", "test": "test"}
-"""Our name for a split -> that of its files."""
+FILE_STEMS = {"train": "train", "validation": "valid", "test": "test"}
+"""Maps the name of a split to the name that its files have."""
 
 _MANIFEST = "tokens.json"
+_REPAIR = "Copy it again, or tokenize again."
 
 
-class Location(NamedTuple):
+class TokenFileLocation(NamedTuple):
+    """Where one split's token files are: their folder, and the part of their names before the shard's number."""
+
     folder: Path
     stem: str
 
@@ -33,89 +35,107 @@ class Location(NamedTuple):
         return str(self.folder / f"{self.stem}_*.bin")
 
 
-class Survey(NamedTuple):
-    """For each record: its tokens without the separator, and those before it, or -1 where there is none."""
+class IndexStats(NamedTuple):
+    """What one pass over a split's tokens finds.
+
+    Attributes:
+        lengths: Each record's number of tokens, without the separator.
+        prompt_lengths: Each record's number of tokens before its separator, or -1 if it has none.
+        fingerprint: A digest of all the records.
+    """
 
     lengths: NDArray[np.int64]
-    prompts: NDArray[np.int64]
+    prompt_lengths: NDArray[np.int64]
     fingerprint: str
 
 
-def find_token_files(source: Any, split: str) -> Location | None:
-    """Where ``source`` has token files: as a folder, for that split; or as any one of a split's files."""
+def find_token_files(source: Any, split: str) -> TokenFileLocation | None:
+    """Return a split's token files if ``source`` is a folder of them or one such file, and otherwise ``None``."""
     if not isinstance(source, str | os.PathLike):
         return None
     path = Path(source).expanduser()
-    if (
-        path.suffix in (".bin", ".idx")
-        and path.is_file()
-        and has_split(path.parent, stem := path.stem.rpartition("_")[0])
-    ):
-        return Location(path.parent, stem)
-    has_any = any(has_split(path, stem) for stem in STEMS.values())
-    return Location(path, STEMS.get(split, "test")) if has_any else None
+    if path.suffix in (".bin", ".idx") and path.is_file():
+        file_stem = path.stem.rpartition("_")[0]
+        if has_split(path.parent, file_stem):
+            return TokenFileLocation(path.parent, file_stem)
+    has_any = any(has_split(path, stem) for stem in FILE_STEMS.values())
+    return TokenFileLocation(path, FILE_STEMS.get(split, "test")) if has_any else None
 
 
-def find_token_splits(sources: Mapping[str, Any]) -> dict[str, Location]:
-    """Those that have token files. The training folder also serves the splits that were not given."""
-    found = {split: location for split, source in sources.items() if (location := find_token_files(source, split))}
-    for split, stem in STEMS.items() if "train" in found else ():
-        if sources[split] is None and has_split(found["train"].folder, stem):
-            found[split] = Location(found["train"].folder, stem)
-    return found
+def find_token_splits(sources: Mapping[str, Any]) -> dict[str, TokenFileLocation]:
+    """Return the splits that are token files. The training folder also supplies the splits that were not given."""
+    locations = {split: location for split, source in sources.items() if (location := find_token_files(source, split))}
+    if "train" in locations:
+        folder = locations["train"].folder
+        for split, stem in FILE_STEMS.items():
+            if sources[split] is None and has_split(folder, stem):
+                locations[split] = TokenFileLocation(folder, stem)
+    return locations
 
 
 def vocabulary_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return a digest of a tokenizer's tokens and their ids."""
     return fingerprint(json.dumps(sorted(tokenizer.get_vocab().items())))
 
 
-def write_manifest(folder: Path, tokenizer: PreTrainedTokenizerBase, notes: Mapping[str, Any]) -> None:
+def write_token_manifest(folder: Path, tokenizer: PreTrainedTokenizerBase, metadata: Mapping[str, Any]) -> None:
+    """Write the manifest of a token folder, with the tokenizer that made it and any further ``metadata``."""
     made_by = {"tokenizer": tokenizer.name_or_path, "vocabulary_fingerprint": vocabulary_fingerprint(tokenizer)}
-    write_json(folder / _MANIFEST, {"format": "lightning_lora.tokens", "version": VERSION, **made_by, **notes})
+    write_json(folder / _MANIFEST, {"format": "lightning_lora.tokens", "version": VERSION, **made_by, **metadata})
 
 
-def read_manifest(folder: Path, tokenizer: PreTrainedTokenizerBase | None = None) -> dict[str, Any]:
-    """Files from elsewhere have none. Ours are refused if another vocabulary than ``tokenizer``'s made them."""
-    if not (path := folder / _MANIFEST).is_file():
+def read_token_manifest(folder: Path, tokenizer: PreTrainedTokenizerBase | None = None) -> dict[str, Any]:
+    """Return a token folder's manifest, which is empty for files that another program made.
+
+    Raises:
+        InputError: If the manifest is damaged, or the files were made with another vocabulary than ``tokenizer``'s.
+    """
+    path = folder / _MANIFEST
+    if not path.is_file():
         return {}
-    try:
-        found = json.loads(path.read_text(encoding="utf-8"))
-        version, made_by, vocabulary = int(found["version"]), found["tokenizer"], found["vocabulary_fingerprint"]
-        found |= {name: int(found[name]) for name in ("max_length", "max_prompt_length") if name in found}
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again, or tokenize again.") from error
-    require_version(str(folder), version, VERSION)
+    manifest = read_manifest(path, newest_version=VERSION, repair=_REPAIR)
+    with reporting_damage(path, _REPAIR):
+        tokenizer_name = manifest["tokenizer"]
+        vocabulary = manifest["vocabulary_fingerprint"]
+        manifest |= {name: int(manifest[name]) for name in ("max_length", "max_prompt_length") if name in manifest}
     if tokenizer is not None and vocabulary != vocabulary_fingerprint(tokenizer):
         raise InputError(
-            f"The token files in {folder} were made by the tokenizer of {made_by}, and this run has that of "
+            f"The token files in {folder} were made by the tokenizer of {tokenizer_name}, and this run has that of "
             f"{tokenizer.name_or_path}. Use that one, or tokenize again."
         )
-    return found
+    return manifest
 
 
-def survey(files: IndexedFiles, vocabulary: int) -> Survey:
-    """Refuses an id that the vocabulary lacks, and a record with two separators."""
-    digest, lengths, prompts = hashlib.sha256(), [], []
+def scan_tokens(files: IndexedFiles, vocabulary_size: int) -> IndexStats:
+    """Read all the tokens once, to find each record's separator and to take their fingerprint.
+
+    Raises:
+        InputError: If a token is outside the vocabulary, or a record has two separators.
+    """
+    digest = hashlib.sha256()
+    lengths = []
+    prompt_lengths = []
     for shard in files.shards:
-        separator, found = separator_of(shard.dtype), np.full(len(shard.lengths), -1)
-        if shard.dtype == np.uint16 and vocabulary > 65535:
-            raise InputError(f"{shard.path} has 16 bits a token, too few for {vocabulary:,} ids. Tokenize again.")
+        if shard.dtype == np.uint16 and vocabulary_size > 65535:
+            raise InputError(f"{shard.path} has 16 bits a token, too few for {vocabulary_size:,} ids. Tokenize again.")
         digest.update(shard.lengths.tobytes())
+        separators = np.full(len(shard.lengths), -1)
         for start, tokens in shard.blocks():
             digest.update(tokens.tobytes())
-            places = np.flatnonzero((tokens < 0) | (tokens >= vocabulary))
-            records = np.searchsorted(shard.starts, start + places, side="right") - 1
-            if (is_foreign := tokens[places] != separator).any():
-                first = is_foreign.argmax()
+            positions = np.flatnonzero((tokens < 0) | (tokens >= vocabulary_size))
+            records = np.searchsorted(shard.starts, start + positions, side="right") - 1
+            is_invalid = tokens[positions] != separator_id(shard.dtype)
+            if is_invalid.any():
+                first = is_invalid.argmax()
                 raise InputError(
-                    f"{shard.path}, record {records[first]}: the token id {tokens[places[first]]} is outside the "
-                    f"tokenizer's {vocabulary:,}. Use the tokenizer that made the file."
+                    f"{shard.path}, record {records[first]}: the token id {tokens[positions[first]]} is outside the "
+                    f"tokenizer's {vocabulary_size:,}. Use the tokenizer that made the file."
                 )
-            if (is_second := (found[records] >= 0) | (np.diff(records, prepend=-1) == 0)).any():
-                raise InputError(
-                    f"{shard.path}, record {records[is_second.argmax()]} has two separators. Tokenize again."
-                )
-            found[records] = start + places - shard.starts[records]
-        lengths.append(shard.lengths - (found >= 0))
-        prompts.append(found)
-    return Survey(np.concatenate(lengths), np.concatenate(prompts), digest.hexdigest()[:16])
+            is_second = (separators[records] >= 0) | (np.diff(records, prepend=-1) == 0)
+            if is_second.any():
+                record = records[is_second.argmax()]
+                raise InputError(f"{shard.path}, record {record} has two separators. Tokenize again.")
+            separators[records] = start + positions - shard.starts[records]
+        lengths.append(shard.lengths - (separators >= 0))
+        prompt_lengths.append(separators)
+    return IndexStats(np.concatenate(lengths), np.concatenate(prompt_lengths), digest.hexdigest()[:16])

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -15,20 +14,26 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.rows import Rows, RowText
 from lightning_lora.core.text import counted, first_line, listing
+from lightning_lora.datamodules.formatting.row_warnings import MAX_ROWS_WARNING, ROWS_NAMED, RowWarning
 from lightning_lora.datamodules.formatting.templates.literal import start_ids
 from lightning_lora.datamodules.indexed.files import IndexedFiles
-from lightning_lora.datamodules.indexed.folders import Location, read_manifest, survey
+from lightning_lora.datamodules.indexed.folders import TokenFileLocation, read_token_manifest, scan_tokens
 from lightning_lora.datamodules.tokenization.encoders import Encoded
-from lightning_lora.datamodules.tokenization.encoders.base import cut_remark
-from lightning_lora.datamodules.tokenization.encoders.generative import causal_batch, shortened, shortened_remark
+from lightning_lora.datamodules.tokenization.encoders.base import truncation_warning, with_row_ids
+from lightning_lora.datamodules.tokenization.encoders.generative import (
+    causal_batch,
+    prompt_shortening_warning,
+    shorten_prompt,
+)
 from lightning_lora.errors import InputError
 
 
 class IndexedRows(Rows):
-    """Prompts are shortened from the left, and then rows are cut on the right.
+    """The usable records of a split's token files. A long prompt loses its start, and then a long row its end.
 
     Attributes:
-        remarks: A sentence on each kind of row that was dropped or cut.
+        location: Where the files are.
+        warnings: A clause on each kind of record that was dropped or shortened.
         is_plain: Whether no record has a prompt.
     """
 
@@ -36,90 +41,112 @@ class IndexedRows(Rows):
 
     def __init__(
         self,
-        location: Location,
+        location: TokenFileLocation,
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         max_prompt_length: int,
         max_rows: int | None = None,
     ) -> None:
-        read_manifest(location.folder, tokenizer)
-        self.location, self.tokenizer, self._files = location, tokenizer, IndexedFiles(*location)
-        self._max_length, self._max_prompt_length, self._start = max_length, max_prompt_length, start_ids(tokenizer)
-        self._lines = _Lines(location.folder / f"{location.stem}.jsonl", len(self._files))
-        whole, self._prompts, content = survey(self._files, len(tokenizer))
-        excess = (self._prompts - max_prompt_length).clip(min=0)
-        lengths = (whole - excess).clip(max=max_length)
-        has_target = lengths > (self._prompts - excess).clip(min=1)
-        is_usable = has_target & (self._prompts != 0)
-        is_kept = is_usable & (is_usable.cumsum() <= (max_rows or len(whole)))
-        applies = {
-            "dropped {} with no prompt": self._prompts == 0,
-            "dropped {} with no target": ~has_target & (self._prompts != 0),
-            "left out {} beyond data.max_rows": is_usable & ~is_kept,
-            shortened_remark(max_prompt_length): is_kept & (excess > 0),
-            cut_remark(max_length).text: is_kept & (whole - excess > max_length),
-        }
-        self.remarks = [_sentence(remark, np.flatnonzero(where)) for remark, where in applies.items() if where.any()]
-        self.ids, self.lengths = (array("q", own.tobytes()) for own in (np.flatnonzero(is_kept), lengths[is_kept]))
-        self.span, self.is_plain = len(whole), bool((self._prompts < 0).all())
-        self.fingerprint = fingerprint(content, str([max_length, max_prompt_length, max_rows]))
+        read_token_manifest(location.folder, tokenizer)
+        self.location = location
+        self.tokenizer = tokenizer
+        self._files = IndexedFiles(*location)
+        self._max_length = max_length
+        self._max_prompt_length = max_prompt_length
+        self._start_ids = start_ids(tokenizer)
+        self._descriptions = _DescriptionFile(location.folder / f"{location.stem}.jsonl", len(self._files))
+        stats = scan_tokens(self._files, len(tokenizer))
+        self._prompt_lengths = stats.prompt_lengths
+
+        prompt_excess = (stats.prompt_lengths - max_prompt_length).clip(min=0)
+        lengths = (stats.lengths - prompt_excess).clip(max=max_length)
+        has_empty_prompt = stats.prompt_lengths == 0
+        has_target = lengths > (stats.prompt_lengths - prompt_excess).clip(min=1)
+        is_usable = has_target & ~has_empty_prompt
+        is_kept = is_usable & (is_usable.cumsum() <= (max_rows or len(lengths)))
+        masks_of_warnings = [
+            (RowWarning("dropped {} with no prompt"), has_empty_prompt),
+            (RowWarning("dropped {} with no target"), ~has_target & ~has_empty_prompt),
+            (MAX_ROWS_WARNING, is_usable & ~is_kept),
+            (prompt_shortening_warning(max_prompt_length), is_kept & (prompt_excess > 0)),
+            (truncation_warning(max_length), is_kept & (stats.lengths - prompt_excess > max_length)),
+        ]
+        self.warnings = [_summarize(warning, mask) for warning, mask in masks_of_warnings if mask.any()]
+
+        self.ids = array("q", np.flatnonzero(is_kept).tobytes())
+        self.lengths = array("q", lengths[is_kept].tobytes())
+        self.span = len(lengths)
+        self.is_plain = bool((stats.prompt_lengths < 0).all())
+        self.fingerprint = fingerprint(stats.fingerprint, str([max_length, max_prompt_length, max_rows]))
         if not self.ids:
-            raise InputError(f"{location} has no usable record; {'; '.join(self.remarks) or 'it is empty'}.")
-        self.has_groups = "group" in self._lines[self.ids[0]]
+            raise InputError(f"{location} has no usable record; {'; '.join(self.warnings) or 'it is empty'}.")
+        self.has_groups = "group" in self._descriptions[self.ids[0]]
 
     def encoded(self, row: int) -> Encoded:
-        ids, prompt = self._files[row].tolist(), int(self._prompts[row])
-        if prompt >= 0:
-            del ids[prompt]
-        ids = shortened(ids, self._max_prompt_length, prompt - self._max_prompt_length, self._start)[: self._max_length]
-        prompt = min(max(prompt, 0), self._max_prompt_length)
-        return Encoded(ids, [max(prompt, 1), len(ids)], prompt)
+        """Return a record's tokens without the separator, shortened to the limits."""
+        ids = self._files[row].tolist()
+        prompt_length = int(self._prompt_lengths[row])
+        if prompt_length >= 0:
+            del ids[prompt_length]
+        ids = shorten_prompt(ids, prompt_length, self._max_prompt_length, self._start_ids)[: self._max_length]
+        prompt_length = min(max(prompt_length, 0), self._max_prompt_length)
+        return Encoded(ids, [max(prompt_length, 1), len(ids)], prompt_length)
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        batch = causal_batch([self.encoded(row) for row in ids], self.tokenizer.eos_token_id)
-        return batch | {"rows": torch.tensor(list(ids) or [-1])}
+        return with_row_ids(causal_batch([self.encoded(row) for row in ids], self.tokenizer.eos_token_id), ids)
 
     def describe(self, row: int) -> RowText:
-        """The place is the one in the user's own file, where ``tokenize`` recorded that."""
-        line, (ids, _, prompt_length, *_) = self._lines[row], self.encoded(row)
-        prompt, rest = (
-            str(self.tokenizer.decode(part, skip_special_tokens=True))
-            for part in (ids[:prompt_length], ids[prompt_length:])
+        """Return a record's texts, with its place in the user's own file if ``tokenize`` recorded that."""
+        description = self._descriptions[row]
+        encoded = self.encoded(row)
+        after_prompt = self._decode(encoded.ids[encoded.prompt_length :])
+        if encoded.prompt_length:
+            response = _outputs(description)[0] if "output" in description else after_prompt
+            fields = {"prompt": self._decode(encoded.ids[: encoded.prompt_length]), "response": response}
+        else:
+            fields = {"text": after_prompt}
+        file = description.get("file", str(self._descriptions.path if description else self.location))
+        line = description.get("line", row + 1)
+        group = description.get("group")
+        return RowText(
+            file=file and str(file),
+            line=line if type(line) is int else None,
+            group=None if group is None else str(group),
+            fields=fields,
         )
-        fields = {"prompt": prompt, "response": _outputs(line)[0] if "output" in line else rest}
-        file, number = line.get("file", str(self._lines.path if line else self.location)), line.get("line", row + 1)
-        group, number = (
-            None if line.get("group") is None else str(line["group"]),
-            number if type(number) is int else None,
-        )
-        return RowText(file and str(file), number, group, fields if prompt_length else {"text": rest})
 
     @property
     def has_references(self) -> bool:
         return not self.is_plain
 
     def references(self, row: int) -> Sequence[str]:
-        line = self._lines[row]
-        return _outputs(line) if "output" in line else super().references(row)
+        description = self._descriptions[row]
+        return _outputs(description) if "output" in description else super().references(row)
 
     def prompt_ending(self) -> list[int]:
-        """The first prompt's last token."""
-        ids, _, prompt_length, *_ = self.encoded(self.ids[0])
-        return ids[:prompt_length][-1:]
+        """Return a list with the last token of the first row's prompt, which is empty if that row has no prompt."""
+        encoded = self.encoded(self.ids[0])
+        return encoded.ids[: encoded.prompt_length][-1:]
 
     def summary(self) -> str:
+        """Return one line on how many records were kept."""
         return f"{self.location}: {len(self):,} of {counted(self.span, 'record')}"
 
+    def _decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
-def _outputs(line: dict[str, Any]) -> list[str]:
-    return [line["output"]] if isinstance(line["output"], str) else line["output"]
+
+def _outputs(description: dict[str, Any]) -> list[str]:
+    output = description["output"]
+    return [output] if isinstance(output, str) else output
 
 
-class _Lines:
-    """The optional file whose line i describes record i. Only the lines' offsets are in memory."""
+class _DescriptionFile:
+    """The optional JSONL file whose line i describes record i. Only the lines' offsets are in memory."""
 
     def __init__(self, path: Path, records: int) -> None:
-        self.path, self._offsets = path, array("q")
+        self.path = path
+        self._offsets = array("q")
         if not path.is_file():
             return
         with path.open("rb") as file:
@@ -152,5 +179,8 @@ class _Lines:
             raise InputError(f"{self.path}, line {number}: output is {output!r:.60}. Give a string, or a list of them.")
 
 
-def _sentence(remark: str, records: NDArray[np.intp]) -> str:
-    return f"{remark.format(counted(len(records), 'record'))}: {listing(records[:3], total=len(records))}"
+def _summarize(warning: RowWarning, applies: NDArray[np.bool_]) -> str:
+    records = np.flatnonzero(applies)
+    return (
+        f"{warning.text.format(counted(len(records), 'record'))}: {listing(records[:ROWS_NAMED], total=len(records))}"
+    )

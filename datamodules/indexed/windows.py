@@ -10,53 +10,65 @@ from transformers import PreTrainedTokenizerBase
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.rows import IGNORE_INDEX, Rows, RowText
 from lightning_lora.datamodules.indexed.files import IndexedFiles
-from lightning_lora.datamodules.indexed.folders import Location, read_manifest, survey
-from lightning_lora.datamodules.tokenization.encoders.base import padded
+from lightning_lora.datamodules.indexed.folders import TokenFileLocation, read_token_manifest, scan_tokens
+from lightning_lora.datamodules.tokenization.encoders.base import pad_right, with_row_ids
 
 
-class Windows(Rows):
-    """Each has ``length`` inputs and one token more, so every token but the first is a target once.
+class TokenWindows(Rows):
+    """The windows of a split's token files, in which every token but the first is a target exactly once.
 
-    The last may be shorter. The separators of records that have a prompt are left out.
+    A window has ``length`` inputs and one more token, which is the next window's first. The last may be shorter.
+    The separators of records that have a prompt are left out.
+
+    Attributes:
+        name: What messages call the split.
+        tokens: The number of tokens in the stream.
     """
 
     lengths: Sequence[int]
 
-    def __init__(self, location: Location, tokenizer: PreTrainedTokenizerBase, length: int, name: str) -> None:
-        read_manifest(location.folder, tokenizer)
-        self.tokenizer, self._files, self._length, self._name = tokenizer, IndexedFiles(*location), length, name
-        sizes, self._prompts, content = survey(self._files, len(tokenizer))
+    def __init__(self, location: TokenFileLocation, tokenizer: PreTrainedTokenizerBase, length: int, name: str) -> None:
+        read_token_manifest(location.folder, tokenizer)
+        self.name = name
+        self.tokenizer = tokenizer
+        self._files = IndexedFiles(*location)
+        self._length = length
+        sizes, self._prompt_lengths, content = scan_tokens(self._files, len(tokenizer))
         self._bounds = np.concatenate([[0], sizes.cumsum()])
         self.tokens = int(self._bounds[-1])
         whole, rest = divmod(max(self.tokens - 1, 0), length)
-        self.lengths = [length] * whole + [rest] * (rest > 0)
+        self.lengths = [length] * whole + ([rest] if rest else [])
         self.span = len(self.lengths)
-        self.ids, self.fingerprint = range(self.span), fingerprint(content, str(length))
+        self.ids = range(self.span)
+        self.fingerprint = fingerprint(content, str(length))
 
     def window(self, row: int) -> list[int]:
-        start, found = row * self._length, list[int]()
+        """Return a window's input tokens, followed by the target of the last one."""
+        start = row * self._length
         stop = min(start + self._length + 1, self.tokens)
         first, last = np.searchsorted(self._bounds, [start, stop - 1], side="right") - 1
+        tokens: list[int] = []
         for record in range(first, last + 1):
             begins, ends = self._bounds[record : record + 2]
-            places = np.arange(max(start, begins), min(stop, ends)) - begins
-            if (prompt := self._prompts[record]) >= 0:
-                places += places >= prompt
-            found += self._files[record][places].tolist()
-        return found
+            positions = np.arange(max(start, begins), min(stop, ends)) - begins
+            prompt_length = self._prompt_lengths[record]
+            if prompt_length >= 0:  # The positions after the prompt skip the separator.
+                positions += positions >= prompt_length
+            tokens += self._files[record][positions].tolist()
+        return tokens
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        """``shift_labels`` has each input's successor, which ``labels`` lacks for the last."""
-        windows, end = [self.window(row) for row in ids] or [[]], self.tokenizer.eos_token_id
+        """Return a batch whose ``shift_labels`` has every input's successor, which ``labels`` lacks for the last."""
+        windows = [self.window(row) for row in ids] or [[]]
         inputs = [window[:-1] for window in windows]
-        return {
-            "input_ids": padded(inputs, end),
-            "attention_mask": padded([[1] * max(1, len(row)) for row in inputs], 0),
-            "labels": padded(inputs, IGNORE_INDEX),
-            "shift_labels": padded([window[1:] for window in windows], IGNORE_INDEX),
+        batch = {
+            "input_ids": pad_right(inputs, self.tokenizer.eos_token_id),
+            "attention_mask": pad_right([[1] * max(1, len(row)) for row in inputs], 0),
+            "labels": pad_right(inputs, IGNORE_INDEX),
+            "shift_labels": pad_right([window[1:] for window in windows], IGNORE_INDEX),
             "prompt_lengths": torch.tensor(list(map(len, inputs))),
-            "rows": torch.tensor(list(ids) or [-1]),
         }
+        return with_row_ids(batch, ids)
 
     def describe(self, row: int) -> RowText:
-        return RowText(self._name, fields={"text": str(self.tokenizer.decode(self.window(row)))})
+        return RowText(self.name, fields={"text": str(self.tokenizer.decode(self.window(row)))})

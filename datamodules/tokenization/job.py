@@ -1,124 +1,149 @@
-"""Tokenising a table into the cache, a chunk at a time, unless that was done before."""
+"""Tokenising a table into the cache, a chunk at a time, unless the cache has the result already."""
 
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from lightning_lora.cache import lock_for_writing
+from lightning_lora.cache.arrow_files import AppendBatch, open_or_write
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.progress import Progress
-from lightning_lora.datamodules.formatting.example import Example, fault_in
-from lightning_lora.datamodules.formatting.layouts import Layout
-from lightning_lora.datamodules.formatting.remarks import Note, NoteCounter, Remark
+from lightning_lora.datamodules.formatting.example import Example, error_in_row
+from lightning_lora.datamodules.formatting.layouts import ColumnLayout
+from lightning_lora.datamodules.formatting.row_warnings import MAX_ROWS_WARNING, WarningCounter, WarningSummary
 from lightning_lora.datamodules.io import Table
-from lightning_lora.datamodules.tokenization.cache import TokenWriter, saved_summary, token_writer
-from lightning_lora.datamodules.tokenization.encoders import Encoded, Encoder, Outcome
+from lightning_lora.datamodules.tokenization.cache import SCHEMA, TokenCache, to_record_batch
+from lightning_lora.datamodules.tokenization.encoders import Encoded, Encoder, EncodeResult
 from lightning_lora.errors import InputError
 
-_VERSION = 4
-"""Goes up with every change to the tokens or notes that the same input gives."""
+_VERSION = 5
+"""Raise this with every change to the tokens or the warnings that the same input gives."""
 
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 1 << 18
 
 
-class Tokenized(NamedTuple):
-    """``fingerprint`` covers the rows' ids, tokens and targets."""
+class TokenizationResult(NamedTuple):
+    """A tokenised table.
 
-    path: Path
+    Attributes:
+        tokens: The tokens of the rows that were kept.
+        fingerprint: A digest of those rows' ids, tokens and targets.
+        largest_token: The highest token id in any row.
+        warnings: What was dropped, cut or changed.
+    """
+
+    tokens: TokenCache
     fingerprint: str
     largest_token: int
-    notes: list[Note]
+    warnings: list[WarningSummary]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TokenizationJob:
-    """``recipe`` is a fingerprint of all that the encoder was made from."""
+    """A table, and everything that decides its tokens.
+
+    Attributes:
+        table: The rows.
+        layout: The role of each column.
+        encoder: Turns examples into token ids.
+        encoder_fingerprint: A digest of all that the encoder was made from.
+        needs_answers: Whether a row without its label or response is dropped.
+        max_rows: The number of kept rows after which the rest are left out.
+        hides_answers: Whether each row's label or last reply is removed before it is tokenised.
+    """
 
     table: Table
-    layout: Layout
+    layout: ColumnLayout
     encoder: Encoder
-    recipe: str
+    encoder_fingerprint: str
     needs_answers: bool
     max_rows: int | None
     hides_answers: bool = False
 
-    def result(self, progress: Progress) -> Tokenized:
-        answers = self.needs_answers, self.hides_answers
-        options = json.dumps(
-            [_VERSION, self.layout.name, self.layout.columns, self.layout.marks, answers, self.max_rows]
-        )
-        if not self.layout.unused:
+    def run(self, progress: Progress) -> TokenizationResult:
+        """Return the tokens from the cache, after writing them there if they are missing."""
+        layout = self.layout
+        if not layout.unused:
             self.table.keep_cached()
-        path = self.table.cache_entry("tokens", self.recipe, options, suffix=".arrow").path
-        summary = saved_summary(path)
-        if summary is None:
-            with lock_for_writing(path):
-                summary = saved_summary(path)  # Another process may have held the lock.
-                if summary is None:
-                    with token_writer(path) as writer:
-                        summary = writer.summary = self._write(writer, progress)
-        notes = [Note(Remark(*remark), number, first) for remark, number, first in summary["notes"]]
-        return Tokenized(path, summary["fingerprint"], summary["largest_token"], notes)
+        layout_key = [layout.name, layout.columns, layout.mask_columns]
+        options_key = json.dumps([_VERSION, layout_key, self.needs_answers, self.hides_answers, self.max_rows])
+        lease = self.table.cache_entry("tokens", self.encoder_fingerprint, options_key, suffix=".arrow")
+        write = partial(self._write, progress=progress)
+        file, metadata = open_or_write(lease.path, SCHEMA, write, source_name=self.table.name)
+        return TokenizationResult(
+            tokens=TokenCache(file),
+            fingerprint=metadata["fingerprint"],
+            largest_token=metadata["largest_token"],
+            warnings=[WarningSummary.from_json(summary) for summary in metadata["warnings"]],
+        )
 
-    def _write(self, writer: TokenWriter, progress: Progress) -> dict[str, Any]:
-        total, digest, largest = len(self.table), hashlib.sha256(), 0
-        records = zip(progress(range(total), "TokenizationJob"), self.table.records(), strict=True)
-        counter = NoteCounter()
-        seen, room = 0, self.max_rows or total
-        while examples := self._chunk(islice(records, min(room, _CHUNK_ROWS))):
-            entries = []
-            for row, (encoded, remarks) in enumerate(self._encode(examples, seen), start=seen):
-                counter.add(row, remarks)
+    def _write(self, append: AppendBatch, progress: Progress) -> dict[str, Any]:
+        """Tokenise the rows into record batches, and return the metadata to cache with them."""
+        total = len(self.table)
+        records = zip(progress(range(total), "Tokenizing"), self.table.records(), strict=True)
+        digest = hashlib.sha256()
+        largest_token = 0
+        counter = WarningCounter()
+        rows_read = 0
+        rows_wanted = self.max_rows or total
+        while examples := self._read_chunk(islice(records, min(rows_wanted, _CHUNK_ROWS))):
+            kept = []
+            for row, (encoded, warnings) in enumerate(self._encode(examples, rows_read), start=rows_read):
+                counter.add(row, warnings)
                 if encoded is not None:
-                    entries.append((row, self.encoder.length(encoded), encoded))
-                    digest.update(_digested(row, encoded))
-                    largest = max(largest, *encoded.ids, *encoded.second)
-            writer.write(entries)
-            seen, room = seen + len(examples), room - len(entries)
-        counter.add_range(range(seen, total), Remark("left out {} beyond data.max_rows"))
-        return {"fingerprint": digest.hexdigest()[:16], "largest_token": largest, "notes": counter.notes}
+                    kept.append((row, self.encoder.length(encoded), encoded))
+                    digest.update(_fingerprint_bytes(row, encoded))
+                    largest_token = max(largest_token, *encoded.ids, *encoded.second)
+            if kept:
+                append(to_record_batch(kept))
+            rows_read += len(examples)
+            rows_wanted -= len(kept)
+        counter.add_range(range(rows_read, total), MAX_ROWS_WARNING)
+        return {"fingerprint": digest.hexdigest()[:16], "largest_token": largest_token, "warnings": counter.summaries}
 
-    def _chunk(self, records: Iterator[tuple[int, Mapping[str, Any]]]) -> list[Example]:
-        """Fewer rows where they are long: a tokenizer needs hundreds of bytes for each token."""
-        examples, characters = [], 0
+    def _read_chunk(self, records: Iterator[tuple[int, Mapping[str, Any]]]) -> list[Example]:
+        """Return the next examples. Long ones end the chunk early, as a tokenizer needs hundreds of bytes a token."""
+        examples = []
+        characters = 0
         for row, record in records:
             try:
-                self.layout.group(record)  # A bad cell is refused now, and not when the scores are written.
+                self.layout.group(record)  # A bad group cell is refused now, and not when the scores are written.
                 example = self.layout.example(record)
             except InputError as error:
-                raise fault_in(self.table, row, error) from error
-            examples.append(example.without_answer() if self.hides_answers else example)
-            characters += sum(map(len, examples[-1].texts()))
+                raise error_in_row(self.table, row, error) from error
+            if self.hides_answers:
+                example = example.without_answer()
+            examples.append(example)
+            characters += sum(map(len, example.texts()))
             if characters > _CHUNK_CHARACTERS:
                 break
         return examples
 
-    def _encode(self, examples: Sequence[Example], first_row: int) -> list[Outcome]:
+    def _encode(self, examples: Sequence[Example], first_row: int) -> list[EncodeResult]:
         try:
             return self.encoder.encode(examples, self.needs_answers)
         except InputError as error:
             if len(examples) == 1:
-                raise fault_in(self.table, first_row, error) from error
-        # One at a time, to find the row at fault.
+                raise error_in_row(self.table, first_row, error) from error
+        # Encoding the examples one at a time finds the row that caused the error.
         return [self._encode([example], row)[0] for row, example in enumerate(examples, start=first_row)]
 
 
-def _digested(row: int, encoded: Encoded) -> bytes:
-    """Checkpoints and adapters record the fingerprint, so this form has to stay."""
+def _fingerprint_bytes(row: int, encoded: Encoded) -> bytes:
+    """Return what a row adds to the fingerprint. Checkpoints and adapters record that, so this must not change."""
     targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second), *encoded.classes]
     data = " ".join(map(str, [row, *targets, encoded.ids])).encode()
     return len(data).to_bytes(8, "little") + data
 
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """Of all that decides its ids, whatever its name or folder."""
+    """Return a digest of everything that decides a tokenizer's ids, which leaves out its name and folder."""
     # A call also clears the truncation and padding that an earlier one left in the back end.
     sample = [dict(tokenizer("A b", "c")), dict(tokenizer(text_target="A b"))]
     if tokenizer.is_fast:

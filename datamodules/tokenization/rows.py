@@ -1,16 +1,17 @@
-"""A split's rows as token ids, with the way back to their file, line and text."""
+"""A split's rows as token ids, each of which leads back to its file, line and text."""
 
 import copy
 import json
 from array import array
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -20,38 +21,53 @@ from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.rows import Rows, RowText
 from lightning_lora.core.text import counted, listing
-from lightning_lora.datamodules.formatting.conversations import to_last_trained_reply
+from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply
 from lightning_lora.datamodules.formatting.example import Example
-from lightning_lora.datamodules.formatting.remarks import Note, report
+from lightning_lora.datamodules.formatting.row_warnings import report_warnings
 from lightning_lora.datamodules.tokenization.cache import TokenCache
 from lightning_lora.datamodules.tokenization.encoders import Encoded
+from lightning_lora.datamodules.tokenization.encoders.base import with_row_ids
 from lightning_lora.datamodules.tokenization.job import TokenizationJob
 from lightning_lora.errors import InputError
 
 
 class TokenizedRows(Rows):
-    """Only the ids and lengths are in memory. The text and the tokens are mapped from the cache.
+    """The usable rows of a table, tokenised. Only their ids and lengths are in memory, and the rest is in the cache.
 
     Attributes:
-        template: The value of ``data.template`` that made the ids, if one did.
-        tokens: A row's id -> its tokens.
-        notes: What was dropped, cut or passed over.
-        held_out: How many usable rows of the same input are in the other split.
+        table: The rows as they were read.
+        layout: The role of each of the table's columns.
+        tokenizer: The tokenizer that made the ids.
+        settings: The settings that the ids were made with.
+        template: The value of ``data.template`` that made the ids, or ``None`` if the rows need no template.
+        tokens: Maps a row's id to its tokens.
+        largest_token: The highest token id in any row.
+        warnings: What was dropped, cut or changed.
+        held_out: How many usable rows of the same table are in the other split, after :meth:`split_randomly`.
     """
 
     lengths: Sequence[int]
 
     def __init__(
-        self, work: TokenizationJob, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, progress: Progress
+        self, job: TokenizationJob, tokenizer: PreTrainedTokenizerBase, settings: DataSettings, progress: Progress
     ) -> None:
-        self.table, self.layout, self.has_groups = work.table, work.layout, "group" in work.layout.columns
-        self._work, self._answers = work, dict[int, str]()
-        self.tokenizer, self.settings = tokenizer, settings
-        self.template = None if work.layout.name == "text" else settings.template
-        path, self.fingerprint, self.largest_token, self.notes = work.result(progress)
-        file = TokenCache(path)
-        self.tokens: TokenCache | ChainMap[int, Encoded] = file
-        self.ids, self.lengths, self.span, self.held_out = file.ids, file.lengths, len(self.table), 0
+        result = job.run(progress)
+        self.ids = result.tokens.ids
+        self.lengths = result.tokens.lengths
+        self.fingerprint = result.fingerprint
+        self.span = len(job.table)
+        self.has_groups = "group" in job.layout.columns
+        self.table = job.table
+        self.layout = job.layout
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.template = None if job.layout.name == "text" else settings.template
+        self.tokens: TokenCache | ChainMap[int, Encoded] = result.tokens
+        self.largest_token = result.largest_token
+        self.warnings = result.warnings
+        self.held_out = 0
+        self._job = job
+        self._added_answers: dict[int, str] = {}
 
     @property
     def input_fingerprint(self) -> str:
@@ -59,95 +75,124 @@ class TokenizedRows(Rows):
 
     @property
     def unanswered(self) -> int:
-        """How many rows were dropped for lack of a label or a response."""
-        return sum(note.number for note in self.notes if note.is_about_answers)
+        """How many rows were dropped because they have no label or no response."""
+        return sum(summary.row_count for summary in self.warnings if summary.is_about_answers)
 
     def require_rows(self) -> None:
+        """Raise ``InputError``, with the reasons, if every row was dropped."""
         if not self.ids:
-            raise InputError(f"{self.table.name} has no usable row; {'; '.join(map(self.sentence, self.notes))}.")
+            reasons = "; ".join(summary.sentence(self.table.place) for summary in self.warnings)
+            raise InputError(f"{self.table.name} has no usable row; {reasons}.")
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        """What the model takes, padded on the right, and the ids as ``rows``. An idle batch's row is -1."""
-        return self._work.encoder.collate([self.tokens[row] for row in ids]) | {"rows": torch.tensor(list(ids) or [-1])}
+        """Return the model's inputs for these rows, padded on the right, with the ids under ``rows``."""
+        return with_row_ids(self._job.encoder.collate([self.tokens[row] for row in ids]), ids)
 
     def describe(self, row: int) -> RowText:
         record = self.table.record(row)
         example = self.layout.example(record)
-        example = example.with_answer(self._answers[row]) if row in self._answers else example
-        if self._work.needs_answers:
-            replies = None
+        if row in self._added_answers:
+            example = example.with_answer(self._added_answers[row])
+        if self._job.needs_answers:  # A conversation is shown only as far as it is trained.
+            max_replies = None
             if len(example.trained_replies) > 1:
                 with suppress(KeyError):  # The row was dropped.
-                    replies = self.tokens[row].replies_before_cut
-            example = to_last_trained_reply(example, replies)
+                    max_replies = self.tokens[row].replies_before_cut
+            example = trim_to_last_trained_reply(example, max_replies)
         return RowText(*self.table.origin(row), self.layout.group(record), example.fields)
 
     def encode(self, example: Example) -> Encoded:
-        """One more row, as these were made. Errors go on from its place."""
-        ((encoded, remarks),) = self._work.encoder.encode([example], True)
-        if encoded is None:
-            raise InputError(
-                f"that cannot be trained on; it would have {remarks[0].text.format('a row')}. Leave it blank."
-            )
-        return encoded
+        """Tokenise one more example as these rows were, or raise ``InputError`` if it would be dropped."""
+        (result,) = self._job.encoder.encode([example], needs_answers=True)
+        if result.encoded is None:
+            consequence = result.warnings[0].text.format("a row")
+            raise InputError(f"that cannot be trained on; it would have {consequence}. Leave it blank.")
+        return result.encoded
 
     def with_answers(self, answers: Mapping[int, str], tokens: Mapping[int, Encoded]) -> "TokenizedRows":
-        """These rows, and those that had no answer in the input and have one now."""
+        """Return these rows and also rows that had no answer in the input, given their answers and tokens by id."""
         if not answers:
             return self
+        length_of_row = dict(zip(self.ids, self.lengths, strict=True))
+        length_of_row |= {row: self._job.encoder.length(encoded) for row, encoded in tokens.items()}
         rows = copy.copy(self)
-        rows._answers, rows.tokens = dict(answers), ChainMap(dict(tokens), cast(Any, self.tokens))
-        lengths = dict(zip(self.ids, self.lengths, strict=True))
-        lengths |= {row: self._work.encoder.length(encoded) for row, encoded in tokens.items()}
-        rows.ids, rows.lengths = sorted(lengths), [lengths[row] for row in sorted(lengths)]
+        rows.ids = sorted(length_of_row)
+        rows.lengths = [length_of_row[row] for row in rows.ids]
         rows.fingerprint = fingerprint(self.fingerprint, json.dumps(sorted(answers.items())))
+        rows.tokens = ChainMap(dict(tokens), cast(Any, self.tokens))
+        rows._added_answers = dict(answers)
         return rows
 
-    def without_answers(self, only_as_far: bool) -> "TokenizedRows":
-        """The input's rows, tokenised as if none had an answer; perhaps ``only_as_far`` as these go."""
-        most = self.ids[-1] + 1 if only_as_far and self._work.max_rows else self._work.max_rows
-        work = replace(self._work, needs_answers=False, hides_answers=True, max_rows=most)
-        rows = TokenizedRows(work, self.tokenizer, self.settings, silent)
+    def without_answers(self, stop_at_last_row: bool) -> "TokenizedRows":
+        """Return the table's rows tokenised as if none had an answer.
+
+        Args:
+            stop_at_last_row: If ``data.max_rows`` is set, whether to read just as far as these rows reach. Otherwise
+                that limit counts the rows without answers too.
+        """
+        max_rows = self._job.max_rows
+        if stop_at_last_row and max_rows:
+            max_rows = self.ids[-1] + 1
+        job = replace(self._job, needs_answers=False, hides_answers=True, max_rows=max_rows)
+        rows = TokenizedRows(job, self.tokenizer, self.settings, silent)
         rows.require_rows()
         return rows
 
-    def divided(self, fraction: float, seed: int, by_file: bool) -> tuple["TokenizedRows", "TokenizedRows"]:
-        """The rows that stay, and a random ``fraction`` of all, or of each file, that is held out. Each has some."""
+    def split_randomly(self, fraction: float, seed: int, by_file: bool) -> tuple["TokenizedRows", "TokenizedRows"]:
+        """Return the rows that remain and a random ``fraction`` that is held out, of all rows or of each file's.
+
+        At least one row is held out and at least one remains, of every file that has two.
+        """
         if len(self) < 2:
             raise InputError(
                 f"data.validation is {fraction}, and {self.table.name} has fewer than two usable rows with an answer. "
                 "Give more, or a validation file."
             )
-        ids, is_held = np.asarray(self.ids), np.zeros(len(self), dtype=bool)
-        for span in self.table.part_rows() if by_file else [range(self.ids[-1] + 1)]:
-            own = slice(*np.searchsorted(ids, [span.start, span.stop]))
-            # A draw for each id, so that dropping some rows hardly changes the fate of the others.
-            if len(draws := np.random.default_rng(seed).random(len(span))[ids[own] - span.start]):
+        ids = np.asarray(self.ids)
+        is_held_out = np.zeros(len(self), dtype=bool)
+        id_ranges = self.table.part_rows() if by_file else [range(self.ids[-1] + 1)]
+        for id_range in id_ranges:
+            positions = slice(*np.searchsorted(ids, [id_range.start, id_range.stop]))
+            # Every id gets a random number, so dropping some rows hardly changes which of the others are held out.
+            draws = np.random.default_rng(seed).random(len(id_range))[ids[positions] - id_range.start]
+            if len(draws):
                 count = min(max(1, round(fraction * len(draws))), len(draws) - 1)
-                is_held[own] = draws < np.partition(draws, count)[count]
-        return self._subset(~is_held), self._subset(is_held)
+                is_held_out[positions] = draws < np.partition(draws, count)[count]
+        return self._select(~is_held_out), self._select(is_held_out)
 
     def summary(self) -> str:
-        """One line on what was read, and from which columns."""
-        template = f", {'own' if '{' in self.template else self.template} template" if self.template else ""
+        """Return one line on how many rows were kept, and from which columns."""
+        text = f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}"
+        if self.template:
+            text += f", {'own' if '{' in self.template else self.template} template"
         unused = f"; unused: {listing(map(repr, self.layout.unused))}" if self.layout.unused else ""
-        kept = f"{len(self):,} of {counted(len(self.table), 'row')}"
-        return f"{self.table.name}: {kept}{template} ({self.layout.origins}{unused})"
+        return f"{text} ({self.layout.origins}{unused})"
 
-    def sentence(self, note: Note) -> str:
-        return note.sentence(self.table.place)
+    def report(self, is_pool: bool = False, on_every_rank: bool = False) -> None:
+        """Print the summary, and issue the warnings.
 
-    def warn(self, notes: Iterable[Note]) -> None:
-        report(self.table, notes)
+        Args:
+            is_pool: Whether rows without answers are expected, so that they are counted and not warned about.
+            on_every_rank: Whether every process warns, because each has different rows.
+        """
+        awaiting = f"; {self.unanswered:,} more have no label yet" if is_pool and self.unanswered else ""
+        rank_zero_info(self.summary() + awaiting)
+        warnings = [summary for summary in self.warnings if not (is_pool and summary.is_about_answers)]
+        report_warnings(self.table, warnings, on_every_rank)
 
     def warn_about_missing_answers(self) -> None:
         """Warn about the rows that were dropped because they have no label or no response."""
-        self.warn(note for note in self.notes if note.is_about_answers)
+        report_warnings(self.table, [summary for summary in self.warnings if summary.is_about_answers])
 
-    def _subset(self, is_in: NDArray[np.bool_]) -> "TokenizedRows":
+    def _select(self, mask: NDArray[np.bool_]) -> "TokenizedRows":
         part = copy.copy(self)
-        columns = (np.asarray(values)[is_in] for values in (self.ids, self.lengths))
-        part.ids, part.lengths = (array(values.dtype.char, values.tobytes()) for values in columns)
-        part.fingerprint = fingerprint(self.fingerprint, torch.from_numpy(np.packbits(is_in)))
+        part.ids = _compact(np.asarray(self.ids)[mask])
+        part.lengths = _compact(np.asarray(self.lengths)[mask])
+        part.fingerprint = fingerprint(self.fingerprint, torch.from_numpy(np.packbits(mask)))
         part.held_out = len(self) - len(part)
         return part
+
+
+def _compact(values: NDArray[Any]) -> Sequence[int]:
+    """Return a sequence of Python integers that takes no more memory than the NumPy array."""
+    return array(values.dtype.char, values.tobytes())

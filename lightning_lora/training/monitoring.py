@@ -6,7 +6,8 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightning_lora.datamodules.batching.loaders import DatasetRows, Split, find_loaders, has_indexed_rows
+from lightning_lora.datamodules.batching.dataset_rows import DatasetRows, has_indexed_rows
+from lightning_lora.datamodules.batching.loaders import Split, find_loaders
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import callbacks_of

@@ -15,7 +15,7 @@ from torch.utils.data import default_collate
 from lightning_lora import Distiller, LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, RowDataModule
-from lightning_lora.datamodules.batching.loaders import DatasetRows
+from lightning_lora.datamodules.batching.dataset_rows import DatasetRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_same_base, sample_tensors
 from tests.callbacks.selection.test_active_learning import Plain, loss_fn

@@ -1,4 +1,4 @@
-"""What all templates have in common."""
+"""The interface of a template, and the helpers that all templates use."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -11,12 +11,12 @@ from lightning_lora.errors import InputError
 
 
 class Dialogue(NamedTuple):
-    """A conversation as a template laid it out.
+    """A conversation as a template has laid it out.
 
     Attributes:
-        ids: Its tokens.
+        ids: The token ids.
         replies: A span of ``ids`` for each reply, with the token that ends it.
-        text: What was tokenised, to be compared with the row.
+        text: The text that was tokenised, which is compared with the row to find what the template lost.
     """
 
     ids: list[int]
@@ -25,10 +25,10 @@ class Dialogue(NamedTuple):
 
 
 class Template(Protocol):
-    """Lays out examples whose special tokens have been escaped. Its errors go on from the row's place.
+    """A way to lay out examples, whose special tokens have been escaped, as token ids.
 
     Attributes:
-        tokenizer: What it tokenises with.
+        tokenizer: The tokenizer that makes the ids.
         end: The name of the token that ends a reply.
     """
 
@@ -37,7 +37,7 @@ class Template(Protocol):
 
     @property
     def stop_ids(self) -> list[int]:
-        """The id of that token, and of any other with which a reply may end."""
+        """The id of the token that ends a reply, and those of any others with which a reply may end."""
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         """Lay out each example. The tokens before its last reply are those that generation starts from.
@@ -46,24 +46,24 @@ class Template(Protocol):
         """
 
     def source(self, example: Example) -> str:
-        """All that precedes the last reply, as the text for an encoder."""
+        """Return everything that precedes the last reply, as the input text for an encoder."""
 
-    def unframed(self, generated: str, is_cut: bool) -> str:
-        """A generated text without what the template puts around a reply. It ``is_cut`` if it ran out of tokens."""
+    def strip_frame(self, generated: str, is_cut: bool) -> str:
+        """Remove what the template puts around a reply from a generated text, which ``is_cut`` if it hit the limit."""
 
 
-def started(ids: list[int], start: list[int]) -> list[int]:
-    """The ids with the tokenizer's ``start`` in front, unless they have it already."""
+def with_start_ids(ids: list[int], start: list[int]) -> list[int]:
+    """Return the ids with the tokenizer's ``start`` ids in front, unless they begin with those already."""
     return ids if ids[: len(start)] == start else start + ids
 
 
 def end_token(tokenizer: PreTrainedTokenizerBase) -> str:
-    """The name of the tokenizer's end token, which it has to have."""
+    """Return the name of the tokenizer's end token, or raise ``InputError`` if it has none."""
     if tokenizer.eos_token_id is None:
         raise InputError(f"The tokenizer of {tokenizer.name_or_path} has no end token; name another in data.tokenizer.")
     return str(tokenizer.eos_token)
 
 
-def without(text: str, end: str) -> str:
-    """Take the end token off a text that has it already, so that it will not get two."""
+def strip_end_token(text: str, end: str) -> str:
+    """Remove the name of the end token from the end of a text, so that the text will not get two."""
     return text.rstrip().removesuffix(end) if text.rstrip().endswith(end) else text

@@ -5,37 +5,44 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 from lightning_lora.core.answer_metrics import split_reasoning
-from lightning_lora.datamodules.formatting.example import REASONING, Example, Turn, is_target, paragraphs, strings_in
-from lightning_lora.datamodules.formatting.remarks import Remark
+from lightning_lora.datamodules.formatting.example import (
+    REASONING,
+    Example,
+    Turn,
+    is_target,
+    join_paragraphs,
+    nested_strings,
+)
+from lightning_lora.datamodules.formatting.row_warnings import RowWarning
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer, unescape
 
 _EARLIER_REASONING = "untrained reasoning"
 _SHOWN_CHARACTERS = 20
 _TWO_SPACES = "  "
-_OTHER_TOKENIZER = "To keep them, add them to the tokenizer as tokens, or choose a model whose tokenizer has them."
+_UNKNOWN_TOKEN_ADVICE = "To keep them, add them to the tokenizer as tokens, or choose a model whose tokenizer has them."
 
 
-def template_losses(example: Example, rendered: str) -> list[Remark]:
-    """Remark on each part of an example that is missing from the text that a template made of it.
+def template_warnings(example: Example, rendered: str) -> list[RowWarning]:
+    """Return a warning for each part of an example that is missing from the text that a template made of it.
 
     White space around a text does not count, since most templates trim it, but the indentation of a reply does.
     """
     if example.is_rendered:
         return []
-    parts = [part for turn in example.turns for part in _parts(turn, example.is_answered)]
+    parts = [part for turn in example.turns for part in _named_texts(turn, example.is_answered)]
     if example.parts:  # A template may put the instruction and its input apart.
-        parts = [part for part in parts if part[1] != paragraphs(*example.parts).strip()]
+        parts = [part for part in parts if part[1] != join_paragraphs(*example.parts).strip()]
         parts += [("prompt", text.strip()) for text in example.parts]
     for tool in example.tools:
         parts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
     rendered = unescape(rendered)
-    lost = dict.fromkeys(what for what, text in parts if not _is_shown(unescape(text), rendered))
+    lost = dict.fromkeys(what for what, text in parts if not _occurs_in(unescape(text), rendered))
     sentence = "the template left out or changed part of the {} of {{}}"
-    return [Remark(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
+    return [RowWarning(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
 
 
-def _parts(turn: Turn, is_answered: bool) -> Iterator[tuple[str, str]]:
-    """Each text of a turn, with what a message calls it."""
+def _named_texts(turn: Turn, is_answered: bool) -> Iterator[tuple[str, str]]:
+    """Yield each text of a turn, after the name that a warning gives it."""
     content = turn["content"]
     if "name" in turn and turn["role"] != "tool":
         yield "speakers' names", str(turn["name"])
@@ -50,11 +57,11 @@ def _parts(turn: Turn, is_answered: bool) -> Iterator[tuple[str, str]]:
     answer = answer.lstrip("\n").rstrip()
     yield "response", answer if answer.startswith((_TWO_SPACES, "\t")) else answer.lstrip()
     for call in turn.get("tool_calls", ()):
-        yield from (("response", text.strip()) for text in strings_in(call["function"]))
+        yield from (("response", text.strip()) for text in nested_strings(call["function"]))
 
 
-def _is_shown(text: str, rendered: str) -> bool:
-    """A template may write a text as it is, or as a string of JSON or of Python."""
+def _occurs_in(text: str, rendered: str) -> bool:
+    """Return whether a text occurs in a rendering, as it is or as a JSON or Python string literal."""
     if text in rendered:
         return True
     forms = json.dumps(text, ensure_ascii=False), json.dumps(text), repr(text)
@@ -68,75 +75,83 @@ class TokenizerCheck:
     """
 
     def __init__(self, literal: LiteralTokenizer) -> None:
-        self._literal, tokenizer = literal, literal.tokenizer
+        self._literal = literal
+        tokenizer = literal.tokenizer
         is_also_framing = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
-        self._unknown = None if is_also_framing else tokenizer.unk_token_id
-        self._tried: set[str] = {" "}
+        self._unknown_id = None if is_also_framing else tokenizer.unk_token_id
+        self._tested: set[str] = {" "}
         self._without_token: set[str] = set()
         self._changed: dict[str, str] = {}
 
-    def losses(self, texts: Iterable[str], ids: Sequence[int], is_target: bool, where: str = "") -> list[Remark]:
-        """Remark on what the tokenizer makes of a row's targets, or of its inputs.
+    def find_changes(
+        self, texts: Iterable[str], ids: Sequence[int], is_target: bool, where: str = ""
+    ) -> list[RowWarning]:
+        """Return warnings about the characters that the tokenizer loses or changes in a row's targets or inputs.
 
         Args:
             texts: The targets or the inputs, which may have escapes.
             ids: The tokens that they became, perhaps among others.
             is_target: Whether the texts are targets. A change of case, accents or white space is minor in an input.
-            where: What the remarks call the texts. By default it is the response or the input.
+            where: What the warnings call the texts. By default it is the response or the input.
         """
-        texts = [text.strip() for text in texts]
+        texts = [each.strip() for each in texts]
         where = where or ("response" if is_target else "input")
         changed = self._changed_characters(unescape("".join(texts)))
-        remarks = []
-        if self._unknown is not None and self._unknown in ids and (unknown := self._unknown_characters(texts)):
-            remarks.append(
-                Remark(f"the tokenizer has no token for part of the {where} of {{}}", unknown, _OTHER_TOKENIZER)
-            )
-        minor = [] if is_target else [found for found in changed if _is_minor(found, self._changed[found])]
-        if major := [found for found in changed if found not in minor]:
-            remarks.append(Remark(f"the tokenizer drops or changes characters in the {where} of {{}}", major))
+        warnings = []
+        if self._unknown_id is not None and self._unknown_id in ids and (unknown := self._unknown_characters(texts)):
+            text = f"the tokenizer has no token for part of the {where} of {{}}"
+            warnings.append(RowWarning(text, unknown, _UNKNOWN_TOKEN_ADVICE))
+        minor = (
+            [] if is_target else [character for character in changed if _is_minor(character, self._changed[character])]
+        )
+        if major := [character for character in changed if character not in minor]:
+            warnings.append(RowWarning(f"the tokenizer drops or changes characters in the {where} of {{}}", major))
         if minor:
-            remarks.append(
-                Remark("the tokenizer changes case, accents or white space in the input of {}", is_minor=True)
+            warnings.append(
+                RowWarning("the tokenizer changes case, accents or white space in the input of {}", is_minor=True)
             )
-        return remarks
+        return warnings
 
     def _unknown_characters(self, texts: list[str]) -> list[str]:
-        """The characters of the words that hold the unknown token; or such a word, if its characters are all known."""
+        """Return the characters that become the unknown token, or the word if each of its characters is known."""
         words = list(dict.fromkeys(word for text in texts for word in text.split()))
         missing: dict[str, None] = {}
         for word, ids in zip(words, self._literal.ids(words), strict=True):
-            if self._unknown in ids and str(self._literal.tokenizer.unk_token) not in word:
+            if self._unknown_id in ids and str(self._literal.tokenizer.unk_token) not in word:
                 characters = [character for character in unescape(word) if character in self._without_token]
                 missing |= dict.fromkeys(characters or [unescape(word)[:_SHOWN_CHARACTERS]])
         return list(missing)
 
     def _changed_characters(self, text: str) -> list[str]:
-        characters = set(text) | ({_TWO_SPACES} if _TWO_SPACES in text else set())
-        for character in characters - self._tried:
-            self._try(character)
+        characters = set(text)
+        if _TWO_SPACES in text:  # Some tokenizers collapse runs of spaces.
+            characters.add(_TWO_SPACES)
+        for character in characters - self._tested:
+            self._test_character(character)
         return sorted(characters & self._changed.keys())
 
-    def _try(self, character: str) -> None:
-        """White space is tried between two letters, since a tokenizer may trim it."""
-        self._tried.add(character)
+    def _test_character(self, character: str) -> None:
+        """Record what becomes of a character. White space is put between two letters, as it may be trimmed."""
+        self._tested.add(character)
         probe = f"a{character}a" if character.isspace() else character
         (ids,) = self._literal.ids([self._literal.escape(probe)])
-        decoded = self._decoded(ids)
+        decoded = self._decode(ids)
         is_kept = unicodedata.normalize("NFC", character) in unicodedata.normalize("NFC", decoded)
-        if self._unknown in ids and not character.isspace():
+        if self._unknown_id in ids and not character.isspace():
             self._without_token.add(character)
         elif not is_kept:
             self._changed[character] = decoded.strip()
 
-    def _decoded(self, ids: list[int]) -> str:
+    def _decode(self, ids: list[int]) -> str:
         return str(self._literal.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def _is_minor(character: str, decoded: str) -> bool:
-    return character.isspace() or (bool(decoded) and _folded(character) == _folded(decoded))
+    return character.isspace() or (
+        bool(decoded) and _fold_case_and_accents(character) == _fold_case_and_accents(decoded)
+    )
 
 
-def _folded(text: str) -> str:
-    """The text in lower case and without accents."""
+def _fold_case_and_accents(text: str) -> str:
+    """Return the text in lower case and without accents."""
     return "".join(part for part in unicodedata.normalize("NFD", text.lower()) if not unicodedata.combining(part))

@@ -1,4 +1,4 @@
-"""Which tokens frame a model's conversations, and whether a text is already laid out with them."""
+"""Finding the tokens that structure a model's conversations, and telling whether a text already has that structure."""
 
 import re
 from collections.abc import Iterable
@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.core.answer_metrics import THINK, THINK_END
 from lightning_lora.datamodules.formatting.example import Turn
-from lightning_lora.datamodules.formatting.templates.rendering import STAND_IN, USER, Renderer
+from lightning_lora.datamodules.formatting.templates.rendering import PROBE_PROMPT, PROBE_REPLY, Renderer
 
-_SYSTEM: Turn = {"role": "system", "content": "\ue000system\ue000"}
+_PROBE_SYSTEM: Turn = {"role": "system", "content": "\ue000system\ue000"}
 _PLACEHOLDER = re.compile("\ue000[a-z]+\ue000")
 _OPENING_CHARACTERS = 24
 _FIRST_TURN = re.compile(
@@ -20,12 +20,12 @@ _FIRST_TURN = re.compile(
 
 
 def name_pattern(names: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches any of these names, the longest first."""
+    """Return a pattern that matches any of these names, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
 
 
 def marker_pattern(tokenizer: PreTrainedTokenizerBase, special_only: bool = False) -> re.Pattern[str]:
-    """A pattern that matches the name of a token that was added to the vocabulary."""
+    """Return a pattern that matches the name of any token that was added to the vocabulary."""
     added = tokenizer.added_tokens_decoder.values()
     return name_pattern(
         token.content for token in added if token.content.strip() and (token.special or not special_only)
@@ -33,11 +33,11 @@ def marker_pattern(tokenizer: PreTrainedTokenizerBase, special_only: bool = Fals
 
 
 class ChatFraming:
-    """What the tokenizer and its chat template, if it has one, put around a text.
+    """The tokens and headers that the tokenizer and its chat template, if it has one, put around a text.
 
     Attributes:
         turn_names: The names of the tokens with which the chat template starts and ends turns.
-        control_names: Those, and the names of all special tokens. They are not text.
+        control_names: ``turn_names`` together with the names of all special tokens.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -55,7 +55,7 @@ class ChatFraming:
         self._controls = name_pattern(self.control_names)
 
     def is_rendered(self, text: str, is_prompt: bool) -> bool:
-        """Whether a text starts as the model's conversations do. A prompt must also end within a reply's turn."""
+        """Return whether a text starts as the model's conversations do. A prompt must also end in a reply's turn."""
         follows_start = bool(self._start) and text.lstrip().startswith(self._start)
         has_bare_system = follows_start and any(opening in text for opening in self._openings)  # As DeepSeek's have.
         if has_bare_system or self._without_start(text).startswith(tuple(self._openings)):
@@ -63,12 +63,12 @@ class ChatFraming:
         return not (is_prompt and self._openings) and self._is_framed(text.strip(), is_prompt)
 
     def _ends_in_reply(self, text: str) -> bool:
-        """A reply's header may be followed by an empty think block, or by the first words of the reply."""
+        """Return whether no turn starts or ends after the last reply's header. Reasoning or words may follow it."""
         ends = [text.rfind(header) + len(header) for header in self._reply_openings if header in text]
         return bool(ends) and not self.turn_names.intersection(self._markers.findall(text, max(ends)))
 
     def _is_framed(self, text: str, is_prompt: bool) -> bool:
-        """Without a template to go by, a text counts as laid out if it uses special tokens as a template would."""
+        """Return whether a text uses special tokens as some chat template would, for when the model's does not tell."""
         first = self._controls.match(text)
         if first is None:
             return False
@@ -86,20 +86,21 @@ class ChatFraming:
         return all(not later or later.lstrip().startswith(first[0]) for later in after_ends)
 
     def _probe(self, renderer: Renderer) -> None:
-        conversations = [[USER, STAND_IN, USER], [_SYSTEM, USER]]
-        if self._start and renderer.attempt([USER], to_generate=True).count(self._start) > 1:
+        """Render some short conversations to learn how turns and replies begin."""
+        conversations = [[PROBE_PROMPT, PROBE_REPLY, PROBE_PROMPT], [_PROBE_SYSTEM, PROBE_PROMPT]]
+        if self._start and renderer.try_render([PROBE_PROMPT], to_generate=True).count(self._start) > 1:
             self._start = ""  # The start token is the one that opens every turn, as in SmolLM2.
-        for text in filter(None, (renderer.attempt(turns, to_generate=True) for turns in conversations)):
+        for text in filter(None, (renderer.try_render(turns, to_generate=True) for turns in conversations)):
             first, *_, last = _PLACEHOLDER.split(text) if _PLACEHOLDER.search(text) else ("", "")
             self.turn_names |= set(self._markers.findall(text)) - {THINK, THINK_END}
             self._add_opening(first)
             header = last.partition(THINK)[0].strip()
             self._reply_openings |= set(filter(None, [last.strip(), header]))
         # A conversation may also lack the default system prompt, and start as a later prompt does.
-        _, reply, after = renderer.attempt(conversations[0]).partition(STAND_IN["content"])
-        between = after.partition(USER["content"])[0].lstrip()
-        if reply and (terminator := self._markers.match(between)):
-            self._add_opening(between[terminator.end() :])
+        _, reply, after = renderer.try_render(conversations[0]).partition(PROBE_REPLY["content"])
+        between = after.partition(PROBE_PROMPT["content"])[0].lstrip()
+        if reply and (end_id := self._markers.match(between)):
+            self._add_opening(between[end_id.end() :])
 
     def _add_opening(self, text: str) -> None:
         text = self._without_start(text)

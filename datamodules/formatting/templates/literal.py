@@ -20,23 +20,24 @@ from lightning_lora.datamodules.formatting.templates.framing import ChatFraming,
 from lightning_lora.errors import InputError
 
 # Unicode keeps these code points for a program's own use, so no text should have them.
-_ESCAPE, _ALIAS = "\ufdd0\ufdd1", "\ufdd2\ufdd3"
+_ESCAPE = "\ufdd0\ufdd1"
+_ALIAS = "\ufdd2\ufdd3"
 
 _CHARACTERS_AT_ONCE = 2**18
 _WORD_END = re.compile(r"(?<=\w) (?=\w)")
 _SENTINEL = re.compile(r"<extra_id_\d+>")
-"""T5's data marks gaps with these. They frame nothing, and its tokenizer cannot spell them as text."""
+"""Matches the tokens that mark gaps in T5's data. They structure nothing, and T5 cannot spell them as text."""
 _ANCHORS = ("\n", "0", ".")
 
 Span = tuple[int, int]
 
 
 class LiteralTokenizer:
-    """A tokenizer, and the means to keep the names of its special tokens as text.
+    """A wrapper around a tokenizer that can keep the names of its special tokens as ordinary text.
 
     Args:
-        tokenizer: It is not changed.
-        special_tokens: The names that the user means as tokens, wherever they stand.
+        tokenizer: The tokenizer to wrap. It is not changed.
+        special_tokens: The names that are read as their tokens wherever they occur in the user's text.
 
     Attributes:
         framing: How the tokenizer's chat template starts a conversation and opens a reply.
@@ -45,58 +46,60 @@ class LiteralTokenizer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, special_tokens: Iterable[str] = ()) -> None:
         self.tokenizer = tokenizer
         self.framing = ChatFraming(tokenizer)
-        self._meant = {*special_tokens, *filter(_SENTINEL.fullmatch, self.framing.control_names)}
+        self._read_as_tokens = {*special_tokens, *filter(_SENTINEL.fullmatch, self.framing.control_names)}
         self._names = name_pattern(self.framing.control_names)
 
     def names_in(self, text: str) -> list[str]:
-        """The names of special tokens in a text, other than those that the user means as tokens."""
-        return [name for name in self._names.findall(text) if name not in self._meant]
+        """Return the names of special tokens in a text, other than those that the user wants read as tokens."""
+        return [name for name in self._names.findall(text) if name not in self._read_as_tokens]
 
     def escape(self, text: str) -> str:
         """Mark the names of special tokens in the user's text, so that they will be tokenised as text."""
-        return self._names.sub(lambda name: name[0] if name[0] in self._meant else escaped(name[0]), text)
+        return self._names.sub(lambda name: name[0] if name[0] in self._read_as_tokens else escape_name(name[0]), text)
 
     def __call__(
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, as_targets: bool = False, **options: Any
     ) -> list[dict[str, Any]]:
-        """Tokenise texts that may have escapes, and give the tokenizer's output for each."""
+        """Tokenise texts that may have escapes, and return the tokenizer's output for each."""
         columns = [list(texts)] if pairs is None else [list(texts), list(pairs)]
-        rows = _call(self.tokenizer, [list(map(unescape, column)) for column in columns], as_targets, options)
+        rows = _tokenize(self.tokenizer, [list(map(unescape, column)) for column in columns], as_targets, options)
         for index, row in enumerate(zip(*columns, strict=True)):
             if any(_ESCAPE in text for text in row):
                 aliased, original_ids = self._aliased
-                (rows[index],) = _call(aliased, [[self._with_aliases(text)] for text in row], as_targets, options)
+                (rows[index],) = _tokenize(aliased, [[self._with_aliases(text)] for text in row], as_targets, options)
                 rows[index]["input_ids"] = [original_ids.get(token, token) for token in rows[index]["input_ids"]]
         return rows
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's ids, with no special token added around them."""
+        """Return each text's ids, with no special tokens added around them."""
         return [row["input_ids"] for row in self(texts, add_special_tokens=False)]
 
     def long_ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """The same for texts of any length. A tokenizer needs hundreds of bytes a token, so a book goes in parts."""
+        """Return what :meth:`ids` does, but tokenise a very long text in parts, which bounds the memory."""
         if all(len(text) <= _CHARACTERS_AT_ONCE for text in texts):
             return self.ids(texts)
-        return [[token for part in _parts(text) for token in self.ids([part])[0]] for text in texts]
+        return [[token for part in _split_at_words(text) for token in self.ids([part])[0]] for text in texts]
 
     def continuation_ids(self, text: str) -> list[int]:
-        """The ids of a text that goes on from another, without the space that SentencePiece puts before a text."""
+        """Return the ids of a text that continues another, without the space that SentencePiece puts before a text."""
         for anchor in _ANCHORS:
-            own, joined = self.ids([anchor, anchor + text])
-            if own and joined[: len(own)] == own:
-                return joined[len(own) :]
+            anchor_ids, joined = self.ids([anchor, anchor + text])
+            if anchor_ids and joined[: len(anchor_ids)] == anchor_ids:
+                return joined[len(anchor_ids) :]
         return self.ids([text])[0]
 
     def offset(self, text: str, position: int) -> int:
-        """Where a position in a text lies among the character offsets that the tokenizer gives for that text."""
+        """Convert a position in a text with escapes to the character offset that the tokenizer reports for it."""
         return len(self._with_aliases(text[:position])) if _ESCAPE in text else position
 
     @cached_property
     def start_ids(self) -> list[int]:
-        """What the tokenizer puts before a text."""
+        """The ids that the tokenizer puts before a text."""
         return start_ids(self.tokenizer)
 
     def _with_aliases(self, text: str) -> str:
+        """Replace the template's special tokens by their aliases, and unescape the user's."""
+
         def aliased(name: re.Match[str]) -> str:
             if text.startswith(_ESCAPE, name.end()):  # An escape leaves a name of one character whole.
                 return name[0]
@@ -116,34 +119,36 @@ class LiteralTokenizer:
         aliased.split_special_tokens = True
         if not aliased.is_fast:
             return aliased, {}
-        backend, original_ids = aliased.backend_tokenizer, {}
+        backend = aliased.backend_tokenizer
+        original_ids = {}
         for token_id, token in self.tokenizer.added_tokens_decoder.items():
             if token.content in self.framing.control_names:
                 stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
                 backend.add_special_tokens([AddedToken(token.content, special=True, normalized=False)])
                 backend.add_tokens([AddedToken(_ALIAS + token.content, normalized=False, **stripping)])
                 original_ids[backend.token_to_id(_ALIAS + token.content)] = token_id
-        _forget_pieces(backend, self.framing.control_names)
+        _remove_from_vocabulary(backend, self.framing.control_names)
         return aliased, original_ids
 
 
 def start_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What a tokenizer puts before a text."""
-    marked, (bare,) = tokenizer.encode("a"), tokenizer(["a"], add_special_tokens=False)["input_ids"]
-    return marked[: marked.index(bare[0])] if bare else []
+    """Return the ids that a tokenizer puts before a text, such as that of ``<s>``."""
+    with_special = tokenizer.encode("a")
+    (bare,) = tokenizer(["a"], add_special_tokens=False)["input_ids"]
+    return with_special[: with_special.index(bare[0])] if bare else []
 
 
 def unescape(text: str) -> str:
-    """The text as the user wrote it."""
+    """Return the text as the user wrote it."""
     return text.replace(_ESCAPE, "")
 
 
-def escaped(name: str) -> str:
-    """A token's name in the form that templates do not recognise, and that is tokenised as text."""
+def escape_name(name: str) -> str:
+    """Return a token's name in a form that templates do not recognise, and that is tokenised as text."""
     return "".join(character + _ESCAPE for character in name)
 
 
-def _call(
+def _tokenize(
     tokenizer: PreTrainedTokenizerBase, columns: list[list[str]], as_targets: bool, options: dict[str, Any]
 ) -> list[dict[str, Any]]:
     if not columns[0]:
@@ -153,7 +158,7 @@ def _call(
     return [dict(zip(encoding, row, strict=True)) for row in zip(*encoding.values(), strict=True)]
 
 
-def _forget_pieces(backend: Tokenizer, names: set[str]) -> None:
+def _remove_from_vocabulary(backend: Tokenizer, names: set[str]) -> None:
     """Stop a tokenizer's model from making special tokens by itself, as T5's does from ``</s>``."""
     description = json.loads(backend.to_str())
     model = description["model"]
@@ -166,10 +171,10 @@ def _forget_pieces(backend: Tokenizer, names: set[str]) -> None:
     backend.model = Tokenizer.from_str(json.dumps(description)).model
 
 
-def _parts(text: str) -> Iterator[str]:
-    """Cut where a word ends and a space follows, as tokenizers do."""
+def _split_at_words(text: str) -> Iterator[str]:
+    """Split a long text into parts where a word ends and a space follows, which changes no token."""
     start = 0
-    while found := _WORD_END.search(text, start + _CHARACTERS_AT_ONCE):
-        yield text[start : found.start()]
-        start = found.start()
+    while match := _WORD_END.search(text, start + _CHARACTERS_AT_ONCE):
+        yield text[start : match.start()]
+        start = match.start()
     yield text[start:]

@@ -1,7 +1,6 @@
-"""Giving generation the prompts that training had, and reading its answers back."""
+"""Laying out prompts for generation as they were in training, and turning the generated ids into answers."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,15 +9,15 @@ from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.core.answer_metrics import THINK, THINK_END
 from lightning_lora.core.data_settings import DataSettings, ModelKind
-from lightning_lora.datamodules.formatting.conversations import conversation
-from lightning_lora.datamodules.formatting.example import Example, whole_characters
+from lightning_lora.datamodules.formatting.conversations import conversation_example
+from lightning_lora.datamodules.formatting.example import Example, require_valid_unicode
 from lightning_lora.datamodules.formatting.messages import read_turns
-from lightning_lora.datamodules.formatting.remarks import Note, Remark
-from lightning_lora.datamodules.formatting.templates.base import Template, started
-from lightning_lora.datamodules.formatting.templates.choosing import choose_template, default_template
-from lightning_lora.datamodules.formatting.templates.fidelity import TokenizerCheck, template_losses
-from lightning_lora.datamodules.formatting.templates.protecting import protected, without_end
-from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.datamodules.formatting.row_warnings import RowWarning, WarningSummary
+from lightning_lora.datamodules.formatting.templates.base import Template, with_start_ids
+from lightning_lora.datamodules.formatting.templates.escaping import escape_special_tokens, strip_written_end_token
+from lightning_lora.datamodules.formatting.templates.factory import choose_template, default_template
+from lightning_lora.datamodules.formatting.templates.fidelity import TokenizerCheck, template_warnings
+from lightning_lora.errors import InputError, warn
 
 _LEADING_SPACE = re.compile(r"\A\s*\n|\A (?! )")
 
@@ -27,8 +26,10 @@ class Prompter:
     """Turns prompts into the ids that generation starts from, and generated ids into answers."""
 
     def __init__(self, template: Template, kind: ModelKind) -> None:
-        self.template, self.kind = template, kind
-        self._literal, self.tokenizer = template.tokenizer, template.tokenizer.tokenizer
+        self.template = template
+        self.kind = kind
+        self.tokenizer = template.tokenizer.tokenizer
+        self._literal = template.tokenizer
         self._check = TokenizerCheck(self._literal)
 
     @property
@@ -38,16 +39,16 @@ class Prompter:
         return [token for token in dict.fromkeys([*ends, self.tokenizer.eos_token_id]) if token is not None]
 
     def opening_ids(self, text: str) -> list[int]:
-        """The ids of the start of a plain text. An empty one follows the end of another."""
-        example = protected(Example({"text": text}), self._literal)
-        ids = started(self._literal.ids([example.fields["text"]])[0], self._literal.start_ids)
-        _warn(self._check.losses([text], ids, is_target=False))
+        """Return the ids from which a plain text is continued. If there would be none, return the end token."""
+        example = escape_special_tokens(Example({"text": text}), self._literal)
+        ids = with_start_ids(self._literal.ids([example.fields["text"]])[0], self._literal.start_ids)
+        _warn_about_prompt(self._check.find_changes([text], ids, is_target=False))
         return ids or self.stop_ids[-1:]
 
     def prompt_ids(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        """The ids that precede the reply to a text, or to a list of messages."""
+        """Return the ids that precede the reply to a text, or to a list of messages."""
         try:
-            example = protected(_example(prompt), self._literal, self._ends)
+            example = escape_special_tokens(_prompt_example(prompt), self._literal, self._ends)
             if self.kind == "causal":
                 ids, _, text = self.template.dialogues([example])[0]
             else:
@@ -55,30 +56,32 @@ class Prompter:
                 ids = self._literal([text])[0]["input_ids"]
         except InputError as error:
             raise InputError(f"In the prompt, {error}") from error
-        _warn([*template_losses(example, text), *self._check.losses(example.texts(), ids, is_target=False)])
+        _warn_about_prompt(
+            [*template_warnings(example, text), *self._check.find_changes(example.texts(), ids, is_target=False)]
+        )
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """The text of generated tokens. Special tokens within it stay, since a tool call may be made of them."""
-        framing = (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
+        """Return the text of generated tokens. Special tokens within it stay, since tool calls may consist of them."""
+        start_or_padding = (self.tokenizer.bos_token_id, self.tokenizer.pad_token_id)
         kept = list(tokens)
-        while kept and kept[0] in framing:
+        while kept and kept[0] in start_or_padding:
             del kept[0]
         return str(self.tokenizer.decode([token for token in kept if token != self.tokenizer.pad_token_id]))
 
     def answer(self, tokens: Sequence[int], is_cut: bool = False) -> str:
-        """A generated reply without the template's frame and the white space around it. Indentation stays."""
+        """Return a generated reply without the template's frame and surrounding white space. Indentation stays."""
         text = self.decode(tokens)
         if self.kind == "causal":
-            text = self.template.unframed(text, is_cut)
+            text = self.template.strip_frame(text, is_cut)
         else:  # T5 has no token for "<", so it writes the tags around its reasoning as best it can.
             for tag in (THINK_END, THINK):
                 text = text.replace(self.decode(self._literal.ids([tag])[0]).strip() or tag, tag, 1)
         return _LEADING_SPACE.sub("", text.rstrip())
 
     def reference(self, response: str) -> str:
-        """A row's response as a model that has learnt it would answer."""
-        return without_end(response, self._literal, self._ends)
+        """Return a row's response as a model that has learnt it would answer, which is without an end token."""
+        return strip_written_end_token(response, self._literal, self._ends)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -88,22 +91,22 @@ class Prompter:
 def prompter(
     tokenizer: PreTrainedTokenizerBase, template: str | None, kind: ModelKind, settings: DataSettings | None = None
 ) -> Prompter:
-    """The prompter for a value of ``data.template``, or for the default one, with the model's other settings."""
+    """Return the ``Prompter`` for a value of ``data.template``, or for the default, with the model's settings."""
     settings = replace(settings or DataSettings(), template=template or default_template(tokenizer, kind))
     return Prompter(choose_template(tokenizer, settings), kind)
 
 
-def _example(prompt: str | list[dict[str, Any]]) -> Example:
+def _prompt_example(prompt: str | list[dict[str, Any]]) -> Example:
     if isinstance(prompt, str):
-        return Example({"prompt": whole_characters(prompt, "prompt")}, [{"role": "user", "content": prompt}])
-    example = conversation([turn | {"in_prompt": True} for turn in read_turns(prompt, "messages")])
+        return Example({"prompt": require_valid_unicode(prompt, "prompt")}, [{"role": "user", "content": prompt}])
+    example = conversation_example([turn | {"in_prompt": True} for turn in read_turns(prompt, "messages")])
     if not example.turns or example.is_answered:
         raise InputError("there is no message to reply to. End with a turn that is not the assistant's.")
     return example
 
 
-def _warn(remarks: Sequence[Remark]) -> None:
-    for remark in remarks:
-        if not remark.is_minor:
-            sentence = Note(remark, 1, [0]).sentence(lambda _: "the prompt")
-            warnings.warn(f"In generation, {sentence}.", InputWarning, stacklevel=1)
+def _warn_about_prompt(warnings: Sequence[RowWarning]) -> None:
+    for warning in warnings:
+        if not warning.is_minor:
+            sentence = WarningSummary(warning, 1, [0]).sentence(lambda _: "the prompt")
+            warn(f"In generation, {sentence}.", on_every_rank=True)

@@ -15,14 +15,14 @@ from lightning_lora.errors import InputError
 
 Tools = Sequence[dict[str, Any]]
 
-USER: Turn = {"role": "user", "content": "\ue000prompt\ue000"}
-"""A prompt that shows where a template puts one."""
+PROBE_PROMPT: Turn = {"role": "user", "content": "\ue000prompt\ue000"}
+"""A prompt that no real text contains, which shows where a template puts prompts."""
 
-STAND_IN: Turn = {"role": "assistant", "content": "\ue000reply\ue000"}
-"""A reply that shows where a template puts one."""
+PROBE_REPLY: Turn = {"role": "assistant", "content": "\ue000reply\ue000"}
+"""A reply that no real text contains, which shows where a template puts replies."""
 
 FIXED_DATE = datetime(2024, 7, 26)
-"""What a template is told that the date is. Llama 3's templates fall back on the same one."""
+"""The date that templates are given as today's. Llama 3's templates fall back on the same one."""
 
 _TEMPLATE_KEYS = ("role", "content", "tool_calls", "name", "tool_call_id")
 _RESERVED_ARGUMENTS = ("messages", "tools", "add_generation_prompt")
@@ -42,17 +42,17 @@ class Renderer:
             for has_tools in (False, True)
         }
 
-    def takes(self, argument: str) -> bool:
-        """Whether the template mentions an argument that a user may set."""
+    def takes_argument(self, argument: str) -> bool:
+        """Return whether the template mentions an argument of this name that a user may set."""
         if argument in _RESERVED_ARGUMENTS or not argument.isidentifier():
             return False
         return any(re.search(rf"(?<![\w.'\"]){argument}\b", source) for source in self._sources.values())
 
     def render(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
-        """Render the turns, followed by the generation prompt if ``to_generate``. Errors go on from a row's place."""
+        """Render the turns, followed by the generation prompt if ``to_generate``. Raise ``InputError`` if refused."""
         schemas: list[Any] | None = list(tools) or None
         options: dict[str, Any] = {"tools": schemas, "add_generation_prompt": to_generate, "tokenize": False}
-        messages = [_message(turn) for turn in turns]
+        messages = [_template_message(turn) for turn in turns]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, chat_template=self._sources[bool(tools)], **options, **self._arguments
@@ -64,21 +64,21 @@ class Renderer:
             ) from error
         return str(text)
 
-    def attempt(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
-        """The same as :meth:`render`, but empty if the template refuses these turns."""
+    def try_render(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:
+        """Return what :meth:`render` does, or an empty string if the template refuses these turns."""
         try:
             return self.render(turns, tools, to_generate)
         except InputError:
             return ""
 
 
-def shared_start(first: str, second: str) -> str:
-    """The longest text that two renderings both start with."""
+def common_prefix(first: str, second: str) -> str:
+    """Return the longest text with which both renderings start."""
     return os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
 
 
-def _message(turn: Turn) -> Turn:
-    """Templates look for a reply's reasoning under any of three names."""
+def _template_message(turn: Turn) -> Turn:
+    """Return the keys of a turn that templates read, with any reasoning under all three names that they use."""
     message = {key: turn[key] for key in _TEMPLATE_KEYS if key in turn}
     if REASONING in turn:
         message |= dict.fromkeys((REASONING, "reasoning", "thinking"), turn[REASONING])
@@ -86,7 +86,7 @@ def _message(turn: Turn) -> Turn:
 
 
 def _with_fixed_date(source: str) -> str:
-    """Shadow the ``strftime_now`` that transformers gives to templates. It passes no function on as an argument."""
+    """Override the ``strftime_now`` that transformers gives templates with a macro, as no function can be passed."""
     if "strftime_now" not in source:
         return source
     directives = sorted(set(re.findall(r"%[aAbBcdDeFHIjmMpRSTuwxXyYzZ]", source)))

@@ -1,4 +1,4 @@
-"""Writing into the turns' own text what a template would otherwise drop or refuse."""
+"""Moving tools, tool calls and system prompts into the turns' own text, where a template has no place for them."""
 
 import json
 from collections.abc import Sequence
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from lightning_lora.core.answer_metrics import split_reasoning
-from lightning_lora.datamodules.formatting.conversations import spoken
-from lightning_lora.datamodules.formatting.example import Turn, paragraphs
-from lightning_lora.datamodules.formatting.templates.rendering import STAND_IN, USER, Renderer, Tools
+from lightning_lora.datamodules.formatting.conversations import turn_as_text
+from lightning_lora.datamodules.formatting.example import Turn, join_paragraphs
+from lightning_lora.datamodules.formatting.templates.rendering import PROBE_PROMPT, PROBE_REPLY, Renderer, Tools
 
 _PROBE = "lightning_lora_probe"
 
@@ -22,7 +22,10 @@ PROBE_CALL: Turn = {
 
 @dataclass(frozen=True)
 class Rewriter:
-    """Which parts of a conversation a template has a place for. The default is a template that has only turns."""
+    """Rewrites conversations for one template. Each field says whether the template renders that kind of content.
+
+    The defaults describe a template that has only plain turns.
+    """
 
     shows_tools: bool = False
     shows_calls: bool = False
@@ -38,72 +41,75 @@ class Rewriter:
         tool = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
         system: Turn = {"role": "system", "content": _PROBE}
         result: Turn = {"role": "tool", "content": _PROBE * 2}
-        shows_calls = _PROBE in renderer.attempt([USER, PROBE_CALL])
-        asking = [USER, PROBE_CALL if shows_calls else STAND_IN]
-        parallel = renderer.attempt([USER, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}])
+        shows_calls = _PROBE in renderer.try_render([PROBE_PROMPT, PROBE_CALL])
+        asking = [PROBE_PROMPT, PROBE_CALL if shows_calls else PROBE_REPLY]
+        parallel = renderer.try_render([PROBE_PROMPT, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}])
         return cls(
-            shows_tools=_PROBE in renderer.attempt([USER, STAND_IN], [{"type": "function", "function": tool}]),
+            shows_tools=_PROBE
+            in renderer.try_render([PROBE_PROMPT, PROBE_REPLY], [{"type": "function", "function": tool}]),
             shows_calls=shows_calls,
             shows_parallel_calls=parallel.count(_PROBE) > 1,
-            shows_text_with_calls=STAND_IN["content"] in renderer.attempt([USER, PROBE_CALL | STAND_IN]),
-            shows_results=_PROBE * 2 in renderer.attempt([*asking, result, STAND_IN]),
-            shows_system=_PROBE in renderer.attempt([system, USER, STAND_IN]),
-            shows_later_system=_PROBE in renderer.attempt([USER, STAND_IN, system, USER, STAND_IN]),
+            shows_text_with_calls=PROBE_REPLY["content"]
+            in renderer.try_render([PROBE_PROMPT, PROBE_CALL | PROBE_REPLY]),
+            shows_results=_PROBE * 2 in renderer.try_render([*asking, result, PROBE_REPLY]),
+            shows_system=_PROBE in renderer.try_render([system, PROBE_PROMPT, PROBE_REPLY]),
+            shows_later_system=_PROBE
+            in renderer.try_render([PROBE_PROMPT, PROBE_REPLY, system, PROBE_PROMPT, PROBE_REPLY]),
         )
 
     def rewrite(self, turns: Sequence[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
-        """The turns and the tools to give to the template."""
+        """Return the turns and the tools to give to the template."""
         if not self.shows_tools:
-            turns, tools = _tools_in_system(turns, tools), ()
-        exceeds_template = self.shows_calls and not all(map(self._shows_calls_of, turns))
+            turns, tools = _move_tools_to_system(turns, tools), ()
+        exceeds_template = self.shows_calls and not all(map(self._can_show_calls, turns))
         if exceeds_template or not self.shows_calls:
-            turns = _calls_in_content(turns)
+            turns = _move_calls_to_content(turns)
         if exceeds_template or not self.shows_results:
-            turns = _results_from_user(turns)
-        return self._system_from_user(turns), tools
+            turns = _move_results_to_user(turns)
+        return self._move_system_to_user(turns), tools
 
-    def _shows_calls_of(self, turn: Turn) -> bool:
+    def _can_show_calls(self, turn: Turn) -> bool:
         calls = turn.get("tool_calls", ())
         has_text = bool(calls) and bool(split_reasoning(turn["content"])[1].strip())
         return (self.shows_parallel_calls or len(calls) < 2) and (self.shows_text_with_calls or not has_text)
 
-    def _system_from_user(self, turns: Sequence[Turn]) -> list[Turn]:
-        """A system turn that the template would not show joins the user's turn beside it."""
+    def _move_system_to_user(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Merge each system turn that the template would not render into the user's turn beside it."""
         rewritten: list[Turn] = []
         follows_system = False
         for index, turn in enumerate(turns):
             is_shown = self.shows_later_system if index else self.shows_system
             is_moved = turn["role"] == "system" and not is_shown
             last_role = rewritten[-1]["role"] if rewritten else None
-            if (is_moved and last_role in ("system", "user")) or (
-                follows_system and last_role == turn["role"] == "user"
-            ):
-                rewritten[-1] = rewritten[-1] | {"content": paragraphs(rewritten[-1]["content"], turn["content"])}
+            joins_previous_turn = is_moved and last_role in ("system", "user")
+            joins_moved_system = follows_system and last_role == turn["role"] == "user"
+            if joins_previous_turn or joins_moved_system:
+                rewritten[-1] = rewritten[-1] | {"content": join_paragraphs(rewritten[-1]["content"], turn["content"])}
             else:
                 rewritten.append(turn | {"role": "user"} if is_moved else turn)
             follows_system = is_moved
         return rewritten
 
 
-def _tools_in_system(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
+def _move_tools_to_system(turns: Sequence[Turn], tools: Tools) -> list[Turn]:
     if not tools:
         return list(turns)
     schemas = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     system, rest = (turns[0]["content"], turns[1:]) if turns[0]["role"] == "system" else ("", turns)
-    return [{"role": "system", "content": paragraphs(system, f"<tools>\n{schemas}\n</tools>")}, *rest]
+    return [{"role": "system", "content": join_paragraphs(system, f"<tools>\n{schemas}\n</tools>")}, *rest]
 
 
-def _calls_in_content(turns: Sequence[Turn]) -> list[Turn]:
-    return [
-        {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": spoken(turn)}
-        if "tool_calls" in turn
-        else turn
-        for turn in turns
-    ]
+def _move_calls_to_content(turns: Sequence[Turn]) -> list[Turn]:
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn = {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": turn_as_text(turn)}
+        rewritten.append(turn)
+    return rewritten
 
 
-def _results_from_user(turns: Sequence[Turn]) -> list[Turn]:
-    """Results become one turn with those and with the user's turns beside them, so that the roles still alternate."""
+def _move_results_to_user(turns: Sequence[Turn]) -> list[Turn]:
+    """Merge tool results and the user's turns beside them into one user turn, so that the roles still alternate."""
     rewritten: list[Turn] = []
     for _, group in groupby(turns, lambda turn: turn["role"] in ("tool", "user")):
         run = list(group)

@@ -1,16 +1,16 @@
-"""Templates that are a string around each prompt: plain, Alpaca's, and the user's own."""
+"""Templates that put a fixed string around each prompt: plain, Alpaca's, and the user's own."""
 
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from lightning_lora.core.text import suggestion
-from lightning_lora.datamodules.formatting.example import Example, paragraphs
-from lightning_lora.datamodules.formatting.templates.base import Dialogue, end_token, started, without
+from lightning_lora.datamodules.formatting.example import Example, join_paragraphs
+from lightning_lora.datamodules.formatting.templates.base import Dialogue, end_token, strip_end_token, with_start_ids
 from lightning_lora.datamodules.formatting.templates.framing import marker_pattern
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 from lightning_lora.datamodules.formatting.templates.rewriting import Rewriter
-from lightning_lora.datamodules.formatting.templates.thinking import Thinking
+from lightning_lora.datamodules.formatting.templates.thinking import ThinkingFormat
 from lightning_lora.errors import InputError
 
 NAMES = ("chat", "alpaca", "plain")
@@ -26,44 +26,52 @@ _PREAMBLE_WITH_INPUT = (
 
 
 class StringTemplate(ABC):
-    """A conversation is a series of exchanges. Each one's prompt is all that was said since the reply before.
+    """Lays out a conversation as a series of exchanges, each a reply and all that was said since the reply before.
 
-    A prompt has the very ids that it has in generation: where a token would span the boundary, the reply is
-    tokenised apart.
+    A prompt gets exactly the ids that it has in generation. If a token would span the boundary, the reply is
+    tokenised separately.
+
+    Args:
+        tokenizer: The tokenizer that makes the ids.
+        gap: Text that is trained before each reply.
+        tail: Text that is trained after each reply. If it is one special token, it replaces the end token.
     """
 
     def __init__(self, tokenizer: LiteralTokenizer, gap: str = "", tail: str = "") -> None:
-        """A reply is trained between ``gap`` and ``tail``. A tail that is one special token ends it."""
-        self.tokenizer, self.end = tokenizer, end_token(tokenizer.tokenizer)
+        self.tokenizer = tokenizer
+        self.end = end_token(tokenizer.tokenizer)
         if marker_pattern(tokenizer.tokenizer, special_only=True).fullmatch(tail.strip()):
-            self.end, tail = tail.strip(), ""
-        self._gap, self._tail = gap, without(tail, self.end).rstrip()
-        self.terminator = tokenizer.ids([self.end])[0][-1]
+            self.end = tail.strip()
+            tail = ""
+        self._gap = gap
+        self._tail = strip_end_token(tail, self.end).rstrip()
+        self.end_id = tokenizer.ids([self.end])[0][-1]
 
     @property
     def stop_ids(self) -> list[int]:
-        return [self.terminator]
+        return [self.end_id]
 
     @abstractmethod
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
-        """The text before a reply."""
+        """Return the text that precedes a reply. ``is_first`` says whether it is the conversation's first."""
 
     def dialogues(self, examples: Sequence[Example]) -> list[Dialogue]:
         rows = [self._exchanges(example) for example in examples]
         exchanges = [exchange for row in rows for exchange in row]
         openings = self.tokenizer.ids([opening for opening, _ in exchanges])
         wholes = self.tokenizer.ids([opening + (reply or "") for opening, reply in exchanges])
-        tokenized, dialogues = zip(openings, wholes, strict=True), []
+        tokenized = zip(openings, wholes, strict=True)
+        dialogues = []
         for row in rows:
             ids: list[int] = []
             spans = []
             for (_, reply), (opening, whole) in zip(row, tokenized, strict=False):
-                ids += opening if ids else started(opening, self.tokenizer.start_ids)
+                ids += opening if ids else with_start_ids(opening, self.tokenizer.start_ids)
                 if reply is not None:
-                    is_apart = whole[: len(opening)] != opening
-                    rest = self.tokenizer.continuation_ids(reply) if is_apart else whole[len(opening) :]
+                    token_spans_boundary = whole[: len(opening)] != opening
+                    rest = self.tokenizer.continuation_ids(reply) if token_spans_boundary else whole[len(opening) :]
                     spans.append((len(ids), len(ids) + len(rest) + 1))
-                    ids += [*rest, self.terminator]
+                    ids += [*rest, self.end_id]
             dialogues.append(Dialogue(ids, spans, "".join(opening + (reply or "") for opening, reply in row)))
         return dialogues
 
@@ -71,50 +79,54 @@ class StringTemplate(ABC):
         *earlier, (last, _) = self._exchanges(example)
         return ("".join(opening + (reply or "") for opening, reply in earlier) + last).removesuffix("\n")
 
-    def unframed(self, generated: str, is_cut: bool) -> str:
+    def strip_frame(self, generated: str, is_cut: bool) -> str:
         return generated.removeprefix(self._gap).rstrip().removesuffix(self._tail)
 
     def _exchanges(self, example: Example) -> list[tuple[str, str | None]]:
-        """Each reply with the text that opens it."""
-        turns, _ = Rewriter().rewrite([Thinking().placed(turn) for turn in example.turns], example.tools)
+        """Return pairs of the text that precedes a reply and that reply, which is ``None`` if it is yet to come."""
+        turns, _ = Rewriter().rewrite([ThinkingFormat().place_reasoning(turn) for turn in example.turns], example.tools)
         exchanges: list[tuple[str, str | None]] = []
-        said: list[str] = []
+        pending: list[str] = []
 
-        def close(reply: str | None) -> None:
-            prompt = paragraphs(*said[-1:])
-            instruction, context = (
-                example.parts if example.parts and paragraphs(*example.parts) == prompt else (prompt, "")
-            )
-            opening = self._opening(paragraphs(*said[:-1], instruction), context, is_first=not exchanges)
+        def finish_exchange(reply: str | None) -> None:
+            prompt = join_paragraphs(*pending[-1:])
+            if example.parts and join_paragraphs(*example.parts) == prompt:
+                instruction, context = example.parts
+            else:
+                instruction, context = prompt, ""
+            opening = self._opening(join_paragraphs(*pending[:-1], instruction), context, is_first=not exchanges)
             exchanges.append((f"\n\n{opening}" if exchanges else opening, reply))
-            said.clear()
+            pending.clear()
 
         for turn in turns:
             if turn["role"] == "assistant":
-                close(self._gap + without(turn["content"], self.end) + self._tail)
+                finish_exchange(self._gap + strip_end_token(turn["content"], self.end) + self._tail)
             else:
-                said.append(turn["content"])
-        if said:
-            close(None)
+                pending.append(turn["content"])
+        if pending:
+            finish_exchange(None)
         return exchanges
 
 
 class PlainTemplate(StringTemplate):
-    """The prompt, a newline, the response and the end token."""
+    """The template that gives the prompt, a newline, the response and the end token."""
 
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
-        return paragraphs(instruction, context).removesuffix("\n") + "\n"
+        return join_paragraphs(instruction, context).removesuffix("\n") + "\n"
 
 
 class AlpacaTemplate(StringTemplate):
+    """Stanford Alpaca's template, with its preamble and its ``### Instruction:`` and ``### Response:`` headings."""
+
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
         preamble = _PREAMBLE_WITH_INPUT if context else _PREAMBLE
-        blocks = f"### Instruction:\n{instruction}", context and f"### Input:\n{context}", "### Response:"
-        return paragraphs(preamble if is_first else "", *blocks)
+        input_block = f"### Input:\n{context}" if context else ""
+        blocks = [f"### Instruction:\n{instruction}", input_block, "### Response:"]
+        return join_paragraphs(preamble if is_first else "", *blocks)
 
 
-class OwnTemplate(StringTemplate):
-    """The user's string. Spaces before ``{response}`` belong to the reply, whose first token usually takes them in."""
+class CustomTemplate(StringTemplate):
+    """The user's own string. Spaces before ``{response}`` go to the reply, whose first token usually includes them."""
 
     def __init__(self, tokenizer: LiteralTokenizer, pattern: str) -> None:
         # A shell passes on a backslash and an n where a newline is meant.
@@ -125,16 +137,16 @@ class OwnTemplate(StringTemplate):
         super().__init__(tokenizer, head[len(self._head) :], tail)
 
     def _opening(self, instruction: str, context: str, is_first: bool) -> str:
-        def filling(placeholder: re.Match[str]) -> str:
+        def fill(placeholder: re.Match[str]) -> str:
             if not self._splits_prompt:
-                return paragraphs(instruction, context)
+                return join_paragraphs(instruction, context)
             return context if placeholder[1] == "input" else instruction
 
-        return _PLACEHOLDER.sub(filling, self._head)
+        return _PLACEHOLDER.sub(fill, self._head)
 
 
 def check_template(template: str | None) -> None:
-    """Refuse what is neither a template's name nor a usable string."""
+    """Raise ``InputError`` unless ``template`` is ``None``, a template's name, or a string with valid placeholders."""
     if template is None or template in NAMES:
         return
     head, _, tail = template.partition("{response}")

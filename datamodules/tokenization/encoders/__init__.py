@@ -1,7 +1,7 @@
-"""Making the token ids of examples for each kind of model, and batches of them."""
+"""Encoders, which turn examples into token ids and batches. There is one for each kind of model."""
 
-from lightning_lora.datamodules.tokenization.encoders.base import Encoded, Encoder, Outcome
+from lightning_lora.datamodules.tokenization.encoders.base import Encoded, Encoder, EncodeResult
 from lightning_lora.datamodules.tokenization.encoders.classifier import ClassifierEncoder
 from lightning_lora.datamodules.tokenization.encoders.generative import CausalEncoder, Seq2SeqEncoder
 
-__all__ = ["CausalEncoder", "ClassifierEncoder", "Encoded", "Encoder", "Outcome", "Seq2SeqEncoder"]
+__all__ = ["CausalEncoder", "ClassifierEncoder", "EncodeResult", "Encoded", "Encoder", "Seq2SeqEncoder"]

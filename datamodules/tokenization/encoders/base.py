@@ -1,26 +1,28 @@
-"""What the encoders have in common."""
+"""The interface of an encoder, the form of its results, and the helpers that all encoders use."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_lora.datamodules.formatting.example import Example
-from lightning_lora.datamodules.formatting.remarks import Remark
+from lightning_lora.datamodules.formatting.row_warnings import DropReason, RowWarning
+from lightning_lora.models.padding import pad_rows
 
 
 class Encoded(NamedTuple):
-    """A row's tokens, as the cache holds them.
+    """One row's tokens and targets. The fingerprint of queries is made from its ``repr``, so that must not change.
 
     Attributes:
-        bounds: The start and the stop of each span of ``ids`` that is trained, one after the other.
-        second: The target ids for a decoder, or a classifier's token types.
-        label: A class's index, or a number to predict. Of a row with several classes it is the first, and of a
-            row that is labelled as having none it is -1.
-        classes: The indices of all the row's classes, where a row may have several.
+        ids: The input's token ids.
+        bounds: The start and the stop of each trained span of ``ids``, as ``[start, stop, start, stop, ...]``.
+        prompt_length: The number of tokens before the last reply, or 0 if truncation removed that reply.
+        second: The target ids for a decoder, or the token type ids for a classifier.
+        label: A class's index, or a number to predict, or NaN for no label. For a multi-label row it is the lowest
+            index, or -1 if the row is labelled as having no class.
+        classes: The indices of all the classes of a multi-label row.
     """
 
     ids: list[int]
@@ -32,61 +34,68 @@ class Encoded(NamedTuple):
 
     @property
     def spans(self) -> list[tuple[int, int]]:
+        """The ``(start, stop)`` of each trained span of ``ids``."""
         return list(zip(self.bounds[::2], self.bounds[1::2], strict=True))
 
     @property
     def replies_before_cut(self) -> int | None:
-        """How many replies have a loss, if the row is a conversation that was cut before its last reply."""
+        """How many replies carry a loss, if the row is a conversation that was truncated before its last reply."""
         return len(self.spans) if self.spans and not self.prompt_length else None
 
 
-class Outcome(NamedTuple):
-    """A row's tokens, or none if it is dropped, and what happened to it."""
+class EncodeResult(NamedTuple):
+    """A row's tokens, which are ``None`` if it is dropped, and the warnings about it."""
 
     encoded: Encoded | None
-    remarks: Sequence[Remark] = ()
+    warnings: Sequence[RowWarning] = ()
 
 
 class Encoder(Protocol):
-    def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[Outcome]:
-        """Errors go on from a row's place."""
+    """Turns examples into token ids, and those into batches, for one kind of model."""
+
+    def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[EncodeResult]:
+        """Return a result for each example. If ``needs_answers``, one without its label or response is dropped."""
 
     def length(self, row: Encoded) -> int:
-        """How many tokens the model takes in."""
+        """Return how many tokens the model takes in for a row."""
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        """Pad on the right. No rows give a short one with no label."""
+        """Return a batch that is padded on the right. Without rows, return one short row that has no label."""
 
 
-def padded(rows: Sequence[Sequence[int]], padding: int) -> Tensor:
-    """``(rows, longest)``, with at least one column."""
-    table = np.full((len(rows), max(1, *map(len, rows))), padding, dtype=np.int64)
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = row
-    return torch.from_numpy(table)
+def pad_right(rows: Sequence[Sequence[int]], padding: int) -> Tensor:
+    """Return the rows as a tensor of shape ``(rows, longest row)``, which has a column even if all are empty."""
+    return pad_rows([row or [padding] for row in rows], padding)
 
 
 def model_inputs(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
-    """The mask comes from the lengths, since the padding's id may be a real token's too."""
-    input_ids, lengths = padded([row.ids for row in rows], padding), torch.tensor([len(row.ids) for row in rows])
+    """Return ``input_ids`` and ``attention_mask``. The mask comes from the lengths, as padding may be a real token."""
+    input_ids = pad_right([row.ids for row in rows], padding)
+    lengths = torch.tensor([len(row.ids) for row in rows])
     return {"input_ids": input_ids, "attention_mask": (torch.arange(input_ids.shape[1]) < lengths[:, None]).long()}
 
 
-def cut_remark(max_length: int) -> Remark:
-    return Remark(f"cut {{}} to {max_length} tokens (data.max_length)")
+def with_row_ids(batch: dict[str, Tensor], ids: Sequence[int]) -> dict[str, Tensor]:
+    """Return a batch with its rows' ids under ``rows``. The one row of an idle batch has the id -1."""
+    return batch | {"rows": torch.tensor(list(ids) or [-1])}
 
 
-def dropped(reason: str) -> Outcome:
-    """The outcome of a row that is not used. ``reason`` goes on from "dropped 3 rows"."""
-    return Outcome(None, [Remark(f"dropped {{}} {reason}")])
+def truncation_warning(max_length: int) -> RowWarning:
+    """Return the warning for a row that was truncated to ``max_length`` tokens."""
+    return RowWarning(f"cut {{}} to {max_length} tokens (data.max_length)")
 
 
-def with_remarks(outcome: Outcome, remarks: Sequence[Remark]) -> Outcome:
-    """Add remarks to a row that is kept, each kind once. Of a dropped row, only the reason matters."""
-    if outcome.encoded is None:
-        return outcome
-    by_text = {remark.text: remark for remark in (*outcome.remarks, *remarks)}
-    return Outcome(outcome.encoded, list(by_text.values()))
+def drop_row(reason: DropReason, description: str, advice: str = "") -> EncodeResult:
+    """Return the result for a row that is not used. ``description`` continues the words "dropped 3 rows"."""
+    return EncodeResult(None, [RowWarning(f"dropped {{}} {description}", advice=advice, drop_reason=reason)])
 
 
-UNTRAINED = dropped("marked as not to be trained")
+def add_warnings(result: EncodeResult, warnings: Sequence[RowWarning]) -> EncodeResult:
+    """Add warnings to a row that is kept, each kind once. A dropped row keeps only the reason for dropping it."""
+    if result.encoded is None:
+        return result
+    by_text = {warning.text: warning for warning in (*result.warnings, *warnings)}
+    return EncodeResult(result.encoded, list(by_text.values()))
+
+
+MASKED_ROW = drop_row(DropReason.MASKED, "marked as not to be trained")

@@ -11,17 +11,17 @@ from functools import partial
 from lightning_lora.core.answer_metrics import THINK_END
 from lightning_lora.datamodules.formatting.example import Example, Turn
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
-from lightning_lora.datamodules.tokenization.encoders.base import cut_remark
+from lightning_lora.datamodules.tokenization.encoders.base import truncation_warning
 
 _SHORT_CHARACTERS = 2**16
-_MOST_CHARACTERS = 2**20
+_MAX_END_CHARACTERS = 2**20
 _CHARACTERS_PER_TOKEN = 8
 _SPARE_TOKENS = 64
-"""The tokens near a cut may differ from those of the whole text, so so many more are kept."""
+"""The tokens near a cut may differ from those of the whole text, so this many more are kept."""
 
 
-def clipped(example: Example, tokenizer: LiteralTokenizer, max_length: int) -> Example:
-    """The example without the parts that cannot be among its first or its last ``max_length`` tokens."""
+def clip_long_example(example: Example, tokenizer: LiteralTokenizer, max_length: int) -> Example:
+    """Return the example without the parts that cannot be among its first or its last ``max_length`` tokens."""
     tokens = max_length + _SPARE_TOKENS
     if sum(map(len, example.texts())) <= max(_SHORT_CHARACTERS, _CHARACTERS_PER_TOKEN * tokens):
         return example
@@ -29,15 +29,17 @@ def clipped(example: Example, tokenizer: LiteralTokenizer, max_length: int) -> E
     shorter = replace(shorter, turns=_without_middle_turns(shorter.turns, tokenizer, tokens))
     if sum(map(len, shorter.texts())) == sum(map(len, example.texts())):
         return example
-    return replace(shorter, remarks=[*example.remarks, cut_remark(max_length)])
+    return replace(shorter, warnings=[*example.warnings, truncation_warning(max_length)])
 
 
 def _without_middle(text: str, tokenizer: LiteralTokenizer, tokens: int) -> str:
+    """Return the start and the end of a text, each long enough to have ``tokens`` tokens."""
     size = _CHARACTERS_PER_TOKEN * tokens
     while 2 * size < len(text):
-        head, tail = text[:size], text[-size:]
+        head = text[:size]
+        tail = text[-size:]
         # A text of mostly white space, or of one endless word, may never have enough tokens.
-        if size >= _MOST_CHARACTERS or min(map(len, tokenizer.ids([head, tail]))) >= tokens:
+        if size >= _MAX_END_CHARACTERS or min(map(len, tokenizer.ids([head, tail]))) >= tokens:
             ends_reasoning = text.find(THINK_END, size, -size) >= 0
             return head + (THINK_END if ends_reasoning else "") + tail
         size *= 2
@@ -45,15 +47,15 @@ def _without_middle(text: str, tokenizer: LiteralTokenizer, tokens: int) -> str:
 
 
 def _without_middle_turns(turns: Sequence[Turn], tokenizer: LiteralTokenizer, tokens: int) -> Sequence[Turn]:
-    """Whole exchanges are left out, each from one of the user's turns to the next."""
-    first = _turns_to_fill(turns, tokenizer, tokens)
-    last = len(turns) - _turns_to_fill(reversed(turns), tokenizer, tokens)
+    """Leave out whole exchanges in the middle, each from one of the user's turns to the next."""
+    first = _count_turns_to_fill(turns, tokenizer, tokens)
+    last = len(turns) - _count_turns_to_fill(reversed(turns), tokenizer, tokens)
     prompts = [index for index in range(first, last) if turns[index]["role"] == "user"]
     return [*turns[: prompts[0]], *turns[prompts[-1] :]] if prompts else turns
 
 
-def _turns_to_fill(turns: Iterable[Turn], tokenizer: LiteralTokenizer, tokens: int) -> int:
-    """How many of the turns it takes to have so many tokens. Reasoning is not counted, as a template may drop it."""
+def _count_turns_to_fill(turns: Iterable[Turn], tokenizer: LiteralTokenizer, tokens: int) -> int:
+    """Return how many turns it takes to reach ``tokens``. Reasoning is not counted, as a template may drop it."""
     count = 0
     for turn in turns:
         count += 1

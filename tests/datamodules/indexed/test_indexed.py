@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_lora.datamodules import DistillationDataModule
-from lightning_lora.datamodules.indexed.files import IndexedFiles, Record, write_split
-from lightning_lora.datamodules.indexed.folders import Location, survey
+from lightning_lora.datamodules.indexed.files import IndexedFiles, TokenRecord, write_split
+from lightning_lora.datamodules.indexed.folders import TokenFileLocation, scan_tokens
 from lightning_lora.datamodules.indexed.rows import IndexedRows
 from lightning_lora.distillation.collation import split_batch
 from lightning_lora.errors import InputError, InputWarning
@@ -53,7 +53,9 @@ def loaded(*sources, **options):
 @pytest.mark.parametrize(("name", "shard_tokens"), [("u16", 23), ("u32", 999)])
 def test_files_are_written_byte_for_byte(tmp_path, name, shard_tokens):
     expected = published(name)
-    write_split(tmp_path, "train", (Record(**r) for r in expected["records"]), expected["pad_id"] + 1, shard_tokens)
+    write_split(
+        tmp_path, "train", (TokenRecord(**r) for r in expected["records"]), expected["pad_id"] + 1, shard_tokens
+    )
     ours, theirs = ({f.name: f.read_bytes() for f in folder.glob("train_*")} for folder in (tmp_path, HERE / name))
     assert ours == theirs
     assert [record.tolist() for record in IndexedFiles(HERE / name, "train")] == expected["stored"]
@@ -66,7 +68,7 @@ def test_files_are_written_byte_for_byte(tmp_path, name, shard_tokens):
 def test_batches_are_the_published_ones_but_for_columns_of_padding(name, ids, batch):
     expected = published(name)
     padding, limits = expected["pad_id"], (expected["max_length"], expected["max_prompt_length"])
-    rows = IndexedRows(Location(HERE / name, "train"), Vocabulary(padding), *limits)
+    rows = IndexedRows(TokenFileLocation(HERE / name, "train"), Vocabulary(padding), *limits)
     parts, theirs = split_batch(rows.batch(expected[ids]), padding), expected[batch]
     mask = parts.model["attention_mask"]
     ours = {
@@ -87,10 +89,10 @@ def test_batches_are_the_published_ones_but_for_columns_of_padding(name, ids, ba
 @given(st.data(), st.sampled_from([300, 65535, 65536, 70001]), st.integers(1, 20))
 def test_what_is_written_is_read(tmp_path_factory, data, vocabulary, shard_tokens):
     tokens = st.lists(st.sampled_from([0, 7, min(65535, vocabulary - 1), vocabulary - 1]), max_size=6)
-    records = data.draw(st.lists(st.builds(Record, st.none() | tokens, tokens), min_size=1, max_size=8))
+    records = data.draw(st.lists(st.builds(TokenRecord, st.none() | tokens, tokens), min_size=1, max_size=8))
     write_split(folder := tmp_path_factory.mktemp("files"), "train", records, vocabulary, shard_tokens)
     files = pickle.loads(pickle.dumps(IndexedFiles(folder, "train")))
-    lengths, prompts, _ = survey(files, vocabulary)
+    lengths, prompts, _ = scan_tokens(files, vocabulary)
     assert files.shards[0].dtype.itemsize == (2 if vocabulary <= 65535 else 4)
     for index, (prompt, response) in zip(np.arange(len(files)), records, strict=True):
         assert prompts[index] == (-1 if prompt is None else len(prompt))
@@ -128,18 +130,25 @@ def test_other_faults_are_named(tmp_path, name, content, message):
     path = shutil.copytree(HERE / "u16", tmp_path / "copy") / name
     path.unlink() if content is None else path.write_bytes(content)
     with pytest.raises(InputError, match=message):
-        IndexedRows(Location(path.parent, "train"), Vocabulary(50256), 8, 4)
+        IndexedRows(TokenFileLocation(path.parent, "train"), Vocabulary(50256), 8, 4)
 
 
 def test_an_id_beyond_the_vocabulary_is_not_wrapped_round(tmp_path):
     with pytest.raises(InputError, match="70000"):
-        write_split(tmp_path, "train", [Record([1], [70000])], 50257)
+        write_split(tmp_path, "train", [TokenRecord([1], [70000])], 50257)
 
 
 def test_records_without_a_prompt_or_a_target_are_named_and_prompts_lose_their_left(tmp_path):
-    write_split(tmp_path, "train", [Record([], [1]), Record([1, 2, 3, 4], [5, 6, 7]), Record([1], [])], 9)
-    rows = IndexedRows(Location(tmp_path, "train"), Vocabulary(8), 4, 2)
-    assert [remark.split()[0] + remark[-1] for remark in rows.remarks] == ["dropped0", "dropped2", "shortened1", "cut1"]
+    write_split(
+        tmp_path, "train", [TokenRecord([], [1]), TokenRecord([1, 2, 3, 4], [5, 6, 7]), TokenRecord([1], [])], 9
+    )
+    rows = IndexedRows(TokenFileLocation(tmp_path, "train"), Vocabulary(8), 4, 2)
+    assert [warning.split()[0] + warning[-1] for warning in rows.warnings] == [
+        "dropped0",
+        "dropped2",
+        "shortened1",
+        "cut1",
+    ]
     parts = split_batch(rows.batch(rows.ids), 8)
     assert (parts.prompts, parts.labels.tolist(), list(rows.lengths)) == ([[3, 4]], [[-100, 5, 6]], [4])
 

@@ -1,4 +1,4 @@
-"""From a model's data settings to its template."""
+"""Creating the template that a model's data settings name."""
 
 from transformers import PreTrainedTokenizerBase
 
@@ -8,7 +8,7 @@ from lightning_lora.datamodules.formatting.templates.chat import ChatTemplate
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 from lightning_lora.datamodules.formatting.templates.strings import (
     AlpacaTemplate,
-    OwnTemplate,
+    CustomTemplate,
     PlainTemplate,
     check_template,
 )
@@ -16,17 +16,18 @@ from lightning_lora.errors import InputError
 
 
 def default_template(tokenizer: PreTrainedTokenizerBase, kind: ModelKind) -> str:
-    """The name of the template to use if neither the user nor the model's earlier training names one."""
+    """Return the name of the template to use if neither the user nor the model's earlier training names one."""
     return "chat" if kind == "causal" and tokenizer.chat_template else "plain"
 
 
 def choose_template(tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> Template:
-    """The template that the settings name, with their arguments and special tokens. The default is ``plain``."""
+    """Return the template that the settings name, with their arguments and special tokens. The default is plain."""
     check_template(settings.template)
-    literal, arguments = LiteralTokenizer(tokenizer, settings.special_tokens or ()), settings.template_arguments or {}
+    literal = LiteralTokenizer(tokenizer, settings.special_tokens or ())
+    arguments = settings.template_arguments or {}
     if settings.template == "chat":
         template = ChatTemplate(literal, arguments, bool(settings.preserve_thinking))
-        if unused := [name for name in arguments if not template.takes(name)]:
+        if unused := [name for name in arguments if not template.takes_argument(name)]:
             raise InputError(
                 f"data.template_arguments has {unused[0]!r}, which the chat template of {tokenizer.name_or_path} "
                 "does not take. Remove it, or check its spelling."
@@ -42,4 +43,4 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, settings: DataSettings) 
             return AlpacaTemplate(literal)
         case "plain" | None:
             return PlainTemplate(literal)
-    return OwnTemplate(literal, settings.template)
+    return CustomTemplate(literal, settings.template)

@@ -28,8 +28,8 @@ def lossy_tokenizer():
 
 
 def notes(record, model):
-    remarks = [note.remark for note in loaded([record], model).rows("train").notes]
-    return [(remark.text.removesuffix(" of {}"), "".join(remark.samples), remark.is_minor) for remark in remarks]
+    warnings = [summary.warning for summary in loaded([record], model).rows("train").warnings]
+    return [(warning.text.removesuffix(" of {}"), "".join(warning.samples), warning.is_minor) for warning in warnings]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lightning_lora.core.fingerprints import fingerprint
-from lightning_lora.datamodules.tokenization import job as tokenizing
+from lightning_lora.datamodules.tokenization import job
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder
 from lightning_lora.errors import InputWarning
 from tests.datamodules.stand_ins import StandIn, loaded, marked
@@ -82,11 +82,11 @@ def test_chunks_do_not_show(cache, monkeypatch):
     records = [row if index % 8 > 3 else {"prompt": "a"} for index, row in enumerate(ROWS)]
     made = []
     for size in (1000, 3):
-        monkeypatch.setattr(tokenizing, "_CHUNK_ROWS", size)
+        monkeypatch.setattr(job, "_CHUNK_ROWS", size)
         with pytest.warns(InputWarning):
             made.append(loaded(records, max_rows=10).rows("train"))
         shutil.rmtree(cache)
-    whole, chunked = ((rows.ids, rows.lengths, rows.fingerprint, rows.notes, texts(rows)) for rows in made)
+    whole, chunked = ((rows.ids, rows.lengths, rows.fingerprint, rows.warnings, texts(rows)) for rows in made)
     assert whole == chunked
     with pytest.raises(KeyError):
         made[1].batch([8])

@@ -5,44 +5,44 @@ from dataclasses import replace
 
 from lightning_lora.core.answer_metrics import THINK, THINK_END
 from lightning_lora.datamodules.formatting.example import Example, Turn
-from lightning_lora.datamodules.formatting.remarks import Remark
+from lightning_lora.datamodules.formatting.row_warnings import RowWarning
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 
 _REASONING_TAGS = (THINK, THINK_END, "[THINK]", "[/THINK]")
-_RENDERED = Remark("read {} as already laid out in the model's chat format, special tokens included", is_minor=True)
+_RENDERED = RowWarning("read {} as already laid out in the model's chat format, special tokens included", is_minor=True)
 
 
-def protected(
+def escape_special_tokens(
     example: Example, tokenizer: LiteralTokenizer, ends: Sequence[str] = (), may_be_rendered: bool = True
 ) -> Example:
-    """Escape the names of special tokens in an example, and add remarks on what was done.
+    """Escape the names of special tokens in an example, and add warnings about what was done.
 
     There are three exceptions. A row that is already laid out in the model's chat format stays as it is. A reply
     keeps its reasoning tags. And one of the ``ends`` at the end of a reply or a plain text is taken as its end
     token, if the text names no other special token.
     """
     if may_be_rendered and _is_rendered(example, tokenizer):
-        return replace(example, is_rendered=True, remarks=[*example.remarks, _RENDERED])
+        return replace(example, is_rendered=True, warnings=[*example.warnings, _RENDERED])
     if not any(map(tokenizer.names_in, example.texts())):
         return example
 
-    remarks = list(example.remarks)
-    trimmed = _without_ends(example, tokenizer, ends)
+    warnings = list(example.warnings)
+    trimmed = _strip_written_end_tokens(example, tokenizer, ends)
     if list(trimmed.texts()) != list(example.texts()):
-        remarks.append(
-            Remark("took the name of the end token, at the end of a text, as that token in {}", is_minor=True)
+        warnings.append(
+            RowWarning("took the name of the end token, at the end of a text, as that token in {}", is_minor=True)
         )
     escaped = trimmed.map_texts(tokenizer.escape)
-    escaped = replace(escaped, turns=[_with_reasoning_tags(turn, tokenizer) for turn in escaped.turns])
+    escaped = replace(escaped, turns=[_unescape_reasoning_tags(turn, tokenizer) for turn in escaped.turns])
     if list(escaped.texts()) != list(trimmed.texts()):
         names = [name for text in trimmed.texts() for name in tokenizer.names_in(text)]
         advice = "To have a name read as its token, list it in data.special_tokens."
-        remarks.append(Remark("kept the names of special tokens as text in {}", names, advice))
-    return replace(escaped, remarks=remarks)
+        warnings.append(RowWarning("kept the names of special tokens as text in {}", names, advice))
+    return replace(escaped, warnings=warnings)
 
 
-def without_end(text: str, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> str:
-    """Take one of the ``ends`` off a text that names no other special token, so that it will not get two."""
+def strip_written_end_token(text: str, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> str:
+    """Remove one of ``ends`` from the end of a text that names no other special token, so it will not get two."""
     names = [name for name in tokenizer.names_in(text) if name not in _REASONING_TAGS]
     if len(names) == 1 and names[0] in ends and text.rstrip().endswith(names[0]) and text.strip() != names[0]:
         return text.rstrip().removesuffix(names[0])
@@ -52,7 +52,7 @@ def without_end(text: str, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> 
 def _is_rendered(example: Example, tokenizer: LiteralTokenizer) -> bool:
     if not example.turns:
         return tokenizer.framing.is_rendered(example.fields["text"], is_prompt=False)
-    # Only a prompt that came as one string can be. The content of a message never is.
+    # Only a prompt that came as one string may be rendered already. The content of a message never is.
     prompt = example.turns[0]["content"]
     is_string = example.fields.get("prompt", "").startswith(prompt[:100]) and example.turns[0]["role"] == "user"
     if not is_string or len(example.turns) > 2:
@@ -62,17 +62,19 @@ def _is_rendered(example: Example, tokenizer: LiteralTokenizer) -> bool:
     return any(tokenizer.framing.is_rendered(text, is_prompt=True) for text in {prompt, prompt + header})
 
 
-def _without_ends(example: Example, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> Example:
+def _strip_written_end_tokens(example: Example, tokenizer: LiteralTokenizer, ends: Sequence[str]) -> Example:
     if not example.turns:
-        return example.map_texts(lambda text: without_end(text, tokenizer, ends))
+        return example.map_texts(lambda text: strip_written_end_token(text, tokenizer, ends))
     turns = list(example.turns)
     for index in example.replies:
-        turns[index] = turns[index] | {"content": without_end(turns[index]["content"], tokenizer, ends)}
+        turns[index] = turns[index] | {"content": strip_written_end_token(turns[index]["content"], tokenizer, ends)}
     return replace(example, turns=turns)
 
 
-def _with_reasoning_tags(turn: Turn, tokenizer: LiteralTokenizer) -> Turn:
+def _unescape_reasoning_tags(turn: Turn, tokenizer: LiteralTokenizer) -> Turn:
+    if turn["role"] != "assistant":
+        return turn
     content = turn["content"]
-    for tag in _REASONING_TAGS if turn["role"] == "assistant" else ():
+    for tag in _REASONING_TAGS:
         content = content.replace(tokenizer.escape(tag), tag)
     return turn | {"content": content}
