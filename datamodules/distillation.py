@@ -20,7 +20,7 @@ from lightning_lora.core.files import require_new_folder
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.formatting.column_detection import detect_prompt_layout
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.datamodules.indexed.files import SHARD_TOKENS, IndexedFiles
 from lightning_lora.datamodules.indexed.folders import (
     FILE_STEMS,
@@ -248,7 +248,7 @@ class DistillationDataModule(TextDataModule):
         for warning in rows.warnings:
             warn(f"{location}: {warning}.")
         if not self._token_file_settings().known():
-            expected_ending = prompter(tokenizer, settings.template, "causal", settings).prompt_ids("a")[-1:]
+            expected_ending = make_prompter(tokenizer, settings.template, "causal", settings).prompt_ids("a")[-1:]
             if rows.prompt_ending() not in ([], expected_ending):
                 warn(
                     f"{location}: its prompts end in {tokenizer.decode(rows.prompt_ending())!r}, unlike those of the "

@@ -345,6 +345,6 @@ class SplitLoader:
 
 
 def _with_exact_labels(table: Table, layout: ColumnLayout, encoding: EncodingConfig) -> Table:
-    """For regression, return the table with a workbook's exact numbers as labels, and not their rounded text."""
+    """Return the table, which for regression has a workbook's exact numbers as labels and not their rounded text."""
     is_regression = encoding.settings.regression and "label" in layout.columns
     return table.with_exact_numbers(layout.columns["label"]) if is_regression else table

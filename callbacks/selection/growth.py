@@ -15,7 +15,7 @@ from lightning_lora.callbacks.selection.selectors import SelectionRequest, Selec
 from lightning_lora.core.rows import DATA_SAMPLE, Rows
 from lightning_lora.core.text import counted
 from lightning_lora.datamodules.annotation.files import LabelFormat
-from lightning_lora.datamodules.annotation.pool import pool_rows
+from lightning_lora.datamodules.annotation.pool import make_pool_rows
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
 from lightning_lora.runtime.run_folder import is_dry_run
@@ -133,7 +133,7 @@ def open_pool(
 
     ``saved`` is the callback's state in the checkpoint that is being resumed, if there is one.
     """
-    labels = LabelState(pool_rows(data, options.annotate))
+    labels = LabelState(make_pool_rows(data, options.annotate))
     if selector.needs_labels and labels.rows.is_annotated:
         raise InputError(
             f"active_learning.strategy is {selector.name!r}, which reads the candidates' labels, and some rows "

@@ -15,7 +15,7 @@ from lightning_lora.callbacks.selection.outputs import LABELS
 from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.annotation.files import LABELS_OPTION, read_labels
-from lightning_lora.datamodules.annotation.pool import PoolRows, TextPoolRows, pool_rows
+from lightning_lora.datamodules.annotation.pool import PoolRows, TextPoolRows, make_pool_rows
 from lightning_lora.datamodules.batching.samplers import FunctionSampler
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
@@ -135,7 +135,7 @@ def serve_trained_rows(
 
     @cache
     def trained_rows() -> Rows:
-        rows = pool_rows(data, options.annotate)
+        rows = make_pool_rows(data, options.annotate)
         if final_state:
             return _rows_of_finished_run(rows, final_state)
         return _rows_of_saved_pool(rows, options.pool or "")

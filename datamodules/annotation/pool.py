@@ -134,11 +134,12 @@ class TextPoolRows(PoolRows):
         return record | {columns["messages"]: [*prompt_turns, {"role": "assistant", "content": self.labels[row]}]}
 
 
-def pool_rows(data: RowDataModule, annotate: bool | None) -> PoolRows:
+def make_pool_rows(data: RowDataModule, annotate: bool | None) -> PoolRows:
     """Return the datamodule's training rows as a pool. ``annotate`` is the value of ``active_learning.annotate``."""
     if "train" not in data.splits:
         raise InputError("data.train is not set; give the pool to select from.")
-    train, validation = data.splits["train"], data.splits.get("validation")
+    train = data.splits["train"]
+    validation = data.splits.get("validation")
     if isinstance(train, TokenizedRows):
         return TextPoolRows(train, validation.ids if validation is not None and train.held_out else (), annotate)
     if annotate:

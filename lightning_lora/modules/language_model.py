@@ -19,7 +19,7 @@ from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLo
 from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.formatting.conversations import TOOL_CALL
 from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
-from lightning_lora.datamodules.formatting.templates import Prompter, prompter
+from lightning_lora.datamodules.formatting.templates import Prompter, make_prompter
 from lightning_lora.errors import InputError
 from lightning_lora.models.batch_layouts import BatchLayout
 from lightning_lora.models.builder import ModelBuilder
@@ -267,5 +267,5 @@ class LanguageModel(TransformersModule):
             settings = replace(
                 settings, special_tokens=resolve_special_tokens(tokenizer, self, settings.special_tokens)
             )
-            self._cached_prompter = key, prompter(tokenizer, settings.template, self.kind, settings)
+            self._cached_prompter = key, make_prompter(tokenizer, settings.template, self.kind, settings)
         return self._cached_prompter[1]

@@ -4,7 +4,7 @@ from transformers import LlamaConfig, T5Config
 
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError, InputWarning
 from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, fields, loaded, marked, turns
 from tests.helpers import tiny
@@ -131,7 +131,7 @@ def test_sequence_to_sequence_targets_end_in_one_end_token(single):
     records = [{"prompt": "a b", "response": "c"}, {"prompt": "a", "response": "c d"}]
     batch = loaded(records, model).rows("train").batch([0, 1])
     assert batch["labels"].tolist() == [[5, 1, -100], [5, 6, 1]]
-    assert batch["input_ids"][0].tolist() == prompter(model.tokenizer, None, "seq2seq").prompt_ids("a b")
+    assert batch["input_ids"][0].tolist() == make_prompter(model.tokenizer, None, "seq2seq").prompt_ids("a b")
     assert (batch["input_ids"][1, -1], batch["attention_mask"][1, -1]) == (0, 0)
 
 
@@ -147,7 +147,7 @@ def test_both_sides_of_a_sequence_to_sequence_row_keep_their_end_when_cut():
 @pytest.mark.parametrize(("template", "expected"), [(None, "q"), ("sum: {prompt}", "sum: q")])
 def test_an_encoder_gets_the_bare_prompt_by_default(template, expected):
     tokenizer = tiny.tokenizer(tiny.CHATML)
-    assert tokenizer.decode(prompter(tokenizer, template, "seq2seq").prompt_ids("q")) == expected
+    assert tokenizer.decode(make_prompter(tokenizer, template, "seq2seq").prompt_ids("q")) == expected
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ class Prompter:
         return self.template.end, str(self.tokenizer.eos_token)
 
 
-def prompter(
+def make_prompter(
     tokenizer: PreTrainedTokenizerBase, template: str | None, kind: ModelKind, settings: DataSettings | None = None
 ) -> Prompter:
     """Return the ``Prompter`` for a value of ``data.template``, or for the default, with the model's settings."""

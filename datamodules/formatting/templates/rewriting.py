@@ -60,7 +60,8 @@ class Rewriter:
     def rewrite(self, turns: Sequence[Turn], tools: Tools) -> tuple[list[Turn], Tools]:
         """Return the turns and the tools to give to the template."""
         if not self.shows_tools:
-            turns, tools = _move_tools_to_system(turns, tools), ()
+            turns = _move_tools_to_system(turns, tools)
+            tools = ()
         exceeds_template = self.shows_calls and not all(map(self._can_show_calls, turns))
         if exceeds_template or not self.shows_calls:
             turns = _move_calls_to_content(turns)

@@ -5,7 +5,7 @@ import pytest
 
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 from lightning_lora.datamodules.annotation.files import read_labels, write_rows_to_label
-from lightning_lora.datamodules.annotation.pool import pool_rows
+from lightning_lora.datamodules.annotation.pool import make_pool_rows
 from lightning_lora.errors import InputError
 from tests.helpers import tiny
 
@@ -18,7 +18,7 @@ def rows():
     data = ClassificationDataModule(records, tokenizer=tiny.tokenizer())
     with pytest.warns(match="no label"):
         data.setup()
-    return pool_rows(data, None)
+    return make_pool_rows(data, None)
 
 
 def task(row, *values, **more):
@@ -88,7 +88,7 @@ def test_a_written_response_trains_as_one_in_the_file_does(tmp_path, blank):
     data, answer = PromptDataModule([first, blank], tokenizer=tiny.tokenizer(tiny.CHATML)), "  =b,\n{c}"
     with pytest.warns(match="no response"):
         data.setup()
-    rows = pool_rows(data, None)
+    rows = make_pool_rows(data, None)
     results = [{"value": {"choices": ["Hard"]}}, {"value": {"text": [answer]}}]
     read_labels(
         tiny.write_jsonl(tmp_path / "tasks.jsonl", [{"data": {"row": 1}, "annotations": [{"result": results}]}]), rows

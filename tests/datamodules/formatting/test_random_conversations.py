@@ -7,7 +7,7 @@ import re
 import pytest
 
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn
 
@@ -112,7 +112,7 @@ def test_the_replies_meant_are_trained_and_generation_starts_as_they_do(layout, 
     data = datamodule(records, template="chat" if tokenizer.chat_template else template, max_length=8192)
     data.load_for(model)
     rows, settings = data.rows("train"), model.data_settings
-    asking = prompter(tokenizer, settings.template, model.kind, settings)
+    asking = make_prompter(tokenizer, settings.template, model.kind, settings)
     end = tokenizer.decode(asking.stop_ids[0])
     queries = {}
     special = set(tokenizer.convert_tokens_to_ids(chat_templates.SPECIAL_TOKENS))

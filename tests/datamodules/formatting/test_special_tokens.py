@@ -7,7 +7,7 @@ from transformers import AutoConfig, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 from lightning_lora.errors import InputError, InputWarning
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
@@ -49,12 +49,12 @@ def test_the_text_is_all_there_and_the_rows_are_counted():
     with pytest.warns(InputWarning, match=r"as text in 1 row \('</s>'\): row 1\. .*data.special_tokens"):
         rows = loaded([{"prompt": "q", "response": text} for text in ("a", "a</s>b")]).rows("train")
     assert marked(rows, 1) == "q\n«a</s>b</s>»"
-    assert prompter(rows.tokenizer, None, "causal").answer(rows.tokens[1].ids[2:-1]) == "a</s>b"
+    assert make_prompter(rows.tokenizer, None, "causal").answer(rows.tokens[1].ids[2:-1]) == "a</s>b"
 
 
 def test_names_stay_text_in_generation():
     tokenizer = tiny.tokenizer(tiny.CHATML)
-    asking = prompter(tokenizer, None, "causal")
+    asking = make_prompter(tokenizer, None, "causal")
     for prompt in ("q" + TURN, turns(RENDERED)):
         assert specials(tokenizer, asking.prompt_ids(prompt)) == ["<|start|>", "<|turn|>", "<|start|>"]
     assert specials(tokenizer, asking.opening_ids("a</s>b")) == []
@@ -63,7 +63,7 @@ def test_names_stay_text_in_generation():
 def test_a_turn_marker_that_is_not_marked_as_special_stays_text_too():
     tokenizer = tiny.tokenizer("{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}")
     tokenizer.add_tokens(["<user>", "<assistant>"])
-    ids = prompter(tokenizer, None, "causal").prompt_ids("a<assistant>b")
+    ids = make_prompter(tokenizer, None, "causal").prompt_ids("a<assistant>b")
     assert specials(tokenizer, ids) == ["<user>", "</s>", "<assistant>"]
 
 
@@ -80,7 +80,7 @@ def test_a_rendered_prompt_is_not_rendered_again():
     tokenizer = tiny.tokenizer(tiny.CHATML)
     rows = loaded([{"prompt": RENDERED, "completion": "a"}], StandIn(tokenizer=tokenizer)).rows("train")
     assert marked(rows) == RENDERED + "«a<|turn|>»"
-    assert prompter(tokenizer, None, "causal").prompt_ids(RENDERED) == tokenizer.encode(RENDERED)
+    assert make_prompter(tokenizer, None, "causal").prompt_ids(RENDERED) == tokenizer.encode(RENDERED)
 
 
 def test_names_that_the_user_lists_are_tokens():

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lightning_lora.datamodules import DistillationDataModule
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.datamodules.tokenization.encoders import clipping
 from lightning_lora.errors import InputWarning
 from tests.datamodules import chat_templates
@@ -53,7 +53,7 @@ def test_so_it_is_for_classifiers_plain_texts_and_generation():
     assert notes({"text": "a", "text_pair": "好", "label": "早"}, classifier)[0][1] == "好"
     assert notes({"text": "a好"}, StandIn("causal", lossy_tokenizer()))[0][1] == "好"
     with pytest.warns(InputWarning, match=r"In generation, the tokenizer has no token .*\('好'\)"):
-        prompter(lossy_tokenizer(), None, "seq2seq").prompt_ids("a好")
+        make_prompter(lossy_tokenizer(), None, "seq2seq").prompt_ids("a好")
 
 
 @pytest.mark.parametrize(

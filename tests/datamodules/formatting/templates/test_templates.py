@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
 from tests.helpers import tiny
@@ -108,7 +108,7 @@ def test_chat_ids_are_the_templates_own(texts):
 def test_generation_gets_the_prompt_that_training_had(chat_template, template, messages):
     model = StandIn(tokenizer=tiny.tokenizer(chat_template, adds_start=True))
     data = loaded([{"messages": messages}], model, predict=[{"messages": messages[:-1]}], template=template)
-    asking = prompter(model.tokenizer, model.data_settings.template, "causal", model.data_settings)
+    asking = make_prompter(model.tokenizer, model.data_settings.template, "causal", model.data_settings)
     for split in ("train", "predict"):
         batch = data.rows(split).batch([0])
         assert batch["input_ids"][0, : batch["prompt_lengths"]].tolist() == asking.prompt_ids(messages[:-1])
@@ -124,12 +124,12 @@ def test_generation_stops_at_the_terminator_and_at_the_end_token():
         ("plain", "</s>"),
         ("{prompt}{response}<|turn|>", "<|turn|></s>"),
     ):
-        assert tokenizer.decode(prompter(tokenizer, template, "causal").stop_ids) == expected
+        assert tokenizer.decode(make_prompter(tokenizer, template, "causal").stop_ids) == expected
 
 
 def test_a_prompt_that_ends_in_a_reply_is_refused():
     with pytest.raises(InputError, match="no message to reply to"):
-        prompter(tiny.tokenizer(), None, "causal").prompt_ids(turns("q", "a"))
+        make_prompter(tiny.tokenizer(), None, "causal").prompt_ids(turns("q", "a"))
 
 
 CALL = '{"name": "add", "arguments": {"x": "é"}}'

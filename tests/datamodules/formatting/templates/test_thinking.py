@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_lora.datamodules.formatting.templates import prompter
+from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError, InputWarning
 from tests.datamodules import chat_templates
 from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
@@ -55,7 +55,7 @@ def test_reasoning_can_be_turned_off_for_all_rows_or_for_one(template):
 )
 def test_an_answer_loses_the_frame_and_keeps_its_reasoning_and_indentation(template, generated, answer):
     tokenizer = chat_templates.tokenizer(template)
-    assert prompter(tokenizer, None, "causal").answer(tokenizer.encode(generated)) == answer
+    assert make_prompter(tokenizer, None, "causal").answer(tokenizer.encode(generated)) == answer
 
 
 def test_a_template_is_always_given_the_same_date():
@@ -86,7 +86,7 @@ def test_arguments_that_every_row_has_are_kept_for_generation():
 
 def test_reasoning_that_was_cut_off_is_not_taken_for_the_answer():
     tokenizer = chat_templates.tokenizer("prompt opens reasoning")
-    assert prompter(tokenizer, None, "causal").answer(tokenizer.encode("Lig"), is_cut=True) == "<think>\nLig"
+    assert make_prompter(tokenizer, None, "causal").answer(tokenizer.encode("Lig"), is_cut=True) == "<think>\nLig"
 
 
 def test_calls_that_a_template_cannot_show_are_written_into_the_reply():
