@@ -41,7 +41,7 @@ _LARGEST_FLOAT32 = 3.4e38
 def parse_number(label: str) -> float | None:
     """Return the number that a label stands for, or ``None`` if it is not clearly a number.
 
-    >>> [number_in(label) for label in ("-1.5", "20%", "2,25", "1,234.5", "($2.75)", "1,234", "N/A")]
+    >>> [parse_number(label) for label in ("-1.5", "20%", "2,25", "1,234.5", "($2.75)", "1,234", "N/A")]
     [-1.5, 0.2, 2.25, 1234.5, -2.75, None, None]
     """
     label, is_money = CURRENCY.subn("", label.translate(_PLAIN_CHARACTERS), count=1)
@@ -64,7 +64,7 @@ def parse_number(label: str) -> float | None:
 def parse_label_list(label: str) -> list[str] | None:
     """Return the items of a label that is written as a list, by JSON, Python, NumPy or a person, or else ``None``.
 
-    >>> [listed_labels(label) for label in ('["a", "b"]', "('a',)", "['a' 'b']", "[1 2]", "{a, b}", "a")]
+    >>> [parse_label_list(label) for label in ('["a", "b"]', "('a',)", "['a' 'b']", "[1 2]", "{a, b}", "a")]
     [['a', 'b'], ['a'], ['a', 'b'], ['1', '2'], ['a', 'b'], None]
     """
     if _BARE_INDICATOR.fullmatch(label):

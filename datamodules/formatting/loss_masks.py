@@ -40,7 +40,7 @@ MESSAGE_MASK_KEYS = (*_MASK_NAMES, *_RATING_NAMES)
 def parse_mask(value: Any) -> bool | None:
     """Return the truth value of a loss mask, or ``None`` if the value is not one.
 
-    >>> [read_mark(value) for value in (0, "FALSE", 1.0, 0.5)]
+    >>> [parse_mask(value) for value in (0, "FALSE", 1.0, 0.5)]
     [False, False, True, None]
     """
     text = str(value).strip().casefold()
