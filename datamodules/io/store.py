@@ -19,7 +19,7 @@ from lightning_lora.datamodules.io.records import DisplayedText, NormalizedKey, 
 from lightning_lora.errors import InputError
 
 VERSION = 3
-"""Raise this when the cached files change, and also when a reader would give other records for the same input."""
+"""Increase this when the cached files change, and also when a reader would give other records for the same input."""
 
 _SCHEMA = pa.schema([("record", pa.string()), ("underlying", pa.string()), ("line", pa.int64())])
 """The columns of the Arrow file.

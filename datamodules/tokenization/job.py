@@ -22,7 +22,7 @@ from lightning_lora.datamodules.tokenization.encoders import Encoded, Encoder, E
 from lightning_lora.errors import InputError
 
 _VERSION = 5
-"""Raise this with every change to the tokens or the warnings that the same input gives."""
+"""Increase this with every change to the tokens or the warnings that the same input gives."""
 
 _CHUNK_ROWS = 1024
 _CHUNK_CHARACTERS = 1 << 18

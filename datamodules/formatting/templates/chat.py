@@ -38,8 +38,8 @@ class ChatTemplate:
     """Lays out a conversation as the template's generation prompt, followed by the last reply.
 
     Training therefore starts that reply from exactly the tokens that generation does. Replies are found by rendering
-    the conversation with a probe in place of each.
-    Their own text is never searched for, since a prompt may contain it too.
+    the conversation with a probe in place of each. Their own text is never searched for, since a prompt may contain
+    it too.
 
     Args:
         tokenizer: The tokenizer, which holds the template.

@@ -247,7 +247,7 @@ def test_two_ranks_choose_as_one_does(base, train_file, validation_file, tmp_pat
         ({"dropout_passes": 2}, {}, r"dropout_passes is set.*: bald\."),
         ({"strategy": "s2l", "max_candidates": 5}, {}, "max_candidates is set, and the strategy s2l does not use it"),
         ({"strategy": "s2l", "initial_size": 3}, {}, "LossTrajectories"),
-        ({"annotate": True}, {}, "not ours"),
+        ({"annotate": True}, {}, "custom data set"),
         ({}, {"max_steps": 5}, "trainer.max_steps is set"),
         ({}, {"val_check_interval": 1}, "trainer.val_check_interval is set"),
         ({}, {"callbacks": [LossTrajectories()]}, "follows one training"),
