@@ -1,4 +1,4 @@
-# Overlay: train on a few rows, add those that the model is least sure of, and train again.
-# Where rows have no labels, each round writes those to label and stops.
+# Overlay: train on a few rows, add the rows that the model is least sure of, and train again.
+# If rows have no labels, each round writes the rows for people to label, and then stops.
 active_learning:
   class_path: lightning_lora.callbacks.ActiveLearning

@@ -1,5 +1,5 @@
-# Pre-training of a small CAT transformer, on bytes, in minutes on a CPU.
-# Add --data.train. --data.tokenizer names a Hugging Face tokenizer instead.
+# Pre-train a small CAT transformer on the bytes of a text, in minutes on a CPU.
+# Add --data.train. To train on tokens in place of bytes, name a Hugging Face tokenizer as --data.tokenizer.
 seed_everything: 0
 trainer:
   max_steps: 1000

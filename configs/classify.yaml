@@ -1,4 +1,4 @@
-# LoRA fine-tuning of a classifier or a regressor, on texts or pairs of texts with a label.
+# Fine-tune a classifier or a regressor with LoRA, on labelled texts or pairs of texts.
 # Add --model.model_name_or_path and --data.train.
 seed_everything: 0
 trainer:

@@ -1,3 +1,3 @@
-# Overlay: one process for each device. On a CPU, add --trainer.devices to say how many.
+# Overlay: start one process for each device. On a CPU, set their number with --trainer.devices.
 trainer:
   strategy: ddp

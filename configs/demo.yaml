@@ -1,4 +1,4 @@
-# A support bot learns a wrong return period from one batch of tickets, and influence names that batch.
+# Train a support bot on tickets, some with a wrong return period, and find those by influence.
 seed_everything: 0
 trainer:
   max_epochs: 1

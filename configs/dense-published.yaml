@@ -1,5 +1,5 @@
-# Pre-training of CAT's dense baseline at the paper's size, on 15 billion tokens.
-# Add --data.train. An update is to have 128 windows: divide accumulate_grad_batches by the number of devices.
+# Pre-train CAT's dense baseline at the paper's size, on 15 billion tokens.
+# Add --data.train. Each update should have 128 sequences, so divide accumulate_grad_batches by the number of devices.
 seed_everything: 0
 trainer:
   max_steps: 28610
@@ -20,7 +20,7 @@ model:
     width: 1024
     heads: 16
     learning_rate: 0.0008
-    warmup_fraction: 0.01747  # 500 updates.
+    warmup_fraction: 0.01747  # The warm-up takes 500 updates.
 data:
   class_path: lightning_lora.datamodules.TokenDataModule
   init_args:

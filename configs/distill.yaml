@@ -1,5 +1,6 @@
-# Distillation of a frozen teacher into a causal language model with the same tokenizer.
-# Add --model.teacher, --model.model_name_or_path and --data.train. See --model.schedule and --model.divergence.
+# Distil a frozen teacher into a causal language model with the same tokenizer.
+# Add --model.teacher, --model.model_name_or_path and --data.train.
+# --model.schedule chooses whose answers are trained on, and --model.divergence chooses the loss.
 seed_everything: 0
 trainer:
   gradient_clip_val: 1.0

@@ -1,4 +1,4 @@
-# Overlay: federated rounds with FedHFT, over ten clients that each get a random share of the rows.
-# See --federated.partition for other clients, and --federated.aggregator for other rules.
+# Overlay: train with FedHFT across ten clients, which each get a random share of the rows.
+# --federated.partition divides the rows in other ways, and --federated.aggregator chooses how updates are combined.
 federated:
   class_path: lightning_lora.callbacks.FederatedRounds

@@ -1,6 +1,6 @@
-# LoRA fine-tuning of a causal language model.
+# Fine-tune a causal language model with LoRA.
 # Add --model.model_name_or_path and --data.train.
-# It trains for three epochs unless --trainer.max_epochs or --trainer.max_steps says otherwise.
+# Training takes three epochs, unless you set --trainer.max_epochs or --trainer.max_steps.
 seed_everything: 0
 trainer:
   gradient_clip_val: 1.0

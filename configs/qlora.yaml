@@ -1,4 +1,4 @@
-# Overlay: a 4-bit base with an adapter on every linear layer, in bfloat16. It needs bitsandbytes.
+# Overlay: use a 4-bit base model, an adapter on every linear layer, and bfloat16. Needs bitsandbytes.
 trainer:
   precision: bf16-mixed
 model:

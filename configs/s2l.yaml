@@ -1,5 +1,6 @@
-# Overlay: train on the 11% of the rows that S2L selects, by the losses of a small proxy model.
-# Add --active_learning.proxy, and --data.group_column if the rows' sources are not in a column named source.
+# Overlay: train on the 11% of the rows that S2L selects from the losses of a small proxy model.
+# Add --active_learning.proxy. S2L shares the budget evenly among the rows' sources, which it reads from a column
+# called source. If they are in another column, name it as --data.group_column.
 active_learning:
   class_path: lightning_lora.callbacks.ActiveLearning
   init_args:

@@ -1,4 +1,4 @@
-# LoRA fine-tuning of a sequence-to-sequence model, such as T5 or BART.
+# Fine-tune a sequence-to-sequence model, such as T5 or BART, with LoRA.
 # Add --model.model_name_or_path and --data.train. Every validation generates answers, for ROUGE-L and exact match.
 seed_everything: 0
 trainer:

@@ -24,12 +24,13 @@ _ONLY_GIVEN = ("Candidates",)
 """Classes that users are handed, and do not make."""
 _OPENING = """# API reference
 
-These names and arguments keep working in later releases. Everything else may change. `make format` writes this page
-from the docstrings.
+This page lists the public classes and functions, which keep working in later releases with the arguments shown here.
+Any other name may change. The arguments of models, datamodules and callbacks are also the options of
+[the command line](command-line.md). `make format` generates this page from the docstrings.
 
-Every model has `LoRACausalLM`'s methods, but for a classifier's `generate`, and the attributes `model` and
-`tokenizer`. An argument that is described in the same words for several models, or several datamodules, is
-described for the first."""
+Every model has the attributes `model` and `tokenizer`, and the methods that are listed under `LoRACausalLM`, except
+that a classifier has no `generate`. If several models or several datamodules share an argument with the same meaning,
+the argument is described only under the first of them."""
 
 
 def entry(name: str, thing: Any, described: set[str]) -> Iterator[str]:
