@@ -18,6 +18,9 @@ from lightning_lora.callbacks.selection.registry import SELECTORS
 
 FIT = ("fit", "--config=classify", "--model.model_name_or_path=sentence-transformers/all-MiniLM-L6-v2")
 RANDOM_LABELS, SHARE, INTENTS = 2000, 0.7, 20
+QUERY_SIZE = 200
+FEW_QUERY_SIZE = 60
+TARGETS = 100
 SLOW = {"bald": {"max_candidates": 600}, "less": {"max_candidates": 600}}
 
 Curve = dict[int, float]
@@ -42,11 +45,21 @@ def default(arguments: argparse.Namespace) -> None:
     measured = 0.1 if arguments.held_out else arguments.data / "test.csv"
     data = [f"--data.train={arguments.data / 'train.csv'}", f"--data.validation={measured}"]
     ours, theirs = [], []
+    compared = round(SHARE * RANDOM_LABELS)
     for seed in arguments.seeds:
-        ours.append(curve(arguments, "default", data, seed, query_size=200, rounds=round(SHARE * RANDOM_LABELS / 200)))
+        ours.append(curve(arguments, "default", data, seed, query_size=QUERY_SIZE, rounds=compared // QUERY_SIZE))
         # As each round starts afresh, random selection needs only the rounds that are compared.
         theirs.append(
-            curve(arguments, "random", data, seed, strategy="random", initial_size=1400, query_size=600, rounds=2)
+            curve(
+                arguments,
+                "random",
+                data,
+                seed,
+                strategy="random",
+                initial_size=compared,
+                query_size=RANDOM_LABELS - compared,
+                rounds=2,
+            )
         )
     labels = sorted({*ours[0], *theirs[0]})
     table_head("Seed", "Strategy", *(f"{count:,}" for count in labels), "Labels to match random's last")
@@ -63,13 +76,20 @@ def strategies(arguments: argparse.Namespace) -> None:
     intents = set(draw.sample(sorted({row["category"] for row in train}), INTENTS))
     train, test = ([row for row in rows if row["category"] in intents] for rows in (train, test))
     draw.shuffle(train)
-    targets, pool = train[:100], train[100:]
+    targets, pool = train[:TARGETS], train[TARGETS:]
     files = [write_jsonl(arguments.scratch / f"{n}.jsonl", rows) for n, rows in enumerate((pool, test, targets))]
     data = [f"--data.train={files[0]}", f"--data.validation={0.1 if arguments.held_out else files[1]}"]
     for index, name in enumerate(arguments.strategies):
         options = SLOW.get(name, {}) | ({"targets": files[2]} if name == "less" else {})
         found = curve(
-            arguments, f"few_{name}", data, arguments.seeds[0], strategy=name, query_size=60, rounds=4, **options
+            arguments,
+            f"few_{name}",
+            data,
+            arguments.seeds[0],
+            strategy=name,
+            query_size=FEW_QUERY_SIZE,
+            rounds=4,
+            **options,
         )
         if index == 0:
             table_head("Strategy", *map(str, found))

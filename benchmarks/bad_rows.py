@@ -130,9 +130,8 @@ def main() -> None:
     for name in arguments.without:
         dropped = {"flagged": flagged, "loss": by_loss, "random": at_random}[name]
         after = accuracy(folder / name, folder / "filtered.csv") if name == "flagged" else without(name, dropped)
-        table_row(
-            f"without {name}", len(dropped), len(dropped & wrong.keys()), after, (after - faulty) / (best - faulty)
-        )
+        won_back = (after - faulty) / (best - faulty) if best != faulty else ""
+        table_row(f"without {name}", len(dropped), len(dropped & wrong.keys()), after, won_back)
 
 
 if __name__ == "__main__":

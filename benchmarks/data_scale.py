@@ -9,7 +9,6 @@ Anonymous memory leaves out mapped files, which the system can take back. Needs 
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import re
@@ -17,8 +16,9 @@ import string
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from command import apart
 
 COLUMNS = ("seconds", "anonymous MB", "resident MB")
 
@@ -62,11 +62,10 @@ def start(path: Path, tokenizer: str) -> tuple[float, float, float]:
 
 
 def measure(rows: int, tokenizer: str) -> dict[str, tuple[float, float, float]]:
-    spawning = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawning, max_tasks_per_child=1) as pool:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "rows.jsonl"
         write_rows(path, rows)
-        return {name: pool.submit(start, path, tokenizer).result() for name in ("first", "second")}
+        return {name: apart(start, path, tokenizer) for name in ("first", "second")}
 
 
 def main() -> None:

@@ -28,11 +28,13 @@ from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.federated.lowrank import LowRank, exact_sum, truncated_svd
 
 MODEL, ROWS = "sentence-transformers/all-MiniLM-L6-v2", 2000
+LAYER_WIDTH = 4096
+CLIENT_COUNTS = (10, 100)
 
 
 def merge() -> None:
     torch.manual_seed(0)
-    terms = [LowRank(torch.randn(4096, 16), torch.randn(16, 4096)) for _ in range(50)]
+    terms = [LowRank(torch.randn(LAYER_WIDTH, 16), torch.randn(16, LAYER_WIDTH)) for _ in range(50)]
     began = time.process_time()
     (left, right), _ = truncated_svd(exact_sum(terms), 16)
     middle = time.process_time()
@@ -79,7 +81,7 @@ def main() -> None:
             table_row(name, seconds, f"{seconds / plain - 1:.1%}")
     else:
         table_head("Clients", "Peak GB", "GB after each round")
-        for clients in (10, 100):
+        for clients in CLIENT_COUNTS:
             options = {"aggregator": arguments.aggregators[0], "num_clients": clients}
             _, resident, peak = apart(fit, arguments.data, arguments.rounds, options)
             table_row(clients, peak, ", ".join(f"{value:.2f}" for value in resident))

@@ -27,6 +27,7 @@ from lightning_lora.influence.budget import CURVATURE_ROWS, StoragePlan, Workloa
 from lightning_lora.influence.registry import make_estimator
 
 TOKENS, ROWS, SIDE = 512, 1_000_000, 64
+CONFIG = LlamaConfig(use_cache=False)
 
 
 def captured_row() -> tuple[dict[str, Shape], int, int]:
@@ -42,7 +43,7 @@ def captured_row() -> tuple[dict[str, Shape], int, int]:
         return RowLosses(loss[None], torch.tensor([TOKENS]))
 
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(LlamaConfig(use_cache=False), dtype=torch.bfloat16)
+        base = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
         model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear")).eval()
     with FakeTensorMode(allow_non_fake_inputs=True):
         for layer in model.modules():

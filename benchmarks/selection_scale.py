@@ -1,18 +1,17 @@
 """Selection at size, on generated numbers. Each line is from a new process, and memory is its peak resident set."""
 
 import argparse
-import multiprocessing
 import resource
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
-from command import table_head, table_row
+from command import apart, table_head, table_row
 
 from lightning_lora.selection import acquisition, select_s2l
 
+ROWS = 10_000
 STEPS, CLASSES, WIDTH, QUERY = 12, 77, 384, 200
 
 
@@ -64,15 +63,14 @@ def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     table_head("Work", "Rows", "Seconds", "Time / the line before", "Peak GB")
     for pair in (
-        ((s2l, 100_000), (s2l, 1_000_000)),
-        ((badge, 10_000), (explicit_badge, 10_000)),
-        ((badge, 200_000),),
-        ((k_center, 200_000),),
+        ((s2l, 10 * ROWS), (s2l, 100 * ROWS)),
+        ((badge, ROWS), (explicit_badge, ROWS)),
+        ((badge, 20 * ROWS),),
+        ((k_center, 20 * ROWS),),
     ):
         before = None
         for make, rows in pair:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, peak = pool.submit(measure, make, rows).result()
+            seconds, peak = apart(measure, make, rows)
             table_row(make.__name__, f"{rows:,}", seconds, seconds / before if before else "", peak)
             before = seconds
 

@@ -8,17 +8,15 @@ queries, in a new process for each size. Private memory leaves out the mapped fi
 """
 
 import argparse
-import multiprocessing
 import re
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
-from command import table_head, table_row
+from command import apart, table_head, table_row
 
 from lightning_lora.gradients.chunks import RowGradients, rows_per_chunk
 from lightning_lora.gradients.sources import StoredSource, curvature_sample
@@ -73,8 +71,7 @@ def synthetic(scratch: Path, sizes: list[int]) -> None:
     for rows in sizes:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             write_store(Path(folder), rows)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                seconds, peak = pool.submit(score_store, Path(folder), rows).result()
+            seconds, peak = apart(score_store, Path(folder), rows)
         times.append(seconds)
         table_row(f"{rows:,}", seconds, seconds / times[0], peak / 1e9)
 
