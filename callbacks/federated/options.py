@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from lightning_lora.callbacks.common.runner import LossFunction
+from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.core.validation import require_between, require_choice, require_positive
 
 LocalSchedule = Literal["constant", "linear"]

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role
+from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
-from lightning_lora.callbacks.common.runner import LossFunction
 from lightning_lora.callbacks.federated.checks import require_readable, require_same_base, require_suitable_trainer
 from lightning_lora.callbacks.federated.components import Components, build_components
 from lightning_lora.callbacks.federated.export import export_model, finish_module

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role, require_compatible_callbacks
+from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, ValidationMetrics, datamodule_for_rounds
-from lightning_lora.callbacks.common.runner import LossFunction
 from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
 from lightning_lora.callbacks.selection.growth import GrowingPool, open_pool
 from lightning_lora.callbacks.selection.labels import serve_trained_rows

@@ -10,8 +10,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_lora.callbacks.common.compatibility import Role
+from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import extra_pass, is_snapshot_due
-from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
+from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import DATA_SAMPLE, is_same_content
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_positive

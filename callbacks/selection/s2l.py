@@ -107,6 +107,11 @@ class S2LSelector(Selector):
                 "S2L trains its own proxy only for our modules, on rows that are read as text. Fit a small model with "
                 "LossTrajectories(), and give its run as active_learning.trajectories."
             )
+        if self.options.proxy is None and target.model_name_or_path is None:
+            raise InputError(
+                "S2L's proxy is by default the target's base, and this model is trained from scratch. Name a small "
+                "pretrained model as active_learning.proxy."
+            )
         if self.options.proxy is None and is_sharded(trainer):
             raise InputError(
                 "S2L's proxy is not sharded, and by default it is the target. Name a small active_learning.proxy."
@@ -139,7 +144,8 @@ class S2LSelector(Selector):
         defaults: dict[str, Any] = {"lora": {"target_modules": "all-linear"}}
         if self.options.proxy is None:
             for name in ("quantization", "activation_checkpointing", "revision"):
-                defaults[name] = target.hparams[name]
+                if name in target.hparams:
+                    defaults[name] = target.hparams[name]
         if isinstance(target, LoRAClassifier):
             for name in ("labels", "regression", "multi_label"):
                 defaults[name] = getattr(target.data_settings, name)

@@ -9,8 +9,9 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 
+from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import extra_pass
-from lightning_lora.callbacks.common.runner import LightningRunner, LossFunction
+from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.selection.outputs import SelectionOutputs
 from lightning_lora.callbacks.selection.scoring import ModelScorer
 from lightning_lora.core.validation import require_positive

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -21,13 +22,6 @@ BOM = "\ufeff"
 """The byte-order mark, as a character."""
 
 _GZIP_MAGIC = b"\x1f\x8b"
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_ENCODING_OF_BOM = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8e\x8f\x90\x9d]|(?<![\w\xc0-\xff])[\xc0-\xff]{2,}(?![\w\xc0-\xff])")
 """Matches a byte that Windows-1252 leaves undefined, Mac Roman's commonest accent, or a word with no ASCII letter."""
@@ -125,15 +119,8 @@ def numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
 
 def wide_encoding(start: bytes) -> str | None:
     """Return the codec for a file that starts as UTF-16 or UTF-32 does, and otherwise ``None``."""
-    for bom, encoding in _ENCODING_OF_BOM.items():
-        if start.startswith(bom):
-            return encoding
-    match [byte == 0 for byte in start[:4]]:  # Without a mark, two ASCII characters show UTF-16 by their zero bytes.
-        case [True, False, True, False]:
-            return "utf-16-be"
-        case [False, True, False, True]:
-            return "utf-16-le"
-    return None
+    encoding = json.detect_encoding(start)  # It goes by the byte-order mark, or else by the first zero bytes.
+    return None if encoding.startswith("utf-8") else encoding
 
 
 def _detect_encoding(file: BinaryIO, warnings: list[str]) -> str:
