@@ -23,13 +23,16 @@ def summarize(result: InfluenceResult) -> str:
 
 
 def _headline(result: InfluenceResult) -> str:
-    """Return a sentence with the numbers of rows and queries, the estimator, and the metrics."""
+    """Return a sentence with the numbers of rows and queries and the estimator, and one with any group metrics."""
     sizes = f"{counted(len(result.train), 'training row')} for {wording.query_count(result.queries)}"
-    parts = [f"Scored {sizes} with {result.settings['estimator']}"]
+    headline = f"Scored {sizes} with {result.settings['estimator']}."
+    metrics = []
     for name, value, baseline in wording.metrics_with_baselines(result.metrics):
         comparison = "" if baseline is None else f" (lexical baseline {baseline:.3g})"
-        parts.append(f"{name} {value:.3g}{comparison}")
-    return ", ".join(parts) + "."
+        metrics.append(f"{name} {value:.3g}{comparison}")
+    if not metrics:
+        return headline
+    return f"{headline} How well the scores find the rows of each query's own group: {', '.join(metrics)}."
 
 
 def _query_lines(result: InfluenceResult, query: int) -> list[str]:

@@ -6,7 +6,8 @@ from tests.influence.report import examples
 
 def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
     assert summarize(examples.one_query(metrics={"top1": 1.0, "lexical/top1": 0.5})).splitlines() == [
-        "Scored 4 training rows for 1 query with dot, top1 1 (lexical baseline 0.5).",
+        "Scored 4 training rows for 1 query with dot. "
+        "How well the scores find the rows of each query's own group: top1 1 (lexical baseline 0.5).",
         "",
         "The query that went worst is row 0 (line 1):",
         "  prompt:          Question0",
