@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/lightning-lora fit --config demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # Kills at many moments, long runs, two hosts, and clean installs.
 soak: install

@@ -1,39 +1,40 @@
-import os
+"""Fixtures that every test may use."""
 
-# Before transformers is imported. bitsandbytes would look for a kernel on the Hub.
-os.environ["HF_HUB_OFFLINE"] = "1"
+import os
+import sys
 
 import pytest
-import torch
-import transformers
-from hypothesis import settings
 
 from tests.helpers import tiny
 
-settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
-transformers.logging.disable_progress_bar()
-# The models are too small to gain from threads, and several processes share the cores in some tests.
-torch.set_num_threads(1)
+pytest_plugins = ["tests.helpers.plugin"]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
+    """Keep the tests out of the user's cache."""
     os.environ["LIGHTNING_LORA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
 def _clean_environment():
-    """Lightning keeps the seed and the process layout in environment variables."""
+    """Restore the environment variables, in which Lightning keeps the seed and the process layout."""
     before = dict(os.environ)
     yield
     os.environ.clear()
     os.environ.update(before)
 
 
+@pytest.fixture
+def command_line(tmp_path, monkeypatch):
+    """Work in ``tmp_path``, and hide pytest's own arguments from LightningCLI."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
+
+
 @pytest.fixture(scope="session")
 def bases(tmp_path_factory):
-    """An architecture's name -> the folder of a tiny model."""
+    """The folder of a tiny model for each architecture's name. A model is saved when it is first asked for."""
 
     class Bases(dict):
         def __missing__(self, name):
@@ -45,25 +46,31 @@ def bases(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(bases):
+    """The folder of a tiny Llama."""
     return bases["llama"]
 
 
-@pytest.fixture(scope="session", params=tiny.KINDS)
+# With a wider scope, pytest would order all tests by kind, and so set up each file's fixtures several times.
+@pytest.fixture(scope="module", params=tiny.KINDS)
 def kind(request, bases):
-    """Each kind of model in turn."""
-    return tiny.KINDS[request.param]._replace(base=bases[tiny.KINDS[request.param].base])
+    """Each ``tiny.ModelKind`` in turn, with a saved model's folder as its ``base``."""
+    kind = tiny.KINDS[request.param]
+    return kind._replace(base=bases[kind.base])
 
 
 @pytest.fixture(scope="session")
 def train_file(tmp_path_factory):
+    """A JSONL file of 21 rows."""
     return tiny.write_jsonl(tmp_path_factory.mktemp("rows") / "train.jsonl", tiny.records(21))
 
 
 @pytest.fixture(scope="session")
 def validation_file(tmp_path_factory):
+    """A JSONL file of 5 other rows."""
     return tiny.write_jsonl(tmp_path_factory.mktemp("rows") / "validation.jsonl", tiny.records(5, seed=1))
 
 
 @pytest.fixture(scope="session")
 def batch(train_file):
+    """A causal model's batch of the first five training rows."""
     return tiny.on_device(tiny.rows_of(train_file).batch(range(5)))

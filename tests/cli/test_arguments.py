@@ -1,10 +1,11 @@
-import sys
 from functools import wraps
 
 import pytest
 
 from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule
+
+pytestmark = pytest.mark.usefixtures("command_line")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,6 @@ def test_an_option_arrives_as_meant_also_by_way_of_a_saved_config(
         given.append(options[option])
         original(self)
 
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
     monkeypatch.setattr(PromptDataModule, "__init__", record)
     args = ["preview", "--model.model_name_or_path", base, f"--data.{option}={typed}"]
     with pytest.raises(SystemExit):

@@ -1,6 +1,5 @@
 """The commands that follow `fit`, on each kind of model."""
 
-import csv
 import io
 import json
 import shutil
@@ -15,15 +14,13 @@ from transformers import AutoModelForSequenceClassification
 from lightning_lora.cli import main
 from lightning_lora.configs import presets
 from tests.helpers import tiny
+from tests.helpers.marks import soak_except
+from tests.helpers.outputs import read_csv, read_metrics
 from tests.helpers.reference import assert_near
 
+pytestmark = pytest.mark.usefixtures("command_line")
+
 TEMPLATE = "Q: {prompt}\nA: {response}"
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +58,10 @@ def refusal(capsys, *args):
 
 
 def test_validate_finds_the_runs_template_classes_and_held_out_rows(run, start, sources):
-    expected = json.loads((run / "metrics.json").read_text())
+    expected = read_metrics(run)
     for number, source in enumerate(sources):
         main(["validate", *source, "--data.train", start[-1], "--data.validation", "0.25"])
-        found = json.loads(Path(f"lightning_logs/version_{number}/metrics.json").read_text())
+        found = read_metrics(f"lightning_logs/version_{number}")
         assert found["val/loss"] == pytest.approx(expected["val/loss"])
         assert found.keys() & {"val/accuracy", "val/rouge_l"}
 
@@ -87,8 +84,7 @@ def test_predict_writes_rows_without_answers_by_id(kind, sources, capsys):
 
     to_csv = ["predict", *sources[0], "--data.predict", "new.jsonl", "--output", "out.csv"]
     main(to_csv)
-    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert [row[name] for row in csv.DictReader(file)] == ["k?", "'=1+1", "a longer one?"]
+    assert [row[name] for row in read_csv("out.csv")] == ["k?", "'=1+1", "a longer one?"]
     assert "which exists" in refusal(capsys, *to_csv)
 
 
@@ -152,7 +148,8 @@ def test_presets_are_listed_shown_and_copied(capsys):
     assert "Did you mean 'qlora'" in refusal(capsys, "presets", "show", "lora")
 
 
-def test_a_checkpoints_options_give_way_one_by_one(kind, start, capsys):
+@pytest.mark.parametrize("kind", soak_except(tiny.KINDS, "causal"), indirect=True)
+def test_a_checkpoints_options_are_overridden_one_by_one(kind, start, capsys):
     options = ["--model.lora.lora_alpha", "64", "--model.weight_decay", "0.1", "--trainer.max_epochs", "1"]
     main(["fit", *start, *options])
     again = ["fit", *start, "--ckpt_path", str(next(Path().rglob("*.ckpt"))), "--trainer.max_epochs", "2"]
@@ -175,7 +172,7 @@ def test_a_whole_model_serves_later_commands(start):
     main(["fit", *start, "--model.train_all_weights", "true", "--data.validation", "0.25", "--trainer.max_epochs", "1"])
     whole = ["--model.model_name_or_path", "lightning_logs/version_0/model"]
     main(["influence", *whole, "--data.train", start[-1], "--data.validation", "0.25", "--influence.estimator", "dot"])
-    trained, scored = (json.loads(Path(f"lightning_logs/version_{n}/metrics.json").read_text()) for n in (0, 1))
+    trained, scored = (read_metrics(f"lightning_logs/version_{n}") for n in (0, 1))
     assert scored["val/loss"] == pytest.approx(trained["val/loss"])
     main(["export", *whole, "--output", "copy"])
     assert Path("copy/model.safetensors").exists()
@@ -184,11 +181,11 @@ def test_a_whole_model_serves_later_commands(start):
 def test_a_classifier_from_elsewhere_keeps_its_head(bases, capsys):
     plain = AutoModelForSequenceClassification.from_pretrained(bases["bert"], id2label={0: "yes", 1: "-1", 2: "no"})
     plain.classifier.bias.data[1] = 50
-    plain.save_pretrained(shutil.copytree(bases["bert"], "theirs"))
-    start = ["--config", "classify", "--model.model_name_or_path", "theirs"]
+    plain.save_pretrained(shutil.copytree(bases["bert"], "external"))
+    start = ["--config", "classify", "--model.model_name_or_path", "external"]
     Path("some.csv").write_text("text,label\na,-1\nb,no\n")
     main(["test", *start, "--data.test", "some.csv"])
-    assert json.loads(Path("lightning_logs/version_0/metrics.json").read_text())["test/accuracy"] == 0.5
+    assert read_metrics("lightning_logs/version_0")["test/accuracy"] == 0.5
     Path("new.txt").write_text("a\n")
     for name, labels in (("-1", []), ("010", ["--model.labels", "[yes,010,no]"])):
         main(["predict", *start, *labels, "--data.predict", "new.txt", "--output", f"out{name}.csv"])

@@ -88,7 +88,7 @@ def test_a_table_that_a_spreadsheet_sorted_and_saved(manifest):
         ("", "", ["--count", "0"], "--count is 0"),
     ],
 )
-def test_a_table_that_leaves_doubt_is_refused(old, new, options, message):
+def test_a_table_that_is_ambiguous_is_refused(old, new, options, message):
     (RESULTS / "rows.csv").write_text(ROWS.replace(old, new))
     with pytest.raises(InputError, match=message):
         run_filter(["logs/run", "--output", "new.csv", *options])

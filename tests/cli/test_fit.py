@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import re
@@ -10,19 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 
 from lightning_lora.cli import main
 from tests.helpers import tiny
+from tests.helpers.outputs import read_adapter, read_csv, read_metrics, read_scores
 from tests.helpers.reference import assert_near
 
+pytestmark = pytest.mark.usefixtures("command_line")
+
 RUN = Path("lightning_logs/version_0")
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +39,6 @@ def run(fit, tmp_path_factory):
     return root / RUN
 
 
-def scores(folder):
-    return load_file(folder / "influence/scores.safetensors")["scores"]
-
-
 def checkpoint(run):
     return str(next((run / "checkpoints").iterdir()))
 
@@ -60,7 +51,7 @@ def test_what_a_run_leaves(run):
     assert not list(run.rglob(".*"))
     config = json.loads((run / "adapter/adapter_config.json").read_text())
     assert (config["r"], set(config["target_modules"])) == (2, {"q_proj", "up_proj"})
-    assert {"val/loss", "influence/top1", "influence/cover"} <= json.loads((run / "metrics.json").read_text()).keys()
+    assert {"val/loss", "influence/top1", "influence/cover"} <= read_metrics(run).keys()
 
 
 @pytest.mark.parametrize("source", ["adapter", "checkpoint", "config and adapter", "config and checkpoint"])
@@ -68,24 +59,24 @@ def test_the_influence_command_gives_the_runs_own_scores(run, data, source, caps
     args = ["--config", str(run / "config.yaml"), "--trainer.default_root_dir", "."] if "config" in source else data
     weights = ["--model.adapter", str(run / "adapter")] if "adapter" in source else ["--ckpt_path", checkpoint(run)]
     main(["influence", *args, *weights])
-    assert torch.equal(scores(RUN), scores(run))
+    assert torch.equal(read_scores(RUN), read_scores(run))
     *_, report, _, last = capsys.readouterr().out.splitlines()
     assert report.endswith(f"{RUN}/influence/report.html")
     assert last.endswith(str(RUN))
     if source == "checkpoint":
         main(["ask", str(RUN), "--queries", data[3]])
-        assert_near(scores(RUN.with_name("version_1")), scores(run), 1e-6)
+        assert_near(read_scores(RUN.with_name("version_1")), read_scores(run), 1e-6)
 
 
 def test_the_influence_command_needs_no_validation_rows(run, train_file, capsys):
     main(["influence", "--model.adapter", str(run / "adapter"), "--data.train", train_file])
-    assert scores(RUN).shape == (0, 21)
+    assert read_scores(RUN).shape == (0, 21)
     assert "warning: There are no queries" in capsys.readouterr().err
 
 
 def test_the_saved_config_repeats_the_run(run):
     main(["fit", "--config", str(run / "config.yaml"), "--trainer.default_root_dir", "."])
-    assert torch.equal(scores(RUN), scores(run))
+    assert torch.equal(read_scores(RUN), read_scores(run))
 
 
 def test_a_resumed_runs_config_leads_to_its_own_weights(run, capsys):
@@ -110,8 +101,8 @@ def test_a_resumed_runs_config_leads_to_its_own_weights(run, capsys):
             "0",
         ]
     )
-    assert torch.equal(scores(RUN.with_name("version_1")), scores(RUN))
-    assert not torch.equal(scores(RUN), scores(run))
+    assert torch.equal(read_scores(RUN.with_name("version_1")), read_scores(RUN))
+    assert not torch.equal(read_scores(RUN), read_scores(run))
     with pytest.raises(SystemExit):
         main(resume)
     assert "nothing left to train" in capsys.readouterr().err
@@ -144,7 +135,7 @@ def test_a_moved_base_can_be_named_beside_a_checkpoint(run, base, validation_fil
     torch.save(saved, "moved.ckpt")
     shutil.copytree(base, "base")
     main(["test", "--ckpt_path", "moved.ckpt", "--model.model_name_or_path", "base", "--data.test", validation_file])
-    found, expected = (json.loads((folder / "metrics.json").read_text()) for folder in (RUN, run))
+    found, expected = (read_metrics(folder) for folder in (RUN, run))
     assert found["test/loss"] == pytest.approx(expected["val/loss"])
 
 
@@ -199,7 +190,7 @@ def test_the_demo_preset_runs_on_the_tickets(base):
             "128",
         ]
     )
-    assert scores(RUN).shape == (36, 300)
+    assert read_scores(RUN).shape == (36, 300)
 
 
 def test_the_ddp_preset_starts_its_own_processes(run, data):
@@ -212,7 +203,7 @@ def test_the_ddp_preset_starts_its_own_processes(run, data):
     assert done.returncode == 0, done.stderr
     assert "Starting with 2 processes" in done.stderr
     assert done.stdout.count("Scored 21 training rows") == 1
-    assert_near(scores(RUN), scores(run), 1e-3)
+    assert_near(read_scores(RUN), read_scores(run), 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -285,7 +276,7 @@ def test_the_best_checkpoint_is_named_and_exports(fit, validation_file, capsys):
     main(["export", "--ckpt_path", path, "--output", "best"])
     assert len({Path(folder, "adapter_model.safetensors").read_bytes() for folder in ("best", RUN / "adapter")}) == 1
     main(["validate", "--model.adapter", "best", "--data.validation", validation_file, "--model.max_new_tokens", "3"])
-    found = json.loads((RUN.with_name("version_1") / "metrics.json").read_text())
+    found = read_metrics(RUN.with_name("version_1"))
     assert found.keys() == {"val/loss", "val/rouge_l", "val/exact_match"}
     assert found["val/loss"] == pytest.approx(float(loss), rel=1e-3)
 
@@ -294,13 +285,13 @@ def test_the_qlora_preset_adds_to_others(fit):
     pytest.importorskip("bitsandbytes")
     main([*fit, "--config", "qlora"])
     assert json.loads((RUN / "adapter/lightning_lora.json").read_text())["quantization"] == "4bit"
-    assert scores(RUN).shape == (5, 21)
+    assert read_scores(RUN).shape == (5, 21)
 
 
 def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, capsys):
     passes, here = tiny.watch_passes(monkeypatch), ["--trainer.default_root_dir", ".", "--model.max_new_tokens", "2"]
     main(["ask", str(run), "--queries", validation_file, *here])
-    assert_near(scores(RUN), scores(run), 1e-6)
+    assert_near(read_scores(RUN), read_scores(run), 1e-6)
     main(
         [
             "ask",
@@ -324,8 +315,7 @@ def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, caps
 def test_filter_and_retrain_act_on_the_flagged_rows(fit, train_file, capsys):
     main([*fit, "--influence.flag", "4", "--model.max_new_tokens", "1", "--data.test", train_file])
     main(["filter", str(RUN), "--output", "kept.jsonl"])
-    with (RUN / "influence/rows.csv").open(encoding="utf-8-sig") as file:
-        flags = [row["flagged"] == "1" for row in csv.DictReader(file)]
+    flags = [row["flagged"] == "1" for row in read_csv(RUN / "influence/rows.csv")]
     lines = Path(train_file).read_text().splitlines()
     assert sum(flags) == 4
     assert Path("kept.jsonl").read_text().splitlines() == [
@@ -335,7 +325,7 @@ def test_filter_and_retrain_act_on_the_flagged_rows(fit, train_file, capsys):
     main(["retrain", str(RUN)])
     check = json.loads((RUN / "retraining/check.json").read_text())
     assert len({check[name]["test/loss"] for name in ("all_rows", "without_flagged", "without_random")}) == 3
-    assert_near(*(load_file(run / "adapter/adapter_model.safetensors") for run in (RUN / "retraining" / RUN, RUN)), 0)
+    assert_near(*(read_adapter(run) for run in (RUN / "retraining" / RUN, RUN)), 0)
     assert "Without flagged" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         main(["retrain", str(RUN), "--data.train", "kept.jsonl"])

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
-from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
@@ -55,7 +54,7 @@ SEQ2SEQ = {
 ENCODERS = {"bert": _SIZES, "roberta": _SIZES, "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}}
 
 
-class Kind(NamedTuple):
+class ModelKind(NamedTuple):
     preset: str
     base: str
     module: Any
@@ -65,9 +64,9 @@ class Kind(NamedTuple):
 
 LABELLED = partial(ClassificationDataModule, text_column="prompt", label_column="kind")
 KINDS = {
-    "causal": Kind("finetune", "llama", LoRACausalLM, PromptDataModule, AutoModelForCausalLM),
-    "seq2seq": Kind("seq2seq", "t5", LoRASeq2SeqLM, PromptDataModule, AutoModelForSeq2SeqLM),
-    "classifier": Kind("classify", "bert", LoRAClassifier, LABELLED, AutoModelForSequenceClassification),
+    "causal": ModelKind("finetune", "llama", LoRACausalLM, PromptDataModule, AutoModelForCausalLM),
+    "seq2seq": ModelKind("seq2seq", "t5", LoRASeq2SeqLM, PromptDataModule, AutoModelForSeq2SeqLM),
+    "classifier": ModelKind("classify", "bert", LoRAClassifier, LABELLED, AutoModelForSequenceClassification),
 }
 
 
@@ -184,12 +183,3 @@ def watch_passes(monkeypatch):
 
     monkeypatch.setattr(Features, "batches", watched)
     return passes
-
-
-def saved_gradients(folder):
-    """The tensors of all the shards that a manifest lists, by ascending row."""
-    shards = [
-        load_file(folder / shard["file"]) for shard in json.loads((folder / "manifest.json").read_text())["shards"]
-    ]
-    joined = {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
-    return {name: tensor[joined["rows"].argsort()] for name, tensor in joined.items()}

@@ -1,5 +1,3 @@
-import csv
-
 import torch
 from safetensors.torch import load_file
 
@@ -9,6 +7,7 @@ from lightning_lora.influence.accumulator import ScoreAccumulator, ScoreOptions
 from lightning_lora.influence.flagging import flag_rows
 from lightning_lora.influence.result import InfluenceResult, Queries, ScoredRows
 from lightning_lora.influence.writer import save_result
+from tests.helpers.outputs import read_csv
 
 TEXTS = {0: "<script>alert(1)</script>", 2: "=HYPERLINK(1)", 3: 'a, "b"\nc {{ 7 * 7 }}', 7: "مرحبا \x1b[2J"}
 
@@ -30,14 +29,9 @@ def example_result():
     return InfluenceResult(influence, train, queries, flag_rows(influence, 1, 1, True), {"estimator": "dot"})
 
 
-def read(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def test_the_csv_files_keep_text_as_text(tmp_path):
     save_result(tmp_path, example_result(), {})
-    rows = read(tmp_path / "rows.csv")
+    rows = read_csv(tmp_path / "rows.csv")
     assert [row["prompt"] for row in rows] == [TEXTS[0], "'" + TEXTS[2], TEXTS[3], TEXTS[7]]
     assert {(row["group"], row["loss"], row["text_loss"]) for row in rows} == {("'@group", "1", "high")}
     assert [(row["row"], row["line"], row["harm"], row["flagged"]) for row in rows] == [
@@ -46,7 +40,7 @@ def test_the_csv_files_keep_text_as_text(tmp_path):
         ("3", "4", "-2", "0"),
         ("7", "8", "1", "0"),
     ]
-    (query,) = read(tmp_path / "queries.csv")
+    (query,) = read_csv(tmp_path / "queries.csv")
     assert (query["kind"], query["base_loss"], query["answer"]) == ("trusted", "2.5", "'=1+1")
 
 

@@ -27,14 +27,11 @@ from torch.testing import assert_close
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from tests.helpers import runs, tiny
-from tests.helpers.processes import exit_code, started, started_ranks
+from tests.helpers.marks import soak, soak_except
+from tests.helpers.processes import exit_code, exit_codes_on_two_ranks, start_process
 
 IN_EVERY_RUN = [("Influence", 0), ("Federated rounds", 0)]
-KILLS = [
-    pytest.param(name, seed, marks=() if (name, seed) in IN_EVERY_RUN else pytest.mark.soak)
-    for name in runs.RUNS
-    for seed in range(20)
-]
+KILLS = [(name, seed) if (name, seed) in IN_EVERY_RUN else soak(name, seed) for name in runs.RUNS for seed in range(20)]
 
 
 def _run(folder, arguments, moment=None, signal_number=signal.SIGKILL, most_bytes=None):
@@ -73,7 +70,7 @@ def unbroken(tmp_path_factory):
     class Runs(dict):
         def __missing__(self, name):
             folder = runs.prepare(tmp_path_factory.mktemp("unbroken"))
-            assert exit_code(started(_run, folder, runs.fit_arguments(name))) == 0
+            assert exit_code(start_process(_run, folder, runs.fit_arguments(name))) == 0
             steps = max(torch.load(path)["global_step"] for path in (folder / runs.FIRST).glob("*/*.ckpt"))
             self[name] = runs.results(folder / runs.FIRST), steps, int((folder / "moments.txt").read_text())
             return self[name]
@@ -105,7 +102,7 @@ def assert_goes_on(folder, name, expected, steps):
 def test_a_kill(unbroken, tmp_path, name, seed):
     *expected, moments = unbroken[name]
     moment = random.Random(seed).randint(1, moments)
-    assert exit_code(started(_run, runs.prepare(tmp_path), runs.fit_arguments(name), moment)) == -signal.SIGKILL
+    assert exit_code(start_process(_run, runs.prepare(tmp_path), runs.fit_arguments(name), moment)) == -signal.SIGKILL
     assert_goes_on(tmp_path, name, *expected)
 
 
@@ -118,13 +115,11 @@ def test_a_kill(unbroken, tmp_path, name, seed):
     ],
     ids=["SIGTERM", "Ctrl-C", "full disk"],
 )
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "Influence" else pytest.mark.soak) for name in runs.RUNS]
-)
+@pytest.mark.parametrize("name", soak_except(runs.RUNS, "Influence"))
 def test_a_stop_or_a_full_disk(unbroken, tmp_path, name, options, code, message):
     *expected, moments = unbroken[name]
     run = partial(_run, **{"moment": moments // 2} | options)
-    assert exit_code(started(run, runs.prepare(tmp_path), runs.fit_arguments(name))) == code
+    assert exit_code(start_process(run, runs.prepare(tmp_path), runs.fit_arguments(name))) == code
     errors = (tmp_path / "errors.txt").read_text()
     assert message in errors
     assert "Traceback" not in errors
@@ -144,7 +139,7 @@ def _with_full_event_file(folder):
 
 
 def test_a_full_disk_under_tensorboard_gives_one_message(tmp_path):
-    assert exit_code(started(_with_full_event_file, runs.prepare(tmp_path))) == 2
+    assert exit_code(start_process(_with_full_event_file, runs.prepare(tmp_path))) == 2
     errors = (tmp_path / "errors.txt").read_text()
     assert errors.count("No space left on device") == errors.count("Make room") == 1
     assert "Traceback" not in errors
@@ -173,12 +168,12 @@ def _stopped_in_an_update(folder, arguments, update, rank="0"):
 
 
 @pytest.mark.parametrize("update", [1, 5])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "Federated rounds" else pytest.mark.soak) for name in runs.RUNS]
-)
+@pytest.mark.parametrize("name", soak_except(runs.RUNS, "Federated rounds"))
 def test_the_advice_after_sigterm_is_true(unbroken, tmp_path, name, update):
     update = 2 if update > 1 and name in ("Active learning", "S2L") else update
-    assert exit_code(started(_stopped_in_an_update, runs.prepare(tmp_path), runs.fit_arguments(name), update)) == 143
+    assert (
+        exit_code(start_process(_stopped_in_an_update, runs.prepare(tmp_path), runs.fit_arguments(name), update)) == 143
+    )
     errors = (tmp_path / "errors.txt").read_text()
     if (name, update) in (("Federated rounds", 1), ("S2L", 1), ("S2L", 2)):
         assert "--ckpt_path" not in errors
@@ -186,15 +181,14 @@ def test_the_advice_after_sigterm_is_true(unbroken, tmp_path, name, update):
         assert_close(follow_advice(tmp_path, errors), unbroken[name][0], atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("strategy", "rank"), [("DDP", "1"), pytest.param("FSDP2", "0", marks=pytest.mark.soak)])
+@pytest.mark.parametrize(("strategy", "rank"), [("DDP", "1"), soak("FSDP2", "0")])
 def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, strategy, rank):
     option = f"--trainer.strategy={runs.STRATEGIES[strategy]}"
     arguments = runs.fit_arguments("Influence", option, "--trainer.devices=2", processes=2)
-    ranks = started_ranks(_stopped_in_an_update, runs.prepare(tmp_path), arguments, 2, rank)
-    assert list(map(exit_code, ranks)) == [143, 143]
+    assert exit_codes_on_two_ranks(_stopped_in_an_update, runs.prepare(tmp_path), arguments, 2, rank) == [143, 143]
     advice = advice_in((tmp_path / "errors0.txt").read_text())
     assert advice[-1].endswith("stopped-step=2.ckpt")
-    assert list(map(exit_code, started_ranks(_run, tmp_path, advice))) == [0, 0]
+    assert exit_codes_on_two_ranks(_run, tmp_path, advice) == [0, 0]
     assert_close(runs.results(tmp_path / "lightning_logs/version_1"), unbroken["Influence"][0], atol=5e-5, rtol=1e-3)
 
 
@@ -220,7 +214,7 @@ def _stopped_while_scoring(folder, arguments):
 )
 def test_the_advice_after_sigterm_in_scoring_gives_the_scores(tmp_path, name, options):
     arguments = runs.fit_arguments(name, "--model.max_new_tokens=1", *options.split())
-    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path), arguments)) == 143
+    assert exit_code(start_process(_stopped_while_scoring, runs.prepare(tmp_path), arguments)) == 143
     assert not list(tmp_path.rglob("scores.safetensors"))
     errors = (tmp_path / "errors.txt").read_text()
     has_training_ended = "every_n_epochs" not in options
@@ -235,7 +229,9 @@ def test_the_advice_after_sigterm_in_scoring_gives_the_scores(tmp_path, name, op
 
 
 def test_a_run_that_was_stopped_in_scoring_goes_on_from_its_checkpoint(unbroken, tmp_path):
-    assert exit_code(started(_stopped_while_scoring, runs.prepare(tmp_path), runs.fit_arguments("Influence"))) == 143
+    assert (
+        exit_code(start_process(_stopped_while_scoring, runs.prepare(tmp_path), runs.fit_arguments("Influence"))) == 143
+    )
     assert_goes_on(tmp_path, "Influence", *unbroken["Influence"][:2])
 
 
@@ -252,7 +248,7 @@ def test_a_read_only_folder_is_named(tmp_path):
 
 def test_when_a_rank_dies_the_other_stops_with_a_message(tmp_path):
     arguments = runs.fit_arguments("Fine-tuning", "--config=ddp", "--trainer.devices=2", processes=2)
-    assert list(map(exit_code, started_ranks(_run, runs.prepare(tmp_path), arguments, 6))) == [1, -signal.SIGKILL]
+    assert exit_codes_on_two_ranks(_run, runs.prepare(tmp_path), arguments, 6) == [1, -signal.SIGKILL]
     assert "error: Another process has died" in (tmp_path / "errors0.txt").read_text()
     runs.assert_whole(tmp_path / "lightning_logs")
 
@@ -275,7 +271,7 @@ def test_two_runs_that_start_together_never_share_a_folder(tmp_path, is_named):
     logger = {"class_path": "TensorBoardLogger", "init_args": {"save_dir": ".", "version": 0}}
     arguments = runs.fit_arguments("Fine-tuning", *[f"--trainer.logger={json.dumps(logger)}"] * is_named)
     runs.prepare(tmp_path)
-    processes = [started(_run, tmp_path, arguments) for _ in range(2)]
+    processes = [start_process(_run, tmp_path, arguments) for _ in range(2)]
     assert sorted(map(exit_code, processes)) == [0, 2 if is_named else 0]
     assert len(list(tmp_path.glob("lightning_logs/*/adapter"))) == (1 if is_named else 2)
 

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
-from safetensors.torch import load_file
 from scipy.stats import spearmanr
 
 from lightning_lora.callbacks import InfluenceScoring
@@ -12,28 +10,31 @@ from lightning_lora.errors import InputError
 from lightning_lora.influence import Retrainings, linear_datamodeling_score
 from lightning_lora.retraining import removal_check, retrain_on_subsets
 from tests.helpers import tiny
+from tests.helpers.external import PlainModule, loss_fn
+from tests.helpers.outputs import read_scores
 
 WRONG = [3, 11, 19, 27]
 
 
-def loss_fn(module, batch):
-    return (module.line(batch[:, :2])[:, 0] - batch[:, 2]).square()
+class Regression(PlainModule):
+    """A line through rows of two inputs, a target and an id. ``seen`` has the ids that it was trained on."""
 
+    learning_rate = 0.25
 
-class Regression(LightningModule):
     def __init__(self):
-        super().__init__()
-        self.line, self.seen = torch.nn.Linear(2, 1), set()
+        super().__init__(seed=None)
+        self.line = torch.nn.Linear(2, 1)
+        self.seen = set()
+
+    def losses(self, batch):
+        return (self.line(batch[:, :2])[:, 0] - batch[:, 2]).square()
 
     def training_step(self, batch):
         self.seen |= set(batch[:, 3].int().tolist())
-        return loss_fn(self, batch).mean()
+        return super().training_step(batch)
 
     def validation_step(self, batch):
-        self.log("loss", loss_fn(self, batch).mean())
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.25)
+        self.log("loss", self.losses(batch).mean())
 
 
 @pytest.fixture
@@ -75,10 +76,7 @@ def test_influence_predicts_what_retraining_does(new_run, data, tmp_path):
     trainer, module = new_run(callbacks=[InfluenceScoring("dot", "none", loss_fn=loss_fn)])
     trainer.fit(module, data)
     assert module.seen == set(range(40))
-    assert (
-        linear_datamodeling_score(load_file(tmp_path / "version_0/influence/scores.safetensors")["scores"], retrainings)
-        > 0.6
-    )
+    assert linear_datamodeling_score(read_scores(tmp_path / "version_0"), retrainings) > 0.6
 
 
 def test_the_check_trains_without_the_flagged_rows_and_without_as_many_others(new_run, data):

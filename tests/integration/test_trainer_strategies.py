@@ -1,37 +1,52 @@
 """Each cell of the table in docs/clusters.md, against one process."""
 
 import contextlib
-import csv
 import json
 import os
 import re
 import shutil
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import runs, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers import ROOT, runs, tiny
+from tests.helpers.marks import soak, soak_except
+from tests.helpers.outputs import read_csv
+from tests.helpers.processes import on_two_ranks, start_fork_server
 from tests.helpers.runs import STRATEGIES
 
-PAGE = (Path(__file__).parents[2] / "docs/clusters.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/clusters.md").read_text(encoding="utf-8")
 TABLE = {
     name: dict(zip(STRATEGIES, cells.split(" | "), strict=True))
     for name, cells in re.findall(r"^\| ([\w -]+) \| yes \| (.*) \|$", PAGE, re.MULTILINE)
 }
+# Other tests show spawned and sharded runs at work, so of those two columns only the refusals run on every change.
+CELLS = [
+    (name, strategy) if strategy == "DDP" or TABLE[name][strategy] == "refused" else soak(name, strategy)
+    for name in runs.RUNS
+    for strategy in STRATEGIES
+]
 
 
-@pytest.fixture(scope="module", params=runs.RUNS)
-def alone(request, tmp_path_factory):
-    """A kind of run, and the working folder in which one process has made it."""
-    with contextlib.chdir(folder := runs.prepare(tmp_path_factory.mktemp("alone"))):
-        runs.command(*runs.fit_arguments(request.param))
-    return request.param, folder
+@pytest.fixture(scope="module")
+def single_process_run(tmp_path_factory):
+    """A function from a kind of run to the working folder in which one process has made that run."""
+
+    @cache
+    def run(name):
+        folder = runs.prepare(tmp_path_factory.mktemp("alone"))
+        with contextlib.chdir(folder):
+            runs.command(*runs.fit_arguments(name))
+        return folder
+
+    return run
 
 
 def _fit(name, strategy, folder, is_apart, *options):
     """Where the run keeps no folder in common, each rank works in its own, as on two machines."""
+    if strategy == "Spawned DDP":
+        start_fork_server()
     if is_apart:
         folder = folder / f"host_{os.environ['LOCAL_RANK']}"
     with contextlib.chdir(folder), contextlib.suppress(SystemExit):
@@ -40,9 +55,8 @@ def _fit(name, strategy, folder, is_apart, *options):
             runs.command(*runs.fit_arguments(name, option, "--trainer.devices=2", *options, processes=2))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_two_processes_equal_one_or_are_refused_with_the_way_out(alone, strategy, tmp_path):
-    name, expected = alone
+@pytest.mark.parametrize(("name", "strategy"), CELLS)
+def test_two_processes_equal_one_or_are_refused_with_an_alternative(single_process_run, name, strategy, tmp_path):
     first, _ = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
     if strategy == "Spawned DDP":
         _fit(name, strategy, first, False)
@@ -54,13 +68,11 @@ def test_two_processes_equal_one_or_are_refused_with_the_way_out(alone, strategy
         assert not list(first.rglob("*.ckpt"))
     else:
         assert (TABLE[name][strategy], "error:" in errors) == ("yes", False), errors
-        runs.assert_same_results(first / runs.FIRST, expected / runs.FIRST)
+        runs.assert_same_results(first / runs.FIRST, single_process_run(name) / runs.FIRST)
 
 
-@pytest.mark.parametrize(
-    "strategy", ["FSDP2", *(pytest.param(name, marks=pytest.mark.soak) for name in ("DDP", "Spawned DDP"))]
-)
-@pytest.mark.parametrize("is_tied", [False, pytest.param(True, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("strategy", soak_except(STRATEGIES, "FSDP2"))
+@pytest.mark.parametrize("is_tied", [False, soak(True)])
 def test_two_processes_end_on_the_best_weights_of_one_under_a_chat_template(tmp_path, strategy, is_tied):
     options = [f"--trainer.callbacks{part}" for part in ("+=EarlyStopping", ".monitor=val/loss", ".mode=max")]
     for name in ("alone", "two"):
@@ -74,15 +86,13 @@ def test_two_processes_end_on_the_best_weights_of_one_under_a_chat_template(tmp_
     assert json.loads((tmp_path / "two" / runs.FIRST / "adapter/lightning_lora.json").read_text())["best"]["epoch"] == 1
 
 
-def test_gradients_that_another_run_left_on_a_host_are_not_used(tmp_path):
+def test_gradients_that_another_run_left_on_a_host_are_not_used(single_process_run, tmp_path):
     first, second = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
     on_two_ranks(_fit, "Influence", "DDP", tmp_path, True, "--seed_everything=1")
     assert list((second / runs.FIRST).glob("gradients/shard_1_*"))
     shutil.rmtree(first / "lightning_logs")
     on_two_ranks(_fit, "Influence", "DDP", tmp_path, True)
-    with contextlib.chdir(alone := runs.prepare(tmp_path / "alone")):
-        runs.command(*runs.fit_arguments("Influence"))
-    runs.assert_same_results(first / runs.FIRST, alone / runs.FIRST)
+    runs.assert_same_results(first / runs.FIRST, single_process_run("Influence") / runs.FIRST)
 
 
 @pytest.mark.parametrize(
@@ -112,14 +122,14 @@ def test_hosts_with_different_checkpoints_are_refused(tmp_path):
     assert "Give every machine the same ckpt_path" in (hosts[0] / "errors.txt").read_text()
 
 
-def test_influence_on_the_result_leads_back_to_the_users_file(alone, monkeypatch):
-    name, folder = alone
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_influence_on_the_result_leads_back_to_the_users_file(single_process_run, name, monkeypatch):
+    folder = single_process_run(name)
     monkeypatch.chdir(folder)
     weights = "model_name_or_path" if name == "Pre-training" else "adapter"
     saved = runs.FIRST / ("model" if name == "Pre-training" else "adapter")
     runs.command("influence", f"--config={runs.FIRST}/config.yaml", f"--model.{weights}={saved}")
-    with (folder / "lightning_logs/version_1/influence/rows.csv").open(encoding="utf-8-sig", newline="") as file:
-        lines = list(csv.DictReader(file))
+    lines = read_csv(folder / "lightning_logs/version_1/influence/rows.csv")
     assert {line["file"] for line in lines} == {"train.jsonl"}
     if name != "Pre-training":  # Its rows are windows, which have no line.
         records = tiny.records(13)

@@ -10,6 +10,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.models.adapters import adapter_kind, read_adapter_config
 from lightning_lora.models.loading import saved_kind
 from tests.helpers import reference, tiny
+from tests.helpers.outputs import read_store
 
 PROMPT = {"num_virtual_tokens": 3, "task_type": "CAUSAL_LM"}
 
@@ -39,7 +40,7 @@ def test_the_influence_command_takes_them(base, train_file, validation_file, bat
     data = ["--data.train", train_file, "--data.validation", validation_file, "--model.max_new_tokens", "1"]
     run = ["--trainer.default_root_dir", str(tmp_path), "--trainer.logger", "false", "--trainer.devices", "1"]
     main(["influence", "--model.adapter", str(tmp_path / "adapter"), *data, *run, "--influence.estimator", "dot"])
-    found = tiny.saved_gradients(tmp_path / "version_0/gradients")
+    found = read_store(tmp_path / "version_0/gradients")
 
     def loss(model, row):
         length = batch["attention_mask"][row].sum()

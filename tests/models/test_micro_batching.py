@@ -1,11 +1,7 @@
-from datetime import timedelta
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
@@ -13,7 +9,8 @@ from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.models import micro_batching, onednn
 from lightning_lora.models.micro_batching import losses_in_micro_batches, tokens_per_micro_batch
 from tests.helpers import reference, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.outputs import read_adapter
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 2}
@@ -136,14 +133,8 @@ def test_an_accelerator_takes_the_whole_batch():
 
 def fit(kind, tokens, folder, base, train_file):
     """Updates of eight rows. The ranks' batches take unequal numbers of micro-batches."""
-    timeout = timedelta(seconds=60)
-    strategies = {
-        "one": lambda: "auto",
-        "ddp": lambda: DDPStrategy(timeout=timeout),
-        "fsdp2": lambda: ModelParallelStrategy(2, 1, timeout=timeout),
-    }
-    options = {"strategy": strategies[kind](), "devices": 1 if kind == "one" else 2, "accumulate_grad_batches": 2}
-    trainer = tiny.trainer(folder, accelerator="cpu", **options)
+    options = cpu_options(1 if kind == "one" else 2, kind)
+    trainer = tiny.trainer(folder, accumulate_grad_batches=2, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(micro_batching, "_TOKENS_PER_THREAD", tokens)
         patch.setattr(onednn, "_FEWEST_MULTIPLICATIONS", 0)
@@ -151,7 +142,7 @@ def fit(kind, tokens, folder, base, train_file):
         trainer.fit(tiny.module(base), PromptDataModule(train_file, batch_size=4 // trainer.world_size))
 
 
-@pytest.mark.parametrize("kind", ["one", "ddp", "fsdp2"])
+@pytest.mark.parametrize("kind", ["one", "ddp", "fsdp2 with sharded checkpoints"])
 def test_training_does_not_depend_on_the_budget(base, train_file, tmp_path, kind):
     fit("one", 1000, tmp_path / "whole", base, train_file)
     arguments = kind, 24, tmp_path / "split", base, train_file
@@ -159,5 +150,4 @@ def test_training_does_not_depend_on_the_budget(base, train_file, tmp_path, kind
         fit(*arguments)
     else:
         on_two_ranks(fit, *arguments)
-    file = "version_0/adapter/adapter_model.safetensors"
-    assert_near(load_file(tmp_path / "split" / file), load_file(tmp_path / "whole" / file))
+    assert_near(read_adapter(tmp_path / "split/version_0"), read_adapter(tmp_path / "whole/version_0"))

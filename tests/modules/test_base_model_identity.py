@@ -18,8 +18,8 @@ from lightning_lora.datamodules import DistillationDataModule, PromptDataModule,
 from lightning_lora.datamodules.batching.dataset_rows import DatasetRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_same_base, sample_tensors
-from tests.callbacks.selection.test_active_learning import Plain, loss_fn
 from tests.helpers import runs, tiny
+from tests.helpers.external import ScheduledClassifier, loss_fn
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
 
@@ -151,7 +151,7 @@ def test_a_users_data_set_is_known_by_its_content(tmp_path, checkpoint, message)
         data = RowDataModule([(row, index % 3) for index, row in enumerate(inputs)], batch_size=3)
         callbacks = [*callbacks, *[LossTrajectories(2, loss_fn=loss_fn)] * (checkpoint == "step=3")]
         trainer = tiny.trainer(tmp_path, max_epochs=2, callbacks=callbacks, enable_checkpointing=True)
-        trainer.fit(Plain(), data, **options)
+        trainer.fit(ScheduledClassifier(), data, **options)
 
     fit(0, ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1))
     fit(0, ckpt_path=tmp_path / f"{checkpoint}.ckpt")
@@ -165,7 +165,7 @@ def test_a_pool_and_its_trajectories_know_items_of_any_class_by_their_content(tm
         data = RowDataModule(
             items, collate_fn=lambda part: default_collate([tuple(vars(item).values()) for item in part])
         )
-        tiny.trainer(tmp_path, callbacks=[callback]).fit(Plain(), data)
+        tiny.trainer(tmp_path, callbacks=[callback]).fit(ScheduledClassifier(), data)
 
     fit(0.0, LossTrajectories(1, loss_fn=loss_fn))
     fit(0.0, ActiveLearning("s2l", 1, 4, trajectories=tmp_path / "version_0"))

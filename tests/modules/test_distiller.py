@@ -1,10 +1,7 @@
-import json
-
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,7 +20,8 @@ from lightning_lora.models.batch_layouts import CausalLayout
 from lightning_lora.models.lm_head import Head
 from lightning_lora.training.update_policy import UpdatePolicy
 from tests.helpers import reference, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.outputs import read_metrics
+from tests.helpers.processes import cpu_options, on_two_ranks
 
 SCHEDULES = {
     "dataset": {},
@@ -217,13 +215,12 @@ def test_training_uses_the_very_prompt_that_was_sampled_from(pair, train_file, t
 
 
 def _fit_each(folder, pair, files, plain_file, strategy):
-    for name in SCHEDULES if strategy != "sharded" else ("dataset", "distillm", "distillm2"):
-        layout = {"accumulate_grad_batches": 2}
+    for name in SCHEDULES if strategy != "fsdp2" else ("dataset", "distillm", "distillm2"):
+        layout = cpu_options(1) | {"accumulate_grad_batches": 2}
         if strategy:
-            sharded = ModelParallelStrategy(2, 1, save_distributed_checkpoint=False)
-            layout = {"devices": 2, "strategy": DDPStrategy() if strategy == "ddp" else sharded}
+            layout = cpu_options(2, strategy)
         model = student(pair, name, answer_metrics=True)
-        trainer = tiny.trainer(folder, accelerator="cpu", log_every_n_steps=1, **layout)
+        trainer = tiny.trainer(folder, log_every_n_steps=1, **layout)
         trainer.fit(model, rows(*files, plain=plain_file, batch_size=2, max_rows=9))
         trainer.save_checkpoint(folder / f"{name}.ckpt")
         metrics = {key: float(value) for key, value in trainer.callback_metrics.items() if key.startswith("val")}
@@ -231,7 +228,7 @@ def _fit_each(folder, pair, files, plain_file, strategy):
 
 
 def _fit_both_ways(*arguments):
-    for strategy in ("ddp", "sharded"):
+    for strategy in ("ddp", "fsdp2"):
         _fit_each(*arguments, strategy)
 
 
@@ -324,7 +321,7 @@ def test_from_token_files_to_an_export_on_the_command_line(pair, train_file, tmp
     schedule = ["--model.schedule=distillm", "--model.sampling.student_share=1", "--trainer.max_epochs=1"]
     run("fit", "--config=distill", *models, *schedule, "--data.train=tokens")
     folder = tmp_path / "lightning_logs/version_0"
-    assert {"val/divergence", "val/rouge_l"} < json.loads((folder / "metrics.json").read_text()).keys()
+    assert {"val/divergence", "val/rouge_l"} < read_metrics(folder).keys()
     (checkpoint,) = (folder / "checkpoints").iterdir()
     run("export", f"--ckpt_path={checkpoint}", "--output=merged", "--merge")
     ids, ours = torch.arange(9, device=tiny.DEVICE)[None], LoRACausalLM(adapter=folder / "adapter")

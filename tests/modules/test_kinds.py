@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
@@ -15,6 +14,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import choose_capture_plan
 from tests.helpers import reference, tiny
+from tests.helpers.outputs import read_scores, read_store
 from tests.helpers.reference import assert_near
 
 ALL_LINEAR = {"target_modules": "all-linear"}
@@ -52,7 +52,7 @@ def test_captured_gradients_equal_a_loop(kind, tmp_path, lora):
     assert (method.obstacle is None) == ("use_dora" not in lora)
     with pytest.warns(UserWarning, match="no queries"):
         tiny.trainer(tmp_path, callbacks=[GradientCapture(), InfluenceScoring()]).validate(module, data, verbose=False)
-    found = tiny.saved_gradients(tmp_path / "version_0/gradients")
+    found = read_store(tmp_path / "version_0/gradients")
     assert_near(
         *(
             torch.cat([blocks[prefix + name].flatten() for name in expected])
@@ -70,7 +70,7 @@ def test_influence_does_not_depend_on_padding(kind, train_file, validation_file,
         module = tiny.module(kind.base, cls=kind.module)
         module.max_new_tokens = 4
         trainer.validate(module, kind.data(train_file, validation_file), verbose=False)
-        scores.append(load_file(tmp_path / f"version_{number}/influence/scores.safetensors")["scores"])
+        scores.append(read_scores(tmp_path / f"version_{number}"))
         assert_near(scores[-1], scores[0], 1e-3)
     assert "Model's answer" in html.unescape((tmp_path / "version_0/influence/report.html").read_text())
 

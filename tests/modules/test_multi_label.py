@@ -1,12 +1,10 @@
 """Classifiers that give a row several classes, and bases that come with a head of their own."""
 
-import csv
 import json
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from sklearn import metrics
 from transformers import AutoModelForSequenceClassification
 
@@ -18,6 +16,7 @@ from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.models.inspection import adapter_off, has_base
 from tests.helpers import tiny
+from tests.helpers.outputs import read_csv, read_scores
 from tests.helpers.reference import assert_near
 
 ROWS = [{"text": f"{text}.", "labels": list(text)} for text in ("a", "b", "c", "ab", "ca", "bc", "abc", "")]
@@ -45,8 +44,7 @@ def test_it_learns_predicts_and_exports(bases, tmp_path):
         tiny.trainer(tmp_path, callbacks=[writer]).predict(reloaded, ClassificationDataModule(predict=ROWS))
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [line["prediction"] for line in lines] == [sorted(row["labels"]) for row in ROWS]
-    with (tmp_path / "out.csv").open(encoding="utf-8-sig") as file:
-        cells = list(csv.DictReader(file))[3]
+    cells = read_csv(tmp_path / "out.csv")[3]
     assert (cells["prediction"], float(cells["probability of c"])) == (
         "a | b",
         pytest.approx(lines[3]["probabilities"]["c"]),
@@ -73,7 +71,7 @@ def test_losses_and_influence_equal_those_of_transformers_own_loss(bases, tmp_pa
 
     scoring = InfluenceScoring("dot", "none", queries=[*ROWS[3:5], {"text": "a."}])
     tiny.trainer(tmp_path, callbacks=[scoring]).validate(module, data, verbose=False)
-    scores = load_file(tmp_path / "version_0/influence/scores.safetensors")["scores"]
+    scores = read_scores(tmp_path / "version_0")
     assert_near(scores[:2], torch.stack(gradients)[3:] @ torch.stack(gradients).T)
 
 

@@ -1,4 +1,3 @@
-import json
 import math
 
 import pytest
@@ -6,7 +5,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
 from peft import PeftModel
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -20,6 +18,7 @@ from lightning_lora.datamodules import DistillationDataModule, PromptDataModule,
 from lightning_lora.errors import InputError
 from lightning_lora.training.schedule import FlooredCosine
 from tests.helpers import tiny
+from tests.helpers.outputs import read_metrics, read_scores, read_store
 from tests.helpers.processes import on_two_ranks
 
 TEXT = "".join(f"Line {number} of the café's text.\n\n" for number in range(15)).strip()
@@ -163,7 +162,7 @@ def test_a_trained_model_takes_an_adapter_whose_gradients_are_each_rows_own(
     )
     trained = {f"blocks/model.{name}": p for name, p in plain.named_parameters() if p.requires_grad}
     assert any("compressor" in name for name in trained) == (cls is CATLanguageModel)
-    found = tiny.saved_gradients(tmp_path / "version_1/gradients")
+    found = read_store(tmp_path / "version_1/gradients")
     for row in range(21):
         ids, labels = (data.rows("train").batch([row])[key] for key in ("input_ids", "labels"))
         loss = cross_entropy(plain(ids).logits[0, :-1], labels[0, 1:], reduction="sum")
@@ -176,7 +175,7 @@ def test_a_trained_model_takes_an_adapter_whose_gradients_are_each_rows_own(
     # EK-FAC's statistics must not count padding, which the layers see in other places than the tokens.
     alone = InfluenceScoring(tokens_per_batch=1)
     tiny.trainer(tmp_path, callbacks=[alone]).validate(model, data, verbose=False)
-    batched, single = (load_file(tmp_path / f"version_{n}/influence/scores.safetensors")["scores"] for n in (1, 2))
+    batched, single = (read_scores(tmp_path / f"version_{n}") for n in (1, 2))
     assert_close(batched, single, atol=1e-3, rtol=0)
 
 
@@ -192,7 +191,7 @@ def test_the_command_line_trains_saves_and_generates_at_any_trained_size(text, t
     run("fit", "--config=cat", *sizes, f"--data.train={text}", "--trainer.max_steps=3")
     folder = tmp_path / "lightning_logs/version_0"
     assert "weight_decay: 0.1" in (folder / "config.yaml").read_text()
-    assert "val/loss_chunk8" in json.loads((folder / "metrics.json").read_text())
+    assert "val/loss_chunk8" in read_metrics(folder)
     plain, (checkpoint,) = AutoModelForCausalLM.from_pretrained(folder / "model"), (folder / "checkpoints").iterdir()
     for size, weights in ((2, f"--ckpt_path={checkpoint}"), (8, f"--model.model_name_or_path={folder / 'model'}")):
         expected = plain.generate(torch.tensor([[*b"Line 1"]]), max_new_tokens=9, chunk_size=size)[0, 6:]

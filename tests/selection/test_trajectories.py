@@ -7,18 +7,14 @@ from safetensors.torch import save_file
 
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_trajectories
-
-
-def publish(folder, step, losses):
-    (folder / f"checkpoint-{step}").mkdir(exist_ok=True)
-    torch.save(losses, folder / f"checkpoint-{step}/losses.pt")
+from tests.helpers.outputs import write_published_losses
 
 
 @pytest.fixture
 def published(tmp_path):
     forms = (list, torch.tensor, lambda losses: list(torch.tensor(losses)))
     for index in (3, 2, 6, 7, 11, 1, 12, 4, 10, 5, 9, 8):
-        publish(tmp_path, 500 * index, forms[index % 3]([float(index), float("nan"), 0.5]))
+        write_published_losses(tmp_path, 500 * index, forms[index % 3]([float(index), float("nan"), 0.5]))
     return tmp_path
 
 

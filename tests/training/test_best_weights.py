@@ -13,8 +13,9 @@ from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests.callbacks.selection.test_active_learning import Plain, loss_fn, plain_data
 from tests.helpers import tiny
+from tests.helpers.external import ScheduledClassifier, feature_data, loss_fn
+from tests.helpers.outputs import read_adapter, read_metrics
 from tests.helpers.reference import assert_near
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
@@ -50,7 +51,7 @@ def test_early_stopping_leaves_the_best_weights_and_says_so(kind, train_file, va
     assert_near(saved_weights(kind.module, run / "adapter", data), script.weights[1], 0)
     best = json.loads((run / "adapter/lightning_lora.json").read_text())["best"]
     assert best == {"monitor": "val/score", "score": 0.5, "step": 6, "epoch": 2}
-    assert json.loads((run / "metrics.json").read_text())["val/loss"] == pytest.approx(script.losses[1])
+    assert read_metrics(run)["val/loss"] == pytest.approx(script.losses[1])
     assert "the best val/score, 0.5, from update 6 in epoch 2" in capsys.readouterr().out
 
 
@@ -169,14 +170,14 @@ def test_the_adapter_of_a_run_that_fails_has_the_best_so_far(monitored, train_fi
 def test_another_module_is_scored_at_its_best_and_keeps_its_last_weights(tmp_path):
     script = Scripted()
     callbacks = [InfluenceScoring("dot", loss_fn=loss_fn), script, EarlyStopping("val/score", patience=1)]
-    tiny.trainer(tmp_path, max_epochs=9, callbacks=callbacks).fit(module := Plain(), plain_data())
+    tiny.trainer(tmp_path, max_epochs=9, callbacks=callbacks).fit(module := ScheduledClassifier(), feature_data())
     assert_near(tiny.trained_weights(module), script.weights[2], 0)
     assert json.loads((tmp_path / "version_0/metrics.json").read_text())["val/score"] == 0.5
     assert module.trainer.callback_metrics["val/score"] == 1.5
     best = load_file(tmp_path / "version_0/best_weights.safetensors")
     assert_near({name: best[name] for name in script.weights[1]}, script.weights[1], 0)
     module.load_state_dict(best)
-    tiny.trainer(tmp_path, callbacks=callbacks[:1]).validate(module, plain_data(), verbose=False)
+    tiny.trainer(tmp_path, callbacks=callbacks[:1]).validate(module, feature_data(), verbose=False)
     assert_near(*(load_file(tmp_path / run / "influence/scores.safetensors") for run in ("version_0", "version_1")))
 
 
@@ -204,7 +205,7 @@ def test_federated_rounds_end_on_the_best_also_when_resumed(base, train_file, va
     fit(1, False)
     fit(2, True)
     fit(3, True, tmp_path / "version_1/federated/round.ckpt")
-    first, *others = (load_file(tmp_path / f"version_{n}/adapter/adapter_model.safetensors") for n in range(3))
+    first, *others = (read_adapter(tmp_path / f"version_{n}") for n in range(3))
     for found in others:
         assert_near(found, first, 0)
     assert json.loads((tmp_path / "version_2/adapter/lightning_lora.json").read_text())["best"]["epoch"] == 1
@@ -221,4 +222,4 @@ def test_looking_for_the_lowest_score_is_refused(base, train_file, tmp_path):
 def test_another_modules_worst_weights_are_not_scored_as_its_best(tmp_path, metric):
     callbacks = [InfluenceScoring("dot", loss_fn=loss_fn), EarlyStopping(metric)]
     with pytest.raises(InputError, match="higher is better"):
-        tiny.trainer(tmp_path, callbacks=callbacks).fit(Plain(), plain_data())
+        tiny.trainer(tmp_path, callbacks=callbacks).fit(ScheduledClassifier(), feature_data())

@@ -1,18 +1,13 @@
 """Whole runs, against a plain PyTorch loop."""
 
-import csv
 import json
-import sys
-from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from lightning.pytorch.strategies import DDPStrategy
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -31,25 +26,13 @@ from lightning_lora.federated import Aggregator, FedAvg
 from lightning_lora.federated.partition import sample_participants
 from lightning_lora.federated.registry import AGGREGATORS
 from tests.helpers import tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.external import PeftClassifier, loss_fn
+from tests.helpers.outputs import read_adapter, read_csv, read_metrics
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
 SITES = ["a"] * 9 + ["b"] * 2 + ["c"] * 5
 RECORDS = [record | {"site": site} for record, site in zip(tiny.records(16), SITES, strict=True)]
-
-
-def table(path):
-    with path.open(encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
-
-
-def adapter_of(run):
-    return load_file(run / "adapter/adapter_model.safetensors")
-
-
-def processes(devices):
-    strategy = {"strategy": DDPStrategy(timeout=timedelta(seconds=60))} if devices > 1 else {}
-    return {"accelerator": "cpu", "devices": devices, **strategy}
 
 
 def whole_runs(folder, base, sites, devices):
@@ -62,14 +45,14 @@ def whole_runs(folder, base, sites, devices):
     ):
         rounds = FederatedRounds("fedprox", rounds=3, mu=3, partition=name, **local)
         module = tiny.module(base, {"lora_dropout": 0.2}, learning_rate=0.02)
-        tiny.trainer(folder / name, callbacks=[rounds], **processes(devices), **options).fit(module, data)
+        tiny.trainer(folder / name, callbacks=[rounds], **cpu_options(devices), **options).fit(module, data)
 
     opened, digest = [], formats.file_digest
     formats.file_digest = lambda path: opened.append(path.stem) or digest(path)
     rounds = FederatedRounds(
         rounds=2, partition="files", clusters=2, warmup_rounds=0, keep_ratios=0.5, client_ranks=[3, 1]
     )
-    trainer = tiny.trainer(folder / "fedhft", callbacks=[rounds], **processes(devices))
+    trainer = tiny.trainer(folder / "fedhft", callbacks=[rounds], **cpu_options(devices))
     trainer.fit(tiny.module(base, cls=LoRAClassifier, labels=["a", "b", "c"]), tiny.LABELLED(sites, 0.3))
     formats.file_digest = digest
     assert opened == ["a", "b", "c"][trainer.global_rank :: devices]
@@ -113,37 +96,11 @@ def test_a_run_equals_a_plain_loop_in_one_process_and_in_two(base, tmp_path):
     on_two_ranks(whole_runs, tmp_path / "2", base, sites, 2)
     expected = plain_loop(base)
     for run in tmp_path.glob("[12]/[cf][oi]*/version_0"):
-        assert_near(adapter_of(run), expected, 1e-3)
+        assert_near(read_adapter(run), expected, 1e-3)
     one, two = (tmp_path / ranks / "fedhft/version_0" for ranks in "12")
-    assert_near(adapter_of(one), adapter_of(two), 1e-5)
-    assert table(one / "federated/clients.csv") == table(two / "federated/clients.csv")
-    assert {"local/f1", "personalised/accuracy_worst", "global/loss"} < table(two / "federated/rounds.csv")[0].keys()
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.1), nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
-
-
-def loss_fn(module, batch):
-    return cross_entropy(module.model(batch[0]), batch[1], reduction="none")
-
-
-class Theirs(LightningModule):
-    def __init__(self, rate=0.03):
-        super().__init__()
-        self.rate = rate
-        self.model = get_peft_model(network(), LoraConfig(r=2, target_modules=["0", "3"], modules_to_save=["5"]))
-
-    def training_step(self, batch):
-        return loss_fn(self, batch).mean()
-
-    def validation_step(self, batch):
-        self.log("val/loss", loss_fn(self, batch).mean())
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD([p for p in self.parameters() if p.requires_grad], self.rate, momentum=0.5)
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.0)]
+    assert_near(read_adapter(one), read_adapter(two), 1e-5)
+    assert read_csv(one / "federated/clients.csv") == read_csv(two / "federated/clients.csv")
+    assert {"local/f1", "personalised/accuracy_worst", "global/loss"} < read_csv(two / "federated/rounds.csv")[0].keys()
 
 
 INPUTS = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
@@ -151,7 +108,7 @@ ROWS = list(zip(INPUTS, INPUTS[:, :3].argmax(1), strict=True))
 
 
 def fit(folder, *arguments, module=None, rows=ROWS, callbacks=(), checkpoint=None, trainer=None, **options):
-    rounds, module = FederatedRounds(*arguments, loss_fn=loss_fn, **options), module or Theirs()
+    rounds, module = FederatedRounds(*arguments, loss_fn=loss_fn, **options), module or PeftClassifier()
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     trainer = tiny.trainer(folder, callbacks=[rounds, *callbacks], enable_checkpointing=saves, **trainer or {})
     trainer.fit(module, RowDataModule(rows[:42], rows[42:], batch_size=5, seed=0), ckpt_path=checkpoint)
@@ -168,8 +125,8 @@ def test_each_aggregator_resumes_exactly_and_exports_what_it_measured(name, tmp_
     half = fit(tmp_path, name, 4, 1, **options)[2]
     rounds, module, folder = fit(tmp_path, name, 4, 3, checkpoint=half / "round.ckpt", **options)
     assert_near(tiny.trained_weights(module), tiny.trained_weights(whole), 0)
-    assert [table(folder / f) for f in ("rounds.csv", "clients.csv")] == [
-        table(expected / f) for f in ("rounds.csv", "clients.csv")
+    assert [read_csv(folder / f) for f in ("rounds.csv", "clients.csv")] == [
+        read_csv(expected / f) for f in ("rounds.csv", "clients.csv")
     ]
     assert not list(tmp_path.rglob(".*"))
 
@@ -178,26 +135,28 @@ def test_each_aggregator_resumes_exactly_and_exports_what_it_measured(name, tmp_
     rounds.export(module, folder / "own", client=1)
     own = json.loads((folder / "partition.json").read_text())["1"]["validation"]
     losses = {
-        "global": table(folder / "rounds.csv")[-1]["global/loss"],
-        "own": table(folder / "clients.csv")[-3]["personalised/loss"],
+        "global": read_csv(folder / "rounds.csv")[-1]["global/loss"],
+        "own": read_csv(folder / "clients.csv")[-3]["personalised/loss"],
     }
     for (adapter, loss), ids in zip(losses.items(), (range(18), own), strict=True):
         plain, (inputs, labels) = (
-            PeftModel.from_pretrained(network(), folder / adapter),
+            PeftModel.from_pretrained(PeftClassifier.base_network(), folder / adapter),
             zip(*(ROWS[42 + i] for i in ids), strict=True),
         )
         assert_near(cross_entropy(plain(torch.stack(inputs)), torch.stack(labels)), float(loss))
-    assert_near(module.model(INPUTS), whole.model(INPUTS), 0)
-    assert_near(module.model(INPUTS), PeftModel.from_pretrained(network(), folder / "global")(INPUTS))
+    assert_near(module.network(INPUTS), whole.network(INPUTS), 0)
+    assert_near(
+        module.network(INPUTS), PeftModel.from_pretrained(PeftClassifier.base_network(), folder / "global")(INPUTS)
+    )
     if name == "ffa_lora":
         assert (
-            module.model.base_model.model[0]
+            module.network.base_model.model[0]
             .lora_A["default"]
-            .weight.equal(Theirs().model.base_model.model[0].lora_A["default"].weight)
+            .weight.equal(PeftClassifier().network.base_model.model[0].lora_A["default"].weight)
         )
 
 
-def test_a_foreign_idle_batch_trains_nothing(tmp_path):
+def test_an_external_modules_idle_batch_trains_nothing(tmp_path):
     ends = []
     for first in (ROWS[0], (ROWS[0][0] * 9, ROWS[0][1])):
         options = {"partition": [0] + [1] * 41, "trainer": {"accumulate_grad_batches": 2}}
@@ -217,11 +176,11 @@ def test_a_gain_is_the_first_order_drop_of_the_trusted_loss_and_wrong_labels_com
         (inputs, (label + 1) % 3 if index % 3 == 1 and index < 42 else label)
         for index, (inputs, label) in enumerate(ROWS)
     ]
-    first = fit(tmp_path, name, rounds=1, rows=rows, partition=[0, 1, 2] * 14, module=Theirs(0.3))[2]
-    assert min(table(first / "clients.csv"), key=lambda line: float(line["contribution"]))["client"] == "1"
-    folder = fit(tmp_path, name, rounds=2, partition=[0, 1, 2] * 14, round_decay=0.01, module=Theirs(0.3))[2]
-    before, after = (float(line["global/loss"]) for line in table(folder / "rounds.csv"))
-    assert sum(float(line["gain"]) for line in table(folder / "clients.csv")[3:]) / 3 == pytest.approx(
+    first = fit(tmp_path, name, rounds=1, rows=rows, partition=[0, 1, 2] * 14, module=PeftClassifier(0.3))[2]
+    assert min(read_csv(first / "clients.csv"), key=lambda line: float(line["contribution"]))["client"] == "1"
+    folder = fit(tmp_path, name, rounds=2, partition=[0, 1, 2] * 14, round_decay=0.01, module=PeftClassifier(0.3))[2]
+    before, after = (float(line["global/loss"]) for line in read_csv(folder / "rounds.csv"))
+    assert sum(float(line["gain"]) for line in read_csv(folder / "clients.csv")[3:]) / 3 == pytest.approx(
         before - after, 0.03
     )
 
@@ -230,8 +189,8 @@ def test_a_client_that_diverges_is_named_and_the_round_goes_on(tmp_path):
     rows = [(INPUTS[0] * torch.nan, ROWS[0][1]), *ROWS[1:]]
     with pytest.warns(InputWarning, match=r"without client bad's upload: .*0/A is not finite"):
         _, module, folder = fit(tmp_path, FedAvg(), rounds=2, rows=rows, partition=["bad"] + ["good"] * 41)
-    assert module.model(INPUTS).isfinite().all()
-    assert [line["federated/rejected"] for line in table(folder / "rounds.csv")] == ["1", "1"]
+    assert module.network(INPUTS).isfinite().all()
+    assert [line["federated/rejected"] for line in read_csv(folder / "rounds.csv")] == ["1", "1"]
 
 
 def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_round_are_refused(tmp_path):
@@ -241,10 +200,16 @@ def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_rou
         _, whole, folder = fit(
             tmp_path, "flora", 2, 5, evaluate_every_n_rounds=2, mode=mode, callbacks=[step, saving][: 1 + bool(mode)]
         )
-        assert [bool(line["global/loss"]) for line in table(folder / "rounds.csv")] == [False, True, False, True, True]
+        assert [bool(line["global/loss"]) for line in read_csv(folder / "rounds.csv")] == [
+            False,
+            True,
+            False,
+            True,
+            True,
+        ]
         assert torch.load(folder / "best.ckpt", weights_only=True)["epoch"] + 1 == best
     for checkpoint in (folder / "best.ckpt", min((tmp_path / "checkpoints").iterdir())):
-        assert_near(fit(tmp_path, "flora", 2, 5, checkpoint=checkpoint)[1].model(INPUTS), whole.model(INPUTS), 0)
+        assert_near(fit(tmp_path, "flora", 2, 5, checkpoint=checkpoint)[1].network(INPUTS), whole.network(INPUTS), 0)
     for arguments, name, message in [
         (("flora", 2), tmp_path / "step.ckpt", "within a round"),
         (("flora", 3), folder / "best.ckpt", "other clients"),
@@ -269,15 +234,14 @@ def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_rou
     ],
 )
 def test_bad_settings_are_refused_before_training(tmp_path, options, message):
-    module = Theirs()
+    module = PeftClassifier()
     module.training_step = lambda batch: pytest.fail("It trained.")
     with pytest.raises(InputError, match=message):
         fit(tmp_path, module=module, **options)
 
 
-def test_each_kind_on_the_command_line(kind, train_file, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
+@pytest.mark.usefixtures("command_line")
+def test_each_kind_on_the_command_line(kind, train_file, capsys):
     is_classifier, run = kind.preset == "classify", Path("lightning_logs/version_0")
     more = ["--data.label_column=kind"] if is_classifier else ["--model.answer_metrics=false"]
     more += [
@@ -288,7 +252,7 @@ def test_each_kind_on_the_command_line(kind, train_file, tmp_path, monkeypatch, 
         ["fit", f"--config={kind.preset}", "--config=federated", "--model.model_name_or_path", kind.base, *data, *more]
     )
     assert "fedhft: 2 rounds with 3 clients" in capsys.readouterr().out
-    board, last = EventAccumulator(str(run)).Reload(), table(run / "federated/rounds.csv")[-1]
+    board, last = EventAccumulator(str(run)).Reload(), read_csv(run / "federated/rounds.csv")[-1]
     for name in (
         "local/loss",
         "personalised/loss_spread",
@@ -301,9 +265,7 @@ def test_each_kind_on_the_command_line(kind, train_file, tmp_path, monkeypatch, 
         ]
     assert len(board.Scalars("contribution/2")) == 2
     assert set(board.Tags()["images"]) == {"federated/partition", "federated/memberships"}
-    assert json.loads((run / "metrics.json").read_text())["personalised/loss"] == pytest.approx(
-        float(last["personalised/loss"])
-    )
+    assert read_metrics(run)["personalised/loss"] == pytest.approx(float(last["personalised/loss"]))
 
     main(["export", "--ckpt_path", str(run / "federated/round.ckpt"), "--cluster=1", "--output=cluster"])
     main(["export", "--ckpt_path", str(run / "federated/best.ckpt"), "--client=2", "--output=client"])
@@ -311,7 +273,7 @@ def test_each_kind_on_the_command_line(kind, train_file, tmp_path, monkeypatch, 
         *(load_file(folder / "adapter_model.safetensors") for folder in (Path("cluster"), run / "federated/cluster_1"))
     )
     main(["validate", "--config", str(run / "config.yaml"), "--model.adapter", str(run / "adapter")])
-    again = json.loads((run.with_name("version_1") / "metrics.json").read_text())
+    again = read_metrics(run.with_name("version_1"))
     assert again["val/loss"] == pytest.approx(float(last["global/loss"]))
 
 
@@ -350,7 +312,7 @@ def test_a_stop_within_a_round_leaves_the_round_before_and_our_checkpoints_resum
     folder = tmp_path / "version_0/federated"
     for checkpoint in (None, folder / "round.ckpt", trainer.checkpoint_callback.best_model_path):
         (found,) = tiny.trainer(tmp_path / "later").validate(module, data, checkpoint, verbose=False)
-        assert found["val/loss"] == pytest.approx(float(table(folder / "rounds.csv")[0]["global/loss"]))
+        assert found["val/loss"] == pytest.approx(float(read_csv(folder / "rounds.csv")[0]["global/loss"]))
     with pytest.raises(InputError, match="within a round"):
         LoRACausalLM.load_from_checkpoint(tmp_path / "step.ckpt")
     with pytest.raises(InputError, match=r"Raise federated\.rounds"):
@@ -359,9 +321,9 @@ def test_a_stop_within_a_round_leaves_the_round_before_and_our_checkpoints_resum
 
 
 def test_only_what_validation_logs_is_global(tmp_path):
-    module = Theirs()
+    module = PeftClassifier()
     module.on_train_batch_end = lambda *_: module.log("loss", 99.0)
-    assert float(table(fit(tmp_path, rounds=1, module=module)[2] / "rounds.csv")[0]["global/loss"]) < 2
+    assert float(read_csv(fit(tmp_path, rounds=1, module=module)[2] / "rounds.csv")[0]["global/loss"]) < 2
 
 
 def test_validation_files_go_to_their_own_clients(tmp_path):

@@ -2,14 +2,11 @@
 
 import copy
 import json
-from datetime import timedelta
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -21,7 +18,8 @@ from lightning_lora.gradients import read_gradients
 from lightning_lora.gradients.chunks import RowGradients
 from lightning_lora.gradients.projection import Projection
 from tests.helpers import reference, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.external import PlainModule, loss_fn
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
 
@@ -40,7 +38,7 @@ def fit(folder, module, data, callbacks, **options):
     return weights, tiny.trained_weights(module)
 
 
-def by_a_loop(module, rows, found, weights):
+def reference_gradients(module, rows, found, weights):
     parts = []
     for step in found.columns["steps"].unique().tolist():
         module.load_state_dict(weights[step], strict=False)
@@ -56,7 +54,7 @@ def by_a_loop(module, rows, found, weights):
         (24, {"activation_checkpointing": True}, {"accumulate_grad_batches": 3}, 1e-4),
         (1000, {"activation_checkpointing": True}, {"accumulate_grad_batches": 2, "precision": "bf16-mixed"}, 0.15),
     ],
-    ids=["plain", "in passes, accumulated", "mixed precision"],
+    ids=["plain", "in micro-batches, accumulated", "mixed precision"],
 )
 def test_equals_a_loop_and_leaves_training_as_it_is(
     base, train_file, tmp_path, monkeypatch, tokens_per_pass, model, options, tolerance
@@ -69,7 +67,9 @@ def test_equals_a_loop_and_leaves_training_as_it_is(
     found = captured(tmp_path)
     assert sorted(found.rows.tolist()) == sorted([*range(21)] * 2)
     assert 0 < found.columns["learning_rates"].max() <= 0.00100001
-    assert_near(dict(found.blocks), by_a_loop(tiny.built(base), data.rows("train"), found, weights), tolerance)
+    assert_near(
+        dict(found.blocks), reference_gradients(tiny.built(base), data.rows("train"), found, weights), tolerance
+    )
 
 
 def test_the_gradient_scaler_the_mean_and_a_projection(base, train_file, tmp_path):
@@ -77,7 +77,7 @@ def test_the_gradient_scaler_the_mean_and_a_projection(base, train_file, tmp_pat
     data, capture = PromptDataModule(train_file), GradientCapture(reduction="mean", during_training=True, projection=5)
     weights, _ = fit(tmp_path, tiny.module(base), data, [capture], plugins=[scaled], accumulate_grad_batches=2)
     found = captured(tmp_path)
-    whole = by_a_loop(tiny.built(base), data.rows("train"), found, weights)
+    whole = reference_gradients(tiny.built(base), data.rows("train"), found, weights)
     expected = {
         name: Projection(5).matrices(block, name) / found.targets[:, None, None] for name, block in whole.items()
     }
@@ -86,8 +86,7 @@ def test_the_gradient_scaler_the_mean_and_a_projection(base, train_file, tmp_pat
 
 
 def on_ranks(folder, base, train_file, ranks):
-    strategy = DDPStrategy(timeout=timedelta(seconds=60)) if ranks > 1 else "auto"
-    options = {"accelerator": "cpu", "devices": ranks, "strategy": strategy, "accumulate_grad_batches": 2}
+    options = cpu_options(ranks) | {"accumulate_grad_batches": 2}
     data = PromptDataModule(train_file, batch_size=2 // ranks)
     fit(folder, tiny.module(base), data, [GradientCapture(during_training=True)], **options)
 
@@ -102,27 +101,28 @@ def test_two_ranks_equal_one(base, train_file, tmp_path):
     assert [shard["rows"] for shard in manifest["shards"]] == [11, 10]
 
 
-def loss_fn(module, batch):
-    hidden = module.first(batch).relu_()
-    return checkpoint(module.second, hidden, use_reentrant=module.training).square().sum(1)
+class Checkpointed(PlainModule):
+    """A module that trains with reentrant activation checkpointing, on the mean or the sum of its rows' losses."""
 
+    learning_rate = 0
 
-class Network(LightningModule):
     def __init__(self, step_loss):
         super().__init__()
-        torch.manual_seed(0)
-        self.first, self.second, self.reduce = nn.Linear(3, 4), nn.Linear(4, 2), getattr(torch, step_loss)
+        self.first = nn.Linear(3, 4)
+        self.second = nn.Linear(4, 2)
+        self.reduce = getattr(torch, step_loss)
+
+    def losses(self, batch):
+        hidden = self.first(batch).relu_()
+        return checkpoint(self.second, hidden, use_reentrant=self.training).square().sum(1)
 
     def training_step(self, batch):
-        return self.reduce(loss_fn(self, batch))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0)
+        return self.reduce(self.losses(batch))
 
 
 @pytest.mark.parametrize("step_loss", ["mean", "sum"])
-def test_someone_elses_step_with_reentrant_checkpointing(tmp_path, step_loss):
-    module, rows = Network(step_loss), torch.randn(7, 3)
+def test_an_external_step_with_reentrant_checkpointing(tmp_path, step_loss):
+    module, rows = Checkpointed(step_loss), torch.randn(7, 3)
     twin, capture = (
         copy.deepcopy(module).eval(),
         GradientCapture(loss_fn=loss_fn, during_training=True, step_loss=step_loss),
@@ -144,4 +144,4 @@ def test_what_cannot_be_captured_in_a_step_is_refused(base, train_file, tmp_path
         )
     trainer = tiny.trainer(tmp_path, callbacks=[GradientCapture(loss_fn=loss_fn, during_training=True)])
     with pytest.raises(InputError, match=r"RowDataModule.wrap"):
-        trainer.fit(Network("sum"), DataLoader(torch.randn(7, 3)))
+        trainer.fit(Checkpointed("sum"), DataLoader(torch.randn(7, 3)))

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from safetensors.torch import load_file
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
@@ -11,6 +10,7 @@ from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.gradients import read_gradients
 from tests.helpers import tiny
+from tests.helpers.outputs import read_scores
 from tests.helpers.reference import assert_near
 
 TRAIN, QUERIES = tiny.records(6), tiny.records(2, seed=1)
@@ -23,7 +23,7 @@ def _every_store_is_too_large(monkeypatch):
 
 def score(folder, module, *callbacks, train=TRAIN, stage="validate"):
     getattr(tiny.trainer(folder, callbacks=list(callbacks)), stage)(module, PromptDataModule(train, QUERIES))
-    return load_file(max(folder.glob("version_*")) / "influence/scores.safetensors")["scores"]
+    return read_scores(max(folder.glob("version_*")))
 
 
 def tensor_files(folder):

@@ -2,12 +2,10 @@
 
 import json
 import shutil
-from datetime import timedelta
 
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies import DDPStrategy
 from safetensors.torch import load_file
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
@@ -17,7 +15,8 @@ from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.sources import curvature_sample
 from lightning_lora.gradients.store import GradientStore
 from tests.helpers import reference, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.outputs import read_scores, read_store
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
 ESTIMATORS = ("ekfac", "dot", "exact")
@@ -33,8 +32,8 @@ def score(folder, files, module=None, trainer=None, **options):
 
 
 def scores_in(folder):
-    last = max(folder.glob("version_*")) / "influence"
-    return {name: load_file(last / name.removeprefix("ekfac") / "scores.safetensors")["scores"] for name in ESTIMATORS}
+    last = max(folder.glob("version_*"))
+    return {name: read_scores(last, name.removeprefix("ekfac")) for name in ESTIMATORS}
 
 
 @pytest.fixture(autouse=True)
@@ -108,13 +107,12 @@ def test_a_killed_capture_goes_on_from_its_shards(files, whole, tmp_path, monkey
     held, passes = sum(len(load_file(path)["rows"]) for path in store.glob("shard_*")), tiny.watch_passes(monkeypatch)
     assert_near(score(tmp_path, files, store=store), whole[1])
     assert [rows for _, rows in passes] == [*(left or [21 - held]), 5]
-    assert tiny.saved_gradients(store)["rows"].tolist() == list(range(21))
+    assert read_store(store)["rows"].tolist() == list(range(21))
 
 
 def on_ranks(folder, files, options):
     for name, chosen in options.items():
-        two = {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(timeout=timedelta(seconds=60))}
-        score(folder / name, files, trainer=two, curvature_rows=8, **chosen)
+        score(folder / name, files, trainer=cpu_options(2), curvature_rows=8, **chosen)
 
 
 def test_two_ranks_stream_and_finish_and_read_a_store_as_one_does(files, whole, tmp_path):

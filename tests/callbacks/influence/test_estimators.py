@@ -6,9 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
-from safetensors.torch import load_file
 from torch import nn
 
 from lightning_lora.callbacks import InfluenceScoring
@@ -17,16 +15,14 @@ from lightning_lora.errors import InputError
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.influence.tracin import weighted_by_span
 from tests.helpers import reference, tiny
+from tests.helpers.external import PlainModule, loss_fn
+from tests.helpers.outputs import read_scores
 from tests.helpers.reference import assert_near
 
 BOTH = ["tracin", "tracin_adam"]
 
 
-def scores_in(run, name=""):
-    return load_file(run / "influence" / name / "scores.safetensors")["scores"]
-
-
-def by_a_loop(snapshots, gradients, projection_dim=None):
+def reference_scores(snapshots, gradients, projection_dim=None):
     """``snapshots`` has weights, rates and moments by name, and ``gradients`` those of rows and queries at weights."""
     plain = adam = 0
     for weights, rates, moments in snapshots:
@@ -41,7 +37,7 @@ def by_a_loop(snapshots, gradients, projection_dim=None):
     return plain, adam
 
 
-def moments_of(trainer, module):
+def adam_moments(trainer, module):
     state = trainer.optimizers[0].state
     return {name: {k: v.clone() for k, v in state[p].items()} for name, p in module.named_parameters() if p in state}
 
@@ -52,7 +48,7 @@ def test_tracin_while_training_after_resuming_and_from_its_store(base, train_fil
     def snapshot(trainer, module, *_):
         if trainer.global_step in (3, 6):
             weights = tiny.trained_weights(module)
-            snapshots.append((weights, dict.fromkeys(weights, sum(rates[-3:]) / 3), moments_of(trainer, module)))
+            snapshots.append((weights, dict.fromkeys(weights, sum(rates[-3:]) / 3), adam_moments(trainer, module)))
 
     def run(*callbacks, checkpoint=None):
         callbacks = [InfluenceScoring(BOTH, "none", snapshots=2, projection=6), *callbacks]
@@ -74,29 +70,21 @@ def test_tracin_while_training_after_resuming_and_from_its_store(base, train_fil
     run(checkpoint=path)
     later = InfluenceScoring(BOTH, "none", store=tmp_path / "version_0/gradients", projection=6)
     tiny.trainer(tmp_path, callbacks=[later]).validate(module, data, verbose=False)
-    expected = by_a_loop(snapshots, gradients, projection_dim=6)
+    expected = reference_scores(snapshots, gradients, projection_dim=6)
     for number in range(3):
-        assert_near(scores_in(tmp_path / f"version_{number}"), expected[0], 1e-3)
-        assert_near(scores_in(tmp_path / f"version_{number}", "tracin_adam"), expected[1], 1e-3)
+        assert_near(read_scores(tmp_path / f"version_{number}"), expected[0], 1e-3)
+        assert_near(read_scores(tmp_path / f"version_{number}", "tracin_adam"), expected[1], 1e-3)
 
 
-def loss_fn(module, batch):
-    return module.network(batch).square().sum(1)
-
-
-class Network(LightningModule):
+class TwoRates(PlainModule):
     """Two layers of one shape, which the optimiser has in the other order and at different rates."""
 
     def __init__(self):
         super().__init__()
-        torch.manual_seed(0)
         self.network = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Tanh(), nn.Linear(3, 3, bias=False))
 
-    def training_step(self, batch):
-        return loss_fn(self, batch).mean()
-
-    def validation_step(self, batch):
-        pass
+    def losses(self, batch):
+        return self.network(batch).square().sum(1)
 
     def configure_optimizers(self):
         groups = [{"params": self.network[2].parameters(), "lr": 0.1}, {"params": self.network[0].parameters()}]
@@ -107,23 +95,23 @@ def test_an_ordinary_checkpoints_moments_are_matched_by_parameter(tmp_path):
     rows, snapshots = torch.randn(9, 3, generator=torch.Generator().manual_seed(0)), []
     rates, data = {"network.0.weight": 0.01, "network.2.weight": 0.1}, RowDataModule(rows[:7], rows[7:], batch_size=3)
     note = LambdaCallback(
-        on_train_epoch_end=lambda t, m: snapshots.append((tiny.trained_weights(m), rates, moments_of(t, m)))
+        on_train_epoch_end=lambda t, m: snapshots.append((tiny.trained_weights(m), rates, adam_moments(t, m)))
     )
     saving = ModelCheckpoint(tmp_path / "checkpoints", save_top_k=-1, save_last=True)
-    tiny.trainer(tmp_path, max_epochs=2, callbacks=[note, saving], enable_checkpointing=True).fit(Network(), data)
+    tiny.trainer(tmp_path, max_epochs=2, callbacks=[note, saving], enable_checkpointing=True).fit(TwoRates(), data)
     scoring = InfluenceScoring(BOTH, "none", loss_fn=loss_fn, checkpoints=tmp_path / "checkpoints")
-    tiny.trainer(tmp_path, callbacks=[scoring]).validate(Network(), data, verbose=False)
+    tiny.trainer(tmp_path, callbacks=[scoring]).validate(TwoRates(), data, verbose=False)
 
     def gradients(weights):
-        (module := Network()).load_state_dict(weights)
+        (module := TwoRates()).load_state_dict(weights)
         each = [torch.autograd.grad(loss_fn(module, row[None]), module.parameters()) for row in rows]
         blocks = dict(zip(rates, map(torch.stack, zip(*each, strict=True)), strict=True))
         return [{name: block[part] for name, block in blocks.items()} for part in (slice(7), slice(7, 9))]
 
-    for name, expected in zip(("", "tracin_adam"), by_a_loop(snapshots, gradients), strict=True):
-        assert_near(scores_in(tmp_path / "version_0", name), expected)
+    for name, expected in zip(("", "tracin_adam"), reference_scores(snapshots, gradients), strict=True):
+        assert_near(read_scores(tmp_path / "version_0", name), expected)
     with pytest.raises(InputError, match=r"needs snapshots.*influence.checkpoints"):
-        tiny.trainer(tmp_path, callbacks=[InfluenceScoring("tracin", loss_fn=loss_fn)]).validate(Network(), data)
+        tiny.trainer(tmp_path, callbacks=[InfluenceScoring("tracin", loss_fn=loss_fn)]).validate(TwoRates(), data)
 
 
 def test_repsim_and_lexical_and_the_baseline(base, train_file, validation_file, tmp_path, capsys):
@@ -148,7 +136,7 @@ def test_repsim_and_lexical_and_the_baseline(base, train_file, validation_file, 
         "lexical": [torch.tensor([[text[w] * rarity[w] for w in rarity] for text in part]) for part in texts],
     }
     for name, (train, queries) in vectors.items():
-        assert_near(scores_in(tmp_path / "version_0", name), torch.cosine_similarity(queries[:, None], train, dim=2))
+        assert_near(read_scores(tmp_path / "version_0", name), torch.cosine_similarity(queries[:, None], train, dim=2))
     found = json.loads((tmp_path / "version_0/influence/manifest.json").read_text())
     baseline = json.loads((tmp_path / "version_0/influence/lexical/manifest.json").read_text())["metrics"]
     assert {name: found["metrics"][f"lexical/{name}"] for name in ("top1", "cover", "auc")} == baseline

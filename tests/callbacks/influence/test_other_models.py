@@ -1,6 +1,5 @@
-"""InfluenceScoring on other people's modules around Hugging Face models, with transformers' own collators."""
+"""InfluenceScoring on external modules around Hugging Face models, with transformers' own collators."""
 
-import csv
 import random
 from functools import partial
 
@@ -9,13 +8,13 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from lightning.pytorch import LightningModule
-from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.gradients.projection import Projection
 from tests.helpers import reference, tiny
+from tests.helpers.external import HuggingFaceModule
+from tests.helpers.outputs import read_csv, read_scores, read_store
 
 CAUSAL, SEQ2SEQ = transformers.AutoModelForCausalLM, transformers.AutoModelForSeq2SeqLM
 SEQUENCES, TOKENS = transformers.AutoModelForSequenceClassification, transformers.AutoModelForTokenClassification
@@ -27,30 +26,9 @@ TASKS = {
 }
 
 
-class Theirs(LightningModule):
-    """Builds its model late, as the modules of large models do."""
-
-    def __init__(self, build, teacher=None):
-        super().__init__()
-        self.build, self.build_teacher = build, teacher
-
-    def configure_model(self):
-        if not hasattr(self, "model"):
-            torch.manual_seed(0)
-            self.model = self.build()
-            self.teacher = self.build_teacher and self.build_teacher().requires_grad_(False)
-
+class WithTrainingLoader(HuggingFaceModule):
     def train_dataloader(self):
         return self.loaders[0]
-
-    def training_step(self, batch):
-        return self.model(**batch).loss
-
-    def validation_step(self, batch):
-        pass
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 def loaders(task, side):
@@ -121,7 +99,7 @@ def whole(model, folder):
 
 def check(base, folder, task, change, side, scored, *, fit=False, teacher=None, **options):
     """Compare the stored gradients with a loop's. Gives the module and the rows of queries.csv."""
-    module = Theirs(lambda: change(task.from_pretrained(base), folder), teacher)
+    module = WithTrainingLoader(lambda: change(task.from_pretrained(base), folder), teacher)
     module.loaders = train, validation = loaders(task, side)
     options = {"estimator": ["ekfac", "repsim"], "projection": 8} | options
     trainer = tiny.trainer(folder, callbacks=[InfluenceScoring(**options)], accelerator="cpu")
@@ -133,7 +111,7 @@ def check(base, folder, task, change, side, scored, *, fit=False, teacher=None, 
         trainer.validate(module, validation, verbose=False)
         assert state(module) == before
 
-    found = tiny.saved_gradients(folder / "version_0/gradients")
+    found = read_store(folder / "version_0/gradients")
     parameters = {name: p.requires_grad_() for name, p in module.named_parameters() if f"blocks/{name}" in found}
     assert {part for part in scored for name in parameters if part in name} == set(scored)
     assert all(any(part in name for part in scored) for name in parameters)
@@ -143,8 +121,7 @@ def check(base, folder, task, change, side, scored, *, fit=False, teacher=None, 
     for name, block in zip(parameters, zip(*rows, strict=True), strict=True):
         expected = Projection(8).matrices(torch.stack(block).reshape(len(rows), len(block[0]), -1), name)
         torch.testing.assert_close(found[f"blocks/{name}"], expected, rtol=1e-3, atol=1e-4)
-    with (folder / "version_0/influence/queries.csv").open(encoding="utf-8-sig") as file:
-        return module, list(csv.DictReader(file))
+    return module, read_csv(folder / "version_0/influence/queries.csv")
 
 
 PROMPT = partial(peft.PromptTuningConfig, task_type="CAUSAL_LM", num_virtual_tokens=2)
@@ -177,10 +154,6 @@ def test_a_student_is_scored_and_its_teacher_is_not(base, tmp_path):
     check(base, tmp_path, CAUSAL, adapted(lora), "right", ["lora_"], fit=True, teacher=teacher)
 
 
-def scores(folder, *names):
-    return load_file(folder.joinpath("version_0/influence", *names, "scores.safetensors"))["scores"]
-
-
 def test_repsim_takes_the_students_state_before_the_first_target(bases, tmp_path):
     teacher = partial(CAUSAL.from_pretrained, bases["llama"])
     module, _ = check(
@@ -196,13 +169,15 @@ def test_repsim_takes_the_students_state_before_the_first_target(bases, tmp_path
         torch.cat([module.model.base_model(torch.tensor([row["input_ids"][:1]]))[0][0] for row in loader.dataset])
         for loader in module.loaders
     )
-    reference.assert_near(scores(tmp_path, "repsim"), torch.cosine_similarity(queries[:, None], train, dim=2))
+    reference.assert_near(
+        read_scores(tmp_path / "version_0", "repsim"), torch.cosine_similarity(queries[:, None], train, dim=2)
+    )
 
 
 def test_padding_on_either_side_of_a_seq2seq_model_stays_out_of_the_curvature(bases, tmp_path):
     for name, tokens in (("padded", None), ("alone", 1)):
         check(bases["t5"], tmp_path / name, SEQ2SEQ, adapted(lora), "left", ["lora_"], tokens_per_batch=tokens)
-    reference.assert_near(scores(tmp_path / "padded"), scores(tmp_path / "alone"), 1e-3)
+    reference.assert_near(read_scores(tmp_path / "padded/version_0"), read_scores(tmp_path / "alone/version_0"), 1e-3)
 
 
 def test_a_mixture_of_experts(tmp_path):

@@ -2,10 +2,7 @@
 
 import pytest
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
-from safetensors.torch import load_file
-from torch import nn
-from torch.nn.functional import cross_entropy
+from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from lightning_lora.callbacks import GradientCapture, InfluenceScoring
@@ -14,27 +11,8 @@ from lightning_lora.core.rows import RowLosses
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError
 from tests.helpers import reference, tiny
-
-
-def loss_fn(module, batch):
-    inputs, labels = batch
-    return cross_entropy(module.network(inputs), labels, reduction="none")
-
-
-class Network(LightningModule):
-    def __init__(self, bias=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.network = nn.Sequential(nn.Linear(4, 6, bias), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(6, 3, bias))
-
-    def training_step(self, batch):
-        return loss_fn(self, batch).mean()
-
-    def validation_step(self, batch):
-        pass
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
+from tests.helpers.external import MLPClassifier, loss_fn
+from tests.helpers.outputs import read_scores, read_store
 
 
 class Data(LightningDataModule):
@@ -53,7 +31,7 @@ class Data(LightningDataModule):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_scores_equal_a_loop(tmp_path, bias):
-    module, data = Network(bias), Data()
+    module, data = MLPClassifier(bias), Data()
     wrapped = RowDataModule.wrap(data)
     trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("exact", loss_fn=loss_fn)])
     trainer.fit(module, wrapped)
@@ -69,21 +47,19 @@ def test_scores_equal_a_loop(tmp_path, bias):
         }
 
     expected, _ = reference.scores(gradients(data.train), gradients(data.validation), "exact", "cosine")
-    reference.assert_near(
-        load_file(tmp_path / "version_0/influence/scores.safetensors")["scores"], expected.nan_to_num()
-    )
+    reference.assert_near(read_scores(tmp_path / "version_0"), expected.nan_to_num())
 
 
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        (lambda: RowDataModule.wrap(Data()), {}, "Network has no row_losses method"),
+        (lambda: RowDataModule.wrap(Data()), {}, "MLPClassifier has no row_losses method"),
         (lambda: RowDataModule.wrap(Data()), {"loss_fn": lambda *args: loss_fn(*args).mean()}, "one loss per row"),
     ],
 )
 def test_what_is_missing_is_named(tmp_path, data, options, message):
     with pytest.raises(InputError, match=message):
-        tiny.trainer(tmp_path, callbacks=[InfluenceScoring(**options)]).fit(Network(), data())
+        tiny.trainer(tmp_path, callbacks=[InfluenceScoring(**options)]).fit(MLPClassifier(), data())
 
 
 def scaled(self, batch, dataloader_idx):
@@ -91,13 +67,13 @@ def scaled(self, batch, dataloader_idx):
 
 
 @pytest.mark.parametrize("hook", ["on_before_batch_transfer", "on_after_batch_transfer"])
-@pytest.mark.parametrize("owner", [Network, Data])
+@pytest.mark.parametrize("owner", [MLPClassifier, Data])
 def test_batch_transfer_hooks_apply_to_capture(tmp_path, monkeypatch, hook, owner):
     monkeypatch.setattr(owner, hook, scaled, raising=False)
-    module, data = Network(), Data()
+    module, data = MLPClassifier(), Data()
     tiny.trainer(tmp_path, callbacks=[GradientCapture(loss_fn=loss_fn)]).fit(module, RowDataModule.wrap(data))
     expected = loss_fn(module.eval(), scaled(None, data.train.tensors, 0))
-    reference.assert_near(tiny.saved_gradients(tmp_path / "version_0/gradients")["losses"], expected)
+    reference.assert_near(read_store(tmp_path / "version_0/gradients")["losses"], expected)
 
 
 def test_a_loader_that_takes_only_some_rows_is_not_wrapped(monkeypatch):
@@ -106,7 +82,7 @@ def test_a_loader_that_takes_only_some_rows_is_not_wrapped(monkeypatch):
         RowDataModule.wrap(Data())
 
 
-class WithSomeMethods(Network):
+class WithSomeMethods(MLPClassifier):
     def row_losses(self, batch):
         return RowLosses(2 * loss_fn(self, batch), torch.full_like(batch[1], 2))
 

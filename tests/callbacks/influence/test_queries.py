@@ -1,27 +1,23 @@
 """Kinds of query, the base model's loss, and scores by token."""
 
-import csv
-
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.callbacks.influence import scoring as influence_scoring
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from tests.helpers import reference, tiny
+from tests.helpers.outputs import read_csv, read_scores
 from tests.helpers.reference import assert_near
 
 
 def ask(folder, module, data, *arguments, **options):
     """The scores, harm, and the lines of queries.csv."""
     tiny.trainer(folder, callbacks=[InfluenceScoring(*arguments, **options)]).validate(module, data, verbose=False)
-    run, tables = max(folder.glob("version_*")) / "influence", []
-    for name in ("rows.csv", "queries.csv"):
-        with (run / name).open(encoding="utf-8-sig", newline="") as file:
-            tables.append(list(csv.DictReader(file)))
-    return load_file(run / "scores.safetensors")["scores"], [float(row["harm"]) for row in tables[0]], tables[1]
+    run = max(folder.glob("version_*"))
+    harm = [float(row["harm"]) for row in read_csv(run / "influence/rows.csv")]
+    return read_scores(run), harm, read_csv(run / "influence/queries.csv")
 
 
 def test_each_kind_of_query_in_one_file(base, train_file, tmp_path):

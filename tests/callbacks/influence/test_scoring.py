@@ -1,4 +1,3 @@
-import csv
 import json
 import random
 from types import SimpleNamespace
@@ -16,12 +15,12 @@ from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence import Cover, Top1
 from lightning_lora.influence.registry import gradient_estimators
 from tests.helpers import reference, tiny
+from tests.helpers.outputs import read_csv, read_metrics, read_store
 from tests.helpers.reference import assert_near
 
 
 def column(folder, name, kind=float):
-    with (folder / "rows.csv").open(encoding="utf-8-sig", newline="") as file:
-        return [kind(row[name]) for row in csv.DictReader(file)]
+    return [kind(row[name]) for row in read_csv(folder / "rows.csv")]
 
 
 def scores_in(folder):
@@ -71,7 +70,7 @@ def test_the_files_equal_a_loop_and_dense_matrices(run, estimator):
 
 def test_the_saved_gradients(run):
     assert len(list((run.folder / "gradients").glob("shard_*"))) > 2
-    saved = tiny.saved_gradients(run.folder / "gradients")
+    saved = read_store(run.folder / "gradients")
     assert_near({name: saved[f"blocks/{name}"] for name in run.train}, run.train)
     assert not list(run.folder.glob(".*"))
     manifests = [
@@ -82,7 +81,7 @@ def test_the_saved_gradients(run):
 
 
 def test_metrics_and_tensorboard(run):
-    metrics = json.loads((run.folder / "metrics.json").read_text())
+    metrics = read_metrics(run.folder)
     groups = [torch.tensor([ord(row["kind"]) for row in rows]) for rows in (tiny.records(5, 1), tiny.records(21))]
     assert metrics["influence/top1"] == pytest.approx(float(Top1()(scores_in(run.folder / "influence"), *groups)))
     assert metrics["influence/dot/cover"] == pytest.approx(

@@ -1,63 +1,31 @@
 """Rounds in one fit: what they train on, what they leave, and that they resume."""
 
-import csv
 import json
 import pickle
-from datetime import timedelta
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch import nn
-from torch.nn.functional import cross_entropy
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, InfluenceScoring, LossTrajectories
-from lightning_lora.datamodules import PromptDataModule, RowDataModule
+from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.selection import read_pool
 from tests.helpers import tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.external import ScheduledClassifier, feature_data, loss_fn
+from tests.helpers.outputs import read_csv
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
 SIZES = {"rounds": 3, "initial_size": 3, "query_size": 6, "epochs_per_round": 2}
 
 
-def chosen(folder):
+def chosen_rows(folder):
     return [ids.tolist() for ids in read_pool(max(folder.glob("version_*"))).rounds]
-
-
-def loss_fn(module, batch):
-    return cross_entropy(module.network(batch[0]), batch[1], reduction="none")
-
-
-class Plain(LightningModule):
-    """Its schedule fails if it is given more steps than it was made for."""
-
-    def __init__(self, seed=0):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.network = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 3))
-
-    def training_step(self, batch):
-        return loss_fn(self, batch).mean()
-
-    def validation_step(self, batch):
-        self.log("val_loss", loss_fn(self, batch).mean())
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, self.trainer.estimated_stepping_batches)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-
-def plain_data():
-    rows = list(zip(torch.randn(26, 4, generator=torch.Generator().manual_seed(0)), [0, 1, 2] * 9, strict=False))
-    return RowDataModule(rows[:21], rows[21:], batch_size=3, seed=0)
 
 
 @pytest.fixture(params=["ours", "plain"])
@@ -70,7 +38,11 @@ def fit(request, bases, train_file, validation_file):
             data = tiny.LABELLED(train_file, validation_file, batch_size=3)
             torch.manual_seed(bool(checkpoint))
         else:
-            module, data, options = Plain(bool(checkpoint)), plain_data(), options | {"loss_fn": loss_fn}
+            module, data, options = (
+                ScheduledClassifier(bool(checkpoint)),
+                feature_data(),
+                options | {"loss_fn": loss_fn},
+            )
         saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
         callbacks = [ActiveLearning(strategy, **SIZES | options), *callbacks]
         tiny.trainer(folder, callbacks=callbacks, enable_checkpointing=saves).fit(module, data, ckpt_path=checkpoint)
@@ -83,15 +55,15 @@ def fit(request, bases, train_file, validation_file):
 def test_resuming_after_any_round_gives_the_same_rows_and_weights(fit, tmp_path):
     saving = ModelCheckpoint(tmp_path / "checkpoints", save_top_k=-1)
     whole = fit(tmp_path / "whole", saving, strategy="bald")
-    rows, checkpoints = chosen(tmp_path / "whole"), sorted((tmp_path / "checkpoints").iterdir())[:2]
+    rows, checkpoints = chosen_rows(tmp_path / "whole"), sorted((tmp_path / "checkpoints").iterdir())[:2]
     assert list(map(len, rows)) == [3, 6, 6]
     fit(tmp_path / "1", rounds=1, strategy="bald")
     stop = LambdaCallback(on_validation_end=lambda trainer, _: setattr(trainer, "should_stop", trainer.global_step > 2))
     fit(tmp_path / "2", stop, strategy="bald")
-    assert (chosen(tmp_path / "1"), chosen(tmp_path / "2")) == (rows[:1], rows[:2])
+    assert (chosen_rows(tmp_path / "1"), chosen_rows(tmp_path / "2")) == (rows[:1], rows[:2])
     for checkpoint in [*checkpoints, *(tmp_path / name / "version_0/selection/round.ckpt" for name in "12")]:
         assert_near(fit(tmp_path / "again", checkpoint=checkpoint, strategy="bald"), whole, 0)
-        assert chosen(tmp_path / "again") == rows
+        assert chosen_rows(tmp_path / "again") == rows
         curves = (max(tmp_path.glob(f"{name}/*/selection/curve.csv")).read_text() for name in ("again", "whole"))
         assert len(set(curves)) == 1
 
@@ -133,18 +105,18 @@ def test_what_the_rounds_train_on_and_leave(kind, train_file, validation_file, t
     trainer.fit(
         module, kind.data(tiny.write_jsonl(tmp_path / "pool.jsonl", records), validation_file, group_column="kind")
     )
-    rounds, folder = chosen(tmp_path), tmp_path / "version_0/selection"
+    rounds, folder = chosen_rows(tmp_path), tmp_path / "version_0/selection"
     assert list(map(len, rounds)) == [4, 4, 2]
     assert [sorted(rows) for rows in seen] == [sorted(sum(rounds[:n], [])) for n in (1, 2, 3)]  # noqa: RUF017
     labeled, unlabeled = (json.loads((folder / f"{name}.json").read_text("utf-8")) for name in ("labeled", "unlabeled"))
     assert labeled == [records[row] for row in sorted(seen[-1])]
     assert unlabeled == [record for record in records if record not in labeled]
 
-    curve = list(csv.DictReader((folder / "curve.csv").read_text("utf-8-sig").splitlines()))
+    curve = read_csv(folder / "curve.csv")
     board = EventAccumulator(str(folder.parent)).Reload()
-    drawn = [(event.step, pytest.approx(event.value)) for event in board.Scalars("selection/val/loss")]
-    assert [(int(point["labels"]), float(point["val/loss"])) for point in curve] == drawn
-    assert drawn[-1] == (10, float(trainer.callback_metrics["val/loss"]))
+    logged = [(event.step, pytest.approx(event.value)) for event in board.Scalars("selection/val/loss")]
+    assert [(int(point["labels"]), float(point["val/loss"])) for point in curve] == logged
+    assert logged[-1] == (10, float(trainer.callback_metrics["val/loss"]))
     assert board.Scalars("selection_sources/a")[-1].value == sum(record["kind"] == "a" for record in labeled)
     assert board.Images("selection/curve")[-1].width > 500
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
@@ -160,7 +132,7 @@ def test_a_function_gets_and_gives_ids(fit, tmp_path):
         return candidates.rows[-count:]
 
     fit(tmp_path, strategy=last, rounds=2)
-    first, second = chosen(tmp_path)
+    first, second = chosen_rows(tmp_path)
     assert second == [row for row in range(21) if row not in first][-6:]
     with pytest.raises(InputError, match=r"lambda> gave row .* labelled already"):
         fit(tmp_path, strategy=lambda candidates, count: candidates.labeled)
@@ -169,7 +141,7 @@ def test_a_function_gets_and_gives_ids(fit, tmp_path):
 def test_another_modules_checkpoint_from_within_a_round_is_refused(tmp_path):
     def fit(*callbacks, checkpoint=None):
         trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning("random", **SIZES), *callbacks])
-        trainer.fit(Plain(), plain_data(), ckpt_path=checkpoint)
+        trainer.fit(ScheduledClassifier(), feature_data(), ckpt_path=checkpoint)
 
     fit(LambdaCallback(on_train_batch_end=lambda t, *_: t.save_checkpoint(tmp_path / "step.ckpt")))
     with pytest.raises(InputError, match=r"within a round.*round\.ckpt"):
@@ -195,11 +167,11 @@ def test_a_checkpoint_of_another_pool_is_refused(bases, train_file, tmp_path):
     assert read_pool(max(tmp_path.glob("version_*"))).labeled.tolist() == read_pool(closed).labeled.tolist()
 
 
-def test_files_of_an_earlier_run_are_set_aside_and_not_used(tmp_path):
+def test_files_of_an_earlier_run_are_backed_up_and_not_used(tmp_path):
     for seed in (1, 2):
         learning = ActiveLearning("random", 1, 6, seed=seed)
         tiny.trainer(tmp_path, callbacks=[learning], logger=TensorBoardLogger(tmp_path, "", 0)).fit(
-            Plain(), plain_data()
+            ScheduledClassifier(), feature_data()
         )
     now, before = (read_pool(tmp_path / "version_0" / name).labeled for name in ("selection", "selection_earlier_1"))
     assert now.tolist() != before.tolist()
@@ -208,17 +180,16 @@ def test_files_of_an_earlier_run_are_set_aside_and_not_used(tmp_path):
 def test_influence_scores_the_rows_that_were_trained_on(fit, tmp_path):
     scoring = InfluenceScoring("dot", loss_fn=loss_fn if fit.is_plain else None)
     fit(tmp_path, scoring, rounds=2)
-    with (tmp_path / "version_0/influence/rows.csv").open(encoding="utf-8-sig") as file:
-        assert [int(line["row"]) for line in csv.DictReader(file)] == read_pool(tmp_path / "version_0").labeled.tolist()
+    scored = read_csv(tmp_path / "version_0/influence/rows.csv")
+    assert [int(line["row"]) for line in scored] == read_pool(tmp_path / "version_0").labeled.tolist()
 
 
 def on_ranks(folder, base, files, strategies, devices):
     """Every second round's weights are the first ones, so they are the same however many ranks trained them."""
     for strategy in strategies:
-        ddp = {"strategy": DDPStrategy(timeout=timedelta(seconds=60))} if devices > 1 else {}
         module = tiny.module(base, {"lora_dropout": 0.3}, learning_rate=1e-30, max_new_tokens=2)
         learning = ActiveLearning(strategy, 2, 3, 5, 1, tokens_per_batch=60)
-        trainer = tiny.trainer(folder / strategy, callbacks=[learning], accelerator="cpu", devices=devices, **ddp)
+        trainer = tiny.trainer(folder / strategy, callbacks=[learning], **cpu_options(devices))
         trainer.fit(module, PromptDataModule(*files, batch_size=8 // devices))
 
 
@@ -226,7 +197,7 @@ def test_two_ranks_choose_as_one_does(base, train_file, validation_file, tmp_pat
     strategies, files = ("margin", "bald", "k_center", "badge", "loss"), (train_file, validation_file)
     on_two_ranks(on_ranks, tmp_path / "two", base, files, strategies, 2)
     on_ranks(tmp_path / "one", base, files, strategies, 1)
-    found = [[chosen(tmp_path / ranks / name) for name in strategies] for ranks in ("one", "two")]
+    found = [[chosen_rows(tmp_path / ranks / name) for name in strategies] for ranks in ("one", "two")]
     assert found[0] == found[1]
     assert len({str(rounds) for rounds in found[0]}) == len(strategies)
 
@@ -255,16 +226,16 @@ def test_two_ranks_choose_as_one_does(base, train_file, validation_file, tmp_pat
     ],
 )
 def test_bad_settings_are_refused_before_training(tmp_path, options, trainer, message):
-    module = Plain()
+    module = ScheduledClassifier()
     module.training_step = lambda batch: pytest.fail("It trained.")
     with pytest.raises(InputError, match=message):  # noqa: PT012
         callbacks = [ActiveLearning(**{"loss_fn": loss_fn} | options), *trainer.get("callbacks", [])]
-        tiny.trainer(tmp_path, **trainer | {"callbacks": callbacks}).fit(module, plain_data())
+        tiny.trainer(tmp_path, **trainer | {"callbacks": callbacks}).fit(module, feature_data())
 
 
 def test_a_dry_run_writes_nothing(tmp_path):
     trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning(initial_size=6, loss_fn=loss_fn)], fast_dev_run=True)
-    trainer.fit(Plain(), plain_data())
+    trainer.fit(ScheduledClassifier(), feature_data())
     assert (trainer.global_step, list(tmp_path.iterdir())) == (1, [])
 
 
@@ -278,8 +249,8 @@ def test_a_round_that_is_cut_short_is_named_and_resumes_where_checkpoints_load_l
     def fit(*callbacks, checkpoint=None, **options):
         learning = pickle.loads(pickle.dumps(ActiveLearning(**SIZES, loss_fn=loss_fn)))  # As for spawned processes.
         trainer = tiny.trainer(tmp_path, callbacks=[learning, *callbacks], accelerator="cpu", **options)
-        trainer.fit(Plain(), plain_data(), ckpt_path=checkpoint)
-        return chosen(tmp_path)
+        trainer.fit(ScheduledClassifier(), feature_data(), ckpt_path=checkpoint)
+        return chosen_rows(tmp_path)
 
     stop = LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", t.current_epoch == 4))
     with pytest.warns(InputWarning, match=r"stopped within round 3.*round\.ckpt"):

@@ -3,7 +3,6 @@
 import csv
 import json
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,19 +14,15 @@ from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool
 from tests.helpers import tiny
+from tests.helpers.outputs import read_csv
+
+pytestmark = pytest.mark.usefixtures("command_line")
 
 RECORDS = tiny.records(14)
 
 
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
-
-
 def fill_in(path, skipped):
-    with Path(path).open(encoding="utf-8-sig", newline="") as file:
-        lines = list(csv.DictReader(file))[::-1]
+    lines = read_csv(path)[::-1]
     field = list(lines[0])[-1]
     assert not any(line[field] for line in lines)
     given = {int(line["row"]): RECORDS[int(line["row"])]["kind"] for line in lines[skipped:]}

@@ -1,13 +1,10 @@
 """Loss trajectories, and S2L from the proxy to the target."""
 
 import json
-import sys
-from datetime import timedelta
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.strategies import DDPStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
@@ -16,18 +13,18 @@ from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.selection import read_pool, read_trajectories
-from tests.callbacks.selection.test_active_learning import Plain, loss_fn, plain_data
 from tests.helpers import reference, tiny
-from tests.helpers.processes import on_two_ranks
+from tests.helpers.external import ScheduledClassifier, feature_data, loss_fn
+from tests.helpers.outputs import write_published_losses
+from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
-from tests.selection.test_trajectories import publish
 
 
 def record(folder, base, train, *callbacks, checkpoint=None, tokens=None, devices=1, dropout=0.0):
-    ddp = {"strategy": DDPStrategy(timeout=timedelta(seconds=60)), "accelerator": "cpu"} if devices > 1 else {}
+    two_ranks = cpu_options(devices) if devices > 1 else {}
     callbacks = [LossTrajectories(3, tokens_per_batch=tokens), *callbacks]
     module = tiny.module(base, {"lora_dropout": dropout}, learning_rate=0.02)
-    trainer = tiny.trainer(folder, callbacks=callbacks, devices=devices, **ddp)
+    trainer = tiny.trainer(folder, callbacks=callbacks, **two_ranks)
     trainer.fit(module, PromptDataModule(train, batch_size=4 // devices), ckpt_path=checkpoint)
 
 
@@ -54,8 +51,8 @@ def test_trajectories_are_each_rows_loss_without_dropout_whatever_the_batches(ba
 
 def on_ranks(folder, base, train):
     record(folder, base, train, devices=2)
-    learning, two = ActiveLearning("s2l", 1, 6, proxy_epochs=1, snapshots=2), {"accelerator": "cpu", "devices": 2}
-    trainer = tiny.trainer(folder, callbacks=[learning], strategy=DDPStrategy(timeout=timedelta(seconds=60)), **two)
+    learning = ActiveLearning("s2l", 1, 6, proxy_epochs=1, snapshots=2)
+    trainer = tiny.trainer(folder, callbacks=[learning], **cpu_options(2))
     trainer.fit(tiny.module(base), PromptDataModule(train, batch_size=2))
 
 
@@ -69,22 +66,23 @@ def test_two_ranks_record_and_select_as_one_does(base, train_file, tmp_path):
     assert len({str(read_pool(tmp_path / ranks / "version_1").labeled) for ranks in ("one", "two")}) == 1
 
 
-def test_someone_elses_trainer_does_not_notice_and_its_trajectories_select(tmp_path):
-    rows, ends = list(zip(*plain_data().rows("train").batch(range(21)), strict=True)), []
+def test_an_external_trainer_does_not_notice_and_its_trajectories_select(tmp_path):
+    rows, ends = list(zip(*feature_data().rows("train").batch(range(21)), strict=True)), []
     rows = [(inputs, int(label)) for inputs, label in rows]
     for callbacks in ([LossTrajectories(20, loss_fn=loss_fn)], []):
-        tiny.trainer(tmp_path, callbacks=callbacks).fit(module := Plain(), DataLoader(rows, 3, shuffle=True))
+        tiny.trainer(tmp_path, callbacks=callbacks).fit(
+            module := ScheduledClassifier(), DataLoader(rows, 3, shuffle=True)
+        )
         ends.append((module.state_dict(), torch.get_rng_state()))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
     assert read_trajectories(tmp_path / "version_0").steps.tolist() == list(range(1, 8))
     learning = ActiveLearning("s2l", 3, 9, 9, 1, trajectories=tmp_path / "version_0")
-    tiny.trainer(tmp_path, callbacks=[learning]).fit(Plain(), plain_data())
+    tiny.trainer(tmp_path, callbacks=[learning]).fit(ScheduledClassifier(), feature_data())
     assert list(map(len, read_pool(tmp_path / "version_1").rounds)) == [9, 9, 3]
 
 
-def test_one_command_with_another_tokenizer_and_then_another_budget(bases, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["lightning-lora"])
+@pytest.mark.usefixtures("command_line")
+def test_one_command_with_another_tokenizer_and_then_another_budget(bases, tmp_path, capsys):
     target, proxy = bases["llama"], tiny.save_model(tmp_path / "proxy", "gpt_neox")
     tiny.tokenizer(adds_start=True).save_pretrained(proxy)
     records = [row | {"source": "rare" if index < 2 else "usual"} for index, row in enumerate(tiny.records(30))]
@@ -149,7 +147,7 @@ def test_published_losses_with_every_published_layout(base, tmp_path, record, gr
         learning = ActiveLearning("s2l", 1, 3, trajectories=tmp_path, clusters=4, min_cluster_size=1)
         tiny.trainer(tmp_path, callbacks=[learning]).fit(tiny.module(base), PromptDataModule(rows, group_column=group))
 
-    publish(tmp_path, 500, [1.0, 2.0, float("nan"), 3.0, 4.0])
+    write_published_losses(tmp_path, 500, [1.0, 2.0, float("nan"), 3.0, 4.0])
     with pytest.raises(InputError, match="has 5 rows, and the pool's input has 4"):
         fit([record] * 4)
     with pytest.warns(InputWarning) as caught:

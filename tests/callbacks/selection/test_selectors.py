@@ -1,8 +1,7 @@
-"""Each strategy against a loop over single rows, on our modules and on someone else's."""
+"""Each strategy against a loop over single rows, on our modules and on external ones."""
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.distributions import Categorical
 from torch.nn.functional import cosine_similarity
@@ -15,6 +14,7 @@ from lightning_lora.datamodules import ClassificationDataModule, PromptDataModul
 from lightning_lora.errors import InputError
 from lightning_lora.selection import read_pool
 from tests.helpers import reference, tiny
+from tests.helpers.external import HuggingFaceModule
 from tests.helpers.reference import assert_near
 
 NAMES = ("entropy", "confidence", "margin", "hidden", "residual")
@@ -61,32 +61,31 @@ def alone(model, prompt, kind):
     return torch.stack(logits), given[0][0].mean(0)
 
 
-class Foreign(LightningModule):
+class AnsweringModule(HuggingFaceModule):
+    """An external module that is given a built model, and limits the length of that model's answers."""
+
     max_new_tokens = 3
 
     def __init__(self, model):
-        super().__init__()
+        super().__init__(build=None)
         self.model = model
-
-    def training_step(self, batch):
-        return self.model(**batch).loss
 
     def configure_optimizers(self):
         return torch.optim.Adam([p for p in self.parameters() if p.requires_grad])
 
 
-@pytest.mark.parametrize("whose", ["ours", "foreign"])
-def test_features_are_those_of_each_row_alone_with_the_models_own_answer(kind, tmp_path, whose):
+@pytest.mark.parametrize("origin", ["native", "external"])
+def test_features_are_those_of_each_row_alone_with_the_models_own_answer(kind, tmp_path, origin):
     module, data = module_of(kind), kind.data(tiny.records(9))
     data.load_for(module)
     rows = data.rows("train")
-    if whose == "foreign":
+    if origin == "external":
         module.configure_model()
 
         def collate(ids):
             return {name: part for name, part in rows.batch(ids).items() if name not in ("rows", "prompt_lengths")}
 
-        module, data = Foreign(module.model), RowDataModule(list(rows.ids), collate_fn=collate)
+        module, data = AnsweringModule(module.model), RowDataModule(list(rows.ids), collate_fn=collate)
 
     def both(candidates):
         expected = []

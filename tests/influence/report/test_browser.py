@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from lightning_lora.influence.report import render_report
-from tests.influence.report import examples
+from tests.helpers import influence_results
 
 OFFLINE_FLAGS = [
     "--disable-gpu",
@@ -34,7 +34,7 @@ def browser():
 @pytest.fixture
 def page(browser, tmp_path):
     path = tmp_path / "report.html"
-    path.write_text(render_report(examples.awkward_result(45)), encoding="utf-8")
+    path.write_text(render_report(influence_results.awkward_result(45)), encoding="utf-8")
     with browser.new_page() as page:
         page.goto(path.as_uri())
         yield page
@@ -53,7 +53,7 @@ def press(page, name):
 
 
 def test_text_stays_text_and_the_policy_admits_only_the_pages_own_code(page):
-    assert set(examples.AWKWARD) <= set(texts(page, "#rows dd")) & set(texts(page, "#queries .more dd"))
+    assert set(influence_results.AWKWARD) <= set(texts(page, "#rows dd")) & set(texts(page, "#queries .more dd"))
     assert (page.title(), page.locator("script").count(), page.locator("img").count()) == ("Influence report", 2, 0)
     # The console gets a message for everything that the policy refuses.
     assert not page.console_messages()
@@ -86,7 +86,7 @@ def test_search_sorting_filters_and_paging(page):
     search.fill("")
     page.get_by_label("Flagged only").check()
     assert ids(page) == [0, 2, 4, 6]
-    page.locator("#rows select").select_option(label=examples.ARABIC)
+    page.locator("#rows select").select_option(label=influence_results.ARABIC)
     assert ids(page) == [2]
 
 
@@ -103,5 +103,5 @@ def test_right_to_left_text_leaves_its_neighbours_alone(page):
         range.setEnd(readout.childNodes[2], index + 1);
         return range.getBoundingClientRect().x;
     })""")
-    assert examples.OVERRIDE in texts(page, ".readout")[0]
+    assert influence_results.OVERRIDE in texts(page, ".readout")[0]
     assert lefts[0] < lefts[1] < lefts[2]

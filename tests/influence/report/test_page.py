@@ -13,8 +13,8 @@ from lightning_lora.influence.report.comparison import compare_with_loss
 from lightning_lora.influence.report.duplicates import group_near_duplicates
 from lightning_lora.influence.report.shading import shade_spans
 from lightning_lora.influence.result import Attribution, Flags, GroupMap, Queries, TokenSpan
-from tests.influence.report import examples
-from tests.influence.report.examples import make_result, plain_texts, scored_rows
+from tests.helpers import influence_results
+from tests.helpers.influence_results import make_result, plain_texts, scored_rows
 
 NO_QUERIES = Queries(scored_rows([]), [])
 
@@ -40,11 +40,11 @@ class Page(HTMLParser):
 
 
 def test_text_stays_text():
-    shown = Page(examples.awkward_result())
+    shown = Page(influence_results.awkward_result())
     assert (shown.tags["script"], shown.tags["img"]) == (2, 0)
-    assert set(examples.AWKWARD) <= set(shown.texts)
-    assert [texts[0] for texts in shown.data["rows"]["texts"]] == examples.AWKWARD
-    assert "Model's answer" + examples.MARKUP in shown.text
+    assert set(influence_results.AWKWARD) <= set(shown.texts)
+    assert [texts[0] for texts in shown.data["rows"]["texts"]] == influence_results.AWKWARD
+    assert "Model's answer" + influence_results.MARKUP in shown.text
 
 
 def test_a_lone_surrogate_does_not_stop_the_page_from_being_written():
@@ -54,7 +54,7 @@ def test_a_lone_surrogate_does_not_stop_the_page_from_being_written():
 
 @pytest.mark.parametrize("size", [0.0, 1e-30, 1e30])
 @pytest.mark.parametrize("queries", [0, 2])
-def test_rows_without_text_and_figures_of_any_size(queries, size):
+def test_rows_without_text_and_metrics_of_any_size(queries, size):
     def rows(count):
         return scored_rows([RowText()] * count, size * torch.arange(count))
 
@@ -69,7 +69,7 @@ def test_rows_without_text_and_figures_of_any_size(queries, size):
 
 
 def test_each_row_is_read_once():
-    result, reads = examples.awkward_result(30), Counter()
+    result, reads = influence_results.awkward_result(30), Counter()
 
     def describe(row):
         reads[row] += 1
@@ -104,7 +104,7 @@ def test_long_texts_lose_their_middle_and_suspects_keep_more(monkeypatch):
 
 
 def test_the_trust_section_gives_the_evidence_of_the_run():
-    result = examples.one_query(metrics={"top1": 0.5, "lexical/top1": 0.75}, caveats=["A caveat."])
+    result = influence_results.one_query(metrics={"top1": 0.5, "lexical/top1": 0.75}, caveats=["A caveat."])
     text = Page(replace(result, train=replace(result.train, non_finite=[5, 9]))).text.split("can be trusted")[1]
     assert "rank correlation of harm and loss is -0.80" in text
     assert "Of the 1 flagged row, sorting by loss would also have put 0" in text

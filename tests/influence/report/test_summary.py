@@ -1,11 +1,11 @@
 import pytest
 
 from lightning_lora.influence.report import summarize
-from tests.influence.report import examples
+from tests.helpers import influence_results
 
 
 def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
-    assert summarize(examples.one_query(metrics={"top1": 1.0, "lexical/top1": 0.5})).splitlines() == [
+    assert summarize(influence_results.one_query(metrics={"top1": 1.0, "lexical/top1": 0.5})).splitlines() == [
         "Scored 4 training rows for 1 query with dot. "
         "How well the scores find the rows of each query's own group: top1 1 (lexical baseline 0.5).",
         "",
@@ -41,9 +41,9 @@ def test_the_summary_answers_the_worst_query_and_then_lists_the_suspects():
     ],
 )
 def test_a_fault_of_the_base_model_is_named(role, loss, base_loss, note):
-    summary = summarize(examples.one_query(role, loss, base_loss))
+    summary = summarize(influence_results.one_query(role, loss, base_loss))
     assert f"The base model {note}" in summary if note else "The base model" not in summary
 
 
 def test_no_control_character_reaches_the_terminal():
-    assert summarize(examples.awkward_result()).replace("\n", "").isprintable()
+    assert summarize(influence_results.awkward_result()).replace("\n", "").isprintable()

@@ -24,10 +24,11 @@ from lightning_lora.datamodules.io import store
 from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
-from tests.helpers import runs, tiny
+from tests.helpers import ROOT, runs, tiny
+from tests.helpers.outputs import read_adapter, read_store
 from tests.helpers.reference import assert_near
 
-SAMPLES = Path(__file__).with_name("samples")
+SAMPLES = ROOT / "tests/samples"
 
 
 @pytest.fixture(params=sorted(SAMPLES.glob("v*")), ids=lambda path: path.name)
@@ -49,14 +50,14 @@ def data():
 def test_the_checkpoint_resumes_to_the_stored_adapter(sample):
     module = LoRACausalLM.load_from_checkpoint(sample / "mid_epoch.ckpt", weights_only=True)
     tiny.trainer(".").fit(module, data(), ckpt_path=sample / "mid_epoch.ckpt", weights_only=True)
-    assert_near(*(load_file(Path(run, "adapter/adapter_model.safetensors")) for run in ("version_0", sample)))
+    assert_near(*(read_adapter(run) for run in ("version_0", sample)))
 
 
 def test_the_adapter_gives_the_stored_gradients_and_scores(sample):
     trainer = tiny.trainer(".", callbacks=[GradientCapture(), InfluenceScoring()])
     trainer.validate(LoRACausalLM(adapter=sample / "adapter"), data(), verbose=False)
     runs = Path("version_0"), sample
-    assert_near(*(tiny.saved_gradients(run / "gradients") for run in runs))
+    assert_near(*(read_store(run / "gradients") for run in runs))
     assert_near(*(load_file(run / "influence/scores.safetensors") for run in runs), 1e-3)
     for name in ("gradients/manifest.json", "influence/manifest.json"):
         new, old = (json.loads((run / name).read_text()) for run in runs)

@@ -1,0 +1,108 @@
+"""The manual's links lead somewhere, and its examples run."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lightning_lora.cli import main
+from tests.helpers import ROOT, runs, tiny
+from tests.helpers.processes import on_two_ranks
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text(encoding="utf-8")
+    for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md")
+    for path in sorted(ROOT.glob(pattern))
+}
+PAGES_WITH_EXAMPLES = [page for page, text in PAGES.items() if re.search(r"^(lightning-lora|```python)", text, re.M)]
+
+# The architecture of the tiny model that stands in for each model that the manual names.
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M": "llama",
+    "EleutherAI/pythia-70m": "gpt_neox",
+    "openai-community/gpt2": "gpt2",
+    "distilbert/distilgpt2": "llama",
+    "google/flan-t5-small": "t5",
+    "sentence-transformers/all-MiniLM-L6-v2": "bert",
+}
+NATIVE_MODULE = re.compile(r"\b(LoRA\w+|Distiller|\w+LanguageModel)\(")
+
+
+def heading_anchors(path):
+    """Return the anchors that GitHub gives to the headings of a Markdown file."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8").lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page, text in PAGES.items():
+        path = ROOT / page
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = path.parent / file if file else path
+            assert target.is_file(), (page, file)
+            if anchor:
+                assert anchor in heading_anchors(target), page
+
+
+def write_example_data():
+    """Write the files that the examples read into the working folder."""
+    for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
+        tiny.write_jsonl(Path(f"{name}.jsonl"), tiny.records(rows, seed=rows))
+    Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
+    Path("input.txt").write_text("ROMEO: some words.\n" * 20)
+
+
+def find_examples(text):
+    """Yield a page's Python blocks and ``lightning-lora`` commands as ``(language, code)``, without the demo."""
+    for language, block in re.findall(r"```(bash|python)\n(.*?)```", text.replace("\\\n", ""), re.DOTALL):
+        if language == "python":
+            yield language, block
+            continue
+        for line in block.splitlines():
+            if line.startswith("lightning-lora") and "demo" not in line:
+                yield language, line
+
+
+def saves_weights(examples):
+    """Return whether the examples fit one of this package's modules, which save their weights in the run's folder."""
+    if any(code.startswith("lightning-lora fit") and "--help" not in code for _, code in examples):
+        return True
+    python = "\n".join(code for language, code in examples if language == "python")
+    return ".fit(" in python and bool(NATIVE_MODULE.search(python))
+
+
+def _command_in(folder, *arguments):
+    os.chdir(folder)
+    runs.command(*arguments)
+
+
+def run_command_line(line):
+    """Run a command in the working folder, on two CPU ranks if it asks for several devices."""
+    arguments = shlex.split(line, comments=True)[1:]
+    if "--trainer.devices" in line:
+        on_two_ranks(_command_in, Path.cwd(), *arguments, "--trainer.accelerator=cpu")
+    else:
+        main(arguments)
+
+
+@pytest.mark.usefixtures("command_line")
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES)
+def test_the_examples_in_the_docs_run(page, bases):
+    """A page's examples run in order, in one folder and one namespace, on tiny models."""
+    write_example_data()
+    text = PAGES[page]
+    for name, architecture in STAND_INS.items():
+        text = text.replace(name, bases[architecture])
+    examples = list(find_examples(text))
+    assert examples
+
+    namespace = {}
+    for language, code in examples:
+        if language == "python":
+            exec(code, namespace)
+        else:
+            run_command_line(code)
+    has_weights = any(Path("lightning_logs/version_0", name).is_dir() for name in ("adapter", "model"))
+    assert has_weights == saves_weights(examples)
