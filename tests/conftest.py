@@ -73,4 +73,4 @@ def validation_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def batch(train_file):
     """A causal model's batch of the first five training rows."""
-    return tiny.on_device(tiny.rows_of(train_file).batch(range(5)))
+    return tiny.on_device(tiny.load_rows(train_file).batch(range(5)))

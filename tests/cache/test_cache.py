@@ -21,7 +21,7 @@ def job(tmp_path):
     """Writes a file, and tokenises it. The job runs for as long as its rows are kept."""
 
     def job(name, response="a", **unused):
-        return tiny.rows_of(tiny.write_jsonl(tmp_path / name, [{"prompt": "k?", "response": response, **unused}]))
+        return tiny.load_rows(tiny.write_jsonl(tmp_path / name, [{"prompt": "k?", "response": response, **unused}]))
 
     return job
 

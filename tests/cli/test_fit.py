@@ -289,7 +289,7 @@ def test_the_qlora_preset_adds_to_others(fit):
 
 
 def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, capsys):
-    passes, here = tiny.watch_passes(monkeypatch), ["--trainer.default_root_dir", ".", "--model.max_new_tokens", "2"]
+    passes, here = tiny.record_passes(monkeypatch), ["--trainer.default_root_dir", ".", "--model.max_new_tokens", "2"]
     main(["ask", str(run), "--queries", validation_file, *here])
     assert_near(read_scores(RUN), read_scores(run), 1e-6)
     main(

@@ -4,8 +4,8 @@ from datasets import ClassLabel, Dataset
 
 from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, loaded
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, encoder_tokenizer, load_data
 
 
 def labelled(*labels):
@@ -28,26 +28,26 @@ def labels_of(data, split="train"):
 )
 def test_classes(labels, classes, indices):
     model = StandIn("classifier")
-    found = labels_of(loaded(labelled(*labels), model))
+    found = labels_of(load_data(labelled(*labels), model))
     assert (found.tolist(), found.dtype) == (indices, torch.int64)
     assert (model.data_settings.labels, model.data_settings.regression) == (classes, False)
 
 
 def test_a_class_label_keeps_its_order():
     model, classes = StandIn("classifier"), ["z", "y", "x"]
-    data = loaded(Dataset.from_list(labelled(2, 0)).cast_column("label", ClassLabel(names=classes)), model)
+    data = load_data(Dataset.from_list(labelled(2, 0)).cast_column("label", ClassLabel(names=classes)), model)
     assert (model.data_settings.labels, labels_of(data).tolist()) == (classes, [2, 0])
 
 
 def test_classes_come_from_the_whole_file():
     model = StandIn("classifier")
     with pytest.warns(InputWarning, match="beyond data.max_rows"):
-        loaded(labelled(*"bbac"), model, max_rows=2, validation=0.5)
+        load_data(labelled(*"bbac"), model, max_rows=2, validation=0.5)
     assert model.data_settings.labels == ["a", "b", "c"]
 
 
 def test_a_trained_models_classes_hold():
-    data = loaded(None, StandIn("classifier", labels=["z", "a"]), test=labelled("a"), predict=[{"text": "a"}])
+    data = load_data(None, StandIn("classifier", labels=["z", "a"]), test=labelled("a"), predict=[{"text": "a"}])
     assert [labels_of(data, split).tolist() for split in ("test", "predict")] == [[1], [-100]]
     assert data.rows("test").batch([])["labels"].tolist() == [-100]
 
@@ -55,25 +55,25 @@ def test_a_trained_models_classes_hold():
 @pytest.mark.parametrize(("labels", "regression"), [([0.5, 2], None), ([1, 2], True)])
 def test_regression(labels, regression):
     model = StandIn("classifier")
-    data = loaded(labelled(*labels), model, regression=regression, predict=[{"text": "a"}])
+    data = load_data(labelled(*labels), model, regression=regression, predict=[{"text": "a"}])
     assert (labels_of(data).tolist(), labels_of(data).dtype) == (labels, torch.float32)
     assert labels_of(data, "predict").isnan().all()
     assert (model.data_settings.labels, model.data_settings.regression) == (None, True)
-    assert labels_of(loaded(labelled(3, 4), model)).tolist() == [3, 4]
+    assert labels_of(load_data(labelled(3, 4), model)).tolist() == [3, 4]
 
 
 def test_pairs_have_token_types_and_the_longer_text_is_cut():
     model = StandIn("classifier", encoder_tokenizer(model_input_names=["input_ids", "token_type_ids"]))
     records = [{"premise": text, "hypothesis": "h", "label": text} for text in ("a", "a b c d")]
     with pytest.warns(InputWarning, match="cut 1 row to 5 tokens"):
-        batch = loaded(records, model, max_length=5).rows("train").batch([0, 1])
+        batch = load_data(records, model, max_length=5).rows("train").batch([0, 1])
     assert batch["input_ids"].tolist() == [[3, 1, 10, 1, 0], [3, 4, 1, 10, 1]]
     assert batch["token_type_ids"].tolist() == [[0, 0, 1, 1, 0], [0, 0, 0, 1, 1]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1, 1, 0], [1] * 5]
 
 
 def test_a_decoders_pairs_are_kept_apart():
-    rows = loaded([{"text": "a", "text_pair": "b", "label": label} for label in "xy"], StandIn("classifier")).rows(
+    rows = load_data([{"text": "a", "text_pair": "b", "label": label} for label in "xy"], StandIn("classifier")).rows(
         "train"
     )
     assert "token_type_ids" not in rows.batch([0])
@@ -82,14 +82,14 @@ def test_a_decoders_pairs_are_kept_apart():
 
 def test_rows_that_lack_a_text_or_a_label_are_dropped():
     with pytest.warns(InputWarning, match="dropped 1 row with no (label: row 1|text: row 3)"):
-        data = loaded([*labelled("a", None, "b"), {"label": "a"}], StandIn("classifier"))
+        data = load_data([*labelled("a", None, "b"), {"label": "a"}], StandIn("classifier"))
     assert list(data.rows("train").ids) == [0, 2]
 
 
 def test_an_unknown_class_is_refused_by_line(tmp_path):
     other = tiny.write_jsonl(tmp_path / "other.jsonl", labelled("good", "goof"))
     with pytest.raises(InputError, match=r"other.jsonl, line 2: the label is 'goof'.*Did you mean 'good'"):
-        loaded(labelled("good", "bad"), StandIn("classifier"), validation=other)
+        load_data(labelled("good", "bad"), StandIn("classifier"), validation=other)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_an_unknown_class_is_refused_by_line(tmp_path):
 )
 def test_bad_input(train, options, message):
     with pytest.raises(InputError, match=message):
-        loaded(train, StandIn("classifier"), **options)
+        load_data(train, StandIn("classifier"), **options)
 
 
 def test_a_language_model_is_refused():
@@ -115,4 +115,4 @@ def test_a_language_model_is_refused():
 def test_the_index_that_pandas_writes_is_no_label(tmp_path):
     (path := tmp_path / "rows.csv").write_text(",text\n0,a\n1,b\n")
     with pytest.raises(InputError, match=r"Set data\.label_column"):
-        loaded(path, StandIn("classifier"))
+        load_data(path, StandIn("classifier"))

@@ -4,14 +4,18 @@ import pytest
 
 from lightning_lora.datamodules.preview import preview, show_row
 from lightning_lora.errors import InputWarning
-from tests.datamodules.stand_ins import StandIn, loaded, turns
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, conversation, load_data
 
 
 def test_what_was_read_dropped_and_trained(tmp_path, capsys):
-    records = [{"messages": [], "id": 1}, {"messages": turns("a", "b", "c", "d")}, {"messages": turns("a", "b")}]
+    records = [
+        {"messages": [], "id": 1},
+        {"messages": conversation("a", "b", "c", "d")},
+        {"messages": conversation("a", "b")},
+    ]
     with pytest.warns(InputWarning):
-        shown = preview(loaded(tiny.write_jsonl(tmp_path / "rows.jsonl", records)), examples=1)
+        shown = preview(load_data(tiny.write_jsonl(tmp_path / "rows.jsonl", records)), examples=1)
     assert capsys.readouterr().out == ""
     found = json.loads(json.dumps(shown.as_json()))
     assert [found[key] for key in ("rows", "kept", "layout", "unused_columns")] == [3, 2, "conversation", ["id"]]
@@ -34,7 +38,9 @@ def test_what_was_read_dropped_and_trained(tmp_path, capsys):
     [("seq2seq", "xy", "x</s>"), ("classifier", "xy", "x"), ("classifier", [0.5, 1], "0.5")],
 )
 def test_a_target_that_is_not_part_of_the_input(kind, answers, trained):
-    data = loaded([{"prompt": "a", "response": answer} for answer in answers], StandIn(kind), predict=[{"prompt": "a"}])
+    data = load_data(
+        [{"prompt": "a", "response": answer} for answer in answers], StandIn(kind), predict=[{"prompt": "a"}]
+    )
     example = preview(data).as_json()["examples"][0]
     assert (example["text"], example["trained"]) == ("a", [trained])
     assert f"a\n-> [[{trained}]]" in preview(data).as_text()
@@ -42,15 +48,15 @@ def test_a_target_that_is_not_part_of_the_input(kind, answers, trained):
 
 
 def test_control_characters_do_not_reach_the_terminal():
-    data = loaded([{"prompt": "\x1b[2J\r\u202eé", "response": "\x07", "\x1b[1m": 1}])
+    data = load_data([{"prompt": "\x1b[2J\r\u202eé", "response": "\x07", "\x1b[1m": 1}])
     assert r"\x1b[2J\r\u202eé" in preview(data).as_text()
     assert preview(data).as_text().replace("\n", "").isprintable()
     assert "\x1b[32m[[\\x07" in preview(data).as_text(color=True)
 
 
-@pytest.mark.parametrize("messages", [turns("q" * 900, "a" * 900), turns(*["q" * 50, "a" * 50] * 15)])
+@pytest.mark.parametrize("messages", [conversation("q" * 900, "a" * 900), conversation(*["q" * 50, "a" * 50] * 15)])
 def test_a_long_row_is_shortened(messages):
-    shown = show_row(loaded([{"messages": messages}], max_length=2000).rows("train"), 0)
+    shown = show_row(load_data([{"messages": messages}], max_length=2000).rows("train"), 0)
     assert len(shown) < 750
     assert "[...]" in shown
     assert shown.endswith("a</s>]]")

@@ -6,13 +6,13 @@ from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules.stand_ins import StandIn, encoder_tokenizer, fields, loaded, marked, turns
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, conversation, encoder_tokenizer, load_data, mark_targets, row_fields
 
 ROWS = [{"prompt": "a", "response": "b"}, {"prompt": "a", "response": "bcd"}]
 
 
-def foreign(config, tokenizer):
+def external_module(config, tokenizer):
     module = LightningModule()
     module.config, module.tokenizer = config, tokenizer
     return module
@@ -32,7 +32,7 @@ def test_ids_and_lines_outlast_drops_and_blank_lines(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(lines))
     for _ in ("tokenised", "cached"):
         with pytest.warns(InputWarning) as caught:
-            rows = loaded(tmp_path / "rows.jsonl", max_length=8, max_rows=3).rows("train")
+            rows = load_data(tmp_path / "rows.jsonl", max_length=8, max_rows=3).rows("train")
         assert [(row, rows.describe(row).line) for row in rows.ids] == [(0, 1), (4, 6), (5, 7)]
         assert list(rows.lengths) == [4, 8, 7]
         assert [str(warning.message).split("rows.jsonl: ")[1] for warning in caught] == [
@@ -48,11 +48,11 @@ def test_ids_and_lines_outlast_drops_and_blank_lines(tmp_path):
 
 def test_no_rows_left_is_an_error():
     with pytest.raises(InputError, match="no usable row; dropped 2 rows"):
-        loaded(ROWS, max_length=2)
+        load_data(ROWS, max_length=2)
 
 
 def test_the_end_token_is_trained_and_padding_is_not_although_they_are_one_token():
-    batch = loaded(ROWS).rows("train").batch([1, 0])
+    batch = load_data(ROWS).rows("train").batch([1, 0])
     _, _, b, c, d, end = batch["input_ids"][0].tolist()
     assert end == tiny.tokenizer().pad_token_id
     assert batch["labels"].tolist() == [[-100, -100, b, c, d, end], [-100, -100, b, end, -100, -100]]
@@ -61,53 +61,55 @@ def test_the_end_token_is_trained_and_padding_is_not_although_they_are_one_token
 
 
 def test_an_idle_batch_has_no_target():
-    batch = loaded(ROWS).rows("train").batch([])
+    batch = load_data(ROWS).rows("train").batch([])
     assert [batch[key].tolist() for key in ("labels", "prompt_lengths", "rows")] == [[[-100, -100]], [0], [-1]]
 
 
 def test_training_on_prompts_leaves_the_prompts_length():
-    rows = loaded(ROWS, train_on_prompts=True).rows("train")
-    assert (marked(rows), rows.batch([0])["prompt_lengths"].item()) == ("a«\nb</s>»", 2)
+    rows = load_data(ROWS, train_on_prompts=True).rows("train")
+    assert (mark_targets(rows), rows.batch([0])["prompt_lengths"].item()) == ("a«\nb</s>»", 2)
 
 
 def test_a_last_reply_that_was_cut_away_has_no_prompt():
     with pytest.warns(InputWarning, match="cut 1 row to 6 tokens"):
-        rows = loaded([{"messages": turns("a", "b", "c", "d")}], max_length=6).rows("train")
-    assert (marked(rows), rows.batch([0])["prompt_lengths"].item()) == ("a\n«b</s>»\n\n", 0)
+        rows = load_data([{"messages": conversation("a", "b", "c", "d")}], max_length=6).rows("train")
+    assert (mark_targets(rows), rows.batch([0])["prompt_lengths"].item()) == ("a\n«b</s>»\n\n", 0)
 
 
 def test_rows_to_predict_need_no_response():
     with pytest.warns(InputWarning, match="dropped 1 row whose prompt fills all 8 tokens"):
-        data = loaded(ROWS, predict=[{"prompt": "ab"}, {"prompt": "a" * 7}], response_column="response", max_length=8)
+        data = load_data(
+            ROWS, predict=[{"prompt": "ab"}, {"prompt": "a" * 7}], response_column="response", max_length=8
+        )
     (batch,) = data.predict_dataloader()
     assert (batch["labels"].tolist(), batch["prompt_lengths"].tolist()) == ([[-100] * 3], [3])
-    assert fields(data.rows("predict")) == [{"prompt": "ab", "response": ""}]
+    assert row_fields(data.rows("predict")) == [{"prompt": "ab", "response": ""}]
 
 
 def test_a_text_is_continued_from_before_its_end_token():
-    assert loaded(None, test=[{"text": "abc"}]).rows("predict").batch([0])["prompt_lengths"].item() == 3
+    assert load_data(None, test=[{"text": "abc"}]).rows("predict").batch([0])["prompt_lengths"].item() == 3
 
 
 def test_rows_are_cut_to_what_the_model_can_take():
     model = StandIn(positions=16)
     with pytest.warns(InputWarning, match="cut 1 row to 16 tokens"):
-        assert list(loaded([{"text": "a" * 30}], model).rows("train").lengths) == [16]
+        assert list(load_data([{"text": "a" * 30}], model).rows("train").lengths) == [16]
     assert model.data_settings == DataSettings("plain", False, 16, layout="text")
 
 
 def test_options_follow_the_models_training_unless_they_are_given():
     model = StandIn(template="{prompt}={response}", train_on_prompts=True, max_length=50, layout="prompt_response")
     trained_with = model.data_settings
-    assert marked(loaded(ROWS, model, test=[{"text": "abc"}]).rows("train")) == "a«=b</s>»"
+    assert mark_targets(load_data(ROWS, model, test=[{"text": "abc"}]).rows("train")) == "a«=b</s>»"
     assert model.data_settings == trained_with
     with pytest.warns(InputWarning, match="data.template is 'plain', and the model was trained with '{prompt}="):
-        data = loaded(ROWS, model, template="plain", max_length=50)
+        data = load_data(ROWS, model, template="plain", max_length=50)
     assert data.provenance().items() > {"template": "plain", "train_on_prompts": True, "max_length": 50}.items()
 
 
 def test_loading_again_changes_nothing_unless_the_model_is_another():
     model = StandIn()
-    data = loaded(ROWS, model)
+    data = load_data(ROWS, model)
     rows = data.rows("train")
     data.load_for(model)
     assert data.rows("train") is rows
@@ -115,9 +117,9 @@ def test_loading_again_changes_nothing_unless_the_model_is_another():
     assert (rows.template, data.rows("train").template) == ("plain", "chat")
 
 
-def test_a_foreign_model_with_too_few_embeddings_is_refused():
+def test_an_external_model_with_too_few_embeddings_is_refused():
     with pytest.raises(InputError, match="token id 258, and the model has 258 embeddings"):
-        PromptDataModule(ROWS).load_for(foreign(LlamaConfig(vocab_size=258), tiny.tokenizer()))
+        PromptDataModule(ROWS).load_for(external_module(LlamaConfig(vocab_size=258), tiny.tokenizer()))
 
 
 def test_a_classifier_is_refused():
@@ -129,7 +131,7 @@ def test_a_classifier_is_refused():
 def test_sequence_to_sequence_targets_end_in_one_end_token(single):
     model = StandIn("seq2seq", encoder_tokenizer(single))
     records = [{"prompt": "a b", "response": "c"}, {"prompt": "a", "response": "c d"}]
-    batch = loaded(records, model).rows("train").batch([0, 1])
+    batch = load_data(records, model).rows("train").batch([0, 1])
     assert batch["labels"].tolist() == [[5, 1, -100], [5, 6, 1]]
     assert batch["input_ids"][0].tolist() == make_prompter(model.tokenizer, None, "seq2seq").prompt_ids("a b")
     assert (batch["input_ids"][1, -1], batch["attention_mask"][1, -1]) == (0, 0)
@@ -138,7 +140,7 @@ def test_sequence_to_sequence_targets_end_in_one_end_token(single):
 def test_both_sides_of_a_sequence_to_sequence_row_keep_their_end_when_cut():
     data = PromptDataModule([{"prompt": "a b c d", "response": "e f g z"}], predict=[{"prompt": "a"}], max_length=3)
     with pytest.warns(InputWarning, match="cut 1 row to 3 tokens|no token for part of the response of 1 row"):
-        data.load_for(foreign(T5Config(), encoder_tokenizer()))
+        data.load_for(external_module(T5Config(), encoder_tokenizer()))
     batch = data.rows("train").batch([0])
     assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([[3, 4, 1]], [[7, 8, 1]])
     assert [data.rows("predict").batch(ids)["labels"].tolist() for ids in ([0], [])] == [[[-100]]] * 2
@@ -156,4 +158,4 @@ def test_an_encoder_gets_the_bare_prompt_by_default(template, expected):
 )
 def test_what_a_sequence_to_sequence_model_cannot_take(records, options, message):
     with pytest.raises(InputError, match=message):
-        loaded(records, StandIn("seq2seq"), **options)
+        load_data(records, StandIn("seq2seq"), **options)

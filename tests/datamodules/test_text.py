@@ -5,25 +5,25 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError
-from tests.datamodules.stand_ins import loaded
 from tests.helpers import tiny
+from tests.helpers.stand_ins import load_data
 
 ROWS = tiny.records(40)
 
 
 def held_out(**options):
-    return list(loaded(ROWS, validation=0.25, **options).rows("validation").ids)
+    return list(load_data(ROWS, validation=0.25, **options).rows("validation").ids)
 
 
 def test_a_fraction_holds_out_rows_that_keep_their_ids():
-    data = loaded(ROWS, validation=0.25)
+    data = load_data(ROWS, validation=0.25)
     train, validation = data.rows("train"), data.rows("validation")
     assert (len(validation), sorted([*train.ids, *validation.ids])) == (10, list(range(40)))
     assert [validation.describe(row).fields["prompt"] for row in validation.ids] == [
         ROWS[row]["prompt"] for row in validation.ids
     ]
     assert list(validation.lengths) == validation.batch(validation.ids)["attention_mask"].sum(1).tolist()
-    assert len({train.fingerprint, validation.fingerprint, loaded(ROWS).rows("train").fingerprint}) == 3
+    assert len({train.fingerprint, validation.fingerprint, load_data(ROWS).rows("train").fingerprint}) == 3
 
 
 def test_the_held_out_rows_follow_the_datas_own_seed_alone(monkeypatch):
@@ -33,18 +33,18 @@ def test_the_held_out_rows_follow_the_datas_own_seed_alone(monkeypatch):
 
 
 def test_a_checkpoint_brings_back_its_held_out_rows():
-    data = loaded(ROWS, validation=0.25)
-    data.load_state_dict(loaded(ROWS, validation=0.25, seed=1).state_dict())
+    data = load_data(ROWS, validation=0.25)
+    data.load_state_dict(load_data(ROWS, validation=0.25, seed=1).state_dict())
     assert list(data.rows("validation").ids) == held_out(seed=1)
 
 
 @pytest.mark.parametrize(("fraction", "expected"), [(0.001, 1), (0.999, 39)])
 def test_neither_part_is_empty(fraction, expected):
-    assert len(loaded(ROWS, validation=fraction).rows("validation")) == expected
+    assert len(load_data(ROWS, validation=fraction).rows("validation")) == expected
 
 
 def test_a_token_budget_replaces_the_batch_size():
-    data = loaded(ROWS, validation=0.5, tokens_per_batch=60, batch_size=1)
+    data = load_data(ROWS, validation=0.5, tokens_per_batch=60, batch_size=1)
     for loader in (data.train_dataloader(), data.val_dataloader()):
         batches = list(loader)
         assert len(batches) == len(loader) < 10
@@ -86,7 +86,7 @@ def test_the_trainer_predicts_every_row_once(tmp_path):
 
 
 def test_queries_are_made_as_the_splits_are(tmp_path):
-    data, path = loaded(ROWS, template="alpaca"), tiny.write_jsonl(tmp_path / "queries.jsonl", ROWS)
+    data, path = load_data(ROWS, template="alpaca"), tiny.write_jsonl(tmp_path / "queries.jsonl", ROWS)
     assert data.read_queries(path) is data.read_queries(path)
     queries, rows = data.read_queries(path).completed({}), data.rows("train")
     assert (queries.ids, queries.lengths) == (list(rows.ids), list(rows.lengths))

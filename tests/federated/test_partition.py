@@ -35,7 +35,7 @@ def test_a_lower_beta_is_more_skewed_and_validation_rows_follow():
     assert shares[0.1][1] > 0.95
 
 
-def test_a_split_that_cannot_be_drawn_ends_in_an_error():
+def test_a_split_that_cannot_be_sampled_ends_in_an_error():
     with pytest.raises(InputError, match=r"100 draws with federated.beta 0.01, one of the 50 clients.*rows, 1"):
         partition.dirichlet(np.arange(100) % 2, 100, 50, 0.01, 1, 0)
 

@@ -23,7 +23,7 @@ ALL_LINEAR = {"target_modules": "all-linear"}
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
     """The rows of the `batch` fixture."""
-    return tiny.rows_of(tiny.write_jsonl(tmp_path_factory.mktemp("five") / "rows.jsonl", tiny.records(21)[:5]))
+    return tiny.load_rows(tiny.write_jsonl(tmp_path_factory.mktemp("five") / "rows.jsonl", tiny.records(21)[:5]))
 
 
 def plan_for(model, forward, rows):
@@ -51,7 +51,7 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None, projecti
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 @pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2"])
 def test_equals_a_loop_over_rows(bases, rows, batch, architecture, batch_size):
-    module = tiny.built(bases[architecture], ALL_LINEAR)
+    module = tiny.built_module(bases[architecture], ALL_LINEAR)
     capture_plan, found = capture(module, rows, batch_size)
     assert capture_plan.obstacle is None
     assert all(parameter.grad is None for parameter in module.parameters())
@@ -74,7 +74,7 @@ def test_equals_a_loop_over_rows(bases, rows, batch, architecture, batch_size):
     ],
 )
 def test_awkward_layers_go_one_row_at_a_time(bases, rows, batch, architecture, lora, obstacle):
-    module = tiny.built(bases[architecture], lora)
+    module = tiny.built_module(bases[architecture], lora)
     capture_plan, found = capture(module, rows, batch_size=5)
     assert obstacle in capture_plan.obstacle
     assert_near(found.blocks, reference.row_gradients(module, batch), 1e-5)
@@ -82,7 +82,7 @@ def test_awkward_layers_go_one_row_at_a_time(bases, rows, batch, architecture, l
 
 @pytest.mark.parametrize("lora", [ALL_LINEAR, {"use_dora": True}], ids=["hooked", "one row at a time"])
 def test_projecting_inputs_and_output_gradients_equals_projecting_the_gradient(base, rows, batch, lora):
-    module = tiny.built(base, lora)
+    module = tiny.built_module(base, lora)
     _, found = capture(module, rows, batch_size=5, projection_dim=4)
     whole = reference.row_gradients(module, batch)
     assert {block.shape[1:] for block in found.blocks.values()} <= {(3, 4), (4, 3), (4, 1)}
@@ -90,7 +90,7 @@ def test_projecting_inputs_and_output_gradients_equals_projecting_the_gradient(b
 
 
 def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     _, found = capture(module, rows, batch_size=5, reduction="mean")
     targets = (batch["labels"] != -100).sum(1).cpu()
     assert found.targets.tolist() == targets.tolist()
@@ -99,14 +99,14 @@ def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
 
 
 def test_recomputation_is_not_counted_twice(base, rows, batch):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     expected = reference.row_gradients(module, batch)
     module.model.activation_checkpointing_enable()
     assert_near(capture(module.train(), rows, batch_size=5)[1].blocks, expected, 1e-5)
 
 
 def test_a_non_finite_row_reaches_neither_gradients_nor_factors(base, rows):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
 
     def spoilt(batch):
         loss, targets = module.row_losses(batch)

@@ -24,12 +24,13 @@ AWKWARD = [MARKUP, ARABIC, OVERRIDE, 'a | "b" *c* `d` [e](f) &amp; {{ 7 * 7 }} $
 
 
 def scored_rows(texts, losses=None):
-    """The ids leave gaps: the row at index ``i`` has the id ``2 i``."""
+    """Return scored rows whose ids leave gaps: the row at index ``i`` has the id ``2 i``."""
     losses = torch.ones(len(texts)) if losses is None else torch.as_tensor(losses, dtype=torch.float32)
     return ScoredRows(2 * torch.arange(len(texts)), losses, torch.ones(len(texts)), lambda row: texts[row // 2])
 
 
 def plain_texts(count):
+    """Return the texts of ordinary rows, in three groups."""
     return [
         RowText("train.jsonl", 2 * at + 1, f"group {at % 3}", {"prompt": f"Question{at}", "response": f"Reply{at}"})
         for at in range(count)
@@ -37,7 +38,7 @@ def plain_texts(count):
 
 
 def make_result(train, queries, scores, **others):
-    """The rows with a harm above 2 are flagged."""
+    """Return a result with these scores, in which the rows with a harm above 2 are flagged."""
     scores = torch.as_tensor(scores, dtype=torch.float32).reshape(len(queries), len(train))
     self_influence = 1.0 + torch.arange(len(train)) % 7
     harm = queries.signs @ scores if len(queries) else self_influence
@@ -50,13 +51,13 @@ def make_result(train, queries, scores, **others):
 
 
 def one_query(role="trusted", loss=4.0, base_loss=1.0, **others):
-    """Four rows, of which the second and the last harm a trusted query."""
+    """Return a result for four rows, of which the second and the last harm a trusted query."""
     queries = Queries(scored_rows(plain_texts(1), [loss]), [role], torch.tensor([base_loss]), {0: "Wrong"})
     return make_result(scored_rows(plain_texts(4), [4, 1, 3, 2]), queries, [1, -3, 2, -1], **others)
 
 
 def awkward_result(plain_rows=0):
-    """Awkward text wherever a user's text can go. Harm falls from row to row, and loss rises."""
+    """Return a result with awkward text wherever a user's text can go. Harm falls from row to row, and loss rises."""
     texts = [RowText(MARKUP, 1, text, {"prompt": text, "response": text, MARKUP: "x"}) for text in AWKWARD]
     count = len(texts) + plain_rows
     train = scored_rows(texts + plain_texts(plain_rows), range(count))

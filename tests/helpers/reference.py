@@ -5,9 +5,10 @@ from torch.nn.functional import cross_entropy
 
 
 def row_loss(module, batch, row):
-    """One row alone, without its padding, from the model's own full logits."""
+    """Return the summed loss of one row alone, without its padding, from the model's own full logits."""
     length = int(batch["attention_mask"][row].sum())
-    ids, labels = batch["input_ids"][row : row + 1, :length], batch["labels"][row]
+    ids = batch["input_ids"][row : row + 1, :length]
+    labels = batch["labels"][row]
     if module.kind == "classifier":
         return module.model(input_ids=ids, labels=labels[None]).loss
     if module.kind == "seq2seq":
@@ -17,19 +18,26 @@ def row_loss(module, batch, row):
 
 
 def row_gradients(module, batch):
-    """Block name -> (rows, out, in), by one backward pass for each row."""
-    names, parameters = zip(*((name, p) for name, p in module.named_parameters() if p.requires_grad), strict=True)
+    """Return each trained parameter's gradients, with shape ``(rows, out, in)``, by a backward pass for each row."""
+    trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    parameters = list(trained.values())
     rows = [torch.autograd.grad(row_loss(module, batch, row), parameters) for row in range(len(batch["labels"]))]
     return {
         name: torch.stack([row[index].reshape(len(row[index]), -1) for row in rows]).cpu()
-        for index, name in enumerate(names)
+        for index, name in enumerate(trained)
     }
 
 
 def token_factors(module, batch):
-    """Block name -> (sum of d d^T, sum of a a^T) over every token of every row."""
-    layers = {f"{name}.weight": layer for name, layer in module.named_modules() if name.endswith(".default")}
-    layers = {name: layer for name, layer in layers.items() if isinstance(layer, torch.nn.Linear) and "lora_" in name}
+    """Return each LoRA matrix's Kronecker factors, ``(sum of d d^T, sum of a a^T)`` over all tokens of all rows.
+
+    Here ``a`` is the layer's input and ``d`` is the gradient of its output.
+    """
+    layers = {
+        f"{name}.weight": layer
+        for name, layer in module.named_modules()
+        if "lora_" in name and name.endswith(".default") and isinstance(layer, torch.nn.Linear)
+    }
     seen = {name: [] for name in layers}
 
     def keep(calls):
@@ -54,7 +62,7 @@ def token_factors(module, batch):
 
 
 def dense_inverse(gradients, estimator, damping=0.1, factors=None):
-    """One block's P as a d x d matrix, in float64."""
+    """Return the estimator's inverse curvature for one block of ``d`` values, as a ``(d, d)`` float64 matrix."""
     blocks = gradients.double().cpu()
     x = blocks.flatten(1)
     n, d = x.shape
@@ -73,10 +81,14 @@ def dense_inverse(gradients, estimator, damping=0.1, factors=None):
 
 
 def scores(train, queries, estimator, normalize="none", damping=0.1, factors=None, sample=None):
-    """The scores, and the training rows' self-influence."""
+    """Return the ``(queries, rows)`` influence scores, and the training rows' self-influence.
+
+    ``train`` and ``queries`` are results of ``row_gradients``. The curvature is fitted on ``sample``, if given.
+    """
     total = train_self = query_self = 0
     for name in train:
-        inverse = dense_inverse((sample or train)[name], estimator, damping, factors and factors[name])
+        block_factors = factors[name] if factors else None
+        inverse = dense_inverse((sample or train)[name], estimator, damping, block_factors)
         x, q = (blocks[name].double().cpu().flatten(1) for blocks in (train, queries))
         total = total + q @ inverse @ x.T
         train_self = train_self + (x @ inverse @ x.T).diagonal()
@@ -89,7 +101,7 @@ def scores(train, queries, estimator, normalize="none", damping=0.1, factors=Non
 
 
 def assert_near(found, expected, tolerance=1e-4):
-    """Equal to within a share of the largest expected value. Takes tensors, or dicts of them."""
+    """Assert that tensors, or dicts of them, are equal to within a share of the largest expected value."""
     if isinstance(expected, dict):
         assert found.keys() == expected.keys()
         for name in expected:
@@ -100,7 +112,7 @@ def assert_near(found, expected, tolerance=1e-4):
 
 
 def divergence(name, student, teacher, mix=None, temperature=1, detached=False):
-    """The textbook's formulas, in float64, for each position."""
+    """Return a divergence at each position, by the textbook's formula in float64."""
     q, p = ((logits.double() / temperature).softmax(-1) for logits in (student, teacher))
 
     def kl(a, b):

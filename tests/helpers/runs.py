@@ -39,11 +39,12 @@ STRATEGIES = {
     "Spawned DDP": json.dumps({"class_path": "DDPStrategy", "init_args": {"start_method": "forkserver"}}),
     "FSDP2": json.dumps({"class_path": "ModelParallelStrategy", "init_args": _SHARDS}),
 }
-FIRST = Path("lightning_logs/version_0")
+FIRST_RUN = Path("lightning_logs/version_0")
+"""The folder of the first run in a working folder."""
 
 
 def prepare(folder):
-    """What the runs read, in their working folder."""
+    """Write the models and the data that the runs read into their working folder, and return that folder."""
     folder.mkdir(exist_ok=True)
     tiny.save_model(folder / "base", num_hidden_layers=1)
     tiny.save_model(folder / "teacher", "gpt_neox", num_hidden_layers=1)
@@ -53,20 +54,28 @@ def prepare(folder):
 
 
 def command(*arguments):
+    """Run ``lightning-lora`` with these arguments in this process."""
     with mock.patch.object(sys, "argv", ["lightning-lora"]):
         main(list(map(str, arguments)))
 
 
 def fit_arguments(name, *options, processes=1):
-    """An update has four rows. A federated client is one process's, and has four there."""
+    """Return the arguments of the ``fit`` that ``RUNS`` names, followed by ``options``.
+
+    An update has four rows, however many processes share it. A federated client trains in one process alone.
+    """
     rows = 4 if name == "Federated rounds" else 4 // processes
-    usual = [f"--data.batch_size={rows}", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]
-    usual.append("--trainer.default_root_dir=.")  # Relative, so that hosts can have folders of their own.
+    usual = [
+        f"--data.batch_size={rows}",
+        "--trainer.accelerator=cpu",
+        "--trainer.enable_progress_bar=false",
+        "--trainer.default_root_dir=.",  # The path is relative, so that hosts can have folders of their own.
+    ]
     return ["fit", *RUNS[name].split(), *usual, *options]
 
 
-def results(folder):
-    """The weights, and any scores."""
+def read_results(folder):
+    """Return the tensors of a run's weights and of any influence scores, by name."""
     files = [*folder.glob("adapter/*.safetensors"), *folder.glob("model/*.safetensors")]
     assert len(files) == 1
     files += folder.glob("influence/scores.safetensors")
@@ -74,18 +83,19 @@ def results(folder):
 
 
 def assert_same_results(folder, expected):
-    """Far closer than the 0.002 by which the shortest of these runs moves a weight."""
-    assert_close(results(folder), results(expected), atol=5e-5, rtol=1e-3)
+    """Assert that two runs agree far more closely than the 0.002 by which the shortest run moves a weight."""
+    assert_close(read_results(folder), read_results(expected), atol=5e-5, rtol=1e-3)
 
 
 def _is_whole_text(path):
-    return path.read_text(encoding="utf-8").endswith("\n") or path.read_text(encoding="utf-8").endswith("</html>")
+    return path.read_text(encoding="utf-8").endswith(("\n", "</html>"))
 
 
 def _is_whole_table(path):
     with path.open(encoding="utf-8", newline="") as file:
-        has_mark = file.read(1) == "\ufeff"
-        return has_mark and len({len(line) for line in csv.reader(file)}) == 1 and _is_whole_text(path)
+        has_byte_order_mark = file.read(1) == "\ufeff"
+        widths = {len(line) for line in csv.reader(file)}
+    return has_byte_order_mark and len(widths) == 1 and _is_whole_text(path)
 
 
 _READERS = {
@@ -101,8 +111,8 @@ _READERS = {
 }
 
 
-def assert_whole(folder):
-    """All but hidden files, and the logger's own, which grow."""
+def assert_no_partial_files(folder):
+    """Assert that each file under the folder reads to its end, except hidden files and the logger's, which grow."""
     for path in folder.rglob("*"):
         is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
         if path.is_file() and not is_hidden and not path.name.startswith(("events.", "hparams.")):

@@ -50,29 +50,42 @@ SEQ2SEQ = {
     "mbart": _BART,
     "m2m_100": _BART,
 }
-# The first is saved with a pooler, and the others as masked language models, which have none.
+# BERT is saved with a pooler, and the others as masked language models, which have none.
 ENCODERS = {"bert": _SIZES, "roberta": _SIZES, "distilbert": {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2}}
 
 
 class ModelKind(NamedTuple):
+    """A kind of model, and the classes that go with it.
+
+    Attributes:
+        preset: The name of its ``--config`` preset.
+        base: The architecture of its base model. In the ``kind`` fixture, this is a saved model's folder.
+        module: Its LightningModule class.
+        data: A function that makes its datamodule from ``records``.
+        auto_class: The transformers class that loads its base model.
+    """
+
     preset: str
     base: str
     module: Any
     data: Any
-    plain: Any
+    auto_class: Any
 
 
-LABELLED = partial(ClassificationDataModule, text_column="prompt", label_column="kind")
+classification_data = partial(ClassificationDataModule, text_column="prompt", label_column="kind")
 KINDS = {
     "causal": ModelKind("finetune", "llama", LoRACausalLM, PromptDataModule, AutoModelForCausalLM),
     "seq2seq": ModelKind("seq2seq", "t5", LoRASeq2SeqLM, PromptDataModule, AutoModelForSeq2SeqLM),
-    "classifier": ModelKind("classify", "bert", LoRAClassifier, LABELLED, AutoModelForSequenceClassification),
+    "classifier": ModelKind(
+        "classify", "bert", LoRAClassifier, classification_data, AutoModelForSequenceClassification
+    ),
 }
 
 
 def tokenizer(chat_template=None, adds_start=False):
-    """Bytes, with one merge that crosses a word's leading space. The padding token is the end token."""
-    vocabulary = {symbol: index for index, symbol in enumerate([*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġy"])}
+    """Return a byte-level tokenizer with one merge, of a space and ``y``. Its padding token is its end token."""
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġy"]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
     backend = Tokenizer(models.BPE(vocabulary, [("Ġ", "y")]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -86,28 +99,46 @@ def tokenizer(chat_template=None, adds_start=False):
 
 
 def save_model(folder, architecture="llama", dtype=torch.float32, loader=None, words=None, **settings):
+    """Save a tiny model with random weights and its tokenizer, and return the folder as a string.
+
+    Args:
+        folder: Where to save them.
+        architecture: The model type, as transformers names it.
+        dtype: The type of the saved weights.
+        loader: The ``AutoModel`` class that builds the model. By default it follows from the architecture.
+        words: The tokenizer, by default ``tokenizer()``.
+        **settings: Entries of the model's config that replace the tiny defaults.
+    """
     words = words or tokenizer()
     tokens = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
     if architecture in SEQ2SEQ | ENCODERS:
         words.pad_token = "<|start|>"
         tokens |= {"pad_token_id": words.pad_token_id, "decoder_start_token_id": words.bos_token_id}
-        encoder = AutoModel if architecture == "bert" else AutoModelForMaskedLM
-        loader = loader or (AutoModelForSeq2SeqLM if architecture in SEQ2SEQ else encoder)
-    # Some count positions from their padding id.
-    usual = {
-        "max_position_embeddings": 400 if architecture in ("roberta", "m2m_100") else 128,
-        "initializer_range": 0.2,
-    }
-    settings = usual | (ARCHITECTURES | SEQ2SEQ | ENCODERS).get(architecture, {}) | settings
-    config = AutoConfig.for_model(architecture, vocab_size=len(words), **tokens, **settings)
+    # These two architectures count positions from their padding id.
+    positions = 400 if architecture in ("roberta", "m2m_100") else 128
+    defaults = {"max_position_embeddings": positions, "initializer_range": 0.2}
+    sizes = (ARCHITECTURES | SEQ2SEQ | ENCODERS).get(architecture, {})
+    config = AutoConfig.for_model(architecture, vocab_size=len(words), **tokens, **(defaults | sizes | settings))
+
     torch.manual_seed(0)
-    (loader or AutoModelForCausalLM).from_config(config).to(dtype).save_pretrained(folder)
+    model = (loader or _auto_class(architecture)).from_config(config)
+    model.to(dtype).save_pretrained(folder)
     words.save_pretrained(folder)
     return str(folder)
 
 
+def _auto_class(architecture):
+    if architecture in SEQ2SEQ:
+        return AutoModelForSeq2SeqLM
+    if architecture == "bert":
+        return AutoModel
+    if architecture in ENCODERS:
+        return AutoModelForMaskedLM
+    return AutoModelForCausalLM
+
+
 def records(count, seed=0):
-    """Rows of unequal lengths, in three groups."""
+    """Return rows of unequal lengths. Each has a ``prompt``, a ``response`` and a ``kind``, which is a, b or c."""
     draw = random.Random(seed)
     groups = [draw.choice("abc") for _ in range(count)]
     return [
@@ -121,41 +152,46 @@ def records(count, seed=0):
 
 
 def write_jsonl(path, rows):
+    """Write the rows to a JSONL file, and return its path as a string."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)
 
 
 def module(base, lora=None, cls=LoRACausalLM, **options):
-    """Both LoRA matrices start random, so that every block has a gradient."""
+    """Return a module with a rank-3 adapter. Both LoRA matrices start random, so that each has a gradient."""
     seed_everything(0, verbose=False)
     return cls(base, lora={"r": 3, "init_lora_weights": False} | (lora or {}), **options)
 
 
-def built(base, lora=None, **options):
+def built_module(base, lora=None, **options):
+    """Return ``module(...)`` with its model built, on ``DEVICE`` and in evaluation mode."""
     model = module(base, lora, **options)
     model.configure_model()
     return model.to(DEVICE).eval()
 
 
-def built_for(data, base, lora=None, **options):
-    """A model, and the batch of the first five rows that ``data`` makes for it."""
+def module_and_batch(data, base, lora=None, **options):
+    """Return a built module, and the batch of the first five rows that ``data`` makes for it."""
     model = module(base, lora, **options)
     data.load_for(model)
     model.configure_model()
     return model.to(DEVICE).eval(), on_device(data.rows("train").batch(range(5)))
 
 
-def rows_of(path, **options):
+def load_rows(path, **options):
+    """Return the tokenised training rows that a ``PromptDataModule`` makes of a file or of records."""
     data = PromptDataModule(path, **({"tokenizer": tokenizer()} | options))
     data.setup()
     return data.rows("train")
 
 
 def on_device(batch):
+    """Return the batch on ``DEVICE``."""
     return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def trainer(folder, **options):
+    """Return a quiet Trainer of one epoch on one device, which has no logger and saves no checkpoints."""
     defaults = {
         "default_root_dir": folder,
         "devices": 1,
@@ -170,16 +206,18 @@ def trainer(folder, **options):
 
 
 def trained_weights(model):
+    """Return CPU copies of the trainable parameters, by name."""
     return {name: value.detach().cpu().clone() for name, value in model.named_parameters() if value.requires_grad}
 
 
-def watch_passes(monkeypatch):
-    """A list that gets the name and the number of rows of each pass of the model."""
-    passes, batches = [], Features.batches
+def record_passes(monkeypatch):
+    """Return a list that will get the description and the number of rows of each pass over rows."""
+    passes = []
+    batches = Features.batches
 
-    def watched(self, rows, ids, description):
+    def recording_batches(self, rows, ids, description):
         passes.append((description, len(ids)))
         return batches(self, rows, ids, description)
 
-    monkeypatch.setattr(Features, "batches", watched)
+    monkeypatch.setattr(Features, "batches", recording_batches)
     return passes

@@ -66,10 +66,10 @@ def test_a_new_estimator_works_in_score():
 
 @pytest.mark.parametrize("storage", ["float32", "none"])
 def test_a_new_estimator_works_in_the_callback(base, train_file, validation_file, tmp_path, storage):
-    module = tiny.built(base, max_new_tokens=1)
+    module = tiny.built_module(base, max_new_tokens=1)
     train, queries = (
         reference.row_gradients(module, tiny.on_device(rows.batch(rows.ids)))
-        for rows in map(tiny.rows_of, (train_file, validation_file))
+        for rows in map(tiny.load_rows, (train_file, validation_file))
     )
     callback = InfluenceScoring(["diagonal", "ekfac"], "none", damping=0.5, storage=storage)
     data = PromptDataModule(train_file, validation_file)

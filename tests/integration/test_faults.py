@@ -71,8 +71,8 @@ def unbroken(tmp_path_factory):
         def __missing__(self, name):
             folder = runs.prepare(tmp_path_factory.mktemp("unbroken"))
             assert exit_code(start_process(_run, folder, runs.fit_arguments(name))) == 0
-            steps = max(torch.load(path)["global_step"] for path in (folder / runs.FIRST).glob("*/*.ckpt"))
-            self[name] = runs.results(folder / runs.FIRST), steps, int((folder / "moments.txt").read_text())
+            steps = max(torch.load(path)["global_step"] for path in (folder / runs.FIRST_RUN).glob("*/*.ckpt"))
+            self[name] = runs.read_results(folder / runs.FIRST_RUN), steps, int((folder / "moments.txt").read_text())
             return self[name]
 
     return Runs()
@@ -80,22 +80,22 @@ def unbroken(tmp_path_factory):
 
 def assert_goes_on(folder, name, expected, steps):
     """As docs/clusters.md says to: from the newest checkpoint, or from the start if there is none."""
-    runs.assert_whole(folder / "lightning_logs")
+    runs.assert_no_partial_files(folder / "lightning_logs")
     with contextlib.chdir(folder):
         has_rounds = name in ("Active learning", "S2L", "Federated rounds")
-        checkpoints = [*runs.FIRST.glob("[sf]*/round.ckpt" if has_rounds else "checkpoints/[!.]*.ckpt")]
+        checkpoints = [*runs.FIRST_RUN.glob("[sf]*/round.ckpt" if has_rounds else "checkpoints/[!.]*.ckpt")]
         arguments = runs.fit_arguments(name)
         if checkpoints:
             newest = max(checkpoints, key=lambda path: torch.load(path)["global_step"])
-            arguments = ["fit", f"--config={runs.FIRST}/config.yaml", f"--ckpt_path={newest}"]
+            arguments = ["fit", f"--config={runs.FIRST_RUN}/config.yaml", f"--ckpt_path={newest}"]
         if checkpoints and torch.load(newest)["global_step"] == steps:
             if name == "Influence":
                 runs.command("influence", *arguments[1:], "--trainer.default_root_dir=again")
-            output = "again" / runs.FIRST / ("model" if name == "Pre-training" else "adapter")
+            output = "again" / runs.FIRST_RUN / ("model" if name == "Pre-training" else "adapter")
             runs.command("export", *arguments[1:], f"--output={output}")
         else:
             runs.command(*arguments, "--trainer.default_root_dir=again")
-    assert_close(runs.results(folder / "again" / runs.FIRST), expected, atol=1e-5, rtol=1e-4)
+    assert_close(runs.read_results(folder / "again" / runs.FIRST_RUN), expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("name", "seed"), KILLS)
@@ -153,7 +153,7 @@ def follow_advice(folder, errors):
     """Run the command that a stopped run has named."""
     with contextlib.chdir(folder):
         runs.command(*advice_in(errors))
-    return runs.results(folder / runs.FIRST.with_name("version_1"))
+    return runs.read_results(folder / runs.FIRST_RUN.with_name("version_1"))
 
 
 def _stopped_in_an_update(folder, arguments, update, rank="0"):
@@ -189,7 +189,9 @@ def test_sigterm_to_one_rank_stops_both_with_a_checkpoint(unbroken, tmp_path, st
     advice = advice_in((tmp_path / "errors0.txt").read_text())
     assert advice[-1].endswith("stopped-step=2.ckpt")
     assert exit_codes_on_two_ranks(_run, tmp_path, advice) == [0, 0]
-    assert_close(runs.results(tmp_path / "lightning_logs/version_1"), unbroken["Influence"][0], atol=5e-5, rtol=1e-3)
+    assert_close(
+        runs.read_results(tmp_path / "lightning_logs/version_1"), unbroken["Influence"][0], atol=5e-5, rtol=1e-3
+    )
 
 
 def _stopped_while_scoring(folder, arguments):
@@ -220,8 +222,8 @@ def test_the_advice_after_sigterm_in_scoring_gives_the_scores(tmp_path, name, op
     has_training_ended = "every_n_epochs" not in options
     assert ("Training had ended" in errors) == has_training_ended
     assert bool(re.search(r"Training had ended.*lightning-lora influence", errors, re.DOTALL)) == has_training_ended
-    runs.assert_whole(tmp_path / "lightning_logs")
-    assert (tmp_path / runs.FIRST / "metrics.json").exists() == has_training_ended
+    runs.assert_no_partial_files(tmp_path / "lightning_logs")
+    assert (tmp_path / runs.FIRST_RUN / "metrics.json").exists() == has_training_ended
     with contextlib.chdir(tmp_path):
         runs.command(*advice_in(errors))
         runs.command(*arguments)
@@ -250,7 +252,7 @@ def test_when_a_rank_dies_the_other_stops_with_a_message(tmp_path):
     arguments = runs.fit_arguments("Fine-tuning", "--config=ddp", "--trainer.devices=2", processes=2)
     assert exit_codes_on_two_ranks(_run, runs.prepare(tmp_path), arguments, 6) == [1, -signal.SIGKILL]
     assert "error: Another process has died" in (tmp_path / "errors0.txt").read_text()
-    runs.assert_whole(tmp_path / "lightning_logs")
+    runs.assert_no_partial_files(tmp_path / "lightning_logs")
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def test_the_step_gradients_are_those_of_the_same_training_today(supplement):
 
 
 def test_tracins_stores_answer_queries_with_no_pass_over_the_rows(supplement, monkeypatch):
-    run, passes = supplement / "tracin", tiny.watch_passes(monkeypatch)
+    run, passes = supplement / "tracin", tiny.record_passes(monkeypatch)
     trainer = tiny.trainer(".", callbacks=[InfluenceScoring(["tracin", "tracin_adam"], store=run / "gradients")])
     trainer.validate(LoRACausalLM(adapter=run / "adapter"), data(), verbose=False)
     assert not [description for description, _ in passes if "training rows" in description]

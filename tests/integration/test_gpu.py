@@ -27,10 +27,10 @@ def agreement(folder, name, *options, fit=_fit):
     """The cosine between what training adds to the same weights with the options and without. It is 0 for nothing."""
     _fit(runs.prepare(folder), name, "--model.learning_rate=1e-12")
     option, saved = ("model_name_or_path", "model") if name == "Pre-training" else ("adapter", "adapter")
-    start = f"--model.{option}={runs.FIRST / saved}"
+    start = f"--model.{option}={runs.FIRST_RUN / saved}"
     _fit(folder, name, start)
     fit(folder, name, start, *options)
-    found = [runs.results(folder / f"lightning_logs/version_{run}") for run in range(3)]
+    found = [runs.read_results(folder / f"lightning_logs/version_{run}") for run in range(3)]
     assert all(tensor.isfinite().all() for tensor in found[2].values())
     weights = sorted(found[0].keys() - {"scores", "train_rows", "query_rows"})
     first, usual, other = (torch.cat([run[name].flatten() for name in weights]) for run in found)

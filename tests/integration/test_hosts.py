@@ -39,10 +39,10 @@ def test_results_gather_on_the_first_host(tmp_path, name):
     environment = os.environ | {"LIGHTNING_LORA_CACHE": "cache", "OMP_NUM_THREADS": "1"}
     command = ["unshare", "-rnm", "bash", "-ec", _HOSTS, sys.executable, *arguments]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=300)
-    runs.assert_same_results(first / runs.FIRST, alone / runs.FIRST)
+    runs.assert_same_results(first / runs.FIRST_RUN, alone / runs.FIRST_RUN)
     assert not list(second.glob("lightning_logs/*/adapter"))
     if name == "Influence":  # Each host has kept its own rows' gradients, and one that is asked alone adds the others'.
-        assert 0 < sum(map(len, read_gradients(first / runs.FIRST))) < 13
+        assert 0 < sum(map(len, read_gradients(first / runs.FIRST_RUN))) < 13
         with contextlib.chdir(first):
-            runs.command("ask", runs.FIRST, "--prompt=k?", "--trainer.num_nodes=1")
-        assert sum(map(len, read_gradients(first / runs.FIRST))) == 13
+            runs.command("ask", runs.FIRST_RUN, "--prompt=k?", "--trainer.num_nodes=1")
+        assert sum(map(len, read_gradients(first / runs.FIRST_RUN))) == 13

@@ -68,7 +68,7 @@ def test_two_processes_equal_one_or_are_refused_with_an_alternative(single_proce
         assert not list(first.rglob("*.ckpt"))
     else:
         assert (TABLE[name][strategy], "error:" in errors) == ("yes", False), errors
-        runs.assert_same_results(first / runs.FIRST, single_process_run(name) / runs.FIRST)
+        runs.assert_same_results(first / runs.FIRST_RUN, single_process_run(name) / runs.FIRST_RUN)
 
 
 @pytest.mark.parametrize("strategy", soak_except(STRATEGIES, "FSDP2"))
@@ -82,17 +82,20 @@ def test_two_processes_end_on_the_best_weights_of_one_under_a_chat_template(tmp_
         runs.command(*runs.fit_arguments("Influence", *options))
     run = _fit if strategy == "Spawned DDP" else partial(on_two_ranks, _fit)
     run("Influence", strategy, tmp_path / "two", False, *options)
-    runs.assert_same_results(tmp_path / "two" / runs.FIRST, tmp_path / "alone" / runs.FIRST)
-    assert json.loads((tmp_path / "two" / runs.FIRST / "adapter/lightning_lora.json").read_text())["best"]["epoch"] == 1
+    runs.assert_same_results(tmp_path / "two" / runs.FIRST_RUN, tmp_path / "alone" / runs.FIRST_RUN)
+    assert (
+        json.loads((tmp_path / "two" / runs.FIRST_RUN / "adapter/lightning_lora.json").read_text())["best"]["epoch"]
+        == 1
+    )
 
 
 def test_gradients_that_another_run_left_on_a_host_are_not_used(single_process_run, tmp_path):
     first, second = (runs.prepare(tmp_path / f"host_{rank}") for rank in range(2))
     on_two_ranks(_fit, "Influence", "DDP", tmp_path, True, "--seed_everything=1")
-    assert list((second / runs.FIRST).glob("gradients/shard_1_*"))
+    assert list((second / runs.FIRST_RUN).glob("gradients/shard_1_*"))
     shutil.rmtree(first / "lightning_logs")
     on_two_ranks(_fit, "Influence", "DDP", tmp_path, True)
-    runs.assert_same_results(first / runs.FIRST, single_process_run("Influence") / runs.FIRST)
+    runs.assert_same_results(first / runs.FIRST_RUN, single_process_run("Influence") / runs.FIRST_RUN)
 
 
 @pytest.mark.parametrize(
@@ -127,8 +130,8 @@ def test_influence_on_the_result_leads_back_to_the_users_file(single_process_run
     folder = single_process_run(name)
     monkeypatch.chdir(folder)
     weights = "model_name_or_path" if name == "Pre-training" else "adapter"
-    saved = runs.FIRST / ("model" if name == "Pre-training" else "adapter")
-    runs.command("influence", f"--config={runs.FIRST}/config.yaml", f"--model.{weights}={saved}")
+    saved = runs.FIRST_RUN / ("model" if name == "Pre-training" else "adapter")
+    runs.command("influence", f"--config={runs.FIRST_RUN}/config.yaml", f"--model.{weights}={saved}")
     lines = read_csv(folder / "lightning_logs/version_1/influence/rows.csv")
     assert {line["file"] for line in lines} == {"train.jsonl"}
     if name != "Pre-training":  # Its rows are windows, which have no line.

@@ -35,7 +35,7 @@ def save_adapter(folder, model, config):
     ids=["no task_type", "p-tuning", "prefix"],
 )
 def test_the_influence_command_takes_them(base, train_file, validation_file, batch, tmp_path, config, scored):
-    plain = tiny.KINDS["causal"].plain
+    plain = tiny.KINDS["causal"].auto_class
     trained = save_adapter(tmp_path / "adapter", plain.from_pretrained(base), config).to(tiny.DEVICE)
     data = ["--data.train", train_file, "--data.validation", validation_file, "--model.max_new_tokens", "1"]
     run = ["--trainer.default_root_dir", str(tmp_path), "--trainer.logger", "false", "--trainer.devices", "1"]
@@ -64,20 +64,20 @@ def test_the_influence_command_takes_them(base, train_file, validation_file, bat
     ],
 )
 def test_the_rest_are_refused_by_name(base, tmp_path, config, message):
-    save_adapter(tmp_path, tiny.KINDS["causal"].plain.from_pretrained(base), config)
+    save_adapter(tmp_path, tiny.KINDS["causal"].auto_class.from_pretrained(base), config)
     with pytest.raises(InputError, match=message):
         LoRACausalLM(adapter=tmp_path).configure_model()
 
 
 def test_a_prompt_cannot_be_merged(base, tmp_path):
-    model = tiny.KINDS["causal"].plain.from_pretrained(base)
+    model = tiny.KINDS["causal"].auto_class.from_pretrained(base)
     save_adapter(tmp_path / "adapter", model, peft.PromptTuningConfig(**PROMPT))
     with pytest.raises(InputError, match="PROMPT_TUNING adapter, which peft cannot merge"):
         LoRACausalLM(adapter=tmp_path / "adapter").export(tmp_path / "merged", merge=True)
 
 
 def test_the_kind_is_known_without_our_notes_or_a_task_type(kind, tmp_path):
-    model = kind.plain.from_pretrained(kind.base)
+    model = kind.auto_class.from_pretrained(kind.base)
     model.save_pretrained(tmp_path / "whole")
     assert saved_kind(str(tmp_path / "whole")) == kind.module.kind
     save_adapter(tmp_path / "adapter", model, peft.LoraConfig())

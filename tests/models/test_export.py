@@ -40,7 +40,7 @@ def assert_exports_agree(module, loader, base, folder, ids=IDS):
 def test_exports_give_the_same_logits(kind, train_file, tmp_path, lora):
     module = tiny.module(kind.base, lora, kind.module, learning_rate=0.01)
     tiny.trainer(tmp_path).fit(module, kind.data(train_file))
-    assert_exports_agree(module, kind.plain, kind.base, tmp_path)
+    assert_exports_agree(module, kind.auto_class, kind.base, tmp_path)
     (merged := kind.module(tmp_path / "merged")).check_options()
     assert merged.data_settings == module.data_settings
 
@@ -72,7 +72,7 @@ def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_p
     tokenizer.save_pretrained(tmp_path / "tokenizer")
     rows = [{name: text + " brandnew" for name, text in row.items()} for row in tiny.records(9)]
     data = kind.data(tiny.write_jsonl(tmp_path / "rows.jsonl", rows), tokenizer=str(tmp_path / "tokenizer"))
-    module, _ = tiny.built_for(data, kind.base, cls=kind.module, learning_rate=0.01)
+    module, _ = tiny.module_and_batch(data, kind.base, cls=kind.module, learning_rate=0.01)
     before = {name: value for name, value in tiny.trained_weights(module).items() if "trainable_tokens" in name}
     saving = ModelCheckpoint(tmp_path, "last")
     tiny.trainer(tmp_path, callbacks=[saving], enable_checkpointing=True).fit(module.train(), data)
@@ -80,7 +80,7 @@ def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_p
     assert all(not torch.equal(tiny.trained_weights(module)[name], value) for name, value in before.items())
 
     ids = torch.tensor([[5, len(tokenizer) - 1, 7]])
-    assert_exports_agree(module, kind.plain, kind.base, tmp_path, ids)
+    assert_exports_agree(module, kind.auto_class, kind.base, tmp_path, ids)
     assert_near(logits(kind.module.load_from_checkpoint(tmp_path / "last.ckpt").model, ids), logits(module.model, ids))
 
 
@@ -97,7 +97,7 @@ def test_added_tokens_are_trained_and_survive_export_and_checkpoints(kind, tmp_p
 def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_path, head, adapted, whole, use_dora):
     kind = tiny.KINDS["causal" if "tied" in head else "seq2seq"]
     base = tiny.save_model(tmp_path / "base", kind.base, tie_word_embeddings=head != "untied")
-    plain, tokenizer = kind.plain.from_pretrained(base), AutoTokenizer.from_pretrained(base)
+    plain, tokenizer = kind.auto_class.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     if head == "flan":  # It is configured as tied, and has a head of its own.
         plain.lm_head.weight = torch.nn.Parameter(torch.randn_like(plain.lm_head.weight))
         plain.save_pretrained(base)
@@ -107,29 +107,29 @@ def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_
     lora = {"target_modules": [query, *names[adapted]], "modules_to_save": names[whole], "init_lora_weights": True}
     lora["use_dora"] = use_dora
     data = PromptDataModule([{"prompt": "a brandnew", "response": "brandnew b"}] * 5, tokenizer=tokenizer)
-    module, batch = tiny.built_for(data, base, lora, cls=kind.module)
+    module, batch = tiny.module_and_batch(data, base, lora, cls=kind.module)
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
     module.row_losses(batch).loss.sum().backward()
     assert all(parameter.grad is not None for parameter in trained)
     assert_near(logits(module.model)[..., :-1], logits(plain), 1e-5)
 
     torch.optim.Adam(trained, 0.05).step()
-    assert_exports_agree(module, kind.plain, base, tmp_path, torch.tensor([[5, len(tokenizer) - 1, 7]]))
+    assert_exports_agree(module, kind.auto_class, base, tmp_path, torch.tensor([[5, len(tokenizer) - 1, 7]]))
     kind.module(adapter=tmp_path / "adapter", lora=lora)  # As with the run's config.yaml.
 
 
 def test_the_saved_files_say_which_type_gives_the_trained_logits(kind, train_file, tmp_path):
     base = tmp_path / "base"
-    kind.plain.from_pretrained(kind.base, dtype=torch.bfloat16).save_pretrained(base)
+    kind.auto_class.from_pretrained(kind.base, dtype=torch.bfloat16).save_pretrained(base)
     AutoTokenizer.from_pretrained(kind.base).save_pretrained(base)
-    module, _ = tiny.built_for(kind.data(train_file), base, cls=kind.module)
+    module, _ = tiny.module_and_batch(kind.data(train_file), base, cls=kind.module)
     module.export(tmp_path / "adapter")
     module.export(tmp_path / "merged", merge=True)
     for folder in ("adapter", "merged"):
         assert json.loads((tmp_path / folder / "lightning_lora.json").read_text())["dtype"] == "float32"
     code, names = (tmp_path / "adapter/README.md").read_text().split("```")[1].removeprefix("python"), {}
     exec(code.replace("path/to/this/folder", str(tmp_path / "adapter")), names)
-    for plain in (names["model"], kind.plain.from_pretrained(tmp_path / "merged")):
+    for plain in (names["model"], kind.auto_class.from_pretrained(tmp_path / "merged")):
         assert_near(logits(plain), logits(module.model), 1e-5)
 
 
@@ -155,7 +155,7 @@ def test_an_added_token_is_trained_where_the_model_has_a_spare_embedding(base, t
         part.save_pretrained(tmp_path / "base")
     LoRACausalLM(tmp_path / "base").export(tmp_path / "without")
     tokenizer.add_tokens(["brandnew"])
-    module, _ = tiny.built_for(data := PromptDataModule(train_file, tokenizer=tokenizer), tmp_path / "base")
+    module, _ = tiny.module_and_batch(data := PromptDataModule(train_file, tokenizer=tokenizer), tmp_path / "base")
     assert list(module.model.peft_config["default"].trainable_token_indices.values()) == [[261], [261]]
     assert logits(module.model).shape[-1] == 272
     with pytest.raises(InputError, match="added tokens that the adapter was made without"):
@@ -177,7 +177,7 @@ def test_an_adapter_from_plain_peft_passes_on_its_grown_embeddings(base, tmp_pat
 
 def test_a_merged_model_stops_at_the_templates_end_token(base, train_file, tmp_path):
     tokenizer = tiny.tokenizer(tiny.CHATML)
-    tiny.built_for(PromptDataModule(train_file, tokenizer=tokenizer), base)[0].export(tmp_path, merge=True)
+    tiny.module_and_batch(PromptDataModule(train_file, tokenizer=tokenizer), base)[0].export(tmp_path, merge=True)
     ends = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config.eos_token_id
     assert tokenizer.convert_ids_to_tokens(ends) == ["<|turn|>", "</s>"]
 

@@ -9,9 +9,8 @@ from lightning_lora.core.answer_metrics import rouge_l
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.models.generation import Decoding, continue_prompts
-from tests.datamodules import chat_templates
-from tests.datamodules.stand_ins import turns
-from tests.helpers import tiny
+from tests.helpers import chat_templates, tiny
+from tests.helpers.stand_ins import conversation
 
 ROWS = [{"prompt": "one?", "response": "ab"}, {"prompt": "and two?", "response": "cde f"}]
 LEARNS = {"target_modules": "all-linear", "r": 8, "init_lora_weights": True}
@@ -30,7 +29,7 @@ def greedy(model, prompt, stops, most):
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_a_batch_equals_a_plain_loop_up_to_the_models_last_position(bases, architecture):
-    model = tiny.built(bases[architecture]).model
+    model = tiny.built_module(bases[architecture]).model
     model.generation_config.update(repetition_penalty=9.0, no_repeat_ngram_size=1, num_beams=3, do_sample=True)
     prompts = [[1, 2, 3], [4], [5] * 125, [6, 7] * 20, [8] * 128]
     stops = [258, greedy(model, prompts[0], [], 8)[-1]]
@@ -65,8 +64,8 @@ def test_a_reloaded_adapter_answers_through_the_template_that_it_learnt(bases, t
 def test_every_reply_of_a_memorised_conversation_is_generated(tmp_path, template):
     base = tiny.save_model(tmp_path / "base", words=chat_templates.tokenizer(template))
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
-    messages = turns("Sky?", "blue", "Grass?", "green")
-    rows = [{"messages": messages}, {"messages": [*turns("Go"), call]}]
+    messages = conversation("Sky?", "blue", "Grass?", "green")
+    rows = [{"messages": messages}, {"messages": [*conversation("Go"), call]}]
     module = tiny.module(base, LEARNS | {"modules_to_save": ["lm_head"]}, learning_rate=0.02)
     data = PromptDataModule(rows, test=rows, template_arguments={"enable_thinking": False})
     tiny.trainer(tmp_path, max_steps=120, max_epochs=-1).fit(module, data)
@@ -90,7 +89,7 @@ def test_a_reasoning_model_answers_what_it_has_memorised_and_gets_a_full_score(t
 
 @pytest.mark.parametrize("is_query", [False, True])
 def test_sigterm_ends_an_answer_at_its_next_token(base, tmp_path, monkeypatch, is_query):
-    module, steps = tiny.built(base, max_new_tokens=50), []
+    module, steps = tiny.built_module(base, max_new_tokens=50), []
     module.trainer = tiny.trainer(tmp_path)
     module.model.get_base_model().register_forward_hook(lambda *_: steps.append(None))
     monkeypatch.setattr(type(module.trainer), "received_sigterm", property(lambda _: len(steps) >= 2))
@@ -111,7 +110,7 @@ def test_when_answers_are_measured(base, validation_file, tmp_path, setting, exp
 
 
 def test_sampling_follows_the_seed(base):
-    module, samples = tiny.built(base), []
+    module, samples = tiny.built_module(base), []
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
         samples.append(module.generate(["a"], max_new_tokens=12, temperature=1.0))
@@ -131,7 +130,7 @@ def test_bad_requests(base, prompts, options, message):
 
 
 def test_the_output_head_gets_a_contiguous_input(base):
-    model, inputs = tiny.built(base).model, []
+    model, inputs = tiny.built_module(base).model, []
     model.get_output_embeddings().register_forward_hook(lambda _, args, __: inputs.append(args[0]))
     continue_prompts(model, [[1, 2, 3], [4, 5, 6]], [0], Decoding(1))
     assert [tensor.is_contiguous() for tensor in inputs] == [True]

@@ -84,7 +84,7 @@ class WidestLogits(TorchDispatchMode):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 @pytest.mark.parametrize(("first_target", "most"), [(1, CHUNK), (99, 40)])
 def test_logits_exist_only_for_a_chunk_of_targets(bases, architecture, first_target, most):
-    module = tiny.built(bases[architecture])
+    module = tiny.built_module(bases[architecture])
     ids = torch.randint(200, (40, 100), device=DEVICE)
     labels = ids.where(torch.arange(100, device=DEVICE) >= first_target, -100)
     with WidestLogits(module.config.vocab_size) as widest:

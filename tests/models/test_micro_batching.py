@@ -50,7 +50,7 @@ def flat(tensors):
 @pytest.mark.parametrize("architecture", ["llama", "gpt_neox", "gpt2", "opt", "gemma2", *UNUSUAL])
 def test_losses_and_gradients_equal_those_of_each_row_alone(tmp_path, batch, architecture):
     base = tiny.save_model(tmp_path, architecture, **UNUSUAL.get(architecture, {}))
-    assert_equals_rows_alone(tiny.built(base), batch)
+    assert_equals_rows_alone(tiny.built_module(base), batch)
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,14 @@ def test_other_ways_of_training(base, batch, build):
 
 
 def test_mixed_precision_gives_the_gradients_of_the_whole_batch(base, batch):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     with torch.autocast(tiny.DEVICE.type, torch.bfloat16):
         losses = in_micro_batches(module, batch).loss, module.row_losses(batch).loss
     assert_near(*(flat(gradients(module, loss.sum())) for loss in losses), 0.03)
 
 
 def test_padding_on_the_left_stays_masked(base, batch):
-    module, padding = tiny.built(base), (batch["attention_mask"] == 0).sum(1).tolist()
+    module, padding = tiny.built_module(base), (batch["attention_mask"] == 0).sum(1).tolist()
     left = {
         name: torch.stack([row.roll(count) for row, count in zip(batch[name], padding, strict=True)])
         for name in ("input_ids", "attention_mask", "labels")
@@ -113,7 +113,7 @@ def test_a_micro_batch_frees_its_activations_before_the_next(base, batch):
         def __del__(self):
             Saved.alive -= 1
 
-    module, most = tiny.built(base), []
+    module, most = tiny.built_module(base), []
     for tokens in (1000, 1):
         Saved.most = 0
         with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
@@ -124,7 +124,7 @@ def test_a_micro_batch_frees_its_activations_before_the_next(base, batch):
 
 def test_weighting_rows_afterwards_is_refused(base, batch):
     with pytest.raises(RuntimeError, match="Weight them in row_losses"):
-        in_micro_batches(tiny.built(base), batch).loss[0].backward()
+        in_micro_batches(tiny.built_module(base), batch).loss[0].backward()
 
 
 def test_an_accelerator_takes_the_whole_batch():

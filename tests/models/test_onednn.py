@@ -70,7 +70,7 @@ def test_both_directions_take_onednn_and_save_no_activation():
     [("gpt_neox", {}), ("llama", {"lora": {"use_dora": True}}), ("llama", {"activation_checkpointing": True})],
 )
 def test_a_model_gets_the_gradients_that_it_would_without(bases, batch, monkeypatch, architecture, options):
-    module, gradients = tiny.built(bases[architecture], **options).cpu().train(), []
+    module, gradients = tiny.built_module(bases[architecture], **options).cpu().train(), []
     for enabled in (True, False):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
         with OneDNNProducts() as seen:

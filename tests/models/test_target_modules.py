@@ -18,7 +18,7 @@ UNKNOWN_TO_PEFT = {
 @pytest.mark.parametrize("architecture", UNKNOWN_TO_PEFT)
 def test_every_default_target_gets_a_gradient(train_file, tmp_path, architecture):
     base = tiny.save_model(tmp_path, architecture, **UNKNOWN_TO_PEFT[architecture])
-    module, batch = tiny.built_for(PromptDataModule(train_file), base)
+    module, batch = tiny.module_and_batch(PromptDataModule(train_file), base)
     loss = module.step_losses(batch).loss
     assert_near(loss, [reference.row_loss(module, batch, row).item() for row in range(5)])
     loss.sum().backward()

@@ -23,7 +23,7 @@ def test_equals_a_plain_loop_however_updates_are_split(base, train_file, tmp_pat
     trainer = tiny.trainer(tmp_path, max_epochs=2, accumulate_grad_batches=accumulation, gradient_clip_val=3.0)
     trainer.fit(module, PromptDataModule(train_file, batch_size=batch_size))
 
-    plain, data = tiny.built(base), PromptDataModule(train_file, batch_size=8, tokenizer=base)
+    plain, data = tiny.built_module(base), PromptDataModule(train_file, batch_size=8, tokenizer=base)
     data.setup()
     parameters = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0.1)
@@ -42,10 +42,10 @@ def test_equals_a_plain_loop_however_updates_are_split(base, train_file, tmp_pat
 
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_evaluation_gives_the_mean_over_all_targets(base, train_file, validation_file, tmp_path, batch_size):
-    module, trainer = tiny.built(base, answer_metrics=False), tiny.trainer(tmp_path)
+    module, trainer = tiny.built_module(base, answer_metrics=False), tiny.trainer(tmp_path)
     expected = {}
     for name, file in (("val/loss", validation_file), ("test/loss", train_file)):
-        rows = tiny.rows_of(file)
+        rows = tiny.load_rows(file)
         loss, targets = module.row_losses(tiny.on_device(rows.batch(rows.ids)))
         expected[name] = (loss.sum() / targets.sum()).item()
     data = PromptDataModule(validation=validation_file, test=train_file, batch_size=batch_size)

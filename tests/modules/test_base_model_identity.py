@@ -74,7 +74,7 @@ def test_another_base_is_refused_and_the_same_one_opens_in_any_form(kind, train_
 @pytest.mark.parametrize("quantization", ["8bit", "4bit"])
 def test_quantising_a_base_neither_changes_nor_hides_which_it_is(base, tmp_path, quantization):
     pytest.importorskip("bitsandbytes")
-    tiny.built(base, quantization=quantization).export(adapter := tmp_path / "adapter")
+    tiny.built_module(base, quantization=quantization).export(adapter := tmp_path / "adapter")
     LoRACausalLM(adapter=adapter, quantization="none").configure_model()
     with pytest.raises(InputError, match="other weights"):
         LoRACausalLM(sibling(base, tmp_path / "other"), adapter).configure_model()
@@ -82,7 +82,7 @@ def test_quantising_a_base_neither_changes_nor_hides_which_it_is(base, tmp_path,
 
 def test_a_quantised_base_in_pytorchs_own_format_is_known_too(base, tmp_path):
     pytest.importorskip("bitsandbytes")
-    tiny.built(base).export(adapter := tmp_path / "adapter")
+    tiny.built_module(base).export(adapter := tmp_path / "adapter")
     for folder in (shutil.copytree(base, tmp_path / "same"), Path(sibling(base, tmp_path / "other"))):
         torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
         (folder / "model.safetensors").unlink()
@@ -92,7 +92,7 @@ def test_a_quantised_base_in_pytorchs_own_format_is_known_too(base, tmp_path):
 
 
 def test_the_command_line_does_not_merge_into_another_base(base, tmp_path, capsys):
-    tiny.built(base).export(tmp_path / "adapter")
+    tiny.built_module(base).export(tmp_path / "adapter")
     other = sibling(base, tmp_path / "other")
     export = ["export", "--merge", f"--model.adapter={tmp_path}/adapter", f"--model.model_name_or_path={other}"]
     with pytest.raises(SystemExit, match="2"):
@@ -136,7 +136,7 @@ def test_a_teachers_answers_are_kept_for_that_teacher_alone(base, train_file, tm
 
 
 def test_a_teachers_adapter_is_refused_on_another_base(base, train_file, tmp_path):
-    tiny.built(base).export(tmp_path / "adapter")
+    tiny.built_module(base).export(tmp_path / "adapter")
     options = {"teacher": sibling(base, tmp_path / "other"), "teacher_adapter": str(tmp_path / "adapter")}
     with pytest.raises(InputError, match=r"model.teacher_adapter is .* other weights"):
         tiny.trainer(tmp_path).fit(tiny.module(base, cls=Distiller, **options), DistillationDataModule(train_file))

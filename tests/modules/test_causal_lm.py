@@ -19,7 +19,7 @@ from tests.helpers.reference import assert_near
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_row_losses_equal_each_row_alone(bases, batch, architecture):
-    module = tiny.built(bases[architecture])
+    module = tiny.built_module(bases[architecture])
     loss, targets = module.row_losses(batch)
     assert_near(loss, [reference.row_loss(module, batch, row).item() for row in range(5)], 1e-6)
     assert targets.tolist() == [len(record["response"]) + 1 for record in tiny.records(21)[:5]]
@@ -27,15 +27,15 @@ def test_row_losses_equal_each_row_alone(bases, batch, architecture):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_a_batch_with_no_target_has_no_loss_and_no_gradient(bases, train_file, architecture):
-    module = tiny.built(bases[architecture])
-    loss, targets = module.row_losses(tiny.on_device(tiny.rows_of(train_file).batch([])))
+    module = tiny.built_module(bases[architecture])
+    loss, targets = module.row_losses(tiny.on_device(tiny.load_rows(train_file).batch([])))
     loss.sum().backward()
     assert (loss.tolist(), targets.tolist()) == ([0], [0])
     assert all(not parameter.grad.any() for parameter in module.parameters() if parameter.requires_grad)
 
 
 def test_row_features(base, batch):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     features = module.row_features(batch)
     for row, (ids, labels, mask) in enumerate(
         zip(batch["input_ids"], batch["labels"], batch["attention_mask"], strict=True)
@@ -199,7 +199,7 @@ def test_bad_lora_options(base, lora, message):
 
 @pytest.mark.parametrize("targets", ["k_proj, o_proj", ["k_proj", "o_proj"], r".*\.[ko]_proj"])
 def test_ways_to_name_targets(base, targets):
-    names = tiny.trained_weights(tiny.built(base, {"target_modules": targets}))
+    names = tiny.trained_weights(tiny.built_module(base, {"target_modules": targets}))
     assert {name.split(".")[-4] for name in names} == {"k_proj", "o_proj"}
 
 
@@ -233,8 +233,8 @@ def test_code_that_comes_with_a_model_is_not_run(tmp_path):
 
 
 def test_after_an_unknown_change_to_the_logits_the_models_own_are_used(bases, monkeypatch, batch):
-    expected = tiny.built(bases["granite"]).row_losses(batch).loss
+    expected = tiny.built_module(bases["granite"]).row_losses(batch).loss
     monkeypatch.setattr(Head, "from_config", lambda layer, config: Head(layer))
     with pytest.warns(InputWarning, match="changes its logits"):
-        model = tiny.built(bases["granite"])
+        model = tiny.built_module(bases["granite"])
     torch.testing.assert_close(model.row_losses(batch).loss, expected)

@@ -24,7 +24,7 @@ def no_pooler(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", [*tiny.ENCODERS, "llama", "gpt2"])
 def test_row_losses_equal_each_row_alone(bases, train_file, architecture):
-    module, batch = tiny.built_for(tiny.LABELLED(train_file), bases[architecture], cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(tiny.classification_data(train_file), bases[architecture], cls=LoRAClassifier)
     loss, targets = module.row_losses(batch)
     assert_near(loss, [reference.row_loss(module, batch, row).item() for row in range(5)], 1e-5)
     assert targets.tolist() == [1] * 5
@@ -32,7 +32,7 @@ def test_row_losses_equal_each_row_alone(bases, train_file, architecture):
 
 @pytest.mark.parametrize("architecture", [*tiny.ENCODERS, "llama"])
 def test_row_features(bases, train_file, architecture):
-    module, batch = tiny.built_for(tiny.LABELLED(train_file), bases[architecture], cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(tiny.classification_data(train_file), bases[architecture], cls=LoRAClassifier)
     features, logits = module.row_features(batch), module(batch["input_ids"], batch["attention_mask"])
     *_, last = (
         layer
@@ -45,7 +45,7 @@ def test_row_features(bases, train_file, architecture):
 
 def test_every_new_weight_is_trained_whole_and_reloads_under_another_seed(no_pooler, train_file, tmp_path):
     module = tiny.module(no_pooler, {"target_modules": "all-linear"}, LoRAClassifier)
-    tiny.trainer(tmp_path).fit(module, data := tiny.LABELLED(train_file))
+    tiny.trainer(tmp_path).fit(module, data := tiny.classification_data(train_file))
     new = [name for name in tiny.trained_weights(module) if "pooler" in name or "classifier" in name]
     assert len(new) == 4
     assert not any("lora_" in name for name in new)
@@ -106,9 +106,9 @@ def test_a_base_with_a_head(bases, train_file, tmp_path):
     for name, labels in (("other", "xy"), ("reordered", "cab")):
         plain = AutoModelForSequenceClassification.from_pretrained(bases["bert"], id2label=dict(enumerate(labels)))
         plain.save_pretrained(shutil.copytree(bases["bert"], tmp_path / name))
-    module, batch = tiny.built_for(tiny.LABELLED(train_file), tmp_path / "other", cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(tiny.classification_data(train_file), tmp_path / "other", cls=LoRAClassifier)
     assert module(batch["input_ids"]).shape == (5, 3)
-    module, _ = tiny.built_for(tiny.LABELLED(train_file), tmp_path / "reordered", cls=LoRAClassifier)
+    module, _ = tiny.module_and_batch(tiny.classification_data(train_file), tmp_path / "reordered", cls=LoRAClassifier)
     assert module.data_settings.labels == ["c", "a", "b"]
 
 
@@ -120,13 +120,13 @@ def test_an_encoder_decoder_takes_idle_batches_and_rows_that_name_its_end_token(
     tokenizer.pad_token, end = "<|start|>", [("</s>", tokenizer.eos_token_id)]
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="$A </s>", special_tokens=end)
     data = ClassificationDataModule(rows, tokenizer=tokenizer)
-    module, batch = tiny.built_for(data, bases[architecture], cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(data, bases[architecture], cls=LoRAClassifier)
     assert_near(module.row_losses(batch).loss, [reference.row_loss(module, batch, row).item() for row in range(5)])
     assert module.row_losses(tiny.on_device(data.rows("train").batch([]))).loss.tolist() == [0]
 
 
 def test_bad_classes(bases, train_file, tmp_path):
-    tiny.built_for(tiny.LABELLED(train_file), bases["bert"], cls=LoRAClassifier)[0].export(tmp_path)
+    tiny.module_and_batch(tiny.classification_data(train_file), bases["bert"], cls=LoRAClassifier)[0].export(tmp_path)
     for options, message in (
         ({}, "classes are not known"),
         ({"labels": ["a"]}, "two or more"),

@@ -78,11 +78,11 @@ def plain(folder):
 
 
 @pytest.mark.filterwarnings("ignore:model.train_all_weights is set")
-@pytest.mark.parametrize(("own", "theirs", "is_whole"), [("gpt2", "gemma2", True), ("cohere", "gpt2", False)])
-def test_each_rows_loss_is_that_of_the_whole_logits(bases, train_file, own, theirs, is_whole):
+@pytest.mark.parametrize(("learner", "teacher", "is_whole"), [("gpt2", "gemma2", True), ("cohere", "gpt2", False)])
+def test_each_rows_loss_is_that_of_the_whole_logits(bases, train_file, learner, teacher, is_whole):
     options = {"divergence": "jsd", "mix": 0.3, "divergence_weight": 0.6, "train_all_weights": is_whole}
-    model, batch = built((bases[own], bases[theirs]), rows(train_file), **options)
-    assert_losses(model, plain(bases[theirs]), batch, "jsd", 0.3, 0.6)
+    model, batch = built((bases[learner], bases[teacher]), rows(train_file), **options)
+    assert_losses(model, plain(bases[teacher]), batch, "jsd", 0.3, 0.6)
 
 
 def test_a_teacher_with_a_padded_head_or_unknown_logits_is_followed(bases, train_file, tmp_path, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_teacher_with_a_padded_head_or_unknown_logits_is_followed(bases, train
 @pytest.mark.parametrize("quantization", ["none", "4bit", "8bit"])
 def test_adapters_on_one_base_share_it(base, train_file, tmp_path, quantization):
     lora = {"r": 2, "target_modules": "all-linear"}
-    (taught := tiny.built(base, lora, quantization=quantization)).export(tmp_path / "teacher")
+    (taught := tiny.built_module(base, lora, quantization=quantization)).export(tmp_path / "teacher")
     model, batch = built((base, tmp_path / "teacher"), rows(train_file), quantization=quantization)
     assert_losses(model, taught.model, batch, "skew_reverse_kl", 0.1)
     assert {name for name, p in model.teacher.model.named_parameters() if p not in set(model.parameters())} == {
@@ -181,7 +181,7 @@ def test_kept_answers_do_not_outlive_their_rows(pair, train_file, validation_fil
 
 def test_a_head_may_lack_the_tokenizers_last_token_and_the_template_is_the_teachers(base, train_file, tmp_path):
     (
-        taught := tiny.built_for(
+        taught := tiny.module_and_batch(
             rows(train_file, template="Q{prompt}A{response}", special_tokens=["<s>"]), base, {"r": 2}
         )[0]
     ).export(tmp_path / "teacher")

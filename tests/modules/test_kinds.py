@@ -28,7 +28,7 @@ def fitted(kind, folder, data, lora=None, checkpoint=None, model=None, **options
 
 
 def test_an_idle_batch_has_no_loss_and_no_gradient(kind, train_file):
-    module, _ = tiny.built_for(data := kind.data(train_file), kind.base, cls=kind.module)
+    module, _ = tiny.module_and_batch(data := kind.data(train_file), kind.base, cls=kind.module)
     loss, targets = module.row_losses(tiny.on_device(data.rows("train").batch([])))
     loss.sum().backward()
     assert (loss.tolist(), targets.tolist()) == ([0], [0])
@@ -36,7 +36,7 @@ def test_an_idle_batch_has_no_loss_and_no_gradient(kind, train_file):
 
 
 def test_features_and_answers_do_not_depend_on_the_batch(kind, train_file):
-    module, batch = tiny.built_for(data := kind.data(train_file), kind.base, cls=kind.module)
+    module, batch = tiny.module_and_batch(data := kind.data(train_file), kind.base, cls=kind.module)
     module.max_new_tokens = 6
     alone = [tiny.on_device(data.rows("train").batch([row])) for row in range(5)]
     for together, *apart in zip(module.row_features(batch), *map(module.row_features, alone), strict=True):
@@ -46,7 +46,7 @@ def test_features_and_answers_do_not_depend_on_the_batch(kind, train_file):
 
 @pytest.mark.parametrize("lora", [ALL_LINEAR, {"use_rslora": True}, {"use_dora": True}], ids=str)
 def test_captured_gradients_equal_a_loop(kind, tmp_path, lora):
-    module, batch = tiny.built_for(data := kind.data(tiny.records(5)), kind.base, lora, cls=kind.module)
+    module, batch = tiny.module_and_batch(data := kind.data(tiny.records(5)), kind.base, lora, cls=kind.module)
     expected = reference.row_gradients(module, batch)
     method = choose_capture_plan(module, trainable_parameters(module), lambda: module.row_losses(batch), 5)
     assert (method.obstacle is None) == ("use_dora" not in lora)
@@ -135,7 +135,9 @@ def test_training_all_weights(kind, train_file, tmp_path):
 
     folder = tmp_path / "version_0/model"
     assert json.loads((folder / "lightning_lora.json").read_text())["format"] == "lightning_lora.model"
-    assert_near(dict(kind.plain.from_pretrained(folder).named_parameters()), dict(module.model.named_parameters()), 0)
+    assert_near(
+        dict(kind.auto_class.from_pretrained(folder).named_parameters()), dict(module.model.named_parameters()), 0
+    )
     (reloaded := kind.module(folder)).check_options()
     assert reloaded.data_settings == module.data_settings
     assert_near(*map(tiny.trained_weights, (kind.module.load_from_checkpoint(tmp_path / "last.ckpt"), module)), 0)
@@ -163,7 +165,7 @@ def test_a_quantised_base_trains_resumes_and_is_scored(kind, train_file, validat
 
 
 def test_the_attention_implementation_is_passed_on(kind, train_file, tmp_path):
-    module, _ = tiny.built_for(kind.data(train_file), kind.base, cls=kind.module, attn_implementation="eager")
+    module, _ = tiny.module_and_batch(kind.data(train_file), kind.base, cls=kind.module, attn_implementation="eager")
     assert module.model.config._attn_implementation == "eager"
     with pytest.raises(InputError, match="attn_implementation is 'magic'"):
         tiny.trainer(tmp_path).fit(kind.module(kind.base, attn_implementation="magic"), kind.data(train_file))
@@ -171,7 +173,7 @@ def test_the_attention_implementation_is_passed_on(kind, train_file, tmp_path):
 
 def test_the_revision_reaches_every_download_and_is_saved(kind, train_file, tmp_path, monkeypatch):
     asked = []
-    for loader in (AutoConfig, AutoTokenizer, kind.plain):
+    for loader in (AutoConfig, AutoTokenizer, kind.auto_class):
 
         def from_hub(name, *, original=loader.from_pretrained, **options):
             if name == "someone/model":
@@ -187,7 +189,7 @@ def test_the_revision_reaches_every_download_and_is_saved(kind, train_file, tmp_
 
 
 def test_an_adapter_of_another_kind_names_its_preset(kind, train_file, tmp_path):
-    tiny.built_for(kind.data(train_file), kind.base, cls=kind.module)[0].export(tmp_path)
+    tiny.module_and_batch(kind.data(train_file), kind.base, cls=kind.module)[0].export(tmp_path)
     for other in {entry.module for entry in tiny.KINDS.values()} - {kind.module}:
         with pytest.raises(InputError, match=f"--config {kind.preset}"):
             other(adapter=tmp_path)

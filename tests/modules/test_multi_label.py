@@ -58,7 +58,7 @@ def test_it_learns_predicts_and_exports(bases, tmp_path):
 
 
 def test_losses_and_influence_equal_those_of_transformers_own_loss(bases, tmp_path):
-    module, batch = tiny.built_for(data := ClassificationDataModule(ROWS[:5]), bases["bert"], cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(data := ClassificationDataModule(ROWS[:5]), bases["bert"], cls=LoRAClassifier)
     losses, gradients = [], []
     for row in range(5):
         loss = module.model(
@@ -76,7 +76,7 @@ def test_losses_and_influence_equal_those_of_transformers_own_loss(bases, tmp_pa
 
 
 def test_uncertainty_is_the_mean_over_the_classes(bases):
-    module, batch = tiny.built_for(ClassificationDataModule(ROWS), bases["bert"], cls=LoRAClassifier)
+    module, batch = tiny.module_and_batch(ClassificationDataModule(ROWS), bases["bert"], cls=LoRAClassifier)
     features = module.row_features(batch)
     chances = module(batch["input_ids"], batch["attention_mask"]).sigmoid()
     assert_near(features.entropy, torch.distributions.Bernoulli(chances).entropy().mean(1))
@@ -104,7 +104,9 @@ def sentiment(tmp_path_factory):
 @pytest.mark.parametrize("labels", [None, ["negative", "positive"]])
 def test_a_bases_head_keeps_the_meaning_of_its_outputs(sentiment, labels):
     data = ClassificationDataModule([{"text": "a", "label": label} for label in ["negative", "positive"] * 3])
-    module, batch = tiny.built_for(data, sentiment, {"init_lora_weights": True}, cls=LoRAClassifier, labels=labels)
+    module, batch = tiny.module_and_batch(
+        data, sentiment, {"init_lora_weights": True}, cls=LoRAClassifier, labels=labels
+    )
     theirs = AutoModelForSequenceClassification.from_pretrained(sentiment).to(tiny.DEVICE)(batch["input_ids"]).logits
     order = [module.data_settings.labels.index(name) for name in ("positive", "negative")]
     assert_near(module(batch["input_ids"])[:, order], theirs)
@@ -114,7 +116,7 @@ def test_a_bases_head_keeps_the_meaning_of_its_outputs(sentiment, labels):
 
 def test_a_saved_adapter_turns_off_to_the_bases_classes(sentiment, tmp_path):
     data = ClassificationDataModule([{"text": "a", "label": label} for label in ["negative", "positive"] * 3])
-    module, batch = tiny.built_for(data, sentiment, cls=LoRAClassifier, labels=["negative", "positive"])
+    module, batch = tiny.module_and_batch(data, sentiment, cls=LoRAClassifier, labels=["negative", "positive"])
     module.export(tmp_path / "adapter")
     again = LoRAClassifier(adapter=str(tmp_path / "adapter"))
     again.configure_model()

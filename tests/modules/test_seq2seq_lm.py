@@ -10,7 +10,7 @@ from tests.helpers.reference import assert_near
 
 @pytest.mark.parametrize("architecture", tiny.SEQ2SEQ)
 def test_row_losses_equal_each_row_alone(bases, train_file, architecture):
-    module, batch = tiny.built_for(data := PromptDataModule(train_file), bases[architecture], cls=LoRASeq2SeqLM)
+    module, batch = tiny.module_and_batch(data := PromptDataModule(train_file), bases[architecture], cls=LoRASeq2SeqLM)
     if hasattr(module.model, "final_logits_bias"):
         torch.nn.init.normal_(module.model.final_logits_bias)
     loss, targets = module.row_losses(batch)
@@ -22,7 +22,7 @@ def test_row_losses_equal_each_row_alone(bases, train_file, architecture):
 def test_the_two_sides_keep_their_own_masks_where_they_are_equally_wide(bases, tmp_path):
     rows = [{"prompt": "abcd", "response": "a"}, {"prompt": "a", "response": "abcd"}] * 3
     data = PromptDataModule(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
-    module, batch = tiny.built_for(data, bases["t5"], cls=LoRASeq2SeqLM)
+    module, batch = tiny.module_and_batch(data, bases["t5"], cls=LoRASeq2SeqLM)
     batch["labels"] = batch["labels"][:, : batch["input_ids"].shape[1]]
     encoder, decoder = module.token_masks(batch)
     assert batch["labels"].shape == encoder.shape != decoder.shape

@@ -48,7 +48,7 @@ def make(name):
         shutil.copytree("version_0", SAMPLES / name)
         shutil.copy("mid_epoch.ckpt", SAMPLES / name)
 
-        classifier, data = tiny.module("base", {"r": 2}, LoRAClassifier), tiny.LABELLED("train.jsonl")
+        classifier, data = tiny.module("base", {"r": 2}, LoRAClassifier), tiny.classification_data("train.jsonl")
         tiny.trainer(".", accelerator="cpu").fit(classifier, data)
         classifier.export(SAMPLES / name / "classifier_adapter")
         classifier.export(SAMPLES / name / "classifier_model", merge=True)
@@ -174,9 +174,9 @@ def save_workbook_run(folder):
     )
     options += " --trainer.max_epochs=1 --trainer.accelerator=cpu --trainer.enable_progress_bar=false"
     runs.command("fit", "--config=finetune", "--config=influence", *options.split())
-    runs.command("retrain", runs.FIRST)
+    runs.command("retrain", runs.FIRST_RUN)
     unwanted = shutil.ignore_patterns("events.*", "hparams.yaml", "checkpoints", "lightning_logs", "*.html")
-    shutil.copytree(runs.FIRST, folder / "run", ignore=unwanted)
+    shutil.copytree(runs.FIRST_RUN, folder / "run", ignore=unwanted)
     config = folder / "run/config.yaml"
     config.write_text(config.read_text().replace(f"{Path.cwd()}/", ""))
     shutil.copy("train.xlsx", folder)

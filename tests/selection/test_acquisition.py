@@ -17,7 +17,7 @@ def normal(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-def test_ties_are_drawn_and_what_is_not_finite_is_never_ranked():
+def test_ties_are_broken_at_random_and_what_is_not_finite_is_never_ranked():
     scores = torch.tensor([1, torch.nan, 1, torch.inf, 2, 1, 0])
     assert {tuple(acquisition.highest(scores, 2, rng(seed)).tolist()) for seed in range(20)} == {(4, 0), (4, 2), (4, 5)}
     assert sorted(acquisition.highest(scores, 7, rng(0)).tolist()) == [0, 2, 4, 5, 6]

@@ -106,7 +106,7 @@ def test_a_best_that_was_measured_on_other_rows_is_forgotten(monitored, train_fi
 @pytest.mark.parametrize("are_other_rows", [False, True])
 def test_a_further_fit_keeps_the_best_only_on_the_same_rows(base, tmp_path, is_resumed, are_other_rows):
     def loaders(seed):
-        rows = tiny.rows_of(tiny.records(4, seed))
+        rows = tiny.load_rows(tiny.records(4, seed))
         items = [rows.batch([row]) for row in rows.ids]
         return [DataLoader(items, collate_fn=lambda batch: batch[0]) for _ in ("train", "validation")]
 

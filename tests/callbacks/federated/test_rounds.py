@@ -53,13 +53,13 @@ def whole_runs(folder, base, sites, devices):
         rounds=2, partition="files", clusters=2, warmup_rounds=0, keep_ratios=0.5, client_ranks=[3, 1]
     )
     trainer = tiny.trainer(folder / "fedhft", callbacks=[rounds], **cpu_options(devices))
-    trainer.fit(tiny.module(base, cls=LoRAClassifier, labels=["a", "b", "c"]), tiny.LABELLED(sites, 0.3))
+    trainer.fit(tiny.module(base, cls=LoRAClassifier, labels=["a", "b", "c"]), tiny.classification_data(sites, 0.3))
     formats.file_digest = digest
     assert opened == ["a", "b", "c"][trainer.global_rank :: devices]
 
 
 def plain_loop(base):
-    module, rows = tiny.module(base, {"lora_dropout": 0.2}), tiny.rows_of(RECORDS)
+    module, rows = tiny.module(base, {"lora_dropout": 0.2}), tiny.load_rows(RECORDS)
     module.configure_model()
     trained, weights = {n: p for n, p in module.named_parameters() if p.requires_grad}, tiny.trained_weights(module)
     for round_ in range(3):
@@ -284,7 +284,7 @@ def test_corrections_of_transposed_layers_are_in_the_adapter_and_the_checkpoint(
     watch = LambdaCallback(
         on_validation_end=lambda _, module: before.append(module(batch["input_ids"].to(module.device)))
     )
-    batch = tiny.rows_of(train_file).batch([0])
+    batch = tiny.load_rows(train_file).batch([0])
     tiny.trainer(tmp_path, callbacks=[FederatedRounds(name, 2, 2), watch]).fit(module, data)
     plain = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), tmp_path / "version_0/adapter")
     loaded = LoRACausalLM.load_from_checkpoint(tmp_path / "version_0/federated/round.ckpt", map_location="cpu")

@@ -68,7 +68,7 @@ def test_equals_a_loop_and_leaves_training_as_it_is(
     assert sorted(found.rows.tolist()) == sorted([*range(21)] * 2)
     assert 0 < found.columns["learning_rates"].max() <= 0.00100001
     assert_near(
-        dict(found.blocks), reference_gradients(tiny.built(base), data.rows("train"), found, weights), tolerance
+        dict(found.blocks), reference_gradients(tiny.built_module(base), data.rows("train"), found, weights), tolerance
     )
 
 
@@ -77,7 +77,7 @@ def test_the_gradient_scaler_the_mean_and_a_projection(base, train_file, tmp_pat
     data, capture = PromptDataModule(train_file), GradientCapture(reduction="mean", during_training=True, projection=5)
     weights, _ = fit(tmp_path, tiny.module(base), data, [capture], plugins=[scaled], accumulate_grad_batches=2)
     found = captured(tmp_path)
-    whole = reference_gradients(tiny.built(base), data.rows("train"), found, weights)
+    whole = reference_gradients(tiny.built_module(base), data.rows("train"), found, weights)
     expected = {
         name: Projection(5).matrices(block, name) / found.targets[:, None, None] for name, block in whole.items()
     }

@@ -54,7 +54,7 @@ def whole(files, tmp_path_factory):
 
 
 def test_the_curvature_is_that_of_the_sample(files, whole):
-    module, rows, queries = tiny.built(files[0]), *map(tiny.rows_of, files[1:])
+    module, rows, queries = tiny.built_module(files[0]), *map(tiny.load_rows, files[1:])
     ids = {part: rows.tolist() for part, rows in curvature_sample(rows.ids, 8).items()}
     assert (len(ids["bases"]), sorted(ids["bases"] + ids["eigenvalues"])) == (4, ids["whole"])
     sample = {part: tiny.on_device(rows.batch(chosen)) for part, chosen in ids.items()}
@@ -74,8 +74,8 @@ def test_other_storage_gives_the_same_scores(files, whole, tmp_path, storage, to
 
 
 def test_projected_scores_are_those_of_the_projected_gradients(files, tmp_path):
-    module, found = tiny.built(files[0]), score(tmp_path, files, projection=4)
-    batches = (tiny.on_device(rows.batch(rows.ids)) for rows in map(tiny.rows_of, files[1:]))
+    module, found = tiny.built_module(files[0]), score(tmp_path, files, projection=4)
+    batches = (tiny.on_device(rows.batch(rows.ids)) for rows in map(tiny.load_rows, files[1:]))
     train, queries = (
         {name: Projection(4).matrices(block, name) for name, block in reference.row_gradients(module, batch).items()}
         for batch in batches
@@ -84,8 +84,8 @@ def test_projected_scores_are_those_of_the_projected_gradients(files, tmp_path):
 
 
 def test_a_store_answers_with_no_pass_over_the_training_rows(files, whole, tmp_path, monkeypatch):
-    passes = tiny.watch_passes(monkeypatch)
-    monkeypatch.setattr("lightning_lora.influence.ekfac._decompose", None)
+    passes = tiny.record_passes(monkeypatch)
+    monkeypatch.setattr("torch.linalg.eigh", None)
     monkeypatch.setattr("lightning_lora.influence.fisher.ShiftedLowRank.self_influence", None)
     assert_near(score(tmp_path, files, store=whole[0]), whole[1], 1e-6)
     assert passes == [("Gradients of queries", 5)]
@@ -104,7 +104,7 @@ def test_a_killed_capture_goes_on_from_its_shards(files, whole, tmp_path, monkey
         patch.setattr(GradientStore, "write", write_until_killed)
         score(tmp_path, files, store=store, curvature_rows=8)
     assert not json.loads((store / "manifest.json").read_text())["complete"]
-    held, passes = sum(len(load_file(path)["rows"]) for path in store.glob("shard_*")), tiny.watch_passes(monkeypatch)
+    held, passes = sum(len(load_file(path)["rows"]) for path in store.glob("shard_*")), tiny.record_passes(monkeypatch)
     assert_near(score(tmp_path, files, store=store), whole[1])
     assert [rows for _, rows in passes] == [*(left or [21 - held]), 5]
     assert read_store(store)["rows"].tolist() == list(range(21))
@@ -134,7 +134,7 @@ def test_gradient_capture_alone_leaves_all_that_scoring_needs(files, whole, tmp_
     tiny.trainer(tmp_path, callbacks=[capture]).validate(
         tiny.module(files[0]), PromptDataModule(files[1]), verbose=False
     )
-    passes = tiny.watch_passes(monkeypatch)
+    passes = tiny.record_passes(monkeypatch)
     assert_near(score(tmp_path, files, store=tmp_path / "store"), whole[1])
     assert passes == [("Gradients of queries", 5)]
 
@@ -142,10 +142,10 @@ def test_gradient_capture_alone_leaves_all_that_scoring_needs(files, whole, tmp_
 def test_a_store_of_anything_else_is_refused_and_left_as_it_is(files, whole, tmp_path):
     base, train, validation = files
     store = shutil.copytree(whole[0], tmp_path / "store")
-    other_adapter, other_base = tiny.built(base), tiny.built(base)
+    other_adapter, other_base = tiny.built_module(base), tiny.built_module(base)
     next(p for p in other_adapter.parameters() if p.requires_grad).data[0, 0] += 1e-4
     other_base.model.get_output_embeddings().weight.data *= 3
-    other_scale = tiny.built(base, {"lora_alpha": 17})
+    other_scale = tiny.built_module(base, {"lora_alpha": 17})
     other_rows = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.records(21)[::-1])
     for message, arguments in {
         "made with other weights": {"module": other_adapter},
@@ -176,7 +176,7 @@ def test_a_runs_own_store_is_made_again_for_other_settings(files, whole, tmp_pat
 
 def test_a_store_takes_the_options_that_made_it_and_gives_lexical_its_losses(files, tmp_path, monkeypatch):
     options = {"store": tmp_path / "store", "curvature_rows": 100, "projection": 500}
-    first, passes = score(tmp_path, files, **options), tiny.watch_passes(monkeypatch)
+    first, passes = score(tmp_path, files, **options), tiny.record_passes(monkeypatch)
     assert_near(score(tmp_path, files, **options), first, 1e-6)
     trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("lexical", **options)])
     trainer.validate(tiny.module(files[0], max_new_tokens=1), PromptDataModule(*files[1:]), verbose=False)

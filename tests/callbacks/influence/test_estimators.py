@@ -57,7 +57,7 @@ def test_tracin_while_training_after_resuming_and_from_its_store(base, train_fil
         return module
 
     def gradients(weights):
-        (module := tiny.built(base)).load_state_dict(weights, strict=False)
+        (module := tiny.built_module(base)).load_state_dict(weights, strict=False)
         return [reference.row_gradients(module, tiny.on_device(rows.batch(rows.ids))) for rows in data.splits.values()]
 
     path = tmp_path / "middle.ckpt"
@@ -116,7 +116,7 @@ def test_an_ordinary_checkpoints_moments_are_matched_by_parameter(tmp_path):
 
 def test_repsim_and_lexical_and_the_baseline(base, train_file, validation_file, tmp_path, capsys):
     module, data = (
-        tiny.built(base, max_new_tokens=1),
+        tiny.built_module(base, max_new_tokens=1),
         PromptDataModule(train_file, validation_file, group_column="kind"),
     )
     tiny.trainer(tmp_path, callbacks=[InfluenceScoring("repsim,lexical")]).validate(module, data, verbose=False)

@@ -21,7 +21,7 @@ def ask(folder, module, data, *arguments, **options):
 
 
 def test_each_kind_of_query_in_one_file(base, train_file, tmp_path):
-    module, data = tiny.built(base, max_new_tokens=3), PromptDataModule(train_file)
+    module, data = tiny.built_module(base, max_new_tokens=3), PromptDataModule(train_file)
     queries = [
         {"prompt": "kl?", "response": "aa"},
         {"prompt": "mn?", "response": "bb", "correction": "c"},
@@ -38,13 +38,13 @@ def test_each_kind_of_query_in_one_file(base, train_file, tmp_path):
     ]
 
     pairs = [("kl?", "aa"), ("mn?", "bb"), ("op?", own), ("op?", own), ("mn?", "c"), ("op?", "aaa")]
-    rows = tiny.rows_of([{"prompt": prompt, "response": response} for prompt, response in pairs])
+    rows = tiny.load_rows([{"prompt": prompt, "response": response} for prompt, response in pairs])
     batches = [tiny.on_device(part.batch(part.ids)) for part in (data.rows("train"), rows)]
     plain, _ = reference.scores(*(reference.row_gradients(module, batch) for batch in batches), "dot")
     expected = torch.stack([plain[0], plain[1] - plain[4], plain[2], plain[3] - plain[5]])
     assert_near(scores, expected)
     assert_near(harm, expected[1:].sum(0) - expected[0])
-    module.model = tiny.KINDS["causal"].plain.from_pretrained(base).to(tiny.DEVICE)
+    module.model = tiny.KINDS["causal"].auto_class.from_pretrained(base).to(tiny.DEVICE)
     without_adapter = [reference.row_loss(module, batches[1], row).item() for row in range(4)]
     assert_near([float(line["base_loss"]) for line in lines], without_adapter)
 
@@ -113,7 +113,7 @@ def test_a_correction_that_equals_the_answer_is_left_out(train_file):
 
 
 def test_an_answer_that_runs_away_is_cut_in_proportion_to_the_training_rows(base, train_file, tmp_path, monkeypatch):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     queries = [{"prompt": "kl?"}, {"prompt": "mn?", "response": "a"}]
     said = []
     monkeypatch.setattr("lightning_lora.callbacks.influence.queries.rank_zero_info", said.append)
@@ -132,7 +132,7 @@ def test_a_conversation_that_was_cut_shows_the_reply_that_was_scored(base, train
     assert line["response"] == "b" * 90
     assert "model's answer" not in capsys.readouterr().out
     with pytest.warns(InputWarning, match="cut 1 row"):
-        rows = tiny.rows_of([{"messages": turns}], tokenizer=tiny.tokenizer(tiny.CHATML), max_length=64)
+        rows = tiny.load_rows([{"messages": turns}], tokenizer=tiny.tokenizer(tiny.CHATML), max_length=64)
     assert rows.describe(0).fields["response"] == "b" * 90
     with pytest.warns(InputWarning, match="last reply starts beyond"), pytest.raises(InputError, match="no usable"):
         data.read_queries([{"messages": turns}], is_unwanted=True)

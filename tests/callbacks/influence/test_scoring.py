@@ -28,7 +28,7 @@ def scores_in(folder):
 
 
 def whole_batch(file):
-    rows = tiny.rows_of(file)
+    rows = tiny.load_rows(file)
     return tiny.on_device(rows.batch(rows.ids))
 
 
@@ -127,7 +127,7 @@ def test_the_callbacks_leave_training_bit_for_bit_the_same(bases, train_file, va
 def test_one_pass_serves_both_callbacks_and_every_estimator(
     base, train_file, validation_file, tmp_path, monkeypatch, order
 ):
-    passes = tiny.watch_passes(monkeypatch)
+    passes = tiny.record_passes(monkeypatch)
     trainer = tiny.trainer(tmp_path, callbacks=[GradientCapture(), InfluenceScoring("dot,ekfac,datainf")][::order])
     trainer.fit(tiny.module(base), PromptDataModule(train_file, validation_file))
     assert passes == [("Gradients of training rows", 21), ("Gradients of queries", 5)]
@@ -145,7 +145,7 @@ def test_under_validate_and_test_and_nothing_is_overwritten(base, train_file, va
 
 
 def test_unwanted_queries_from_a_file_with_the_mean_loss(base, train_file, validation_file, tmp_path):
-    module = tiny.built(base)
+    module = tiny.built_module(base)
     gradients = []
     for batch in (whole_batch(train_file), whole_batch(validation_file)):
         targets = (batch["labels"] != -100).sum(1).cpu()[:, None, None]

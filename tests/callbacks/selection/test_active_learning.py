@@ -35,7 +35,7 @@ def fit(request, bases, train_file, validation_file):
     def run(folder, *callbacks, checkpoint=None, strategy="margin", **options):
         if request.param == "ours":
             module = tiny.module(bases["bert"], cls=LoRAClassifier, learning_rate=0.02)
-            data = tiny.LABELLED(train_file, validation_file, batch_size=3)
+            data = tiny.classification_data(train_file, validation_file, batch_size=3)
             torch.manual_seed(bool(checkpoint))
         else:
             module, data, options = (

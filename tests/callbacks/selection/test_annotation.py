@@ -64,7 +64,7 @@ def test_people_and_hidden_labels_give_the_same_rows_and_weights(bases, validati
         module = tiny.module(bases["bert"], cls=LoRAClassifier)
         learning = ActiveLearning(query_size=4, epochs_per_round=1, **{"rounds": 3} | options)
         tiny.trainer(".", callbacks=[learning]).fit(
-            module, tiny.LABELLED(records, validation_file), ckpt_path=checkpoint
+            module, tiny.classification_data(records, validation_file), ckpt_path=checkpoint
         )
         return max(Path().glob("version_*")) / "selection", tiny.trained_weights(module)
 
@@ -88,7 +88,7 @@ def test_a_first_set_of_one_class_needs_the_classes_named(bases):
     def fit(**options):
         records = [{"prompt": record["prompt"], "kind": "a" * (row < 2)} for row, record in enumerate(RECORDS)]
         trainer = tiny.trainer(".", callbacks=[ActiveLearning(query_size=3, epochs_per_round=1, label_format="jsonl")])
-        trainer.fit(tiny.module(bases["bert"], cls=LoRAClassifier, **options), tiny.LABELLED(records))
+        trainer.fit(tiny.module(bases["bert"], cls=LoRAClassifier, **options), tiny.classification_data(records))
 
     with pytest.raises(InputError, match=r"fewer than 2 classes.*model.labels"):
         fit()

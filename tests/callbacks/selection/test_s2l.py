@@ -29,7 +29,7 @@ def record(folder, base, train, *callbacks, checkpoint=None, tokens=None, device
 
 
 def test_trajectories_are_each_rows_loss_without_dropout_whatever_the_batches(base, train_file, tmp_path):
-    weights, rows, middle = {}, tiny.rows_of(train_file), tmp_path / "middle.ckpt"
+    weights, rows, middle = {}, tiny.load_rows(train_file), tmp_path / "middle.ckpt"
 
     def note(trainer, module, *_):
         weights[trainer.global_step] = tiny.trained_weights(module)
@@ -40,7 +40,7 @@ def test_trajectories_are_each_rows_loss_without_dropout_whatever_the_batches(ba
     record(tmp_path, base, train_file, checkpoint=middle, tokens=1, dropout=0.5)
     columns, batch = [], tiny.on_device(rows.batch(rows.ids))
     for step in (2, 4, 6):
-        (module := tiny.built(base)).load_state_dict(weights[step], strict=False)
+        (module := tiny.built_module(base)).load_state_dict(weights[step], strict=False)
         losses = torch.tensor([reference.row_loss(module, batch, row).item() for row in rows.ids])
         columns.append(losses / (batch["labels"] != -100).sum(1).cpu())
     for run in tmp_path.glob("version_*"):

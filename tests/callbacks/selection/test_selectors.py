@@ -135,7 +135,7 @@ def test_the_highest_scores_are_chosen(bases, train_file, tmp_path, name, score)
         return chosen, candidates.rows[score(candidates).topk(4).indices]
 
     module = tiny.module(bases["bert"], cls=LoRAClassifier)
-    assert torch.equal(*ask(tmp_path, module, tiny.LABELLED(train_file), question, needs_labels=True))
+    assert torch.equal(*ask(tmp_path, module, tiny.classification_data(train_file), question, needs_labels=True))
 
 
 def test_less_equals_its_formula_streamed_stored_and_resumed(base, train_file, validation_file, tmp_path, monkeypatch):
@@ -165,17 +165,17 @@ def test_less_equals_its_formula_streamed_stored_and_resumed(base, train_file, v
     checkpoint, store = tmp_path / "version_0/selection/round.ckpt", tmp_path / "store"
     fit()
     fit(checkpoint, store=store)
-    passes = tiny.watch_passes(monkeypatch)
+    passes = tiny.record_passes(monkeypatch)
     fit(checkpoint, store=store, targets=validation_file)
     assert passes == [("Gradients of queries", 5)]
 
     pool, cosines = read_pool(tmp_path / "version_0"), 0
     train, targets = (
-        tiny.rows_of(train_file).batch(pool.unlabeled.tolist()),
-        tiny.rows_of(validation_file).batch(range(5)),
+        tiny.load_rows(train_file).batch(pool.unlabeled.tolist()),
+        tiny.load_rows(validation_file).batch(range(5)),
     )
     for weights, rate, moments in snapshots[:2]:
-        (module := tiny.built(base)).load_state_dict(weights, strict=False)
+        (module := tiny.built_module(base)).load_state_dict(weights, strict=False)
         own, theirs = (reference.row_gradients(module, tiny.on_device(batch)) for batch in (train, targets))
         steps = []
         for name, block in own.items():

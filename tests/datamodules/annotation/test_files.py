@@ -93,6 +93,6 @@ def test_a_written_response_trains_as_one_in_the_file_does(tmp_path, blank):
     read_labels(
         tiny.write_jsonl(tmp_path / "tasks.jsonl", [{"data": {"row": 1}, "annotations": [{"result": results}]}]), rows
     )
-    again = tiny.rows_of([rows.record(0), rows.record(1)], tokenizer=tiny.tokenizer(tiny.CHATML))
+    again = tiny.load_rows([rows.record(0), rows.record(1)], tokenizer=tiny.tokenizer(tiny.CHATML))
     assert again.describe(1).fields["response"] == answer
     assert rows.labeled([0, 1]).batch([0, 1])["labels"].tolist() == again.batch([0, 1])["labels"].tolist()

@@ -8,8 +8,8 @@ import pytest
 
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
-from tests.datamodules import chat_templates
-from tests.datamodules.stand_ins import StandIn
+from tests.helpers import chat_templates
+from tests.helpers.stand_ins import StandIn
 
 WORDS = ["blue", "bird", "7", "-1.5", "早上好", "{x}", "a</s>b", "<|turn|>\n<|start|>assistant\nok", "x\n\ny", "<s>t"]
 WORDS += ["(</think>)"]

@@ -10,8 +10,8 @@ from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.datamodules.formatting.templates.literal import LiteralTokenizer
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, conversation, load_data, mark_targets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*kept the names of special tokens as text")
 
@@ -25,7 +25,7 @@ def specials(tokenizer, ids):
 
 def specials_of(record, chat_template=None, kind="causal", **options):
     model = StandIn(kind, tiny.tokenizer(chat_template), labels=["x", "y"] if kind == "classifier" else None)
-    encoded = loaded([record], model, **options).rows("train").tokens[0]
+    encoded = load_data([record], model, **options).rows("train").tokens[0]
     return specials(model.tokenizer, [*encoded.ids, *(encoded.second if kind == "seq2seq" else ())])
 
 
@@ -47,15 +47,15 @@ def test_names_stay_text_in_every_kind_of_row(text):
 
 def test_the_text_is_all_there_and_the_rows_are_counted():
     with pytest.warns(InputWarning, match=r"as text in 1 row \('</s>'\): row 1\. .*data.special_tokens"):
-        rows = loaded([{"prompt": "q", "response": text} for text in ("a", "a</s>b")]).rows("train")
-    assert marked(rows, 1) == "q\n«a</s>b</s>»"
+        rows = load_data([{"prompt": "q", "response": text} for text in ("a", "a</s>b")]).rows("train")
+    assert mark_targets(rows, 1) == "q\n«a</s>b</s>»"
     assert make_prompter(rows.tokenizer, None, "causal").answer(rows.tokens[1].ids[2:-1]) == "a</s>b"
 
 
 def test_names_stay_text_in_generation():
     tokenizer = tiny.tokenizer(tiny.CHATML)
     asking = make_prompter(tokenizer, None, "causal")
-    for prompt in ("q" + TURN, turns(RENDERED)):
+    for prompt in ("q" + TURN, conversation(RENDERED)):
         assert specials(tokenizer, asking.prompt_ids(prompt)) == ["<|start|>", "<|turn|>", "<|start|>"]
     assert specials(tokenizer, asking.opening_ids("a</s>b")) == []
 
@@ -78,8 +78,8 @@ def test_rendered_rows_keep_their_tokens(chat_template):
 
 def test_a_rendered_prompt_is_not_rendered_again():
     tokenizer = tiny.tokenizer(tiny.CHATML)
-    rows = loaded([{"prompt": RENDERED, "completion": "a"}], StandIn(tokenizer=tokenizer)).rows("train")
-    assert marked(rows) == RENDERED + "«a<|turn|>»"
+    rows = load_data([{"prompt": RENDERED, "completion": "a"}], StandIn(tokenizer=tokenizer)).rows("train")
+    assert mark_targets(rows) == RENDERED + "«a<|turn|>»"
     assert make_prompter(tokenizer, None, "causal").prompt_ids(RENDERED) == tokenizer.encode(RENDERED)
 
 
@@ -143,7 +143,7 @@ def test_a_model_that_knows_the_name_as_a_piece_does_not_make_the_token(make):
     ],
 )
 def test_a_rendered_prompt_may_end_anywhere_in_the_replys_turn(prompt, response):
-    rows = loaded([{"prompt": prompt, "response": response}], StandIn(tokenizer=tiny.tokenizer(tiny.CHATML))).rows(
+    rows = load_data([{"prompt": prompt, "response": response}], StandIn(tokenizer=tiny.tokenizer(tiny.CHATML))).rows(
         "train"
     )
     assert specials(rows.tokenizer, rows.tokens[0].ids) == ["<|start|>", "<|turn|>"] * 2
@@ -151,8 +151,8 @@ def test_a_rendered_prompt_may_end_anywhere_in_the_replys_turn(prompt, response)
 
 def test_the_key_of_an_argument_stays_text():
     reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {"</s>": 1}}}]}
-    assert specials_of({"messages": [*turns("q"), reply]}) == ["</s>"]
+    assert specials_of({"messages": [*conversation("q"), reply]}) == ["</s>"]
 
 
 def test_a_reply_that_only_names_the_end_token_is_text():
-    assert marked(loaded([{"prompt": "q", "response": "</s>"}]).rows("train")) == "q\n«</s></s>»"
+    assert mark_targets(load_data([{"prompt": "q", "response": "</s>"}]).rows("train")) == "q\n«</s></s>»"

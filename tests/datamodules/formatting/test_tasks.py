@@ -6,7 +6,7 @@ from datasets import ClassLabel, Dataset, List
 
 from lightning_lora.datamodules.preview import preview
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules.stand_ins import StandIn, loaded
+from tests.helpers.stand_ins import StandIn, load_data
 
 NAN = float("nan")
 
@@ -14,7 +14,7 @@ NAN = float("nan")
 def read(labels, column="label", model=None, **options):
     model = model or StandIn("classifier")
     records = labels if isinstance(labels, Dataset) else [{"text": "a", column: label} for label in labels]
-    rows = loaded(records, model, **options).rows("train")
+    rows = load_data(records, model, **options).rows("train")
     return model.data_settings.labels, rows.batch(rows.ids)["labels"].tolist()
 
 
@@ -161,7 +161,7 @@ def test_a_0_or_a_1_for_each_of_two_classes():
 
 
 def test_a_preview_shows_all_of_a_rows_classes():
-    data = loaded([{"text": "a", "label": label} for label in (["ui", "bug"], [])], StandIn("classifier"))
+    data = load_data([{"text": "a", "label": label} for label in (["ui", "bug"], [])], StandIn("classifier"))
     shown = preview(data)
     assert [example["trained"] for example in shown.as_json()["examples"]] == [["bug", "ui"], []]
     assert all(text in shown.as_text() for text in ("any number of classes", "-> [[bug]] [[ui]]", "-> no class"))
@@ -183,7 +183,7 @@ def test_a_multi_label_head_stays_one():
 
 
 def test_rows_without_labels_have_no_target():
-    data = loaded([{"text": "a", "label": ["x", "y"]}], StandIn("classifier"), predict=[{"text": "a"}])
+    data = load_data([{"text": "a", "label": ["x", "y"]}], StandIn("classifier"), predict=[{"text": "a"}])
     for batch in (data.rows("predict").batch([0]), data.rows("train").batch([])):
         torch.testing.assert_close(batch["labels"], torch.tensor([[NAN, NAN]]), equal_nan=True)
 

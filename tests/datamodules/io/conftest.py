@@ -5,7 +5,7 @@ from lightning_lora.datamodules.io import limits, read_table, write_rows
 
 @pytest.fixture(scope="module")
 def write(tmp_path_factory):
-    """Writes a file in a folder of its own. The module's scope lets hypothesis use it."""
+    """A function that writes a file in a folder of its own. The module's scope lets hypothesis use it."""
 
     def write(name, content):
         path = tmp_path_factory.mktemp("rows") / name
@@ -17,6 +17,8 @@ def write(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def records():
+    """A function that reads all the records of a source."""
+
     def records(source, option="data.train", **options):
         return list(read_table(source, option, **options).records())
 
@@ -25,6 +27,7 @@ def records():
 
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
+    """An empty cache folder for this test alone."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("LIGHTNING_LORA_CACHE", str(folder))
     return folder
@@ -32,12 +35,13 @@ def cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def short_rows(cache, monkeypatch):
+    """Lower the limit on a row's length to 1,000 characters."""
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
 
 
 @pytest.fixture
 def rewritten(tmp_path_factory):
-    """The bytes that are left of a file without the rows ``dropped``."""
+    """A function that returns the bytes that are left of a file without the rows ``dropped``."""
 
     def rewritten(name, content, dropped, text_unit="line"):
         folder = tmp_path_factory.mktemp("rows")

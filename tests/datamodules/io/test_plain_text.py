@@ -23,7 +23,7 @@ def test_a_table_that_was_saved_as_txt_is_read_as_one(write, records, separator)
     assert records(write("rows.txt", content)) == [{"prompt": "a\nb", "reply": "c"}]
 
 
-def test_text_that_may_be_a_table_is_refused_unless_its_name_settles_it(write, records):
+def test_text_that_may_be_a_table_is_refused_unless_its_name_says_it_is_text(write, records):
     with pytest.raises(InputError, match=r"end its name in \.tsv.*end its name in \.text"):
         records(write("rows.txt", "a\tb\nc\td"))
     assert records(write("rows.text", "a\tb\nc\td")) == [{"text": "a\tb"}, {"text": "c\td"}]

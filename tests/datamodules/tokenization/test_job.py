@@ -8,8 +8,8 @@ from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.datamodules.tokenization import job
 from lightning_lora.datamodules.tokenization.encoders import CausalEncoder
 from lightning_lora.errors import InputWarning
-from tests.datamodules.stand_ins import StandIn, loaded, marked
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, load_data, mark_targets
 
 ROWS = tiny.records(30)
 
@@ -34,20 +34,20 @@ def tokenized(monkeypatch):
 
 
 def texts(rows):
-    return [marked(rows, row) for row in rows.ids]
+    return [mark_targets(rows, row) for row in rows.ids]
 
 
 def test_a_second_start_skips_the_work(tokenized):
     used = tiny.tokenizer()
     used("a b c", truncation=True, max_length=2, padding=True)
-    first, second = (loaded(ROWS, tokenizer=tokenizer).rows("train") for tokenizer in (tiny.tokenizer(), used))
+    first, second = (load_data(ROWS, tokenizer=tokenizer).rows("train") for tokenizer in (tiny.tokenizer(), used))
     assert len(tokenized) == len(ROWS)
     assert (first.fingerprint, texts(first)) == (second.fingerprint, texts(second))
 
 
 def test_starts_at_the_same_time_do_the_work_once(tokenized):
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(lambda _: loaded(ROWS).rows("train"), range(2))
+        first, second = pool.map(lambda _: load_data(ROWS).rows("train"), range(2))
     assert (len(tokenized), texts(first)) == (len(ROWS), texts(second))
 
 
@@ -63,7 +63,10 @@ def test_whatever_changes_the_rows_is_part_of_the_key():
     ]
     options = [{}, {"template": "alpaca"}, {"train_on_prompts": True}, {"max_length": 9}, {"max_rows": 5}]
     options += [{"response_column": "kind"}, *({"tokenizer": tokenizer} for tokenizer in tokenizers)]
-    made = [loaded(ROWS, **option) for option in options] + [loaded(ROWS[::-1]), loaded(ROWS, StandIn("seq2seq"))]
+    made = [load_data(ROWS, **option) for option in options] + [
+        load_data(ROWS[::-1]),
+        load_data(ROWS, StandIn("seq2seq")),
+    ]
     assert len({data.rows("train").fingerprint for data in made}) == len(made)
 
 
@@ -72,10 +75,10 @@ def test_whatever_changes_the_rows_is_part_of_the_key():
     "damage", [lambda data: data[:-9], lambda data: data[:700] + b"\xff\x01" + data[702:], lambda _: b""]
 )
 def test_a_damaged_cache_is_made_again(cache, pattern, damage):
-    expected = texts(loaded(ROWS).rows("train"))
+    expected = texts(load_data(ROWS).rows("train"))
     (path,) = (cache / "tokens").glob(pattern)
     path.write_bytes(damage(path.read_bytes()))
-    assert texts(loaded(ROWS).rows("train")) == expected
+    assert texts(load_data(ROWS).rows("train")) == expected
 
 
 def test_chunks_do_not_show(cache, monkeypatch):
@@ -84,7 +87,7 @@ def test_chunks_do_not_show(cache, monkeypatch):
     for size in (1000, 3):
         monkeypatch.setattr(job, "_CHUNK_ROWS", size)
         with pytest.warns(InputWarning):
-            made.append(loaded(records, max_rows=10).rows("train"))
+            made.append(load_data(records, max_rows=10).rows("train"))
         shutil.rmtree(cache)
     whole, chunked = ((rows.ids, rows.lengths, rows.fingerprint, rows.warnings, texts(rows)) for rows in made)
     assert whole == chunked
@@ -93,11 +96,11 @@ def test_chunks_do_not_show(cache, monkeypatch):
 
 
 def test_the_fingerprint_is_of_ids_spans_and_tokens():
-    rows = loaded([{"prompt": "a", "response": "b"}]).rows("train")
+    rows = load_data([{"prompt": "a", "response": "b"}]).rows("train")
     assert rows.fingerprint == fingerprint(f"0 2 4 {rows.batch([0])['input_ids'][0].tolist()}")
 
 
 def test_a_pickle_holds_no_tokens():
-    short, long = (loaded([{"text": "a" * length}] * 50).rows("train") for length in (1, 1000))
+    short, long = (load_data([{"text": "a" * length}] * 50).rows("train") for length in (1, 1000))
     assert len(pickle.dumps(long)) < len(pickle.dumps(short)) + 100
     assert texts(pickle.loads(pickle.dumps(short))) == texts(short)

@@ -10,9 +10,8 @@ from lightning_lora.datamodules import DistillationDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.datamodules.tokenization.encoders import clipping
 from lightning_lora.errors import InputWarning
-from tests.datamodules import chat_templates
-from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
-from tests.helpers import tiny
+from tests.helpers import chat_templates, tiny
+from tests.helpers.stand_ins import StandIn, conversation, load_data, mark_targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_lora.errors.InputWarning")
 
@@ -28,7 +27,7 @@ def lossy_tokenizer():
 
 
 def notes(record, model):
-    warnings = [summary.warning for summary in loaded([record], model).rows("train").warnings]
+    warnings = [summary.warning for summary in load_data([record], model).rows("train").warnings]
     return [(warning.text.removesuffix(" of {}"), "".join(warning.samples), warning.is_minor) for warning in warnings]
 
 
@@ -59,9 +58,9 @@ def test_so_it_is_for_classifiers_plain_texts_and_generation():
 @pytest.mark.parametrize(
     ("change", "messages", "what"),
     [
-        ("m.content | trim", turns("q", "    return x"), "response"),
-        ("m.content | replace('/x', '')", turns("q /x r", "a"), "prompt"),
-        ("m.content", [{"role": "user", "content": "q", "name": "Ada"}, turns("q", "a")[1]], "speakers' names"),
+        ("m.content | trim", conversation("q", "    return x"), "response"),
+        ("m.content | replace('/x', '')", conversation("q /x r", "a"), "prompt"),
+        ("m.content", [{"role": "user", "content": "q", "name": "Ada"}, conversation("q", "a")[1]], "speakers' names"),
     ],
 )
 def test_what_a_template_loses_is_counted(change, messages, what):
@@ -70,9 +69,11 @@ def test_what_a_template_loses_is_counted(change, messages, what):
 
 
 def test_a_later_system_turn_is_kept():
-    messages = [*turns("a", "b"), *turns("c", "d", system="s")]
+    messages = [*conversation("a", "b"), *conversation("c", "d", system="s")]
     model = StandIn(tokenizer=chat_templates.tokenizer("no system turn and no tools"))
-    assert marked(loaded([{"messages": messages}], model).rows("train")).endswith("[INST] s\n\nc [/INST]« d</s>»")
+    assert mark_targets(load_data([{"messages": messages}], model).rows("train")).endswith(
+        "[INST] s\n\nc [/INST]« d</s>»"
+    )
 
 
 def long_text(seed, words=3000):
@@ -85,9 +86,9 @@ def long_text(seed, words=3000):
         ("causal", {"prompt": "q", "response": long_text(0)}),
         ("causal", {"prompt": "q", "response": f"<think>{long_text(0)}</think>{long_text(1)}"}),
         ("causal", {"text": long_text(0)}),
-        ("causal", {"messages": turns(*(long_text(seed, 8) for seed in range(60)))}),
+        ("causal", {"messages": conversation(*(long_text(seed, 8) for seed in range(60)))}),
         ("student", {"prompt": long_text(0), "response": long_text(1)}),
-        ("student", {"messages": turns(*(long_text(seed, 8) for seed in range(60)))}),
+        ("student", {"messages": conversation(*(long_text(seed, 8) for seed in range(60)))}),
         ("seq2seq", {"prompt": long_text(0), "response": long_text(1)}),
         ("classifier", {"text": long_text(0), "text_pair": "a", "label": "x"}),
     ],
@@ -111,7 +112,7 @@ def test_clipping_changes_no_token_and_bounds_what_is_tokenised(monkeypatch, tmp
             if kind == "student":
                 (data := DistillationDataModule([record], max_length=80)).load_for(model)
             else:
-                data = loaded([record], model, max_length=80)
+                data = load_data([record], model, max_length=80)
         return repr(data.rows("train").tokens[0]), max(lengths)
 
     (whole, most), (clipped, fewer) = tokens(10**9), tokens(0)

@@ -8,8 +8,8 @@ from transformers import LlamaTokenizer
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError
-from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
 from tests.helpers import tiny
+from tests.helpers.stand_ins import StandIn, conversation, load_data, mark_targets
 
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
@@ -36,17 +36,17 @@ CHAT_START = "<|start|>user\nyes?<|turn|>\n<|start|>assistant\n"
 
 
 def rows_of(records, chat_template=None, adds_start=True, **options):
-    return loaded(records, StandIn(tokenizer=tiny.tokenizer(chat_template, adds_start)), **options).rows("train")
+    return load_data(records, StandIn(tokenizer=tiny.tokenizer(chat_template, adds_start)), **options).rows("train")
 
 
 def shown(record, chat_template=None, **options):
-    return marked(rows_of([record], chat_template, **options))
+    return mark_targets(rows_of([record], chat_template, **options))
 
 
 def with_call(arguments):
     call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
     asking = {"role": "assistant", "content": None, "tool_calls": [call]}
-    messages = [*turns("q"), asking, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "a"}]
+    messages = [*conversation("q"), asking, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "a"}]
     return {"messages": messages, "tools": [{"type": "function", "function": {"name": "add"}}]}
 
 
@@ -85,12 +85,12 @@ def test_the_response_and_one_end_token_are_trained(chat_template, response, exp
     ],
 )
 def test_every_reply_is_trained(chat_template, expected):
-    assert shown({"messages": turns("a", "a", "b", "c", system="s")}, chat_template) == expected
+    assert shown({"messages": conversation("a", "a", "b", "c", system="s")}, chat_template) == expected
 
 
 @given(st.lists(st.text().filter(str.strip), min_size=5, max_size=5))
 def test_chat_ids_are_the_templates_own(texts):
-    messages = turns(*texts[1:], system=texts[0])
+    messages = conversation(*texts[1:], system=texts[0])
     assume(not any(name in text for text in texts for name in ("<s>", "</s>", "<|")))
     rows = rows_of([{"messages": messages}], tiny.CHATML)
     batch = rows.batch([0])
@@ -103,18 +103,19 @@ def test_chat_ids_are_the_templates_own(texts):
     [*((chat, None) for chat in CHAT_TEMPLATES), (None, None), (None, "alpaca"), (None, "Q: {prompt}\nA: {response}")],
 )
 @pytest.mark.parametrize(
-    "messages", [turns("q", "yes"), turns("q", "a", "r", "yes", system="s"), with_call({"x": 1})["messages"]]
+    "messages",
+    [conversation("q", "yes"), conversation("q", "a", "r", "yes", system="s"), with_call({"x": 1})["messages"]],
 )
 def test_generation_gets_the_prompt_that_training_had(chat_template, template, messages):
     model = StandIn(tokenizer=tiny.tokenizer(chat_template, adds_start=True))
-    data = loaded([{"messages": messages}], model, predict=[{"messages": messages[:-1]}], template=template)
+    data = load_data([{"messages": messages}], model, predict=[{"messages": messages[:-1]}], template=template)
     asking = make_prompter(model.tokenizer, model.data_settings.template, "causal", model.data_settings)
     for split in ("train", "predict"):
         batch = data.rows(split).batch([0])
         assert batch["input_ids"][0, : batch["prompt_lengths"]].tolist() == asking.prompt_ids(messages[:-1])
     labels = data.rows("train").batch([0])["labels"]
     assert labels[labels >= 0][-1] == asking.stop_ids[0]
-    assert asking.prompt_ids("q") == asking.prompt_ids(turns("q"))
+    assert asking.prompt_ids("q") == asking.prompt_ids(conversation("q"))
 
 
 def test_generation_stops_at_the_terminator_and_at_the_end_token():
@@ -129,7 +130,7 @@ def test_generation_stops_at_the_terminator_and_at_the_end_token():
 
 def test_a_prompt_that_ends_in_a_reply_is_refused():
     with pytest.raises(InputError, match="no message to reply to"):
-        make_prompter(tiny.tokenizer(), None, "causal").prompt_ids(turns("q", "a"))
+        make_prompter(tiny.tokenizer(), None, "causal").prompt_ids(conversation("q", "a"))
 
 
 CALL = '{"name": "add", "arguments": {"x": "é"}}'
@@ -157,7 +158,7 @@ def test_tools_and_calls_are_kept_under_any_template(arguments, chat_template, e
 
 
 def test_a_reply_of_weight_0_is_not_trained():
-    messages = turns("a", "b", "c", "d")
+    messages = conversation("a", "b", "c", "d")
     messages[1]["weight"] = 0
     assert shown({"messages": messages}) == "<s>a\nb</s>\n\nc\n«d</s>»"
 
@@ -201,18 +202,18 @@ def test_a_sentencepiece_tokenizer_puts_no_space_before_the_response():
     tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "\n", "▁a", "▁b"]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[("▁", "a"), ("▁", "b")])
-    batch = loaded([{"prompt": "a", "response": "b"}], StandIn(tokenizer=tokenizer)).rows("train").batch([0])
+    batch = load_data([{"prompt": "a", "response": "b"}], StandIn(tokenizer=tokenizer)).rows("train").batch([0])
     assert tokenizer.convert_ids_to_tokens(batch["input_ids"][0, -4:]) == ["▁a", "\n", "b", "</s>"]
 
 
 def test_a_token_that_would_span_the_boundary_is_split():
     rows = rows_of([{"prompt": "a ", "response": "yes"}], template="{prompt}{response}")
-    assert marked(rows) == "<s>a «yes</s>»"
+    assert mark_targets(rows) == "<s>a «yes</s>»"
 
 
 def test_the_reasoning_of_an_earlier_reply_is_kept_if_that_reply_is_trained():
-    rows = rows_of([{"messages": turns("a", "<think>hm</think>b", "c", "d")}], REASONING)
-    assert "hm" in marked(rows).partition("»")[0].partition("«")[2]
+    rows = rows_of([{"messages": conversation("a", "<think>hm</think>b", "c", "d")}], REASONING)
+    assert "hm" in mark_targets(rows).partition("»")[0].partition("«")[2]
 
 
 @pytest.mark.parametrize(
@@ -223,7 +224,7 @@ def test_the_reasoning_of_an_earlier_reply_is_kept_if_that_reply_is_trained():
     ],
 )
 def test_a_row_that_the_template_cannot_take_is_named(tmp_path, chat_template, message):
-    records = [{"messages": turns("a", "b")}, {"messages": turns("a") + turns("a", "b")}]
+    records = [{"messages": conversation("a", "b")}, {"messages": conversation("a") + conversation("a", "b")}]
     with pytest.raises(InputError, match=message):
         rows_of(tiny.write_jsonl(tmp_path / "rows.jsonl", records), chat_template)
 

@@ -4,17 +4,19 @@ import pytest
 
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from lightning_lora.errors import InputError, InputWarning
-from tests.datamodules import chat_templates
-from tests.datamodules.stand_ins import StandIn, loaded, marked, turns
+from tests.helpers import chat_templates
+from tests.helpers.stand_ins import StandIn, conversation, load_data, mark_targets
 
-PLAIN = {"messages": turns("Sky?", "blue")}
-REASONED = {"messages": [*turns("Sky?"), {"role": "assistant", "content": "blue", "reasoning_content": "Light."}]}
+PLAIN = {"messages": conversation("Sky?", "blue")}
+REASONED = {
+    "messages": [*conversation("Sky?"), {"role": "assistant", "content": "blue", "reasoning_content": "Light."}]
+}
 CLOSING = ["prompt closes reasoning by default", "prompt always closes reasoning"]
 
 
 def replies(template, records, model=None, /, **options):
-    rows = loaded(records, model or StandIn(tokenizer=chat_templates.tokenizer(template)), **options).rows("train")
-    return [marked(rows, row).rpartition("assistant\n")[2].removesuffix("<|turn|>»\n") for row in rows.ids]
+    rows = load_data(records, model or StandIn(tokenizer=chat_templates.tokenizer(template)), **options).rows("train")
+    return [mark_targets(rows, row).rpartition("assistant\n")[2].removesuffix("<|turn|>»\n") for row in rows.ids]
 
 
 @pytest.mark.parametrize("template", ["prompt opens reasoning", "prompt opens reasoning that replies lose", *CLOSING])
@@ -59,8 +61,8 @@ def test_an_answer_loses_the_frame_and_keeps_its_reasoning_and_indentation(templ
 
 
 def test_a_template_is_always_given_the_same_date():
-    rows = loaded([PLAIN], StandIn(tokenizer=chat_templates.tokenizer("date"))).rows("train")
-    assert "Today is 26 July 2024, 00:00:00." in marked(rows)
+    rows = load_data([PLAIN], StandIn(tokenizer=chat_templates.tokenizer("date"))).rows("train")
+    assert "Today is 26 July 2024, 00:00:00." in mark_targets(rows)
 
 
 @pytest.mark.parametrize(
@@ -78,9 +80,9 @@ def test_arguments_without_an_effect_are_refused(options, message):
 
 def test_arguments_that_every_row_has_are_kept_for_generation():
     model, off = StandIn(tokenizer=chat_templates.tokenizer("opens its own reasoning")), {"enable_thinking": False}
-    loaded([PLAIN | {"chat_template_kwargs": off}, PLAIN], model)
+    load_data([PLAIN | {"chat_template_kwargs": off}, PLAIN], model)
     assert model.data_settings.template_arguments is None
-    loaded([PLAIN | {"chat_template_kwargs": off}] * 2, model)
+    load_data([PLAIN | {"chat_template_kwargs": off}] * 2, model)
     assert model.data_settings.template_arguments == off
 
 
@@ -96,6 +98,6 @@ def test_calls_that_a_template_cannot_show_are_written_into_the_reply():
         "{{ m.content }}", "{{ '' if m.tool_calls else m.content }}"
     )
     calls = [{"function": {"name": "f", "arguments": {"n": number}}} for number in (1, 2)]
-    record = {"messages": [*turns("a"), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]}
+    record = {"messages": [*conversation("a"), {"role": "assistant", "content": "Wait.", "tool_calls": calls}]}
     (reply,) = replies(None, [record], StandIn(tokenizer=tokenizer))
     assert (reply.startswith("«Wait."), reply.count("<tool_call>")) == (True, 2)

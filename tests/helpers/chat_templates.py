@@ -46,7 +46,7 @@ SPECIAL_TOKENS = ["<s>", "</s>", "<|start|>", "<|turn|>"]
 
 
 def tokenizer(template=None):
-    """Bytes, but two newlines are one token, and so is a space before a b."""
+    """Return a byte-level tokenizer in which two newlines are one token, and so is a space before a ``b``."""
     merges = [("Ċ", "Ċ"), ("Ġ", "b")]
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges))

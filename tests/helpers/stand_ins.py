@@ -11,13 +11,17 @@ from tests.helpers import tiny
 
 
 class StandIn(TextModel):
+    """A model without weights, which has all that a datamodule reads from one."""
+
     def __init__(self, kind="causal", tokenizer=None, positions=2048, **settings):
-        self.kind, self.tokenizer = kind, tokenizer or tiny.tokenizer()
-        self.config, self.data_settings = LlamaConfig(max_position_embeddings=positions), DataSettings(**settings)
+        self.kind = kind
+        self.tokenizer = tokenizer or tiny.tokenizer()
+        self.config = LlamaConfig(max_position_embeddings=positions)
+        self.data_settings = DataSettings(**settings)
 
 
 def encoder_tokenizer(single="$A </s>", pair="$A </s> $B:1 </s>:1", **options):
-    """A token for each of the words a to h. It ends texts as T5's and BERT's do."""
+    """Return a tokenizer with a token for each of the words a to h. It ends texts as T5's and BERT's do."""
     vocabulary = {word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *"abcdefgh"])}
     backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -27,27 +31,31 @@ def encoder_tokenizer(single="$A </s>", pair="$A </s> $B:1 </s>:1", **options):
     )
 
 
-def loaded(train, model=None, **options):
+def load_data(train, model=None, **options):
+    """Return the datamodule that suits the model, with its rows loaded. The default model is a causal ``StandIn``."""
     model = model or StandIn()
     data = (ClassificationDataModule if model.kind == "classifier" else PromptDataModule)(train, **options)
     data.load_for(model)
     return data
 
 
-def fields(rows):
+def row_fields(rows):
+    """Return each row's text fields, as reports show them."""
     return [dict(rows.describe(row).fields) for row in rows.ids]
 
 
-def marked(rows, row=0):
-    """A causal row as the model gets it, with its targets between « and »."""
+def mark_targets(rows, row=0):
+    """Return a causal row's text as the model gets it, with its targets between « and »."""
     batch = rows.batch([row])
     tokens = zip(batch["input_ids"][0].tolist(), batch["labels"][0].tolist(), strict=True)
-    runs = groupby(tokens, lambda token: token[0] == token[1])
-    texts = ((rows.tokenizer.decode([token for token, _ in run]), is_target) for is_target, run in runs)
-    return "".join(f"«{text}»" if is_target else text for text, is_target in texts)
+    pieces = []
+    for is_target, span in groupby(tokens, lambda pair: pair[0] == pair[1]):
+        text = rows.tokenizer.decode([token for token, _ in span])
+        pieces.append(f"«{text}»" if is_target else text)
+    return "".join(pieces)
 
 
-def turns(*texts, system=None):
-    """The user's and the assistant's in turn."""
-    said = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
-    return said if system is None else [{"role": "system", "content": system}, *said]
+def conversation(*texts, system=None):
+    """Return the texts as messages from the user and the assistant in turn, after any system message."""
+    messages = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
+    return messages if system is None else [{"role": "system", "content": system}, *messages]
