@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tests.helpers import tiny
 
@@ -30,6 +31,15 @@ def command_line(tmp_path, monkeypatch):
     """Work in ``tmp_path``, and hide pytest's own arguments from LightningCLI."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["lightning-lora"])
+
+
+@pytest.fixture
+def quick_plots(monkeypatch):
+    """Draw plots without fitting their margins, which takes longer than a tiny round of training.
+
+    This is for tests that make many plots and look at none.
+    """
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda self, figure: None)
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,9 @@ pytestmark = pytest.mark.usefixtures("command_line")
 
 TEMPLATE = "Q: {prompt}\nA: {response}"
 
+# Some commands treat both kinds of language model alike, and tests/models checks each kind's own part in them.
+one_language_model = pytest.mark.parametrize("kind", soak_except(tiny.KINDS, "causal", "classifier"), indirect=True)
+
 
 @pytest.fixture(scope="module")
 def start(kind, tmp_path_factory):
@@ -66,6 +69,7 @@ def test_validate_finds_the_runs_template_classes_and_held_out_rows(run, start, 
         assert found.keys() & {"val/accuracy", "val/rouge_l"}
 
 
+@one_language_model
 def test_predict_writes_rows_without_answers_by_id(kind, sources, capsys):
     name = "text" if kind.preset == "classify" else "prompt"
     tiny.write_jsonl(Path("new.jsonl"), [{name: text} for text in ("k?", "", "=1+1", "a longer one?")])
@@ -102,6 +106,7 @@ def test_generate(run, kind, sources, capsys, monkeypatch):
     assert not list(Path().iterdir())
 
 
+@one_language_model
 def test_export(run, kind, sources, capsys):
     for number, source in enumerate(sources):
         main(["export", *source, "--output", str(number)])
@@ -168,6 +173,7 @@ def test_a_runs_config_alone_is_not_taken_for_its_weights(run, kind, capsys):
         assert "warning: No adapter or checkpoint is given" in capsys.readouterr().err
 
 
+@one_language_model
 def test_a_whole_model_serves_later_commands(start):
     main(["fit", *start, "--model.train_all_weights", "true", "--data.validation", "0.25", "--trainer.max_epochs", "1"])
     whole = ["--model.model_name_or_path", "lightning_logs/version_0/model"]

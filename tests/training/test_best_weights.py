@@ -18,7 +18,10 @@ from tests.helpers.external import ScheduledClassifier, feature_data, loss_fn
 from tests.helpers.outputs import read_adapter, read_metrics
 from tests.helpers.reference import assert_near
 
-pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed"),
+    pytest.mark.usefixtures("quick_plots"),
+]
 
 
 class Scripted(Callback):

@@ -14,7 +14,10 @@ from lightning_lora.datamodules import PromptDataModule
 from tests.helpers import tiny
 from tests.helpers.reference import assert_near
 
-pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Be aware that when using", "ignore:The dirpath has changed"),
+    pytest.mark.usefixtures("quick_plots"),
+]
 
 
 class Validations(Callback):

@@ -27,6 +27,7 @@ from lightning_lora.federated.partition import sample_participants
 from lightning_lora.federated.registry import AGGREGATORS
 from tests.helpers import tiny
 from tests.helpers.external import PeftClassifier, loss_fn
+from tests.helpers.marks import soak_except
 from tests.helpers.outputs import read_adapter, read_csv, read_metrics
 from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
@@ -116,6 +117,7 @@ def fit(folder, *arguments, module=None, rows=ROWS, callbacks=(), checkpoint=Non
 
 
 @pytest.mark.parametrize("name", AGGREGATORS)
+@pytest.mark.usefixtures("quick_plots")
 def test_each_aggregator_resumes_exactly_and_exports_what_it_measured(name, tmp_path, monkeypatch):
     options = {"client_ranks": [2, 1]} if AGGREGATORS[name].mixes_ranks else {}
     options |= {"clusters": 2, "warmup_rounds": 1, "keep_ratios": [0.5, 1]} if name == "fedhft" else {}
@@ -171,6 +173,7 @@ class OnlyTheLast(Aggregator):
 
 
 @pytest.mark.parametrize("name", ["fedavg", "flora"])
+@pytest.mark.usefixtures("quick_plots")
 def test_a_gain_is_the_first_order_drop_of_the_trusted_loss_and_wrong_labels_come_last(tmp_path, name):
     rows = [
         (inputs, (label + 1) % 3 if index % 3 == 1 and index < 42 else label)
@@ -193,6 +196,7 @@ def test_a_client_that_diverges_is_named_and_the_round_goes_on(tmp_path):
     assert [line["federated/rejected"] for line in read_csv(folder / "rounds.csv")] == ["1", "1"]
 
 
+@pytest.mark.usefixtures("quick_plots")
 def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_round_are_refused(tmp_path):
     step = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint(tmp_path / "step.ckpt"))
     saving = ModelCheckpoint(tmp_path / "checkpoints", save_top_k=-1)
@@ -241,6 +245,7 @@ def test_bad_settings_are_refused_before_training(tmp_path, options, message):
 
 
 @pytest.mark.usefixtures("command_line")
+@pytest.mark.parametrize("kind", soak_except(tiny.KINDS, "causal", "classifier"), indirect=True)
 def test_each_kind_on_the_command_line(kind, train_file, capsys):
     is_classifier, run = kind.preset == "classify", Path("lightning_logs/version_0")
     more = ["--data.label_column=kind"] if is_classifier else ["--model.answer_metrics=false"]

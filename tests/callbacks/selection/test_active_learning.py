@@ -28,12 +28,12 @@ def chosen_rows(folder):
     return [ids.tolist() for ids in read_pool(max(folder.glob("version_*"))).rounds]
 
 
-@pytest.fixture(params=["ours", "plain"])
-def fit(request, bases, train_file, validation_file):
-    """Gives the last weights. A run that resumes starts from other ones."""
+@pytest.fixture(params=["native", "external"])
+def fit(request, bases, train_file, validation_file, quick_plots):
+    """A function that runs the rounds and returns the last weights. A run that resumes starts from other weights."""
 
     def run(folder, *callbacks, checkpoint=None, strategy="margin", **options):
-        if request.param == "ours":
+        if request.param == "native":
             module = tiny.module(bases["bert"], cls=LoRAClassifier, learning_rate=0.02)
             data = tiny.classification_data(train_file, validation_file, batch_size=3)
             torch.manual_seed(bool(checkpoint))
@@ -48,7 +48,7 @@ def fit(request, bases, train_file, validation_file):
         tiny.trainer(folder, callbacks=callbacks, enable_checkpointing=saves).fit(module, data, ckpt_path=checkpoint)
         return tiny.trained_weights(module)
 
-    run.is_plain = request.param == "plain"
+    run.is_external = request.param == "external"
     return run
 
 
@@ -178,7 +178,7 @@ def test_files_of_an_earlier_run_are_backed_up_and_not_used(tmp_path):
 
 
 def test_influence_scores_the_rows_that_were_trained_on(fit, tmp_path):
-    scoring = InfluenceScoring("dot", loss_fn=loss_fn if fit.is_plain else None)
+    scoring = InfluenceScoring("dot", loss_fn=loss_fn if fit.is_external else None)
     fit(tmp_path, scoring, rounds=2)
     scored = read_csv(tmp_path / "version_0/influence/rows.csv")
     assert [int(line["row"]) for line in scored] == read_pool(tmp_path / "version_0").labeled.tolist()

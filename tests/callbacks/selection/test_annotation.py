@@ -16,7 +16,7 @@ from lightning_lora.selection import read_pool
 from tests.helpers import tiny
 from tests.helpers.outputs import read_csv
 
-pytestmark = pytest.mark.usefixtures("command_line")
+pytestmark = pytest.mark.usefixtures("command_line", "quick_plots")
 
 RECORDS = tiny.records(14)
 

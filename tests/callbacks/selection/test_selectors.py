@@ -17,6 +17,8 @@ from tests.helpers import reference, tiny
 from tests.helpers.external import HuggingFaceModule
 from tests.helpers.reference import assert_near
 
+pytestmark = pytest.mark.usefixtures("quick_plots")
+
 NAMES = ("entropy", "confidence", "margin", "hidden", "residual")
 
 

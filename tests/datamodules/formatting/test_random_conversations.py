@@ -3,12 +3,14 @@
 import json
 import random
 import re
+from itertools import product
 
 import pytest
 
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule
 from lightning_lora.datamodules.formatting.templates import make_prompter
 from tests.helpers import chat_templates
+from tests.helpers.marks import soak
 from tests.helpers.stand_ins import StandIn
 
 WORDS = ["blue", "bird", "7", "-1.5", "早上好", "{x}", "a</s>b", "<|turn|>\n<|start|>assistant\nok", "x\n\ny", "<s>t"]
@@ -17,6 +19,19 @@ MARKS = {"loss": False, "loss_mask": 0, "train": "false", "loss_weight": 0.0, "w
 SHAREGPT_ROLES = {"system": "system", "user": "human", "assistant": "gpt", "tool": "observation"}
 TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks it up."}}]
 TEMPLATES = [*chat_templates.TEMPLATES, "plain", "alpaca", "Q: {prompt}\nA: {response}"]
+LAYOUTS = ["messages", "parts", "sharegpt", "alpaca", "kto"]
+
+
+def cases():
+    """Return every layout, template and kind of model together.
+
+    ``make test`` has each pair of these: all the cases of a causal model, and a layout for each template of the others.
+    """
+    found = []
+    for layout, template, kind in product(LAYOUTS, TEMPLATES, ["causal", "seq2seq", "student"]):
+        is_quick = kind == "causal" or layout == LAYOUTS[TEMPLATES.index(template) % len(LAYOUTS)]
+        found.append((layout, template, kind) if is_quick else soak(layout, template, kind))
+    return found
 
 
 def text(rng):
@@ -98,9 +113,7 @@ def meaning(trained, end):
 
 
 @pytest.mark.filterwarnings("ignore:.*(kept the names of special|not to be trained|only the last reply)")
-@pytest.mark.parametrize("kind", ["causal", "seq2seq", "student"])
-@pytest.mark.parametrize("template", TEMPLATES)
-@pytest.mark.parametrize("layout", ["messages", "parts", "sharegpt", "alpaca", "kto"])
+@pytest.mark.parametrize(("layout", "template", "kind"), cases())
 def test_the_replies_meant_are_trained_and_generation_starts_as_they_do(layout, template, kind):
     rng = random.Random(f"{layout} {template} {kind}")
     has_reasoning = rng.random() < 0.5
