@@ -69,6 +69,6 @@ class DistributedContext:
 SINGLE_PROCESS = DistributedContext()
 
 
-def with_float64(device: torch.device) -> torch.device:
+def float64_device(device: torch.device) -> torch.device:
     """Return a device that supports float64: ``device`` itself, or the CPU in place of Apple's GPU."""
     return torch.device("cpu") if device.type == "mps" else device

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext, with_float64
+from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext, float64_device
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.text import listing
@@ -150,7 +150,7 @@ def score(
         raise InputError("train has no row with finite gradients; give at least one.")
 
     source = InMemorySource(train)
-    ranks = DistributedContext(device=with_float64(device))
+    ranks = DistributedContext(device=float64_device(device))
     scorer = Scorer(make_estimator(estimator, options), source, queries, ranks)
     parts = [normalize_scores(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.chunks("")]
     scores = torch.full((len(is_finite_query), len(is_finite_row)), torch.nan, dtype=dtype)
@@ -180,4 +180,4 @@ def _drop_non_finite(blocks: Blocks, dtype: torch.dtype, argument: str) -> tuple
         rows = listing(torch.where(~is_finite)[0].tolist())
         warn(f"Rows of {argument} with non-finite gradients are left out: row {rows}.", on_every_rank=True)
         blocks = {name: block[is_finite] for name, block in blocks.items()}
-    return {name: block.to(with_float64(block.device), dtype) for name, block in blocks.items()}, is_finite.cpu()
+    return {name: block.to(float64_device(block.device), dtype) for name, block in blocks.items()}, is_finite.cpu()

@@ -2,14 +2,14 @@
 
 from lightning.pytorch import Trainer
 
-from lightning_lora.core.distributed import DistributedContext, with_float64
+from lightning_lora.core.distributed import DistributedContext, float64_device
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 
 
 def distributed_context(trainer: Trainer) -> DistributedContext:
     """Return this process's rank among the Trainer's, with the operations that reach the others."""
-    return DistributedContext(trainer.global_rank, trainer.world_size, with_float64(trainer.strategy.root_device))
+    return DistributedContext(trainer.global_rank, trainer.world_size, float64_device(trainer.strategy.root_device))
 
 
 def is_spawned(trainer: Trainer) -> bool:
