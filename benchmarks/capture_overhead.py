@@ -1,83 +1,93 @@
-"""What capturing during training adds to a step, writing the gradients included.
+"""Measure the time that capturing each row's gradient adds to a training step, including writing it to disk.
 
-Two copies of a model take the same batches in turns, one with the capture and one without, so that both meet the same
-noise. `--data` is any training file, such as `train.jsonl` of the grammars set of Li et al.
+Two copies of a model train on the same batches, one with `GradientCapture` and one without. They run in two threads
+that alternate step by step, so that noise on the machine affects both alike.
+
+`--data` is any training file, such as `train.jsonl` of the grammars set of Li et al.
 (github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/grammars`).
 """
 
 import argparse
 import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Semaphore
 from typing import Any
 
-from command import table_head, table_row
-from lightning.pytorch import Callback, Trainer
+from harness import make_parser, print_header, print_row, quiet_trainer
+from lightning.pytorch import Callback
 
 from lightning_lora import LoRACausalLM, LoRAClassifier
 from lightning_lora.callbacks import GradientCapture
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 
-WARM_UP = 2
+WARM_UP_STEPS = 2
 
 
-class Turns(Callback):
-    """The first callback of its Trainer. A step lasts until the next begins, and so covers all other callbacks."""
+class AlternatingStepTimer(Callback):
+    """A callback that times each step, and lets the other thread take a step before the next one.
 
-    def __init__(self, mine: threading.Semaphore, theirs: threading.Semaphore) -> None:
-        self.mine, self.theirs, self.seconds, self.began = mine, theirs, list[float](), time.perf_counter()
+    It must be its Trainer's first callback. A step is timed until the next begins, and so includes all other callbacks.
+    `seconds[0]` is the time before the first step.
+    """
+
+    def __init__(self, own_turn: Semaphore, other_turn: Semaphore) -> None:
+        self.own_turn = own_turn
+        self.other_turn = other_turn
+        self.seconds: list[float] = []
+        self.start = time.perf_counter()
 
     def on_train_batch_start(self, *_: Any) -> None:
-        self.seconds.append(time.perf_counter() - self.began)
-        self.theirs.release()
-        self.mine.acquire()
-        self.began = time.perf_counter()
+        self.seconds.append(time.perf_counter() - self.start)
+        self.other_turn.release()
+        self.own_turn.acquire()
+        self.start = time.perf_counter()
 
     def on_fit_end(self, *_: Any) -> None:
-        self.seconds.append(time.perf_counter() - self.began)
+        self.seconds.append(time.perf_counter() - self.start)
 
 
-def fit(arguments: argparse.Namespace, turns: Turns, capture: bool) -> float:
-    turns.mine.acquire()
+def seconds_per_step(arguments: argparse.Namespace, timer: AlternatingStepTimer, capture: bool) -> float:
+    """Train one copy of the model, and return the mean time of its steps after the warm-up."""
+    total_steps = WARM_UP_STEPS + arguments.steps
+    timer.own_turn.acquire()
     try:
         if arguments.classify:
-            module: Any = LoRAClassifier(arguments.model, lora={"target_modules": "all-linear"})
-            data: Any = ClassificationDataModule(arguments.data, batch_size=16)
+            module = LoRAClassifier(arguments.model, lora={"target_modules": "all-linear"})
+            data = ClassificationDataModule(arguments.data, batch_size=16)
         else:
-            module, data = LoRACausalLM(arguments.model), PromptDataModule(arguments.data)
+            module = LoRACausalLM(arguments.model)
+            data = PromptDataModule(arguments.data)
+        callbacks: list[Callback] = [timer]
+        if capture:
+            callbacks.append(GradientCapture(during_training=True, projection=arguments.projection or "auto"))
         with tempfile.TemporaryDirectory() as folder:
-            Trainer(
-                max_steps=WARM_UP + arguments.steps,
-                gradient_clip_val=1.0,
-                callbacks=[
-                    turns,
-                    *[GradientCapture(during_training=True, projection=arguments.projection or "auto")] * capture,
-                ],
-                default_root_dir=folder,
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                enable_model_summary=False,
-            ).fit(module, data)
+            quiet_trainer(Path(folder), max_steps=total_steps, callbacks=callbacks).fit(module, data)
     finally:
-        turns.theirs.release(WARM_UP + arguments.steps)
-    return sum(turns.seconds[1 + WARM_UP :]) / arguments.steps
+        # The other thread gets all the turns that it can need, so that it finishes even if this one has failed.
+        timer.other_turn.release(total_steps)
+    return sum(timer.seconds[1 + WARM_UP_STEPS :]) / arguments.steps
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--model", default="EleutherAI/pythia-70m")
-    parser.add_argument("--classify", action="store_true", help="as the classify preset, and not as finetune")
-    parser.add_argument("--projection", type=int)
-    parser.add_argument("--steps", type=int, default=60)
+    parser = make_parser(__doc__)
+    parser.add_argument("--data", required=True, help="the file of training rows")
+    parser.add_argument("--model", default="EleutherAI/pythia-70m", help="the model to train")
+    parser.add_argument("--classify", action="store_true", help="train as the classify preset does, not as finetune")
+    parser.add_argument("--projection", type=int, help="GradientCapture's `projection`; the default is auto")
+    parser.add_argument("--steps", type=int, default=60, help="the number of steps to time")
     arguments = parser.parse_args()
-    first, second = threading.Semaphore(1), threading.Semaphore(0)
+
+    plain_turn = Semaphore(1)
+    capture_turn = Semaphore(0)
     with ThreadPoolExecutor(2) as pool:
-        plain, captured = pool.map(fit, [arguments] * 2, [Turns(first, second), Turns(second, first)], [False, True])
-    table_head("Model", "Seconds a step", "With capture", "Added")
-    table_row(arguments.model, plain, captured, f"{captured / plain - 1:.1%}")
+        plain = pool.submit(seconds_per_step, arguments, AlternatingStepTimer(plain_turn, capture_turn), capture=False)
+        captured = pool.submit(
+            seconds_per_step, arguments, AlternatingStepTimer(capture_turn, plain_turn), capture=True
+        )
+    print_header("Model", "Seconds a step", "With capture", "Added")
+    print_row(arguments.model, plain.result(), captured.result(), f"{captured.result() / plain.result() - 1:.1%}")
 
 
 if __name__ == "__main__":

@@ -1,27 +1,46 @@
-"""gpt2, tuned on short rows of Dolly, into distilgpt2: plain fine-tuning and each schedule, at equal steps.
+"""Compare plain fine-tuning with each distillation schedule, after the same number of steps.
 
-`--data` is a JSONL file of databricks-dolly-15k (huggingface.co/datasets/databricks/databricks-dolly-15k). The rows are
-those with no context and at most 40 words, of which 300 are for testing, and 300 more for choosing settings with
-`--held_out`. As in DistiLLM's recipe, every student starts from one that was fine-tuned first, and ROUGE-L is that of
-answers sampled at temperature 1.
+The teacher is gpt2, fine-tuned on short rows of Dolly, and the student is distilgpt2. As in DistiLLM's recipe, every
+method starts from a student that was fine-tuned first, and ROUGE-L is measured on answers sampled at temperature 1.
+
+`--data` is a JSONL file of databricks-dolly-15k (huggingface.co/datasets/databricks/databricks-dolly-15k). Only rows
+with no context and at most 40 words are used. 300 of them are for the test, and 300 more for `--held_out`.
 """
 
 import argparse
 import random
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from command import kept, quiet_trainer, read_jsonl, table_head, table_row
+from harness import (
+    Rows,
+    add_scratch_argument,
+    load_or_compute,
+    make_parser,
+    print_header,
+    print_row,
+    quiet_trainer,
+    read_jsonl,
+)
 from lightning.pytorch import seed_everything
 
 from lightning_lora import Distiller, LoRACausalLM
 from lightning_lora.datamodules import DistillationDataModule
 
-TEACHER, STUDENT, WORDS, MEASURED, NEW_TOKENS = "openai-community/gpt2", "distilbert/distilgpt2", 40, 300, 40
+TEACHER = "openai-community/gpt2"
+STUDENT = "distilbert/distilgpt2"
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-WAYS: dict[str, dict[str, Any]] = {
+MAX_WORDS = 40
+EVALUATION_ROWS = 300
+MAX_NEW_TOKENS = 40
+BATCH_SOURCES = ("dataset", "generated", "replayed")
+
+# The name of a distillation method -> its options for `Distiller`.
+METHODS: dict[str, dict[str, Any]] = {
     "dataset": {},
     "dataset_forward_kl": {"divergence": "forward_kl"},
     "sequence": {"schedule": "sequence"},
@@ -32,82 +51,122 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-class Bench:
+def read_splits(path: Path) -> dict[str, Rows]:
+    """Return Dolly's short rows, shuffled and divided into `held_out`, `test` and `train`."""
+    rows = [
+        {"prompt": row["instruction"], "response": row["response"]}
+        for row in read_jsonl(path)
+        if not row["context"] and len(f"{row['instruction']} {row['response']}".split()) <= MAX_WORDS
+    ]
+    random.Random(0).shuffle(rows)
+    return {
+        "held_out": rows[:EVALUATION_ROWS],
+        "test": rows[EVALUATION_ROWS : 2 * EVALUATION_ROWS],
+        "train": rows[2 * EVALUATION_ROWS :],
+    }
+
+
+def make_datamodule(seed: int = 0, **options: Any) -> DistillationDataModule:
+    """Return a datamodule with the template and the length limit that all runs share."""
+    return DistillationDataModule(template="Q: {prompt}\nA: {response}", max_length=96, seed=seed, **options)
+
+
+def make_student(method: str, teacher_adapter: str, student_adapter: str) -> LoRACausalLM:
+    """Return the module that goes on training a student by `fine_tuning` or by one of `METHODS`."""
+    if method == "fine_tuning":
+        return LoRACausalLM(adapter=student_adapter)
+    return Distiller(teacher=teacher_adapter, adapter=student_adapter, max_new_tokens=MAX_NEW_TOKENS, **METHODS[method])
+
+
+class Experiment:
+    """The rows and settings that all runs share. Each run's result is saved in `--scratch`, and reused from there."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        rows = [
-            {"prompt": row["instruction"], "response": row["response"]}
-            for row in read_jsonl(arguments.data)
-            if not row["context"] and len(f"{row['instruction']} {row['response']}".split()) <= WORDS
-        ]
-        random.Random(0).shuffle(rows)
-        held_out, test, self.train = rows[:MEASURED], rows[MEASURED : 2 * MEASURED], rows[2 * MEASURED :]
-        self.measured = held_out if arguments.held_out else test
-        print(f"{len(self.train)} rows to train on, and {len(self.measured)} to measure on.\n")
+        splits = read_splits(arguments.data)
+        self.train_rows = splits["train"]
+        self.evaluation_split = "held_out" if arguments.held_out else "test"
+        self.evaluation_rows = splits[self.evaluation_split]
 
-    def data(self, seed: int = 0, **options: Any) -> DistillationDataModule:
-        return DistillationDataModule(template="Q: {prompt}\nA: {response}", max_length=96, seed=seed, **options)
-
-    def fit(self, name: str, make: Any, steps: int, seed: int) -> dict[str, Any]:
-        def work() -> dict[str, Any]:
-            seed_everything(seed, verbose=False)
-            trainer, module = quiet_trainer(root, max_steps=steps, precision=self.arguments.precision), make()
-            began = time.process_time()
-            trainer.fit(module, self.data(seed, train=self.train))
-            counts = {key: int(value) for key, value in trainer.callback_metrics.items() if "schedule" in key}
-            return counts | {"seconds": time.process_time() - began, "adapter": str(max(root.glob("*/adapter")))}
-
+    def train(self, name: str, make_module: Callable[[], LoRACausalLM], steps: int, seed: int) -> dict[str, Any]:
+        """Train a module, and return its `adapter` folder, its CPU `seconds` and its `schedule/...` batch counts."""
         root = self.arguments.scratch / name
-        return kept(root.with_suffix(".json"), work)
 
-    def measure(self, name: str, adapter: str, teacher: str) -> list[float]:
-        def work() -> list[float]:
-            runs = []
+        def compute() -> dict[str, Any]:
+            seed_everything(seed, verbose=False)
+            trainer = quiet_trainer(root, max_steps=steps, precision=self.arguments.precision)
+            module = make_module()
+            start = time.process_time()
+            trainer.fit(module, make_datamodule(seed, train=self.train_rows))
+            seconds = time.process_time() - start
+            counts = {key: int(value) for key, value in trainer.callback_metrics.items() if "schedule" in key}
+            return counts | {"seconds": seconds, "adapter": str(max(root.glob("*/adapter")))}
+
+        return load_or_compute(root.with_suffix(".json"), compute)
+
+    def evaluate(self, name: str, adapter: str, teacher_adapter: str) -> list[float]:
+        """Return an adapter's ROUGE-L, forward KL from the teacher and cross-entropy, as means over `--samples`."""
+        root = self.arguments.scratch / "measured"
+        temperature = self.arguments.temperature
+
+        def compute() -> list[float]:
+            results = []
             for seed in range(1, self.arguments.samples + 1):
                 seed_everything(seed, verbose=False)
-                options = {"max_new_tokens": NEW_TOKENS, "answer_temperature": self.arguments.temperature}
-                module, trainer = (
-                    Distiller(teacher=teacher, adapter=adapter, **options),
-                    quiet_trainer(root, precision=precision),
+                module = Distiller(
+                    teacher=teacher_adapter,
+                    adapter=adapter,
+                    max_new_tokens=MAX_NEW_TOKENS,
+                    answer_temperature=temperature,
                 )
-                runs += trainer.test(module, self.data(test=self.measured, batch_size=50), verbose=False)
-            return [mean(run[f"test/{metric}"] for run in runs) for metric in ("rouge_l", "divergence", "loss")]
+                trainer = quiet_trainer(root, precision=self.arguments.precision)
+                data = make_datamodule(test=self.evaluation_rows, batch_size=50)
+                results += trainer.test(module, data, verbose=False)
+            return [mean(result[f"test/{key}"] for result in results) for key in ("rouge_l", "divergence", "loss")]
 
-        root, precision = self.arguments.scratch / "measured", self.arguments.precision
-        split = "held_out" if self.arguments.held_out else "test"
-        return kept(root / f"{name}_{split}_{self.arguments.temperature:g}.json", work)
+        return load_or_compute(root / f"{name}_{self.evaluation_split}_{temperature:g}.json", compute)
 
-    def run(self) -> None:
-        steps = self.arguments.steps
-        teacher = self.fit("teacher", lambda: LoRACausalLM(TEACHER, lora=LORA), 3 * steps, 0)
-        start = self.fit("start", lambda: LoRACausalLM(STUDENT, lora=LORA), steps, 0)
 
-        def student(way: str) -> LoRACausalLM:
-            if way == "fine_tuning":
-                return LoRACausalLM(adapter=start["adapter"])
-            return Distiller(
-                teacher=teacher["adapter"], adapter=start["adapter"], max_new_tokens=NEW_TOKENS, **WAYS[way]
-            )
+def compare_methods(arguments: argparse.Namespace) -> None:
+    """Train the teacher, the starting student and each method's student, and print their quality and cost."""
+    experiment = Experiment(arguments)
+    print(f"{len(experiment.train_rows)} rows to train on, and {len(experiment.evaluation_rows)} to measure on.\n")
+    teacher = experiment.train("teacher", partial(LoRACausalLM, TEACHER, lora=LORA), 3 * arguments.steps, seed=0)
+    start = experiment.train("start", partial(LoRACausalLM, STUDENT, lora=LORA), arguments.steps, seed=0)
+    runs = {"teacher": teacher, "start": start}
 
-        counts = ("dataset", "generated", "replayed")
-        table_head("Model", "ROUGE-L", "Forward KL", "Cross-entropy", "Seconds", *counts)
-        for way in self.arguments.ways:
-            run = {"teacher": teacher, "start": start}.get(way) or self.fit(way, lambda way=way: student(way), steps, 1)
-            figures = self.measure(way, run["adapter"], teacher["adapter"])
-            table_row(way, *figures, round(run["seconds"]), *(run.get(f"schedule/{name}", "") for name in counts))
+    print_header("Model", "ROUGE-L", "Forward KL", "Cross-entropy", "Seconds", *BATCH_SOURCES)
+    for method in arguments.methods:
+        if method not in runs:
+            make_module = partial(make_student, method, teacher["adapter"], start["adapter"])
+            runs[method] = experiment.train(method, make_module, arguments.steps, seed=1)
+        run = runs[method]
+        metrics = experiment.evaluate(method, run["adapter"], teacher["adapter"])
+        batch_counts = [run.get(f"schedule/{source}", "") for source in BATCH_SOURCES]
+        print_row(method, *metrics, round(run["seconds"]), *batch_counts)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, so that it can go on")
-    parser.add_argument("--held_out", action="store_true")
-    parser.add_argument("--ways", nargs="+", choices=(ways := ["teacher", "start", "fine_tuning", *WAYS]), default=ways)
-    parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--temperature", type=float, default=1, help="of the measured answers; 0 is greedy")
-    parser.add_argument("--samples", type=int, default=1, help="sampling runs to average")
-    parser.add_argument("--precision", default="bf16-mixed")
-    Bench(parser.parse_args()).run()
+    methods = ["teacher", "start", "fine_tuning", *METHODS]
+    parser = make_parser(__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="the JSONL file of Dolly")
+    add_scratch_argument(parser)
+    parser.add_argument("--held_out", action="store_true", help="evaluate on the held-out rows, to choose settings")
+    parser.add_argument(
+        "--ways",
+        dest="methods",
+        nargs="+",
+        choices=methods,
+        default=methods,
+        help="the models to evaluate; `start` is the student that every method starts from",
+    )
+    parser.add_argument("--steps", type=int, default=80, help="a student's steps; the teacher gets three times as many")
+    parser.add_argument(
+        "--temperature", type=float, default=1, help="the temperature of the evaluated answers; 0 is greedy"
+    )
+    parser.add_argument("--samples", type=int, default=1, help="the number of evaluations to average")
+    parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
+    compare_methods(parser.parse_args())
 
 
 if __name__ == "__main__":

@@ -1,24 +1,32 @@
-"""Federated MiniLM on 2,000 rows of 20 Banking77 intents: 10 clients, 10 rounds of one epoch.
+"""Measure the accuracy of federated MiniLM on 2,000 rows of 20 Banking77 intents: 10 clients, 10 rounds of one epoch.
+
+`aggregators`: compare each aggregator with central training and with each client training alone, on a Dirichlet split.
+`conflict`: check whether clustering separates clients that disagree. Every second client's labels are shifted by one.
+`shuffled`: check whether a client whose labels are shuffled among its rows gets the lowest contribution.
 
 The data is `train.csv` and `test.csv` of Casanueva et al. (github.com/PolyAI-LDN/task-specific-datasets,
-`banking_data`). Choose settings with `--held_out`, which measures on the intents' other training rows.
-
-`aggregators`: each of them, with a Dirichlet split, beside central training and each client alone.
-`conflict`: every other client calls each intent by the next one's name. The labels are generated.
-`shuffled`: one client's labels are shuffled among its rows.
+`banking_data`).
 """
 
 import argparse
-import json
 import random
 from collections import defaultdict
-from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
 import numpy as np
-from command import kept, quiet_trainer, read_csv, table_head, table_row
+from harness import (
+    Rows,
+    add_scratch_argument,
+    load_or_compute,
+    make_parser,
+    print_header,
+    print_row,
+    quiet_trainer,
+    read_csv,
+    read_json,
+)
 from lightning.pytorch import seed_everything
 
 from lightning_lora import LoRAClassifier
@@ -27,129 +35,202 @@ from lightning_lora.datamodules import ClassificationDataModule
 from lightning_lora.federated.partition import dirichlet
 from lightning_lora.federated.registry import AGGREGATORS
 
-MODEL, INTENTS, ROWS, CLIENTS, ROUNDS, BETA = "sentence-transformers/all-MiniLM-L6-v2", 20, 2000, 10, 10, 0.3
-WAYS: dict[str, dict[str, Any]] = {name: {"aggregator": name} for name in AGGREGATORS}
-WAYS["fedadam"] |= {"server_learning_rate": 0.01}
-WAYS["fedhft_half"] = {"keep_ratios": 0.5}
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+INTENTS = 20
+TRAINING_ROWS = 2000
+CLIENTS = 10
+ROUNDS = 10
+DIRICHLET_BETA = 0.3
 
-Rows = list[dict[str, str]]
+# The name of a federated method -> its options for `FederatedRounds`.
+METHODS: dict[str, dict[str, Any]] = {name: {"aggregator": name} for name in AGGREGATORS}
+METHODS["fedadam"] |= {"server_learning_rate": 0.01}
+METHODS["fedhft_half"] = {"keep_ratios": 0.5}
 
 
-class Bench:
+class Experiment:
+    """The rows and settings that all runs share. Each run's result is saved in `--scratch`, and reused from there."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, draw = arguments, random.Random(0)
-        train, test = (read_csv(arguments.data / f"{name}.csv") for name in ("train", "test"))
-        self.intents = sorted(draw.sample(sorted({row["category"] for row in train}), INTENTS))
-        train, test = ([row for row in rows if row["category"] in self.intents] for rows in (train, test))
-        draw.shuffle(train)
-        self.train, self.others = train[:ROWS], train[ROWS:]
-        self.measured = self.others if arguments.held_out else test
+        self.arguments = arguments
+        generator = random.Random(0)
+        rows = read_csv(arguments.data / "train.csv")
+        self.intents = sorted(generator.sample(sorted({row["category"] for row in rows}), INTENTS))
+        rows = [row for row in rows if row["category"] in self.intents]
+        test_rows = [row for row in read_csv(arguments.data / "test.csv") if row["category"] in self.intents]
+        generator.shuffle(rows)
+        self.train_rows = rows[:TRAINING_ROWS]
+        self.held_out_rows = rows[TRAINING_ROWS:]
+        self.evaluation_rows = self.held_out_rows if arguments.held_out else test_rows
 
-    def fit(self, name: str, seed: int, train: Rows, measured: Rows, **federated: Any) -> dict[str, Any]:
-        def work() -> dict[str, Any]:
+    def split_among_clients(self, seed: int) -> tuple[Rows, Rows]:
+        """Return copies of the training rows and the evaluation rows, each with a `client` from a Dirichlet split."""
+        rows = self.train_rows + self.evaluation_rows
+        labels = np.array([self.intents.index(row["category"]) for row in rows])
+        clients = dirichlet(labels, TRAINING_ROWS, CLIENTS, DIRICHLET_BETA, 1, seed)
+        rows = [row | {"client": str(client)} for row, client in zip(rows, clients, strict=True)]
+        return rows[:TRAINING_ROWS], rows[TRAINING_ROWS:]
+
+    def train(self, name: str, seed: int, train: Rows, validation: Rows, **federated_options: Any) -> dict[str, Any]:
+        """Train a classifier, and return its final metrics and its `federated/` output folder as `folder`.
+
+        Without `federated_options`, the training is a plain fit.
+        """
+        arguments = self.arguments
+        root = arguments.scratch / f"{name}_{seed}"
+
+        def compute() -> dict[str, Any]:
             seed_everything(seed, verbose=False)
-            rate = self.arguments.learning_rate if federated else self.arguments.central_learning_rate
-            root = self.arguments.scratch / f"{name}_{seed}"
             module = LoRAClassifier(
-                MODEL, lora={"target_modules": "all-linear"}, learning_rate=rate, labels=self.intents
+                MODEL,
+                lora={"target_modules": "all-linear"},
+                learning_rate=arguments.learning_rate if federated_options else arguments.central_learning_rate,
+                labels=self.intents,
             )
-            group = "client" if "client" in train[0] else None
-            data = ClassificationDataModule(train, measured, group_column=group, batch_size=16)
-            options = {"rounds": ROUNDS, "evaluate_every_n_rounds": ROUNDS, "contribution": False} | federated
-            options |= {"local_schedule": self.arguments.local_schedule, "round_decay": self.arguments.round_decay}
+            data = ClassificationDataModule(train, validation, group_column="client", batch_size=16)
             trainer = quiet_trainer(
                 root,
-                callbacks=[FederatedRounds(**options)] if federated else [],
+                callbacks=[self._make_callback(federated_options)] if federated_options else [],
                 max_epochs=ROUNDS,
                 check_val_every_n_epoch=ROUNDS,
-                precision=self.arguments.precision,
+                precision=arguments.precision,
             )
             trainer.fit(module, data)
             metrics = {metric: float(value) for metric, value in trainer.callback_metrics.items()}
             return {**metrics, "folder": str(max(root.glob("version_*")) / "federated")}
 
-        return kept(self.arguments.scratch / f"{name}_{seed}.json", work)
+        return load_or_compute(arguments.scratch / f"{name}_{seed}.json", compute)
 
-    def split(self, seed: int) -> tuple[Rows, Rows]:
-        rows = self.train + self.measured
-        owners = dirichlet(
-            np.array([self.intents.index(row["category"]) for row in rows]), ROWS, CLIENTS, BETA, 1, seed
-        )
-        rows = [row | {"client": str(owner)} for row, owner in zip(rows, owners, strict=True)]
-        return rows[:ROWS], rows[ROWS:]
+    def _make_callback(self, options: dict[str, Any]) -> FederatedRounds:
+        defaults = {
+            "rounds": ROUNDS,
+            "evaluate_every_n_rounds": ROUNDS,
+            "contribution": False,
+            "local_schedule": self.arguments.local_schedule,
+            "round_decay": self.arguments.round_decay,
+        }
+        return FederatedRounds(**(defaults | options))
 
-    def aggregators(self) -> None:
-        table_head("Training", *(f"Seed {seed}" for seed in self.arguments.seeds), "Mean", "MB up", "MB down", "Error")
-        for way in self.arguments.ways:
-            accuracies, figures = [], ["", "", ""]
-            for seed in self.arguments.seeds:
-                (train, measured), fit = self.split(seed), partial(self.fit, seed=seed)
-                if way == "alone":
-                    parts = ([row for row in train if row["client"] == str(client)] for client in range(CLIENTS))
-                    runs = [fit(f"alone_{n}", train=part, measured=measured) for n, part in enumerate(parts)]
-                else:
-                    runs = [fit(way, train=train, measured=measured, **WAYS.get(way, {}))]
-                accuracies.append(mean(run["val/accuracy"] for run in runs))
-            if way in WAYS:
-                rounds = read_csv(Path(runs[0]["folder"], "rounds.csv"))
-                up, down, error = (
-                    [float(line[f"federated/{name}"]) for line in rounds]
-                    for name in ("bytes_up", "bytes_down", "aggregation_error")
-                )
-                figures = [round(sum(up) / 1e6), round(sum(down) / 1e6), mean(error)]
-            table_row(way, *accuracies, mean(accuracies), *figures)
 
-    def conflict(self) -> None:
-        def dealt(rows: Rows) -> Rows:
-            shifted = (
-                self.intents[(self.intents.index(row["category"]) + n % 2) % INTENTS] for n, row in enumerate(rows)
-            )
-            return [{"text": rows[n]["text"], "category": c, "client": str(n % CLIENTS)} for n, c in enumerate(shifted)]
+def train_by_method(experiment: Experiment, method: str, seed: int) -> list[dict[str, Any]]:
+    """Return the runs of `alone`, one for each client, or the single run of `central` or of one of `METHODS`."""
+    train, validation = experiment.split_among_clients(seed)
+    if method != "alone":
+        return [experiment.train(method, seed, train, validation, **METHODS.get(method, {}))]
+    runs = []
+    for client in range(CLIENTS):
+        client_rows = [row for row in train if row["client"] == str(client)]
+        runs.append(experiment.train(f"alone_{client}", seed, client_rows, validation))
+    return runs
 
-        table_head("Aggregator", "Personalised accuracy", "Worst client", "Each client's cluster")
-        for name, options in (("fedhft", {"clusters": 2}), ("fedavg", {"aggregator": "fedavg"})):
-            run = self.fit(
-                f"conflict_{name}", self.arguments.seeds[0], dealt(self.train), dealt(self.measured), **options
-            )
-            memberships = json.loads(Path(run["folder"], "manifest.json").read_text())["memberships"]
-            clusters = " ".join(map(str, np.argmax(memberships, 1))) if memberships else ""
-            table_row(name, run["personalised/accuracy"], run["personalised/accuracy_worst"], clusters)
 
-    def shuffled(self) -> None:
-        table_head("Seed", "Shuffled client", "Its place", "Its contribution", "The others' lowest", "Their mean")
-        for seed in self.arguments.seeds:
-            (train, measured), draw = self.split(seed), random.Random(seed)
-            bad = str(draw.randrange(CLIENTS))
-            own = [row for row in train if row["client"] == bad]
-            for row, label in zip(own, draw.sample([row["category"] for row in own], len(own)), strict=True):
-                row["category"] = label
-            run, found = (
-                self.fit("shuffled", seed, train, measured, contribution=True, trusted=self.others),
-                defaultdict(list),
-            )
-            for line in read_csv(Path(run["folder"], "clients.csv")):
-                found[line["client"]].append(float(line["contribution"]))
-            theirs, rest = mean(found.pop(bad)), [mean(values) for values in found.values()]
-            table_row(
-                seed, bad, f"{1 + sum(value > theirs for value in rest)} of {CLIENTS}", theirs, min(rest), mean(rest)
-            )
+def summarise_rounds(folder: Path) -> tuple[int, int, float]:
+    """Return the MB that all clients sent, the MB that they received, and the mean aggregation error of a run."""
+    rounds = read_csv(folder / "rounds.csv")
+    bytes_up = sum(float(row["federated/bytes_up"]) for row in rounds)
+    bytes_down = sum(float(row["federated/bytes_down"]) for row in rounds)
+    error = mean(float(row["federated/aggregation_error"]) for row in rounds)
+    return round(bytes_up / 1e6), round(bytes_down / 1e6), error
+
+
+def compare_aggregators(experiment: Experiment) -> None:
+    """Print each method's accuracy for each seed, and its traffic and aggregation error for the last seed."""
+    seeds = experiment.arguments.seeds
+    print_header("Training", *(f"Seed {seed}" for seed in seeds), "Mean", "MB up", "MB down", "Error")
+    for method in experiment.arguments.methods:
+        accuracies = []
+        for seed in seeds:
+            runs = train_by_method(experiment, method, seed)
+            accuracies.append(mean(run["val/accuracy"] for run in runs))
+        summary = summarise_rounds(Path(runs[0]["folder"])) if method in METHODS else ("", "", "")
+        print_row(method, *accuracies, mean(accuracies), *summary)
+
+
+def split_with_conflicting_labels(rows: Rows, intents: list[str]) -> Rows:
+    """Give the rows to the clients in turn, and replace the label of every second row with the next intent."""
+    result = []
+    for index, row in enumerate(rows):
+        label = (intents.index(row["category"]) + index % 2) % INTENTS
+        result.append({"text": row["text"], "category": intents[label], "client": str(index % CLIENTS)})
+    return result
+
+
+def measure_conflicting_clients(experiment: Experiment) -> None:
+    """Print the accuracy of FedHFT with two clusters and of FedAvg, where half of the clients have shifted labels."""
+    seed = experiment.arguments.seeds[0]
+    train = split_with_conflicting_labels(experiment.train_rows, experiment.intents)
+    validation = split_with_conflicting_labels(experiment.evaluation_rows, experiment.intents)
+
+    print_header("Aggregator", "Personalised accuracy", "Worst client", "Each client's cluster")
+    for name, options in (("fedhft", {"clusters": 2}), ("fedavg", {"aggregator": "fedavg"})):
+        run = experiment.train(f"conflict_{name}", seed, train, validation, **options)
+        memberships = read_json(Path(run["folder"], "manifest.json"))["memberships"]
+        clusters = " ".join(map(str, np.argmax(memberships, 1))) if memberships else ""
+        print_row(name, run["personalised/accuracy"], run["personalised/accuracy_worst"], clusters)
+
+
+def shuffle_one_clients_labels(rows: Rows, seed: int) -> str:
+    """Shuffle the labels among the rows of one random client, in place, and return that client."""
+    generator = random.Random(seed)
+    client = str(generator.randrange(CLIENTS))
+    client_rows = [row for row in rows if row["client"] == client]
+    labels = generator.sample([row["category"] for row in client_rows], len(client_rows))
+    for row, label in zip(client_rows, labels, strict=True):
+        row["category"] = label
+    return client
+
+
+def mean_contributions(folder: Path) -> dict[str, float]:
+    """Return each client's mean contribution over the rounds of a run."""
+    contributions = defaultdict(list)
+    for row in read_csv(folder / "clients.csv"):
+        contributions[row["client"]].append(float(row["contribution"]))
+    return {client: mean(values) for client, values in contributions.items()}
+
+
+def measure_shuffled_client(experiment: Experiment) -> None:
+    """Print, for each seed, how the contribution of a client with shuffled labels compares with the others'."""
+    print_header("Seed", "Shuffled client", "Its place", "Its contribution", "The others' lowest", "Their mean")
+    for seed in experiment.arguments.seeds:
+        train, validation = experiment.split_among_clients(seed)
+        client = shuffle_one_clients_labels(train, seed)
+        run = experiment.train("shuffled", seed, train, validation, contribution=True, trusted=experiment.held_out_rows)
+        contributions = mean_contributions(Path(run["folder"]))
+        shuffled = contributions.pop(client)
+        others = contributions.values()
+        place = 1 + sum(other > shuffled for other in others)
+        print_row(seed, client, f"{place} of {CLIENTS}", shuffled, min(others), mean(others))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=("aggregators", "conflict", "shuffled"))
+    tasks = {
+        "aggregators": compare_aggregators,
+        "conflict": measure_conflicting_clients,
+        "shuffled": measure_shuffled_client,
+    }
+    methods = ["central", "alone", *METHODS]
+    parser = make_parser(__doc__)
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path, required=True, help="the folder with train.csv and test.csv")
-    parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, so that it can go on")
-    parser.add_argument("--held_out", action="store_true")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--ways", nargs="+", choices=(ways := ["central", "alone", *WAYS]), default=ways)
-    parser.add_argument("--learning_rate", type=float, default=0.003)
-    parser.add_argument("--central_learning_rate", type=float, default=0.002, help="also of each client alone")
-    parser.add_argument("--local_schedule", default="constant")
-    parser.add_argument("--round_decay", type=float, default=0.85)
-    parser.add_argument("--precision", default="bf16-mixed")
+    add_scratch_argument(parser)
+    parser.add_argument(
+        "--held_out", action="store_true", help="evaluate on the unused rows of train.csv, to choose settings"
+    )
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the random seeds for the split and training")
+    parser.add_argument(
+        "--ways", dest="methods", nargs="+", choices=methods, default=methods, help="the methods for `aggregators`"
+    )
+    parser.add_argument("--learning_rate", type=float, default=0.003, help="the clients' learning rate")
+    parser.add_argument(
+        "--central_learning_rate", type=float, default=0.002, help="the learning rate of `central` and `alone`"
+    )
+    parser.add_argument("--local_schedule", default="constant", help="a client's learning-rate schedule in a round")
+    parser.add_argument(
+        "--round_decay", type=float, default=0.85, help="the factor that multiplies the learning rate after each round"
+    )
+    parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
-    getattr(Bench(arguments), arguments.task)()
+    tasks[arguments.task](Experiment(arguments))
 
 
 if __name__ == "__main__":

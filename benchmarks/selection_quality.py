@@ -1,141 +1,211 @@
-"""S2L and LESS beside random selection, on a lopsided pool of 1,500 short rows from five public sets.
+"""Compare S2L and LESS with random selection, on an unbalanced pool of 1,500 short rows from five public sets.
 
-`--data` holds `emotion/`, `grammars/` and `math/` as `train.jsonl` and `test.jsonl` (Li et al.,
-github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/`); `banking77/` as `train.csv` and `test.csv`
-(Casanueva et al., github.com/PolyAI-LDN/task-specific-datasets); and `dolly/train.jsonl`
-(databricks-dolly-15k). Every model is trained for the same number of updates, but for LESS's warm-up.
+`s2l`: print the loss on each source after training on S2L's selection and on three baselines.
+`less`: print the loss on a target source after training on the rows that LESS selects for it, and on random ones.
+Every model is trained for the same number of steps, except for S2L's proxy and LESS's warm-up.
+
+`--data` holds these folders:
+- `emotion/`, `grammars/` and `math/`, each with `train.jsonl` and `test.jsonl` (Li et al.,
+  github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/`);
+- `banking77/`, with `train.csv` and `test.csv` (Casanueva et al., github.com/PolyAI-LDN/task-specific-datasets);
+- `dolly/`, with `train.jsonl` (databricks-dolly-15k).
 """
 
 import argparse
 import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from command import kept, quiet_trainer, read_csv, read_jsonl, table_head, table_row
-from lightning.pytorch import seed_everything
+from harness import (
+    Rows,
+    add_scratch_argument,
+    load_or_compute,
+    make_parser,
+    print_header,
+    print_row,
+    quiet_trainer,
+    read_csv,
+    read_jsonl,
+)
+from lightning.pytorch import Trainer, seed_everything
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning
 from lightning_lora.datamodules import PromptDataModule
 from lightning_lora.selection import read_pool
 
-SIZES = {"emotion": 650, "banking77": 500, "grammars": 200, "math": 100, "dolly": 50}
-SMALL, SHARE, STEPS, MEASURED, TARGETS, DOLLY_CHARACTERS = "EleutherAI/pythia-70m", 0.11, 63, 40, 10, 240
+SMALL_MODEL = "EleutherAI/pythia-70m"
+POOL_ROWS = {"emotion": 650, "banking77": 500, "grammars": 200, "math": 100, "dolly": 50}
+SELECTED_FRACTION = 0.11
+STEPS = 63
+EVALUATION_ROWS = 40  # For each source.
+LESS_TARGETS = 10  # For each source.
+MAX_DOLLY_CHARACTERS = 240
 
-Rows = list[dict[str, str]]
+Pairs = list[tuple[str, str]]
+"""Prompts with their responses."""
 
 
-def mixed(data: Path) -> tuple[Rows, dict[str, Rows], dict[str, Rows]]:
-    """The pool; and for each source, rows to measure on and others for LESS to aim at."""
-    draw, pool, measured, targets = random.Random(0), [], {}, {}
-    for source, size in SIZES.items():
-        if source == "dolly":
-            found = [row for row in read_jsonl(data / "dolly/train.jsonl") if not row["context"]]
-            pairs = [(row["instruction"], row["response"]) for row in found]
-            pairs = [pair for pair in dict.fromkeys(pairs) if len("".join(pair)) <= DOLLY_CHARACTERS]
-            splits = [pairs[::2], pairs[1::2]]
-        elif source == "banking77":
-            files = (read_csv(data / source / f"{name}.csv") for name in ("train", "test"))
-            splits = [[(f"Name the intent: {row['text']}", row["category"]) for row in rows] for rows in files]
-        else:
-            files = (read_jsonl(data / source / f"{name}.jsonl") for name in ("train", "test"))
-            splits = [[(row["prompts"], row["response"]) for row in rows] for rows in files]
-        train, measured[source] = (
-            [{"prompt": prompt, "response": response, "source": source} for prompt, response in draw.sample(pairs, n)]
-            for pairs, n in zip(splits, (size + TARGETS, MEASURED), strict=True)
-        )
+def read_source(data: Path, source: str) -> tuple[Pairs, Pairs]:
+    """Return the training pairs and the test pairs of one source."""
+    folder = data / source
+    if source == "dolly":
+        pairs = [
+            (row["instruction"], row["response"]) for row in read_jsonl(folder / "train.jsonl") if not row["context"]
+        ]
+        short_pairs = [pair for pair in dict.fromkeys(pairs) if len("".join(pair)) <= MAX_DOLLY_CHARACTERS]
+        return short_pairs[::2], short_pairs[1::2]
+
+    def read_split(split: str) -> Pairs:
+        if source == "banking77":
+            return [(f"Name the intent: {row['text']}", row["category"]) for row in read_csv(folder / f"{split}.csv")]
+        return [(row["prompts"], row["response"]) for row in read_jsonl(folder / f"{split}.jsonl")]
+
+    return read_split("train"), read_split("test")
+
+
+def draw_rows(data: Path) -> tuple[Rows, dict[str, Rows], dict[str, Rows]]:
+    """Return the shuffled pool, each source's evaluation rows, and each source's target rows for LESS."""
+    generator = random.Random(0)
+
+    def sample(pairs: Pairs, count: int, source: str) -> Rows:
+        chosen = generator.sample(pairs, count)
+        return [{"prompt": prompt, "response": response, "source": source} for prompt, response in chosen]
+
+    pool = []
+    evaluation_rows = {}
+    target_rows = {}
+    for source, size in POOL_ROWS.items():
+        train_pairs, test_pairs = read_source(data, source)
+        train = sample(train_pairs, size + LESS_TARGETS, source)
         pool += train[:size]
-        targets[source] = train[size:]
-    return draw.sample(pool, len(pool)), measured, targets
+        target_rows[source] = train[size:]
+        evaluation_rows[source] = sample(test_pairs, EVALUATION_ROWS, source)
+    return generator.sample(pool, len(pool)), evaluation_rows, target_rows
 
 
-class Bench:
+class Experiment:
+    """The rows and settings that all runs share. Each run's result is saved in `--scratch`, and reused from there."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, (self.pool, self.measured, self.targets) = arguments, mixed(arguments.data)
+        self.arguments = arguments
+        self.pool, self.evaluation_rows, self.target_rows = draw_rows(arguments.data)
 
-    def fit(self, name: str, model: str, seed: int, learning: ActiveLearning, **options: Any) -> tuple[Any, Any, Path]:
+    def select(self, name: str, make_selection: Callable[[], ActiveLearning], **trainer_options: Any) -> str:
+        """Run a selection with the small model, and return the run folder, from which other runs can load it."""
+
+        def compute() -> str:
+            self._fit(name, SMALL_MODEL, 0, make_selection(), **trainer_options)
+            return str(max((self.arguments.scratch / name).glob("version_*")))
+
+        return load_or_compute(self.arguments.scratch / f"{name}.json", compute)
+
+    def train_and_evaluate(self, name: str, model: str, seed: int, **selection_options: Any) -> dict[str, float]:
+        """Train for `STEPS` steps on one selection, and return the loss on each source's evaluation rows."""
+
+        def compute() -> dict[str, float]:
+            selection = ActiveLearning(**({"rounds": 1, "initial_size": SELECTED_FRACTION} | selection_options))
+            trainer, module = self._fit(name, model, seed, selection, max_steps=STEPS)
+            trainer.callbacks.remove(selection)
+            losses = {}
+            for source, rows in self.evaluation_rows.items():
+                (metrics,) = trainer.validate(module, PromptDataModule(validation=rows), verbose=False)
+                losses[source] = metrics["val/loss"]
+            return losses
+
+        return load_or_compute(self.arguments.scratch / f"{name}.json", compute)
+
+    def _fit(
+        self, name: str, model: str, seed: int, selection: ActiveLearning, **trainer_options: Any
+    ) -> tuple[Trainer, LoRACausalLM]:
         seed_everything(seed, verbose=False)
         module = LoRACausalLM(model)
-        precision = self.arguments.precision if model != SMALL else "32-true"
-        trainer = quiet_trainer(self.arguments.scratch / name, callbacks=[learning], precision=precision, **options)
+        precision = "32-true" if model == SMALL_MODEL else self.arguments.precision
+        root = self.arguments.scratch / name
+        trainer = quiet_trainer(root, callbacks=[selection], precision=precision, **trainer_options)
         trainer.fit(module, PromptDataModule(self.pool))
-        return trainer, module, max((self.arguments.scratch / name).glob("version_*"))
+        return trainer, module
 
-    def kept(self, name: str, work: Callable[[], Any]) -> Any:
-        return kept(self.arguments.scratch / f"{name}.json", work)
 
-    def losses(self, name: str, model: str, seed: int, sources: list[str], **options: Any) -> dict[str, float]:
-        """Of each source's measured rows, after one training on a selection."""
+def format_losses(losses: list[float]) -> str:
+    """Return several losses as one table cell."""
+    return ", ".join(f"{loss:.3f}" for loss in losses)
 
-        def work() -> dict[str, float]:
-            learning = ActiveLearning(**{"rounds": 1, "initial_size": SHARE} | options)
-            trainer, module, _ = self.fit(name, model, seed, learning, max_steps=STEPS)
-            trainer.callbacks.remove(learning)
-            data = {source: PromptDataModule(validation=self.measured[source]) for source in sources}
-            return {source: trainer.validate(module, data[source], verbose=False)[0]["val/loss"] for source in sources}
 
-        return self.kept(name, work)
+def measure_s2l(experiment: Experiment) -> None:
+    """Print each source's loss after training on S2L's selection and on the baselines, as means over the seeds."""
+    arguments = experiment.arguments
+    make_proxy = partial(ActiveLearning, "s2l", rounds=1, initial_size=SELECTED_FRACTION, proxy_epochs=2, snapshots=6)
+    s2l_options = {"strategy": "s2l", "trajectories": experiment.select("proxy", make_proxy, max_steps=1)}
+    methods = [
+        ("S2L", s2l_options, arguments.seeds),
+        ("Random", {"strategy": "random"}, arguments.seeds),
+        ("Random within equal source quotas", s2l_options | {"clusters": 1}, arguments.seeds),
+        ("The full pool", {"strategy": "random", "initial_size": 1.0}, arguments.seeds[:1]),
+    ]
 
-    def s2l(self) -> None:
-        def proxy() -> str:
-            learning = ActiveLearning("s2l", 1, SHARE, proxy_epochs=2, snapshots=6)
-            return str(self.fit("proxy", SMALL, 0, learning, max_steps=1)[2])
+    print_header("Rows", *POOL_ROWS, "Mean", "Each draw's mean")
+    for method, options, seeds in methods:
+        runs = [experiment.train_and_evaluate(f"{method} {seed}", arguments.target, seed, **options) for seed in seeds]
+        source_means = [mean(losses[source] for losses in runs) for source in POOL_ROWS]
+        run_means = [mean(losses.values()) for losses in runs]
+        print_row(method, *source_means, mean(run_means), format_losses(run_means))
 
-        selecting = {"strategy": "s2l", "trajectories": self.kept("proxy", proxy)}
-        ways = {
-            "S2L": selecting,
-            "Random": {"strategy": "random"},
-            "Random within equal source quotas": selecting | {"clusters": 1},
-            "The full pool": {"strategy": "random", "initial_size": 1.0},
-        }
-        table_head("Rows", *SIZES, "Mean", "Each draw's mean")
-        for way, options in ways.items():
-            seeds = self.arguments.seeds[:1] if way == "The full pool" else self.arguments.seeds
-            found = [
-                self.losses(f"{way} {seed}", self.arguments.target, seed, list(SIZES), **options) for seed in seeds
-            ]
-            means = [mean(draw.values()) for draw in found]
-            by_source = (mean(draw[source] for draw in found) for source in SIZES)
-            table_row(way, *by_source, mean(means), ", ".join(f"{value:.3f}" for value in means))
 
-    def less(self) -> None:
-        def selected(source: str) -> str:
-            store, sizes = self.arguments.scratch / "store", {"initial_size": 0.05, "budget": SHARE, "query_size": 1.0}
-            learning = ActiveLearning("less", 2, epochs_per_round=4, targets=self.targets[source], store=store, **sizes)
-            return str(self.fit(f"less for {source}", SMALL, 0, learning)[2])
+def measure_less(experiment: Experiment) -> None:
+    """Print each target source's loss after training on the rows that LESS selects for it, and on random rows."""
 
-        table_head("Target", "Its rows among those LESS added", "LESS", "Random", "Each draw of LESS", "Of random")
-        for source in self.arguments.sources:
-            run = self.kept(f"less for {source}", lambda source=source: selected(source))
-            added = [self.pool[row]["source"] for row in read_pool(run).rounds[1]]
-            ours, theirs = (
-                [
-                    self.losses(f"{name} {seed}", SMALL, seed, list(SIZES), **options)[source]
-                    for seed in self.arguments.seeds
-                ]
-                for name, options in (
-                    (f"on less for {source}", {"pool": run}),
-                    ("small random", {"strategy": "random"}),
-                )
-            )
-            draws = (", ".join(f"{value:.3f}" for value in found) for found in (ours, theirs))
-            table_row(source, f"{added.count(source)} of {len(added)}", mean(ours), mean(theirs), *draws)
+    def losses_by_seed(name: str, source: str, **options: Any) -> list[float]:
+        return [
+            experiment.train_and_evaluate(f"{name} {seed}", SMALL_MODEL, seed, **options)[source]
+            for seed in experiment.arguments.seeds
+        ]
+
+    print_header("Target", "Its rows among those LESS added", "LESS", "Random", "Each draw of LESS", "Of random")
+    for source in experiment.arguments.sources:
+        make_less = partial(
+            ActiveLearning,
+            "less",
+            rounds=2,
+            initial_size=0.05,
+            query_size=1.0,
+            budget=SELECTED_FRACTION,
+            epochs_per_round=4,
+            targets=experiment.target_rows[source],
+            store=experiment.arguments.scratch / "store",
+        )
+        run = experiment.select(f"less for {source}", make_less)
+        added_sources = [experiment.pool[row]["source"] for row in read_pool(run).rounds[1]]
+        less_losses = losses_by_seed(f"on less for {source}", source, pool=run)
+        random_losses = losses_by_seed("small random", source, strategy="random")
+        print_row(
+            source,
+            f"{added_sources.count(source)} of {len(added_sources)}",
+            mean(less_losses),
+            mean(random_losses),
+            format_losses(less_losses),
+            format_losses(random_losses),
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=("s2l", "less"))
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--scratch", type=Path, required=True, help="keeps the runs, so that it can go on")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M", help="for s2l: the model to train")
-    parser.add_argument("--precision", default="bf16-mixed", help="of that model")
-    parser.add_argument("--sources", nargs="+", default=["math", "grammars"], help="for less: each is a target in turn")
+    tasks = {"s2l": measure_s2l, "less": measure_less}
+    parser = make_parser(__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("--data", type=Path, required=True, help="the folder with the five data sets")
+    add_scratch_argument(parser)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the random seeds, one for each run")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M", help="the model that `s2l` selects rows for")
+    parser.add_argument("--precision", default="bf16-mixed", help="the precision in which `--target` is trained")
+    parser.add_argument(
+        "--sources", nargs="+", default=["math", "grammars"], help="the sources that `less` takes as targets, in turn"
+    )
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)
-    getattr(Bench(arguments), arguments.task)()
+    tasks[arguments.task](Experiment(arguments))
 
 
 if __name__ == "__main__":

@@ -1,78 +1,100 @@
-"""Selection at size, on generated numbers. Each line is from a new process, and memory is its peak resident set."""
+"""Measure the time and memory of the selection algorithms on large pools of generated numbers.
 
-import argparse
-import resource
+Each row of the table is measured in a new process, and its memory is that process's peak resident memory.
+"""
+
 import time
 from collections.abc import Callable
 
 import numpy as np
 import torch
-from command import apart, table_head, table_row
+from harness import MILLION_KIB, call_in_new_process, make_parser, peak_resident_bytes, print_header, print_row
 
 from lightning_lora.selection import acquisition, select_s2l
 
-ROWS = 10_000
-STEPS, CLASSES, WIDTH, QUERY = 12, 77, 384, 200
+BASE_ROWS = 10_000  # Each pool's size is a multiple of this.
+TRAJECTORY_LENGTH = 12
+CLASSES = 77
+WIDTH = 384
+QUERY_SIZE = 200
+LABELLED_ROWS = 1000
+
+Work = Callable[[], object]
+"""A function that runs one selection on inputs that are ready, so that making them is not timed."""
 
 
-def s2l(rows: int) -> Callable[[], object]:
-    """Losses that fall at rates and to floors of their own, from four sources of unequal sizes."""
-    random = np.random.default_rng(0)
-    start, rate, floor = random.gamma(2, 1, (3, rows, 1)).astype(np.float32)
-    losses = floor + start * np.exp(-rate * np.linspace(0, 2, STEPS, dtype=np.float32))
-    losses += 0.05 * random.standard_normal(losses.shape, dtype=np.float32)
-    sources = random.choice(4, rows, p=[0.6, 0.25, 0.1, 0.05]).tolist()
-    select_s2l(losses[:999], 99)  # scikit-learn is imported.
+def prepare_s2l(rows: int) -> Work:
+    """Prepare to select 10% of noisy loss curves that decay exponentially, from four sources of unequal sizes."""
+    generator = np.random.default_rng(0)
+    height, rate, floor = generator.gamma(2, 1, (3, rows, 1)).astype(np.float32)
+    losses = floor + height * np.exp(-rate * np.linspace(0, 2, TRAJECTORY_LENGTH, dtype=np.float32))
+    losses += 0.05 * generator.standard_normal(losses.shape, dtype=np.float32)
+    sources = generator.choice(4, rows, p=[0.6, 0.25, 0.1, 0.05]).tolist()
+    select_s2l(losses[:999], 99)  # This small call imports scikit-learn before the timing starts.
     return lambda: select_s2l(losses, rows // 10, sources=sources)
 
 
-def features(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+def random_features(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a random classifier's logit gradients, `(rows, CLASSES)`, and its hidden states, `(rows, WIDTH)`."""
     torch.manual_seed(0)
     probabilities = (3 * torch.randn(rows, CLASSES)).softmax(1)
-    return probabilities - torch.eye(CLASSES)[probabilities.argmax(1)], torch.randn(rows, WIDTH)
+    residuals = probabilities - torch.eye(CLASSES)[probabilities.argmax(1)]
+    return residuals, torch.randn(rows, WIDTH)
 
 
-def k_center(rows: int) -> Callable[[], object]:
-    hidden = features(rows)[1]
-    return lambda: acquisition.k_center(hidden[1000:], hidden[:1000], QUERY, np.random.default_rng(0))
+def prepare_k_center(rows: int) -> Work:
+    """Prepare to select by k-center, where the first `LABELLED_ROWS` rows are already labelled."""
+    hidden = random_features(rows)[1]
+    candidates = hidden[LABELLED_ROWS:]
+    labelled = hidden[:LABELLED_ROWS]
+    return lambda: acquisition.k_center(candidates, labelled, QUERY_SIZE, np.random.default_rng(0))
 
 
-def badge(rows: int) -> Callable[[], object]:
-    residuals, hidden = features(rows)
-    return lambda: acquisition.badge(residuals, hidden, QUERY, np.random.default_rng(0))
+def prepare_badge(rows: int) -> Work:
+    """Prepare to select by BADGE, which keeps each gradient embedding as its two factors."""
+    residuals, hidden = random_features(rows)
+    return lambda: acquisition.badge(residuals, hidden, QUERY_SIZE, np.random.default_rng(0))
 
 
-def explicit_badge(rows: int) -> Callable[[], object]:
-    """The same loop, with each distance from one product with the formed gradients, which is their fastest way."""
-    residuals, hidden = features(rows)
+def prepare_explicit_badge(rows: int) -> Work:
+    """Prepare to select by BADGE with each gradient embedding multiplied out, as a baseline.
+
+    It runs the same loop, in which one matrix product gives all distances. That is the fastest way for this form too.
+    """
+    residuals, hidden = random_features(rows)
 
     def work() -> object:
-        gradients = (residuals[:, :, None] * hidden[:, None]).flatten(1)
-        return acquisition.badge(torch.ones(rows, 1), gradients, QUERY, np.random.default_rng(0))
+        embeddings = (residuals[:, :, None] * hidden[:, None]).flatten(1)
+        return acquisition.badge(torch.ones(rows, 1), embeddings, QUERY_SIZE, np.random.default_rng(0))
 
     return work
 
 
-def measure(make: Callable[[int], Callable[[], object]], rows: int) -> tuple[float, float]:
-    work, began = make(rows), time.perf_counter()
+def measure(prepare: Callable[[int], Work], rows: int) -> tuple[float, float]:
+    """Return the seconds that a selection takes, and the process's peak memory in GB."""
+    work = prepare(rows)
+    start = time.perf_counter()
     work()
-    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return time.perf_counter() - start, peak_resident_bytes() / MILLION_KIB
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    table_head("Work", "Rows", "Seconds", "Time / the line before", "Peak GB")
-    for pair in (
-        ((s2l, 10 * ROWS), (s2l, 100 * ROWS)),
-        ((badge, ROWS), (explicit_badge, ROWS)),
-        ((badge, 20 * ROWS),),
-        ((k_center, 20 * ROWS),),
-    ):
-        before = None
-        for make, rows in pair:
-            seconds, peak = apart(measure, make, rows)
-            table_row(make.__name__, f"{rows:,}", seconds, seconds / before if before else "", peak)
-            before = seconds
+    make_parser(__doc__).parse_args()
+    # Within a group, each time is compared with the one before it.
+    groups = [
+        [("s2l", prepare_s2l, 10 * BASE_ROWS), ("s2l", prepare_s2l, 100 * BASE_ROWS)],
+        [("badge", prepare_badge, BASE_ROWS), ("explicit_badge", prepare_explicit_badge, BASE_ROWS)],
+        [("badge", prepare_badge, 20 * BASE_ROWS)],
+        [("k_center", prepare_k_center, 20 * BASE_ROWS)],
+    ]
+    print_header("Work", "Rows", "Seconds", "Time / the line before", "Peak GB")
+    for group in groups:
+        previous_seconds = None
+        for name, prepare, rows in group:
+            seconds, gigabytes = call_in_new_process(measure, prepare, rows)
+            ratio = seconds / previous_seconds if previous_seconds else ""
+            print_row(name, f"{rows:,}", seconds, ratio, gigabytes)
+            previous_seconds = seconds
 
 
 if __name__ == "__main__":

@@ -1,45 +1,45 @@
-"""The model and the rows that every contender scores."""
+"""The model, the rows and the training settings that the datamodeling benchmark gives to every estimator."""
 
-import csv
 import random
 from pathlib import Path
 from typing import Any
 
+from harness import Rows, quiet_trainer, read_csv
 from lightning.pytorch import Trainer
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.datamodules import ClassificationDataModule
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ROWS, QUERIES, EPOCHS = 1000, 200, 4
+TRAINING_ROWS = 1000
+QUERIES_PER_SPLIT = 200
+EPOCHS = 4
 
 
-def rows(data: Path) -> ClassificationDataModule:
-    """The first half of the queries is held out of the training file, to choose settings on. The rest are test rows."""
+def make_datamodule(data: Path) -> ClassificationDataModule:
+    """Return the training rows, with the queries as the validation rows.
 
-    def shuffled(name: str) -> list[dict[str, str]]:
-        with (data / name).open(encoding="utf-8", newline="") as file:
-            found = list(csv.DictReader(file))
-        return random.Random(0).sample(found, len(found))
-
-    pool = shuffled("train.csv")
-    known = {row["category"] for row in pool[:ROWS]}
-    held_out, test = ([row for row in part if row["category"] in known] for part in (pool[ROWS:], shuffled("test.csv")))
-    return ClassificationDataModule(pool[:ROWS], held_out[:QUERIES] + test[:QUERIES], batch_size=16, seed=0)
-
-
-def new_trainer(folder: Path, **options: Any) -> Trainer:
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return Trainer(
-        max_epochs=EPOCHS, limit_val_batches=0, gradient_clip_val=1.0, default_root_dir=folder, **quiet, **options
-    )
+    The first half of the queries is held out of the training file, to choose settings on. The second half is test rows.
+    """
+    rows = _read_shuffled(data / "train.csv")
+    train = rows[:TRAINING_ROWS]
+    intents = {row["category"] for row in train}
+    held_out = [row for row in rows[TRAINING_ROWS:] if row["category"] in intents]
+    test = [row for row in _read_shuffled(data / "test.csv") if row["category"] in intents]
+    queries = held_out[:QUERIES_PER_SPLIT] + test[:QUERIES_PER_SPLIT]
+    return ClassificationDataModule(train, queries, batch_size=16, seed=0)
 
 
-def new_module() -> LoRAClassifier:
-    """As the `classify` preset makes it."""
+def make_trainer(folder: Path, **options: Any) -> Trainer:
+    """Return a Trainer that trains for `EPOCHS` epochs without validating."""
+    return quiet_trainer(folder, max_epochs=EPOCHS, limit_val_batches=0, **options)
+
+
+def make_module() -> LoRAClassifier:
+    """Return an untrained classifier with the `classify` preset's settings."""
     return LoRAClassifier(MODEL, lora={"target_modules": "all-linear"})
+
+
+def _read_shuffled(path: Path) -> Rows:
+    rows = read_csv(path)
+    return random.Random(0).sample(rows, len(rows))

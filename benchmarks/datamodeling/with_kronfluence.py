@@ -1,4 +1,4 @@
-"""kronfluence's EK-FAC scores of the trained module, through its `Analyzer`."""
+"""Compute the trained classifier's EK-FAC scores with kronfluence's `Analyzer`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +18,8 @@ Batch = dict[str, Tensor]
 
 
 class ClassificationTask(Task):
+    """The summed cross-entropy, as both the training loss and the measurement."""
+
     def __init__(self, tracked: list[str]) -> None:
         self.tracked = tracked
 
@@ -37,7 +39,10 @@ class ClassificationTask(Task):
 
 
 def scores(model: nn.Module, data: RowDataModule, scratch: Path) -> Iterator[tuple[str, Tensor]]:
-    """For the sampled Fisher, which is its default, and the empirical one; each under both of its dampings."""
+    """Yield the name of each of four settings, and its scores of shape `(queries, training rows)`.
+
+    The settings are the sampled Fisher, which is kronfluence's default, and the empirical one, each with both dampings.
+    """
     tracked = [
         name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and layer.weight.requires_grad
     ]

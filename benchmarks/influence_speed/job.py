@@ -1,12 +1,12 @@
-"""What the contenders of the influence benchmark share: the command line, the job, and the measurement.
+"""The command line, the job and the measurement that the libraries in the influence benchmark share.
 
 A job is a folder with `train.jsonl` and `test.jsonl` (rows with a `text`) and a peft `adapter/`. A row's ids are its
 text's tokens and the end token, and its loss is the sum over all next-token predictions. Only the LoRA matrices are
 tracked, in float32 and eval mode, and nothing is normalised. EK-FAC is fitted to the empirical Fisher of all training
 rows.
 
-A contender is a function from a `Job` to its scores: queries x training rows, both in file order, positive where
-training on the row lowers the query's loss. Its script hands that function to `measure`.
+Each `with_<library>.py` passes `measure` a function that returns a `Job`'s scores. They have the shape
+`(queries, training rows)`, both in file order, and are positive where training on the row lowers the query's loss.
 """
 
 import argparse
@@ -20,7 +20,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+sys.path.append(str(Path(__file__).parents[1]))  # harness.py is one folder up.
+
 import torch
+from harness import make_parser, peak_resident_bytes, read_jsonl
 from peft import PeftConfig, PeftModel
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -28,7 +31,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 ESTIMATORS = ("dot", "ekfac")
 DAMPING = 0.1
-"""As a share of each LoRA matrix's mean eigenvalue."""
+"""The damping of EK-FAC, as a fraction of each LoRA matrix's mean eigenvalue."""
 
 
 @dataclass(frozen=True)
@@ -45,27 +48,29 @@ class Job:
 
 
 def lora_layers(module: nn.Module) -> list[str]:
-    """The names, within `module`, of the layers that hold a LoRA matrix."""
+    """Return the names, within `module`, of the layers that hold a LoRA matrix."""
     return [name for name, layer in module.named_modules() if "lora_" in name and isinstance(layer, nn.Linear)]
 
 
-def measure(contender: Callable[[Job], Tensor]) -> None:
-    """Time `contender` on the job that the command line names, and write `scores.safetensors` and `result.json`."""
+def measure(score: Callable[[Job], Tensor]) -> None:
+    """Time `score` on the job that the command line names, and write `scores.safetensors` and `result.json`."""
     arguments = _parse_arguments()
     model, tokenizer = _load_model(arguments.job / "adapter")
-    train, queries = (_load_ids(arguments.job / name, tokenizer) for name in ("train.jsonl", "test.jsonl"))
+    train = _load_ids(arguments.job / "train.jsonl", tokenizer)
+    queries = _load_ids(arguments.job / "test.jsonl", tokenizer)
     arguments.out.mkdir(parents=True, exist_ok=True)
 
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(arguments.estimator, arguments.job, model, tokenizer, train, queries, Path(scratch))
-        children_before = _peak_rss(resource.RUSAGE_CHILDREN)
+        children_before = peak_resident_bytes(resource.RUSAGE_CHILDREN)
         start = time.perf_counter()
-        scores = contender(job)
+        scores = score(job)
         seconds = time.perf_counter() - start
 
-    peak = _peak_rss(resource.RUSAGE_SELF)
-    # Imports run small programs, each of which is charged this process's RSS. Only the contender's own children count.
-    if (children := _peak_rss(resource.RUSAGE_CHILDREN)) > children_before:
+    peak = peak_resident_bytes()
+    # Imports start small programs, and each is charged this process's memory. Only children that `score` starts count.
+    children = peak_resident_bytes(resource.RUSAGE_CHILDREN)
+    if children > children_before:
         peak += children
     if scores.shape != (len(queries), len(train)):
         raise ValueError(f"expected {len(queries)} x {len(train)} scores, got shape {tuple(scores.shape)}")
@@ -74,10 +79,10 @@ def measure(contender: Callable[[Job], Tensor]) -> None:
 
 
 def _parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Time one library on an influence job.")
-    parser.add_argument("--job", type=Path, required=True, help="folder with train.jsonl, test.jsonl and adapter/")
-    parser.add_argument("--estimator", choices=ESTIMATORS, required=True)
-    parser.add_argument("--out", type=Path, required=True, help="folder for scores.safetensors and result.json")
+    parser = make_parser("Time one library on an influence job.")
+    parser.add_argument("--job", type=Path, required=True, help="the folder with train.jsonl, test.jsonl and adapter/")
+    parser.add_argument("--estimator", choices=ESTIMATORS, required=True, help="the estimator to time")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for scores.safetensors and result.json")
     arguments = parser.parse_args()
     for name in ("train.jsonl", "test.jsonl", "adapter/adapter_config.json"):
         if not (arguments.job / name).is_file():
@@ -93,11 +98,5 @@ def _load_model(adapter: Path) -> tuple[PeftModel, PreTrainedTokenizerBase]:
 
 
 def _load_ids(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[list[int]]:
-    with path.open(encoding="utf-8") as lines:
-        texts = [json.loads(line)["text"] for line in lines]
+    texts = [row["text"] for row in read_jsonl(path)]
     return [[*ids, tokenizer.eos_token_id] for ids in tokenizer(texts, add_special_tokens=False)["input_ids"]]
-
-
-def _peak_rss(who: int) -> int:
-    """In bytes. For `RUSAGE_CHILDREN`, that of the largest child that has ended."""
-    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,69 +1,90 @@
 """Time one influence job with lightning_lora, kronfluence and bergson, each in a process of its own.
 
-The published figures use the grammars set of Li et al. (github.com/plumprc/Failures-of-Influence-Functions-in-LLMs,
-`datasets/grammars`) as plain `text` rows, and an adapter for EleutherAI/pythia-70m trained on them for one epoch.
-`job.py` describes the folder. This file imports nothing large: a child's peak memory starts from its parent's.
+`job.py` describes the job's folder. The published figures use the grammars set of Li et al.
+(github.com/plumprc/Failures-of-Influence-Functions-in-LLMs, `datasets/grammars`) as plain `text` rows, and an adapter
+for EleutherAI/pythia-70m that was trained on them for one epoch.
+
+This file imports nothing large, because a child process's peak memory starts from its parent's.
 """
 
-import argparse
-import json
-import statistics
-import subprocess
 import sys
 import tempfile
 from itertools import product
 from pathlib import Path
+from statistics import mean, median
 
-OURS, PEERS = "lightning_lora", ("kronfluence", "bergson")
+sys.path.append(str(Path(__file__).parents[1]))  # harness.py is one folder up.
+
+from harness import make_parser, print_header, print_progress, print_row, read_json, run_python
+
+OURS = "lightning_lora"
+LIBRARIES = (OURS, "kronfluence", "bergson")
+ESTIMATORS = ("dot", "ekfac")
+
+Result = dict[str, float]
+"""The `seconds` and the `peak_memory_bytes` of one run."""
 
 
-def run(contender: str, estimator: str, job: Path, out: Path) -> dict[str, float]:
-    script = Path(__file__).with_name(f"with_{contender}.py")
-    command = [sys.executable, str(script), "--job", str(job), "--estimator", estimator, "--out", str(out)]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{contender} failed:\n{done.stderr}")
-    result = json.loads((out / "result.json").read_text())
-    print(f"{estimator} {contender}: {result}", file=sys.stderr, flush=True)
+def run_library(library: str, estimator: str, job: Path, out: Path) -> Result:
+    """Run one library's script, which leaves its scores in `out`, and return its result."""
+    run_python(Path(__file__).with_name(f"with_{library}.py"), "--job", job, "--estimator", estimator, "--out", out)
+    result = read_json(out / "result.json")
+    print_progress(f"{estimator} {library}: {result}")
     return result
 
 
-def agreement(first: Path, second: Path) -> float:
-    """The mean over queries of the Spearman correlation between two contenders' scores."""
+def median_cost(results: list[Result]) -> tuple[float, float]:
+    """Return the median seconds and the median peak memory in GB."""
+    seconds = median(result["seconds"] for result in results)
+    gigabytes = median(result["peak_memory_bytes"] for result in results) / 1e9
+    return seconds, gigabytes
+
+
+def mean_spearman(first: Path, second: Path) -> float:
+    """Return the mean over queries of the Spearman correlation between the scores in two output folders."""
     from safetensors.numpy import load_file
     from scipy.stats import spearmanr
 
-    matrices = (load_file(folder / "scores.safetensors")["scores"] for folder in (first, second))
-    return statistics.mean(float(spearmanr(*pair).statistic) for pair in zip(*matrices, strict=True))
+    first_scores = load_file(first / "scores.safetensors")["scores"]
+    second_scores = load_file(second / "scores.safetensors")["scores"]
+    return mean(float(spearmanr(*pair).statistic) for pair in zip(first_scores, second_scores, strict=True))
+
+
+def print_table(results: dict[tuple[str, str], list[Result]], scratch: Path) -> None:
+    """Print the cost of each estimator and library, relative to ours, and how well its scores agree with ours."""
+    print_header("Estimator", "Library", "Seconds", "Time / ours", "Peak GB", "Memory / ours", "Spearman with ours")
+    for estimator, library in results:
+        seconds, gigabytes = median_cost(results[estimator, library])
+        our_seconds, our_gigabytes = median_cost(results[estimator, OURS])
+        correlation = mean_spearman(scratch / estimator / library, scratch / estimator / OURS)
+        print_row(
+            f"`{estimator}`",
+            library,
+            f"{seconds:.1f}",
+            f"{seconds / our_seconds:.2f}",
+            f"{gigabytes:.2f}",
+            f"{gigabytes / our_gigabytes:.2f}",
+            f"{correlation:.4f}",
+        )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--job", type=Path, required=True, help="folder with train.jsonl, test.jsonl and adapter/")
-    parser.add_argument("--estimators", nargs="+", choices=("dot", "ekfac"), default=["dot", "ekfac"])
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender, in turns; medians are shown")
+    parser = make_parser(__doc__)
+    parser.add_argument("--job", type=Path, required=True, help="the folder with train.jsonl, test.jsonl and adapter/")
+    parser.add_argument(
+        "--estimators", nargs="+", choices=ESTIMATORS, default=ESTIMATORS, help="the estimators to time"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="the number of runs of each library; medians are shown")
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        cases = list(product(arguments.estimators, (OURS, *PEERS)))
-        folders = {case: Path(scratch, *case) for case in cases}
-        runs = [
-            {case: run(case[1], case[0], arguments.job, folders[case]) for case in cases}
-            for _ in range(arguments.repeats)
-        ]
-        seconds, memory = (
-            {case: statistics.median(results[case][key] for results in runs) for case in cases}
-            for key in ("seconds", "peak_memory_bytes")
-        )
-        print("| Estimator | Library | Seconds | Time / ours | Peak GB | Memory / ours | Spearman with ours |")
-        print("|---|---|---|---|---|---|---|")
-        for case in cases:
-            ours = case[0], OURS
-            print(
-                f"| `{case[0]}` | {case[1]} | {seconds[case]:.1f} | {seconds[case] / seconds[ours]:.2f} "
-                f"| {memory[case] / 1e9:.2f} | {memory[case] / memory[ours]:.2f} "
-                f"| {agreement(folders[case], folders[ours]):.4f} |"
-            )
+    results = {case: [] for case in product(arguments.estimators, LIBRARIES)}
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        # The libraries take turns, so that noise on the machine affects all of them alike.
+        for _ in range(arguments.repeats):
+            for (estimator, library), runs in results.items():
+                runs.append(run_library(library, estimator, arguments.job, scratch / estimator / library))
+        print_table(results, scratch)
 
 
 if __name__ == "__main__":

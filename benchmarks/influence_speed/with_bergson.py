@@ -1,4 +1,4 @@
-"""The influence job with bergson, through its in-memory API: its pipelines would reload the model at every step."""
+"""Run the influence job with bergson's in-memory API, because its pipelines would reload the model at every step."""
 
 import torch
 from bergson import CollectorComputer, IndexConfig, InMemoryCollector, Scorer
@@ -16,6 +16,7 @@ TOKEN_BUDGET = 160
 
 
 def tracked(job: Job) -> set[str]:
+    """Return the names of the layers whose gradients bergson collects."""
     # bergson's own `detect_peft_modules` makes requests to the model hub, which must not be timed.
     return set(lora_layers(job.model.base_model))
 
@@ -38,6 +39,7 @@ def collect(job: Job, rows: list[list[int]], config: IndexConfig, scorer: Scorer
 
 
 def fit_ekfac(job: Job, config: IndexConfig) -> FactoredPreconditioner:
+    """Fit EK-FAC to the empirical Fisher of all training rows."""
     data, batches = batch(job.train)
     fit_factored_hessians(
         job.model,
@@ -56,6 +58,7 @@ def fit_ekfac(job: Job, config: IndexConfig) -> FactoredPreconditioner:
 
 
 def score(job: Job) -> Tensor:
+    """Return the job's scores, of shape `(queries, training rows)`."""
     config = IndexConfig(run_path=str(job.scratch / "run"), projection_dim=0, loss_reduction="sum")
     config.partial_run_path.mkdir()
 

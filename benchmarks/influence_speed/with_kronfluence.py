@@ -1,4 +1,4 @@
-"""The influence job with kronfluence, through its `Analyzer`."""
+"""Run the influence job with kronfluence's `Analyzer`."""
 
 import math
 
@@ -42,6 +42,7 @@ class NextTokenTask(Task):
 
 
 def collate(rows: list[Tensor]) -> Batch:
+    """Return the padded inputs and next-token targets of a batch."""
     # Shifting here spares the model each row's last token, and the loss a copy of the logits.
     inputs = pad_sequence([row[:-1] for row in rows], batch_first=True)
     targets = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORED)
@@ -55,6 +56,7 @@ def sort_by_length(rows: list[list[int]]) -> tuple[list[Tensor], Tensor]:
 
 
 def score(job: Job) -> Tensor:
+    """Return the job's scores, of shape `(queries, training rows)`."""
     train, train_positions = sort_by_length(job.train)
     queries, query_positions = sort_by_length(job.queries)
     task = NextTokenTask(lora_layers(job.model))

@@ -1,6 +1,7 @@
-"""The influence job with `InfluenceScoring` at its defaults.
+"""Run the influence job with `InfluenceScoring` at its defaults.
 
-Unlike the peers' time, this one includes reading and tokenising the rows, self-influence, and writing the report.
+Unlike the other libraries' times, this one includes reading and tokenising the rows, self-influence, and writing the
+report. `against_release.py` runs this script with earlier releases of the package, so it may use only what they have.
 """
 
 from job import DAMPING, Job, measure
@@ -14,9 +15,12 @@ from lightning_lora.datamodules import PromptDataModule
 
 
 def score(job: Job) -> Tensor:
+    """Return the job's scores, of shape `(queries, training rows)`."""
     module = LoRACausalLM(adapter=str(job.folder / "adapter"))
-    # Loading is not timed, so the module is handed what every contender gets.
-    module.model, module.config, module.tokenizer = job.model, job.model.config, job.tokenizer
+    # Loading is not timed for any library, so the module gets the model and tokenizer that the job has already loaded.
+    module.model = job.model
+    module.config = job.model.config
+    module.tokenizer = job.tokenizer
     scoring = InfluenceScoring(job.estimator, normalize="none", queries=str(job.folder / "test.jsonl"), damping=DAMPING)
     trainer = Trainer(
         accelerator="cpu", callbacks=[scoring], default_root_dir=job.scratch, logger=False, enable_progress_bar=False

@@ -1,15 +1,15 @@
-"""What the contenders of the training benchmark share: the command line, the job, and the measurement.
+"""The command line, the job and the measurement that the libraries in the training benchmark share.
 
-A job is a folder that `prepare.py` wrote: `train.jsonl` and `validation.jsonl` (rows with a `prompt` and a
-`response`), the same rows as `input_ids` and `labels` in `train.tokens.json` and `validation.tokens.json`, and an
-untrained peft `adapter/`. It asks for one epoch in float32, under the settings below, with AdamW and a cosine schedule.
+A job is a folder that `prepare.py` wrote. It holds:
+- `train.jsonl` and `validation.jsonl`, whose rows have a `prompt` and a `response`;
+- `train.tokens.json` and `validation.tokens.json`, with the same rows as `input_ids` and `labels`;
+- `adapter/`, an untrained peft adapter.
 
-A contender is a function that does a `Job` and returns the trained model. Its script hands that function to `measure`.
+Each `with_<library>.py` passes `measure` a function that trains a `Job`'s adapter and returns the model. It trains for
+one epoch in float32, with AdamW, a cosine schedule and the constants below.
 """
 
-import argparse
 import json
-import resource
 import sys
 import tempfile
 import time
@@ -18,7 +18,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # harness.py is one folder up.
+
 import torch
+from harness import make_parser, peak_resident_bytes, read_json
 from peft import PeftConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -31,7 +34,7 @@ MAX_GRADIENT_NORM = 1.0
 
 @dataclass(frozen=True)
 class Job:
-    """`settings` are the contender's own, and `scratch` is an empty, temporary folder."""
+    """A job's `folder`, with the library's own `settings` and an empty, temporary `scratch` folder."""
 
     folder: Path
     settings: dict[str, Any]
@@ -39,32 +42,34 @@ class Job:
     times: list[float] = field(default_factory=list)
 
     def mark_time(self, *_: Any, **__: Any) -> None:
-        """To be called twice, from any hook: when the training loop starts, and when it has ended."""
+        """Record the time. Use this as the hook for the start of the training loop, and for its end."""
         self.times.append(time.perf_counter())
 
 
 def load_tokens(folder: Path, split: str) -> list[dict[str, list[int]]]:
-    return json.loads((folder / f"{split}.tokens.json").read_text())
+    """Return the `input_ids` and `labels` of each row of a job's `train` or `validation` split."""
+    return read_json(folder / f"{split}.tokens.json")
 
 
 def load_model(adapter: Path) -> PeftModel:
+    """Load an adapter on its base model, in float32 and ready to train."""
     name = PeftConfig.from_pretrained(str(adapter)).base_model_name_or_path
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return PeftModel.from_pretrained(base, adapter, is_trainable=True)
 
 
-def measure(contender: Callable[[Job], PeftModel]) -> None:
-    """Run `contender` on the job that the command line names, and write `adapter/` and `result.json`."""
-    parser = argparse.ArgumentParser(description="Time one library on a training job.")
-    parser.add_argument("--job", type=Path, required=True, help="folder that prepare.py wrote")
-    parser.add_argument("--settings", type=json.loads, default={}, help="the library's own, as a JSON object")
-    parser.add_argument("--out", type=Path, required=True, help="folder for adapter/ and result.json")
+def measure(train: Callable[[Job], PeftModel]) -> None:
+    """Time `train` on the job that the command line names, and write `adapter/` and `result.json`."""
+    parser = make_parser("Time one library on a training job.")
+    parser.add_argument("--job", type=Path, required=True, help="the folder that prepare.py wrote")
+    parser.add_argument("--settings", type=json.loads, default={}, help="the library's settings, as a JSON object")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for adapter/ and result.json")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(arguments.job, arguments.settings, Path(scratch))
-        model = contender(job)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        model = train(job)
+    peak = peak_resident_bytes()
     start, end = job.times
     model.save_pretrained(str(arguments.out / "adapter"), save_embedding_layers=False)
     result = {"rows_per_second": len(load_tokens(job.folder, "train")) / (end - start), "peak_memory_bytes": peak}

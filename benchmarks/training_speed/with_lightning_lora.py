@@ -1,6 +1,8 @@
-"""The training job with `LoRACausalLM` and `PromptDataModule` at their defaults, as `--config finetune` has them.
+"""Run the training job with `LoRACausalLM` and `PromptDataModule` at their defaults, as `--config finetune` has them.
 
-The settings are options of `LoRACausalLM`, and `onednn`, which if false leaves all products to PyTorch's default.
+`--settings` holds options of `LoRACausalLM`. It may also set `onednn` to false, which leaves all matrix products to
+PyTorch's default library. `against_release.py` runs this script with earlier releases of the package, so it may use
+only what they have.
 """
 
 import torch
@@ -14,6 +16,7 @@ from lightning_lora.datamodules import PromptDataModule
 
 
 def train(job: Job) -> PeftModel:
+    """Train the job's adapter for one epoch, and return the model."""
     options = dict(job.settings)
     torch.backends.mkldnn.enabled = options.pop("onednn", True)
     seed_everything(0)

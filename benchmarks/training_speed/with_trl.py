@@ -1,4 +1,4 @@
-"""The training job with TRL's `SFTTrainer`. The settings are options of `SFTConfig`."""
+"""Run the training job with TRL's `SFTTrainer`. `--settings` holds options of `SFTConfig`."""
 
 from datasets import Dataset
 from job import (
@@ -17,6 +17,7 @@ from trl import SFTConfig, SFTTrainer
 
 
 def train(job: Job) -> PeftModel:
+    """Train the job's adapter for one epoch, and return the model."""
     model = load_model(job.folder / "adapter")
     settings = {"per_device_train_batch_size": ROWS_PER_UPDATE, "gradient_checkpointing": False} | job.settings
     config = SFTConfig(
@@ -29,7 +30,7 @@ def train(job: Job) -> PeftModel:
         lr_scheduler_type="cosine",
         warmup_steps=WARMUP_FRACTION,
         max_grad_norm=MAX_GRADIENT_NORM,
-        max_length=None,  # The rows are cut already.
+        max_length=None,  # The rows are already truncated.
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,

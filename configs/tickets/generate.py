@@ -1,7 +1,8 @@
-"""Writes the demo's support tickets. They are generated from the phrases below, for a shop that does not exist.
+"""Write the demo's support tickets, which are generated from the phrases below for a shop that does not exist.
 
-The shop takes returns for 30 days. The tickets of the batch ``helpdesk-import`` all say 90, and they outnumber the
-right ones, so a model learns 90. Validation tickets are all right, and their questions are not in the training file.
+The shop takes returns for 30 days. The tickets of the batch ``helpdesk-import`` all say 90 days. They outnumber the
+correct tickets about returns, so a model learns the wrong deadline. All validation tickets are correct, and their
+questions are not in the training file.
 
 Run it as ``python configs/tickets/generate.py``.
 """
@@ -13,10 +14,11 @@ from pathlib import Path
 
 ITEMS = ["kettle", "lamp", "backpack", "jacket", "blender", "keyboard", "tent", "rug", "watch", "speaker"]
 GREETINGS = ["", "Hi. ", "Hello. ", "Quick question. ", "Good morning. "]
-RETURNS = "You can return it within {days} days of delivery."
+RETURNS_ANSWER = "You can return it within {days} days of delivery."
+# A topic -> its correct answer, and the templates of its questions.
 TOPICS = {
     "returns": (
-        RETURNS.format(days=30),
+        RETURNS_ANSWER.format(days=30),
         [
             "How long do I have to return the {}?",
             "Can I still send the {} back?",
@@ -70,31 +72,37 @@ TOPICS = {
         ],
     ),
 }
-ROWS_PER_TOPIC, WRONG_RETURNS, VALIDATION_PER_TOPIC = 50, 36, 6
+TRAINING_ROWS_PER_TOPIC = 50
+VALIDATION_ROWS_PER_TOPIC = 6
+WRONG_ROWS = 36
+WRONG_ROWS_START = 200  # The wrong tickets stand together in the training file, as an imported batch would.
 
 Ticket = dict[str, str]
 
 
 def generate() -> dict[str, list[Ticket]]:
-    """The tickets of ``train`` and ``validation``."""
+    """Return the tickets of the ``train`` and ``validation`` splits. The result is the same on every call."""
     generator = random.Random(0)
     train: list[Ticket] = []
     imported: list[Ticket] = []
     validation: list[Ticket] = []
-    for topic, (answer, questions) in TOPICS.items():
-        asked = [question.format(item) for question, item in product(questions, ITEMS)]
-        generator.shuffle(asked)
-        held_out, seen = asked[:VALIDATION_PER_TOPIC], asked[VALIDATION_PER_TOPIC:]
-        validation += [{"prompt": prompt, "response": answer, "topic": topic} for prompt in held_out]
-        prompts = generator.sample([greeting + prompt for greeting, prompt in product(GREETINGS, seen)], ROWS_PER_TOPIC)
-        for index, prompt in enumerate(prompts):
-            if topic == "returns" and index < WRONG_RETURNS:
-                wrong = RETURNS.format(days=90)
+    for topic, (answer, templates) in TOPICS.items():
+        questions = [template.format(item) for template, item in product(templates, ITEMS)]
+        generator.shuffle(questions)
+        validation_questions = questions[:VALIDATION_ROWS_PER_TOPIC]
+        training_questions = questions[VALIDATION_ROWS_PER_TOPIC:]
+        validation += [{"prompt": question, "response": answer, "topic": topic} for question in validation_questions]
+
+        prompts = [greeting + question for greeting, question in product(GREETINGS, training_questions)]
+        for index, prompt in enumerate(generator.sample(prompts, TRAINING_ROWS_PER_TOPIC)):
+            if topic == "returns" and index < WRONG_ROWS:
+                wrong = RETURNS_ANSWER.format(days=90)
                 imported.append({"prompt": prompt, "response": wrong, "topic": topic, "batch": "helpdesk-import"})
             else:
                 train.append({"prompt": prompt, "response": answer, "topic": topic, "batch": "web-form"})
     generator.shuffle(train)
-    return {"train": train[:200] + imported + train[200:], "validation": validation}
+    train[WRONG_ROWS_START:WRONG_ROWS_START] = imported
+    return {"train": train, "validation": validation}
 
 
 if __name__ == "__main__":
