@@ -105,7 +105,7 @@ class Experiment:
         return load_or_compute(root.with_suffix(".json"), compute)
 
     def evaluate(self, name: str, adapter: str, teacher_adapter: str) -> list[float]:
-        """Return an adapter's ROUGE-L, forward KL from the teacher and cross-entropy, as means over `--samples`."""
+        """Return an adapter's ROUGE-L, divergence from the teacher and cross-entropy, as means over `--samples`."""
         root = self.arguments.scratch / "measured"
         temperature = self.arguments.temperature
 
