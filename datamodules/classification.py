@@ -144,18 +144,23 @@ class ClassificationFormat(RowFormat):
             labels=task.classes,
             regression=task.classes is None,
             multi_label=task.multi_label or None,
-            special_tokens=model.saved.special_tokens,
+            special_tokens=model.special_tokens,
         )
         is_encoder_decoder = bool(model.config and model.config.is_encoder_decoder)
         return settings, ClassifierEncoder(model.tokenizer, settings, is_encoder_decoder)
 
     def _choose_task(self, model: ModelInfo, loader: SplitLoader) -> Task:
-        """Take the task from the options, else the model's saved settings, else the labels, else the base's head."""
+        """Return what the classifier is to predict.
+
+        The first of these that settles it decides: the options, the settings that the model was trained with, the
+        labels in the rows, and the classification head of the base model.
+        """
         saved = model.saved
-        regression = resolve_option("regression", self.regression, False if saved.labels else saved.regression, None)
-        multi_label = resolve_option("multi_label", self.multi_label, saved.multi_label, None)
+        saved_regression = False if saved.labels else saved.regression  # Named classes rule regression out.
+        regression = resolve_option("regression", self.regression, saved_regression, default=None)
+        multi_label = resolve_option("multi_label", self.multi_label, saved.multi_label, default=None)
         if regression:
-            return Task(None)
+            return Task(classes=None)
         if saved.labels:
             if multi_label is None:
                 multi_label = _has_multi_label_rows(_label_columns(loader), saved.labels)
@@ -166,14 +171,18 @@ class ClassificationFormat(RowFormat):
 
 
 def _label_columns(loader: SplitLoader) -> list[tuple[Table, str]]:
-    """Return the table and label column of the first split that has labels, or of all such splits for a pool."""
+    """Return the table and the label column of the first split that has labels.
+
+    If training rows may still lack their labels, some classes may be missing from them, so every split that has labels
+    is returned.
+    """
     columns = []
     for split in loader.options.sources:
         if loader.reads_own_files_only and split in loader.per_process_splits:
             continue  # Each process would find other classes.
         if column := loader.layout(split).columns.get("label"):
             columns.append((loader.table(split), column))
-    return columns if loader.is_pool else columns[:1]
+    return columns if loader.keeps_unlabeled_rows else columns[:1]
 
 
 def _has_multi_label_rows(label_columns: list[tuple[Table, str]], class_names: list[str]) -> bool:
@@ -191,7 +200,11 @@ def _task_from_labels(
     multi_label: bool | None,
     config: PreTrainedConfig | None,
 ) -> Task:
-    """Infer the task from the labels. If they name just the classes of a multi-label head, the task stays that."""
+    """Infer the task from the labels.
+
+    If the base model has a multi-label head with the same classes, the task is multi-label even if every row has one
+    class, unless ``multi_label`` says otherwise.
+    """
     base_classes = head_classes(config)
     task = find_task(label_columns, regression, multi_label, base_classes or [])
     if multi_label is None and base_classes is not None and has_multi_label_head(config):
@@ -209,6 +222,6 @@ def _task_from_head(loader: SplitLoader, multi_label: bool | None, config: PreTr
         raise InputError(f"{reason}, so the classes are not known. Name them in model.labels.")
     if base_classes is None:
         raise InputError("The classes are not known. Set model.adapter to a trained classifier, or set data.train.")
-    if len(base_classes) == 1:
-        return Task(None)
+    if len(base_classes) == 1:  # A head with one output predicts a number.
+        return Task(classes=None)
     return Task(base_classes, has_multi_label_head(config) if multi_label is None else multi_label)

@@ -1,4 +1,7 @@
-"""Assigning a data file to each federated client, so that a process reads only the files of its own clients."""
+"""Assigning a data file to each federated client, so that a process reads only the files of its own clients.
+
+A *client* is one participant in federated learning, which trains on its own rows. One process may run several clients.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -22,7 +25,10 @@ _NAMING_RULES: tuple[Callable[[Path], str], ...] = (
 def find_client_files(
     sources: Mapping[str, Any], max_rows: int | None, trainer: Trainer | None
 ) -> dict[str, list[Path]]:
-    """Return what :func:`assign_client_files` does if a callback takes each file for a client, and else no files."""
+    """Return the clients' files for each split, as :func:`assign_client_files` assigns them.
+
+    The result is empty unless one of the Trainer's callbacks asks for one client for each training file.
+    """
     if trainer is None or "train" not in sources or not data_requirements(trainer).one_client_per_file:
         return {}
     if max_rows is not None:
@@ -77,7 +83,7 @@ def client_names(files: list[Path]) -> list[str]:
 
 
 def _local_files(source: Any, option: str) -> list[Path]:
-    """Return the files that a source stands for, or an empty list if it stands for anything else too."""
+    """Return the files that a source names, or an empty list if any part of the source is not a local file."""
     items = source_items(source)
     if not all(isinstance(item, str | os.PathLike) for item in items):
         return []

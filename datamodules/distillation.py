@@ -1,4 +1,8 @@
-"""The datamodule for distillation, whose rows come from text or from token files, with plain text beside them."""
+"""The datamodule for distillation, whose rows come from text or from token files.
+
+*Token files* hold rows that are tokenised already, in the format of ``indexed/files.py``. The optional *plain text* is
+a second data set, on which the student learns without a teacher. It is cut into *pieces* of ``max_length`` tokens.
+"""
 
 import os
 from collections.abc import Sequence
@@ -50,8 +54,8 @@ class DistillationDataModule(TextDataModule):
     Args:
         train: Training rows, in any form that PromptDataModule reads, or a folder of token files.
         validation: Validation rows, in any form that train takes, or the fraction of the training rows to hold out if
-            those are text. By default the valid files of the token folder.
-        test: Test rows, in any form that train takes. By default the test files of the token folder.
+            those are text. By default the files valid_*.bin in the folder of token files.
+        test: Test rows, in any form that train takes. By default the files test_*.bin in the folder of token files.
         predict: Rows to predict, in any form that train takes. They need no response. By default the test rows.
         plain: Plain text, or a folder of its token files, on which the student also learns without a teacher.
         plain_column: Name of the column with the texts of plain, if it is not recognised automatically.
@@ -209,7 +213,10 @@ class DistillationDataModule(TextDataModule):
         return super()._given_splits() | self._token_splits.keys()
 
     def _split_loader(self) -> SplitLoader:
-        """Return a loader that takes the token files' settings over the model's, as their prompts are laid out."""
+        """Return a loader that prefers the settings of any token files to those that the model was trained with.
+
+        The prompts in token files are laid out already, so all other rows have to be laid out in the same way.
+        """
         loader = super()._split_loader()
         if not self._token_splits:
             return loader
@@ -247,6 +254,7 @@ class DistillationDataModule(TextDataModule):
         rank_zero_info(rows.summary())
         for warning in rows.warnings:
             warn(f"{location}: {warning}.")
+        # Files without a manifest do not name their template, so compare how their prompts end with how ours do.
         if not self._token_file_settings().known():
             expected_ending = make_prompter(tokenizer, settings.template, "causal", settings).prompt_ids("a")[-1:]
             if rows.prompt_ending() not in ([], expected_ending):
@@ -261,7 +269,9 @@ class DistillationDataModule(TextDataModule):
         table = loader.read(self.plain, "data.plain")
         layout = None
         with suppress(InputError):  # Its message would name the wrong options.
-            layout = detect_prompt_layout(table, {"text": self._plain_column} if self._plain_column else {}, ())
+            layout = detect_prompt_layout(
+                table, {"text": self._plain_column} if self._plain_column else {}, optional=()
+            )
         if layout is None or layout.name != "text":
             columns = listing(map(repr, table.columns), 20)
             raise InputError(
@@ -294,9 +304,12 @@ class DistillationFormat(PromptColumnsFormat):
     def build_encoder(self, model: ModelInfo, loader: SplitLoader) -> tuple[DataSettings, Encoder]:
         saved_template = model.saved.template
         if not saved_template and self.trains_on_token_files and not self.file_settings.known():
-            saved_template = "alpaca"  # Files without a manifest are most likely DistiLLM's, which uses this one.
+            saved_template = "alpaca"  # Files without a manifest most likely come from DistiLLM, which uses Alpaca's.
         saved = replace(model.saved.with_prompts_of(self.file_settings), template=saved_template)
-        settings, template = self._build_template(model._replace(saved=saved), loader)
+        model_for_template = model._replace(saved=saved)
+        if self.file_settings.special_tokens is not None:
+            model_for_template = model_for_template._replace(special_tokens=self.file_settings.special_tokens)
+        settings, template = self._build_template(model_for_template, loader)
 
         max_prompt_length = self._choose_max_prompt_length(model)
         settings = replace(
@@ -306,7 +319,11 @@ class DistillationFormat(PromptColumnsFormat):
         return settings, encoder
 
     def _choose_max_prompt_length(self, model: ModelInfo) -> int:
-        """Return the option's value, else an earlier one that went with the same ``max_length``, else half of that."""
+        """Return the most tokens that a prompt may have.
+
+        This is ``data.max_prompt_length`` if it is set. Otherwise it is the limit of the token files, or else of the
+        model's training, provided that they had the same ``max_length``. The default is half of ``max_length``.
+        """
         with_same_length = (each for each in (self.file_settings, model.saved) if each.max_length == model.max_length)
         earlier = next(with_same_length, DataSettings()).max_prompt_length
         length = resolve_option("max_prompt_length", self.max_prompt_length, earlier, model.max_length // 2)
@@ -329,4 +346,5 @@ def _tokenize_for_files(loader: SplitLoader, split: str, encoding: EncodingConfi
 
 @lru_cache(4)
 def _cycle_order(seed: int, cycle: int, count: int) -> NDArray[np.int64]:
+    """Return the order in which ``count`` pieces of plain text are used in one pass over them."""
     return np.random.default_rng([seed, cycle]).permutation(count)

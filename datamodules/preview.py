@@ -116,22 +116,25 @@ class Preview:
 
 
 def preview(datamodule: RowDataModule, split: str = "train", examples: int = 3) -> Preview:
-    """Return the preview of a split that is loaded, with its first few rows as the examples."""
+    """Return the preview of a split that has been loaded, which shows its first ``examples`` rows."""
     rows = datamodule.rows(split)
     if not isinstance(rows, TokenizedRows):
         raise InputError(f"{type(datamodule).__name__} has no text to preview; use a datamodule that reads files.")
-    if not rows:  # This is a pool that has no labels yet.
+    if not rows:  # No row has been labelled yet, as at the start of active learning.
         rows = rows.without_answers(stop_at_last_row=False)
     return Preview(split, rows, list(rows.ids[:examples]))
 
 
 def show_row(rows: Rows, row: int, color: bool = False) -> str:
-    """Return a row's text with its trained spans marked, shortened if it is long. Other kinds of row give none."""
+    """Return a row's text with its trained spans marked, shortened if it is long.
+
+    The result is empty if ``rows`` were not tokenised from text, as with the user's own data set.
+    """
     if not isinstance(rows, TokenizedRows):
         return ""
     segments = _segments(rows, row)
     if sum(len(segment.text) for segment in segments) > _SHOWN_CHARACTERS:
-        if len(segments) > 6:
+        if len(segments) > 6:  # Keep the first two segments and the last three, with a mark between them.
             segments = [*segments[:2], _Segment("\n[...]\n", False), *segments[-3:]]
         room = max(_MIN_SEGMENT_CHARACTERS, _SHOWN_CHARACTERS // len(segments))
         segments = [segment._replace(text=_shorten(segment.text, room)) for segment in segments]
@@ -143,6 +146,7 @@ def _segments(rows: TokenizedRows, row: int) -> list[_Segment]:
     encoded = rows.tokens[row]
     settings = rows.settings
     if encoded.bounds:
+        # The bounds alternate between the starts and the stops of trained spans, so every second part is trained.
         parts = (encoded.ids[start:stop] for start, stop in pairwise([0, *encoded.bounds, len(encoded.ids)]))
         return [_Segment(_decode(rows, ids), index % 2 == 1) for index, ids in enumerate(parts) if ids]
     source = _Segment(_decode(rows, encoded.ids), False)

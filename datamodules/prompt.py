@@ -163,7 +163,7 @@ class PromptColumnsFormat(RowFormat):
         settings = DataSettings(
             template=name,
             template_arguments=arguments or None,
-            special_tokens=saved.special_tokens,
+            special_tokens=model.special_tokens,
             preserve_thinking=saved.preserve_thinking if is_chat else None,
         )
         if is_chat and "train" in loader.options.sources:
@@ -185,7 +185,9 @@ class PromptFormat(PromptColumnsFormat):
         settings, template = self._build_template(model, loader)
         settings = replace(settings, max_length=model.max_length)
         if model.kind == "causal":
-            on_prompts = resolve_option("train_on_prompts", self.train_on_prompts, model.saved.train_on_prompts, False)
+            on_prompts = resolve_option(
+                "train_on_prompts", self.train_on_prompts, model.saved.train_on_prompts, default=False
+            )
             encoder = CausalEncoder(template, model.max_length, train_on_prompts=on_prompts)
             return replace(settings, train_on_prompts=on_prompts), encoder
         if self.train_on_prompts:

@@ -13,7 +13,7 @@ class DataRequirements:
     """What a callback needs of the way in which the training files are read.
 
     Attributes:
-        keep_unlabeled_rows: Whether training rows without a label are kept, as a pool to select from.
+        keep_unlabeled_rows: Whether training rows without a label are kept, so that they can be selected and labelled.
         one_client_per_file: Whether each training file is a federated client, so that a process reads only its own.
     """
 

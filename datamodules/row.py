@@ -1,4 +1,8 @@
-"""The datamodule that serves rows of any kind by a plan, and the base class of those that read files."""
+"""The datamodule that serves rows of any kind by a plan, and the base class of those that read files.
+
+A *plan* lists an epoch's batches of row ids for each process, as ``batching/plans.py`` describes. An *idle* batch has
+no rows of its own, and only keeps its process in step with the others.
+"""
 
 import os
 import random
@@ -70,7 +74,10 @@ class RowDataModule(LightningDataModule):
         self.per_process_splits: set[str] = set()
         """The splits of which each process has different rows."""
         self.skips_validation = False
-        """Whether ``Trainer.validate`` gets one idle batch only, in a run whose purpose is to call the callbacks."""
+        """Whether ``Trainer.validate`` gets one idle batch in place of the validation rows.
+
+        This is set when ``validate`` is called only to run the callbacks, as for scoring influence.
+        """
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
@@ -165,7 +172,7 @@ class RowDataModule(LightningDataModule):
         if (self.skips_validation or "validation" not in self.splits) and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []
-            # Lightning calls no hook of an empty loop, and scoring needs no validation rows.
+            # Lightning calls no hook of an empty loop, so it gets one idle batch for the callbacks to run.
             if not self.skips_validation:
                 rank_zero_info("There are no validation rows, so there is no validation loss.")
             return plan_loader(self.rows("train"), lambda _: [[]], 1)
@@ -198,7 +205,10 @@ class RowDataModule(LightningDataModule):
 
     @property
     def _content_sample_entry(self) -> dict[str, str]:
-        """The entry that identifies a user's own data set, whose fingerprint has only its type and length."""
+        """The metadata entry with a digest of some of the training rows, if they are the user's own data set.
+
+        The fingerprint of such a data set covers only its type and its length. For other rows the dict is empty.
+        """
         sample = self.rows("train").content_sample if "train" in self.splits else None
         return {} if sample is None else {DATA_SAMPLE: sample}
 
@@ -246,7 +256,7 @@ class RowDataModule(LightningDataModule):
 
 
 class FileDataModule(RowDataModule, ABC):
-    """A datamodule that reads files. It makes its rows once it has a model, whose tokenizer and limits decide how."""
+    """A datamodule that reads files. It tokenises them only once it has a model, whose tokenizer and limits apply."""
 
     @abstractmethod
     def check_sources(self, needed: str) -> None:

@@ -1,4 +1,10 @@
-"""Reading the splits of a text datamodule, and tokenising them for one model."""
+"""Reading the splits of a text datamodule, and tokenising them for one model.
+
+A *split* is ``train``, ``validation``, ``test`` or ``predict``. A table's *layout* says which of its columns has which
+role, such as the prompt or the label. An *encoder* turns rows into token ids, and is no part of a transformer. A *pool*
+is a training split from which a callback selects rows, some of which may have no label yet. A *query* is a row on which
+the training rows' influence is measured.
+"""
 
 import json
 import os
@@ -44,7 +50,8 @@ class TextOptions:
     """The options that every text datamodule has. ``PromptDataModule`` documents them.
 
     Attributes:
-        sources: The source of each split that was given as one.
+        sources: Maps a split's name to where its rows come from, such as a path or a data set. Splits that were not
+            given, and a validation fraction, have no entry.
         validation_fraction: The fraction of the training rows to hold out, if ``data.validation`` is a number.
         holdout_seed: Random seed for choosing the held-out rows.
     """
@@ -103,13 +110,15 @@ class ModelInfo(NamedTuple):
         config: Its Hugging Face configuration, if it has one.
         tokenizer: The tokenizer to use.
         max_length: The most tokens that a row may have.
-        saved: The settings that the model was trained with, and the special tokens to use now.
+        special_tokens: The names that are to be read as special tokens where a row contains them, if there are any.
+        saved: The settings that the model was trained with.
     """
 
     kind: ModelKind
     config: PreTrainedConfig | None
     tokenizer: PreTrainedTokenizerBase
     max_length: int
+    special_tokens: list[str] | None
     saved: DataSettings
 
 
@@ -122,14 +131,15 @@ class EncodingConfig:
         settings: The settings to save with the model.
         encoder: The encoder that follows those settings.
         fingerprint: A digest of the above, which is part of the key of cached tokens.
-        embeddings: The model's number of embeddings, if it is not one of ours and so cannot add any.
+        embedding_count: The model's number of token embeddings, which every token id must stay below. It is
+            ``None`` if it is unknown, and for a ``TextModel``, which adds the embeddings that it lacks.
     """
 
     tokenizer: PreTrainedTokenizerBase
     settings: DataSettings
     encoder: Encoder
     fingerprint: str
-    embeddings: int | None
+    embedding_count: int | None
 
 
 class RowFormat(ABC):
@@ -196,8 +206,8 @@ class SplitLoader:
     per_process_splits: Collection[str]
 
     @property
-    def is_pool(self) -> bool:
-        """Whether a callback selects from the training rows, which may then lack their labels."""
+    def keeps_unlabeled_rows(self) -> bool:
+        """Whether training rows without a label are kept, because a callback uses the training split as a pool."""
         return data_requirements(self.trainer).keep_unlabeled_rows
 
     @property
@@ -210,7 +220,10 @@ class SplitLoader:
         return read_table(source, option, self.options.text_unit, reading_progress(self.trainer))
 
     def table(self, split: str) -> Table:
-        """Return a split's table, which is read on first use. With a file for each client, it has this process's."""
+        """Return a split's table, which is read on first use.
+
+        If each file of the split belongs to one federated client, only the files of this process's clients are read.
+        """
         if split not in self.tables:
             source = self.options.sources[split]
             client_files = find_client_files(self.options.sources, self.options.max_rows, self.trainer)
@@ -223,10 +236,12 @@ class SplitLoader:
         """Return the role of each column of a split."""
         table = self.table(split)
         if split == "predict":
-            return self.row_format.detect_layout(table, ("group", "response", "label")).without_masks()
+            return self.row_format.detect_layout(table, optional=("group", "response", "label")).without_masks()
         if split != "train":
-            return self.row_format.detect_layout(table, ("group",))
-        return self._pool_layout(table) if self.is_pool else self.row_format.detect_layout(table, ())
+            return self.row_format.detect_layout(table, optional=("group",))
+        return (
+            self._pool_layout(table) if self.keeps_unlabeled_rows else self.row_format.detect_layout(table, optional=())
+        )
 
     def encoding_for(self, module: LightningModule | TextModel | None) -> EncodingConfig:
         """Decide how rows are encoded for a module, from the options and from the settings that it was trained with."""
@@ -234,14 +249,14 @@ class SplitLoader:
         settings, encoder = self.row_format.build_encoder(model, self)
         layout = self.layout("train").name if "train" in self.options.sources else model.saved.layout
         settings = replace(settings, layout=layout)
-        has_encoder = bool(model.config and model.config.is_encoder_decoder)
+        is_encoder_decoder = bool(model.config and model.config.is_encoder_decoder)
         digest = fingerprint(
-            model.kind, json.dumps([settings.known(), has_encoder]), tokenizer_fingerprint(model.tokenizer)
+            model.kind, json.dumps([settings.known(), is_encoder_decoder]), tokenizer_fingerprint(model.tokenizer)
         )
-        embeddings = None
+        embedding_count = None
         if model.config and not isinstance(module, TextModel):
-            embeddings = getattr(model.config.get_text_config(), "vocab_size", None)
-        return EncodingConfig(model.tokenizer, settings, encoder, digest, embeddings)
+            embedding_count = getattr(model.config.get_text_config(), "vocab_size", None)
+        return EncodingConfig(model.tokenizer, settings, encoder, digest, embedding_count)
 
     def tokenize(self, split: str, encoding: EncodingConfig) -> TokenizedRows:
         """Return a split's rows as token ids, from the cache if they are there."""
@@ -255,20 +270,23 @@ class SplitLoader:
             max_rows=self.options.max_rows if split == "train" else None,
         )
         rows = TokenizedRows(job, encoding.tokenizer, encoding.settings, reading_progress(self.trainer))
-        awaits_labels = split == "train" and self.is_pool and rows.unanswered
+        awaits_labels = split == "train" and self.keeps_unlabeled_rows and rows.unanswered
         if not awaits_labels:
             rows.require_rows()
-        if encoding.embeddings is not None and rows.largest_token >= encoding.embeddings:
+        if encoding.embedding_count is not None and rows.largest_token >= encoding.embedding_count:
             raise InputError(
                 f"The tokenizer of {encoding.tokenizer.name_or_path} gives the token id {rows.largest_token}, and the "
-                f"model has {encoding.embeddings} embeddings. Use the model's own tokenizer."
+                f"model has {encoding.embedding_count} embeddings. Use the model's own tokenizer."
             )
         return rows
 
     def tokenize_queries(
         self, table: Table, layout: ColumnLayout, encoding: EncodingConfig, is_unwanted: bool = False
     ) -> QueryTable:
-        """Tokenise a table of queries as the splits were, and print its summary."""
+        """Tokenise a table of queries as the splits were, and print its summary.
+
+        ``is_unwanted`` says whether the queries' answers are examples of what the model should not say.
+        """
         layout = self.row_format.adapt_layout(layout, encoding.settings.layout, "query")
         queries = QueryTable(_with_exact_labels(table, layout, encoding), layout, encoding.encoder, is_unwanted)
         rank_zero_info(queries.summary())
@@ -284,10 +302,12 @@ class SplitLoader:
         return {**splits, "train": train, "validation": validation}
 
     def hold_out_and_report(self, splits: Mapping[str, TokenizedRows]) -> dict[str, TokenizedRows]:
-        """Do what :meth:`hold_out` does, and tell the user what was read, dropped and held out."""
+        """Return the result of :meth:`hold_out`, and tell the user what was read, dropped and held out."""
         result = self.hold_out(splits)
         for split, rows in splits.items():
-            rows.report(is_pool=split == "train" and self.is_pool, on_every_rank=bool(self.per_process_splits))
+            rows.report(
+                is_pool=split == "train" and self.keeps_unlabeled_rows, on_every_rank=bool(self.per_process_splits)
+            )
         if self.options.validation_fraction is not None:
             rank_zero_info(f"Held out {len(result['validation']):,} of the training rows for validation.")
         return result
@@ -312,8 +332,8 @@ class SplitLoader:
         max_length = min(max_length, model_limit or max_length)
 
         named_tokens = saved.special_tokens if self.options.special_tokens is None else self.options.special_tokens
-        saved = replace(saved, special_tokens=resolve_special_tokens(tokenizer, module, named_tokens))
-        return ModelInfo(kind, config, tokenizer, max_length, saved)
+        special_tokens = resolve_special_tokens(tokenizer, module, named_tokens)
+        return ModelInfo(kind, config, tokenizer, max_length, special_tokens, saved)
 
     def _model_kind(self, module: LightningModule | TextModel | None, config: PreTrainedConfig | None) -> ModelKind:
         kinds = self.row_format.model_kinds
@@ -328,23 +348,27 @@ class SplitLoader:
 
     def _pool_layout(self, table: Table) -> ColumnLayout:
         """Return the layout of a pool, which may have no answers. A misspelt or unclear answer column is refused."""
-        layout = self.row_format.detect_layout(table, ("response", "label"))
+        layout = self.row_format.detect_layout(table, optional=("response", "label"))
         for role in {"response", "label"} - layout.columns.keys():
             name = self.row_format.named_columns.get(role)
             if name and (hint := suggestion(name, layout.unused)):
                 raise InputError(f"data.{role}_column is {name!r}, which {table.name} does not have.{hint}")
             guess = None
             with suppress(InputError):
-                guess = self.row_format.detect_layout(table, ()).columns.get(role)
+                guess = self.row_format.detect_layout(table, optional=()).columns.get(role)
             if guess:
                 raise InputError(
                     f"It is not clear whether the column {guess!r} of {table.name} has the {role}s. If so, set "
-                    f"data.{role}_column to it; if they are yet to be given, set that to {role}."
+                    f"data.{role}_column to it; if they are yet to be given, set data.{role}_column to {role}."
                 )
         return layout
 
 
 def _with_exact_labels(table: Table, layout: ColumnLayout, encoding: EncodingConfig) -> Table:
-    """Return the table, which for regression has a workbook's exact numbers as labels and not their rounded text."""
+    """Return the table to tokenise, with unrounded labels if they are numbers to predict.
+
+    An Excel workbook may display 3.4 as 3. Its cells are normally read as they are displayed, but regression needs the
+    number that is stored.
+    """
     is_regression = encoding.settings.regression and "label" in layout.columns
     return table.with_exact_numbers(layout.columns["label"]) if is_regression else table

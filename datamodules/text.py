@@ -78,7 +78,7 @@ class TextDataModule(FileDataModule):
         loader = self._split_loader()
         encoding = loader.encoding_for(module)
         last = self._encoding
-        if last is None or encoding.fingerprint != last.fingerprint or encoding.embeddings != last.embeddings:
+        if last is None or encoding.fingerprint != last.fingerprint or encoding.embedding_count != last.embedding_count:
             self._load_splits(loader, encoding)
         self._encoding = encoding
         if isinstance(module, TextModel):
@@ -97,13 +97,18 @@ class TextDataModule(FileDataModule):
         )
 
     def client_files(self) -> dict[str, list[Path]]:
-        """Return the files of each split that has one for every federated client, if a callback asks for that."""
+        """Return the files of each split that has one file for every federated client.
+
+        The result is empty unless a callback asks for one client for each file.
+        """
         return find_client_files(self._options.sources, self._options.max_rows, self.trainer)
 
     def read_queries(
         self, source: DataSource, option: str = "influence.queries", is_unwanted: bool = False
     ) -> QueryTable:
-        """Read further rows as the splits were read. They need no answers, and may have corrections.
+        """Read queries, the rows on which the training rows' influence is measured, as the splits were read.
+
+        A query needs no answer. It may have a ``correction``, which is the right answer where its own is wrong.
 
         Args:
             source: Anything that ``data.train`` may be.
@@ -129,7 +134,10 @@ class TextDataModule(FileDataModule):
         return self._queries[key]
 
     def training_source(self) -> dict[str, Any]:
-        """Return the manifest entry by which ``filter`` finds the training files and checks that they are unchanged."""
+        """Return the manifest entry that names the training files and holds their fingerprint.
+
+        The ``filter`` command uses it to find those files and to check that they are unchanged.
+        """
         items = source_items(self.client_files().get("train", self._options.sources["train"]))
         are_paths = all(isinstance(item, str | os.PathLike) for item in items)
         source = {

@@ -1,4 +1,8 @@
-"""The datamodule for pre-training, whose rows are windows of one long stream of tokens."""
+"""The datamodule for pre-training, whose rows are windows of one long stream of tokens.
+
+*Token files* hold text that is tokenised already, in the format of ``indexed/files.py``. Other text is first tokenised
+into such files in the cache.
+"""
 
 import math
 import os
@@ -29,6 +33,7 @@ from lightning_lora.models.tokenizer import BYTES, load_tokenizer
 _DEFAULT_VALIDATION_FRACTION = 0.05
 _MAX_DEFAULT_VALIDATION_WINDOWS = 1000
 _TOKENS_PER_CACHED_RECORD = 2**16
+"""The length of the records in which the cache stores the stream. It has no effect on the windows."""
 
 
 class TokenDataModule(FileDataModule):
@@ -38,12 +43,13 @@ class TokenDataModule(FileDataModule):
         train: Training text: text files, anything else that PromptDataModule reads, or a folder of token files. Prompts
             and responses are laid out by the plain template, and all their tokens are trained.
         validation: Validation text, in any form that train takes, or the fraction of the training windows to hold out
-            at their end; 0 for none. By default the valid files of the token folder, or else 5% up to 1,000 windows.
+            at their end; 0 for none. By default the files valid_*.bin in the folder of token files, or else 5% of the
+            windows, up to 1,000.
         test: Test text, in any form that train takes.
         text_column: Name of the column with the texts, if it is not recognised automatically.
         text_unit: How much of a plain text file makes one text, after which an end token is put.
-        tokenizer: A tokenizer, its hub name or folder, or the word bytes. By default the tokenizer of the token files,
-            or else the model's, which for a new model is bytes.
+        tokenizer: A tokenizer, its hub name or folder, or the word bytes for one token for each byte. By default the
+            tokenizer of the token files, or else the model's, which for a new model is bytes.
         special_tokens: Names of special tokens, such as <|endoftext|> between stories, that are read as those tokens
             where the text contains them. Other names stay text, except those of tokens that you added to the tokenizer.
         max_length: Number of input tokens in a window. By default the model's context length.
@@ -101,7 +107,7 @@ class TokenDataModule(FileDataModule):
             raise InputError(f"{type(module).__name__} is no causal language model, which TokenDataModule is for.")
         tokenizer = self._choose_tokenizer(module)
         length = self._choose_length(module)
-        end_token(tokenizer)  # It raises an error if the tokenizer has none.
+        end_token(tokenizer)  # Called only to raise an error if the tokenizer has no end token to put between texts.
         named_tokens = self._special_tokens
         if named_tokens is None and isinstance(module, TextModel):
             named_tokens = module.data_settings.special_tokens
@@ -116,6 +122,7 @@ class TokenDataModule(FileDataModule):
             self._loaded_for = key
         if isinstance(module, TextModel):
             settings = DataSettings(max_length=length, layout="text", special_tokens=special_tokens)
+            # If no text was given, the module keeps the settings that it was trained with.
             module.set_data_settings(tokenizer, settings if self._sources else module.data_settings)
 
     def _choose_tokenizer(self, module: LightningModule | TextModel | None) -> PreTrainedTokenizerBase:
@@ -146,7 +153,8 @@ class TokenDataModule(FileDataModule):
         else:
             progress = reading_progress(self.trainer)
             table = read_table(source, f"data.{split}", self._text_unit, progress)
-            layout = detect_prompt_layout(table, {"text": self._text_column} if self._text_column else {}, ())
+            layout = detect_prompt_layout(table, {"text": self._text_column} if self._text_column else {}, optional=())
+            # No text is truncated here: `max_length` only sets the length of the cached records.
             settings = DataSettings(max_length=_TOKENS_PER_CACHED_RECORD, special_tokens=special_tokens)
             rows = tokenize_untruncated(table, layout, tokenizer, settings, progress)
             rows.report()

@@ -1,4 +1,8 @@
-"""Writing the rows that annotators are to label, and reading their labels from a spreadsheet or Label Studio."""
+"""Writing the rows that annotators are to label, and reading their labels from a spreadsheet or Label Studio.
+
+The *pool* is the set of training rows that active learning selects from. Label Studio is a labelling tool. Its JSON
+export has one *task* for each row, with the row under ``data``, and its *flat* exports are ordinary tables.
+"""
 
 import json
 import re
@@ -26,7 +30,7 @@ _RESULT_TYPES = ("choices", "taxonomy", "text", "number", "rating")
 
 
 class LabelCounts(NamedTuple):
-    """What a filled-in file brought.
+    """How many labels were found in a file that the annotators filled in.
 
     Attributes:
         new: The ids of the rows that got their first label.
@@ -103,6 +107,7 @@ def _read_entries(table: Table, rows: TextPoolRows) -> Iterator[_LabelEntry]:
 
 
 def _row_id(record: Mapping[str, Any], known: set[int]) -> int:
+    """Return the id in a record's ``row`` column, which a spreadsheet may have written as ``12.0``."""
     cell = cell_text(record, "row").strip()
     match = re.fullmatch(r"(\d{1,18})(\.0*)?", cell)
     if match is None or int(match[1]) not in known:
@@ -111,7 +116,11 @@ def _row_id(record: Mapping[str, Any], known: set[int]) -> int:
 
 
 def _label_column(table: Table, field: str) -> str:
-    """Return the column of labels. Label Studio's flat exports name it after their control, and leave ours blank."""
+    """Return the name of the column that holds the labels.
+
+    This is normally ``field``. Label Studio's flat exports leave that column blank, and put the labels in a new column
+    that is named after the input element of the labelling form.
+    """
     others = [name for name in table.columns if name not in ("row", field, *_TEXT_FIELDS, *_LABEL_STUDIO_COLUMNS)]
     if "row" in table.columns:
         is_flat_export = "annotation_id" in table.columns and len(others) == 1
@@ -141,9 +150,10 @@ def _annotation_values(task: Mapping[str, Any], field: str) -> list[Any]:
 
 
 def _label_text(label: Any, multi_label: bool) -> str:
+    """Return a label as text, from a cell or from the value of a Label Studio annotation."""
     if isinstance(label, dict):
         kind = next((kind for kind in _RESULT_TYPES if kind in label), None)
-        if kind is None or "start" in label:
+        if kind is None or "start" in label:  # A value with a start labels a span of the text, and not the row.
             raise InputError(f"the label is {one_line(str(label), 60)}. Give one choice, text or number for the row.")
         return _label_text(label[kind], multi_label)
     if isinstance(label, list) and multi_label:
@@ -192,7 +202,8 @@ def _require_matching_texts(table: Table, entries: Sequence[_LabelEntry], rows: 
         for entry, name, original in changed
         if _ascii_characters(entry.texts[name]) != _ascii_characters(original)
     ]
-    if of_other_rows or 2 * len(differing) > max(len(entries), 2):
+    do_most_differ = len(differing) > 1 and 2 * len(differing) > len(entries)
+    if of_other_rows or do_most_differ:
         entry, name = (of_other_rows or differing)[0]
         problem = (
             f"the {name} is {one_line(entry.texts[name], 40)!r}, which is not that of row {entry.row}. Sort whole "

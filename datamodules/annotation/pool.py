@@ -1,4 +1,7 @@
-"""The training rows as a pool to select from: with their labels, with those hidden, and with labels added later."""
+"""The pool of active learning: the training rows from which the next rows to label are selected.
+
+The rows either have labels, which are hidden until a row is selected, or get them from annotators later.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -78,7 +81,8 @@ class TextPoolRows(PoolRows):
         unanswered = answered.unanswered
         has_many_unanswered = unanswered > _MAX_ACCIDENTALLY_UNLABELED * (unanswered + len(answered))
         self.is_annotated = has_many_unanswered if annotate is None else annotate
-        if not (unanswered if self.is_annotated else len(answered)):
+        usable_count = unanswered if self.is_annotated else len(answered)
+        if not usable_count:
             problem = "has a label in every row" if self.is_annotated else "has no labels"
             raise InputError(f"active_learning.annotate is {annotate}, and {answered.table.name} {problem}. Unset it.")
         self.answer_field = "label" if self._layout.name.endswith("_label") else "response"

@@ -87,11 +87,12 @@ class DatasetRows(Rows):
 
     def subset(self, ids: Sequence[int]) -> Self:
         part = super().subset(ids)
-        vars(part).pop("content_sample", None)
+        vars(part).pop("content_sample", None)  # The cached value describes all the rows.
         return part
 
     def batch(self, ids: Sequence[int]) -> Any:
-        # An unknown kind of batch cannot be made empty, so an idle one repeats a row, as DistributedSampler does.
+        # A process whose rows have run out gets no ids. An unknown kind of batch cannot be made empty, so it repeats
+        # a row, as DistributedSampler does.
         return self._collate([self._dataset[row] for row in ids or self.ids[:1]])
 
     def describe(self, row: int) -> RowText:
@@ -129,7 +130,7 @@ def _attributes(item: Any) -> Any:
 
 
 def _digest_parts(item: Any) -> Iterator[str | torch.Tensor]:
-    """Yield the content of an item in forms that can be hashed. An object of an unknown class gives that name."""
+    """Yield the content of an item in forms that can be hashed. An object of an unknown class yields its class name."""
     if isinstance(item, torch.Tensor):
         yield item.to_dense()
     elif isinstance(item, Mapping):
@@ -145,7 +146,10 @@ def _digest_parts(item: Any) -> Iterator[str | torch.Tensor]:
 
 
 class JoinedRows(Rows):
-    """The rows of several loaders. Each one's ids continue after the previous data set, and a batch has one's only."""
+    """The rows of several loaders, numbered as if their data sets were concatenated.
+
+    All the rows of one batch must come from the same loader.
+    """
 
     def __init__(self, parts: Sequence[DatasetRows]) -> None:
         self._parts = parts

@@ -48,8 +48,13 @@ class FitArguments(Callback):
 def find_loaders(trainer: Trainer, split: Split) -> list[Any]:
     """Return a split's loaders, which may be none.
 
-    The first of these that exists is taken: the loaders that ``Trainer.validate`` is using; those of a datamodule that
-    the last ``fit`` did not have; the Trainer's own; the arguments of that ``fit``; the datamodule's; the module's.
+    The first of these that exists is taken:
+
+    1. the loaders that ``Trainer.validate`` is using;
+    2. the loaders of a datamodule that the last ``fit`` did not have;
+    3. the loaders that the Trainer holds;
+    4. the loaders that were passed to the last ``fit``;
+    5. the result of the datamodule's hook, or else of the module's.
     """
     hook = _HOOKS[split]
     datamodule = getattr(trainer, "datamodule", None)
@@ -133,10 +138,11 @@ def _sampled_ids(batch_sampler: Any, dataset: Sized) -> Sequence[int]:
     if type(sampler) is WeightedRandomSampler:
         return sampler.weights.nonzero().flatten().tolist()
 
-    # Any other sampler is run until an epoch has just the rows seen so far. A copy is run, since it may have state.
+    # Any other sampler is run for epoch after epoch, until one epoch yields exactly the rows seen in all earlier ones.
+    # A copy is run, since the sampler may have state.
     is_batched = sampler is batch_sampler
     seen: set[int] = set()
-    sampler = copy.deepcopy(sampler, {id(dataset): dataset})
+    sampler = copy.deepcopy(sampler, {id(dataset): dataset})  # The memo keeps the data set from being copied too.
     max_items = len(sampler) if isinstance(sampler, Sized) else len(dataset)  # The sampler may be endless.
     with isolate_rng(include_cuda=False):
         for epoch in range(_MAX_SAMPLED_EPOCHS):

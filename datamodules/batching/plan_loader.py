@@ -1,4 +1,4 @@
-"""Serving a plan through a ``DataLoader`` that Lightning leaves as it is."""
+"""Serving a plan, which lists batches of row ids, through a ``DataLoader`` that Lightning leaves as it is."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

@@ -17,6 +17,7 @@ Plan = list[Sequence[list[int]]]
 Integers = NDArray[np.int64]
 
 _UPDATES_SORTED_TOGETHER = 16
+"""The rows of this many optimizer steps are sorted by length together, which saves padding and stays nearly random."""
 
 
 class _Batches(Sequence[list[int]]):
@@ -57,13 +58,14 @@ def training_plan(
     """
     random = np.random.default_rng([seed, epoch])
     order = random.permutation(len(ids))
-    size = batch_size * processes * accumulation
-    # The short update comes last, where it cannot shift the accumulation windows.
-    whole, rest = np.split(order, [len(order) - len(order) % size])
+    rows_per_step = batch_size * processes * accumulation
+    # The rows that do not fill an optimizer step come last, where they cannot shift the accumulation windows.
+    whole, rest = np.split(order, [len(order) - len(order) % rows_per_step])
     if lengths is not None:
-        window = np.arange(len(whole)) // (size * _UPDATES_SORTED_TOGETHER)
+        window = np.arange(len(whole)) // (rows_per_step * _UPDATES_SORTED_TOGETHER)
         whole = whole[np.lexsort((np.asarray(lengths)[whole], window))]
-    order = np.concatenate([random.permutation(whole.reshape(-1, size)).ravel(), rest])
+    order = np.concatenate([random.permutation(whole.reshape(-1, rows_per_step)).ravel(), rest])
+    # The remaining rows are spread evenly over as few batches as give every process the same number.
     parts = processes * math.ceil(len(rest) / (batch_size * processes))
     last = [len(part) for part in np.array_split(rest, parts)] if parts else []
     sizes = np.concatenate([np.full(len(whole) // batch_size, batch_size), np.array(last, dtype=np.int64)])
@@ -116,5 +118,6 @@ def _bounds(sizes: Integers) -> Integers:
 
 def _deal_to_processes(ids: Integers, bounds: Integers, processes: int) -> Plan:
     """Give the batches to the processes in turn, and add empty ones until all have the same number."""
-    padded = np.pad(bounds, [(0, -len(bounds) % processes), (0, 0)])
+    missing = -len(bounds) % processes  # This many more make the count a multiple of `processes`.
+    padded = np.pad(bounds, [(0, missing), (0, 0)])
     return [_Batches(ids, padded[rank::processes]) for rank in range(processes)]

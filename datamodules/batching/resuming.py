@@ -57,7 +57,8 @@ class ExactResuming(Callback):
         unstepped = batches["current"]["ready"] % accumulation
         if unstepped and not batches["is_last_batch"]:
             _rewind(counters, unstepped)
-        # This is for our modules only: another's hooks may need what the epoch's earlier steps would have collected.
+        # Only this package's modules are sent on to validation or to the end of the epoch. The hooks of another
+        # module may need state that the epoch's earlier steps collected, and that the checkpoint lacks.
         elif saved and isinstance(pl_module, TextModel):
             _finish_batch(counters, saved["is_validation_due"])
 
@@ -93,6 +94,7 @@ def _finish_batch(counters: Counters, needs_validation: bool) -> None:
     """Have Lightning run what was still to follow the last batch: its validation, and the end of the epoch."""
     batches = counters[_BATCHES]
     validation = counters[_VALIDATION]
+    # The batch is open if the checkpoint was saved after its training step, but before Lightning counted it as done.
     is_open = batches["total"]["completed"] < batches["total"]["processed"]
     is_validating = validation["total"]["completed"] < validation["total"]["ready"]
     if is_validating or (is_open and needs_validation):

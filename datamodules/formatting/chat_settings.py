@@ -17,7 +17,11 @@ from lightning_lora.datamodules.io import Table
 def infer_chat_settings(
     table: Table, layout: ColumnLayout, tokenizer: PreTrainedTokenizerBase, settings: DataSettings
 ) -> DataSettings:
-    """Return ``settings`` with the ``template_arguments`` and ``preserve_thinking`` that the training rows need."""
+    """Return ``settings`` with the ``template_arguments`` and ``preserve_thinking`` that the training rows need.
+
+    Thinking is turned on if the rows have reasoning that the template would drop. ``preserve_thinking`` is set if the
+    rows train earlier replies of a conversation, and the template would lay those out unlike the last reply.
+    """
     given = settings.template_arguments or {}
     template = ChatTemplate(LiteralTokenizer(tokenizer), given)
     shared = {name: value for name, value in shared_arguments(table, layout).items() if template.takes_argument(name)}

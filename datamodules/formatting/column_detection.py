@@ -1,4 +1,7 @@
-"""Recognising the role of each of a table's columns from its name, unless the user has named the columns."""
+"""Recognising the role of each of a table's columns from its name, unless the user has named the columns.
+
+A *role* is what a column holds, such as ``prompt``, ``label`` or ``group``. A *layout* gives each role its column.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -148,7 +151,7 @@ class _ColumnFinder:
         self._table = table
         self._description = f"{table.name} has the columns {listing(map(repr, table.columns), 20)}"
         self.named = {role: column_key(name) for role, name in named.items() if column_key(name) in table.columns}
-        # The published code of S2L calls the column `topic` "field".
+        # The published code of SmallToLarge (S2L), a data selection method, calls the column `topic` "field".
         if column_key(named.get("group", "")) == "field" and "topic" in table.columns:
             self.named.setdefault("group", "topic")
         for role, name in named.items():
@@ -164,7 +167,11 @@ class _ColumnFinder:
         return [name for name in names if name in self._table.columns]
 
     def candidates(self, role: str, *name_groups: Sequence[str]) -> list[str]:
-        """Return the column that the user gave for a role, or else the free columns in the first group that has any."""
+        """Return the columns that may have a role.
+
+        This is the column that the user gave for the role, if there is one. Otherwise it is the columns named in the
+        first of ``name_groups`` that has any, leaving out those that the user gave for another role.
+        """
         if role in self.named:
             return [self.named[role]]
         may_be_group = role in ("response", "label")  # The user may well group the rows by their answers.
@@ -179,7 +186,10 @@ class _ColumnFinder:
         return [name for name in self.candidates(role, names) if all(map(_may_be_list, self._first_cells(name)))]
 
     def mostly_lacks_last_reply(self, column: str) -> bool:
-        """Return whether most of a column's first conversations end without a reply, which another column then has."""
+        """Return whether most of the first conversations in a column end without a reply.
+
+        If so, the last reply is taken from a column of responses.
+        """
         cells = self._first_cells(column)
         with suppress(InputError):  # It will be raised again later, with the row's place.
             conversations = [read_turns(cell, column) for cell in cells if holds_messages(cell)]

@@ -74,7 +74,7 @@ class Example:
         return replace(self, fields={**self.fields, "response": answer}, turns=[*turns, reply], is_trained=True)
 
     def without_answer(self) -> "Example":
-        """Return a copy without the label or the last reply. A row whose replies were all masked stays untrained."""
+        """Return a copy without the label or the last reply. A row that had no reply to train stays untrained."""
         fields = {name: "" if name in ("label", "response") else text for name, text in self.fields.items()}
         if not self.is_answered:
             return replace(self, fields=fields)

@@ -1,4 +1,7 @@
-"""Reading a label as a number, as one of a classifier's classes, or as several of them."""
+"""Reading a label as a number, as one of a classifier's classes, or as several of them.
+
+An *indicator* is a label such as ``[0, 1, 0]``, which has a 0 or a 1 for every class.
+"""
 
 import ast
 import json
@@ -18,6 +21,7 @@ WEAK_SEPARATORS = ("/", "+", "&", " and ", " ")
 
 CURRENCY = re.compile(r"\s?(?<![A-Z])([A-Z]{0,2}[$\u00a3\u00a5\u20a0-\u20bf])\s?")
 
+# This matches [a, b], {a, b}, ('a', 'b'), (1, 2) and set(), and captures what is between the brackets.
 _BRACKETED = re.compile(r"""\[(.*)\]|\{([^:]*)\}|\((['"].*,.*|\d+,[\d\s,]*|)\)|set\(()\)""", re.DOTALL)
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _BARE_INDICATOR = re.compile(r"[01](?:(?:[,;|] ?| )[01]){2,}")
@@ -135,6 +139,7 @@ class Classes:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = list(names)
         self._by_name = {class_name(name): index for index, name in enumerate(names)}
+        # The order is reversed so that, of several classes with the same key, the first one wins.
         self._by_key = {class_key(name): index for index, name in reversed(list(enumerate(names)))}
 
     def is_other_spelling(self, name: str) -> bool:

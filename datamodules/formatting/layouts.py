@@ -143,6 +143,7 @@ class ColumnLayout:
         return cell_text(record, self.columns.get(role))
 
     def _read(self, record: Mapping[str, Any], role: str, reader: Callable[[Any, str], Any]) -> Any:
+        """Return what ``reader`` makes of the cell that has a role, or ``None`` if no column has that role."""
         return reader(self._cell(record, role), self.columns[role]) if role in self.columns else None
 
 

@@ -24,7 +24,10 @@ _MASK_NAMES = (
     "masked",
 )
 _RATING_NAMES = ("label", "kto_tag")
-"""In KTO data sets, these keys say whether a reply is a good one. Elsewhere a label may mean anything."""
+"""In data sets for Kahneman-Tversky Optimization (KTO), these keys say whether a reply is a good one.
+
+Elsewhere a label may mean anything.
+"""
 
 _UNAMBIGUOUS_COLUMNS = ("loss_weight", "loss_mask", "kto_tag")
 """These columns are always loss masks. A column such as ``weight`` is one only if its values look like masks."""
@@ -93,7 +96,8 @@ def find_mask_columns(table: Table, unused: Sequence[str], response_column: str 
     Args:
         table: The rows. The first 1,000 values of each column are examined.
         unused: The columns that have no other role.
-        response_column: The column of responses or conversations, if there is one. Only those can be rated.
+        response_column: The column of responses or conversations, if there is one. Without one, the columns
+            that rate a response, such as ``label``, are not taken for masks.
     """
     names = _MASK_NAMES if response_column is None else (*_MASK_NAMES, *_RATING_NAMES)
     columns = []
@@ -129,7 +133,11 @@ def _cell_values(cell: Any) -> list[Any]:
 
 
 def _are_masks(values: Sequence[Any]) -> bool:
-    """Return whether a column holds masks. One that turns rows off does, even if some values will then be refused."""
+    """Return whether a column's values are loss masks.
+
+    They are if every value is true or false. They also are if some value is false, and the values are all numbers or
+    mostly masks. The other values are then refused when their rows are read, rather than the column being ignored.
+    """
     masks = [parse_mask(value) for value in values]
     are_numbers = all(_NUMBER.fullmatch(str(value).strip()) for value in values)
     are_mostly_masks = 2 * masks.count(None) < len(masks)

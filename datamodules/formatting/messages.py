@@ -1,4 +1,8 @@
-"""Reading messages in the formats of OpenAI, Anthropic, ShareGPT and LLaMA-Factory as turns for chat templates."""
+"""Reading messages in the formats of OpenAI, Anthropic, ShareGPT and LLaMA-Factory as turns for chat templates.
+
+A *message* is what the user's file has, and a *turn* is the one form that all messages are converted to. A message's
+content may be a list of *parts*, each with a ``type`` such as ``text`` or ``tool_use``.
+"""
 
 import ast
 import json
@@ -172,7 +176,10 @@ def _attach_calls(reply: Turn, calling: Turn) -> list[Turn]:
 
 
 def _normalize_keys(mapping: Mapping[str, Any]) -> dict[str, Any]:
-    """Lower the case of the keys, and drop nulls, with which Arrow gives every message the keys of all the others."""
+    """Return a mapping with its keys in lower case and without its nulls.
+
+    Arrow gives every message the keys of all the others, and fills those with nulls.
+    """
     return {str(key).strip().casefold(): value for key, value in mapping.items() if value is not None}
 
 
@@ -201,6 +208,7 @@ def _content_parts(content: Any, is_result: bool) -> list[dict[str, Any]]:
 
 
 def _is_known_part(part: Mapping[str, Any], written: Mapping[str, Any]) -> bool:
+    """Return whether a part can be read. ``written`` is the part as the file has it, which may have no ``type``."""
     if not written.get("type"):
         return "text" in written and part.keys() <= {"type", "text"}
     if part["type"] in _TEXT_PARTS:

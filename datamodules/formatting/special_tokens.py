@@ -43,7 +43,10 @@ def resolve_special_tokens(
 
 
 def _base_vocabulary_size(module: object) -> int | None:
-    """Return the base model's number of tokens. Its tokenizer is asked, since the embeddings may have grown."""
+    """Return the number of tokens that the base model came with, or ``None`` if that is not known.
+
+    The number comes from the base model's tokenizer, since the module's embeddings may have been enlarged.
+    """
     if isinstance(module, TextModel):
         return module.base_vocabulary_size()
     config = getattr(module, "config", None)

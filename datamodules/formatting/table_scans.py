@@ -46,7 +46,10 @@ def has_reasoning(table: Table, layout: ColumnLayout) -> bool:
 
 
 def trains_earlier_replies(table: Table, layout: ColumnLayout, with_reasoning: bool) -> bool:
-    """Return whether any row trains a reply before its last. With ``with_reasoning``, that reply must have some."""
+    """Return whether any row trains a reply before its last trained one.
+
+    If ``with_reasoning`` is set, only an earlier reply that has reasoning counts.
+    """
 
     def row_trains_earlier_reply(record: Mapping[str, Any]) -> bool:
         return any(not with_reasoning or _has_reasoning(reply) for reply in _trained_replies(layout, record)[:-1])

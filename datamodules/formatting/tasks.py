@@ -35,7 +35,9 @@ _MISSING = re.compile(
 _MISSING_MARKERS = ("<NA>", "#N/A", "\\N")
 """What programs write for a missing value. Others, such as ``nan`` and ``None``, may be the names of classes."""
 _SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
+# A quantity is a number with a short prefix or suffix, as in ~1,200 kg.
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
+# The groups are a currency code, the decimals, and the unit without a plural s, as in USD 4.5 or 4.5 stars.
 _NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")
 _TWO_NUMBERS = re.compile(r"-?\d+,\d+")
 _SURE_DECIMAL = re.compile(r"-\d+,\d+|\d+,0\d+|(\d+),\1")
@@ -72,16 +74,16 @@ def find_task(
         head_classes: The classes of the base model's head. They keep their order if the tables have no others.
     """
     if regression:
-        return Task(None)
+        return Task(classes=None)
     table, column = columns[0]
     counts = _count_labels(columns)
-    # A workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
+    # An Excel workbook may show 3.4 as 3 and 1000 as 1,000, so its exact numbers decide.
     exact_counts = _count_labels([(table.with_exact_numbers(column), column) for table, column in columns])
     labels = counts if _are_unrounded_percentages(counts, exact_counts) else exact_counts
-    declared = table.class_names.get(column)
+    declared = table.class_names.get(column)  # A Hugging Face data set may list its classes in a ClassLabel.
     may_be_numbers = regression is None and not multi_label and declared is None
     if may_be_numbers and _are_scores(table, column, labels, has_one_output=len(head_classes) == 1):
-        return Task(None)
+        return Task(classes=None)
 
     are_declared = declared is not None and set(counts) <= set(declared)
     are_formatted_numbers = counts != exact_counts and all(parse_number(label) is not None for label in exact_counts)
@@ -132,9 +134,10 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
     advice = "Set data.regression to true if they are numbers to predict, or to false if they are classes."
 
     if pairs := [label for label in labels if _TWO_NUMBERS.fullmatch(label)]:
-        if any(label.count(",") > 1 and label not in numbers for label in labels) or word_count > len(numbers) + len(
-            pairs
-        ):
+        # A label such as 1,2 is either a decimal or two numbered classes. The other labels may tell which.
+        has_longer_list = any(label.count(",") > 1 and label not in numbers for label in labels)
+        are_most_words = word_count > len(numbers) + len(pairs)
+        if has_longer_list or are_most_words:
             return False
         if is_score_column or has_one_output or any(map(_SURE_DECIMAL.fullmatch, pairs)):
             return True
@@ -156,6 +159,7 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
         return True
 
     values = set(numbers.values())
+    # Numbered classes lie close together, so many whole numbers with wide gaps between them may be measurements.
     is_sparse = len(values) > 2 * _FEW_CLASSES and max(values) - min(values) > 4 * len(values)
     if is_sparse or (is_score_column and len(values) > _FEW_CLASSES):
         raise InputError(f"{description}, and {len(values):,} different ones. {advice}")
@@ -192,7 +196,7 @@ def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_lab
         # Two classes need other names than 0 and 1, or [0, 1] would name them both.
         names = ["class 0", "class 1"] if lengths == {2} else list(map(str, range(max(lengths))))
         return dict.fromkeys(lists, names), True
-    if multi_label is None and lengths - {1}:
+    if multi_label is None and any(length != 1 for length in lengths):
         _refuse_lists_of_scores(table, column, lists)
         multi_label = True
 
@@ -205,6 +209,7 @@ def _split_cells(table: Table, column: str, labels: Mapping[str, int], multi_lab
 
 
 def _is_bare_word(label: str, items: list[str]) -> bool:
+    """Return whether a label is one unquoted word or phrase in brackets, such as ``[SPAM]``."""
     return items == [label[1:-1].strip()] and parse_number(items[0]) is None
 
 
@@ -228,6 +233,7 @@ def _split_joined_cells(table: Table, column: str, unsplit: Cells, is_multi_labe
         parts = {name: split_labels(name, separator) for names in cells.values() for name in names}
         is_sure = separator in SEPARATORS
         are_joined = _are_joined(parts) if is_sure else _are_weakly_joined(parts)
+        # `cells is unsplit` holds until some separator has been accepted. Only the first may be in doubt.
         if cells is unsplit and is_multi_label:
             are_joined = is_sure or are_joined is not False
         if cells is unsplit and are_joined is None:
@@ -272,7 +278,10 @@ def _are_weakly_joined(cells: Cells) -> bool | None:
 
 
 def _compounds_and_positions(cells: Cells) -> tuple[list[tuple[str, ...]], dict[str, list[int | None]]]:
-    """Return the different cells that have several parts, and each part's positions, with ``None`` for alone."""
+    """Return the distinct cells that have several parts, and the positions at which each part occurs in a cell.
+
+    A part that fills a cell alone has the position ``None`` there.
+    """
     different = {tuple(map(class_key, names)) for names in cells.values()}
     positions = defaultdict[str, list[int | None]](list)
     for names in different:
@@ -295,7 +304,11 @@ def _sorted_classes(cells: Mapping[str, list[str]], counts: Mapping[str, int]) -
 
 
 def _in_order_of_head(classes: Sequence[str], head_classes: list[str]) -> list[str]:
-    """Return the head's classes in the rows' spelling if the rows have no others, and else the rows' classes."""
+    """Return the classes in the order of the base model's head, so that its weights can be reused.
+
+    If the head has all of ``classes``, the result is the head's classes, spelt as in the rows where possible. Otherwise
+    ``classes`` is returned as it is.
+    """
     spelling_of_key = {class_key(name): name for name in classes}
     keys = [class_key(name) for name in head_classes]
     if len(head_classes) < 2 or not spelling_of_key.keys() <= set(keys):

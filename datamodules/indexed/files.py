@@ -30,6 +30,8 @@ _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")
 """The start of an index: the magic bytes, the version, the type's code, and the numbers of records and documents."""
 _DTYPE_OF_CODE = {1: "<u1", 2: "<i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
+_UINT16_CODE = 8
+_UINT32_CODE = 9
 _REPAIR = "Copy it again, or make it with lightning-lora tokenize."
 
 Tokens = NDArray[np.integer[Any]]
@@ -59,9 +61,10 @@ def write_split(
 
     A token takes 16 bits if that leaves an id for the separator, and otherwise 32.
     """
-    code = 8 if vocabulary_size <= 65535 else 9
+    code = _UINT16_CODE if vocabulary_size <= 65535 else _UINT32_CODE
     dtype = np.dtype(_DTYPE_OF_CODE[code])
     remaining = iter(records)
+    # Both loops draw on one iterator, so each shard starts with the record after the previous shard's last.
     for number, first in zip(count(), remaining):
         lengths = array("i")
         total = 0
@@ -80,6 +83,7 @@ def write_split(
                     break
         sizes = np.array(lengths, dtype="<i4")
         starts = ((sizes.cumsum(dtype=np.int64) - sizes) * dtype.itemsize).astype("<i8")
+        # The index ends with a table of 8-byte document starts. It has one entry here, which is zero.
         header = _HEADER.pack(_MAGIC, _VERSION, code, len(sizes), 1)
         (folder / f"{split}_{number}.idx").write_bytes(header + sizes.tobytes() + starts.tobytes() + bytes(8))
 
@@ -133,7 +137,10 @@ class Shard:
         return np.memmap(self.path, self.dtype, "r") if self.lengths.any() else np.empty(0, self.dtype)
 
     def blocks(self, size: int = 2**22) -> Iterator[tuple[int, Tokens]]:
-        """Yield each block of tokens after its position. They are read and not mapped, so they do not stay resident."""
+        """Yield ``(start, tokens)`` for consecutive blocks of at most ``size`` tokens.
+
+        The blocks are read rather than memory-mapped, so they do not stay in memory.
+        """
         for start in range(0, int(self.lengths.sum()), size):
             yield start, np.fromfile(self.path, self.dtype, size, offset=start * self.dtype.itemsize)
 
@@ -149,6 +156,7 @@ class IndexedFiles(Sequence[Tokens]):
             )
         self.shards = [Shard(folder / f"{split}_{number}.bin") for number in range(max(numbers) + 1)]
         # The cache's own files are always private, and say nothing about the data that they came from.
+        # While this object lives, files that are written are no more widely readable than these shards.
         self._sources = SourceFiles(shard.path for shard in self.shards if cache_folder() not in folder.parents)
         self._shard_starts = list(accumulate((len(shard.lengths) for shard in self.shards), initial=0))
 

@@ -122,6 +122,7 @@ def scan_tokens(files: IndexedFiles, vocabulary_size: int) -> IndexStats:
         separators = np.full(len(shard.lengths), -1)
         for start, tokens in shard.blocks():
             digest.update(tokens.tobytes())
+            # A separator's id lies outside the vocabulary, so this finds the separators together with any bad ids.
             positions = np.flatnonzero((tokens < 0) | (tokens >= vocabulary_size))
             records = np.searchsorted(shard.starts, start + positions, side="right") - 1
             is_invalid = tokens[positions] != separator_id(shard.dtype)
@@ -131,6 +132,7 @@ def scan_tokens(files: IndexedFiles, vocabulary_size: int) -> IndexStats:
                     f"{shard.path}, record {records[first]}: the token id {tokens[positions[first]]} is outside the "
                     f"tokenizer's {vocabulary_size:,}. Use the tokenizer that made the file."
                 )
+            # A separator is its record's second if an earlier block had one, or if the one before it is in that record.
             is_second = (separators[records] >= 0) | (np.diff(records, prepend=-1) == 0)
             if is_second.any():
                 record = records[is_second.argmax()]

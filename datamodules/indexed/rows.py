@@ -61,6 +61,7 @@ class IndexedRows(Rows):
         prompt_excess = (stats.prompt_lengths - max_prompt_length).clip(min=0)
         lengths = (stats.lengths - prompt_excess).clip(max=max_length)
         has_empty_prompt = stats.prompt_lengths == 0
+        # A record needs a token after its prompt. The first token is never a target, since nothing predicts it.
         has_target = lengths > (stats.prompt_lengths - prompt_excess).clip(min=1)
         is_usable = has_target & ~has_empty_prompt
         is_kept = is_usable & (is_usable.cumsum() <= (max_rows or len(lengths)))
@@ -90,7 +91,7 @@ class IndexedRows(Rows):
             del ids[prompt_length]
         ids = shorten_prompt(ids, prompt_length, self._max_prompt_length, self._start_ids)[: self._max_length]
         prompt_length = min(max(prompt_length, 0), self._max_prompt_length)
-        return Encoded(ids, [max(prompt_length, 1), len(ids)], prompt_length)
+        return Encoded(ids, bounds=[max(prompt_length, 1), len(ids)], prompt_length=prompt_length)
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
         return with_row_ids(causal_batch([self.encoded(row) for row in ids], self.tokenizer.eos_token_id), ids)
@@ -137,6 +138,7 @@ class IndexedRows(Rows):
 
 
 def _outputs(description: dict[str, Any]) -> list[str]:
+    """Return the reference answers in a record's description, whose ``output`` is one string or a list of them."""
     output = description["output"]
     return [output] if isinstance(output, str) else output
 

@@ -58,7 +58,10 @@ class TokenWindows(Rows):
         return tokens
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
-        """Return a batch whose ``shift_labels`` has every input's successor, which ``labels`` lacks for the last."""
+        """Return a batch of windows, in which ``shift_labels`` holds the token that follows each input token.
+
+        ``labels`` is a copy of the inputs, as transformers expects, and so lacks the target of a window's last token.
+        """
         windows = [self.window(row) for row in ids] or [[]]
         inputs = [window[:-1] for window in windows]
         batch = {

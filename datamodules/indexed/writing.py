@@ -29,6 +29,8 @@ from lightning_lora.datamodules.tokenization.job import TokenizationJob, tokeniz
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import warn
 
+_NO_LENGTH_LIMIT = 2**31 - 1
+
 
 def tokenize_untruncated(
     table: Table,
@@ -40,7 +42,7 @@ def tokenize_untruncated(
 ) -> TokenizedRows:
     """Tokenise rows with the plain template and no length limit, since they are going to be joined."""
     template = choose_template(tokenizer, DataSettings("plain", special_tokens=settings.special_tokens))
-    encoder = CausalEncoder(template, 2**31 - 1, train_on_prompts=True)
+    encoder = CausalEncoder(template, max_length=_NO_LENGTH_LIMIT, train_on_prompts=True)
     encoder_fingerprint = fingerprint("whole", tokenizer_fingerprint(tokenizer), json.dumps(settings.special_tokens))
     job = TokenizationJob(
         table=table,
@@ -113,7 +115,8 @@ def _prompt_records(rows: TokenizedRows, ids: Iterable[int], path: Path) -> Iter
             text = rows.describe(row)
             prompt = encoded.ids[: encoded.prompt_length]
             response = encoded.ids[encoded.prompt_length : encoded.bounds[-1]]
-            with_earlier_replies += encoded.bounds[0] < encoded.prompt_length
+            if encoded.bounds[0] < encoded.prompt_length:  # A trained span starts before the last reply.
+                with_earlier_replies += 1
             instruction, context = rows.layout.example(rows.table.record(row)).parts or (text.fields["prompt"], "")
             entry: dict[str, Any] = {
                 "instruction": instruction,

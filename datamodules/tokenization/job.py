@@ -69,6 +69,7 @@ class TokenizationJob:
     def run(self, progress: Progress) -> TokenizationResult:
         """Return the tokens from the cache, after writing them there if they are missing."""
         layout = self.layout
+        # Unused columns may hold private data, so the parsed rows stay in the cache only if there are none.
         if not layout.unused:
             self.table.keep_cached()
         layout_key = [layout.name, layout.columns, layout.mask_columns]
@@ -108,7 +109,7 @@ class TokenizationJob:
         return {"fingerprint": digest.hexdigest()[:16], "largest_token": largest_token, "warnings": counter.summaries}
 
     def _read_chunk(self, records: Iterator[tuple[int, Mapping[str, Any]]]) -> list[Example]:
-        """Return the next examples. Long ones end the chunk early, as a tokenizer needs hundreds of bytes a token."""
+        """Return the next examples. Long ones end the chunk early, since tokenising takes a lot of memory."""
         examples = []
         characters = 0
         for row, record in records:

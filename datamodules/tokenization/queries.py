@@ -1,4 +1,8 @@
-"""Tokenising queries, which may lack their answer or come with a correction. They are few, so they stay in memory."""
+"""Tokenising queries, the rows on which the training rows' influence is measured.
+
+A query may lack its answer, which the model then generates. It may also have a *correction*: the right answer, where
+its own is wrong. Queries are few, so they stay in memory.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -62,7 +66,8 @@ class QueryRows(Rows):
 class QueryTable:
     """A table of queries, checked and tokenised as far as that is possible without the model's answers.
 
-    A reply whose loss is masked is not a query, unless the queries are unwanted answers or it has a correction.
+    A reply that the row marks as not to be trained is left out, unless ``is_unwanted`` is set or the row has a
+    correction.
 
     Args:
         table: The rows.

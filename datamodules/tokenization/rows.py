@@ -127,8 +127,8 @@ class TokenizedRows(Rows):
         """Return the table's rows tokenised as if none had an answer.
 
         Args:
-            stop_at_last_row: If ``data.max_rows`` is set, whether to read just as far as these rows reach. Otherwise
-                that limit counts the rows without answers too.
+            stop_at_last_row: How ``data.max_rows`` applies, if it is set. If true, the table is read up to the last
+                row that has been kept here. If false, the first ``max_rows`` usable rows are taken, answered or not.
         """
         max_rows = self._job.max_rows
         if stop_at_last_row and max_rows:
@@ -157,7 +157,7 @@ class TokenizedRows(Rows):
             draws = np.random.default_rng(seed).random(len(id_range))[ids[positions] - id_range.start]
             if len(draws):
                 count = min(max(1, round(fraction * len(draws))), len(draws) - 1)
-                is_held_out[positions] = draws < np.partition(draws, count)[count]
+                is_held_out[positions] = draws < np.partition(draws, count)[count]  # The `count` lowest draws.
         return self._select(~is_held_out), self._select(is_held_out)
 
     def summary(self) -> str:
@@ -172,7 +172,8 @@ class TokenizedRows(Rows):
         """Print the summary, and issue the warnings.
 
         Args:
-            is_pool: Whether rows without answers are expected, so that they are counted and not warned about.
+            is_pool: Whether the rows are a pool to select from and label. Rows without answers are then expected, so
+                they are counted and not warned about.
             on_every_rank: Whether every process warns, because each has different rows.
         """
         awaiting = f"; {self.unanswered:,} more have no label yet" if is_pool and self.unanswered else ""

@@ -46,10 +46,13 @@ class Template(Protocol):
         """
 
     def source(self, example: Example) -> str:
-        """Return everything that precedes the last reply, as the input text for an encoder."""
+        """Return everything that precedes the last reply, as the input text of a sequence-to-sequence model."""
 
     def strip_frame(self, generated: str, is_cut: bool) -> str:
-        """Remove what the template puts around a reply from a generated text, which ``is_cut`` if it hit the limit."""
+        """Remove what the template puts around a reply from a generated text.
+
+        ``is_cut`` says whether generation stopped at its length limit rather than at an end token.
+        """
 
 
 def with_start_ids(ids: list[int], start: list[int]) -> list[int]:

@@ -1,4 +1,9 @@
-"""Laying out conversations with the tokenizer's own chat template, and finding the replies in the result."""
+"""Laying out conversations with the tokenizer's own chat template, and finding the replies in the result.
+
+The *generation prompt* is the rendered conversation up to where the model starts its reply. A *probe* is a placeholder
+turn with a text that no real row contains, which shows where the template puts that turn. A *marker* is the name of a
+token that was added to the vocabulary, such as ``<|im_end|>``.
+"""
 
 import json
 from bisect import bisect_left, bisect_right
@@ -28,6 +33,7 @@ from lightning_lora.datamodules.formatting.templates.thinking import (
 from lightning_lora.errors import InputError
 
 _HEADER_CHARACTERS = 100
+"""How far before a reply the marker that opens its turn is looked for."""
 _REPLY_NOT_FOUND = (
     "the chat template does not show where the response lies. Set data.template to plain, or name another "
     "data.tokenizer."
@@ -85,7 +91,10 @@ class ChatTemplate:
         return [self.end_id]
 
     def keeps_earlier_replies(self, with_reasoning: bool) -> bool:
-        """Return whether an earlier reply still follows its generation prompt and, if asked, keeps its reasoning."""
+        """Return whether a reply still follows its own generation prompt once a later turn is added.
+
+        If ``with_reasoning`` is set, the reply must also keep its reasoning.
+        """
         reply = (
             self.thinking.place_reasoning(PROBE_REPLY | {REASONING: PROBE_REASONING}) if with_reasoning else PROBE_REPLY
         )
@@ -125,7 +134,11 @@ class ChatTemplate:
         return self.thinking.strip_frame(generated.removesuffix(self._before_end), is_cut)
 
     def _find_reply_ending(self) -> tuple[str, str | None]:
-        """Return the token between a reply and its end token, or an empty text, and that end token if there is one."""
+        """Return the two markers with which the template ends a reply.
+
+        The first stands between the reply and its end token, and is usually empty. The second is the end token, or
+        ``None`` if the template puts no marker after a reply.
+        """
         rendered = self._renderer.try_render([PROBE_PROMPT, PROBE_REPLY])
         after_reply = rendered.rpartition(PROBE_REPLY["content"])[2].lstrip()
         marker = self._markers.match(after_reply)
@@ -251,7 +264,10 @@ class ChatTemplate:
         return text + prompt[done:], spans
 
     def _with_preserved_replies(self, last_prompt: str, history: list[Turn], tools: Tools) -> tuple[str, list[Span]]:
-        """Return the generation prompt in which each earlier reply follows the prompt it once had, and the spans."""
+        """Return the generation prompt and the spans of the earlier replies in it, with their reasoning preserved.
+
+        Each earlier reply is laid out as it was when it was the last one, after the generation prompt that it had then.
+        """
         replies = [index for index, turn in enumerate(history) if turn["role"] == "assistant"]
         text = ""
         spans = []
@@ -316,6 +332,7 @@ def _reply_start(text: str, opening: str, with_probe: str) -> int:
     shared = common_prefix(text, before or opening)
     if not shared:
         raise InputError(_REPLY_NOT_FOUND)
+    # The texts may first differ inside a tag, as <think> and <tool_call> do. The reply then starts with that tag.
     is_within_tag = shared != before and shared.rfind("<") > shared.rfind(">")
     return shared.rfind("<") if is_within_tag else len(shared)
 

@@ -1,4 +1,8 @@
-"""Deciding which names of special tokens in a row are the user's text, and escaping those."""
+"""Deciding which names of special tokens in a row are the user's text, and escaping those.
+
+An *escaped* name is tokenised as ordinary text, as ``literal.py`` explains. A row is *rendered* if its text is already
+laid out in the model's chat format.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Finding the tokens that structure a model's conversations, and telling whether a text already has that structure."""
+"""Finding the tokens that structure a model's conversations, and telling whether a text already has that structure.
+
+A *marker* is the name of a token that was added to the vocabulary, such as ``<|im_start|>``. An *opening* is the text
+with which a rendered conversation starts, after any start token. A *reply opening* is the header of the assistant's
+turn.
+"""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +26,7 @@ _FIRST_TURN = re.compile(
 
 def name_pattern(names: Iterable[str]) -> re.Pattern[str]:
     """Return a pattern that matches any of these names, the longest first."""
-    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")  # (?!) never matches.
 
 
 def marker_pattern(tokenizer: PreTrainedTokenizerBase, special_only: bool = False) -> re.Pattern[str]:
@@ -57,10 +62,13 @@ class ChatFraming:
     def is_rendered(self, text: str, is_prompt: bool) -> bool:
         """Return whether a text starts as the model's conversations do. A prompt must also end in a reply's turn."""
         follows_start = bool(self._start) and text.lstrip().startswith(self._start)
-        has_bare_system = follows_start and any(opening in text for opening in self._openings)  # As DeepSeek's have.
+        # DeepSeek's template puts the system prompt right after the start token, so the first opening comes later.
+        has_bare_system = follows_start and any(opening in text for opening in self._openings)
         if has_bare_system or self._without_start(text).startswith(tuple(self._openings)):
             return not is_prompt or self._ends_in_reply(text)
-        return not (is_prompt and self._openings) and self._is_framed(text.strip(), is_prompt)
+        if is_prompt and self._openings:  # The model's format is known, and the prompt is not in it.
+            return False
+        return self._is_framed(text.strip(), is_prompt)
 
     def _ends_in_reply(self, text: str) -> bool:
         """Return whether no turn starts or ends after the last reply's header. Reasoning or words may follow it."""
@@ -68,7 +76,10 @@ class ChatFraming:
         return bool(ends) and not self.turn_names.intersection(self._markers.findall(text, max(ends)))
 
     def _is_framed(self, text: str, is_prompt: bool) -> bool:
-        """Return whether a text uses special tokens as some chat template would, for when the model's does not tell."""
+        """Return whether a text uses special tokens as common chat templates do.
+
+        This is the fallback for a text that does not start as the model's own template would start it.
+        """
         first = self._controls.match(text)
         if first is None:
             return False
@@ -99,8 +110,8 @@ class ChatFraming:
         # A conversation may also lack the default system prompt, and start as a later prompt does.
         _, reply, after = renderer.try_render(conversations[0]).partition(PROBE_REPLY["content"])
         between = after.partition(PROBE_PROMPT["content"])[0].lstrip()
-        if reply and (end_id := self._markers.match(between)):
-            self._add_opening(between[end_id.end() :])
+        if reply and (end_marker := self._markers.match(between)):
+            self._add_opening(between[end_marker.end() :])
 
     def _add_opening(self, text: str) -> None:
         text = self._without_start(text)

@@ -28,6 +28,7 @@ _WORD_END = re.compile(r"(?<=\w) (?=\w)")
 _SENTINEL = re.compile(r"<extra_id_\d+>")
 """Matches the tokens that mark gaps in T5's data. They structure nothing, and T5 cannot spell them as text."""
 _ANCHORS = ("\n", "0", ".")
+"""Texts to put before a continuation while it is tokenised. The first whose tokens do not merge with it is used."""
 
 Span = tuple[int, int]
 

@@ -70,7 +70,10 @@ class Prompter:
         return str(self.tokenizer.decode([token for token in kept if token != self.tokenizer.pad_token_id]))
 
     def answer(self, tokens: Sequence[int], is_cut: bool = False) -> str:
-        """Return a generated reply without the template's frame and surrounding white space. Indentation stays."""
+        """Return a generated reply without what the template puts around it, or surrounding white space.
+
+        Indentation stays. ``is_cut`` says whether generation stopped at its length limit.
+        """
         text = self.decode(tokens)
         if self.kind == "causal":
             text = self.template.strip_frame(text, is_cut)
@@ -108,5 +111,5 @@ def _prompt_example(prompt: str | list[dict[str, Any]]) -> Example:
 def _warn_about_prompt(warnings: Sequence[RowWarning]) -> None:
     for warning in warnings:
         if not warning.is_minor:
-            sentence = WarningSummary(warning, 1, [0]).sentence(lambda _: "the prompt")
+            sentence = WarningSummary(warning, row_count=1, first_rows=[0]).sentence(lambda _: "the prompt")
             warn(f"In generation, {sentence}.", on_every_rank=True)

@@ -86,7 +86,10 @@ def _template_message(turn: Turn) -> Turn:
 
 
 def _with_fixed_date(source: str) -> str:
-    """Override the ``strftime_now`` that transformers gives templates with a macro, as no function can be passed."""
+    """Return a template's source in which ``strftime_now`` always gives ``FIXED_DATE``.
+
+    transformers offers that function to every template, and no other can be passed, so a Jinja macro shadows it.
+    """
     if "strftime_now" not in source:
         return source
     directives = sorted(set(re.findall(r"%[aAbBcdDeFHIjmMpRSTuwxXyYzZ]", source)))

@@ -40,21 +40,21 @@ class Rewriter:
         """Find out what a chat template shows, by rendering a conversation with each part."""
         tool = {"name": _PROBE, "description": "a", "parameters": {"type": "object", "properties": {}}}
         system: Turn = {"role": "system", "content": _PROBE}
-        result: Turn = {"role": "tool", "content": _PROBE * 2}
+        result: Turn = {"role": "tool", "content": _PROBE * 2}  # Doubled, to tell it from the probe in the call.
         shows_calls = _PROBE in renderer.try_render([PROBE_PROMPT, PROBE_CALL])
         asking = [PROBE_PROMPT, PROBE_CALL if shows_calls else PROBE_REPLY]
         parallel = renderer.try_render([PROBE_PROMPT, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}])
+        with_tool = renderer.try_render([PROBE_PROMPT, PROBE_REPLY], [{"type": "function", "function": tool}])
+        with_text_and_call = renderer.try_render([PROBE_PROMPT, PROBE_CALL | PROBE_REPLY])
+        with_later_system = renderer.try_render([PROBE_PROMPT, PROBE_REPLY, system, PROBE_PROMPT, PROBE_REPLY])
         return cls(
-            shows_tools=_PROBE
-            in renderer.try_render([PROBE_PROMPT, PROBE_REPLY], [{"type": "function", "function": tool}]),
+            shows_tools=_PROBE in with_tool,
             shows_calls=shows_calls,
             shows_parallel_calls=parallel.count(_PROBE) > 1,
-            shows_text_with_calls=PROBE_REPLY["content"]
-            in renderer.try_render([PROBE_PROMPT, PROBE_CALL | PROBE_REPLY]),
+            shows_text_with_calls=PROBE_REPLY["content"] in with_text_and_call,
             shows_results=_PROBE * 2 in renderer.try_render([*asking, result, PROBE_REPLY]),
             shows_system=_PROBE in renderer.try_render([system, PROBE_PROMPT, PROBE_REPLY]),
-            shows_later_system=_PROBE
-            in renderer.try_render([PROBE_PROMPT, PROBE_REPLY, system, PROBE_PROMPT, PROBE_REPLY]),
+            shows_later_system=_PROBE in with_later_system,
         )
 
     def rewrite(self, turns: Sequence[Turn], tools: Tools) -> tuple[list[Turn], Tools]:

@@ -65,6 +65,7 @@ class StringTemplate(ABC):
         for row in rows:
             ids: list[int] = []
             spans = []
+            # `tokenized` runs over the exchanges of all rows, so each row continues where the one before stopped.
             for (_, reply), (opening, whole) in zip(row, tokenized, strict=False):
                 ids += opening if ids else with_start_ids(opening, self.tokenizer.start_ids)
                 if reply is not None:

@@ -32,7 +32,7 @@ class ThinkingFormat:
         has_field: Whether the template renders a turn's ``reasoning_content``.
         is_open: Whether the generation prompt has opened the reasoning.
         is_closed: Whether the generation prompt has already closed the reasoning, so that a reply can have none.
-        prompt_edit: An ending of the template's generation prompt, and what is to take its place.
+        prompt_edit: A pair ``(old, new)``. A generation prompt that ends with ``old`` is made to end with ``new``.
     """
 
     opening: str = _OPENING
@@ -127,15 +127,19 @@ def detect_thinking_format(prompt: str, render: Callable[[list[Turn]], str], is_
     if plain.startswith(prompt):
         thinking = replace(thinking, empty=plain.removeprefix(prompt))
 
+    # First case: the generation prompt opens the reasoning itself.
     if prompt.rstrip().endswith(THINK) or (thought and before.rstrip() == prompt.rstrip()):
         if is_enabled is False:
             return replace(thinking, empty="", is_closed=True, prompt_edit=("", thinking.closing))
         empty = thinking.empty if thinking.empty.strip() else thinking.closing
         return replace(thinking, opening="", empty=empty, is_open=True)
+    # Second case: the model opens the reasoning.
     if thought and before.startswith(prompt):
         return replace(thinking, opening=before.removeprefix(prompt))
+    # The template may know nothing of reasoning.
     if not (thought or prompt.rstrip().endswith(THINK_END)):
         return thinking
+    # Third case: the generation prompt switches reasoning off. If it is wanted, the prompt is edited to open it.
     if not is_enabled:
         return replace(thinking, is_closed=True)
 

@@ -1,4 +1,8 @@
-"""The interface of an encoder, the form of its results, and the helpers that all encoders use."""
+"""The interface of an encoder, the form of its results, and the helpers that all encoders use.
+
+An *encoder* here turns examples, which hold the content of one row each, into token ids. It is no part of a
+transformer.
+"""
 
 import math
 from collections.abc import Sequence
@@ -76,7 +80,10 @@ def model_inputs(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
 
 
 def with_row_ids(batch: dict[str, Tensor], ids: Sequence[int]) -> dict[str, Tensor]:
-    """Return a batch with its rows' ids under ``rows``. The one row of an idle batch has the id -1."""
+    """Return a batch with its rows' ids under ``rows``.
+
+    If there are no ids, because this process's rows have run out, the batch's one placeholder row gets the id -1.
+    """
     return batch | {"rows": torch.tensor(list(ids) or [-1])}
 
 

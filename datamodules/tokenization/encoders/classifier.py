@@ -57,7 +57,7 @@ class ClassifierEncoder:
         self._padding = padding
         added_to_single = tokenizer.num_special_tokens_to_add(pair=False)
         added_to_pair = tokenizer.num_special_tokens_to_add(pair=True)
-        min_length = added_to_pair + 2
+        min_length = added_to_pair + 2  # Each text of a pair needs at least one token.
         if self._max_length < min_length:
             raise InputError(
                 f"data.max_length is {self._max_length}, which leaves no room for text; give {min_length} or more."
@@ -86,7 +86,12 @@ class ClassifierEncoder:
         return batch | {"labels": self._label_tensor(rows)}
 
     def _label_tensor(self, rows: Sequence[Encoded]) -> Tensor:
-        """Return numbers or class indices, ``(rows,)``, or indicators, ``(rows, classes)``. NaN or -100 is no label."""
+        """Return the batch's labels.
+
+        Regression has floats of shape ``(rows,)``, and a multi-label task has zeros and ones of shape ``(rows,
+        classes)``, both with NaN for a row without a label. Otherwise the labels are class indices of shape
+        ``(rows,)``, with -100 for a row without a label.
+        """
         labels = torch.tensor([row.label for row in rows], dtype=torch.float32)
         if self._classes is None:
             return labels

@@ -1,4 +1,4 @@
-"""Shortening very long rows before they are tokenised, since a tokenizer needs hundreds of bytes for each token.
+"""Shortening very long rows before they are tokenised, since tokenising takes much memory for each token.
 
 Only what lies in the middle of a text or of a conversation is left out. What stays at either end has more tokens than
 a row may have, so the row keeps the tokens that it would have had, whether it is then cut on the right or on the left.
@@ -59,6 +59,7 @@ def _count_turns_to_fill(turns: Iterable[Turn], tokenizer: LiteralTokenizer, tok
     count = 0
     for turn in turns:
         count += 1
+        # A turn takes at least one token more than its content, for its header or its end.
         tokens -= 1 + len(tokenizer.ids([turn["content"].rpartition(THINK_END)[2]])[0])
         if tokens <= 0:
             break

@@ -94,10 +94,14 @@ class _PromptEncoder(ABC):
     def _tokenizer_warnings(self, example: Example, ids: Sequence[int], target_ids: Sequence[int]) -> list[RowWarning]:
         targets = [text for turn in example.turns if is_target(turn) for text in turn_texts(turn)]
         inputs = replace(example, turns=[turn for turn in example.turns if not is_target(turn)], fields={}).texts()
-        return [*self._check.find_changes(inputs, ids, False), *self._check.find_changes(targets, target_ids, True)]
+        return [
+            *self._check.find_changes(inputs, ids, is_target=False),
+            *self._check.find_changes(targets, target_ids, is_target=True),
+        ]
 
 
 def _trim_with_warning(example: Example) -> Example:
+    """Return the example without the turns after its last trained reply, and with a warning if there were any."""
     shorter = trim_to_last_trained_reply(example)
     if shorter is example:
         return example
@@ -142,7 +146,7 @@ class CausalEncoder(_PromptEncoder):
 
     def _encode_text(self, text: str, ids: list[int]) -> EncodeResult:
         ids = [*with_start_ids(ids, self._literal.start_ids), self._tokenizer.eos_token_id]
-        result = self._truncate(ids, [(1, len(ids))], min(len(ids) - 1, self._max_length))
+        result = self._truncate(ids, spans=[(1, len(ids))], prompt_length=min(len(ids) - 1, self._max_length))
         return add_warnings(result, self._check.find_changes([text], ids, is_target=True, where="text"))
 
     def _encode_dialogue(self, example: Example, dialogue: Dialogue) -> EncodeResult:
@@ -156,6 +160,7 @@ class CausalEncoder(_PromptEncoder):
         prompt_length = replies[-1][0] if example.is_answered else len(ids)
         if limit is not None and prompt_length > limit:
             excess = prompt_length - limit
+            # The replies' spans move left with the tokens, but never into the start tokens, which stay in front.
             earliest_start = min(len(self._literal.start_ids), limit - 1)
             replies = [(max(start - excess, earliest_start), stop - excess) for start, stop in replies]
             ids = shorten_prompt(ids, prompt_length, limit, self._literal.start_ids)
@@ -173,11 +178,12 @@ class CausalEncoder(_PromptEncoder):
         start, stop = replies[-1]
         if self._train_on_prompts:
             untrained = [span for span, turn in zip(replies, turns, strict=True) if turn.get("weight") == 0]
+            # Everything from the second token to the end of the last reply is trained, except the masked replies.
             bounds = [1, *(bound for span in untrained if span[0] < span[1] for bound in span), stop]
             spans = list(zip(bounds[::2], bounds[1::2], strict=True))
         else:
             spans = [span for span, turn in zip(replies, turns, strict=True) if is_target(turn)]
-        return self._truncate(ids, spans, start if start < self._max_length else 0)
+        return self._truncate(ids, spans, prompt_length=start if start < self._max_length else 0)
 
     def _truncate(self, ids: list[int], spans: list[Span], prompt_length: int) -> EncodeResult:
         limit = self._max_length
@@ -282,7 +288,7 @@ class Seq2SeqEncoder(_PromptEncoder):
         end = self._tokenizer.eos_token_id
         if not example.is_answered:
             target = []
-        elif end not in target[-2:]:
+        elif end not in target[-2:]:  # mBART's language code follows its end token.
             target = [*target, end]
         warnings = []
         if max(len(source), len(target)) > self._max_length:
@@ -293,6 +299,7 @@ class Seq2SeqEncoder(_PromptEncoder):
         return EncodeResult(Encoded(self._truncate(source, end), second=self._truncate(target, end)), warnings)
 
     def _truncate(self, ids: list[int], end: int) -> list[int]:
+        """Cut ``ids`` to the maximum length, but keep the ``end`` token that closes them."""
         if len(ids) <= self._max_length:
             return ids
         if ids[-1] == end:
