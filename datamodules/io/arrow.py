@@ -17,6 +17,7 @@ BATCH_ROWS = 256
 _BUFFER_BYTES = 1 << 20
 _ROW_GROUP_BYTES = 1 << 25
 _MEDIA_FEATURES = {"Image", "Audio", "Video", "Pdf", "Nifti"}
+# A keep mask has one byte for each row, which is 1 if the row stays. This matches consecutive rows that stay.
 _KEPT_RUN = re.compile(rb"\x01+")
 _WRITER_CODEC_NAMES = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}
 
@@ -109,7 +110,11 @@ def kept_row_groups(batches: Iterable[pa.RecordBatch], keep_mask: bytes) -> Iter
 
 
 def _kept_batches(batches: Iterable[pa.RecordBatch], keep_mask: bytes) -> Iterator[pa.RecordBatch]:
-    """Select the rows by slicing, because ``filter`` lacks some types, such as the string views that Polars writes."""
+    """Yield each batch without the rows whose byte in ``keep_mask`` is 0.
+
+    The rows are selected by slicing, because Arrow's ``filter`` lacks some types, such as the string views that Polars
+    writes.
+    """
     start = 0
     for batch in batches:
         runs = _KEPT_RUN.finditer(keep_mask[start : start + len(batch)])

@@ -20,6 +20,7 @@ from lightning_lora.datamodules.io.streams import numbered_lines, open_for_copyi
 
 _DELIMITERS = ",;\t|"
 _EXCEL_LIST_SEPARATORS = ",;"
+# Excel lets a first line such as sep=; name the delimiter.
 _EXCEL_DELIMITER_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
 _TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _WELL_QUOTED_TSV_LINE = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
@@ -57,6 +58,7 @@ def filter_delimited_with_quotes(job: FilterJob, default_delimiter: str) -> None
         ending = first_line[len(first_line.rstrip("\r\n")) :]
         writer = csv.writer(output, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator=ending)
         rows = _data_rows(grid, job.context, with_header=True)
+        # The extra byte in front of the mask keeps the header.
         writer.writerows(cells for _, cells in compress(rows, b"\1" + job.keep_mask))
     job.warnings.append(
         "every cell was put in quotes, and any title left out, because the remaining rows would otherwise be misread"
@@ -190,8 +192,9 @@ def _sample_rows(text: TextIO, delimiter: str) -> list[GridRow]:
 
 
 def _has_tsv_quoting(lines: Iterable[str], width: int) -> bool:
-    """Return whether a TSV file's quotes enclose cells, as from pandas or Excel, or are part of the text, as in MRPC.
+    """Return whether a TSV file's quotes enclose cells, as when pandas or Excel wrote it.
 
+    Otherwise they are part of the text, as in the files of the GLUE benchmark.
     A program that quotes cells either quotes the header too, or quotes only the cells that need it, and it leaves no
     stray quote. Each line with quotes votes for or against those rules.
 
@@ -236,6 +239,7 @@ def _has_tsv_quoting(lines: Iterable[str], width: int) -> bool:
             votes += 1
         starts_in_cell = ends_in_cell
     excel_votes = [count for separator, count in lines_quoted_for.items() if separator not in seen_unquoted]
+    # Each line that Excel's rule explains counts twice: once to undo its vote against, and once in favour.
     return votes + 2 * max(excel_votes, default=0) > 0
 
 

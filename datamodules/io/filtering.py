@@ -1,5 +1,8 @@
 """Writing a source back in its own format, with only some of its rows.
 
+A *source* is the value of ``data.train``, and its *parts* are its files or data sets. A *keep mask* has one byte for
+each row of a part, which is 1 if the row stays.
+
 Each file is copied by a writer of its format. The copy is then read again and compared with the rows that were to be
 kept, and only after that does the output get its name.
 """
@@ -93,7 +96,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         # Inside a temporary folder the new file can have its final name, which tells a reader its format.
-        with TemporaryDirectory(".part", f".{output.name}.", output.parent) as folder:
+        with TemporaryDirectory(suffix=".part", prefix=f".{output.name}.", dir=output.parent) as folder:
             temporary = Path(folder, output.name)
             for destination, keep_mask in zip(destinations, keep_masks, strict=True):
                 if any(keep_mask):
@@ -274,7 +277,10 @@ def _create_file(path: Path, is_compressed: bool) -> Iterator[BinaryIO]:
 
 
 def _names_to_read(output: Path, names: list[Path]) -> list[Path]:
-    """Return one empty path if reading ``output`` as a folder gives just these files in order, and else the names."""
+    """Return the paths, relative to ``output``, that have to be read to get the kept rows in their order.
+
+    If reading the whole folder gives just the files ``names`` in that order, the result is the one empty path.
+    """
     try:
         found = [part.container for part in folder_parts(output, "train", [])] if output.is_dir() else []
     except ContentError:

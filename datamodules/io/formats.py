@@ -75,7 +75,7 @@ def explain_unsupported(path: Path) -> str | None:
 
 
 def file_part(path: Path) -> Part:
-    """Return the part for one file. Its digest is taken now, and its format is detected when it is read."""
+    """Return the ``Part`` that describes one file. Its digest is taken now, and its format is detected on reading."""
     size_and_time = _size_and_time(path)
     digest = f"{format_suffix(path)} {file_digest(path)}"
     return Part(str(path), digest, partial(_read_file, path, size_and_time), path)

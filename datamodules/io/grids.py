@@ -181,10 +181,12 @@ def _name_cells(keys: list[str], cells: Sequence[Any]) -> Iterator[tuple[str, An
 
 
 def _is_merged_with(cell: Any, above: Any) -> bool:
+    """Return whether a cell stores nothing itself, and shows the text of the cell ``above`` that it is merged with."""
     return isinstance(cell, DisplayedText) and _is_blank(cell) and cell == above != ""
 
 
 def _as_blank(cell: Any) -> DisplayedText:
+    """Return a cell that reads as empty, but keeps its stored value, which the table's fingerprint covers."""
     return DisplayedText("", stored_value(cell))
 
 

@@ -62,7 +62,7 @@ class HubName:
 
 
 def dataset_part(dataset: Any, name: str) -> Part:
-    """Return the part for a ``datasets.Dataset``. Its digest takes one pass over the rows."""
+    """Return the ``Part`` that describes a ``datasets.Dataset``. Its digest takes one pass over the rows."""
     digest = hashlib.sha256(json.dumps(dataset.features.to_dict(), default=str).encode())
     for batch in _dataset_batches(dataset):
         digest.update(batch.serialize())

@@ -75,7 +75,10 @@ def filter_json_into_array(job: FilterJob) -> None:
 
 
 def _has_one_object_per_line(text: TextIO) -> bool:
-    """Judge by the first two lines, without parsing them, so that an error in the first is reported on that line."""
+    """Return whether a file looks like JSON Lines.
+
+    Only the first two lines are looked at. They are not parsed, so that an error in the first is reported on that line.
+    """
     text.seek(0)
     lines = (line for line in iter(partial(text.readline, _CHUNK_CHARACTERS), "") if line.strip())
     first = next(lines)
@@ -130,7 +133,7 @@ def _skip_value(scanner: JsonScanner) -> _Shape:
 
 
 def _list_shape(item: Any) -> _Shape:
-    """Return the shape of a list that has this item."""
+    """Return what kind of list has this item, which comes from ``DECODER`` and so is a tuple if it is an object."""
     if type(item) is not tuple:
         return _Shape.LIST_OF_VALUES
     is_message = any(column_key(key) in _SPEAKER_KEYS for key, _ in item)
@@ -172,8 +175,10 @@ def _find_rows_key(text: TextIO, context: ReadContext, is_named_jsonl: bool) -> 
 
 def _to_record(value: Any, line: int) -> Record:
     """Convert a row from ``DECODER`` to a record. A number that fills a whole cell stays as it was typed."""
-    if type(value) is tuple:
-        cells = [(name, item if isinstance(item, str) else _convert_nested(item, 1, line)) for name, item in value]
+    if type(value) is tuple:  # `DECODER` gives a JSON object as a tuple of pairs.
+        cells = [
+            (name, item if isinstance(item, str) else _convert_nested(item, depth=1, line=line)) for name, item in value
+        ]
         return make_record(cells, line)
     advice = 'Give each row as an object, such as {"text": "..."}'
     if isinstance(value, list):

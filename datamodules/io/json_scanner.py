@@ -53,6 +53,7 @@ class JsonScanner:
         text.seek(0)
         self.line = 1
         self._text = text
+        # A byte-order mark, and the Ctrl-Z with which DOS ends a file, are skipped like white space.
         self._content = re.compile(rf"[^{whitespace}\ufeff\x1a]")
         self._buffer = ""
         self._buffer_offset = 0
@@ -133,6 +134,7 @@ class JsonScanner:
         room = limits.ROW_CHARACTERS + _BUFFER_MARGIN - pending
         if room <= 0:
             raise limits.too_long_error(self.line, "Look for a quote or a bracket that is not closed.")
+        # Doubling the buffer keeps a long value from being decoded from its start very many times.
         more = self._text.read(min(max(pending, _CHUNK_CHARACTERS), room))
         if more:
             self._buffer_offset += self._position

@@ -1,4 +1,8 @@
-"""The types that pass between a source, the reader and writer of its format, and the cache."""
+"""The types that pass between a source, the reader and writer of its format, and the cache.
+
+A *source* is the value of an option such as ``data.train``. Its *parts* are its files or data sets, and a *record* is
+one of their rows as a dict.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence

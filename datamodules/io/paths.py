@@ -71,6 +71,7 @@ def find_paths(source: str, option: str) -> list[Path]:
 def natural_sort_key(path: Path) -> tuple[list[str | int], str]:
     """Return a sort key that compares runs of digits as numbers, so that ``part-2`` comes before ``part-10``."""
     pieces = re.split(r"([0-9]+)", path.as_posix())
+    # Splitting on a group puts the runs of digits at the odd positions.
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], path.as_posix()
 
 
@@ -105,6 +106,7 @@ def _choose_data_files(folder: Path, split: str, warnings: list[str]) -> list[Pa
             without_split.append(path)
     if files_of_split:
         if without_split:
+            # Files that name no split are the training files, unless some file names that split.
             files_of_split = {"train": without_split} | files_of_split
         chosen = files_of_split[choose_split(files_of_split, split, warnings, "Name the file itself.")]
 

@@ -120,7 +120,10 @@ def to_cell(value: Any) -> Any:
 
 
 def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
-    """Convert a value to JSON's types. One without a JSON form becomes a placeholder, as its column may be unused."""
+    """Convert a value to JSON's types.
+
+    A value without a JSON form becomes a placeholder and raises no error, since its column may be unused.
+    """
     if depth > limits.NESTING:
         raise limits.too_deep_error()
     match value:

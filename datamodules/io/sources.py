@@ -1,4 +1,7 @@
-"""Turning the value of an option such as ``data.train`` into a ``Table``."""
+"""Turning the value of an option such as ``data.train`` into a ``Table``.
+
+That value is a *source*. Its *parts* are the files or data sets that it stands for.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Writing a source's records to the cache once, and finding them there again by their content."""
+"""Writing a source's records to the cache once, and finding them there again by their content.
+
+``parts.py`` defines *source*, *part* and *record*.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -112,7 +115,7 @@ class _RowEncoder:
         self._text_unit = text_unit
         self._rows = 0
         self._columns: dict[str, object] = {}
-        self._column_types: set[tuple[str, type]] = set()
+        self._column_types: set[tuple[str, type]] = set()  # Each column, with each type that its cells have had.
         self._formatted_columns: set[str] = set()
         self._contexts: list[ReadContext] = []
         self._part_starts: list[int] = []

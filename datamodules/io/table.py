@@ -1,4 +1,8 @@
-"""Access to a source's rows in the cache."""
+"""Access to a source's rows in the cache.
+
+A *source* is the value of an option such as ``data.train``, and its *parts* are its files or data sets. A *lease*
+protects an entry of the cache from removal.
+"""
 
 import copy
 import hashlib

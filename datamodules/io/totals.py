@@ -79,14 +79,19 @@ class _ColumnSums:
         self._sums_before_group = dict(self._sums)
 
     def match(self, record: Record, may_be_mean: bool) -> bool:
-        """Return whether every number in the record is its column's sum, subtotal or row count, or perhaps mean."""
+        """Return whether every number in a record sums up its column.
+
+        A number may be the column's sum, its sum since the last subtotal, or the number of rows. With ``may_be_mean``,
+        it may also be the column's mean.
+        """
         numbers = {key: number for key, cell in record.items() if (number := _parse_number(cell)) is not None}
         for key, number in numbers.items():
             total = self._sums[key]
             expected = [total, total - self._sums_before_group.get(key, 0), self._rows]
             if may_be_mean and self._counts[key]:
                 expected.append(total / self._counts[key])
-            # A CSV file has its numbers as the spreadsheet displayed them, which is rounded.
+            # A CSV file has its numbers as the spreadsheet displayed them, which is rounded. So a number may be off
+            # by just over half of its last digit.
             decimals = len(repr(number).partition(".")[2])
             if not any(math.isclose(number, each, rel_tol=1e-6, abs_tol=0.51 / 10**decimals) for each in expected):
                 return False

@@ -1,4 +1,8 @@
-"""Finding the cache's entries, keeping them private, and removing them."""
+"""Finding the cache's entries, keeping them private, and removing them.
+
+An *entry* is a set of files whose names start with the same key of 16 hexadecimal digits. A job holds a *lease* on an
+entry by locking the entry's ``.lease`` file, which protects the entry from removal.
+"""
 
 import math
 import os
@@ -21,6 +25,7 @@ TEMPORARY_SUFFIX = ".temporary"
 """The suffix of the file that marks an entry to be removed when its jobs end."""
 
 _DEFAULT_GIGABYTES = 10
+_ACCESS_OF_OTHERS = 0o077  # These are the permission bits of everyone but the owner.
 _DATA_SUFFIXES = ("", ".arrow", ".json")
 _FOLDER_NAMES = ("rows", "tokens", "labels", "pieces")
 _ENTRY_FILE_NAME = re.compile(r"\.?([0-9a-f]{16})(?:\.(?:arrow|json|lock|lease|temporary))?(?:\.\d+\.(?:part|old))?")
@@ -78,6 +83,7 @@ def trim() -> None:
     """Remove the entries that no job will ask for again, and then the least recently used beyond the size limit."""
     entries = find_entries()
     limit = size_limit()
+    # The entries are in order of use, so each source ends up with the content that was read most recently.
     latest_content = {entry.source: entry.content for entry in entries}
     total = sum(entry.size for entry in entries)
 
@@ -104,7 +110,7 @@ def remove(path: Path, files: Iterable[Path] = ()) -> bool:
         for file in (*other_files, *standard_files, lease):
             if file.is_dir() and not file.is_symlink():
                 shutil.rmtree(file)
-            elif file != lease or sys.platform != "win32":
+            elif file != lease or sys.platform != "win32":  # Windows cannot delete the lease file, which is open.
                 file.unlink(missing_ok=True)
     finally:
         unlock(descriptor)
@@ -160,12 +166,12 @@ def close_to_others() -> None:
     root = cache_folder()
     for folder in (root / "rows", *_entry_folders()):
         with suppress(OSError):
-            if folder.stat().st_mode & 0o077:
+            if folder.stat().st_mode & _ACCESS_OF_OTHERS:
                 make_private(file for files in _files_by_key(folder).values() for file in files)
                 folder.chmod(0o700)
     with suppress(OSError):
         # The variable may name a folder that has other uses too, such as /tmp.
-        if root.stat().st_mode & 0o077 and all(child.name in _FOLDER_NAMES for child in root.iterdir()):
+        if root.stat().st_mode & _ACCESS_OF_OTHERS and all(child.name in _FOLDER_NAMES for child in root.iterdir()):
             root.chmod(0o700)
 
 

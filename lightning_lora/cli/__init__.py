@@ -1,4 +1,4 @@
-"""The ``lightning-lora`` command. Importing torch takes seconds, so only the commands that need it do that."""
+"""The ``lightning-lora`` command. Importing torch takes seconds, so only the commands that need torch import it."""
 
 import sys
 from collections.abc import Sequence

@@ -59,6 +59,7 @@ def normalize_arguments(args: list[str], switches: Collection[str]) -> list[str]
     ``switches`` are the flags of the command's boolean options.
     """
     args = [part for arg in args for part in _split_if_rewritten(arg)]
+    # The added "--" gives the last argument a successor, and stands for a missing value.
     for index, (flag, value) in enumerate(pairwise([*args, "--"])):
         has_value = value != "--"
         if flag in switches and value.startswith("-"):
@@ -73,6 +74,7 @@ def normalize_arguments(args: list[str], switches: Collection[str]) -> list[str]
 
 
 def _split_if_rewritten(arg: str) -> list[str]:
+    """Split ``--flag=value`` into two arguments if :func:`normalize_arguments` has to rewrite that flag's value."""
     flag, _, _ = arg.partition("=")
     is_rewritten = flag in ("--config", *_LISTS_OF_NAMES) or _TEXT_OPTION.fullmatch(flag)
     return arg.split("=", 1) if is_rewritten else [arg]

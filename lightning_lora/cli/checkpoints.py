@@ -24,14 +24,20 @@ MODEL_CLASSES = {
     "cat": "lightning_lora.CATLanguageModel",
     "dense": "lightning_lora.DenseLanguageModel",
 }
-"""The module of each kind of run. The last three kinds are also the names of their presets."""
+"""The LightningModule of each kind of run. The last three kinds are also the names of their presets.
+
+``cat`` pre-trains a Compress and Attend Transformer (CAT), and ``dense`` an ordinary transformer.
+"""
 
 PRETRAINING_KINDS: dict[str | None, str] = {CATConfig.model_type: "cat", DenseConfig.model_type: "dense"}
 """The kind of run that pre-trains each architecture."""
 
 
 def read_checkpoint(path: str) -> dict[str, Any]:
-    """Load a checkpoint, leaving its tensors on disk until they are used. A sharded one gives all but its tensors."""
+    """Load a checkpoint, leaving its tensors on disk until they are used.
+
+    A sharded checkpoint is a folder. Only its metadata is loaded, so the result has no ``state_dict``.
+    """
     fix = "Give a file from a run's checkpoints/ folder"
     if not Path(path).exists():
         raise InputError(f"--ckpt_path is {path!r}, which does not exist. {fix}.")

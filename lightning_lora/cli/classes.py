@@ -1,4 +1,8 @@
-"""Working out the classes of the model and the datamodule, so that most commands need no preset."""
+"""Working out the classes of the model and the datamodule, so that most commands need no preset.
+
+A run's *kind* is a key of ``MODEL_CLASSES``, such as ``causal``. The *base* is the model that
+``--model.model_name_or_path`` names.
+"""
 
 import pkgutil
 import re
@@ -65,7 +69,7 @@ def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
     pretraining_kind = PRETRAINING_KINDS.get(metadata.get("architecture"))
     if pretraining_kind and metadata.get("layout") == "text" and not command.uses_pretrained_model_as_base:
         return _classes_of_kind(pretraining_kind)
-    if "--model.chunk_size" in given:
+    if "--model.chunk_size" in given:  # This is an option of the Compress and Attend Transformer (CAT).
         return {"model": MODEL_CLASSES["cat"], "data": _PROMPTS}
     return _classes_of_kind(metadata.get("kind") or saved_kind(base))
 

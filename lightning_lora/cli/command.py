@@ -51,8 +51,8 @@ class Command:
         reads_rows: Whether the command reads any rows. If not, those that a config file names are ignored.
         loads_weights: Whether the command loads the model's weights.
         trains: Whether the command trains. If not, the weights should have been trained already.
-        base_alone: What a command that does not train does with a base that has no adapter and was not trained here:
-            warn, refuse it, or accept it as a model that was trained elsewhere.
+        base_alone: What to do if the command does not train, and gets only a base model that this package did not
+            train, with no adapter or checkpoint: warn, refuse it, or accept it as trained elsewhere.
         scores_rows: Whether the option groups ``influence``, ``gradients`` and ``trajectories`` take effect.
         writes_run: Whether the command gets a run's folder and may use several processes.
         saves_config: Whether that folder gets a ``config.yaml``.

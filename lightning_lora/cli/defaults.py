@@ -34,7 +34,11 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
 
 
 def find_trained_pool(config: Namespace) -> None:
-    """If the weights come from active learning, make sure that only the rows which they were trained on are scored."""
+    """Set ``active_learning.pool`` to the run that trained the weights, if they come from active learning.
+
+    That run recorded which rows it selected, so only those are scored. ``InputError`` is raised if the run cannot be
+    found and the option is not set.
+    """
     if config.active_learning is None:
         return
     weights = config.get("model.init_args.adapter") or config.get("model.init_args.model_name_or_path")
@@ -47,7 +51,10 @@ def find_trained_pool(config: Namespace) -> None:
 
 
 def base_without_adapter(config: Namespace) -> str | None:
-    """Return the base model if the options name no adapter or checkpoint, and the module can use a base as a whole."""
+    """Return the name of the base model if the options name no adapter or checkpoint, and otherwise ``None``.
+
+    The result is also ``None`` for a module that has no option ``train_all_weights``.
+    """
     if config.ckpt_path is not None or config.get("model.init_args.adapter") is not None:
         return None
     if "init_args.train_all_weights" not in config.model:

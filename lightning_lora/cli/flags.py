@@ -1,4 +1,8 @@
-"""Reading which rows an influence run has flagged, from its ``rows.csv`` as the user has edited and saved it."""
+"""Reading which rows an influence run has flagged, from its ``rows.csv`` as the user has edited and saved it.
+
+A row's *harm* is its score for how much it hurts the model on the queries. The run *flags* suspect rows by putting a 1
+in the column ``flagged``.
+"""
 
 import math
 import re

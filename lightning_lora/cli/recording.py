@@ -72,7 +72,7 @@ class RunRecord(CommandLineRun):
         if not self._has_trained or not trainer.is_global_zero or isinstance(exception, InputError):
             return
         safe_stop = find_callback(trainer, SafeStop)
-        if safe_stop is not None:  # Its own hook comes after this one, and the advice has to name its checkpoint.
+        if safe_stop is not None:  # SafeStop's hook would save too late for the advice to name its checkpoint.
             safe_stop.save_after_interrupted_pass(trainer)
         # Lightning turns Ctrl-C into a bare exit, and a spawned process does not hand its exception back.
         if isinstance(exception, KeyboardInterrupt) or is_spawned(trainer):
@@ -122,6 +122,7 @@ def _how_to_score(trainer: Trainer, weights_arguments: list[str]) -> str:
     arguments = []
     if find_callback(trainer, ActiveLearning) is not None:
         arguments += ["--active_learning.pool", str(run_folder(trainer))]
+    # TracIn needs the snapshots of the weights that it took during training, which only a checkpoint has.
     if Role.FOLLOWS_ONE_TRAINING not in scoring.roles():
         return f" To score them:{_command(trainer, 'influence', *arguments, *weights_arguments)}"
     checkpoint = _newest_checkpoint(trainer)
@@ -141,7 +142,7 @@ def _newest_checkpoint(trainer: Trainer) -> Path | None:
     """Return the last resumable checkpoint that this run has saved, or else the one that it started from."""
     folder = run_folder(trainer)
     paths = list(folder.glob("*/round.ckpt"))
-    if find_callback(trainer, FederatedRounds) is None:  # A federated run's others may be from within a round.
+    if find_callback(trainer, FederatedRounds) is None:  # A federated run can only resume between two rounds.
         paths += _checkpoints_of_callbacks(trainer)
     started_at = (folder / CONFIG_FILE).stat().st_mtime_ns
     own = [path for path in paths if path.stat().st_mtime_ns >= started_at]

@@ -22,7 +22,7 @@ def checkpoint_comment(ckpt_path: str | None) -> str:
 
 
 def saved_weights(folder: Path) -> tuple[str, Path] | None:
-    """Return the weights that a run saved in its folder, if any, with the model's option that loads them."""
+    """Return the name of the model's option that loads a run's saved weights, and their folder, if there are any."""
     for option, name in (("adapter", "adapter"), ("model_name_or_path", "model")):
         if (folder / name).is_dir():
             return option, folder / name

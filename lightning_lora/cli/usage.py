@@ -27,7 +27,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Usage:
-    """The name and purpose of a command. One that needs no model parses its own options."""
+    """The name and purpose of a command. A command that needs no model parses its own options."""
 
     name: str
     summary: str

@@ -9,6 +9,7 @@ from torchmetrics.functional.text import rouge_score
 _IDEOGRAPH = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
 _WORD = regex.compile(rf"{_IDEOGRAPH}|[[\p{{L}}\p{{M}}\p{{N}}]--{_IDEOGRAPH}]+", regex.VERSION1)
 _PLAIN_FORMS = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
+# This matches a whole answer in bold type or in quotes, or one word in parentheses, such as (a).
 _WRAPPED = regex.compile(r"""(\*\*|["'`])((?:(?!\1).)+)\1|\((\p{L}+)\)""", regex.DOTALL)
 # Within brackets, as in [1,200], a comma separates items.
 _THOUSANDS = regex.compile(r"(?<![\d.,\[({])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")

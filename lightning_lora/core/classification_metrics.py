@@ -27,7 +27,11 @@ def regression_metrics(predicted: Tensor, labels: Tensor) -> dict[str, Tensor]:
 
 
 def multi_label_counts(predicted: Tensor, labels: Tensor) -> dict[str, Tensor]:
-    """Return counts that add up over batches, from 0-or-1 predictions and labels of shape ``(rows, classes)``."""
+    """Return counts that add up over batches, from 0-or-1 predictions and labels of shape ``(rows, classes)``.
+
+    For each class, ``hits`` is the number of true positives, and ``occurrences`` is the number of positive predictions
+    plus that of positive labels. So the class's F1 score is ``2 * hits / occurrences``.
+    """
     predicted = predicted.bool()
     labels = labels.bool()
     return {
@@ -57,4 +61,5 @@ def multi_label_metrics(counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def multi_label_losses(logits: Tensor, labels: Tensor) -> Tensor:
     """Return each row's mean binary cross-entropy over the classes. A row whose labels are NaN has a loss of 0."""
     losses = binary_cross_entropy_with_logits(logits, labels.nan_to_num().to(logits), reduction="none")
-    return losses.mean(1) * ~labels[:, 0].isnan()
+    has_label = ~labels[:, 0].isnan()
+    return losses.mean(1) * has_label

@@ -26,7 +26,7 @@ class DataSettings:
 
     Attributes:
         template: ``chat``, ``alpaca``, ``plain``, or the user's own string.
-        layout: The name of the layout of the training rows' columns.
+        layout: Which kinds of column the training rows had, such as ``prompt_response`` or ``text_label``.
         labels: A classifier's classes, in the order of its logits.
         multi_label: Whether a row may have any number of those classes.
         template_arguments: Further arguments of the chat template, such as ``enable_thinking``.
@@ -95,6 +95,7 @@ def class_key(label: str) -> str:
     >>> class_key("Cafe\u0301  Menu") == class_key("caf\u00e9_menu")
     True
     """
+    # The category Cf has the invisible format characters, such as the zero-width space.
     visible = "".join(character for character in label if unicodedata.category(character) != "Cf")
     name = class_name(unicodedata.normalize("NFKC", visible).translate(_PLAIN_CHARACTERS))
     folded = unicodedata.normalize("NFC", name.replace("\u0130", "I").casefold())  # A Turkish dotted capital I.
@@ -103,14 +104,14 @@ def class_key(label: str) -> str:
 
 
 def head_classes(config: PreTrainedConfig | None) -> list[str] | None:
-    """Return the class names of a base that was saved as a classifier. A class without a name gets its number."""
+    """Return the class names of a base model that was saved as a classifier. An unnamed class gets its number."""
     if config is None or not any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
         return None
     return [str(name).removeprefix("LABEL_") for _, name in sorted((config.id2label or {}).items())]
 
 
 def has_multi_label_head(config: PreTrainedConfig | None) -> bool:
-    """Return whether a base was saved as a classifier that gives a row any number of classes."""
+    """Return whether a base model was saved as a classifier that gives a row any number of classes."""
     return config is not None and getattr(config, "problem_type", None) == "multi_label_classification"
 
 

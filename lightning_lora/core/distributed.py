@@ -20,7 +20,7 @@ class DistributedContext:
         rank: The index of this process.
         world_size: The number of processes.
         device: The device through which tensors are sent, as NCCL requires. A result comes back on the device of the
-            input. Influence also fits its curvature on this device.
+            input. Influence scoring also uses this device to fit its approximation of the Hessian.
     """
 
     rank: int = 0
@@ -36,7 +36,10 @@ class DistributedContext:
         return total.to(tensor.device)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        """Return the tensor of rank ``source``. The others pass one of the same shape and type, which may change."""
+        """Return the ``tensor`` of the rank ``source`` on every rank.
+
+        Every other rank must pass a tensor of the same shape and dtype, whose contents may be overwritten.
+        """
         if self.world_size == 1:
             return tensor
         shared = tensor.to(self.device).contiguous()
@@ -47,7 +50,7 @@ class DistributedContext:
         """Concatenate every rank's tensor along the first dimension, in rank order. A rank's tensor may be empty."""
         if self.world_size == 1:
             return tensor
-        parts = [tensor[:0]]
+        parts = [tensor[:0]]  # With this empty part, `torch.cat` works even if every rank's tensor is empty.
         for rank, length in enumerate(self.all_gather_object(len(tensor))):
             if length:
                 part = tensor if rank == self.rank else tensor.new_empty(length, *tensor.shape[1:])

@@ -22,5 +22,6 @@ def table(head: Sequence[str], lines: Iterable[Iterable[str]], width: int = 300)
 
 def verbatim(text: str) -> str:
     """Return Markdown that shows ``text`` as it is, with its line breaks."""
+    # The width is more than the line needs, so `one_line` only cleans it. Two spaces end a line in Markdown.
     lines = [one_line(line, len(line) + 3).translate(_REFERENCES) for line in text.splitlines()]
     return "  \n".join(lines)

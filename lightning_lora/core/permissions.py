@@ -45,6 +45,7 @@ def restrict(path: Path) -> None:
         return
     for inner in (path, *path.rglob("*")):
         status = inner.stat()
+        # The file's group keeps its access only if that same group can read every private data file.
         removed = stat.S_IRWXO if groups == {status.st_gid} else stat.S_IRWXO | stat.S_IRWXG
         if status.st_mode & removed:
             inner.chmod(stat.S_IMODE(status.st_mode) & ~removed)

@@ -29,7 +29,7 @@ def render_figure(figure: Any) -> Image:
 
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3].copy()
+    return np.asarray(canvas.buffer_rgba())[..., :3].copy()  # This drops the alpha channel.
 
 
 def heat_map(
@@ -45,6 +45,7 @@ def heat_map(
         **colors: Arguments of matplotlib's ``imshow``, such as ``cmap``.
     """
     row_title, column_title, value_title = titles
+    # The cells fill about five inches, within limits that keep their labels readable.
     cell_inches = float(np.clip(5 / max(len(row_labels), len(column_labels)), 0.13, 0.6))
     width = max(6.0, 4 + cell_inches * len(column_labels))
     height = max(4.5, 3 + cell_inches * len(row_labels))

@@ -1,6 +1,8 @@
 """The types through which datamodules, modules and methods refer to rows.
 
-A row's id is its position in the user's input, counted from 0 before any drop, split, shuffle or shard.
+A row's id is its position in the user's input, counted from 0 before any drop, split, shuffle or shard. Its
+*targets* are what the model is trained to predict: the tokens of its response, or its label. Its *group* is its class
+or source, from the column that ``data.group_column`` names.
 """
 
 import copy
@@ -22,7 +24,7 @@ DATA_SAMPLE = "data_sample"
 
 
 def is_same_content(first: str | None, second: str | None) -> bool:
-    """Return whether two values of ``Rows.content_sample`` agree. A missing one agrees with any."""
+    """Return whether two values of ``Rows.content_sample`` agree. ``None`` agrees with any value."""
     return first is None or second is None or first == second
 
 
@@ -50,7 +52,7 @@ class RowFeatures(NamedTuple):
     margin: Tensor
     """The highest probability minus the second highest."""
     residual: Tensor
-    """The probabilities with 1 subtracted at the highest, with shape ``(rows, classes)``.
+    """The probabilities minus the one-hot vector of the likeliest class, with shape ``(rows, classes)``.
 
     A vocabulary of more than 1,024 classes is projected down to 1,024.
     """
@@ -125,7 +127,7 @@ class Rows(ABC):
         return part
 
     def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
-        """Return the known ones of ``ids`` in ascending order, and their lengths if rows have lengths."""
+        """Return those of ``ids`` that these rows have, in ascending order, and their lengths if those are known."""
         is_in = np.isin(self.ids, ids)
         lengths = None if self.lengths is None else np.asarray(self.lengths)[is_in].tolist()
         return np.asarray(self.ids)[is_in].tolist(), lengths

@@ -5,7 +5,9 @@ from difflib import get_close_matches
 
 
 def listing(items: Iterable[object], most: int = 5, total: int | None = None) -> str:
-    """Join the first ``most`` items with commas, and count the rest. Give ``total`` if ``items`` are only the first.
+    """Join the first ``most`` items with commas, and count the rest.
+
+    If ``items`` is only the start of a longer list, ``total`` gives the length of that list.
 
     Example:
         >>> listing(range(10), most=3)
@@ -59,7 +61,7 @@ def first_line(error: BaseException) -> str:
 
 
 def one_line(text: str, width: int) -> str:
-    """Return a user's text as one line of at most ``width`` characters, without any that a terminal would act on.
+    """Return a user's text as one line of at most ``width`` characters, without control characters.
 
     Example:
         >>> one_line("first line\\nsecond line", 16)

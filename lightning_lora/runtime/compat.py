@@ -93,7 +93,9 @@ def is_validation_due(trainer: Trainer) -> bool:
     """Return whether the Trainer's intervals call for a validation after the batch that was trained last."""
     every_n_epochs = trainer.check_val_every_n_epoch
     every_n_batches = getattr(trainer, "val_check_batch", None)
-    if not trainer.enable_validation or not every_n_batches or (trainer.current_epoch + 1) % (every_n_epochs or 1):
+    if not trainer.enable_validation or not every_n_batches:
+        return False
+    if every_n_epochs and (trainer.current_epoch + 1) % every_n_epochs != 0:
         return False
     loop = trainer.fit_loop.epoch_loop
     batch_index = loop.batch_idx if every_n_epochs else loop.total_batch_idx

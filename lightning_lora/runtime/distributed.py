@@ -14,6 +14,7 @@ def distributed_context(trainer: Trainer) -> DistributedContext:
 
 def is_spawned(trainer: Trainer) -> bool:
     """Return whether the strategy spawns processes that end with each call, and hand back only the weights."""
+    # The class of Lightning's spawning launcher is private, so it is recognised by a method that only it has.
     return hasattr(trainer.strategy.launcher, "get_extra_results")
 
 

@@ -48,7 +48,7 @@ def _free_host_memory() -> int:
     with suppress(OSError, ValueError, KeyError):  # There is no container, or it has no limit.
         statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         limit = int((_CGROUP / "memory.max").read_text())
-        free = min(free, limit - int(statistics["anon"]))
+        free = min(free, limit - int(statistics["anon"]))  # "anon" leaves out the file cache, which can be freed.
     return free
 
 

@@ -15,5 +15,5 @@ def raise_if_interrupted(trainer: Trainer) -> None:
     if trainer.received_sigterm:
         raise SIGTERMException(SIGTERM_STATUS)
     for callback in callbacks_of(trainer):
-        if hasattr(callback, "heed_signal"):  # Our modules take the signals over from Lightning.
+        if hasattr(callback, "heed_signal"):  # This is SafeStop, which handles signals in place of Lightning.
             callback.heed_signal(trainer)

@@ -9,10 +9,11 @@ _MONTHS = "January February March April May June July August September October N
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()  # noqa: SIM905
 _REGIONAL_FORMAT = re.compile(r"mm-dd-yy|m/d/yy h:mm|\[\$-(f800|f400|x-sys\w+)\].*")
 """Matches the built-in short date, as openpyxl names it, with or without a time, and the system's formats."""
+# This matches a locale other than English, such as [$-407]. The English ones start with en or end in 09.
 _OTHER_LANGUAGE = re.compile(r"\[\$[^-]*-(?!en\b|[0-9a-f]*09\]).+\]")
 _FIELD = re.compile(r"y+|m+|d+|h+|s+|\[(h+|m+|s+)\]")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
-_DAY_ZERO = datetime(1899, 12, 30)
+_DAY_ZERO = datetime(1899, 12, 30)  # Excel counts its dates in days from this one.
 
 
 def format_date(value: date | time | timedelta, section: Sequence[str], literal: Callable[[str], str]) -> str:
@@ -39,7 +40,8 @@ def format_date(value: date | time | timedelta, section: Sequence[str], literal:
         if token == "am/pm":
             return half_day
         if token == "a/p":
-            return section[index][0 if half_day == "AM" else 2]
+            morning, afternoon = section[index].split("/")  # The letters keep the case that the format gives them.
+            return morning if half_day == "AM" else afternoon
         if token.startswith(".0"):
             return f".{moment.microsecond:06}"[: decimals + 1]
         if not (field := _FIELD.fullmatch(token)):

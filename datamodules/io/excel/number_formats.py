@@ -1,5 +1,7 @@
 """Formatting a workbook's value as its cell displays it, by the number format codes of ECMA-376, part 1, 18.8.31.
 
+A format code, such as ``#,##0.00``, is split into *tokens*. Its *placeholders* ``0``, ``#`` and ``?`` stand for digits.
+
 A workbook does not record its reader's regional settings. So numbers get a decimal point, commas between thousands
 and English names, and a date whose format follows those settings is written in ISO form.
 """
@@ -28,7 +30,7 @@ _COMPARISONS: dict[str, Callable[[Decimal, Decimal], bool]] = {
 }
 _PADDING = {"0": "0", "#": "", "?": ""}
 """What each placeholder shows where the number has no digit. The blank of ``?`` only lines up a column."""
-_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
+_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)  # The largest float has 309 digits before its point.
 
 Section = tuple[str, ...]
 """The tokens of one part of a format code. Semicolons divide the parts for positive, negative and zero values."""
@@ -101,6 +103,7 @@ def _format_number(number: Decimal, section: Section) -> str:
     placeholders = [index for index, token in enumerate(section) if token in _PADDING]
     number *= 100 ** section.count("%")
     if not placeholders:
+        # The General format writes out all the digits, unless the number is very small or very large.
         general = format(number.normalize(_ROUNDING), "f" if -10 < number.adjusted() < 21 else "E")
         return "".join(general if token.lower() == "general" else _literal(token) for token in section)
     if "/" in section[placeholders[0] :] and section[section.index("/", placeholders[0]) - 1] == "?":
@@ -115,7 +118,7 @@ def _format_number(number: Decimal, section: Section) -> str:
 
 def _format_decimal(number: Decimal, section: Section) -> str:
     # A comma between placeholders separates the thousands, and each comma after the last one divides by 1,000.
-    shape = "".join("0" if token in _PADDING else token if token in (".", ",") else "x" for token in section)
+    shape = "".join(map(_token_shape, section))
     for commas in re.findall(r"(?<=0),++(?!0)", shape):
         number = number.scaleb(-3 * len(commas))
     dropped = {index for found in re.finditer(r"(?<=0),+", shape) for index in range(*found.span())}
@@ -132,6 +135,13 @@ def _format_decimal(number: Decimal, section: Section) -> str:
     digits = iter(decimals.rstrip("0"))
     shown = (next(digits, _PADDING[token]) if token in _PADDING else _literal(token) for token in after)
     return f"{text}.{''.join(shown)}"
+
+
+def _token_shape(token: str) -> str:
+    """Return one character for a token: ``0`` for a placeholder, a point or a comma as it is, and else ``x``."""
+    if token in _PADDING:
+        return "0"
+    return token if token in (".", ",") else "x"
 
 
 def _format_whole_part(digits: str, tokens: list[str], is_grouped: bool) -> str:

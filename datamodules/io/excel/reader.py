@@ -74,7 +74,7 @@ def merged_ranges(file: BinaryIO, sheet: str) -> set[str]:
     with zipfile.ZipFile(file) as archive, archive.open(sheet_members(file)[sheet]) as member:
         for chunk in iter(partial(member.read, _CHUNK_BYTES), b""):
             ranges.update(_MERGED_RANGE.findall(overlap + chunk))
-            overlap = chunk[-200:]
+            overlap = chunk[-200:]  # An element may lie across the boundary of two chunks.
     return {area.decode() for area in ranges}
 
 
@@ -129,7 +129,7 @@ def _row_widths(sheet: Any) -> list[int]:
 
 
 def _header_names(sheet: Any) -> set[str]:
-    """Return the texts in the first of the sheet's fullest rows."""
+    """Return the texts of the likely header, which is the first sampled row with the most different texts."""
     sample = islice(sheet.iter_rows(values_only=True), _SAMPLE_ROWS)
     return max(({str(value).strip().casefold() for value in row if value is not None} for row in sample), key=len)
 
@@ -141,6 +141,7 @@ def _displayed_rows(results: Any, formulas: Any, context: ReadContext) -> Iterat
     formula_rows_read = 0
     without_result = LineCounter()
     for number, row in enumerate(results.iter_rows(), start=1):
+        # openpyxl gives an empty cell the data type "n", and a formula the type "f".
         if blanks := [index for index, cell in enumerate(row) if cell.value is None and cell.data_type == "n"]:
             formula_row = next(islice(formula_rows, number - formula_rows_read - 1, None))
             formula_rows_read = number
@@ -182,6 +183,7 @@ def _fill_merged_cells(rows: Iterable[GridRow], ranges: Iterable[str]) -> Iterat
         cells = list(original)
         for column, (bottom, value) in open_merges.items():
             if number <= bottom:
+                # An ellipsis as the stored value means that the file has no cell at that place.
                 stored = original[column] if column < len(original) else ...
                 cells += [DisplayedText("", ...)] * (column + 1 - len(cells))
                 cells[column] = DisplayedText(value, stored, getattr(value, "number", None))

@@ -1,4 +1,7 @@
-"""Updating a workbook's references to a sheet's cells, as Excel does when rows are deleted."""
+"""Updating a workbook's references to a sheet's cells, as Excel does when rows are deleted.
+
+An *area* is a cell or a range, such as ``A2:B9``. A *rule* is a data validation or a conditional format.
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -59,7 +62,10 @@ class RowDeletion:
         return " ".join(filter(None, map(self._move_area, areas.split())))
 
     def _move_area(self, area: str, keep_cell: bool = False) -> str | None:
-        """Return an area such as ``A2:B9`` after the deletion, or ``None`` if it is gone and not ``keep_cell``."""
+        """Return an area such as ``A2:B9`` as it is after the deletion.
+
+        If all its rows are deleted, the result is ``None``, or with ``keep_cell`` the row that takes their place.
+        """
         if not (match := _AREA.fullmatch(area)):
             return area
         top = int(match[2])
@@ -73,13 +79,16 @@ class RowDeletion:
         return f"{match[1]}{top}:{match[3]}{max(top, bottom)}"
 
     def _move_rule_reference(self, match: re.Match[str]) -> str:
-        """Update a reference in a rule, which is written for its range's first row. If that goes, the next is used."""
+        """Update a reference in a rule's formula, and leave quoted text alone.
+
+        The formula is written for the first row of the rule's range. If that row is deleted, the next one is used.
+        """
         return match[1] or self._move_area(match[0], keep_cell=True) or match[0]
 
     def _move_comment_shape(self, shape: re.Match[str]) -> str:
         if not (match := _COMMENT_ROW.search(shape[0])):
             return shape[0]
-        row = self.new_row_number(int(match[2]) + 1)
+        row = self.new_row_number(int(match[2]) + 1)  # A shape counts its rows from 0.
         return "" if row is None else shape[0].replace(match[0], f"{match[1]}{row - 1}")
 
 

@@ -1,5 +1,8 @@
 """Deleting rows from an Excel workbook by editing its XML.
 
+A workbook is a zip archive, whose files are called *members*. Its cells refer to their texts by an index into one list
+of *shared strings*.
+
 Saving through openpyxl would lose the result of every formula, and all charts and images.
 """
 
@@ -148,6 +151,7 @@ class _WorkbookEditor:
     def _without_deleted_rows(self, member: IO[bytes]) -> Iterator[str]:
         number = 0
         for block in _read_blocks(member):
+            # The pieces come in threes: the text before a row, the row, and its tag's name. The last follows all rows.
             pieces = _ROW.split(block)
             for before, row_xml in zip(pieces[::3], pieces[1::3], strict=False):
                 yield self._deletion.update_sheet_xml(before) if before.strip() else before

@@ -1,4 +1,8 @@
-"""The ``ask`` command, which runs ``influence`` with a run's options and weights, on new queries."""
+"""The ``ask`` command, which runs ``influence`` with a run's options and weights, on new queries.
+
+A *query* is a prompt, perhaps with an answer, on which the training rows' influence is measured. A *store* is a folder
+in which a run has saved the gradients of its training rows.
+"""
 
 from pathlib import Path
 

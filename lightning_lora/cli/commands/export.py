@@ -15,6 +15,7 @@ from lightning_lora.runtime.console import print_safely
 
 
 def _export_whole_model_if_trained_here(config: Namespace) -> None:
+    """Export all the weights, and not a new adapter, if the options name only a model that this package saved."""
     base = base_without_adapter(config)
     if base is not None and read_metadata(base):
         config.model.init_args.train_all_weights = True

@@ -1,4 +1,7 @@
-"""The ``filter`` command, which writes a run's training data again without its flagged rows."""
+"""The ``filter`` command, which writes a run's training data again without its flagged rows.
+
+A row is *flagged* if it has a 1 in the column ``flagged`` of the run's ``influence/rows.csv``.
+"""
 
 import glob
 import json

@@ -11,7 +11,7 @@ from lightning_lora.runtime.callbacks import ensure_callback
 
 
 def _prepare_config(config: Namespace) -> None:
-    if base_without_adapter(config) is not None:  # Without an adapter, the model is scored through its own layers.
+    if base_without_adapter(config) is not None:  # With no adapter, the gradients are those of the base's weights.
         config.model.init_args.train_all_weights = True
     if config.trainer.limit_val_batches == 0:  # Scoring follows the validation loop, so that loop has to run.
         config.trainer.limit_val_batches = None

@@ -1,4 +1,7 @@
-"""The ``retrain`` command, which checks by training again that dropping a run's flagged rows helps."""
+"""The ``retrain`` command, which checks by training again that dropping a run's flagged rows helps.
+
+A row is *flagged* if it has a 1 in the column ``flagged`` of the run's ``influence/rows.csv``.
+"""
 
 import os
 from collections.abc import Mapping
@@ -49,7 +52,7 @@ def main(args: list[str]) -> None:
         run=partial(_retrain, folder, options.count),
         needed_split="train",
         trains=True,
-        saves_config=False,  # No options would say which rows a training has left out.
+        saves_config=False,  # A config.yaml could not record which rows each training has left out.
         uses_pretrained_model_as_base=True,
     )
     run_command(command, [*(f"--config={config}" for config in options.config), *other_args], defaults)
@@ -110,7 +113,7 @@ def _keep_only_training_callbacks(trainer: Trainer) -> None:
 
 
 def _has_the_scored_rows(data: RowDataModule, manifest: Mapping[str, Any]) -> bool:
-    """Return whether the ids fit these rows. They also do if the same input is tokenised in another way."""
+    """Return whether the training rows are those that were scored, even if they are now tokenised in another way."""
     rows = data.rows("train")
     source = manifest.get("source") or {}
     return rows.fingerprint == manifest.get("data_fingerprint") or rows.input_fingerprint == source.get("fingerprint")
