@@ -134,7 +134,7 @@ class LightningRunner:
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
         """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty."""
-        ids, lengths = rows.among(ids)
+        ids, lengths = rows.ids_and_lengths(ids)
         batch_size = None  # Rows of known lengths are batched by their number of tokens.
         if one_at_a_time:
             batch_size = 1
@@ -193,7 +193,7 @@ class LightningRunner:
         """Return the model's own answers by id, on every rank, each with whether it was cut at ``max_new_tokens``."""
         if self.adapter.limits_answers:
             # A step of generation costs about as much for one row as for several, however long their prompts are.
-            ids, lengths = rows.among(ids)
+            ids, lengths = rows.ids_and_lengths(ids)
             plans = evaluation_plan(ids, lengths, processes=self.ranks.world_size, batch_size=_ROWS_PER_GENERATION)
             plan: Sequence[list[int]] = plans[self.ranks.rank]
         else:

@@ -26,14 +26,14 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
     if not command.scores_rows:
         config.update(Namespace(trajectories=None, gradients=None, influence=None))
     if not command.trains and (config.influence is not None or config.gradients is not None):
-        find_trained_pool(config)
+        set_trained_pool(config)
     if not command.reads_rows:
         for name in _ROW_OPTIONS:
             if f"init_args.{name}" in config.data:
                 config.data.init_args[name] = None
 
 
-def find_trained_pool(config: Namespace) -> None:
+def set_trained_pool(config: Namespace) -> None:
     """Set ``active_learning.pool`` to the run that trained the weights, if they come from active learning.
 
     That run recorded which rows it selected, so only those are scored. ``InputError`` is raised if the run cannot be

@@ -122,11 +122,11 @@ class Rows(ABC):
     def subset(self, ids: Sequence[int]) -> Self:
         """Return a copy that has only the rows with these ids. Unknown ids are ignored."""
         part = copy.copy(self)
-        part.ids, part.lengths = self.among(ids)
+        part.ids, part.lengths = self.ids_and_lengths(ids)
         part.fingerprint = fingerprint(self.fingerprint, torch.tensor(part.ids))
         return part
 
-    def among(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
+    def ids_and_lengths(self, ids: Sequence[int]) -> tuple[Sequence[int], Sequence[int] | None]:
         """Return those of ``ids`` that these rows have, in ascending order, and their lengths if those are known."""
         is_in = np.isin(self.ids, ids)
         lengths = None if self.lengths is None else np.asarray(self.lengths)[is_in].tolist()

@@ -130,7 +130,7 @@ class ScheduleDriver:
         rows = _datamodule(trainer).rows("train", epoch)
         needed = _remaining_rows(trainer, batch_idx)
         for source, kept in schedule.samples.items():
-            missing = rows.among(sorted(needed - kept.keys()))
+            missing = rows.ids_and_lengths(sorted(needed - kept.keys()))
             plan = evaluation_plan(*missing, processes=ranks.world_size, batch_size=schedule.options["batch_size"])
             sampled: dict[int, Sample] = {}
             for ids in progress_bars(trainer)(plan[ranks.rank], f"The {source}'s answers"):

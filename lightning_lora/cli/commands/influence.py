@@ -4,7 +4,7 @@ from jsonargparse import Namespace
 
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.cli.command import Command, Session
-from lightning_lora.cli.defaults import base_without_adapter, find_trained_pool
+from lightning_lora.cli.defaults import base_without_adapter, set_trained_pool
 from lightning_lora.cli.parser import run_command
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.runtime.callbacks import ensure_callback
@@ -15,7 +15,7 @@ def _prepare_config(config: Namespace) -> None:
         config.model.init_args.train_all_weights = True
     if config.trainer.limit_val_batches == 0:  # Scoring follows the validation loop, so that loop has to run.
         config.trainer.limit_val_batches = None
-    find_trained_pool(config)
+    set_trained_pool(config)
 
 
 def _score(session: Session) -> None:

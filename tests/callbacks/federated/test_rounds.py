@@ -74,7 +74,7 @@ def plain_loop(base):
             seed, updates = int(np.random.SeedSequence([0, client]).generate_state(1)[0]), []
             for epoch in (2 * round_, 2 * round_ + 1):
                 (plan,) = training_plan(
-                    *rows.among(ids), batch_size=2, processes=1, accumulation=2, seed=seed, epoch=epoch
+                    *rows.ids_and_lengths(ids), batch_size=2, processes=1, accumulation=2, seed=seed, epoch=epoch
                 )
                 updates += [[*plan[start : start + 2], []][:2] for start in range(0, len(plan), 2)]
             torch.manual_seed(int(np.random.SeedSequence([0, round_, client]).generate_state(1)[0]))
