@@ -118,6 +118,7 @@ class Experiment:
                     adapter=adapter,
                     max_new_tokens=MAX_NEW_TOKENS,
                     answer_temperature=temperature,
+                    divergence="forward_kl",
                 )
                 trainer = quiet_trainer(root, precision=self.arguments.precision)
                 data = make_datamodule(test=self.evaluation_rows, batch_size=50)
