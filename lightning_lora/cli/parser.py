@@ -104,7 +104,7 @@ class _CLI(LightningCLI):
         self.config = parser.parse_args(self._args)
         for option in self._options:
             if option.is_required and self.config[option.name] is None:
-                raise InputError(f"{option.flag} is not set, and {self._command.name} needs it. {option.help}")
+                raise InputError(f"{option.flag} is not set. Give {self._command.name} a new folder to write to.")
         if self.config.ckpt_path is None:
             return
         self.checkpoint = read_checkpoint(str(self.config.ckpt_path))
