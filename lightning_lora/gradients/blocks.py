@@ -1,6 +1,7 @@
 """The parameters of a model whose gradients are taken, and the tensors that training changes.
 
 A *block* is one parameter seen as a matrix of shape ``(out, in)``. Curvature is estimated for each block on its own.
+A *row* is always one example of the data, and never a row of such a matrix.
 """
 
 import math
@@ -45,10 +46,12 @@ def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def block_shapes(parameters: Parameters, projection: Projection = NO_PROJECTION) -> dict[str, Shape]:
     """Return each block's shape ``(out, in)`` after the projection. A vector counts as a matrix of one column."""
-    return {
-        name: projection.shape((math.prod(parameter.shape[:1]), math.prod(parameter.shape[1:])))
-        for name, parameter in parameters.items()
-    }
+    shapes = {}
+    for name, parameter in parameters.items():
+        outputs = math.prod(parameter.shape[:1])  # A product of no sizes is 1, so a scalar has the shape (1, 1).
+        inputs = math.prod(parameter.shape[1:])
+        shapes[name] = projection.shape((outputs, inputs))
+    return shapes
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -122,15 +125,25 @@ def restore_learnt_state(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         tensors[name].copy_(values)
 
 
-def scale_fingerprint(model: nn.Module) -> str:
-    """Return a digest of the adapters' scales and the running statistics, which gradients also depend on."""
+def scales_and_statistics_fingerprint(model: nn.Module) -> str:
+    """Return a digest of the two things besides the parameters that a model's gradients depend on.
+
+    They are the factor by which each adapter layer multiplies its update (``lora_alpha / r``), and the running
+    statistics of layers such as batch normalisation.
+    """
     scalings = (vars(layer).get("scaling") for layer in model.modules())
     scales = [list(scaling.values()) for scaling in scalings if isinstance(scaling, dict)]
     return fingerprint(str(scales), *running_statistics(model).values())
 
 
 def model_fingerprint(model: nn.Module, scored: Parameters | None = None) -> str:
-    """Return a digest of the values of the trained or ``scored`` parameters, and of all names and shapes."""
+    """Return a digest that changes when the model is trained or its architecture changes.
+
+    The digest covers the name and shape of every parameter, and the values of the trainable parameters. ``scored``
+    holds the parameters whose gradients are taken. Their values are covered too, even if they are frozen.
+    """
     architecture = str([(name, tuple(parameter.shape)) for name, parameter in model.named_parameters()])
-    trained = (p for name, p in model.named_parameters() if p.requires_grad or name in (scored or ()))
-    return fingerprint(architecture, *(p.full_tensor() if isinstance(p, DTensor) else p for p in trained))
+    scored_names = scored or ()
+    covered = (tensor for name, tensor in model.named_parameters() if tensor.requires_grad or name in scored_names)
+    gathered = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in covered)
+    return fingerprint(architecture, *gathered)

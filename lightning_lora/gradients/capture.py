@@ -3,6 +3,9 @@
 With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradient of a linear layer is
 ``sum_t d_t a_t^T``. Rows do not interact, so the backward pass of the *sum* of their losses holds each row's own
 ``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass.
+
+A *row* is one example of the batch. A *block* is one parameter seen as a matrix of shape ``(out, in)``, and goes by the
+parameter's name.
 """
 
 from collections import defaultdict
@@ -39,7 +42,10 @@ from lightning_lora.gradients.projection import NO_PROJECTION, Projection, Shape
 
 
 class GradientTerm(NamedTuple):
-    """What one call of a layer adds to each row's gradient of a block, which is ``left^T right``.
+    """The part of each row's gradient of a block that comes from one call of the block's layer.
+
+    That part is ``left[i].T @ right[i]`` for row ``i``. For ``nn.Linear``, ``left`` holds the output gradients and
+    ``right`` the inputs. A layer that stores its weight transposed has them the other way round.
 
     Attributes:
         block: The parameter's name.
@@ -123,24 +129,26 @@ def choose_capture_plan(model: nn.Module, parameters: Parameters, forward: Forwa
         # Only the first row's loss is differentiated, so a gradient at another row shows that a layer mixes rows.
         gradients = _differentiate(losses.loss[0], [*(call.output for call in calls), *unsharded.values()])
     output_gradients = gradients[: len(calls)]
-    outside_gradients = dict(zip(unsharded, gradients[len(calls) :], strict=True))
 
-    hookable = {call.block: layers[call.block] for call in calls if outside_gradients.get(call.block) is None}
-    others = [name for name in parameters if name not in hookable]
-    if others and len(unsharded) < len(parameters):
+    # Each parameter was frozen while its own linear layer ran. If it has a gradient all the same, other code reads it
+    # too, and a hook on the layer would miss that part of its gradient.
+    parameter_gradients = zip(unsharded, gradients[len(calls) :], strict=True)
+    read_elsewhere = {name for name, gradient in parameter_gradients if gradient is not None}
+    hookable = {call.block: layers[call.block] for call in calls if call.block not in read_elsewhere}
+    unhookable = [name for name in parameters if name not in hookable]
+    is_sharded = len(unsharded) < len(parameters)
+    if unhookable and is_sharded:
         raise InputError(
-            f"Cannot capture the gradients of {listing(others, 2)} while the trained parameters are sharded. "
+            f"Cannot capture the gradients of {listing(unhookable, 2)} while the trained parameters are sharded. "
             "Pass them to fully_shard as ignored_params."
         )
-    if others:
-        obstacle = f"some trained parameters do not belong to linear layers ({listing(others, 2)})"
+    if unhookable:
+        obstacle = f"some trained parameters do not belong to linear layers ({listing(unhookable, 2)})"
         return CapturePlan(parameters, hookable, obstacle)
 
-    mixing = _blocks_without_batch_axis(calls, rows) or [
-        call.block
-        for call, gradient in zip(calls, output_gradients, strict=True)
-        if gradient is not None and (gradient[1:].abs() > 0).any()
-    ]
+    mixing = _blocks_without_batch_axis(calls, rows)
+    if not mixing:
+        mixing = _blocks_with_gradient_beyond_first_row(calls, output_gradients)
     if mixing:
         return CapturePlan(parameters, hookable, f"some layers flatten or route the batch axis ({listing(mixing, 2)})")
     return CapturePlan(parameters, hookable)
@@ -165,11 +173,12 @@ def batch_gradients(
             are added to their lower triangles in place.
         token_masks: Masks of shape ``(rows, tokens)`` that are false on padding. Each layer uses the masks whose
             number of tokens matches its input.
-        transform: A function of a block's name and its unprojected gradients, whose result is projected in their
-            place. The unprojected gradients are formed one block at a time.
+        transform: A function that changes the gradients before they are projected. It is called with a block's name
+            and its full gradients, of shape ``(rows, out, in)``. The full gradients are formed one block at a time.
     """
     terms: list[GradientTerm] = []
     if plan.is_hooked:
+        # Projecting the terms avoids forming the full gradients, but a transform needs the full gradients.
         term_projection = projection if transform is None else NO_PROJECTION
         (losses, targets), terms = _capture_terms(plan, forward, term_projection)
         named_blocks = _sum_terms(terms, block_shapes(plan.parameters, term_projection), losses)
@@ -282,6 +291,17 @@ def _differentiate(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | Non
 def _blocks_without_batch_axis(calls: Sequence[LayerCall], rows: int) -> list[str]:
     """Return the blocks whose layer got an input that does not have one entry per row along its first axis."""
     return [call.block for call in calls if call.inputs.ndim < 2 or len(call.inputs) != rows]
+
+
+def _blocks_with_gradient_beyond_first_row(
+    calls: Sequence[LayerCall], output_gradients: Sequence[Tensor | None]
+) -> list[str]:
+    """Return the blocks whose layer has a nonzero output gradient at any row but the first."""
+    return [
+        call.block
+        for call, gradient in zip(calls, output_gradients, strict=True)
+        if gradient is not None and (gradient[1:].abs() > 0).any()
+    ]
 
 
 def _add_to_factors(factors: Factors, term: GradientTerm, is_finite: Tensor, token_masks: Sequence[Tensor]) -> None:

@@ -1,4 +1,8 @@
-"""Chunks of per-row gradients, the unit that passes from the model to the store, and from either to the estimators."""
+"""Chunks of per-row gradients. A *chunk* holds the gradients of as many rows as are processed at one time.
+
+Chunks pass from the model to the *store*, a folder of gradients on disk, and from either to the influence estimators.
+An estimator multiplies each chunk by the gradients of the *queries*, the rows whose loss is to be explained.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +14,9 @@ from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.gradients.blocks import Blocks
 from lightning_lora.gradients.projection import Shape
 
+_BYTES_PER_VALUE = 4
 _MIN_BYTES = 2**25
+_LARGE_BATCH_BYTES = 2**23
 _MAX_BYTES = 2**28
 _MIN_ROWS = 64
 """With fewer rows in a chunk, multiplying it by the queries spends most of its time on reading the queries."""
@@ -86,7 +92,7 @@ def values_per_row(blocks: Blocks) -> int:
 
 
 def rows_per_chunk(values: int) -> int:
-    """Return how many rows go into a chunk, if each has this many float32 values.
+    """Return how many rows go into a chunk, given the number of float32 ``values`` in one row's gradient.
 
     A chunk takes about 32 MiB. Large rows may make it up to 256 MiB, so that it still has 64 rows.
 
@@ -94,7 +100,7 @@ def rows_per_chunk(values: int) -> int:
         >>> [rows_per_chunk(values) for values in (2**12, 2**19, 2**24)]
         [2048, 64, 4]
     """
-    row_bytes = 4 * max(values, 1)
+    row_bytes = _BYTES_PER_VALUE * max(values, 1)
     wanted = max(_MIN_BYTES // row_bytes, _MIN_ROWS)
     return max(1, min(wanted, _MAX_BYTES // row_bytes, _MAX_ROWS))
 
@@ -116,7 +122,7 @@ class ChunkBuilder:
         if len(part):
             self._parts.append(part)
         values = values_per_row(part.blocks)
-        is_large_batch = self._is_eager and 4 * values * len(part) >= _MIN_BYTES // 4
+        is_large_batch = self._is_eager and _BYTES_PER_VALUE * values * len(part) >= _LARGE_BATCH_BYTES
         is_full = sum(map(len, self._parts)) >= rows_per_chunk(values)
         return self.flush() if is_large_batch or is_full else []
 

@@ -1,7 +1,8 @@
 """Deleting a store's gradients to save disk space, while keeping what is needed to compute them again.
 
-An emptied store still has its manifest and TracIn's snapshots. With those, a later query can check that it has the
-run's own weights and rows, and compute the very same gradients again.
+A *store* is a folder of per-row gradients. An emptied store still has its manifest, and any *snapshots*: the weights
+from several points of training at which the TracIn estimator takes gradients. With those, a later scoring can check
+that it has the run's own weights and rows, and compute the very same gradients again.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ def empty_store(folder: Path, manifest: Mapping[str, Any], ranks: DistributedCon
     for path in folder.glob("*.safetensors"):
         if path.stem != SNAPSHOTS:
             path.unlink(missing_ok=True)
-    ranks.all_gather_object(None)
+    ranks.all_gather_object(None)  # Wait for all ranks.
 
 
 def reopen_store(folder: Path, manifest: Mapping[str, Any], dtype: str, ranks: DistributedContext) -> None:

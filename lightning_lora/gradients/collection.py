@@ -1,4 +1,8 @@
-"""Passes of a model over a set of rows, which give each row's gradient, hidden state or loss."""
+"""Passes of a model over a set of rows, which give each row's gradient, hidden state or loss.
+
+Influence estimators compare training rows with *queries*, the rows whose loss is to be explained. A row's *features*
+are the values that are compared, usually its gradient. They come in *blocks*: named matrices, one for each parameter.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -53,12 +57,12 @@ class Features(ABC):
     """The values by which an estimator compares rows, such as their gradients or their hidden states.
 
     Attributes:
-        name: The name of this kind of features, in a store's manifest and folder.
+        name: The name of this kind of features, which is recorded with them on disk and names their folder.
         label: What progress bars call the features.
         shapes: The shape of each block of the features.
         one_at_a_time: Whether every row needs a batch of its own.
-        depends_on_answer: Whether a row's features change with its answer. Only then can the features of a query's
-            correction be subtracted from the query's.
+        depends_on_answer: Whether a row's features change with its answer. A query may come with a correction, the
+            answer that it should have had. Subtracting the correction's features needs this to be true.
     """
 
     name: str
@@ -196,9 +200,9 @@ def row_values(
     """Apply ``measure`` to batches of these rows, and return each of its results for all the rows, on every rank.
 
     The results are in float32, in the order of ``ids``. An id that is not in ``rows`` gets NaN. A progress bar is
-    shown if it has a ``description``.
+    shown if ``description``, its title, is given.
     """
-    plan: Iterable[list[int]] = runner.plan(rows, ids) or [[]]
+    plan: Iterable[list[int]] = runner.plan(rows, ids) or [[]]  # With no ids, one empty batch gives the result shapes.
     if description is not None:
         plan = runner.progress(plan, description)
     parts = []

@@ -38,7 +38,7 @@ class CallRecorder:
     pass then, and they have to build the same graph. Those repeated calls are not recorded.
 
     Args:
-        layers: The layer to hook for each block.
+        layers: The layer to hook, by the name of the weight or bias whose gradient is wanted.
     """
 
     def __init__(self, layers: Mapping[str, nn.Module]) -> None:
@@ -72,7 +72,7 @@ class CallRecorder:
         # A linear layer may return a view, and an in-place operation on a view would route gradients around its edge.
         output = output.clone()
         if self._calls is not None:
-            inputs = (*args, *kwargs.values())[0].detach()
+            inputs = (*args, *kwargs.values())[0].detach()  # The one input may be passed by position or by keyword.
             if not layer.weight.requires_grad:  # Autograd does not need this input, so the model may overwrite it.
                 inputs = inputs.clone()
             self._calls.append(LayerCall(block, inputs, get_gradient_edge(output)))

@@ -1,7 +1,7 @@
 """Recognising a base model by a few values from each of its weights.
 
-A digest would change with the precision that the weights are held in. The values themselves can be compared up to
-rounding, which still tells a model from one that was fine-tuned from it.
+Those values, encoded as one string, are the model's *sample*. A digest would change with the precision that the weights
+are held in. The values themselves can be compared up to rounding, which still tells a model from a fine-tuned copy.
 """
 
 import base64
@@ -28,9 +28,9 @@ _ABSOLUTE_ROUNDING = 2**-24
 _WRAPPERS = ("base_layer", "token_adapter")
 """peft moves a module's own weights under these names."""
 _UNUSED_SHARE = 0.05
-"""The share of frozen tensors that may differ in a module from outside this package.
+"""The share of frozen tensors that may differ in a module whose class is not from this package.
 
-Such a module may hold layers that it never runs, like BERT's pooler, which get new random weights at each loading.
+A user's own module may hold layers that it never runs, like BERT's pooler, which get new random weights at each load.
 """
 
 
@@ -50,13 +50,17 @@ def sample_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
             own_name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
             key = zlib.crc32(f"{own_name} {list(tensor.shape)}".encode())
             size = tensor.numel()
+            # The checksum also serves as an offset, so that each tensor is sampled at other positions.
             positions = [(key + index * size // _VALUES_PER_TENSOR) % size for index in range(_VALUES_PER_TENSOR)]
             records.append((key, tensor.detach().take(torch.tensor(positions, device=tensor.device)).tolist()))
     return base64.b64encode(np.array(sorted(records)[:_MAX_TENSORS], _RECORD).tobytes()).decode()
 
 
 def frozen_sample(model: nn.Module) -> str:
-    """Return a sample of the frozen weights. This package's modules took theirs when the base model was loaded."""
+    """Return a sample of the frozen weights.
+
+    This package's own modules keep the sample that they took when they loaded their base model, and that is returned.
+    """
     if hasattr(model, BASE_SAMPLE):
         return getattr(model, BASE_SAMPLE)
     frozen = ((name, tensor) for name, tensor in model.named_parameters() if not tensor.requires_grad)
@@ -65,7 +69,10 @@ def frozen_sample(model: nn.Module) -> str:
 
 
 def is_same_base(first: str | None, second: str | None, tolerated_share: float = 0) -> bool:
-    """Return whether the tensors that both samples have agree up to rounding. A missing sample agrees with any."""
+    """Return whether the tensors that both samples have agree up to rounding. A missing sample always agrees.
+
+    Up to ``tolerated_share`` of those tensors, a fraction from 0 to 1, may differ.
+    """
     ours = _decode(first)
     theirs = _decode(second)
     differing = [

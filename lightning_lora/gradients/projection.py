@@ -1,5 +1,7 @@
 """Random projection of gradients, along each dimension of a block separately.
 
+A *block* is one parameter seen as a matrix of shape ``(out, in)``.
+
 A dimension of length ``n`` is multiplied by a ``(dim, n)`` matrix of random signs divided by ``sqrt(dim)``, which
 keeps inner products in expectation. Because the two dimensions are projected separately, a layer's inputs and output
 gradients can be projected before they are multiplied, and the full gradient is never formed.

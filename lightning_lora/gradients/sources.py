@@ -1,6 +1,10 @@
 """The sources from which an estimator reads the training rows' gradients: memory, a store, or the model itself.
 
 All three have one interface, so an estimator does not know which of them it reads.
+
+A *store* is a folder of gradients on disk. A row's *features* are its gradient, or whatever else an estimator compares
+rows by, and come in *blocks*, one for each parameter. The *curvature* is the approximation of the Hessian whose inverse
+an estimator applies. It is fitted to a random sample of the rows, from their gradients or from Kronecker factors.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +20,7 @@ from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scale_fingerprint
+from lightning_lora.gradients.blocks import Blocks, Factors, row_count, scales_and_statistics_fingerprint
 from lightning_lora.gradients.chunks import RowGradients, join_into_chunks, rows_per_chunk, values_per_row
 from lightning_lora.gradients.collection import Features, Gradients, row_losses
 from lightning_lora.gradients.identity import BASE_SAMPLE, frozen_sample, is_base_of
@@ -48,9 +52,9 @@ _MISMATCH_WORDING = {
 def curvature_sample(ids: Sequence[int], size: int) -> CurvatureSample:
     """Draw ``size`` of the ids at random, always in the same way, for estimating the curvature.
 
-    If that is fewer than all rows, the eigenvectors and the eigenvalues each get half of the sample. The rows that
-    eigenvectors were fitted to have unusually small components along the last of them. Eigenvalues from the same rows
-    would be too small there, and their inverses would inflate the scores of all other rows.
+    If that is fewer than all rows, the eigenvectors and the eigenvalues each get half of the sample. The rows that the
+    eigenvectors were fitted to have unusually small components along the eigenvectors of least variance. Eigenvalues
+    from the same rows would be too small there, and their inverses would inflate the scores of all other rows.
     """
     # Stores depend on this draw, and NumPy guarantees that the stream of its legacy generator never changes.
     whole = np.asarray(ids, dtype=np.int64)[np.random.RandomState(0).permutation(len(ids))[:size]]
@@ -82,7 +86,7 @@ class GradientSource(ABC):
         return None
 
     def save(self, name: str, tensors: Mapping[str, Tensor], replaces: str | None = None) -> None:
-        """Save tensors for later queries, and delete those named by ``replaces``. Only a store does anything here."""
+        """Save tensors for a later scoring, and delete those named by ``replaces``. Only a store does anything here."""
 
 
 class InMemorySource(GradientSource):
@@ -121,6 +125,7 @@ class StreamedSource(GradientSource):
     def factors(self) -> dict[str, Factors]:
         factors: dict[str, Factors] = {}
         if isinstance(self._features, Gradients) and self._features.capture_plan.is_hooked:
+            # Running through the stream fills `factors`. The gradients themselves are not needed.
             for _ in self._features.stream_with_factors(self._rows, self._sample["bases"].tolist(), factors):
                 pass
         return factors
@@ -206,7 +211,7 @@ def store_identity(features: Features, rows: Rows, provenance: Mapping[str, Any]
     """Return the entries that a store's manifest must have for the store to hold these features of these rows."""
     identity: dict[str, Any] = {"features": features.name}
     identity |= {name: provenance[name] for name in ("model_fingerprint", "data_fingerprint", "reduction", "dtype")}
-    identity["scale_fingerprint"] = scale_fingerprint(features.runner.model)
+    identity["scale_fingerprint"] = scales_and_statistics_fingerprint(features.runner.model)
     identity["data_checksum"] = rows.checksum
     if isinstance(features, Gradients):
         identity["curvature_rows"] = provenance["curvature_rows"]
@@ -245,15 +250,19 @@ def _loss_mismatch(store: GradientStore, features: Features, rows: Rows) -> str 
 
     Fingerprints cover neither a ``loss_fn`` nor a collate function, and older stores do not identify their base model.
     """
-    shard = next(iter(store.read()), RowGradients.empty({}))
-    candidates = RowGradients(shard.rows, shard.losses, shard.targets, blocks={}).all_gather(store.ranks)
-    checked = candidates.select(slice(None, None, max(1, len(candidates) // _CHECKED_ROWS)))
+    first_shard = next(iter(store.read()), RowGradients.empty({}))
+    own = RowGradients(first_shard.rows, first_shard.losses, first_shard.targets, blocks={})
+    candidates = own.all_gather(store.ranks)
+    stride = max(1, len(candidates) // _CHECKED_ROWS)
+    checked = candidates.select(slice(None, None, stride))
     if not len(checked):
         return None
     ids = checked.rows.tolist()
     losses = row_losses(features.runner, rows, ids)
     for row, stored, loss in zip(ids, checked.losses.tolist(), losses.tolist(), strict=True):
-        if not abs(np.nan_to_num(loss) - stored) <= _LOSS_TOLERANCE * (abs(stored) + 1):
+        # A row with no target has the loss NaN here, and was stored with the loss 0.
+        is_close = abs(np.nan_to_num(loss) - stored) <= _LOSS_TOLERANCE * (abs(stored) + 1)
+        if not is_close:
             return (
                 f"another base model, precision, loss or data: row {row} had the loss {stored:.3g}, and has {loss:.3g}"
             )

@@ -1,6 +1,7 @@
 """Every row's gradient from a training step's own backward pass.
 
 The step already computes each layer's inputs and output gradients. The only extra work is to multiply them row by row.
+The result comes in *blocks*: for each parameter, the gradients of shape ``(rows, out, in)``.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -103,7 +104,11 @@ class StepRecorder:
         if micro_batch.loss_scale != 1:
             for block in blocks.values():
                 block.div_(micro_batch.loss_scale)
-        losses, targets = micro_batch.losses or (like.new_full((rows,), torch.nan), like.new_ones(rows).long())
+        if micro_batch.losses is None:
+            losses = like.new_full((rows,), torch.nan)
+            targets = like.new_ones(rows).long()
+        else:
+            losses, targets = micro_batch.losses
         return BatchGradients(losses, targets, blocks, finite_rows(blocks))
 
     def _on_forward(self, block: str, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -132,7 +137,8 @@ class _BackwardHook(torch.autograd.Function):
     def forward(ctx: Any, output: Tensor, inputs: Tensor, on_backward: Callable[[Tensor, Tensor], None]) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.on_backward = on_backward
-        # Returning `output` itself would make a view, which the model could not change in place. This is no copy.
+        # Returning `output` itself would make a view, which the model could not change in place. Detaching avoids
+        # that without copying the values.
         return output.detach()
 
     @staticmethod

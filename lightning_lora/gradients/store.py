@@ -1,7 +1,8 @@
 """Gradients on disk, as safetensors shards, so that memory does not grow with the number of rows.
 
-Each rank writes shards of its own. A shard is either complete or absent, so a pass that was killed can continue from
-the shards that are there.
+A *store* is one folder with a manifest and *shards*, files that each hold the gradients of some rows. In a shard, a
+*block* is the gradients of one parameter. Each rank writes shards of its own. A shard is either complete or absent, so
+a pass that was killed can continue from the shards that are there.
 """
 
 import os
@@ -26,7 +27,7 @@ from lightning_lora.gradients.chunks import RowGradients
 VERSION = 1
 
 SNAPSHOTS = "snapshots"
-"""The name under which a store saves the snapshots of the training that its gradients were taken at."""
+"""The name under which a store saves the weights from several points of training, if its gradients were taken there."""
 
 _FORMAT = "lightning_lora.gradients"
 _SHARD_NAME = re.compile(r"shard_(\d+)_(\d+)\.safetensors")
@@ -148,7 +149,7 @@ class GradientStore:
         """Save tensors that were computed from the gradients. Do nothing if the folder is read-only."""
         if self.ranks.rank == 0 and os.access(self.folder, os.W_OK):
             self._save_file(f"{name}.safetensors", tensors)
-        self.ranks.all_gather_object(None)
+        self.ranks.all_gather_object(None)  # Wait for rank 0.
 
     def delete(self, name: str) -> None:
         """Delete the tensors that were saved under this name. Do nothing if the folder is read-only."""
@@ -167,7 +168,7 @@ class GradientStore:
         self.manifest |= entries
         if self.ranks.rank == 0:
             write_json(self.folder / "manifest.json", self.manifest)
-        self.ranks.all_gather_object(None)
+        self.ranks.all_gather_object(None)  # Wait for rank 0.
 
     def _save_file(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         metadata = {"format": _FORMAT, "version": str(VERSION), "id": self.manifest["id"]}

@@ -87,7 +87,7 @@ def read_adapter_config(folder: str, options: Mapping[str, Any], names: OptionNa
 def attach_adapter(
     base: PreTrainedModel, config: Any, kind: ModelKind, folder: str | None, names: OptionNames
 ) -> PeftModel:
-    """Return ``base`` with a newly initialised adapter. Errors name ``folder`` as its source, if any."""
+    """Return ``base`` with a newly initialised adapter. Errors name ``folder``, if ``config`` is from one."""
     if base.device.type == "meta":
         config.init_lora_weights = True  # Initialisations such as PiSSA would read the base's weights.
     if config.is_prompt_learning:  # peft applies a prompt only if it knows the task.

@@ -1,4 +1,8 @@
-"""Where a language model's batch holds its inputs, targets and prompts, for causal and encoder-decoder models."""
+"""Where a language model's batch holds its inputs, targets and prompts, for causal and encoder-decoder models.
+
+A *target* is a token that the loss is computed on. A *filler row* has no targets. It stands in for a batch on a rank
+that has run out of rows, so that all ranks make equally many passes.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -61,7 +65,8 @@ class CausalLayout(BatchLayout):
     def token_masks(self, batch: _Batch, model: Any) -> Sequence[Tensor]:
         if "attention_mask" not in batch:
             return []
-        if hasattr(model, "token_masks"):  # A CAT's layers process other sequences than the row's tokens.
+        # The layers of the CAT transformer (lightning_lora.cat) process sequences of other lengths than the row's.
+        if hasattr(model, "token_masks"):
             return model.token_masks(batch["attention_mask"])
         return [batch["attention_mask"]]
 
@@ -86,13 +91,14 @@ class Seq2SeqLayout(BatchLayout):
         return _ids_and_mask(batch) | {"decoder_input_ids": shifted}
 
     def targets(self, batch: _Batch) -> Tensor:
-        # Gradient capture tells encoder layers from decoder layers by the length of their input, which must differ.
+        # Gradient capture tells encoder layers from decoder layers by the length of their input. If the two
+        # lengths are equal, the labels therefore get one more position of padding.
         labels = batch["labels"]
         return pad(labels, (0, 1), value=IGNORE_INDEX) if labels.shape == batch["input_ids"].shape else labels
 
     def output_mask(self, batch: _Batch) -> Tensor:
         is_real = self.targets(batch) != IGNORE_INDEX
-        is_real[:, 0] = True
+        is_real[:, 0] = True  # The decoder reads its start token even in a row with no target.
         return is_real
 
     def token_masks(self, batch: _Batch, model: Any) -> Sequence[Tensor]:

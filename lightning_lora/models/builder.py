@@ -52,7 +52,7 @@ class BuiltModel(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBuilder(ABC):
-    """Makes a module's network, and answers questions about it before any weights exist.
+    """Makes a module's network. It also gives the configuration and the tokenizer before any weights exist.
 
     The fields have the meanings of the modules' options of the same names.
     """
@@ -241,7 +241,7 @@ class PretrainedBuilder(ModelBuilder):
     def check(self, config: PreTrainedConfig, tokens: TrainedTokens) -> None:
         if self.train_all_weights and self.is_quantized(config):
             raise InputError(f"model.train_all_weights is set, and {self.name_or_path} is quantised. Drop it.")
-        self._adapt(self.base.build_empty(config), [], tokens)
+        self._adapt(self.base.build_empty(config), random_weights=[], tokens=tokens)
 
     def build(
         self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype, device: torch.device
@@ -275,6 +275,7 @@ class PretrainedBuilder(ModelBuilder):
         """Make ``base`` ready for training: add embeddings for new tokens, and attach the adapter if there is one."""
         new_modules = self._new_modules(base, random_weights)
         if tokens.added and tokens.added[-1] >= base.config.get_text_config().vocab_size:
+            # A saved adapter, and a checkpoint of version 1, must find the head as plain resizing leaves it.
             keeps_head = self.adapter is None and tokens.version > 1
             new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head)
         self._apply_activation_checkpointing(base)
@@ -299,7 +300,9 @@ class PretrainedBuilder(ModelBuilder):
             has_embeddings = load_adapter_weights(model, self.adapter, self.base.names, check_only=is_empty)
 
         saved_whole = getattr(config, "modules_to_save", None) or []
-        if lost := [name for name in random_weights if not any(f".{part}." in f".{name}" for part in saved_whole)]:
+        # The dots make a module's name match only whole components of a weight's path.
+        lost = [name for name in random_weights if not any(f".{module}." in f".{name}" for module in saved_whole)]
+        if lost:
             raise InputError(
                 f"Neither {self.name_or_path} nor the adapter {self.adapter} has {listing(lost, 3)}, so the "
                 "weights that it was trained with are lost. Train it again with their module in modules_to_save."
@@ -324,7 +327,10 @@ class PretrainedBuilder(ModelBuilder):
         )
 
     def _new_modules(self, base: PreTrainedModel, random_weights: list[str]) -> list[str]:
-        """Return the modules that may start from random weights, a classifier's head and pooler, and refuse others."""
+        """Return the modules that may start from random weights, which are a classifier's head and pooler.
+
+        Raise ``InputError`` if any of ``random_weights`` lies outside those modules.
+        """
         modules = [*head_modules(base), *inner_poolers(base)] if self.base.kind == "classifier" else []
         if missing := [name for name in random_weights if not is_inside(name, modules)]:
             raise InputError(

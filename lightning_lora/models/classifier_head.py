@@ -9,9 +9,9 @@ from lightning_lora.core.data_settings import class_key
 
 
 def output_order(classes: Sequence[str], head_classes: Sequence[str]) -> list[int] | None:
-    """Return the index of the head's output for each class, or ``None`` unless it has the same classes.
+    """Return the index of the head's output for each class, or ``None`` if the head has other classes.
 
-    The order and the spelling of the names may differ.
+    The order and the spelling of the names may differ. Exact names are tried first, and then normalised ones.
 
     >>> output_order(["negative", "positive"], ["POSITIVE", "NEGATIVE"])
     [1, 0]
@@ -26,7 +26,10 @@ def output_order(classes: Sequence[str], head_classes: Sequence[str]) -> list[in
 
 @torch.no_grad()
 def reorder_outputs(layer: nn.Linear, order: list[int] | None) -> None:
-    """Put the layer's outputs in this order. With no order they stand for other classes, so zero the layer."""
+    """Put the layer's outputs in this order, in place.
+
+    An ``order`` of ``None`` means that the outputs stand for other classes, and sets the layer's parameters to zero.
+    """
     for parameter in layer.parameters():
         parameter.copy_(torch.zeros_like(parameter) if order is None else parameter[order])
 

@@ -1,7 +1,8 @@
 """Cross-entropy through a frozen linear head, a tile of logits at a time.
 
-A position's loss depends only on its own hidden state. Its gradient is therefore computed in the forward pass, while
-the logits exist, and the backward pass only scales it. No tensor as wide as the vocabulary is kept or recomputed.
+A *tile* is the logits of some positions for some of the vocabulary. A position's loss depends only on its own hidden
+state. Its gradient is therefore computed in the forward pass, while the logits exist, and the backward pass only scales
+it. No tensor as wide as the vocabulary is kept or recomputed.
 """
 
 from typing import Any
@@ -25,19 +26,23 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 def fused_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     """Return the cross-entropy of each target, ``(positions,)``, under the logits ``hidden @ weight.T + bias``."""
-    return _FusedCrossEntropy.apply(hidden, weight, bias, targets, hidden.requires_grad and torch.is_grad_enabled())
+    with_gradient = hidden.requires_grad and torch.is_grad_enabled()
+    return _FusedCrossEntropy.apply(hidden, weight, bias, targets, with_gradient)
 
 
-def cross_entropy_with_rows(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, rows: Tensor
+def cross_entropy_with_trained_tokens(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, token_weights: Tensor
 ) -> Tensor:
-    """Return :func:`fused_cross_entropy` for a frozen ``weight`` in which trained ``rows`` replace those of ``tokens``.
+    """Return :func:`fused_cross_entropy` for a head that is frozen except for a few tokens.
 
-    The frozen entries go through the fused loss, which gives the log of their total odds against one of them, the
-    pivot. The few trained logits are taken relative to the same pivot and added to that total.
+    ``tokens`` holds their ids, and ``token_weights``, ``(tokens, width)``, takes the place of ``weight[tokens]``.
+
+    The frozen tokens go through the fused loss, which gives the log of their total odds against one of them, the
+    pivot. The pivot is the target if that is frozen, and otherwise any frozen token. The few trained logits are taken
+    relative to the same pivot and added to that total.
     """
     hidden = at_least_float32(hidden)
-    rows = at_least_float32(rows)
+    token_weights = at_least_float32(token_weights)
     bias = hidden.new_zeros(len(weight)) if bias is None else at_least_float32(bias)
     frozen_bias = bias.index_fill(0, tokens, -torch.inf)
     is_target = targets[:, None] == tokens
@@ -45,7 +50,7 @@ def cross_entropy_with_rows(
     with torch.autocast(hidden.device.type, enabled=False):
         frozen = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
         pivot_logits = (hidden * weight[pivots]).sum(1) + bias[pivots]
-        trained = hidden @ rows.T + bias[tokens] - pivot_logits[:, None]
+        trained = hidden @ token_weights.T + bias[tokens] - pivot_logits[:, None]
     return torch.cat([frozen[:, None], trained], 1).logsumexp(1) - (trained * is_target).sum(1)
 
 
@@ -90,12 +95,15 @@ def _losses_and_gradients(
         logits = at_least_float32(frozen_linear(hidden, rows))
         if bias is not None:
             logits += bias[start : start + width]
+
+        # Where a position's target is in this tile, note its logit and take it out of the softmax.
         columns = (targets[:, None] - start).clamp(0, len(rows) - 1)
         is_in_tile = columns + start == targets[:, None]
         gathered = logits.gather(1, columns)
         target_logits = gathered.where(is_in_tile, target_logits)
         logits.scatter_(1, columns, gathered.masked_fill(is_in_tile, -torch.inf))
 
+        # The running sums are relative to the largest logit so far, and shrink when a larger one appears.
         earlier_peak = peak
         peak = peak.maximum(logits.amax(1, keepdim=True))
         shrink = (earlier_peak - peak).exp()
@@ -105,4 +113,5 @@ def _losses_and_gradients(
             weighted_rows.mul_(shrink).add_(frozen_linear(weights.to(rows.dtype), rows.T))
 
     odds = (peak - target_logits) + total.log()
-    return softplus(odds, threshold=40).squeeze(1), odds.sigmoid() * (weighted_rows / total - weight[targets])
+    losses = softplus(odds, threshold=40).squeeze(1)  # PyTorch's threshold of 20 would cost accuracy in float64.
+    return losses, odds.sigmoid() * (weighted_rows / total - weight[targets])

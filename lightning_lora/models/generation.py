@@ -24,7 +24,7 @@ class Decoding:
         max_new_tokens: The most tokens in an answer.
         temperature: The sampling temperature. 0 always takes the likeliest token.
         top_p: When sampling, only the likeliest tokens that add up to this probability are kept.
-        vocabulary: If set, only ids below this number are generated. A padded output head has more.
+        vocabulary: If set, only ids below this number are generated. An output head may be padded beyond that.
         keeps_stop: Whether an answer includes the token that ended it.
         after_token: A function to call after each step. It may raise an exception to end generation.
     """
@@ -102,6 +102,7 @@ def generate_training_batch(
     """
     prompts = [prompt or stops[:1] for prompt in prompts]
     answers = continue_prompts(model, prompts, stops, decoding, shard_ranks)
+    # An answer that ran into the limit loses the appended end token again.
     answers = [[*answer, stops[0]][: decoding.max_new_tokens] for answer in answers]
     if model.config.is_encoder_decoder:
         inputs = list(prompts)
@@ -127,6 +128,7 @@ def _group_by_answer_length(model: Any, prompts: Sequence[list[int]], max_new_to
     virtual_tokens = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
     groups: dict[int, list[int]] = {}
     for index, prompt in enumerate(prompts):
+        # Prompt tuning's virtual tokens take up positions. A separate decoder starts from one token, not the prompt.
         used = virtual_tokens + (1 if model.config.is_encoder_decoder else len(prompt))
         available = max_new_tokens if limit is None else min(max_new_tokens, limit - used)
         if prompt and available > 0:

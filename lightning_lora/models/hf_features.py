@@ -49,7 +49,7 @@ class HookedOutputs:
                 f"{type(module).__name__} has no linear layer that takes the rows last, so its hidden states are not "
                 "known. Give it a row_features method, or choose an estimator or a strategy that needs none."
             )
-        hidden, logits = captured["last_layer"][0], captured["last_layer"][-1]
+        hidden, *_, logits = captured["last_layer"]
         if "model" in captured and model.get_output_embeddings() is not None:
             logits = getattr(captured["model"], "logits", logits)
         self._hidden = hidden.reshape(rows, -1, hidden.shape[-1])
@@ -58,7 +58,11 @@ class HookedOutputs:
         self._batch = batch if isinstance(batch, Mapping) else {}
 
     def hidden(self) -> Tensor:
-        """Return a hidden state per row, ``(rows, width)``: at the first target, else the last token, else the mean."""
+        """Return a hidden state per row, ``(rows, width)``.
+
+        It is the state that predicts the row's first target token. If the batch has no target tokens, it is the state
+        of the row's last token, or the mean over all positions if the batch has no attention mask either.
+        """
         return self._at_answer(self._hidden)
 
     def logits(self) -> RowLogits:
@@ -91,6 +95,7 @@ class HookedOutputs:
 
     def _at_answer(self, values: Tensor) -> Tensor:
         """Reduce ``(rows, positions, width)`` to ``(rows, width)`` by the rule that :meth:`hidden` describes."""
+        # Positions are negative, counted from the end, because prompt tuning puts positions of its own in front.
         if (is_target := self._target_mask()) is not None:
             positions = is_target.int().argmax(1) - is_target.shape[1]
         elif "attention_mask" in self._batch and values.shape[1] > 1:

@@ -1,4 +1,7 @@
-"""Per-row losses and generated answers for a Hugging Face model inside an external module."""
+"""Per-row losses and generated answers for a Hugging Face model inside an external module.
+
+An external module is one that does not derive from this package's modules.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -20,9 +23,10 @@ _DECODER_PADDING = {"labels": IGNORE_INDEX, "decoder_input_ids": 0, "decoder_att
 
 
 def move_padding_right(batch: Any, has_encoder: bool) -> Any:
-    """Return the batch with its padding on the right and never a target, so that each row has its unpadded loss.
+    """Return the batch with its padding moved to the right, so that each row has the loss that it would have alone.
 
-    A batch that is not a mapping with ``input_ids``, ``attention_mask`` and ``labels`` is returned as it is.
+    Padding is also removed from the targets. ``has_encoder`` says whether the model is an encoder-decoder. A batch that
+    is not a mapping with ``input_ids``, ``attention_mask`` and ``labels`` is returned as it is.
     """
     if not isinstance(batch, Mapping):
         return batch
@@ -45,7 +49,8 @@ def move_padding_right(batch: Any, has_encoder: bool) -> Any:
             _roll_tokens_left(batch, ["labels"], labels != IGNORE_INDEX)
             batch.pop("decoder_input_ids", None)  # The model makes them from the labels.
         if has_token_labels:
-            # Gradient capture tells encoder layers from decoder layers by the length of their input.
+            # Gradient capture tells encoder layers from decoder layers by the length of their input. The two
+            # lengths are equal here, so the decoder gets one more position of padding.
             for name in _DECODER_PADDING.keys() & batch.keys():
                 batch[name] = pad(batch[name], (0, 1), value=_DECODER_PADDING[name])
     return batch

@@ -1,4 +1,7 @@
-"""Finding, in any module, its Hugging Face model, its adapter, and the parameters whose gradients are scored."""
+"""Finding, in any module, its Hugging Face model, its adapter, and the parameters whose gradients are scored.
+
+The *scored* parameters are those whose per-row gradients an influence estimator or a selection strategy compares.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +23,13 @@ Layers = Literal["auto", "trained", "linear"]
 
 
 class ScoredParameters(NamedTuple):
-    """The parameters whose gradients are taken, and whether they are the model's own linear layers."""
+    """The parameters whose gradients are taken.
+
+    Attributes:
+        parameters: The parameters, by name.
+        is_whole_model: Whether they were chosen as the weights of the model's linear layers, and not as whatever is
+            trained, such as an adapter.
+    """
 
     parameters: dict[str, nn.Parameter]
     is_whole_model: bool
@@ -67,7 +76,10 @@ def tuned_model(module: nn.Module) -> Any:
 
 
 def own_linear_layers(module: nn.Module) -> list[nn.Module]:
-    """Return the linear layers that belong to no adapter. If some children of ``module`` learn, return only theirs."""
+    """Return the linear layers that belong neither to an adapter nor to a second model, such as a teacher.
+
+    If some children of ``module`` are trainable or have an active adapter, only those children are searched.
+    """
     learning = [part for part in module.children() if trainable_parameters(part) or _adapter_parameters(part).is_on]
     layers: list[Any] = [layer for part in learning or [module] for layer in part.modules() if is_linear(layer)]
     model = tuned_model(module)

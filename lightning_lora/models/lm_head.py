@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from lightning_lora.errors import warn
 from lightning_lora.models.cross_entropy import (
     at_least_float32,
-    cross_entropy_with_rows,
+    cross_entropy_with_trained_tokens,
     fused_cross_entropy,
     tile_shape,
 )
@@ -77,9 +77,10 @@ class Head:
             bias = None if layer.bias is None else layer.bias[:vocabulary]
             return fused_cross_entropy(hidden, layer.weight[:vocabulary], bias, targets)
 
-        if (trained := self._trained_rows()) is not None and vocabulary is None:
+        if (trained := self._trained_tokens()) is not None and vocabulary is None:
+            tokens, token_weights = trained
             frozen = layer.original_module
-            return cross_entropy_with_rows(hidden, frozen.weight, frozen.bias, targets, *trained)
+            return cross_entropy_with_trained_tokens(hidden, frozen.weight, frozen.bias, targets, tokens, token_weights)
 
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:
             return cross_entropy(self(hidden)[:, :vocabulary], targets, reduction="none")
@@ -97,16 +98,20 @@ class Head:
     def _is_plain_and_frozen(self) -> bool:
         return self.is_plain and not any(parameter.requires_grad for parameter in self.layer.parameters())
 
-    def _trained_rows(self) -> tuple[Tensor, Tensor] | None:
-        """Return the ids and the rows of the trained tokens, if the head is otherwise plain and frozen."""
+    def _trained_tokens(self) -> tuple[Tensor, Tensor] | None:
+        """Return the ids of the tokens whose output weights peft trains, and those weights, ``(tokens, width)``.
+
+        Return ``None`` if there are no such tokens, or if the rest of the head is not a plain, frozen linear layer.
+        """
         if not isinstance(self.layer, TrainableTokensWrapper) or self.layer.disable_adapters:
             return None
-        if not replace(self, layer=self.layer.original_module)._is_plain_and_frozen:
+        unwrapped_head = replace(self, layer=self.layer.original_module)
+        if not unwrapped_head._is_plain_and_frozen:
             return None
         adapter = self.layer.token_adapter
         (name,) = adapter.active_adapters
-        rows = adapter.trainable_tokens_delta[name]
-        return torch.tensor(adapter.token_indices[name], device=rows.device), rows
+        token_weights = adapter.trainable_tokens_delta[name]  # Despite peft's name, these replace the frozen weights.
+        return torch.tensor(adapter.token_indices[name], device=token_weights.device), token_weights
 
 
 @dataclass(frozen=True)
@@ -127,8 +132,11 @@ class HeadSplit:
         split, unsplit = cls(is_split=True), cls(is_split=False)
         logits = split.head(model)(split.hidden_states(model, forward, inputs))
         expected = unsplit.head(model)(unsplit.hidden_states(model, forward, inputs))
-        if logits.shape == expected.shape and not (logits - expected).norm() > _ROUNDING_TOLERANCE * expected.norm():
-            return split
+        if logits.shape == expected.shape:
+            # A NaN makes this false, so a model that overflows on the trial input keeps the split.
+            is_different = (logits - expected).norm() > _ROUNDING_TOLERANCE * expected.norm()
+            if not is_different:
+                return split
         warn(
             f"The architecture {model.config.model_type} changes its logits after the output head in a way that is not "
             "known here. Its whole logits are formed instead, which takes more memory, and stand in for hidden states."
@@ -144,8 +152,9 @@ class HeadSplit:
         captured = []
 
         def intercept(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            captured.append(args[0])
-            return args[0][:, :0]
+            hidden = args[0]
+            captured.append(hidden)
+            return hidden[:, :0]  # The output layer gets zero positions in their place, so it computes no logits.
 
         if self.is_split:
             with model.get_output_embeddings().register_forward_pre_hook(intercept):

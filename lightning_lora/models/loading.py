@@ -15,7 +15,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
-import lightning_lora.cat.models  # noqa: F401 (the import registers the CAT and dense models with transformers)
+import lightning_lora.cat.models  # noqa: F401 (this registers the package's own architectures with transformers)
 from lightning_lora.core.data_settings import ModelKind, head_classes
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
@@ -148,7 +148,10 @@ def describe_kind(kind: ModelKind) -> str:
 
 
 def saved_kind(name_or_path: str) -> ModelKind:
-    """Return the kind that a whole model was saved as. An unreadable one counts as causal, and fails on loading."""
+    """Return the kind that a whole model was saved as.
+
+    A model whose configuration cannot be read counts as causal. The error is reported later, when the model is loaded.
+    """
     try:
         config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
     except (OSError, ValueError):

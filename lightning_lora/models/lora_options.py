@@ -111,7 +111,10 @@ def new_lora_config(
 
 
 def requested_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Return, in JSON's types, the user's values of the options that :func:`new_lora_config` may extend for tokens."""
+    """Return the user's own values of three options that :func:`new_lora_config` may add to, in JSON's types.
+
+    They are saved with the adapter, so that the same options are accepted again when the adapter is trained further.
+    """
     names = options.keys() & {"modules_to_save", "exclude_modules", "trainable_token_indices"}
     return {name: options[name] if isinstance(options[name], str) else sorted(options[name]) for name in sorted(names)}
 

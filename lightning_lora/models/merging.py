@@ -21,8 +21,10 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
     refusal = InputError(f"model.adapter is a {method} adapter, which peft cannot merge. Export it without merge.")
     if not hasattr(model, "merge_and_unload"):
         raise refusal
+    # Listing the parameters in deepcopy's memo copies the modules and shares their parameters.
     clone = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    # peft merges in place. With a copy for each layer, an adapter on the embeddings does not reach a tied head either.
+    # peft merges in place, so each adapted layer gets its own copy of its weights. That also keeps an adapter on the
+    # embeddings from changing a head that is tied to them.
     changed = {layer.get_base_layer() for layer in clone.modules() if isinstance(layer, BaseTunerLayer)}
     for module in clone.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -31,7 +33,8 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
     # peft cannot merge LoRA factors into a layer that is wrapped for its trained tokens, so merge those first.
     for path, module in list(clone.named_modules()):
         if isinstance(module, TrainableTokensWrapper):
-            clone.set_submodule(path, module.unload_and_optionally_merge_module(True, False, None))
+            merged = module.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+            clone.set_submodule(path, merged)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")
         try:
@@ -43,7 +46,7 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
     if head is not None and getattr(model.config, "tie_word_embeddings", False):
         if is_tied := torch.equal(head.weight, embeddings.weight):
             head.weight = embeddings.weight
-        # An encoder and a decoder still share their embeddings, and T5 takes the scale of its logits from this.
+        # An encoder and a decoder still share their embeddings, and T5 reads this flag to scale its logits.
         plain.config.tie_word_embeddings = is_tied or plain.config.is_encoder_decoder
     # Modules that were trained whole are in float32, whatever the base is in.
     return plain.to(embeddings.weight.dtype)

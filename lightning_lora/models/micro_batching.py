@@ -17,6 +17,8 @@ from lightning_lora.core.token_budget import batch_sizes
 _Batch = Mapping[str, Tensor]
 
 _TOKENS_PER_THREAD = 128
+_FEWEST_TOKENS = 2
+"""Even a row with no target keeps this many tokens, so that one position is left after the labels are shifted."""
 
 
 def tokens_per_micro_batch(device: torch.device) -> int | None:
@@ -51,6 +53,7 @@ def losses_in_micro_batches(
         if loss.requires_grad:
             _add_gradients(gradients, loss.sum(), trained)
         results.append((loss.detach(), targets))
+    # This permutation puts the rows back in the order of the batch.
     order = torch.tensor([row for rows in micro_batches for row in rows]).argsort()
     loss, targets = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
     return RowLosses(_KnownGradients.apply(loss, list(gradients.values()), *gradients), targets)
@@ -58,8 +61,8 @@ def losses_in_micro_batches(
 
 def _lengths_to_last_target(labels: Tensor) -> Tensor:
     """Return each row's number of tokens up to its last target. Later tokens cannot change its loss."""
-    ends = torch.arange(1, labels.shape[1] + 1, device=labels.device)
-    return ends.where(labels != IGNORE_INDEX, 2).amax(1)
+    lengths = torch.arange(1, labels.shape[1] + 1, device=labels.device)
+    return lengths.where(labels != IGNORE_INDEX, _FEWEST_TOKENS).amax(1)
 
 
 def _group_rows(lengths: Sequence[int], tokens: int) -> list[list[int]]:

@@ -23,7 +23,8 @@ def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """Return ``inputs @ weight.T + bias``. Call this only where autograd is not recording."""
     if not _is_faster_with_onednn(inputs, weight):
         return linear(inputs, weight, bias)
-    # The result is a view, which autograd would not let a model change in place.
+    # The last three arguments say that no activation function is fused. The result is detached because it is a view,
+    # which autograd would not let a model change in place.
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "").detach()
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 class OptionNames(NamedTuple):
     """The options that gave a base model, its adapter and its quantisation.
 
-    A teacher is built by the same code as the model that is trained, and its errors have to name its own options.
+    In distillation, the teacher is built by the same code as the model that is trained, and its errors have to name the
+    teacher's options, such as ``model.teacher_adapter``.
     """
 
     base: str

@@ -11,7 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 
-# These match the layers that some batches of text never reach, which DDP refuses, and the routers among experts.
+# These names mark layers that get no adapter by default: the routers of a mixture-of-experts model, and layers that
+# some batches of text never reach. DDP refuses trained parameters that get no gradient.
 _CONDITIONAL_LAYERS = re.compile(r"vision|visual|image|audio|multi_?modal|pooler|\.experts\.|router|\.gate$")
 
 
@@ -29,7 +30,9 @@ def default_targets(base: PreTrainedModel) -> list[str] | str:
     ]
     chosen = [path for path in fitting if _leaf_name(path) in (usual or ())] or fitting
     names = list(dict.fromkeys(map(_leaf_name, chosen)))
-    return names if chosen == [path for path in layers if _leaf_name(path) in names] else chosen
+    # Short names such as q_proj are easier to read, but are used only if they match no further layers.
+    matched_by_names = [path for path in layers if _leaf_name(path) in names]
+    return names if matched_by_names == chosen else chosen
 
 
 def head_modules(base: PreTrainedModel) -> list[str]:
@@ -57,7 +60,7 @@ def is_inside(path: str, modules: Iterable[str]) -> bool:
 
 
 def is_named(path: str, name: str) -> bool:
-    """Return whether peft takes ``name`` for the module at ``path``."""
+    """Return whether ``name`` matches the module at ``path`` by peft's rule: it is the path's last components."""
     return f".{path}".endswith(f".{name}")
 
 

@@ -30,7 +30,10 @@ def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) 
 
 
 def padding_id(tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """Return the id that pads a classifier's rows. A decoder finds a row's last token by it, so the data must agree."""
+    """Return the id that pads a classifier's rows.
+
+    A decoder finds a row's last token by looking for this id, so the model and the data have to use the same one.
+    """
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 

@@ -1,4 +1,9 @@
-"""Tokens that the base model has never seen, and how an adapter trains and saves their embeddings."""
+"""Tokens that the base model has never seen, and how an adapter trains and saves their embeddings.
+
+In this module a token's *row* is its vector in the embedding matrix or in the output head's weight. peft can train a
+few such rows (``trainable_token_indices``), or train and save a layer *whole* (``modules_to_save``). A head is *tied*
+if it shares its weight with the embeddings.
+"""
 
 import copy
 import re
@@ -21,8 +26,8 @@ class TrainedTokens(NamedTuple):
     Attributes:
         added: The ids that the base model does not have.
         end: The id that ends a reply under the chat template. It is trained unless the base ends its texts with it.
-        version: The version of the rule that chooses the layers which train them. A checkpoint records it as
-            ``token_layout``, because its tensors fit no other version.
+        version: The version of the rule that chooses the layers in which these tokens are trained. A checkpoint records
+            it as ``token_layout``, because the checkpoint's tensors fit no other version.
     """
 
     added: Sequence[int]
@@ -50,7 +55,8 @@ def grow_embeddings(base: PreTrainedModel, size: int, keeps_head: bool) -> list[
     """Give ``base`` this many embeddings, and return the modules that an adapter has to save whole because of that.
 
     Some models, such as Flan-T5, are configured as tied and have a head of their own. Resizing replaces that head with
-    the embeddings, also when plain peft loads the adapter. If ``keeps_head``, it is put back, and has to be saved.
+    the embeddings, also when plain peft loads the adapter. With ``keeps_head``, the model's own head is put back, and
+    the adapter has to save it.
     """
     head = base.get_output_embeddings()
     own_head = head.weight.detach().clone() if keeps_head and _has_untied_head_despite_config(base) else None
@@ -155,6 +161,7 @@ def _embedding_layers(base: PreTrainedModel) -> list[str]:
     weight = base.get_input_embeddings().weight
     modules = base.named_modules(remove_duplicate=False)
     paths = [path for path, module in modules if isinstance(module, nn.Embedding) and module.weight is weight]
+    # In an encoder-decoder model, the first path is the shared module that owns the weight and is never run.
     return paths[1:] if base.config.is_encoder_decoder and len(paths) > 1 else paths
 
 
