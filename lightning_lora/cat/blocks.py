@@ -38,9 +38,9 @@ class StackShape(NamedTuple):
         layer.weight = self.random_parameter(outputs, inputs, is_output=is_output)
         return layer
 
-    def embedding(self, rows: int) -> nn.Embedding:
-        """Return an initialised table of ``rows`` embeddings."""
-        return nn.Embedding(rows, self.width, _weight=self.random_parameter(rows, self.width))
+    def embedding(self, count: int) -> nn.Embedding:
+        """Return an initialised table of ``count`` embeddings."""
+        return nn.Embedding(count, self.width, _weight=self.random_parameter(count, self.width))
 
 
 def default_mlp_width(width: int) -> int:
@@ -84,7 +84,7 @@ class Block(GradientCheckpointingLayer):
         super().__init__()
         width = shape.width
         head_size = shape.width // shape.heads
-        self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.heads = [shape.heads, shape.kv_heads, shape.kv_heads]  # For the queries, the keys and the values.
         self.attn_norm = Norm(width)
         self.mlp_norm = Norm(width)
         self.q_norm = Norm(head_size) if shape.qk_norm else nn.Identity()
@@ -143,10 +143,11 @@ def _rotation(positions: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor,
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply the rotary embedding. Rolling by half swaps each channel with its partner, and ``sin`` has the signs."""
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 @cache
 def _compiled() -> tuple[Callable[..., tuple[Tensor, Tensor, Tensor]], Callable[..., Tensor]]:
-    """Compile the parts before and after attention. Attention is left out, since its tiles differ by chunk size."""
+    """Compile the parts before and after attention. Attention is left out, since its shapes differ by chunk size."""
     return torch.compile(Block.project, dynamic=True), torch.compile(Block.finish, dynamic=True)

@@ -1,4 +1,8 @@
-"""Key-value caches for generation. Each takes a batch's tokens as they come, and returns the next token's logits."""
+"""Key-value caches for generation. Each takes a batch's tokens as they come, and returns the next token's logits.
+
+An *entry* is the keys and values of one position. :mod:`lightning_lora.cat.layout` explains a CAT's *prefixes*,
+*blocks* and *markers*.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -42,6 +46,8 @@ class KeyValues:
         end = start + q.shape[2]
         keys[:, :, start:end] = k
         values[:, :, start:end] = v
+        # The first entries use plain causal attention, and a single later entry reads everything. Only several later
+        # entries need a mask, which is causal with an offset.
         is_masked = start > 0 and end > start + 1
         mask = torch.ones(end - start, end, dtype=torch.bool, device=q.device).tril(start) if is_masked else None
         return attention(q, keys[:, :, :end], values[:, :, :end], mask, is_causal=start == 0)
@@ -75,7 +81,11 @@ class DenseCache:
 
 
 class CompressedCache:
-    """A CAT's cache: an entry for each prefix so far, then the open block. A summary replaces each finished chunk."""
+    """A CAT's cache, for at most ``tokens`` tokens.
+
+    It has an entry for each prefix so far, followed by those of the *open* block, whose chunk is not yet finished. Once
+    a chunk is finished, its summary replaces its tokens.
+    """
 
     def __init__(self, compressor: Compressor, decoder: ChunkDecoder, layout: ChunkLayout, tokens: int) -> None:
         self._compressor = compressor
@@ -85,8 +95,9 @@ class CompressedCache:
         self._projection = compressor.projection_for(size)
         self._positions = torch.arange(layout.stride, device=self._projection.device)
         # The cache is fullest at the end, or just before the last chunk is finished.
-        last = (tokens, max(0, tokens // size * size - 1))
-        self.entries = KeyValues(decoder, max(count // size + layout.markers + count % size for count in last))
+        fullest_at = (tokens, max(0, tokens // size * size - 1))
+        capacity = max(count // size + layout.markers + count % size for count in fullest_at)
+        self.entries = KeyValues(decoder, capacity)
         self._finished_chunks = 0
         self._open_tokens: list[Tensor] = []
 
@@ -106,8 +117,9 @@ class CompressedCache:
             return self.entries.feed(self._decoder.token_embedding(ids[:, None]), self._positions[position, None])
         chunk = torch.stack(self._open_tokens, 1)
         summary = self._compress(chunk)
-        self.entries.length = self._finished_chunks
-        return self._open_block(summary, chunk[:, :0])
+        self.entries.length = self._finished_chunks  # Keep the prefixes so far, and drop the rest of the block.
+        no_tokens = chunk[:, :0]
+        return self._open_block(summary, no_tokens)
 
     def _compress(self, ids: Tensor) -> Tensor:
         summaries = self._compressor(
@@ -117,7 +129,9 @@ class CompressedCache:
         return summaries
 
     def _open_block(self, prefixes: Tensor, ids: Tensor) -> Tensor:
+        """Feed the prefixes and the first tokens of the last prefix's block, and return the next token's logits."""
         self._open_tokens = list(ids.unbind(1))
         x = self._decoder.embed_block(prefixes, ids)
+        # Each prefix starts a block and so has position 0. The slots after the last prefix count on from 1.
         positions = (torch.arange(x.shape[1], device=x.device) - prefixes.shape[1] + 1).clamp(min=0)
         return self.entries.feed(x, positions)

@@ -9,7 +9,9 @@ ChunkOrder = Literal["cycle", "random"]
 
 
 def chunk_size_at(index: int, sizes: Sequence[int], order: ChunkOrder) -> int:
-    """Return the chunk size of the run's batch with this index. Ranks and resumed runs agree, as it has no state.
+    """Return the chunk size of the run's batch with this index.
+
+    The result depends only on the arguments, so all ranks and resumed runs agree on it.
 
     >>> [chunk_size_at(index, [4, 8], "cycle") for index in range(3)]
     [4, 8, 4]

@@ -20,7 +20,18 @@ def resize_projection(projection: Tensor, ratio: int) -> Tensor:
 
 
 class Compressor(Stack):
-    """A bidirectional transformer over one chunk at a time. ``largest`` is the largest chunk size."""
+    """A bidirectional transformer over one chunk at a time.
+
+    Learnt *markers* go before a chunk's tokens: one for the chunk size, and one for the chunk's place in the sequence.
+
+    Args:
+        shape: The sizes of the transformer.
+        vocabulary: The number of token ids.
+        context: The most tokens in a sequence.
+        largest: The largest chunk size. Chunk sizes are powers of 2, and the size ``2**i`` has the marker ``i``.
+        outputs: The width of a summary.
+        is_fixed: Whether there is only one chunk size, which then needs no marker.
+    """
 
     def __init__(
         self, shape: StackShape, vocabulary: int, context: int, largest: int, outputs: int, is_fixed: bool

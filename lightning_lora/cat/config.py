@@ -1,4 +1,4 @@
-"""The sizes of the two models, as ``config.json`` holds them."""
+"""The sizes of the CAT and of its dense baseline, as ``config.json`` holds them."""
 
 from typing import Any
 
@@ -66,7 +66,7 @@ class CATConfig(DenseConfig):
     def __post_init__(self, **options: Any) -> None:
         super().__post_init__(**options)
         sizes = self.chunk_sizes = sorted(set(self.chunk_sizes))
-        if not sizes or any(size < 1 or size & (size - 1) or size > self.context for size in sizes):
+        if not sizes or any(size < 1 or size.bit_count() != 1 or size > self.context for size in sizes):
             raise InputError(f"model.chunk_sizes is {sizes}; give powers of 2 up to the context, {self.context}.")
         if self.fixed_size and len(sizes) > 1:
             raise InputError(f"model.fixed_size is set, and model.chunk_sizes is {sizes}. Give one size.")
@@ -91,7 +91,7 @@ class CATConfig(DenseConfig):
         if size not in self.chunk_sizes:
             trained = listing(self.chunk_sizes, 12)
             raise InputError(f"model.chunk_size is {size}, and the model is trained at {trained}. Give one of those.")
-        return ChunkLayout(size, 1 if self.fixed_size else 2)
+        return ChunkLayout(size, markers=1 if self.fixed_size else 2)
 
 
 def _checked_shape(

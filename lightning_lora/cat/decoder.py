@@ -1,4 +1,7 @@
-"""The causal stacks that give logits: the dense model's, and CAT's, which also reads summaries."""
+"""The causal stacks that give logits: the dense model's, and CAT's, which also reads summaries.
+
+:mod:`lightning_lora.cat.layout` explains the *prefix*, the *separator* and the *start vector*.
+"""
 
 import torch
 from torch import Tensor
@@ -31,7 +34,8 @@ class ChunkDecoder(Decoder):
 
     def first_prefix(self, rows: int, chunk_size: int) -> Tensor:
         """Return the start vector, which is the prefix of the first block, as ``(rows, 1, width)``."""
-        return self.start[0 if self.separator is None else chunk_size.bit_length() - 1].expand(rows, 1, -1)
+        index = 0 if self.separator is None else chunk_size.bit_length() - 1  # The chunk size 2**i has the vector i.
+        return self.start[index].expand(rows, 1, -1)
 
     def embed_block(self, prefixes: Tensor, tokens: Tensor) -> Tensor:
         """Concatenate the prefixes, ``(..., count, width)``, the separator, and the embedded ids, ``(..., tokens)``."""

@@ -21,8 +21,9 @@ def generate_continuations(
     stops: Sequence[int],
     criteria: StoppingCriteriaList | None = None,
 ) -> list[Tensor]:
-    """Return up to ``count`` new tokens for each prompt, including the first of ``stops``, or until ``criteria`` hold.
+    """Return up to ``count`` new tokens for each prompt.
 
+    An answer ends early with the first token that is in ``stops``, which it includes, or once ``criteria`` hold.
     ``new_cache`` returns an empty cache with room for a given number of tokens.
     """
     by_row: dict[int, Tensor] = {}
@@ -60,11 +61,12 @@ def _generate_group(
     logits = cache.prefill(tokens[:, : min(lengths)])
     for position in range(min(lengths), tokens.shape[1]):
         is_new = starts <= position
-        chosen = choose(logits).where(is_new, tokens[:, position])
+        chosen = choose(logits).where(is_new, tokens[:, position])  # A row that is still in its prompt follows that.
         tokens[:, position] = chosen
         is_end = torch.isin(chosen, stop_ids)
         if criteria:
             is_end |= criteria(tokens[:, : position + 1], logits)
+        # A row that stops here ends after this position, unless it has ended earlier.
         ends = ends.clamp(max=position + 1).where(is_new & is_end, ends)
         if position + 1 == tokens.shape[1] or ((stops or criteria) and ends.max() <= position + 1):
             break

@@ -1,9 +1,10 @@
 """The order of a CAT decoder's inputs, and which of them each may attend to.
 
-The sequence is made of blocks. A block is a prefix (the start vector, or the previous chunk's summary), a separator,
-and a chunk's tokens. Each of these takes one slot, and a slot attends to the prefixes so far and to its own block.
-After the last whole chunk one more block opens, with whatever tokens are left. With chunks of 2, five
-tokens become::
+The tokens are cut into *chunks*, and the compressor gives each whole chunk a *summary* vector. The decoder's sequence
+is made of *blocks*, which are not to be confused with a transformer's layers. A block is a *prefix* (a learnt start
+vector, or the previous chunk's summary), a learnt *separator*, and a chunk's tokens. The prefix and the separator are
+the block's *markers*. Each vector takes one *slot*, and attends to the prefixes so far and to its own block. After the
+last whole chunk one more block opens, with whatever tokens are left. With chunks of 2, five tokens become::
 
     start sep t0 t1 | summary(t0 t1) sep t2 t3 | summary(t2 t3) sep t4
 """
@@ -50,14 +51,16 @@ class ChunkLayout:
         """Return the attention mask, ``(slots, slots)``, which is true where a row may attend to a column."""
         column = torch.arange(slots, device=device)
         row = column[:, None]
-        return (column <= row) & ((column % self.stride == 0) | (column // self.stride == row // self.stride))
+        is_prefix = column % self.stride == 0
+        is_same_block = column // self.stride == row // self.stride
+        return (column <= row) & (is_prefix | is_same_block)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Apply attention under :meth:`mask`, in tiles of whole blocks. A tile reads earlier prefixes and itself."""
         blocks = max(1, _tile_slots(q.device) // self.stride)
         size = blocks * self.stride
-        earlier = (q.shape[2] - 1) // self.stride // blocks * blocks
-        # Every tile's mask is a corner of this one.
+        earlier = (q.shape[2] - 1) // self.stride // blocks * blocks  # The number of prefixes before the last tile.
+        # This is the mask of a whole tile after all those prefixes. Every tile's mask is a slice of it.
         allowed = pad(self.mask(min(size, q.shape[2]), q.device), (earlier, 0), value=True)
         bias = torch.zeros_like(allowed, dtype=q.dtype).masked_fill_(~allowed, -torch.inf)
         prefix_keys = k[:, :, :: self.stride].contiguous()
@@ -65,7 +68,7 @@ class ChunkLayout:
         tiles = zip(q.split(size, 2), k.split(size, 2), v.split(size, 2), strict=True)
         outputs = []
         for index, (queries, tile_keys, tile_values) in enumerate(tiles):
-            before = index * blocks
+            before = index * blocks  # The number of prefixes before this tile.
             rows = queries.shape[2]
             keys = torch.cat([prefix_keys[:, :, :before], tile_keys], 2)
             values = torch.cat([prefix_values[:, :, :before], tile_values], 2)

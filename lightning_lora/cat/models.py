@@ -1,4 +1,8 @@
-"""The two models in the form that transformers and peft take. Importing this registers them with the Auto classes."""
+"""The CAT and its dense baseline, in the form that transformers and peft take.
+
+Importing this module registers both with transformers' Auto classes. :mod:`lightning_lora.cat` explains *chunks* and
+*summaries*, and :mod:`lightning_lora.cat.layout` explains *slots*, *prefixes* and *markers*.
+"""
 
 import copy
 from abc import abstractmethod
@@ -173,13 +177,23 @@ class CATForCausalLM(ScratchModel):
         return CompressedCache(self.compressor, self.decoder, self.config.layout(chunk_size), tokens)
 
     def token_masks(self, mask: Tensor) -> list[Tensor]:
-        """Return the padding masks of the decoder's layers, the compressor's layers and the head, from the tokens'."""
+        """Return the padding masks of the decoder's layers, the compressor's layers and the head.
+
+        ``mask`` is the padding mask of the tokens, ``(rows, tokens)``. The three parts see sequences of different
+        lengths, and each layer takes the masks of its own length.
+        """
         layout = self.config.layout()
+        # The batch's padded length goes last, so that it is converted together with the rows' own lengths.
         lengths = torch.cat([mask.sum(1), mask.new_tensor([mask.shape[1]])])
-        slots = layout.slots(lengths)
-        compressed = (lengths // layout.chunk_size).clamp(min=1) * layout.stride
-        masks = [torch.arange(int(own[-1]), device=mask.device) < own[:-1, None] for own in (slots, compressed)]
-        return masks if masks[1].shape == mask.shape else [*masks, mask]  # A layer takes the mask of its own width.
+        decoder_lengths = layout.slots(lengths)
+        compressor_lengths = (lengths // layout.chunk_size).clamp(min=1) * layout.stride
+        decoder_mask, compressor_mask = (
+            torch.arange(int(converted[-1]), device=mask.device) < converted[:-1, None]
+            for converted in (decoder_lengths, compressor_lengths)
+        )
+        if compressor_mask.shape == mask.shape:  # The head's mask would be applied to the compressor's layers too.
+            return [decoder_mask, compressor_mask]
+        return [decoder_mask, compressor_mask, mask]
 
     def shares_by_token(self, shares: Mapping[int, Tensor], tokens: int) -> dict[int, Tensor]:
         """Attribute values at the layers' positions to the row's tokens.
@@ -197,6 +211,7 @@ class CATForCausalLM(ScratchModel):
         layout = self.config.layout()
         size = layout.chunk_size
         readout = layout.readout(tokens, torch.device("cpu"))
+        # For each position of the compressor and of the decoder, find the token that gets its value.
         compressed = torch.arange(max(1, tokens // size) * layout.stride)
         within = (compressed % layout.stride - layout.markers).clamp(min=0)
         compressor_tokens = (compressed // layout.stride * size + within).clamp(max=tokens - 1)
@@ -214,7 +229,8 @@ class CATForCausalLM(ScratchModel):
         whole = tokens // size
         chunks = pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
         # At least one chunk is compressed, so that every parameter takes part, as DDP demands.
-        summaries = self.compressor(chunks[:, : max(whole, 1)], self.compressor.projection_for(size), 0, is_compiled)
+        projection = self.compressor.projection_for(size)
+        summaries = self.compressor(chunks[:, : max(whole, 1)], projection, is_compiled=is_compiled)
         prefixes = torch.cat([self.decoder.first_prefix(rows, size), summaries[:, :whole]], 1)
         slots = int(layout.slots(torch.tensor(tokens)))
         x = self.decoder.embed_block(prefixes[:, :, None], chunks).flatten(1, 2)[:, :slots]

@@ -22,7 +22,10 @@ class DistributedSum:
         self.pending = torch.zeros(shape)
 
     def clear_pending(self) -> None:
-        """Start from a new tensor. Spawned processes inherit one in shared memory, which they must not all add to."""
+        """Reset the pending sum to zero.
+
+        The tensor is replaced and not zeroed, because spawned processes inherit the old one in shared memory.
+        """
         self.pending = torch.zeros_like(self.pending)
 
     def reduce(self, ranks: DistributedContext) -> None:
@@ -61,6 +64,7 @@ class AuxiliaryLoss:
         self._totals = None
         for parameter in reversed(parameters):
             gradient = ranks.all_reduce(self._gradients.pop()) * (weight / targets.clamp(min=1))
-            gradient.nan_to_num_(0, 0, 0)  # The gradient scaler has not seen these, so it cannot skip an overflow.
+            # The gradient scaler has not seen these gradients, so it cannot skip an update in which they overflow.
+            gradient.nan_to_num_(nan=0, posinf=0, neginf=0)
             parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
         return loss / targets.clamp(min=1)

@@ -39,7 +39,7 @@ class BatchParts(NamedTuple):
 
     @property
     def prompts(self) -> list[list[int]]:
-        """The token ids of each row's prompt. A plain text and a filler row have an empty one."""
+        """The token ids of each row's prompt. It is empty for a plain text, and for a row that only pads a batch."""
         ids, mask = self.generation["input_ids"], self.generation["attention_mask"].bool()
         return [row[is_real].tolist() for row, is_real in zip(ids, mask, strict=True)]
 
@@ -50,6 +50,7 @@ def split_batch(batch: Batch, padding: int) -> BatchParts:
     mask = batch["attention_mask"][:, 1:]
     lengths = prompt_lengths(batch)
     width = min(int(lengths.max()), ids.shape[1])
+    # These columns end each prompt at the right edge. A negative column is padding on the left.
     columns = torch.arange(-width, 0, device=ids.device) + lengths[:, None]
     prompts = ids.gather(1, columns.clamp(0, ids.shape[1] - 1)).where(columns >= 0, padding)
     model = {"input_ids": ids[:, :-1].where(mask.bool(), padding), "attention_mask": mask}
@@ -57,7 +58,7 @@ def split_batch(batch: Batch, padding: int) -> BatchParts:
 
 
 def collate_samples(samples: Sequence[Sample], padding: int) -> dict[str, Tensor]:
-    """Return a training batch whose targets are the answers. With no samples, it is one short row with no target."""
+    """Return a training batch whose targets are the answers. No samples give one short row with no target."""
     samples = samples or [Sample([padding] * 2, [])]
     return {
         "input_ids": pad_rows([prompt + answer for prompt, answer in samples], padding),

@@ -1,7 +1,8 @@
 """Divergences between a student's next-token distribution ``q`` and a teacher's ``p``, with closed-form gradients.
 
-All but the total variation are made of ``KL(p || m)`` and ``KL(q || m)``, where ``m`` is a mixture of the two. The skew
-forms are DistiLLM's (Ko et al., arXiv 2402.03898), and the weighted JSD is GKD's (Agarwal et al., arXiv 2306.13649).
+All but the total variation are made of ``KL(p || m)`` and ``KL(q || m)``, where ``m`` is a mixture of the two. The
+*skew* forms are DistiLLM's (Ko et al., arXiv 2402.03898): the skew KL is ``KL(p || skew * p + (1 - skew) * q)``, and
+its reverse swaps ``p`` and ``q``. The weighted Jensen-Shannon divergence is GKD's (Agarwal et al., arXiv 2306.13649).
 """
 
 from dataclasses import dataclass, replace
@@ -34,8 +35,8 @@ class Divergence:
         name: Which divergence this is.
         mix: The reverse term's weight in ``symmetric_kl``, the teacher's in ``jsd``, or the skew. A tensor has a skew
             for each position.
-        temperature: Divides both models' logits. The value is not multiplied by its square.
-        detaches_mixture: In ``KL(q || m)``, take ``m`` for a constant, as DistiLLM-2 does.
+        temperature: Divides both models' logits. The divergence is not multiplied by the temperature's square.
+        detaches_mixture: In ``KL(q || m)``, let no gradient flow through ``m``, as DistiLLM-2 does.
     """
 
     name: DivergenceName
@@ -96,11 +97,14 @@ class Divergence:
             share = torch.as_tensor(student_share, dtype=q.dtype, device=q.device)
             kl, log_gain = _kl_to_mixture(p, q, log_ratio, student_share)
             values += forward * kl
+            # The gradient of KL(p || m) in log q is -p * share * q / m.
             slopes.addcmul_(p, log_gain.neg_().add_(log_ratio).add_(share.log()).exp_(), value=-float(forward))
         if reverse:
             rest = torch.as_tensor(1 - teacher_share, dtype=q.dtype, device=q.device)
             kl, log_gain = _kl_to_mixture(q, p, -log_ratio, teacher_share)
             values += reverse * kl
+            # The gradient of KL(q || m) in log q is q - q * (log(m / q) + rest * q / m). The first q is left out,
+            # because it vanishes in the chain rule through the log-softmax.
             through_mixture = 0 if self.detaches_mixture else (rest.log() - log_gain).exp_()
             slopes.addcmul_(q, log_gain.add_(through_mixture), value=-float(reverse))
         return values, slopes
@@ -125,5 +129,6 @@ def _kl_to_mixture(own: Tensor, other: Tensor, log_ratio: Tensor, share: float |
         log_gain = torch.logaddexp(log_ratio + share.log(), (-share).log1p())
     else:
         log_gain = log_ratio.clone()
+    # This is m - own. expm1 keeps it accurate where m is close to own, and would overflow where m is far larger.
     excess = torch.where(log_gain < 1, log_gain.expm1().mul_(own), (other - own).mul_(share))
     return excess.addcmul_(own, log_gain, value=-1).sum(1).clamp_(min=0), log_gain

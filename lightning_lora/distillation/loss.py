@@ -17,8 +17,11 @@ from lightning_lora.models.lm_head import Head
 from lightning_lora.models.onednn import frozen_linear
 
 _Pullback = Callable[[Tensor, Sequence[Tensor]], Tensor]
-"""A head's backward pass. It takes the gradient in the logits, adds the gradients of the head's trained parameters to
-the given totals, and returns the gradient in the hidden states."""
+"""A head's backward pass.
+
+It takes the gradient in the logits, adds the gradients of the head's trained parameters to the given totals, and
+returns the gradient in the hidden states.
+"""
 
 
 class TokenLosses(NamedTuple):
@@ -67,6 +70,7 @@ class DistillationLoss:
         values = weights.new_zeros(2, len(student))
         gradients = [torch.zeros_like(tensor) for tensor in (student, *self.parameters)] if with_gradients else []
         # The largest weight is factored out until the end, since small gradients would underflow in float16.
+        # The tiny extra value keeps it above 0 if there are no weights, or all are 0.
         largest = torch.cat([weights.abs(), weights.new_full([1], 1e-30)]).max()
         size, slice_size = _chunk_shape(student.device, self.vocabulary)
         for start in range(0, len(student), size):
@@ -97,6 +101,7 @@ class DistillationLoss:
         if self.divergence_weight != 1:
             gradients *= self.divergence_weight
         if self.cross_entropy_weight:
+            # The cross-entropy's gradient is q - one_hot(target). expm1 keeps q - 1 accurate where q is nearly 1.
             gradients.add_(log_q.exp_().scatter_(1, chosen, (-losses).expm1()), alpha=self.cross_entropy_weight)
         return torch.stack([divergences, losses[:, 0]]), gradients
 
@@ -133,7 +138,7 @@ class _ChunkedLoss(torch.autograd.Function):
             # A trained head's gradient is a sum over positions, so unequal factors mean computing it again.
             with torch.autocast(*ctx.autocast):
                 _, (_, *head_gradients) = ctx.loss.values_and_gradients(
-                    student, teacher, targets, weights * factors, True
+                    student, teacher, targets, weights * factors, with_gradients=True
                 )
         elif len(factors) and head_gradients and factors[0] != 1:
             head_gradients = [gradient * factors[0] for gradient in head_gradients]
@@ -141,8 +146,15 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 def _chunk_shape(device: torch.device, vocabulary: int) -> tuple[int, int]:
-    """Return the positions per product with the heads, and per slice of the formulas, which fits a CPU's cache."""
-    return (128, max(1, 2**17 * torch.get_num_threads() // vocabulary)) if device.type == "cpu" else (256, 64)
+    """Return the number of positions in a chunk, and in a slice of a chunk.
+
+    The heads compute the logits of a chunk at once. The divergence then runs on one slice at a time, which on a CPU is
+    small enough to stay in the cache.
+    """
+    if device.type != "cpu":
+        return 256, 64
+    logits_per_thread = 2**17
+    return 128, max(1, logits_per_thread * torch.get_num_threads() // vocabulary)
 
 
 def _logits_with_pullback(
@@ -173,7 +185,7 @@ def _tiled_logits_with_pullback(layer: Any, hidden: Tensor, vocabulary: int) -> 
     tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
     weight = layer.weight.detach()
     bias = layer.bias
-    logits = at_least_float32(hidden[:0]).new_empty(len(hidden), vocabulary)
+    logits = hidden.new_empty(len(hidden), vocabulary, dtype=torch.promote_types(hidden.dtype, torch.float32))
     hidden = hidden.to(weight.dtype)
     for tile in tiles:
         logits[:, tile] = frozen_linear(hidden, weight[tile], None if bias is None else bias[tile].detach())
@@ -183,7 +195,7 @@ def _tiled_logits_with_pullback(layer: Any, hidden: Tensor, vocabulary: int) -> 
         for tile in tiles:
             part = logit_gradient[:, tile].to(weight.dtype).contiguous()
             hidden_gradient += frozen_linear(part, weight[tile].T)
-            for total in totals:
+            for total in totals:  # A total is the gradient of the bias, a vector, or that of the weight.
                 total[tile] += part.sum(0) if total.ndim == 1 else frozen_linear(part.T.contiguous(), hidden.T)
         return hidden_gradient
 

@@ -1,4 +1,8 @@
-"""The training objective of distillation: the losses of a batch between a student and its teacher."""
+"""The training objective of distillation: the losses of a batch between a student and its teacher.
+
+A *sample* is a prompt with an answer that one of the two models wrote, and its *source* is that model.
+:mod:`lightning_lora.distillation.rules` explains the *skew curriculum* and an answer's *gap*.
+"""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -113,7 +117,7 @@ class DistillationObjective:
         divergence = self.divergence
         targets = (batch["labels"] != IGNORE_INDEX).sum(1)
         row_weights = None
-        if samples.weight is not None:
+        if samples.weight is not None:  # Only DistiLLM-2 weights its answers.
             if is_students:
                 divergence = replace(divergence, name="skew_reverse_kl", detaches_mixture=True)
             if self.has_skew_curriculum:
@@ -142,7 +146,7 @@ class DistillationObjective:
         cross_entropy_weight: float,
         row_weights: Tensor | None = None,
     ) -> tuple[TokenLosses, Tensor]:
-        """Return the losses at each target, and the targets' mask. A tensor as the ``mix`` has a value for each row."""
+        """Return the losses at each target, and the targets' mask. ``divergence.mix`` may have a value per row."""
         inputs, labels, _ = split_batch(batch, student.padding_id)
         has_target = labels != IGNORE_INDEX
         target_rows = has_target.nonzero()[:, 0]

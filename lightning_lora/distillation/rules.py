@@ -1,6 +1,13 @@
 """The rules of DistiLLM's adaptive off-policy schedule, and the curricula of DistiLLM-2 (arXiv 2503.07067).
 
 Throughout, ``progress`` is the number of the update, counted from 1, divided by the number of updates.
+
+DistiLLM trains some batches on the student's own answers, and keeps those in a buffer. Such a batch is either *fresh*,
+that is newly generated, or replayed from the buffer.
+
+The *skew* is a model's own share in the mixture that a skew KL divergence compares it with. DistiLLM-2's *skew
+curriculum* sets it for each answer from the answer's *gap*, which says how much the two models disagree on that answer.
+The *usual* gap is the mean over the first updates.
 """
 
 from dataclasses import dataclass
@@ -55,4 +62,5 @@ def adapted_skews(gaps: Tensor, usual_gap: float, skew: float) -> Tensor:
 
     An answer's gap is its geometric mean token probability under the model that wrote it, minus that under the other.
     """
-    return (1 - (1 - skew) * usual_gap / (gaps + 1e-5)).nan_to_num(skew).clamp(min(_LEAST_SKEW, skew), skew)
+    skews = 1 - (1 - skew) * usual_gap / (gaps + 1e-5)  # The small constant avoids dividing by a gap of 0.
+    return skews.nan_to_num(nan=skew).clamp(min=min(_LEAST_SKEW, skew), max=skew)

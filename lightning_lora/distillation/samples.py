@@ -39,4 +39,6 @@ def pack_samples(samples: Iterable[Sample]) -> dict[str, Tensor]:
 def unpack_samples(state: Mapping[str, Tensor]) -> Sequence[Sample]:
     """Return the samples that :func:`pack_samples` stored."""
     pieces = [piece.tolist() for piece in state["tokens"].split(state["lengths"].tolist())]
-    return list(map(Sample, pieces[::2], pieces[1::2]))
+    prompts = pieces[::2]
+    answers = pieces[1::2]
+    return list(map(Sample, prompts, answers))

@@ -1,4 +1,7 @@
-"""Distillation schedules, which decide whose answers each batch is trained on, and keep the samples that they need."""
+"""Distillation schedules, which decide whose answers each batch is trained on, and keep the samples that they need.
+
+A *sample* is a prompt with an answer that the teacher or the student wrote.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -59,7 +62,7 @@ class StepContext(NamedTuple):
         rows: The ids of the batch's rows that have a prompt, or -1 for each if the batch has no ids.
         progress: The number of the update, counted from 1, divided by the number of updates.
         random: The step's random generator.
-        sample: Has the given model sample an answer to each of the batch's prompts.
+        sample: A function that makes the given model write an answer to each of the batch's prompts.
         shard_ranks: The ranks over which the models are sharded, which have to sample at the same time.
     """
 
@@ -148,7 +151,7 @@ class GKD(DistillationSchedule):
 
     def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
         is_students_turn = step.random.random() < self.options["student_share"]
-        if step.shard_ranks.all_gather_object(is_students_turn)[0]:
+        if step.shard_ranks.all_gather_object(is_students_turn)[0]:  # Ranks that share a model follow rank 0's draw.
             return "generated", [SampleBatch("student", step.sample("student"))]
         if self.options["from_teacher"]:
             return "generated", [SampleBatch("teacher", step.sample("teacher"))]
@@ -184,7 +187,7 @@ class DistiLLM(DistillationSchedule):
     def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
         is_full = all(step.shard_ranks.all_gather_object(self.buffer.is_full))
         own_choice = self.policy.choose_origin(step.random.random(), step.progress, is_full, self.options["freshness"])
-        origin = step.shard_ranks.all_gather_object(own_choice)[0]
+        origin = step.shard_ranks.all_gather_object(own_choice)[0]  # Ranks that share a model follow rank 0's draw.
         if origin == "dataset":
             return origin, []
         if origin == "replayed":
@@ -241,7 +244,7 @@ class SequenceLevel(DistillationSchedule):
         self._fingerprint = fingerprint
 
     def begin_epoch(self, epoch: int) -> None:
-        """Forget the student's samples from another epoch, since it has learnt. The teacher's stay valid."""
+        """Forget the student's samples from another epoch, since the student has changed. The teacher's stay valid."""
         if epoch != self.epoch:
             self.samples.get("student", {}).clear()
         self.epoch = epoch

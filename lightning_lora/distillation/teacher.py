@@ -118,7 +118,8 @@ class Teacher:
     def identity(self) -> dict[str, Any]:
         """Return the record by which a later run recognises this teacher, which has to be loaded.
 
-        Its ``names`` leave out the folders, which may move, and end with the fingerprint of weights trained here.
+        The record's ``names`` are the base's and the adapter's names without their parent folders, which may move, and
+        the fingerprint of the weights if this package trained them.
         """
         paths = self.builder.name_or_path, self.builder.adapter or ""
         names = [*(Path(path).name for path in paths), self.builder.metadata().get("model_fingerprint")]
@@ -224,7 +225,10 @@ class Teacher:
 
 
 def _preserves_base(adapter: str | None) -> bool:
-    """Return whether loading the adapter leaves its base unchanged. It may bring embeddings, or start like PiSSA."""
+    """Return whether loading the adapter leaves its base unchanged.
+
+    An adapter changes its base if it brings embeddings of its own, or has an initialisation such as PiSSA.
+    """
     if adapter is None:
         return True
     config = read_adapter_config(adapter, {})
@@ -235,7 +239,10 @@ def _preserves_base(adapter: str | None) -> bool:
 
 
 def _share_layers(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel:
-    """Return ``empty`` with the student's frozen layers in place of its own, so that it can take another adapter."""
+    """Return ``empty``, a model on the meta device, with the student's frozen layers in place of its own.
+
+    The result has none of the student's adapter, so it can take the teacher's.
+    """
     loaded = student.get_base_model()
     for name, part in list(empty.named_modules()):
         shared: Any = loaded.get_submodule(name)

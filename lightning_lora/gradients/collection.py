@@ -208,7 +208,7 @@ def row_values(
     parts = []
     for batch_ids in plan:
         results = measure(batch_ids, runner.load(rows, batch_ids))
-        # A batch with no ids holds a stand-in row, which the slice drops.
+        # A batch with no ids holds a placeholder row, which the slice drops.
         parts.append([torch.tensor(batch_ids).long(), *(values[: len(batch_ids)].float().cpu() for values in results)])
     measured_ids, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
     return [values_by_id(measured_ids, column, torch.tensor(ids).long()) for column in columns]

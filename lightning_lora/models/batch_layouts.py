@@ -1,6 +1,6 @@
 """Where a language model's batch holds its inputs, targets and prompts, for causal and encoder-decoder models.
 
-A *target* is a token that the loss is computed on. A *filler row* has no targets. It stands in for a batch on a rank
+A *target* is a token that the loss is computed on. A *placeholder row* has no targets. It fills the batch of a rank
 that has run out of rows, so that all ranks make equally many passes.
 """
 
@@ -82,7 +82,7 @@ class Seq2SeqLayout(BatchLayout):
 
     def model_inputs(self, batch: _Batch, model: Any) -> dict[str, Tensor]:
         labels = self.targets(batch).clone()
-        labels[:, 0].clamp_(min=0)  # mBART looks for each row's last token, and a filler row has none.
+        labels[:, 0].clamp_(min=0)  # mBART looks for each row's last token, and a placeholder row has none.
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
             shifted = model.prepare_decoder_input_ids_from_labels(labels)
         else:

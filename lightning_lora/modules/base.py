@@ -1,4 +1,8 @@
-"""Training and evaluation of any model that gives a loss per row."""
+"""Training and evaluation of any model that gives a loss per row.
+
+A *row* is one example of the data. Its *targets* are the tokens or labels that its loss is computed on. An *update* is
+one optimizer step.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -56,7 +60,7 @@ class RowLossModule(LightningModule, ABC):
         self.warmup_fraction = warmup_fraction
         self._update_policies: OrderedDict[int, UpdatePolicy] = OrderedDict()
         self._micro_batch_hooks: OrderedDict[int, MicroBatchHook] = OrderedDict()
-        self._lr_schedule = WarmupCosine(1, warmup_fraction)
+        self._lr_schedule = WarmupCosine(steps=1, warmup_fraction=warmup_fraction)  # `fit` sets the real length.
         self._totals: dict[str, Tensor] = {}  # This process's running sums, by name, until they are reduced and logged.
         self._seed = 0
 
@@ -115,7 +119,10 @@ class RowLossModule(LightningModule, ABC):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def restart_optimization(self, steps: int) -> None:
-        """Reset AdamW's moments, and begin a new learning-rate schedule of ``steps`` updates, as a new round does."""
+        """Reset AdamW's moments, and begin a new learning-rate schedule of ``steps`` updates.
+
+        A callback that trains in several rounds within one ``fit`` calls this at the start of a round.
+        """
         self.trainer.optimizers[0].state.clear()
         self._lr_schedule.steps = steps
         self._lr_schedule.first_step = self._scheduler.last_epoch
@@ -138,7 +145,7 @@ class RowLossModule(LightningModule, ABC):
         require_same(self.trainer, self.global_step, "The checkpoint's step", "Give every machine the same ckpt_path.")
         # A checkpoint restores its own run's length and optimizer options. The present run's take precedence.
         if self.trainer.ckpt_path is not None:
-            if self._lr_schedule.first_step == 0:
+            if self._lr_schedule.first_step == 0:  # A schedule from `restart_optimization` keeps its own length.
                 self._lr_schedule.steps = int(self.trainer.estimated_stepping_batches)
             self._apply_optimizer_options()
 
@@ -199,7 +206,10 @@ class RowLossModule(LightningModule, ABC):
         return self.step_losses(batch)
 
     def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Add further terms to the gradients, or log them. This is called once they are those of the mean loss."""
+        """Add further terms to the gradients, or log them.
+
+        This is called before each update, once the gradients have been scaled to those of the mean loss per target.
+        """
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         """Add a batch to the totals of ``split``, which is ``val`` or ``test``."""
@@ -233,7 +243,8 @@ class RowLossModule(LightningModule, ABC):
 
     def _require_finite(self, loss: Tensor, parameters: Sequence[nn.Parameter]) -> None:
         """Raise ``InputError`` before an update that would ruin the weights."""
-        # A gradient scaler skips such an update by itself, and whoever combines local updates rejects it.
+        # A gradient scaler skips such an update by itself. In federated training, where updates are local to a client,
+        # the server rejects a client's non-finite weights.
         if self.update_policy.is_local or has_gradient_scaler(self.trainer):
             return
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
@@ -252,7 +263,7 @@ class RowLossModule(LightningModule, ABC):
         group.update(lr=rate, initial_lr=self.learning_rate, weight_decay=self.weight_decay)
 
     def _call_micro_batch_hooks(self, losses: RowLosses, positions: Sequence[int] | None = None) -> RowLosses:
-        """Pass the losses to the hooks, and return them. Without ``positions``, they are the whole batch's."""
+        """Pass the losses to the hooks, and return the losses. Without ``positions``, they cover the whole batch."""
         for hook in self._micro_batch_hooks.values():
             hook(positions or range(len(losses.loss)), losses)
         return losses

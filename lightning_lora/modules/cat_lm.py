@@ -1,4 +1,4 @@
-"""Pre-training of the CAT transformer, at several chunk sizes."""
+"""Pre-training of the CAT (Compress and Attend Transformer) at several chunk sizes. See :mod:`lightning_lora.cat`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -114,7 +114,7 @@ class CATLanguageModel(PretrainingModule):
         top_p: float = 1.0,
         chunk_size: int | None = None,
     ) -> list[str]:
-        """Continue prompts in one batch, at any ``chunk_size`` that was trained. By default it is the module's."""
+        """Continue prompts in one batch, at any ``chunk_size`` that was trained, by default the module's own."""
         self.configure_model()
         with self._using_chunk_size(chunk_size):
             return super().generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)

@@ -16,5 +16,5 @@ class LoRACausalLM(FineTuningModule):
     _batch_layout = CausalLayout()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Return the full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
+        """Return the full logits, ``(rows, tokens, vocabulary)``. Training avoids holding them all at once."""
         return self._logits(input_ids=input_ids, attention_mask=attention_mask)

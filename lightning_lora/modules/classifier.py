@@ -48,8 +48,9 @@ from lightning_lora.runtime.tensorboard import restrict_logs
 class LoRAClassifier(TransformersModule):
     """A Hugging Face sequence classifier with a LoRA adapter. Its head is trained whole.
 
-    Batches hold ``input_ids``, ``attention_mask`` and ``labels``: a class's index or -100, or a number or NaN.
-    Where a row may have several classes, ``labels`` is ``(rows, classes)``, with a 1 or a 0 for each.
+    Batches hold ``input_ids``, ``attention_mask`` and ``labels``. A label is a class's index, or in regression a
+    number. A row without a label has -100, or in regression NaN. Where a row may have several classes, ``labels`` is
+    ``(rows, classes)``, with a 1 or a 0 for each.
 
     Args:
         labels: Names of the classes, in the order of the logits. By default the adapter's, or else the training rows'.
@@ -133,7 +134,8 @@ class LoRAClassifier(TransformersModule):
             )
 
     def on_validation_start(self) -> None:
-        # The logs name the classes. Lightning writes them after `setup`, so each loop restricts them as it starts.
+        # The logged hyperparameters name the classes, so the logs get the permissions of the data. Lightning writes
+        # them after `setup`, so each loop restricts them as it starts.
         restrict_logs(self.trainer)
 
     on_test_start = on_predict_start = on_validation_start
@@ -163,13 +165,15 @@ class LoRAClassifier(TransformersModule):
         hidden = inputs[-1]
         mask = batch["attention_mask"]
         if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
-            hidden = hidden[torch.arange(len(hidden), device=hidden.device), mask.sum(1) - 1 - mask.shape[1]]
+            last_from_end = mask.sum(1) - 1 - mask.shape[1]
+            hidden = hidden[torch.arange(len(hidden), device=hidden.device), last_from_end]
         states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
         states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
         uncertainties = multi_label_uncertainty(logits) if self.data_settings.multi_label else uncertainty(logits)
-        return collect_row_features(hidden, pooled, uncertainties, mask[:, :1].bool())
+        one_position_per_row = mask[:, :1].bool()
+        return collect_row_features(hidden, pooled, uncertainties, one_position_per_row)
 
     @torch.no_grad()
     def row_logits(self, batch: Batch) -> RowLogits:
@@ -257,7 +261,7 @@ class LoRAClassifier(TransformersModule):
         """Take over the settings' classes or regression, unless the head was already trained for something else."""
         names = settings.labels
         before = self.data_settings
-        if names is not None and not 2 <= len(set(names)) == len(names):
+        if names is not None and (len(names) < 2 or len(set(names)) < len(names)):
             raise InputError(f"The classes are {listing(map(repr, names))}; give two or more, each once.")
         is_trained = self.adapter is not None or hasattr(self, "model")
         if is_trained and (before.labels or before.regression) and names != before.labels:
@@ -275,7 +279,7 @@ class LoRAClassifier(TransformersModule):
         self.data_settings = settings
 
     def _prepare_weights(self) -> None:
-        """Keep the base's own head only as far as its outputs stand for the same classes."""
+        """Put the outputs of the base's own head in the order of the classes, or reset them if the classes differ."""
         base_classes = head_classes(self.config)
         classes = self.data_settings.labels
         if not base_classes or (classes is None and len(base_classes) == 1):

@@ -1,4 +1,4 @@
-"""Pre-training of the dense baseline."""
+"""Pre-training of an ordinary transformer, the dense baseline for the CAT of :mod:`lightning_lora.cat`."""
 
 from lightning_lora.cat.config import DenseConfig
 from lightning_lora.modules.pretraining import PretrainingModule

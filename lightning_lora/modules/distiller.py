@@ -1,4 +1,9 @@
-"""Training a student on its teacher's next-token distributions."""
+"""Training a student on its teacher's next-token distributions.
+
+A *schedule* decides whose answers each batch is trained on: the data set's, the teacher's or the student's. A *sample*
+is a prompt with an answer that one of the two models wrote. The *plain loss* is the student's cross-entropy on ordinary
+texts, which is added to the distillation loss. :mod:`lightning_lora.distillation.rules` explains *skews* and *gaps*.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -145,7 +150,7 @@ class Distiller(FineTuningModule):
         )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Return the full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
+        """Return the full logits, ``(rows, tokens, vocabulary)``. Training avoids holding them all at once."""
         return self._logits(input_ids=input_ids, attention_mask=attention_mask)
 
     @property
@@ -160,6 +165,7 @@ class Distiller(FineTuningModule):
         """Return the student's answer to each row's prompt, sampled at ``answer_temperature``."""
         prompts = self._batch_layout.prompts(batch)
         decoding = Decoding(self.max_new_tokens, self.answer_temperature, vocabulary=self._common_vocabulary)
+        # Seeding by the prompts makes the answers to a batch the same each time, if the weights are the same.
         with self._seeded(*(token for prompt in prompts for token in prompt)):
             return self._generate_texts(prompts, decoding)
 
@@ -201,6 +207,7 @@ class Distiller(FineTuningModule):
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         padding_id = self.tokenizer.eos_token_id
         self._driver.sample_ahead(self.trainer, batch_idx, self._sample_for_rows)
+        # A negative id stands for a row that is not in the data set, or whose id is not known.
         rows = batch["rows"].tolist() if "rows" in batch else [-1] * len(batch["labels"])
         if self._has_plain_loss:
             self._accumulate_plain_loss([row for row in rows if row >= 0])
@@ -272,7 +279,7 @@ class Distiller(FineTuningModule):
         return min(len(self.tokenizer), *(model.config.get_text_config().vocab_size for model in models))
 
     def _load_teacher(self) -> Teacher:
-        """Return the teacher on the student's device. It is loaded on first use: export and generation need none."""
+        """Return the teacher on the student's device. Load it on first use, as export and generation do not need it."""
         if not self.teacher.is_loaded:
             self.check_teacher()
             is_shared = self._sharding is None and self.teacher.can_share_base(self._builder)
@@ -339,9 +346,8 @@ class Distiller(FineTuningModule):
         stops = self._prompter().stop_ids
         samples = self._sample("teacher", prompts, temperature=0, top_p=1)
         teacher_answers = self._decode([[token for token in answer if token not in stops] for _, answer in samples])
-        lines = zip(
-            map(str, rows), map(self._prompter().decode, prompts), teacher_answers, student_answers, strict=True
-        )
+        prompt_texts = map(self._prompter().decode, prompts)
+        lines = zip(map(str, rows), prompt_texts, teacher_answers, student_answers, strict=True)
         text = table(["row", "prompt", "teacher", "student"], lines, _EXAMPLE_CHARACTERS)
         for writer in tensorboard_writers(self.trainer):
             writer.add_text(f"{split}/answers", text, self.trainer.global_step)

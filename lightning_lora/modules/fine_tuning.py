@@ -1,4 +1,4 @@
-"""The base of the language models that start from pretrained weights."""
+"""The base class of the language models that start from pretrained weights."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -71,7 +71,7 @@ class FineTuningModule(LanguageModel):
         return self._in_micro_batches(self.row_losses, batch)
 
     def on_fit_start(self) -> None:
-        # A new adapter trains the template's end token. A saved adapter keeps its own settings, and may not.
+        # A new adapter trains the template's end token. A saved adapter keeps its own settings, which may omit it.
         token = self._template_end_token()
         if token is None or token in end_tokens(self.model):
             return

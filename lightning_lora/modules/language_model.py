@@ -1,4 +1,4 @@
-"""The base of the modules that predict tokens: a loss over target tokens, and generated answers."""
+"""The base class of the modules that predict tokens: a loss over target tokens, and generated answers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -40,8 +40,8 @@ Prompt = str | list[dict[str, Any]]
 class LanguageModel(TransformersModule):
     """A model that predicts tokens. Its output head runs only at the positions that have a target.
 
-    A subclass sets ``kind`` and ``_batch_layout``, and has a ``forward`` that takes the layout's model inputs and
-    returns the logits.
+    A subclass sets ``kind``, and ``_batch_layout``, which says where a batch holds its inputs and targets. Its
+    ``forward`` takes what ``_batch_layout.model_inputs`` returns, and gives the logits.
     """
 
     _batch_layout: ClassVar[BatchLayout]
@@ -96,7 +96,7 @@ class LanguageModel(TransformersModule):
         return self._batch_layout.token_masks(batch, self.model)
 
     def self_answered(self, batch: Batch) -> Batch:
-        """Return the batch with the model's greedy answers as its targets. Plain texts have no answers, and stay."""
+        """Return the batch with the model's greedy answers as its targets. A batch of plain texts is unchanged."""
         if self._continues_texts:
             return batch
         prompts = self._batch_layout.prompts(batch)
@@ -208,7 +208,11 @@ class LanguageModel(TransformersModule):
         return self._hidden_states(self._batch_layout.model_inputs(batch, self.model))
 
     def _answers_by_row(self, batch: Batch) -> dict[int, str]:
-        """Return the answers by row id. A filler row has none, nor has a conversation cut before its last reply."""
+        """Return the answers by row id.
+
+        A placeholder row, which has the id -1 and only keeps the ranks in step, is left out. So is a conversation that
+        was cut before its last reply, which has no prompt.
+        """
         rows = zip(batch["rows"].tolist(), self._batch_layout.prompts(batch), self.row_answers(batch), strict=True)
         return {row: answer for row, prompt, answer in rows if row >= 0 and prompt}
 
@@ -219,7 +223,7 @@ class LanguageModel(TransformersModule):
         rows = splits.get("validation" if split == "val" else split)
         if not is_wanted or self.trainer.sanity_checking or rows is None or not rows.has_references:
             return
-        scores = torch.zeros(3)
+        scores = torch.zeros(3)  # The sums of ROUGE-L and of exact matches, and the number of answers.
         for row, reply in self._answers_by_row(batch).items():
             texts = [self._prompter().reference(reference) for reference in rows.references(row)]
             if any(TOOL_CALL in text for text in texts):  # Each template writes a tool call in its own way.
@@ -246,7 +250,10 @@ class LanguageModel(TransformersModule):
             return continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._shard_ranks)
 
     def _stop_if_signalled(self) -> None:
-        """Stop within an answer on a signal. A validation in ``fit`` finishes its batch, to save a checkpoint."""
+        """Stop in the middle of generating if SIGTERM or Ctrl-C has arrived.
+
+        A validation during ``fit`` is the exception. It finishes its batch, so that a checkpoint can be saved.
+        """
         trainer = attached_trainer(self)
         if trainer is not None and not (trainer.state.fn == TrainerFn.FITTING and trainer.validating):
             raise_if_interrupted(trainer)

@@ -1,4 +1,8 @@
-"""The base of the two modules that train a model from random weights: the CAT and its dense baseline."""
+"""The base class of the two modules that train a model from random weights.
+
+They train the CAT (Compress and Attend Transformer) of :mod:`lightning_lora.cat`, and its *dense* baseline, which is an
+ordinary transformer.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -30,7 +34,7 @@ from lightning_lora.training.schedule import FlooredCosine
 _SAMPLE_PROMPT_TOKENS = 32
 _SAMPLE_NEW_TOKENS = 128
 _HIGHEST_LOSS = 88
-"""The perplexity of a higher loss would overflow float32."""
+"""The cap on a loss before it is turned into a perplexity. ``exp(89)`` would overflow float32."""
 
 
 class PretrainingModule(LanguageModel):
@@ -90,7 +94,7 @@ class PretrainingModule(LanguageModel):
         self._sizes = given_sizes
         self._floor_fraction = floor_fraction
         self._is_compiled = compile
-        self._lr_schedule = FlooredCosine(1, warmup_fraction, floor=floor_fraction)
+        self._lr_schedule = FlooredCosine(steps=1, warmup_fraction=warmup_fraction, floor=floor_fraction)
         self._batch_start_time = 0.0
         self._sample_prompt: list[int] = []
         self.config = self._make_config()
@@ -105,12 +109,12 @@ class PretrainingModule(LanguageModel):
         self.save_hyperparameters(dict(sizes))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Return the full logits, ``(rows, tokens, vocabulary)``. Training never forms them."""
+        """Return the full logits, ``(rows, tokens, vocabulary)``. Training avoids holding them all at once."""
         return self._logits(input_ids=input_ids, attention_mask=attention_mask)
 
     @property
     def takes_any_tokenizer(self) -> bool:
-        """Whether the vocabulary is still open, so that token files may bring their own tokenizer."""
+        """Whether the model is not yet tied to a vocabulary, so that token files may bring their own tokenizer."""
         return self._has_open_vocabulary and self.tokenizer.name_or_path == BYTES
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
@@ -165,7 +169,8 @@ class PretrainingModule(LanguageModel):
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         self.log("train/gradient_norm", nn.utils.get_total_norm(gradients))
         step = self.global_step + 1
-        if step != self._lr_schedule.steps and step % logging_interval(self.trainer):
+        is_logged_step = step == self._lr_schedule.steps or step % logging_interval(self.trainer) == 0
+        if not is_logged_step:
             return
         # These are means since the last logged step. The logged steps alone might all have the same chunk size.
         if "speed" in self._totals:

@@ -17,7 +17,7 @@ class LoRASeq2SeqLM(FineTuningModule):
     _batch_layout = Seq2SeqLayout()
 
     def forward(self, input_ids: Tensor, decoder_input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """Return the full logits, ``(rows, decoder tokens, vocabulary)``. Training never forms them."""
+        """Return the full logits, ``(rows, decoder tokens, vocabulary)``. Training avoids holding them all at once."""
         return self._logits(input_ids=input_ids, attention_mask=attention_mask, decoder_input_ids=decoder_input_ids)
 
     @property

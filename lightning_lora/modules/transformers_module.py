@@ -1,4 +1,4 @@
-"""The base of all modules around a Hugging Face model: building it, checkpointing it, and saving what was trained."""
+"""The base class of all modules around a Hugging Face model: building it, checkpointing it, and saving it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -90,7 +90,8 @@ class TransformersModule(RowLossModule, TextModel):
         self.base_sample = ""
         self.best = Best(**adapter_metadata["best"]) if adapter_metadata.get("best") else None
         self._autocast_dtype = torch.float32
-        self._trained_dtype: str | None = adapter_metadata.get("dtype")  # The base's, in the run that made the weights.
+        # This is the dtype that the base model had in the run that trained the loaded weights.
+        self._trained_dtype: str | None = adapter_metadata.get("dtype")
         self._saves_embeddings = False
         self._last_checked: object = None
         self._built_tokens = TrainedTokens([])
@@ -118,7 +119,10 @@ class TransformersModule(RowLossModule, TextModel):
 
     @property
     def unscored_parameters(self) -> set[torch.nn.Parameter]:
-        """The end token's embedding, if no other token's is trained. Scoring it would need a pass for each row."""
+        """The trained parameters that per-row gradients leave out: the end token's embedding, if no other is trained.
+
+        An embedding is not a linear layer, so its per-row gradients would need a separate pass for each row.
+        """
         return lone_token_parameters(self.model, self._end_token)
 
     def base_vocabulary_size(self) -> int | None:
@@ -208,7 +212,8 @@ class TransformersModule(RowLossModule, TextModel):
     def load_lora_state(self, arrays: Mapping[str, Tensor], scales: Mapping[str, float]) -> None:
         """Make the adapter equal the given LoRA factors and corrections, and raise its rank if that is needed.
 
-        Loading a checkpoint afterwards first gives the adapter its own rank back.
+        The *corrections* are the low-rank changes that federated training has made to the frozen weights. Loading a
+        checkpoint afterwards first gives the adapter its own rank back.
         """
         self._undo_lora_state = LoRAView(self).merge_corrections(arrays, scales)
 
@@ -302,7 +307,7 @@ class TransformersModule(RowLossModule, TextModel):
         return autocast_to(self._autocast_dtype, self.model)
 
     def _rebuild_for_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
-        """Take over a checkpoint's settings. Rows and a network that were made under other ones are made again."""
+        """Take over a checkpoint's settings. If they differ, prepare the rows and build the network again."""
         metadata = checkpoints.checkpoint_metadata(checkpoint)
         trainer = attached_trainer(self)
         built_for = self.config.get_text_config().vocab_size, self._built_tokens
@@ -322,7 +327,7 @@ class TransformersModule(RowLossModule, TextModel):
         self.configure_model()
 
     def _output_folder(self) -> Path | None:
-        """Return where this process saves what it trained, if it does. All ranks must call this."""
+        """Return the folder in which this process saves the weights, or ``None``. All ranks must call this."""
         if is_dry_run(self.trainer):
             return None
         folder = run_folder(self.trainer) / ("model" if self._builder.train_all_weights else "adapter")

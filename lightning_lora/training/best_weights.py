@@ -66,7 +66,7 @@ class BestWeights(Callback):
     def __init__(self) -> None:
         self._monitor: Monitor | None = None
         self._module_id: int | None = None
-        self._measurement: list[str | None] | None = None
+        self._measurement: list[str | None] | None = None  # What `_describe_measurement` returned for the best score.
         self._validated_weights: dict[str, Tensor] = {}
         self._is_epoch_over = False
         self._is_saved = False
@@ -147,7 +147,10 @@ class BestWeights(Callback):
         self._is_epoch_over = False
 
     def catch_up(self, trainer: Trainer) -> None:
-        """Consider a metric that the module logs in ``on_train_epoch_end``, which runs after this callback's."""
+        """Check the metric again if an epoch has ended since the last check.
+
+        A module may log its metric in its ``on_train_epoch_end``, which runs after this callback's hook of that name.
+        """
         if self._is_epoch_over:
             self._record_if_best(trainer)
 
@@ -248,19 +251,23 @@ class BestWeights(Callback):
 
 
 def best_in_place(trainer: Trainer) -> Best | None:
-    """Return when the module's present weights were reached, if they were put back as the best of this ``fit``."""
+    """Return the record of this ``fit``'s best weights if they have been loaded into the module, or else ``None``."""
     tracker = find_callback(trainer, BestWeights)
     return tracker.best if tracker and tracker.is_in_place and trainer.state.fn == TrainerFn.FITTING else None
 
 
 @contextmanager
 def best_weights(trainer: Trainer) -> Iterator[Best | None]:
-    """Within the block, give the module the best weights of this ``fit`` and the Trainer their metrics, if any."""
+    """Within the block, give the module the best weights of this ``fit``, and the Trainer their metrics.
+
+    The context yields the record of those weights. If there are none, it yields ``None`` and changes nothing.
+    """
     tracker = find_callback(trainer, BestWeights)
     module = trainer.lightning_module
     if tracker is None or tracker.best is None or tracker.is_in_place or trainer.state.fn != TrainerFn.FITTING:
         yield best_in_place(trainer)
         return
+    # If the best weights are the last, `last` is empty and no weights are swapped.
     last = {} if tracker.is_last(trainer) else learnt_state(module, tracker.weights)
     last_metrics = dict(trainer.callback_metrics)
     try:
@@ -281,7 +288,7 @@ def _is_averaging(trainer: Trainer) -> bool:
 def _keep_best_checkpoints(trainer: Trainer, states: dict[str, Any]) -> None:
     """Let each ``ModelCheckpoint`` remember its best files, which it forgets when the resumed run has a new folder.
 
-    It deletes files only in its own folder, so the earlier run's stay.
+    A ``ModelCheckpoint`` deletes files only in its own folder, so the earlier run's files stay.
     """
     for callback in callbacks_of(trainer):
         if not isinstance(callback, ModelCheckpoint) or not callback.monitor:

@@ -1,4 +1,8 @@
-"""Checkpoints that hold only what was trained, and still load strictly."""
+"""Checkpoints that hold only what was trained, and still load strictly.
+
+Some keys belong to federated training. There, in each *round*, several *clients* train copies of the adapter on their
+own rows, and a server combines the copies. What does not fit into the adapter becomes a *correction* of the base.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -57,7 +61,10 @@ def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_row_settings(settings: DataSettings, checkpoint: Mapping[str, Any]) -> DataSettings:
-    """Return ``settings`` with the checkpoint's way of making rows. The task and the rows' layout stay as they are."""
+    """Return ``settings`` with the checkpoint's way of turning rows into tokens, such as its template.
+
+    ``labels``, ``regression`` and ``layout``, which says what kind of rows the data has, stay as they are.
+    """
     saved = DataSettings.of(checkpoint_metadata(checkpoint)).known()
     return replace(settings, **{name: saved[name] for name in saved.keys() - {"labels", "regression", "layout"}})
 
@@ -103,7 +110,7 @@ def restore_frozen(checkpoint: dict[str, Any], module: nn.Module) -> None:
             "Use the base model and the model.lora options that it was trained with, which its run's config.yaml has."
         )
     if "state_dict" in checkpoint:
-        # A tied tensor has several names, and the checkpoint has the first.
+        # A tied tensor has several names, and the checkpoint has only the first. The others are found by identity.
         live = module.state_dict(keep_vars=True)
         trained = {id(live[name]): tensor for name, tensor in checkpoint["state_dict"].items()}
         checkpoint["state_dict"] = {name: trained.get(id(tensor), tensor.detach()) for name, tensor in live.items()}

@@ -1,4 +1,8 @@
-"""The side of a distillation schedule that needs the Trainer: its checks, its data, its validation and its state."""
+"""The side of a distillation schedule that needs the Trainer: its checks, its data, its validation and its state.
+
+A *schedule* (:mod:`lightning_lora.distillation.schedules`) decides whose answers each batch is trained on. A *sample*
+is a prompt with an answer that the teacher or the student wrote.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +39,7 @@ from lightning_lora.runtime.distributed import distributed_context
 VERSION = 1
 
 Sampler = Callable[[SampleSource, Batch, Sequence[int]], list[Sample]]
-"""Has a model answer the prompts of a batch, with a random state that depends only on the given numbers."""
+"""A function that makes a model answer the prompts of a batch. Its last argument holds the numbers that seed it."""
 
 _ORIGINS: Sequence[BatchOrigin] = get_args(BatchOrigin)
 
@@ -116,7 +120,7 @@ class ScheduleDriver:
                 self._schedule.record_validation_loss(float(loss / targets))
 
     def sample_ahead(self, trainer: Trainer, batch_idx: int, sample: Sampler) -> None:
-        """Once per epoch, answer the rows that it will still reach, if the schedule needs that.
+        """Once per epoch, sample answers to the rows that the epoch will still train on, if the schedule needs them.
 
         The ranks share the work, in batches that do not depend on the number of ranks.
         """
@@ -135,7 +139,7 @@ class ScheduleDriver:
             sampled: dict[int, Sample] = {}
             for ids in progress_bars(trainer)(plan[ranks.rank], f"The {source}'s answers"):
                 samples = sample(source, rows.batch(ids), [epoch, SAMPLE_SOURCES.index(source), *ids])
-                sampled.update(zip(ids, samples, strict=False))  # A batch with no ids still has a filler row.
+                sampled.update(zip(ids, samples, strict=False))  # A batch with no ids still has a placeholder row.
             kept.update(sorted(item for part in ranks.all_gather_object(sampled) for item in part.items()))
 
     def choose_samples(self, step: StepContext, has_targets: bool) -> list[SampleBatch]:

@@ -13,7 +13,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import callbacks_of
 
 _COUNTERS = ("step", "epoch", "global_step")
-"""``ModelCheckpoint`` is given these as its monitor to keep the newest checkpoints."""
+"""Names that are no metrics. Users give one to ``ModelCheckpoint`` as its monitor to keep the newest checkpoints."""
 _HIGHER_IS_BETTER = re.compile(
     r"(?<![a-z])(acc|accuracy|auc|auroc|f1|matthews|pearson|spearman|rouge_l|exact_match)(?![a-z])"
 )

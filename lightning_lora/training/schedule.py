@@ -8,7 +8,8 @@ from dataclasses import dataclass
 class WarmupCosine:
     """Gives the fraction of the peak rate at each step: a linear rise, then half a cosine towards 0. No step gets 0.
 
-    ``LambdaLR`` saves these fields with its state, so a resumed run keeps a restarted schedule's ``first_step``.
+    The schedule lasts ``steps`` updates and begins at ``first_step``, which is above 0 if it was restarted during a
+    run. ``LambdaLR`` saves these fields with its state, so a resumed run keeps them.
 
     >>> [round(WarmupCosine(steps=4, warmup_fraction=0.5)(step), 2) for step in range(4)]
     [0.5, 1.0, 1.0, 0.5]

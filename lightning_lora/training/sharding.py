@@ -1,7 +1,7 @@
 """Sharding a model with FSDP2, under Lightning's ``ModelParallelStrategy``.
 
 Only frozen weights are sharded. The adapter is small and stays whole on every rank, so the optimiser, the export
-and gradient capture see ordinary tensors. So does the output head, whose weight the chunked loss reads directly.
+and gradient capture see ordinary tensors. The output head stays whole too, because the loss reads its weight directly.
 """
 
 from collections.abc import Sequence
@@ -58,12 +58,13 @@ def require_shardable(builder: ModelBuilder, config: PreTrainedConfig) -> None:
 def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: DistributedContext) -> None:
     """Shard each transformer layer as a unit of its own, and the rest of the backbone as one more."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for parameter in trained:  # DDP would do this for ranks that were not seeded alike.
+    for parameter in trained:  # All ranks start from the same values even if their seeds differ, as under DDP.
         parameter.detach().copy_(ranks.broadcast(parameter.detach()))
     head = [parameter for path in head_modules(model) for parameter in model.get_submodule(path).parameters()]
     unsharded = {*trained, *head}
     layers = [layer for stack in model.modules() if isinstance(stack, nn.ModuleList) for layer in stack]
-    # Every rank must call every unit. That does not hold for the experts inside a layer, so only outer layers count.
+    # Every rank must call every unit. A rank may skip some experts inside a mixture-of-experts layer, so only the outer
+    # layers become units.
     inner = {module for layer in layers for module in layer.modules() if module is not layer}
     units = [layer for layer in layers if layer not in inner]
     # An encoder and a decoder are called separately, and share their embeddings, which then stay whole.

@@ -23,9 +23,10 @@ from lightning_lora.runtime.signals import SIGTERM_STATUS
 
 def is_last_update(trainer: Trainer) -> bool:
     """Return whether the batch that was trained last is the last of the whole ``fit``."""
-    whole_epochs = trainer.current_epoch + trainer.is_last_batch
+    whole_epochs = trainer.current_epoch + int(trainer.is_last_batch)
     may_stop = whole_epochs >= (trainer.min_epochs or 0) and trainer.global_step >= (trainer.min_steps or 0)
-    is_out_of_epochs = trainer.is_last_batch and whole_epochs >= (trainer.max_epochs or 0) > 0
+    max_epochs = trainer.max_epochs or 0  # Both None and -1 mean that there is no limit.
+    is_out_of_epochs = trainer.is_last_batch and max_epochs > 0 and whole_epochs >= max_epochs
     return (trainer.should_stop and may_stop) or is_out_of_epochs or trainer.global_step == trainer.max_steps
 
 
@@ -74,15 +75,15 @@ class SafeStop(Callback):
     processes compare their signals after each update, so a signal to any of them stops them all at the same place.
 
     Attributes:
-        saved: The checkpoint that a signal led to, if there is one.
+        saved: The path of the checkpoint that was saved because of a signal, if there is one.
     """
 
     def __init__(self) -> None:
         self.saved: Path | None = None
-        self._signal = 0
-        self._saved_step = 0
-        self._checked_step = 0
-        self._epoch: int | None = None
+        self._signal = 0  # The number of the signal that has arrived, or 0.
+        self._saved_step = 0  # The global step of the latest checkpoint.
+        self._checked_step = 0  # The global step at the end of the latest training batch.
+        self._epoch: int | None = None  # The epoch of the latest training batch.
         self._max_epochs: int | None = None
         self._has_equal_validation_batches = False
         self._is_stopping = False
@@ -112,7 +113,8 @@ class SafeStop(Callback):
     def heed_signal(self, trainer: Trainer) -> None:
         """Stop within a long pass over the rows, if a signal has come and no update is lost by that.
 
-        Several processes cannot agree on a checkpoint within a pass. They finish it, and save after the next update.
+        A *pass* is any loop over the rows other than training, such as a test or a callback's scoring. Several
+        processes cannot agree on a checkpoint within a pass. They finish it, and save after the next update.
         """
         is_in_an_epoch = trainer.state.fn == TrainerFn.FITTING and self._epoch == trainer.current_epoch
         must_save_first = trainer.world_size > 1 and is_in_an_epoch and self._has_unsaved_updates(trainer)
@@ -120,7 +122,7 @@ class SafeStop(Callback):
             self._stop(self._signal)
 
     def save_after_interrupted_pass(self, trainer: Trainer) -> None:
-        """Save any unsaved updates. This has to wait until the pass has given the module its own weights back."""
+        """Save any unsaved updates. Call this only after a pass that swapped the module's weights has restored them."""
         is_alone_in_fit = trainer.state.fn == TrainerFn.FITTING and trainer.world_size == 1
         if self._is_stopping and is_alone_in_fit and self._has_unsaved_updates(trainer):
             self._save(trainer)
@@ -148,7 +150,7 @@ class SafeStop(Callback):
         has_updated = trainer.global_step > self._checked_step
         self._checked_step = trainer.global_step
         self._epoch = trainer.current_epoch
-        self._max_epochs = trainer.max_epochs  # A callback that has set it may put it back when the run fails.
+        self._max_epochs = trainer.max_epochs  # A callback that changed this limit may restore it when the run fails.
         if has_updated:
             self._save_and_stop_if_signalled(trainer)
 
@@ -180,7 +182,7 @@ class SafeStop(Callback):
         self._forget_handlers()
 
     def _install_handlers(self, trainer: Trainer) -> None:
-        """Install the handlers. When the run ends, Lightning puts back those from before its own."""
+        """Install the handlers. When the run ends, Lightning restores the handlers from before the run."""
         if self._has_handlers or threading.current_thread() is not threading.main_thread():
             return
         self._has_handlers = True
@@ -207,10 +209,10 @@ class SafeStop(Callback):
     def _save_and_stop_if_signalled(self, trainer: Trainer) -> None:
         """Save and stop if any rank has received a signal. All ranks must call this."""
         own = torch.tensor([self._signal == signal.SIGTERM, self._signal == signal.SIGINT])
-        counts = distributed_context(trainer).all_reduce(own.int())
-        if not counts.any():
+        sigterms, sigints = distributed_context(trainer).all_reduce(own.int()).tolist()
+        if not sigterms and not sigints:
             return
-        self._signal = signal.SIGTERM if counts[0] else signal.SIGINT
+        self._signal = signal.SIGTERM if sigterms else signal.SIGINT
         if self._has_unsaved_updates(trainer):
             self._save(trainer)
         # After the last update of the run or of a federated round, little is left before its result is written.
