@@ -1,4 +1,8 @@
-"""The callbacks. Each decides when to call a method package, and leaves the mathematics to it."""
+"""The Lightning callbacks.
+
+Each decides when to call the package that implements its method, such as ``lightning_lora.influence``, and leaves the
+mathematics to that package.
+"""
 
 from lightning_lora.callbacks.federated.rounds import FederatedRounds
 from lightning_lora.callbacks.gradients.capture import GradientCapture

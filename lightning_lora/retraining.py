@@ -1,4 +1,8 @@
-"""Checking influence scores against the truth, by training again on subsets of the rows."""
+"""Checking influence scores against the truth, by training again on subsets of the rows.
+
+A *query* is an example whose loss the influence scores explain, usually a validation row. The *flagged* rows are the
+training rows that influence scoring marked as harmful.
+"""
 
 import random
 from collections.abc import Callable, Collection, Sequence

@@ -14,19 +14,19 @@ class Role(Enum):
     """Something that a callback does during ``fit``, and that another callback may be unable to work with."""
 
     SCORES_ROWS = auto()
-    """It runs the module on the training rows, and expects one model on all processes."""
+    """The callback runs the module on the training rows, and expects one model on all processes."""
     FOLLOWS_ONE_TRAINING = auto()
-    """It records a single training from its first step to its last."""
+    """The callback records a single training from its first step to its last."""
     RECORDS_TRAJECTORIES = auto()
-    """It writes loss trajectories into the run's own folder."""
+    """The callback writes loss trajectories (each row's loss over the training) into the run's own folder."""
     SELECTS_ROWS = auto()
-    """It decides which rows are trained on."""
+    """The callback decides which rows are trained on."""
     TRAINS_IN_ROUNDS = auto()
-    """It runs several trainings within one ``fit``."""
+    """The callback runs several trainings within one ``fit``."""
     TRAINS_A_PROXY = auto()
-    """It trains a proxy model, whose loss trajectories go into the run's own folder."""
+    """The callback trains a small proxy model, whose loss trajectories go into the run's own folder."""
     TRAINS_CLIENTS = auto()
-    """It gives each process other weights, those of a federated client."""
+    """The callback trains different weights in each process: those of a federated client."""
 
 
 @runtime_checkable

@@ -1,4 +1,8 @@
-"""One interface to any LightningModule, whether it comes from this package or from elsewhere."""
+"""One interface to any LightningModule, whether it comes from this package or from elsewhere.
+
+"Adapter" means the design pattern here, and not a LoRA adapter. A *row* is one example, and its *targets* are the
+tokens or labels on which its loss is computed.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -47,8 +51,8 @@ class ModuleAdapter(ABC):
     """What the callbacks need of a module. :func:`adapt_module` chooses the implementation.
 
     Any module may define ``row_features``, ``row_logits``, ``row_answers``, ``short_answers``, ``self_answered`` and
-    ``token_masks``, in any combination. Each is looked up once. What a module lacks is derived from the Hugging Face
-    model that it wraps.
+    ``token_masks``, in any combination. These methods are looked up once. If the module lacks one, the adapter derives
+    the result from the Hugging Face model that the module wraps.
 
     Args:
         module: The module.
@@ -93,13 +97,13 @@ class ModuleAdapter(ABC):
         return tuned_model(self.module)
 
     @property
-    def has_encoder(self) -> bool:
+    def is_encoder_decoder(self) -> bool:
         """Whether the model is an encoder-decoder."""
         return bool(self.hf_model is not None and self.hf_model.config.is_encoder_decoder)
 
     @property
     def generates(self) -> bool:
-        """Whether the model may generate text. This is false only for a Hugging Face model that cannot."""
+        """Whether the model may generate text. This is false only for a Hugging Face model that cannot generate."""
         return self.hf_model is None or self.hf_model.can_generate()
 
     @property
@@ -119,7 +123,10 @@ class ModuleAdapter(ABC):
 
     @property
     def trains_on_row_losses(self) -> bool:
-        """Whether a training step learns from the rows of its batch and from nothing else, as far as is known."""
+        """Whether a training step learns only from the rows of its batch, and not also from other text.
+
+        A module from outside this package is assumed to do so.
+        """
         return True
 
     @abstractmethod
@@ -189,14 +196,17 @@ class ModuleAdapter(ABC):
             return self._row_logits(batch)
 
     def self_answered(self, batch: Any) -> Any:
-        """Return the batch with a language model's own answers as its targets. Other models get it back unchanged."""
+        """Return the batch with a language model's own generated answers in place of its targets.
+
+        If the model is not a language model, the batch is returned unchanged.
+        """
         with self._forward_context():
             if self._self_answered is not None:
                 return self._self_answered(batch)
             if not (self.is_language_model and isinstance(batch, Mapping) and {"input_ids", "labels"} <= batch.keys()):
                 return batch
             max_new_tokens = getattr(self.module, "max_new_tokens", _MAX_NEW_TOKENS)
-            return self_answered(self.hf_model, move_padding_right(batch, self.has_encoder), max_new_tokens)
+            return self_answered(self.hf_model, move_padding_right(batch, self.is_encoder_decoder), max_new_tokens)
 
     def answers(self, batch: Any, max_new_tokens: int) -> Sequence[Answer | None]:
         """Return the model's own answer to each row, or ``None`` for a row that it cannot answer."""
@@ -212,7 +222,7 @@ class ModuleAdapter(ABC):
             return self._token_masks(batch)
         entries = batch if isinstance(batch, Mapping) else {}
         masks = [entries["attention_mask"]] if "attention_mask" in entries else []
-        if self.has_encoder and "labels" in entries and entries["labels"].ndim == 2:
+        if self.is_encoder_decoder and "labels" in entries and entries["labels"].ndim == 2:
             masks.append(entries["labels"] != IGNORE_INDEX)
         return masks
 
@@ -221,6 +231,7 @@ class ModuleAdapter(ABC):
         return any(isinstance(layer, nn.RNNBase) for layer in self.module.modules())
 
     def _hooked_outputs(self, batch: Any) -> HookedOutputs:
+        # Forward hooks capture the hidden states and the logits while the losses are computed.
         return HookedOutputs(self.module, partial(self.losses, batch), self.hf_model, batch)
 
 
@@ -287,7 +298,7 @@ class ExternalModuleAdapter(ModuleAdapter):
             )
 
     def prepare_batch(self, batch: Any) -> Any:
-        return move_padding_right(batch, self.has_encoder) if self._reads_labels else batch
+        return move_padding_right(batch, self.is_encoder_decoder) if self._reads_labels else batch
 
     def optimized_parameters(self) -> list[nn.Parameter]:
         optimizers = self.module.trainer.optimizers or _find_optimizers(self.module.configure_optimizers())

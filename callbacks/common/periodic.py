@@ -1,4 +1,7 @@
-"""Extra passes over the model that leave training unchanged, and a base for callbacks that make such passes."""
+"""Extra passes over the model that leave training unchanged, and a base for callbacks that make such passes.
+
+A *pass* runs the model over the training rows outside the training loop, for example to score their influence.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,7 +24,7 @@ from lightning_lora.runtime.run_folder import is_dry_run, save_metrics
 from lightning_lora.training.best_weights import BestWeights, best_weights
 
 _INTERRUPTED_KEY = "interrupted_passes"
-"""The entry of a checkpoint that maps a callback's group to the epoch whose pass a signal cut short."""
+"""The entry of a checkpoint that maps a callback's ``group`` to the epoch whose pass was interrupted by a signal."""
 
 
 @contextmanager
@@ -39,7 +42,8 @@ class PeriodicCallback(Callback, ABC):
     weights at which that metric was best.
 
     Args:
-        group: The name of the callback's group of options, which is also that of its folder in the run's folder.
+        group: The prefix of the callback's options, such as ``influence``. The callback's folder in the run's folder
+            has the same name.
         every_n_epochs: The number of epochs between passes during training, or ``None`` for no such passes.
     """
 
@@ -101,11 +105,11 @@ class PeriodicCallback(Callback, ABC):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (keeper := find_callback(trainer, BestWeights)) is not None:
             keeper.catch_up(trainer)
-            # Any other module ends with its last weights, so the weights that are scored would otherwise be lost.
+            # A user's own module ends with its last weights, so the best ones, which are scored, would be lost.
             if not adapt_module(pl_module).saves_best_weights:
                 keeper.save(trainer)
         with best_weights(trainer):
-            save_metrics(trainer)  # They are saved first because the run may be stopped during the long pass.
+            save_metrics(trainer)  # The metrics come first because the run may be stopped during the long pass.
             self._run_final_pass(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -133,7 +137,8 @@ class PeriodicCallback(Callback, ABC):
 def is_snapshot_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> bool:
     """Return whether the batch that just ended completes one of ``count`` equal parts of the training.
 
-    If the training has no known end, a snapshot is due after each epoch instead.
+    A *snapshot* is whatever the caller records at such a moment, such as the weights or the rows' losses. If the
+    training has no known end, a snapshot is due after each epoch instead.
 
     Args:
         trainer: The Trainer, at the end of a training batch.
@@ -143,5 +148,7 @@ def is_snapshot_due(trainer: Trainer, count: int, earlier: Sequence[int]) -> boo
     total_steps = trainer.estimated_stepping_batches
     last_step = max(earlier, default=0)
     if 0 < total_steps < math.inf:
-        return trainer.global_step * count // total_steps > last_step * count // total_steps
+        parts_done_now = trainer.global_step * count // total_steps
+        parts_done_at_last_snapshot = last_step * count // total_steps
+        return parts_done_now > parts_done_at_last_snapshot
     return trainer.is_last_batch and trainer.global_step > last_step

@@ -21,7 +21,7 @@ class RoundSchedule:
 
     Args:
         trainer: The Trainer, before it starts training.
-        changes: Closing this gives the Trainer its own settings back.
+        changes: The stack on which each change is recorded. Closing it restores the Trainer's own settings.
         group: The prefix of the callback's options, for error messages.
         count: The number of rounds.
         epochs: The epochs in each round. A single round may leave this to the Trainer by giving ``None``.
@@ -136,6 +136,7 @@ def _require_whole_rounds(trainer: Trainer, group: str) -> None:
         "max_steps": trainer.max_steps != -1,
         "min_steps": bool(trainer.min_steps),
         "min_epochs": bool(trainer.min_epochs),
+        # The float 1.0 means once an epoch, while the integer 1 means after every batch.
         "val_check_interval": not isinstance(interval, float) or interval != 1,
     }
     for option in is_set:
@@ -158,5 +159,6 @@ class ValidationMetrics:
     def collect(self, trainer: Trainer) -> dict[str, float]:
         """Return what rank 0 has logged since :meth:`start`, on every rank. A module need not average its metrics."""
         metrics = trainer.callback_metrics
+        # Logging a metric replaces its tensor, so identity also detects a metric whose value has not changed.
         logged = {name: float(value) for name, value in metrics.items() if value is not self._before.get(name)}
         return trainer.strategy.broadcast(logged)

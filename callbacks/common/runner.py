@@ -1,4 +1,4 @@
-"""Running a Trainer's module on rows outside the Trainer's loops, for the method packages and the callbacks."""
+"""Running a Trainer's module on rows (examples) outside the Trainer's own loops, as scoring and selection need."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -40,7 +40,7 @@ class LightningRunner:
         loss_fn: The user's loss per row, which takes the place of the module's.
         reduction: Whether a row's loss is the sum or the mean over its targets.
         tokens_per_batch: The most tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
-        on_this_rank_only: Whether this process runs all the rows that it is given alone, and shows no progress bar.
+        on_this_rank_only: Whether this process works alone, on all the rows that it is given and with no progress bar.
             By default the ranks divide the rows among them, and must all make the same calls.
 
     Attributes:
@@ -76,7 +76,7 @@ class LightningRunner:
 
     @property
     def generates(self) -> bool:
-        """Whether the model may generate text. This is false only for a Hugging Face model that cannot."""
+        """Whether the model may generate text. This is false only for a Hugging Face model that cannot generate."""
         return self.adapter.generates
 
     @property
@@ -182,7 +182,10 @@ class LightningRunner:
         return self.adapter.logits(batch)
 
     def self_answered(self, batch: Any) -> Any:
-        """Return the batch with a language model's own answers as its targets. Other models get it back unchanged."""
+        """Return the batch with a language model's own generated answers in place of its targets.
+
+        If the model is not a language model, the batch is returned unchanged.
+        """
         return self.adapter.self_answered(batch)
 
     def token_masks(self, batch: Any) -> Sequence[Tensor]:

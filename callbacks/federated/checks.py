@@ -24,6 +24,7 @@ def require_suitable_trainer(trainer: Trainer, module: LightningModule) -> None:
         raise InputError(
             "Federated rounds cannot run in spawned processes or on a sharded model. Set trainer.strategy to ddp."
         )
+    # The float 1.0 means all batches, while the integer 1 means a single batch.
     if not isinstance(trainer.limit_train_batches, float) or trainer.limit_train_batches != 1:
         raise InputError("trainer.limit_train_batches is set, and would cut the rounds short. Unset it.")
     require_right_direction(trainer)
@@ -50,7 +51,7 @@ def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None
 
 
 def require_resumable(state: Mapping[str, Any], rounds: int) -> None:
-    """Raise ``InputError`` unless the state was saved between rounds, with some of the ``rounds`` still to go."""
+    """Raise ``InputError`` unless the state was saved between rounds, before all ``rounds`` had finished."""
     require_readable(state)
     if not state["is_between_rounds"]:
         raise InputError(
@@ -68,7 +69,7 @@ def require_same_run(
     """Raise ``InputError`` if the saved state has another aggregator, or other clients, clusters or rows."""
     has_same_rows = state["identity"] == identity and is_same_content(state.get(DATA_SAMPLE), data_sample)
     if not has_same_rows or not has_same_clients(aggregator, state["server"]):
-        clients = len(state["server"]["clients"]) - 1  # The last one stands for the global model.
+        clients = len(state["server"]["clients"]) - 1  # The last entry is the global model, and not a client.
         raise InputError(
             f"The checkpoint has {state['identity']['aggregator']} with {clients} clients, and this run has another "
             "aggregator, or other clients, clusters or rows. Give its run's config.yaml."

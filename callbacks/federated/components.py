@@ -38,8 +38,9 @@ class Components:
 
     Attributes:
         identity: The aggregator's name and the partition's fingerprint, which a resumed run has to match.
-        samples: Digests of the base model's weights and of the training rows.
-        training_changes: Closing this removes the corrections from the module, and lets DDP average gradients again.
+        samples: Small samples of the base model's weights and of the training rows, by which they are recognised.
+        training_changes: The changes that last while the clients train. Closing this stack removes any low-rank
+            corrections of the base weights from the module, and lets DDP average gradients again.
     """
 
     schedule: RoundSchedule
@@ -97,9 +98,10 @@ def build_components(
     runner = LightningRunner(trainer, evaluation.loss_fn, on_this_rank_only=True)
     evaluator = ClientEvaluator(runner, view, data, partition, has_loss_fn=evaluation.loss_fn is not None)
     trusted = _trusted_rows(runner, data, evaluation) if trainer.is_global_zero else None
-    probe = trusted or data.splits.get("validation")
-    if probe is not None:
-        evaluator.metric_sums(probe, probe.ids[:1])  # A faulty loss_fn fails now, and not after the first round.
+    trial_rows = trusted or data.splits.get("validation")
+    if trial_rows is not None:
+        # A faulty loss_fn fails now, and not after the first round.
+        evaluator.metric_sums(trial_rows, trial_rows.ids[:1])
     gains = partial(first_order_gains, runner, view, trusted, data.seed) if trusted else None
     exchange = UploadExchange(trainer, aggregator, outputs.folder.parent, gains)
     training_changes.callback(exchange.clear)
@@ -132,7 +134,7 @@ def build_components(
 
 
 def _best_round(trainer: Trainer, options: EvaluationOptions) -> BestRound:
-    """Follow ``federated.monitor``, or else the metric that the Trainer's own callbacks monitor."""
+    """Return the tracker of the best round, by ``federated.monitor`` or else by the Trainer's monitored metric."""
     if options.monitor:
         return BestRound(options.monitor, options.mode, is_required=True)
     monitor = find_monitor(trainer)

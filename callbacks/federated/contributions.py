@@ -1,4 +1,8 @@
-"""Measuring by how much each client's update would lower the loss of trusted rows."""
+"""Measuring by how much each client's update would lower the loss of trusted rows.
+
+The *trusted* rows are examples that the user knows to be right, by default the validation rows. A client's *update* is
+the change that its training made to the weights in one round.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -24,8 +28,8 @@ def first_order_gains(
 ) -> list[float]:
     """Return ``-gradient . update`` for each update: its first-order reduction of the trusted rows' mean loss.
 
-    The gradient is taken at ``model``, which is left in the module, over a fixed sample of up to 256 rows. This runs
-    on one process, without distributed communication.
+    The gradient is taken over a fixed sample of up to 256 rows, at the weights ``model``. The module keeps those
+    weights afterwards. This runs on one process, without distributed communication.
     """
     view.write(model, view.scales)
     ids = np.random.default_rng(seed).permutation(trusted.ids)[:_MAX_TRUSTED_ROWS].tolist()
@@ -46,8 +50,8 @@ def _directional_derivatives(
     loss is differentiated with respect to that step size.
     """
     step_sizes = torch.zeros(len(updates), device=runner.module.device, requires_grad=True)
-    full_names = [name for name in full_parameter_names(view.tensors) if view.tensors[name].requires_grad]
-    inputs = [step_sizes, *(view.tensors[name] for name in full_names)]
+    fully_trained_names = [name for name in full_parameter_names(view.tensors) if view.tensors[name].requires_grad]
+    inputs = [step_sizes, *(view.tensors[name] for name in fully_trained_names)]
     totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
     targets = 0
     with ExitStack() as hooks:
@@ -65,7 +69,7 @@ def _directional_derivatives(
                     total += gradient
 
     slopes, *full_gradients = (total.cpu().double() / max(targets, 1) for total in totals)
-    for name, gradient in zip(full_names, full_gradients, strict=True):
+    for name, gradient in zip(fully_trained_names, full_gradients, strict=True):
         slopes += torch.stack([(update[name] * gradient).sum() for update in updates])
     return slopes
 
@@ -75,7 +79,8 @@ def _add_scaled_updates(
 ) -> Tensor:
     """Add each update, times its step size, to a layer's output.
 
-    ``changes`` stacks the updates, and ``owners``, of shape ``(rank, updates)``, says whose each direction is.
+    ``changes`` holds the low-rank factors of all updates side by side. ``owners``, of shape ``(total rank, updates)``,
+    is 1 where a column of those factors belongs to an update, and 0 elsewhere.
     """
     scales = (owners * step_sizes).sum(1).to(changes.left.dtype)
     return add_low_rank_output(LowRank(changes.left * scales, changes.right), layer, args, output)

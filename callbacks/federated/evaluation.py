@@ -1,4 +1,8 @@
-"""Evaluating the local, personalised and global models on the clients' own validation rows."""
+"""Evaluating the local, personalised and global models on the clients' own validation rows.
+
+A client's *local* model is the one that it has just trained, and its *personalised* model is the one that it gets back
+after aggregation. The *global* model is the server's result for all clients.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,8 +38,8 @@ class ClientEvaluator:
     Args:
         runner: Runs the module on this process only, without distributed communication.
         view: Writes each model into the module.
-        data: Has the validation rows.
-        partition: Says which of them belong to each client.
+        data: The datamodule with the validation rows.
+        partition: The rows that belong to each client.
         has_loss_fn: Whether the user gave a ``loss_fn``. Only the loss is measured then.
     """
 
@@ -83,12 +87,11 @@ class ClientEvaluator:
             personalised[client] = self._client_sums(client)
         _add_metrics(metrics, "personalised", ranks.all_gather_dict(personalised))
 
-        if (
-            "validation" in self._data.per_process_splits
-        ):  # Otherwise the Trainer's own validation measures the global model.
+        # If every process can read all validation rows, the Trainer's own validation measures the global model.
+        if "validation" in self._data.per_process_splits:
             self._load_model(aggregator, aggregator.everyone)
-            of_global_model = {client: self._client_sums(client) for client in own_clients}
-            _add_metrics(metrics, "global", ranks.all_gather_dict(of_global_model))
+            global_sums = {client: self._client_sums(client) for client in own_clients}
+            _add_metrics(metrics, "global", ranks.all_gather_dict(global_sums))
 
     def _load_model(self, aggregator: Aggregator, client: Client) -> None:
         self._view.write(aggregator.model(client), client.scales)
@@ -97,12 +100,16 @@ class ClientEvaluator:
         return self.metric_sums(self._data.splits["validation"], self._partition.validation[client])
 
     def _batch_sums(self, batch: Any) -> MetricSums:
-        """Return a classifier's or regressor's sums where the batch has such labels, and otherwise the loss's."""
+        """Return the sums from which a batch's metrics follow.
+
+        For a classifier or a regressor they cover its predictions too. For any other model they cover only the loss.
+        """
         runner = self._runner
         labels = batch.get("labels") if isinstance(batch, Mapping) else None
         if self._has_loss_fn or not isinstance(labels, Tensor):
             return loss_sums(*runner.losses(batch))
         if labels.ndim == 1 and not runner.generates:
+            # A missing label is NaN for a regressor, and negative for a classifier.
             is_labeled = labels.isfinite() if labels.is_floating_point() else labels >= 0
             return prediction_sums(runner.logits(batch).logits[is_labeled], labels[is_labeled])
         if isinstance(runner.module, LoRAClassifier):
@@ -114,7 +121,7 @@ class ClientEvaluator:
 
 
 def _add_metrics(metrics: RoundMetrics, prefix: str, client_sums: Mapping[int, MetricSums]) -> None:
-    """Add each client's metrics, and the pooled ones, under ``<prefix>/<name>``."""
+    """Add each client's metrics, and those of all clients' rows together, under ``<prefix>/<name>``."""
     client_metrics = {client: compute_metrics(sums) for client, sums in client_sums.items()}
     for name, value in pooled_metrics(client_sums, client_metrics).items():
         metrics.overall[f"{prefix}/{name}"] = value

@@ -1,4 +1,7 @@
-"""Moving the clients' uploads to the server, which is rank 0, and the server's new state back to every process."""
+"""Moving the clients' uploads to the server, which is rank 0, and the server's new state back to every process.
+
+An *upload* holds the trained tensors that one client sends to the server in a round.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +23,8 @@ class UploadExchange:
         trainer: The Trainer whose processes take part.
         aggregator: This process's copy of the aggregator.
         folder: Where uploads wait if they do not fit in memory.
-        gains: On rank 0, the function that measures each client's contribution, if there is one.
+        gains: The function that measures how much each client's update lowers the loss. It is ``None`` on all ranks
+            but rank 0, and if contributions are not measured.
     """
 
     def __init__(self, trainer: Trainer, aggregator: Aggregator, folder: Path, gains: GainFunction | None) -> None:
@@ -38,7 +42,7 @@ class UploadExchange:
         """Aggregate on rank 0, and bring every rank's aggregator up to date. All ranks must call this.
 
         Args:
-            participants: The rank that trained each of the round's clients.
+            participants: For each of the round's clients, the rank of the process that trained it.
         """
         trainer = self._trainer
         uploads = self._gather_uploads(participants)

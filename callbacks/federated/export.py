@@ -42,7 +42,7 @@ def export_model(
 
 
 def finish_module(trainer: Trainer, aggregator: Aggregator, state: RoundState, folder: Path) -> None:
-    """Make the module the final global model, and export into ``folder`` the models that it does not save itself.
+    """Load the final global model into the module, and export any models that the module does not save itself.
 
     The final model is that of the best round if the user chose a metric to monitor, and else that of the last round.
     """
@@ -72,7 +72,7 @@ def _report_best_round(trainer: Trainer, state: RoundState, best: Mapping[str, A
 
 
 def _export_final_models(module: LightningModule, aggregator: Aggregator, folder: Path) -> None:
-    """Write ``cluster_<k>/`` for each of several clusters, and ``global/`` for a user's own module."""
+    """Write ``cluster_<k>/`` for each cluster of clients if there are several, and ``global/`` for a user's module."""
     if not isinstance(tuned_model(module), PeftModel):
         return
     clusters: dict[str, int | None] = {}

@@ -18,7 +18,7 @@ from lightning_lora.training.update_policy import UpdatePolicy
 
 
 class LocalUpdates(UpdatePolicy):
-    """Tells a module that each process trains weights of its own."""
+    """An update policy that tells a module not to combine gradients across processes, since each trains a client."""
 
     is_local = True
 
@@ -28,7 +28,8 @@ class LocalTraining(LocalUpdates):
 
     Attributes:
         holds_client_weights: Whether the module has a client's weights, and not the global model's.
-        is_padding_batch: Whether the current batch only pads the schedule, and must not change any weights.
+        is_padding_batch: Whether the current batch is only there to keep this process in step with the others, or to
+            fill up an accumulated step. A padding batch must not change any weights.
     """
 
     def __init__(self, trainer: Trainer, view: LoRAView, aggregator: Aggregator, options: TrainingOptions) -> None:
@@ -37,6 +38,7 @@ class LocalTraining(LocalUpdates):
         self._aggregator = aggregator
         self._options = options
         self._peak_rates = [_peak_learning_rate(group) for group in self._parameter_groups()]
+        # For FedProx's penalty, this pairs each trained tensor with a copy of its value at the client's start.
         self._proximal_anchors: Sequence[tuple[Tensor, Tensor]] = ()
         self._batch_changes = ExitStack()
         self.holds_client_weights = False
@@ -100,7 +102,7 @@ class LocalTraining(LocalUpdates):
         self.holds_client_weights = False
 
     def discard_client_weights(self) -> None:
-        """Load the global model if a round was cut short, so that a client's weights are never taken for it."""
+        """Load the global model if a round was cut short, so that the module does not keep one client's weights."""
         if self.holds_client_weights:
             self.load_global_model()
 
@@ -110,4 +112,5 @@ class LocalTraining(LocalUpdates):
 
 def _peak_learning_rate(group: dict[str, Any]) -> float:
     """Return the learning rate that the user set. A warm-up scheduler may have lowered ``lr`` already."""
+    # OneCycleLR records the rate as `max_lr`, and PyTorch's other schedulers record it as `initial_lr`.
     return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group))

@@ -33,7 +33,7 @@ class FederatedOutputs:
 
     Args:
         trainer: The Trainer whose folder and loggers are written to.
-        partition: The clients.
+        partition: The clients' names and rows.
         metadata: Entries of the manifest that identify the aggregator, the base model and the rows.
     """
 
@@ -82,7 +82,7 @@ class FederatedOutputs:
         write_json(self.folder / "manifest.json", manifest)
 
     def summary(self, state: RoundState) -> str:
-        """Return the lines that close a run on the terminal. They are empty if no round has finished."""
+        """Return the summary that is printed at the end of a run. It is empty if no round has finished."""
         if not state.rounds:
             return ""
         megabytes = sum(metrics["federated/bytes_up"] for metrics in state.rounds) / 1e6
@@ -133,7 +133,7 @@ class FederatedOutputs:
 
 
 def _mean_contributions(client_lines: Sequence[Metrics]) -> dict[str, float]:
-    """Return each client's mean contribution over the rounds in which it has a finite one."""
+    """Return each client's mean contribution over the rounds in which its contribution is finite."""
     by_client = defaultdict(list)
     for line in client_lines:
         if math.isfinite(line.get("contribution", math.nan)):

@@ -1,4 +1,4 @@
-"""Making the clients from a datamodule's files or rows."""
+"""Dividing a datamodule's files or rows among the clients. The result is called the *partition*."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,7 +32,10 @@ def make_partition(options: PartitionOptions, data: RowDataModule, ranks: Distri
 
 
 def _partition_by_file(data: RowDataModule, ranks: DistributedContext) -> ClientPartition:
-    """Make a client of each training file. A process reads every n-th file, and learns only the others' sizes."""
+    """Make a client of each training file.
+
+    With ``n`` processes, each process reads every ``n``-th file. Of the other files it learns only the number of rows.
+    """
     if not isinstance(data, TextDataModule):
         raise InputError("federated.partition is files, and the datamodule reads none. Give each row's client instead.")
     names = client_names(data.client_files()["train"])
@@ -58,9 +61,10 @@ def _partition_by_file(data: RowDataModule, ranks: DistributedContext) -> Client
 
 
 def _read_classes(splits: Sequence[Rows], is_needed: bool) -> RowClasses:
-    """Read each row's class: its group, its label, or for a regressor the decile of its label.
+    """Read each row's class: its value in ``data.group_column``, its label, or the decile of a regression label.
 
-    A user's own data set may be slow to load, so it is read only if the partition needs the classes.
+    A user's own data set may be slow to load, so it is read only if ``is_needed`` says that the partition depends on
+    the classes. Otherwise they serve only for a plot.
     """
     train = splits[0]
     if not is_needed and not isinstance(train, TokenizedRows):
@@ -76,7 +80,7 @@ def _read_classes(splits: Sequence[Rows], is_needed: bool) -> RowClasses:
 
 
 def _row_label(rows: Rows, row: int, use_groups: bool) -> str | float | None:
-    """Return a row's class name or regression target. Of several classes, the first counts."""
+    """Return a row's class name or regression target. If the row has several classes, return the first."""
     if not isinstance(rows, TokenizedRows):
         return _label_in_batch(rows.batch([row]))
     if use_groups:

@@ -79,7 +79,7 @@ class FederatedRounds(Callback):
         clusters: Number of client clusters in fedhft, each with its own update. By default there is 1.
         warmup_rounds: Number of rounds before fedhft first clusters the clients. By default it is 5.
         keep_ratios: Share of the rows of each B matrix that a fedhft client sends. Give one number for all clients,
-            one for each client, or one for each resource level. By default all rows are sent.
+            one for each client, or one for each resource level (a group of clients). By default all of B is sent.
         level_shares: Share of the clients that fedhft assigns to each resource level. By default the shares are equal.
         state_rank: Highest rank of the accumulated update that the server keeps, or exact for no limit. By default it
             is four times the adapter's rank for fedhft, and exact for flora and fedex_lora.
@@ -91,8 +91,8 @@ class FederatedRounds(Callback):
             personalised/loss, or else global/loss.
         mode: Whether the monitored metric is best at its min or its max. By default it is min for a loss, an error or
             a spread, and max for anything else.
-        trusted: Rows on which each client's contribution is measured. By default these are the validation rows,
-            unless those are in the clients' own files.
+        trusted: Rows that are known to be right, on which each client's contribution is measured. By default these are
+            the validation rows, unless those are in the clients' own files.
         contribution: Whether to measure how much each client's update lowers the loss of the trusted rows.
         loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
     """
@@ -159,8 +159,8 @@ class FederatedRounds(Callback):
         self._aggregator_options = aggregator_options if isinstance(aggregator, str) else None
 
         self._cleanup = ExitStack()  # Undoes every change to the Trainer, the module and the datamodule.
-        self._planned: tuple[RoundSchedule, ClientSampler] | None = None  # This exists during a federated fit.
-        self._run: Components | None = None  # This exists from the start of that fit to the end of its training.
+        self._planned: tuple[RoundSchedule, ClientSampler] | None = None  # This is set from `setup` to the fit's end.
+        self._run: Components | None = None  # This is set from `on_fit_start` to `on_train_end`.
         self._resumed_state: Mapping[str, Any] | None = None
         self._final_state: dict[str, Any] = {}
         self._summary = ""
@@ -274,7 +274,7 @@ class FederatedRounds(Callback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._run is not None and self._run.local.is_padding_batch:
-            loss.register_hook(lambda gradient: 0 * gradient)
+            loss.register_hook(lambda gradient: 0 * gradient)  # A padding batch may hold a real row. Do not learn it.
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         # This package's modules call their update policy themselves, after they have normalised the gradients.
@@ -350,7 +350,7 @@ class FederatedRounds(Callback):
         self._release()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Record how the module's own weights differ from the global model, so that loading can handle that."""
+        """Note in a checkpoint that its weights are one client's, or else add the global model's corrections."""
         if self._run is None:
             return
         if self._run.local.holds_client_weights:

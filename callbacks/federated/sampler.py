@@ -1,4 +1,7 @@
-"""The batches of a federated round: each process serves its clients' batches one client after another."""
+"""The batches of a federated round: each process serves its clients' batches one client after another.
+
+A *client* is a party with training rows of its own. A batch is a list of row ids.
+"""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -20,7 +23,11 @@ from lightning_lora.runtime.distributed import distributed_context
 
 
 class BatchPosition(NamedTuple):
-    """The client that a batch belongs to, its index among that client's batches, and the number of those."""
+    """The place of a batch among the batches of its client.
+
+    ``client`` is the client's index, ``offset`` is the batch's index among that client's batches in the round, and
+    ``total`` is the number of those batches.
+    """
 
     client: int
     offset: int
@@ -65,7 +72,7 @@ class ClientSchedule:
 
 
 class ClientSampler(EpochSampler):
-    """Plans each epoch as a round. All ranks must make the same calls."""
+    """A sampler that fills each epoch with the batches of one round. All ranks must make the same calls."""
 
     def __init__(
         self, trainer: Trainer, data: RowDataModule, partition_options: PartitionOptions, options: TrainingOptions
@@ -79,7 +86,10 @@ class ClientSampler(EpochSampler):
         self._schedules: dict[int, ClientSchedule] = {}
 
     def load_partition(self) -> ClientPartition:
-        """Return the clients' rows. The first call shares them out, after any checkpoint has restored the seed."""
+        """Return the clients' rows, and divide the rows among the clients on the first call.
+
+        The division waits until now because it depends on the seed, which a checkpoint may restore.
+        """
         if self._partition is None:
             self._partition = make_partition(self._partition_options, self.data, self._ranks)
         return self._partition
@@ -123,6 +133,7 @@ class ClientSampler(EpochSampler):
         batches: list[list[int]] = []
         for epoch in range(first_epoch, first_epoch + self._options.local_epochs):
             batches += self.data.plan_rows(rows, seed, epoch, processes=1)[0]
+            # This is the number of batches up to the next multiple of `accumulate_grad_batches`.
             padding = -len(batches) % self._trainer.accumulate_grad_batches
             batches += [[] for _ in range(padding)]
         return batches

@@ -22,7 +22,7 @@ from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder
 class CapturingCallback(PeriodicCallback):
     """A callback that reads the training rows' gradients from a :class:`CaptureSession`.
 
-    A Trainer has one session. The first of its capturing callbacks owns it, and the others ask that one for it.
+    A Trainer has one session. Its first ``CapturingCallback`` owns the session, and hands it to the others.
     """
 
     def __init__(self, options: CaptureOptions, every_n_epochs: int | None) -> None:
@@ -81,7 +81,10 @@ def _shared_options(trainer: Trainer) -> CaptureOptions:
 
 
 def _require_new_store(options: CaptureOptions, ranks: DistributedContext) -> None:
-    """Raise ``InputError`` if the named store already has gradients, which training is about to make obsolete."""
+    """Raise ``InputError`` if the folder that the option ``store`` names already holds gradients.
+
+    Training is about to change the weights, which would make those gradients obsolete.
+    """
     if options.store is None:
         return
     has_manifest = any(Path(options.store).expanduser().rglob("manifest.json"))

@@ -1,4 +1,7 @@
-"""The part of ``GradientCapture`` that stores the per-row gradients of the training steps themselves."""
+"""The part of ``GradientCapture`` that stores the per-row gradients of the training steps themselves.
+
+A *store* is a folder of per-row gradients. Each gradient is held as *blocks*, one for each trained matrix.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -95,7 +98,7 @@ class StepCapture:
         self._recorder.loss_scale = precision_scale / self._trainer.accumulate_grad_batches
 
     def end_batch(self, batch: Any, batch_index: int) -> None:
-        """Remove the hooks, and pass the gradients of the step's finite rows on to the store."""
+        """Remove the hooks, and pass the rows' gradients on to the store, except those that are not finite."""
         self.remove_hooks()
         batch_ids = self._batches_of_epoch[batch_index]
         if not batch_ids:

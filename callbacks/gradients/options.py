@@ -1,4 +1,8 @@
-"""The options that ``GradientCapture`` and ``InfluenceScoring`` have in common."""
+"""The options that ``GradientCapture`` and ``InfluenceScoring`` have in common.
+
+A *store* is a folder of per-row gradients, and its *manifest* is the JSON file that describes them. A store is
+*emptied* if its gradients were deleted after scoring, and its manifest was kept.
+"""
 
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
@@ -35,7 +39,7 @@ class CaptureOptions:
     """How gradients are captured and stored. The callbacks' docstrings describe the user's options.
 
     Attributes:
-        group: The name of the callback's group of options, which messages put before an option's name.
+        group: The prefix of the callback's options in messages: ``influence`` or ``gradients``.
         scores_queries: Whether the callback scores queries. If not, its only purpose is to store the gradients.
     """
 
@@ -77,7 +81,10 @@ class CaptureOptions:
         return LightningRunner(trainer, self.loss_fn, self.reduction, self.tokens_per_batch)
 
     def choose_plan(self, work: Workload, free: MemoryBudget) -> StoragePlan:
-        """Return the most exact storage plan that these options allow and that fits, or raise ``InputError``."""
+        """Return the most precise projection and storage that the options allow and that fit in ``free``.
+
+        If nothing fits, raise ``InputError``.
+        """
         return choose_storage_plan(work, self.projection, self.storage, free, self._advise)
 
     def merged_with(self, other: "CaptureOptions") -> "CaptureOptions":
@@ -89,7 +96,8 @@ class CaptureOptions:
         for option in _user_options():
             ours = getattr(self, option.name)
             theirs = getattr(other, option.name)
-            if ours != theirs and (option.name == "reduction" or option.default not in (ours, theirs)):
+            are_both_set = option.default not in (ours, theirs)
+            if ours != theirs and (option.name == "reduction" or are_both_set):
                 raise InputError(
                     f"{self.group}.{option.name} is {ours!r} and {other.group}.{option.name} is {theirs!r}. "
                     "The two callbacks share one pass; give both the same."
@@ -154,7 +162,7 @@ class CaptureOptions:
 
 
 def _user_options() -> list[Field[Any]]:
-    """Return the fields of ``CaptureOptions`` that the user sets."""
+    """Return the fields of ``CaptureOptions`` that the user sets, which are all but those with ``compare=False``."""
     return [option for option in fields(CaptureOptions) if option.compare]
 
 

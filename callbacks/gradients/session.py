@@ -1,4 +1,9 @@
-"""The capture of gradients that a Trainer's callbacks share: how it is planned, and where the gradients are stored."""
+"""The capture of gradients that a Trainer's callbacks share: how it is planned, and where the gradients are stored.
+
+*Features* are the numbers by which an estimator compares two rows: their gradients, their gradients at several saved
+copies of the weights (*snapshots*), or their hidden states. A *store* is a folder that holds the training rows'
+features, with a *manifest* that describes them. An *emptied* store has kept its manifest but not its features.
+"""
 
 import json
 import shlex
@@ -47,7 +52,7 @@ class CaptureRequirements(NamedTuple):
 
     Attributes:
         estimators: The estimators that will read the gradients.
-        queries: The number of queries.
+        queries: The number of queries, which are the examples that the rows are scored for.
         snapshots: The number of snapshots of the training.
         needs_store: Whether the gradients have to stay on disk after the run.
     """
@@ -99,7 +104,8 @@ class CaptureSession:
         disk, host, device = free_bytes(runner.trainer, self.folder)
         self.storage_plan = options.choose_plan(self._work, MemoryBudget(disk + already_stored, host, device))
         self._keeps_gradients = self._should_keep_gradients()
-        # A temporary store pays if fitting the curvature reads the gradients again. Snapshots need its folder too.
+        # Gradients that are not kept still go into a temporary store if an estimator reads them twice, once to fit the
+        # curvature and once to score. Snapshots are saved in the store's folder, so they need a store too.
         needs_temporary_store = any(each.has_curvature or each.needs_snapshots for each in estimators.values())
         if not self._keeps_gradients and not needs_temporary_store:
             self.storage_plan = self.storage_plan._replace(storage="none")
@@ -118,6 +124,7 @@ class CaptureSession:
             "model": str(getattr(module, "model_name_or_path", None) or type(module).__name__),
             "model_fingerprint": model_fingerprint(module, self.gradients.capture_plan.parameters),
             "data_fingerprint": self.runner.train.fingerprint,
+            # A user's own datamodule has no `provenance`, and `dict()` then adds nothing.
             **getattr(self.runner.datamodule, "provenance", dict)(),
         }
 
@@ -131,7 +138,7 @@ class CaptureSession:
 
     @contextmanager
     def source(self, features: Features, subfolder: str, keep: bool = True) -> Iterator[GradientSource]:
-        """Provide the training rows' features at the present weights. What a store has is not computed again.
+        """Provide the training rows' features at the present weights. Stored features are not computed again.
 
         All ranks must call this.
 
@@ -152,9 +159,9 @@ class CaptureSession:
         if not is_gradients:
             folder /= features.name
         provenance = self._store_provenance()
-        is_named = keep and self.options.store is not None
-        is_outdated = is_named and self._was_tokenized_differently(folder, provenance)
-        manifest = None if is_outdated else self._matching_manifest(folder, features, provenance, is_named)
+        is_named_by_user = keep and self.options.store is not None
+        is_outdated = is_named_by_user and self._was_tokenized_differently(folder, provenance)
+        manifest = None if is_outdated else self._matching_manifest(folder, features, provenance, is_named_by_user)
         if is_outdated or (self.options.store is not None and not self._keeps_gradients):
             # The store that the user named stays as it is, and a temporary one is used instead.
             folder = run_folder(self.runner.trainer) / f".{GRADIENTS_FOLDER}.part"
@@ -213,7 +220,7 @@ class CaptureSession:
         }
 
     def _open_store(self, folder: Path, features: Features, provenance: dict[str, Any]) -> StoredSource:
-        """Open and fill the store, with Kronecker factors if an estimator of these features reads them."""
+        """Open and fill the store. If an estimator needs EK-FAC's Kronecker factors, they are summed along the way."""
         fitted_from_factors = [
             estimator.fitted_from_factors
             for estimator in self._work.estimators
@@ -223,7 +230,7 @@ class CaptureSession:
         return open_store(folder, features, self.runner.train, provenance, with_factors, fitted_from_factors)
 
     def _was_tokenized_differently(self, folder: Path, provenance: dict[str, Any]) -> bool:
-        """Return whether a run's store has these weights and this very input file, but other tokens, and warn if so.
+        """Return whether the store was made from the same weights and input file, but from other tokens. Warn if so.
 
         That happens when this version of the package reads the rows better than the version that made the store.
         """
@@ -245,7 +252,7 @@ class CaptureSession:
         return True
 
     def _matching_manifest(
-        self, folder: Path, features: Features, provenance: dict[str, Any], is_named: bool
+        self, folder: Path, features: Features, provenance: dict[str, Any], is_named_by_user: bool
     ) -> dict[str, Any] | None:
         """Return the manifest of the store in ``folder``, if there is one and it holds these features.
 
@@ -257,7 +264,7 @@ class CaptureSession:
         mismatch = store_mismatch(folder, features, self.runner.train, provenance)
         if mismatch is None:
             return manifest
-        if is_named:
+        if is_named_by_user:
             raise InputError(
                 f"{self.options.group}.store is {self.options.store!r}, which was made with {mismatch}. Give the "
                 "adapter and the data of its run, or name a new folder."
@@ -303,6 +310,7 @@ class CaptureSession:
         (square @ square).cpu()
         seconds_per_multiplication = (time.perf_counter() - start) / len(square) ** 3
 
+        # The queries need gradients too, which adds their number as a fraction of a pass over the rows.
         passes = sum(work.gradients_per_row.values()) * (1 + work.queries / work.rows)
         if self.storage_plan.storage == "none" and any(estimator.has_curvature for estimator in work.estimators):
             passes += work.sample_rows / work.rows  # With no store, the sample's gradients are computed twice.
@@ -311,7 +319,10 @@ class CaptureSession:
 
 
 def _has_been_emptied(folder: Path, ranks: DistributedContext) -> bool:
-    """Return whether the store has been emptied. A run that took no plain gradients has its store in a subfolder."""
+    """Return whether the store has been emptied.
+
+    Features other than plain gradients are stored in subfolders, so those are checked too.
+    """
     return any(is_emptied(read_manifest(folder / name, ranks)) for name in ("", *store_subfolders()))
 
 

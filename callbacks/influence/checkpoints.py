@@ -1,4 +1,8 @@
-"""Reading TracIn's snapshots from Lightning checkpoints."""
+"""Reading TracIn's snapshots from Lightning checkpoints.
+
+The estimator TracIn compares gradients at several steps of a training. A *snapshot* holds the trained weights, their
+learning rates and Adam's moments at one such step.
+"""
 
 import pickle
 from collections.abc import Mapping, Sequence
@@ -81,7 +85,7 @@ def _load_checkpoint(file: str) -> dict[str, Any]:
 
 
 def _trained_weights(file: str, checkpoint: dict[str, Any], adapter: ModuleAdapter) -> Snapshot:
-    """Return a snapshot's entries for the weights, after checking that the checkpoint is one of this model."""
+    """Return a snapshot's entries for the weights, after checking that the checkpoint belongs to this model."""
     weights = checkpoint["state_dict"]
     trained = trainable_parameters(adapter.module)
     lacking = [
@@ -113,6 +117,7 @@ def _optimizer_entries(
         for number in group["params"]
     ]
     parameters = adapter.optimized_parameters()
+    # Adam's running mean `exp_avg` has its parameter's shape. An entry that lacks it passes this check.
     is_same_optimizer = len(entries) == len(parameters) and all(
         entry.state.get("exp_avg", parameter).shape == parameter.shape
         for entry, parameter in zip(entries, parameters, strict=True)

@@ -1,4 +1,8 @@
-"""Reading the queries, and getting the model's own answers to them."""
+"""Reading the queries, and getting the model's own answers to them.
+
+A *query* is an example that the user asks about: every training row is scored for its effect on the query's loss. A
+query's *correction* is the right answer, given beside a wrong one.
+"""
 
 import os
 import sys
@@ -38,7 +42,7 @@ class QuerySource:
 
     Attributes:
         given: A ``DataLoader``, or any source of rows that the datamodule can read, such as a file.
-        typed: The ``prompt`` of a single query, and optionally its ``response`` and its ``correction``.
+        typed: A single query that was typed as options: its ``prompt``, and any ``response`` and ``correction``.
         kind: Whether the queries' answers are right ones, or ones that the model should not give.
     """
 
@@ -85,7 +89,8 @@ class QuerySource:
                 f"{table.table.name} has a query with no answer, and {type(runner.module).__name__} has no "
                 "row_answers method to give one. Add the response."
             )
-        return len(table or self._loaded_rows(runner) or ())
+        queries = table or self._loaded_rows(runner)
+        return 0 if queries is None else len(queries)
 
     def caveat(self, runner: LightningRunner) -> str | None:
         """Return a warning about the choice of queries, if a weakness can be seen before any scoring."""
@@ -113,7 +118,7 @@ class QuerySource:
         return None
 
     def prepare(self, runner: LightningRunner) -> QuerySet:
-        """Return the queries, with the present model's answers where they have none. All ranks must call this."""
+        """Return the queries, in which a missing answer is replaced by the model's. All ranks must call this."""
         table = self.read_table(runner.datamodule)
         answers: dict[int, str] = {}
         corrections = None
@@ -121,7 +126,7 @@ class QuerySource:
             rows = self._loaded_rows(runner)
         else:
             if len(table.unanswered):
-                answers = _answer_open_queries(table, runner)
+                answers = _answer_unanswered_queries(table, runner)
             rows = table.completed(answers)
             corrections = table.corrections
         if rows is None:
@@ -152,7 +157,10 @@ class ModelAnswers:
         self._answers_by_id = dict(query_set.answers)
 
     def add_to(self, result: InfluenceResult) -> InfluenceResult:
-        """Return the result with a classifier's answers to all queries, or a language model's to the worst few."""
+        """Return the result with the model's answers added.
+
+        A classifier answers all queries. A language model answers only the few on which it does worst.
+        """
         queries = result.queries
         answer_field = queries.rows.text(0).answer_field if len(queries) else None
         if self._rows is None or answer_field is None or not self._runner.adapter.can_answer:
@@ -168,7 +176,7 @@ class ModelAnswers:
         return replace(result, queries=replace(queries, answers=answers))
 
 
-def _answer_open_queries(table: QueryTable, runner: LightningRunner) -> dict[int, str]:
+def _answer_unanswered_queries(table: QueryTable, runner: LightningRunner) -> dict[int, str]:
     """Return the model's answers, by id, to the queries that came without one."""
     answers = runner.answers(table.unanswered, table.unanswered.ids, _max_answer_tokens(runner.train))
     cut_ids = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
@@ -184,7 +192,9 @@ def _max_answer_tokens(train: Rows) -> int:
     """Return the length at which generation is stopped: twice the longest answer in a sample of the training rows."""
     if not isinstance(train, TokenizedRows) or train.layout.name == "text":
         return sys.maxsize
-    sample = (train.tokens[row] for row in train.ids[:: 1 + len(train) // _SAMPLED_ROWS])
+    stride = 1 + len(train) // _SAMPLED_ROWS
+    sample = (train.tokens[row] for row in train.ids[::stride])
+    # An encoder-decoder's row has its answer in `second`. A causal model's row has it after the prompt.
     longest = max(len(row.second) or len(row.ids) - row.prompt_length for row in sample)
     return max(_MIN_ANSWER_TOKENS, 2 * longest)
 

@@ -1,4 +1,8 @@
-"""The callback that scores every training row's influence on the queries."""
+"""The callback that scores every training row's influence on the queries.
+
+A row's *harm* is the sum of its scores over the queries, signed so that a higher value is worse. *Features* are the
+numbers by which an estimator compares a row with a query, usually their gradients.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -72,8 +76,8 @@ class InfluenceScoring(CapturingCallback):
         estimator: The influence estimator, or a list of several: ekfac, dot, datainf, exact, lissa, tracin,
             tracin_adam, repsim or lexical. The first one's result goes to influence/, and each other's to
             influence/<estimator>/. auto is dot for a LoRAClassifier, and ekfac for any other module.
-        normalize: How scores are scaled. none leaves them as they are, train divides by the square root of the row's
-            self-influence, and cosine also divides by the square root of the query's.
+        normalize: How scores are scaled. none leaves them as they are. train divides by the square root of the row's
+            self-influence, which is its score for itself. cosine also divides by the square root of the query's.
         reduction: Whether a row's loss is the sum or the mean over its target tokens.
         loss_fn: A function (module, batch) that returns one loss per row. It is needed for a module that has no
             row_losses method and does not wrap a Hugging Face model.
@@ -203,8 +207,8 @@ class InfluenceScoring(CapturingCallback):
 
     @property
     def state_key(self) -> str:
-        # The state is only the snapshots, so all estimators that use them share a key. The other keys differ by
-        # estimator, so that a Trainer with two such callbacks gets our error message and not Lightning's.
+        # The only state is TracIn's snapshots, so all estimators that use them share a key. Otherwise the key names the
+        # estimators. Lightning refuses two callbacks with one key, and would do so before our clearer error message.
         name = "snapshots" if self._snapshots.is_needed else ",".join(self._estimator_names)
         return f"InfluenceScoring[{name}]"
 
@@ -287,6 +291,7 @@ class InfluenceScoring(CapturingCallback):
                     save_snapshots(source, get_snapshots())
                 results = analyzer.score_features(estimators, features, source, settings | session.settings(features))
                 for estimator, result in zip(estimators, results, strict=True):
+                    # An estimator that was added only to get the rows' losses has no result to report.
                     if estimator in self._estimators:
                         yield result
         for estimator in self._estimators:
@@ -314,13 +319,13 @@ def _make_token_attributor(runner: LightningRunner) -> AttributeToTokens | None:
         return None
     adapter = runner.adapter
     decode = partial(runner.tokenizer.decode, clean_up_tokenization_spaces=False)
-    # A CAT's layers see other positions than the row's tokens, so the model has to map the former to the latter.
+    # In a Compress and Attend Transformer, a layer's positions are not the row's tokens, so the model maps them back.
     map_to_tokens = getattr(adapter.hf_model, "shares_by_token", None)
 
     def attribute(batch: Any, contributions: Mapping[int, Tensor], score: float) -> Attribution:
         if map_to_tokens is not None:
             contributions = map_to_tokens(contributions, batch["input_ids"].shape[1])
-        return attribute_to_tokens(batch, contributions, score, decode, adapter.has_encoder, adapter.generates)
+        return attribute_to_tokens(batch, contributions, score, decode, adapter.is_encoder_decoder, adapter.generates)
 
     return attribute
 

@@ -1,4 +1,4 @@
-"""Logging a result to the Trainer's loggers: metrics to all of them, and histograms, text and a map to TensorBoard."""
+"""Logging a result to the Trainer's loggers: metrics to all of them, and histograms, text and images to TensorBoard."""
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,7 +15,7 @@ def log_result(trainer: Trainer, result: InfluenceResult, prefix: str) -> None:
     """Log one estimator's result under ``prefix``, and add its metrics to the Trainer's ``callback_metrics``."""
     metrics = {}
     for name, value in result.metrics.items():
-        # The baseline is the same for every estimator, so it is logged under one name.
+        # The word-overlap baseline is the same for every estimator, so it is logged under one name.
         group = "influence" if name.startswith(BASELINE_PREFIX) else prefix
         metrics[f"{group}/{name}"] = value
     # `LightningModule.log` is not allowed once training has ended.

@@ -1,4 +1,8 @@
-"""Getting TracIn's snapshots: from the training that is running, from checkpoints, or from a store that has them."""
+"""Getting TracIn's snapshots: from the training that is running, from checkpoints, or from a store that has them.
+
+The estimator TracIn compares gradients at several steps of a training. A *snapshot* holds the trained weights, their
+learning rates and Adam's moments at one such step. A *store* is a folder of per-row gradients from an earlier scoring.
+"""
 
 import os
 from collections import Counter, defaultdict
@@ -31,11 +35,11 @@ class SnapshotRecorder:
     """A recorder of the trained weights, the learning rates and Adam's moments at chosen steps of a training.
 
     Attributes:
-        ends: The number of optimiser steps before each snapshot that has been taken.
+        snapshot_steps: The Trainer's ``global_step`` at each snapshot that has been taken.
     """
 
     def __init__(self) -> None:
-        self.ends: list[int] = []
+        self.snapshot_steps: list[int] = []
         self._snapshots: list[Snapshot] = []
         # These hold each parameter's summed learning rates and its number of steps since the last snapshot.
         self._rate_sums: dict[str, float] = {}
@@ -52,21 +56,25 @@ class SnapshotRecorder:
 
     def take(self, trainer: Trainer) -> None:
         """Take a snapshot now, unless there has been no step since the last one."""
-        self._snapshots, self.ends = self.snapshots_so_far(trainer)
+        self._snapshots, self.snapshot_steps = self.snapshots_so_far(trainer)
         self._rate_sums = {}
         self._step_counts = Counter()
 
     def snapshots_so_far(self, trainer: Trainer) -> tuple[list[Snapshot], list[int]]:
-        """Return the snapshots and their :attr:`ends`, with one of the present state if there have been steps since."""
+        """Return the snapshots, and the ``global_step`` of each.
+
+        If the optimiser has stepped since the last snapshot, a snapshot of the present weights is added to the result.
+        The recorder itself does not change.
+        """
         if not self._step_counts or not trainer.optimizers:
-            return self._snapshots, self.ends
-        return [*self._snapshots, self._present_snapshot(trainer)], [*self.ends, trainer.global_step]
+            return self._snapshots, self.snapshot_steps
+        return [*self._snapshots, self._present_snapshot(trainer)], [*self.snapshot_steps, trainer.global_step]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the recorder's state, for a checkpoint."""
         return {
             "snapshots": self._snapshots,
-            "ends": self.ends,
+            "ends": self.snapshot_steps,
             "rates": self._rate_sums,
             "steps": dict(self._step_counts),
         }
@@ -74,7 +82,7 @@ class SnapshotRecorder:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         self._snapshots = list(state["snapshots"])
-        self.ends = list(state["ends"])
+        self.snapshot_steps = list(state["ends"])
         self._rate_sums = dict(state["rates"])
         self._step_counts = Counter(state["steps"])
 
@@ -122,7 +130,8 @@ class SnapshotProvider:
     def reset(self) -> None:
         """Drop the snapshots of an earlier training."""
         self._recorder = SnapshotRecorder()
-        self._until_best: tuple[list[Snapshot], list[int]] | None = None
+        # This is what `snapshots_so_far` returned when the monitored metric was last at its best.
+        self._snapshots_at_best_weights: tuple[list[Snapshot], list[int]] | None = None
 
     def record_step(self, module: LightningModule, optimizer: Optimizer) -> None:
         """Note the optimiser step that is about to be taken."""
@@ -130,13 +139,14 @@ class SnapshotProvider:
             return
         keeper = find_callback(module.trainer, BestWeights)
         if keeper is not None and keeper.best is not None and keeper.best.step == module.global_step:
-            # If these weights stay the best, they are the ones to be scored, and later steps have not shaped them.
-            self._until_best = self._recorder.snapshots_so_far(module.trainer)
+            # The present weights are the best so far. If no later weights beat them, they are the ones that get scored.
+            # Later steps then have had no effect on them, so the snapshots have to end here.
+            self._snapshots_at_best_weights = self._recorder.snapshots_so_far(module.trainer)
         self._recorder.record_step(module, optimizer)
 
     def take_if_due(self, trainer: Trainer) -> None:
         """Take a snapshot if the batch that just ended completes an interval."""
-        if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.ends):
+        if self.is_recording and is_snapshot_due(trainer, self._count, self._recorder.snapshot_steps):
             self._recorder.take(trainer)
 
     def expected_count(self, runner: LightningRunner, store: Path | None) -> int:
@@ -146,13 +156,17 @@ class SnapshotProvider:
         return len(self.snapshots(runner, store)) if self.is_needed else 0
 
     def snapshots(self, runner: LightningRunner, store: Path | None) -> list[Snapshot]:
-        """Return the snapshots that lead up to the present weights, or those in ``store`` if there are no others."""
+        """Return the snapshots of the training that produced the module's present weights.
+
+        They come from the given checkpoints, or else from this callback's own recording. If neither has any, they come
+        from the folder ``store``, where an earlier run may have saved them.
+        """
         trainer = runner.trainer
         best = best_in_place(trainer)
         if self._files:
             snapshots = read_snapshots(self._files, runner.adapter)
-        elif best is not None and best.step < trainer.global_step and self._until_best is not None:
-            snapshots = weighted_by_span(*self._until_best)
+        elif best is not None and best.step < trainer.global_step and self._snapshots_at_best_weights is not None:
+            snapshots = weighted_by_span(*self._snapshots_at_best_weights)
         else:
             snapshots = weighted_by_span(*self._recorder.snapshots_so_far(trainer))
         if not snapshots and store is not None:
@@ -168,17 +182,20 @@ class SnapshotProvider:
         """Return the recorded snapshots, for a checkpoint."""
         if not self.is_recording:
             return {}
-        return self._recorder.state_dict() | {"until_best": self._until_best}
+        return self._recorder.state_dict() | {"until_best": self._snapshots_at_best_weights}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what :meth:`state_dict` returned."""
         if self.is_recording:
             self._recorder.load_state_dict(state)
-            self._until_best = state.get("until_best")
+            self._snapshots_at_best_weights = state.get("until_best")
 
 
 def save_snapshots(source: GradientSource, snapshots: Sequence[Snapshot]) -> None:
-    """Save the snapshots beside the features that were taken at them, so that later queries can use them too."""
+    """Save the snapshots in the store that holds the training rows' gradients at those snapshots.
+
+    A later run needs the snapshots to compute the gradients of new queries at the same weights.
+    """
     if source.load(SNAPSHOTS) is None:
         tensors = {
             f"{number}/{key}": tensor for number, snapshot in enumerate(snapshots) for key, tensor in snapshot.items()

@@ -1,4 +1,8 @@
-"""The callback that trains on some of the rows, and chooses more round by round."""
+"""The callback that trains on some of the rows, and chooses more round by round.
+
+The *pool* is the set of all training rows, and each training is a *round*. S2L (SmallToLarge) and LESS are two of the
+strategies that choose rows, which ``s2l.py`` and ``less.py`` describe.
+"""
 
 import os
 from contextlib import ExitStack
@@ -65,8 +69,9 @@ class _Fit:
 class ActiveLearning(Callback):
     """Trains on a part of the training rows, chooses more rows, and trains again. The results go to selection/.
 
-    If the chosen rows have no labels, it writes them to a file for annotators and stops. A size is a number of rows,
-    or a share of the pool such as 0.1. The options set the rounds, the labels, S2L, LESS and scoring, in that order.
+    If the chosen rows have no labels, it writes them to a file for annotators and stops. Each training is a round, and
+    all training rows together are the pool. A size is a number of rows, or a share of the pool such as 0.1. The options
+    set the rounds, the labels, the strategies s2l and less, and scoring, in that order.
 
     Args:
         strategy: How rows are chosen. margin, least_confidence, entropy, bald, badge, k_center and random need no
@@ -82,16 +87,17 @@ class ActiveLearning(Callback):
         max_candidates: Size of a random sample of the pool that is scored in each round. By default all rows are.
         pool: Folder of an earlier run, whose labelled rows become the first round.
         labels: File of rows that annotators have labelled, or Label Studio's export of it.
-        label_format: LabelFormat of the file that is written for annotators: csv or jsonl.
+        label_format: Format of the file that is written for annotators: csv or jsonl.
         annotate: Whether annotators supply the missing labels. By default they do if over 1% of the rows lack one.
-        proxy: Small model whose losses s2l records. By default it is the base of the model that is being trained.
+        proxy: Small model that s2l trains to record each row's losses. By default it is the base of the model that is
+            being trained.
         proxy_options: Options of s2l's proxy, with the same names as the model's. By default it has LoRA on all linear
             layers.
         proxy_epochs: Number of epochs for which s2l trains its proxy. By default it is 3.
         trajectories: Loss trajectories for s2l to use instead of training a proxy. Give a run that recorded them, or a
             folder of checkpoint-<step>/losses.pt.
-        clusters: Number of clusters that s2l makes in each source. By default it is 100, or the number of rows to take
-            from that source if that is less.
+        clusters: Number of clusters that s2l makes in each source, such as each data set that the pool mixes. By
+            default it is 100, or the number of rows to take from that source if that is less.
         min_cluster_size: Clusters with fewer rows are used by s2l only when the others run out. By default it is 3.
         snapshots: Number of moments in a training that s2l or less records. By default it is 12 for s2l, and 4 for
             less, which takes them at the ends of epochs.
@@ -208,7 +214,7 @@ class ActiveLearning(Callback):
             fit.state.initial_weights = learnt_state(pl_module)
         if fit.schedule.count > 1:
             self._selector.check_model(trainer, pool.labels.rows)
-        if pool.rounds == len(fit.state.curve):
+        if pool.rounds == len(fit.state.curve):  # Every round whose rows are chosen has been trained.
             self._choose_next_round()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -257,7 +263,7 @@ class ActiveLearning(Callback):
             return
         self._finish_round()
         pool = self._initialize_pool()
-        if pool.rounds != len(fit.state.curve):
+        if pool.rounds != len(fit.state.curve):  # The next round has its rows already.
             return
         # The checkpoint comes before the choice of rows, which may take long, and which a resumed run makes again.
         fit.last_checkpoint = str(pool.outputs.folder / CHECKPOINT)
@@ -282,9 +288,9 @@ class ActiveLearning(Callback):
                 )
         elif keeper is not None and best is not None:
             state.metrics = keeper.metrics
-            self._record_point()
+            self._record_on_curve()
         elif not state.is_between_rounds:  # The single round was ended by max_steps, or by a callback.
-            self._record_point()
+            self._record_on_curve()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
@@ -358,7 +364,7 @@ class ActiveLearning(Callback):
         return fit.pool
 
     def _training_rows(self, epoch: int | None = None) -> Rows:
-        """Return the rows of an epoch's round, or by default those behind the module's current weights."""
+        """Return the rows of an epoch's round, or by default the rows that the current weights were trained on."""
         fit = self._fit
         pool = self._initialize_pool()
         best = best_in_place(fit.trainer)
@@ -369,9 +375,9 @@ class ActiveLearning(Callback):
     def _finish_round(self) -> None:
         if not self._fit.state.is_between_rounds:
             self._fit.state.is_between_rounds = True
-            self._record_point()
+            self._record_on_curve()
 
-    def _record_point(self) -> None:
+    def _record_on_curve(self) -> None:
         self._fit.state.record_point(labels=len(self._training_rows()))
         self._initialize_pool().outputs.save_curve(self._fit.state.curve)
 

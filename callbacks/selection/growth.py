@@ -1,4 +1,8 @@
-"""Growing the labelled part of the pool: by a strategy's choice, or by asking annotators."""
+"""Growing the labelled part of the pool: by a strategy's choice, or by asking annotators.
+
+The *pool* is the set of all training rows, and each *round* trains on the rows that have been chosen from it so far.
+*Annotators* are the people who label the chosen rows if those have no labels yet.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -57,7 +61,10 @@ class GrowingPool:
         return len(self.labels.pool.rounds)
 
     def training_rows(self, number: int) -> Rows:
-        """Return the rows of the round with this number, or of the last chosen round if that comes earlier."""
+        """Return the rows that round ``number``, counted from 1, trains on.
+
+        If that round's rows are not chosen yet, the rows of the latest chosen round are returned.
+        """
         return self._cached_rows(min(number, self.rounds))
 
     def start(self, *, is_resumed: bool, has_given_rows: bool, finished_rounds: int) -> None:
@@ -74,13 +81,14 @@ class GrowingPool:
         if count and not labels.rows.is_annotated:
             labels.pool.add(self._choose(count))
         elif not count and len(labels.prelabeled) and self.rounds == finished_rounds:
+            # No rows have to be chosen, so the next round consists of the rows that already have labels.
             labels.pool.add(labels.prelabeled)
         self.outputs.save_pool()
 
     def add_round(self, label_format: LabelFormat, checkpoint: str | None) -> bool:
         """Choose the next round's rows, and return whether training can go on with them.
 
-        It cannot if no row is left, or if annotators have to label the rows first.
+        Training cannot go on if no row is left, or if annotators have to label the rows first.
         """
         count = self._next_count()
         if not count:

@@ -1,4 +1,8 @@
-"""The pool together with its rows, and the labels that come from a checkpoint, an earlier run or annotators."""
+"""The pool together with its rows, and the labels that come from a checkpoint, an earlier run or annotators.
+
+The *pool* is the set of all training rows, and each *round* trains on the rows that have been chosen from it so far. A
+pool is *annotated* if some of its rows lack labels, which people (the *annotators*) supply once the rows are chosen.
+"""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -63,7 +67,7 @@ class LabelState:
         labels_file = pool_folder(path) / LABELS
         if labels_file.is_file() and isinstance(self.rows, TextPoolRows):
             read_labels(str(labels_file), self.rows)
-        if self.rows.is_annotated:  # Those rows have labels now, so they are prelabeled.
+        if self.rows.is_annotated:  # The earlier run's rows have labels now, so `prelabeled` returns them.
             return
         missing = np.setdiff1d(saved.labeled, self.pool.rows)
         if len(missing):
@@ -126,8 +130,8 @@ def serve_trained_rows(
 ) -> None:
     """Outside ``fit``, restrict the training rows to those that the weights have seen, until ``cleanup`` is closed.
 
-    They are those of the callback's own last run, if ``final_state`` is not empty, or else those of ``options.pool``.
-    They are found only on demand, because nothing but influence scoring asks for them.
+    These are the rows of the callback's own last run if ``final_state`` is not empty, and otherwise the rows of the run
+    that ``options.pool`` names. They are looked up only on demand, because only influence scoring needs them.
     """
     data = getattr(trainer, "datamodule", None)
     if not isinstance(data, RowDataModule) or not (final_state or options.pool):
@@ -147,6 +151,7 @@ def _rows_of_finished_run(rows: PoolRows, state: Mapping[str, Any]) -> Rows:
     """Return the rows on which a run's final weights were trained, given the callback's state after that run."""
     labels = LabelState(rows)
     labels.load_state_dict(state)
+    # `begun` is the number of the round that started last.
     return labels.training_rows(state["weights_round"] or state["begun"])
 
 

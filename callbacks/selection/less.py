@@ -1,4 +1,8 @@
-"""The selection strategy LESS, which compares the candidates' Adam steps with the gradients of target rows."""
+"""The selection strategy LESS, which compares the candidates' Adam steps with the gradients of target rows.
+
+The *candidates* are the rows that may be chosen, and the *target rows* are examples of what the model should get right.
+A *snapshot* holds the weights and Adam's moments at one step of the previous round's training.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -67,7 +71,8 @@ class LESSSelector(Selector):
             )
         if self._store is not None and not self._store.is_dir():
             values_per_row = self._snapshot_count * sum(map(math.prod, shapes.values()))
-            self._require_room(trainer, self._store, needed_bytes=4 * len(rows.ids) * values_per_row)
+            needed_bytes = torch.float32.itemsize * len(rows.ids) * values_per_row
+            self._require_room(trainer, self._store, needed_bytes)
 
     def on_round_start(self) -> None:
         self._recorder = SnapshotRecorder()
@@ -78,6 +83,7 @@ class LESSSelector(Selector):
     def on_epoch_trained(self, trainer: Trainer, epochs_per_round: int) -> None:
         """Take a snapshot after the round's last epoch, and after evenly spaced ones before it."""
         epochs_before = trainer.current_epoch % epochs_per_round
+        # These are the numbers of snapshots that are due before this epoch and after it.
         due_before = epochs_before * self._snapshot_count // epochs_per_round
         due_now = (epochs_before + 1) * self._snapshot_count // epochs_per_round
         if due_now > due_before:
@@ -98,7 +104,7 @@ class LESSSelector(Selector):
             )
         # Each snapshot has a cosine of its own, so its learning rate is applied afterwards and not to its gradients.
         unscaled = [_with_unit_learning_rates(snapshot) for snapshot in snapshots]
-        features = TracInFeatures(self._projected_gradients(runner, rows), unscaled, True)
+        features = TracInFeatures(self._projected_gradients(runner, rows), unscaled, with_adam=True)
 
         targets = self._target_rows(runner)
         target_gradients = features.query_features(targets)
@@ -118,10 +124,10 @@ class LESSSelector(Selector):
         return values_by_id(scored_ids, scores, torch.from_numpy(ids))
 
     def _candidate_gradients(self, features: TracInFeatures, rows: Rows) -> Iterable[RowGradients]:
-        """Return the candidates' gradients in chunks: straight from the model, or by way of the store."""
+        """Return the candidates' gradients in chunks: straight from the model, or through the folder ``store``."""
         if self._store is None:
             return features.stream(rows, rows.ids)
-        folder = self._store / f"step_{self._recorder.ends[-1]}"
+        folder = self._store / f"step_{self._recorder.snapshot_steps[-1]}"
         provenance = {
             "model_fingerprint": model_fingerprint(features.runner.model),
             "data_fingerprint": rows.fingerprint,

@@ -27,7 +27,8 @@ from lightning_lora.selection.trajectories import DEFAULT_SNAPSHOTS, FILE, Traje
 class LossTrajectories(Callback):
     """Records every training row's loss at even intervals of training, into selection/trajectories.safetensors.
 
-    The losses are measured in extra passes without dropout. S2L can select rows by them.
+    The losses are measured in extra passes without dropout. A row's series of losses is its trajectory, by which the
+    selection strategy s2l (SmallToLarge) chooses rows.
 
     Args:
         snapshots: Number of times that the losses are recorded, the last at the end of training. If the length of

@@ -38,7 +38,10 @@ class RoundOptions:
         require_between("active_learning.seed", self.seed or 0, 0, 2**32 - 1)
 
     def rounds_and_epochs(self) -> tuple[int, int | None]:
-        """Return the number of rounds and the epochs in each. ``None`` leaves a single round's to the Trainer."""
+        """Return the number of rounds, and the number of epochs in each.
+
+        The epochs are ``None`` if there is a single round, whose length the Trainer's own settings decide.
+        """
         if self.epochs_per_round is None and self.rounds > 1:
             return self.rounds, _DEFAULT_EPOCHS_PER_ROUND
         return self.rounds, self.epochs_per_round
@@ -46,8 +49,9 @@ class RoundOptions:
     def require_resumable(self, state: Mapping[str, Any], schedule: RoundSchedule, module: LightningModule) -> None:
         """Raise ``InputError`` if training with these options cannot continue from the callback's saved state."""
         require_version("The checkpoint's pool", state["version"], VERSION)
-        if schedule.count > 1 or state["begun"] > 1:
-            # A user's own module would go on with other random draws, and with the optimizer of a first round.
+        if schedule.count > 1 or state["begun"] > 1:  # `begun` is the number of the round that started last.
+            # A user's own module cannot resume within a round: its random draws would differ, and its optimizer would
+            # be set up as for the first round.
             if not state["is_between_rounds"] and not isinstance(module, RowLossModule):
                 raise InputError(f"The checkpoint is from within a round. Give its run's {FOLDER}/{CHECKPOINT}.")
             if state["epochs_per_round"] != schedule.epochs:

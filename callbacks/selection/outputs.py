@@ -1,4 +1,8 @@
-"""What active learning writes to the run's ``selection/`` folder, to its loggers and to the terminal."""
+"""What active learning writes to the run's ``selection/`` folder, to its loggers and to the terminal.
+
+The *pool* is the set of all training rows. The learning *curve* has each round's validation metrics against its number
+of labelled rows. A row's *source* is the data set or group that it came from.
+"""
 
 import math
 import shlex
@@ -69,7 +73,10 @@ class SelectionOutputs:
         self.save_pool()
 
     def save_curve(self, curve: list[CurvePoint]) -> None:
-        """Write the learning curve as a table and a plot, and log its new points. TensorBoard's step is the labels."""
+        """Write the learning curve as a table and a plot, and log its new points.
+
+        In TensorBoard, a point's step is its number of labelled rows.
+        """
         if not self._is_writer:
             return
         write_csv(self.folder / "curve.csv", curve)
@@ -84,7 +91,7 @@ class SelectionOutputs:
             logger.save()
 
     def save_clusters(self, clusters: Sequence[Clusters], steps: Sequence[int]) -> None:
-        """Plot the clusters from which S2L has chosen the next round."""
+        """Plot the clusters from which the strategy ``s2l`` has chosen the next round."""
         if self._is_writer and clusters:
             image = clusters_image(clusters, steps)
             log_image(self._trainer, self.folder / "clusters.png", image, step=len(self._pool.rounds) + 1)

@@ -1,4 +1,9 @@
-"""The selection strategy S2L, with loss trajectories from a proxy model that it trains, or from an earlier run."""
+"""The selection strategy S2L (SmallToLarge).
+
+S2L trains a small model, the *proxy*, on all rows, and records each row's loss at several steps. That series is the
+row's *trajectory*. The trajectories may also come from an earlier run. The *target* is the user's own model, which is
+then trained on the chosen rows.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -53,6 +58,7 @@ class S2LSelector(Selector):
             return
         path = os.fspath(self.options.trajectories)
         saved = read_trajectories(path)
+        # Files from S2L's published code have no fingerprint, so only their number of rows can be checked.
         if saved.fingerprint is None and len(saved.rows) != rows.answered.span:
             raise InputError(
                 f"active_learning.trajectories is {path!r}, which has {len(saved.rows):,} rows, and the pool's "

@@ -1,4 +1,8 @@
-"""The passes of the model over the pool that selection strategies ask for."""
+"""The passes of the model over the pool that selection strategies ask for.
+
+The *pool* is the set of all training rows. A row's *features* are its hidden state and measures of the model's
+uncertainty about it.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +56,7 @@ class ModelScorer:
         return row_values(runner, self.rows.unlabeled_view, ids.tolist(), measure, PROGRESS_LABEL)
 
     def disagreement(self, ids: Ids) -> Tensor:
-        """Return each row's BALD score, averaged over its target positions."""
+        """Return how much passes with dropout disagree on each row (the BALD score), averaged over its targets."""
         (scores,) = row_values(self.runner, self.rows.unlabeled_view, ids.tolist(), self._disagreement, PROGRESS_LABEL)
         return scores
 
@@ -69,7 +73,7 @@ class ModelScorer:
     def has_dropout(self) -> bool:
         """Return whether two passes in training mode can differ."""
         model = self.runner.model
-        # The layers count as well as the outputs, because a new adapter is zero and its dropout changes nothing yet.
+        # Comparing outputs is not enough: a new adapter adds zero, so its dropout does not change them yet.
         if any(isinstance(layer, nn.Dropout) and layer.p > 0 for layer in model.modules()):
             return True
         batch = self._probe_batch()

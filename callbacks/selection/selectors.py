@@ -1,4 +1,8 @@
-"""The base classes of the selection strategies."""
+"""The base classes of the selection strategies.
+
+A *strategy* chooses the rows that the next training (the next *round*) adds, and a *selector* is its implementation.
+The *pool* is the set of all training rows, and the *candidates* are those of its rows that may still be chosen.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -26,7 +30,7 @@ _DEFAULT_DROPOUT_PASSES = 10
 
 @dataclass(frozen=True, kw_only=True)
 class SelectorOptions:
-    """The options of ``ActiveLearning`` that strategies read. Its docstring describes them. ``None`` means unset."""
+    """The options that strategies read, as ``ActiveLearning`` describes them. ``None`` means that one is not set."""
 
     proxy: str | None = None
     proxy_options: Mapping[str, Any] | None = None
@@ -144,7 +148,7 @@ class Selector(ABC):
 
 
 class ModelSelector(Selector):
-    """A strategy that runs the trained model on the candidates. Its first round, with no such model, is random.
+    """A strategy that runs the trained model on the candidates. The first round has no model yet, and is random.
 
     A subclass implements :meth:`choose`.
     """

@@ -1,4 +1,7 @@
-"""The selection strategies that need no more than a pass of the model over the candidates."""
+"""The selection strategies that need no more than a pass of the model over the candidates.
+
+The *candidates* are the rows that have not been chosen for training yet.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any

@@ -1,6 +1,9 @@
 """Federated LoRA: the server's aggregation rules, written over named arrays.
 
 Nothing here knows of Lightning, or of how the arrays travel between the clients and the server.
+
+A *client* is a party that has training rows of its own. In each *round*, the clients train the adapter and send the
+result, their *upload*, to the *server*. The server's *aggregator* combines the uploads into the *global model*.
 """
 
 from lightning_lora.federated.aggregator import Aggregator

@@ -1,4 +1,8 @@
-"""The base class of the aggregators."""
+"""The base class of the aggregators.
+
+In each *round*, every *client* trains the adapter on its own rows, and sends the trained tensors to the server as an
+*upload*. An *aggregator* combines the uploads. :mod:`lightning_lora.federated.arrays` explains the tensors' names.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -56,6 +60,7 @@ class Aggregator(ABC):
         self.seed = seed
         self.state = dict(initial)
         self.notes: dict[str, float] = {}
+        # Tensors on the meta device keep the arrays' shapes and types, and take no memory.
         self._meta_arrays = {name: array.to("meta") for name, array in initial.items()}
         if not self.mixes_ranks:
             self._require_equal_ranks()
@@ -76,7 +81,10 @@ class Aggregator(ABC):
         return self.model(client)
 
     def download(self, client: Client, round: int) -> Arrays:
-        """Return the arrays that the server has to send a client. The client draws the rest from the seed."""
+        """Return those of the :meth:`start` arrays that the server has to send a client.
+
+        The client can make the others itself, such as a new adapter's random factors from the shared seed.
+        """
         return self.start(client, round)
 
     def upload(self, client: Client, trained: Arrays) -> Arrays:
@@ -115,10 +123,11 @@ class Aggregator(ABC):
             return f"it lacks {listing(sorted(missing), 3)}"
         if unexpected := upload.arrays.keys() - expected.keys():
             return f"it has {listing(sorted(unexpected), 3)}"
-        for name, model in expected.items():
+        for name, wanted in expected.items():
             array = upload.arrays[name]
-            if array.shape != model.shape or array.dtype != model.dtype:
-                return f"{name} is {array.dtype} of {tuple(array.shape)}, and not {model.dtype} of {tuple(model.shape)}"
+            if array.shape != wanted.shape or array.dtype != wanted.dtype:
+                found = f"{array.dtype} of {tuple(array.shape)}"
+                return f"{name} is {found}, and not {wanted.dtype} of {tuple(wanted.shape)}"
             if not array.float().square().sum().isfinite():
                 return f"{name} is not finite, or is too large"
         return None
@@ -177,7 +186,10 @@ class Aggregator(ABC):
         }
 
     def compress(self, matrix: LowRank, rank: int | None) -> LowRank:
-        """Reduce ``matrix`` to at most ``rank``, or without loss to at most the layer's full rank if that is ``None``.
+        """Return ``matrix`` truncated to at most ``rank``.
+
+        If ``rank`` is ``None``, nothing is lost: the factors are only shortened to the layer's full rank if they exceed
+        it.
 
         ``notes["discarded_share"]`` keeps the largest share of a matrix's squared norm that was lost in this round.
         """

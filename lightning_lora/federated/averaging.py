@@ -1,4 +1,8 @@
-"""Aggregators that average the LoRA factors ``A`` and ``B`` separately."""
+"""Aggregators that average the LoRA factors ``A`` and ``B`` separately.
+
+Each client sends its trained factors to the server as an *upload*. A *correction* is a low-rank matrix that is added to
+a layer's frozen weight, as :mod:`lightning_lora.federated.arrays` describes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -138,6 +142,7 @@ class FedAdam(Aggregator):
         self._tau = tau
 
     def model(self, client: Client) -> Arrays:
+        # `<name>/first` and `<name>/second` are Adam's moments, which stay on the server.
         return {name: array for name, array in self.state.items() if not name.endswith(("/first", "/second"))}
 
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:

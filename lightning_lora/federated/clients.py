@@ -1,4 +1,8 @@
-"""Which rows each client has, and which process trains it."""
+"""Which rows each client has, and which process trains it.
+
+A *client* is a party with training rows of its own, and the *partition* is the division of the rows among the clients.
+A row's *owner* is the index of its client.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,8 +54,8 @@ class ClientPartition:
     def assign_processes(self, clients: Sequence[int], processes: int) -> dict[int, int]:
         """Return the rank of the process that trains each of these clients.
 
-        A private client goes to the process that reads its file. Otherwise the clients are taken from the largest to
-        the smallest, and each goes to the process that has the fewest rows so far.
+        If the partition ``is_private``, each client goes to the process that reads its file. Otherwise the clients are
+        taken from the largest to the smallest, and each goes to the process that has the fewest rows so far.
         """
         loads = [0] * processes
         ranks = {}
@@ -100,7 +104,10 @@ class PartitionOptions:
 
 
 class RowClasses(NamedTuple):
-    """The names of the classes, and each row's class as an index into them. Rows without classes give ``None``."""
+    """The names of the classes, and each row's class as an index into them.
+
+    ``indices`` is ``None`` if the rows have no classes.
+    """
 
     names: list[str]
     indices: Integers | None
@@ -181,7 +188,7 @@ def _dirichlet_owners(
 def _named_owners(options: PartitionOptions, splits: Mapping[str, Rows]) -> tuple[list[str], Integers]:
     """Return the clients that the rows name, and the index of each row's client.
 
-    A validation row belongs to no client if it names one that has no training rows.
+    If a validation row names a client that has no training rows, that row belongs to no client.
     """
     row_names = {}
     for split, rows in splits.items():

@@ -1,4 +1,8 @@
-"""Soft clustering of clients, from the inner products of their features."""
+"""Soft clustering of clients, from the inner products of their features.
+
+A client's *features* are a vector that describes what it has learnt, such as its classification head. Its *memberships*
+are its probabilities of belonging to each cluster.
+"""
 
 import warnings
 
@@ -29,9 +33,11 @@ def fit_memberships(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
     gram = gram.double()
     centered = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
     eigenvalues, eigenvectors = torch.linalg.eigh(centered)
-    if clients <= clusters or eigenvalues[-1] <= 1e-12 * gram.trace():
+    are_all_alike = eigenvalues[-1] <= 1e-12 * gram.trace()  # The largest variance is only rounding error.
+    if clients <= clusters or are_all_alike:
         return memberships
 
+    # These are the clients' coordinates along as many principal components as there are clusters.
     points = eigenvectors[:, -clusters:] * eigenvalues[-clusters:].clamp(min=0).sqrt()
     points /= points.square().mean().sqrt()
     mixture = GaussianMixture(

@@ -1,4 +1,9 @@
-"""FedHFT (Ilhan et al., arXiv 2510.14054): clients send part of their update, and mix the models of clusters."""
+"""FedHFT (Ilhan et al., arXiv 2510.14054): clients send part of their update, and mix the models of clusters.
+
+The server groups similar clients into *clusters*, and a client's *memberships* are its shares in them, which sum to 1.
+In this module, *rows* are rows of a weight matrix, and not examples. A *resource level* is a group of clients that send
+the same fraction of those rows.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +28,7 @@ _COLUMNS_AT_ONCE = 2**14
 
 def largest_rows(update: LowRank, ratio: float) -> Tensor:
     """Return the ascending indices of the share ``ratio`` of rows with the largest norms. Ties go to lower indices."""
-    count = math.ceil(round(ratio * len(update.left), 9))
+    count = math.ceil(round(ratio * len(update.left), 9))  # Rounding keeps 0.07 * 100 from counting as more than 7.
     by_norm = update.squared_row_norms().argsort(descending=True, stable=True)
     return by_norm[:count].sort().values
 
@@ -130,7 +135,7 @@ class FedHFT(Aggregator):
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
         indices = [upload.client.index for upload in uploads]
         memberships = self.state["memberships"][indices]
-        # The features may depend on the updates that the clients started from, so they come before those change.
+        # Clients are compared by weights that include the clusters' updates, so compare them before those change.
         is_clustering = self.clusters > 1 and round >= self.warmup_rounds
         gram = self._feature_gram(uploads) if is_clustering else None
 
@@ -159,7 +164,7 @@ class FedHFT(Aggregator):
     def _update_terms(
         self, accumulated: LowRank, layer: str, uploads: Sequence[Upload], weights: Sequence[float]
     ) -> Iterator[LowRank]:
-        """Yield ``accumulated``, and then the terms of the mean update. A row's mean is over those who sent it."""
+        """Yield ``accumulated``, and then the terms of the mean update. Each row is averaged over its senders."""
         sender_weight = accumulated.left.new_zeros(len(accumulated.left))
         for upload, weight in zip(uploads, weights, strict=True):
             rows = upload.arrays.get(f"{layer}/rows")

@@ -23,7 +23,8 @@ _INDIRECT_LAYERS = ("MultiheadAttention", "ParamWrapper")
 class LoRAView:
     """Reads a module's trained weights as named arrays, and writes such arrays into the module in place.
 
-    A correction is applied by a forward hook, so the frozen base never changes and may be quantised.
+    The arrays may include a *correction*, a low-rank matrix that is added to a layer's frozen weight. It is applied by
+    a forward hook, so the frozen base never changes and may be quantised.
 
     Attributes:
         layers: peft's adapted layers, by name.
@@ -102,7 +103,8 @@ class LoRAView:
     def merge_corrections(self, arrays: Arrays, scales: Mapping[str, float]) -> ExitStack:
         """Make the module an ordinary peft model that computes the same as ``arrays``, with no hooks.
 
-        The corrections go into the adapter, whose rank grows if it has to. This view must not be used while it has.
+        The corrections go into the adapter, whose rank grows if it has to. While the rank is raised, this view is
+        out of date and must not be used.
 
         Returns:
             A context manager. Closing it gives the module its earlier weights and rank back.

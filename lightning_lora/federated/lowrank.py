@@ -44,7 +44,7 @@ class LowRank(NamedTuple):
         matrix = LowRank(self.left.double(), self.right.double())
         rows = len(matrix.left)
         columns = matrix.right.shape[1]
-        if self.rank * (rows + columns) < rows * columns:
+        if self.rank * (rows + columns) < rows * columns:  # The factors are smaller than their product.
             return max(0.0, float(inner_product(matrix, matrix)))
         return sum(float((part @ matrix.right).square().sum()) for part in matrix.left.split(_ROWS_AT_ONCE))
 
@@ -87,6 +87,7 @@ def truncated_svd(matrix: LowRank, rank: int | None = None) -> tuple[LowRank, Te
     if not matrix.rank:
         return matrix, left.new_zeros(0)
     # With left = Q1 T1 and right^T = Q2 T2, the singular values are those of T1 T2^T. Neither Q is formed.
+    # `geqrf` holds Q2 as Householder reflectors, with T2 in their upper triangle, and `ormqr` multiplies by Q2.
     reflectors, scales = torch.geqrf(right.T)
     core = torch.linalg.qr(left, mode="r").R @ reflectors[: len(scales)].triu().T
     _, values, directions = torch.linalg.svd(core, full_matrices=False)

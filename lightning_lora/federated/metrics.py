@@ -62,7 +62,7 @@ def add_sums(parts: Iterable[MetricSums]) -> MetricSums:
 
 
 def compute_metrics(sums: MetricSums) -> dict[str, float]:
-    """Return the mean loss, and every other metric that follows from the sums. No targets give no metrics."""
+    """Return the mean loss, and every other metric that follows from the sums. Without targets there are none."""
     if not sums or not sums["targets"]:
         return {}
     metrics = {"loss": sums["loss"] / sums["targets"]}
@@ -70,9 +70,10 @@ def compute_metrics(sums: MetricSums) -> dict[str, float]:
         confusion = sums["confusion"].coalesce()
         predictions, labels = confusion.indices().repeat_interleave(confusion.values(), 1)
         metrics |= class_metrics(predictions, labels, len(confusion))
-    if "hits" in sums:
+    if "hits" in sums:  # Only `multi_label_counts` gives this entry.
         metrics |= multi_label_metrics(sums)
     if "moments" in sums:
+        # `moments` is the sum of v v^T for v = (1, prediction, label), so its entry [0, 0] is the number of rows.
         moments = sums["moments"] / sums["moments"][0, 0]
         means = moments[0, 1:]
         covariance = moments[1:, 1:] - means[:, None] * means

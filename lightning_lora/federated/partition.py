@@ -1,6 +1,8 @@
 """Random assignments of rows to clients, and of clients to resource levels and rounds.
 
 Each function depends only on its arguments, so that all processes agree and a resumed run draws the same again.
+
+A *resource level* is a group of clients that send the same fraction of their update to the server.
 """
 
 import math
@@ -51,14 +53,18 @@ def dirichlet(classes: Integers, training_rows: int, clients: int, beta: float, 
 
 
 def _draw_dirichlet(classes: Integers, clients: int, beta: float, random: np.random.Generator) -> Integers | None:
-    """Draw one split. A client that has reached the mean size gets no more classes, which may make the draw fail."""
+    """Draw each row's client once.
+
+    A client that has reached the mean size gets no rows of further classes. If no other client has a share of a class,
+    the draw fails and the result is ``None``.
+    """
     owners = np.empty_like(classes)
     client_sizes = np.zeros(clients, dtype=np.int64)
     for class_ in np.unique(classes):
         rows = np.flatnonzero(classes == class_)
         has_room = client_sizes < len(classes) / clients
         shares = random.dirichlet(np.full(clients, beta)) * has_room
-        if not shares.sum() > 0:
+        if not shares.sum() > 0:  # Unlike `<= 0`, this is also true for NaN.
             return None
         cumulative = shares.cumsum()
         ends = (cumulative / cumulative[-1] * len(rows)).astype(np.int64)
@@ -85,6 +91,6 @@ def assign_levels(clients: int, shares: Sequence[float], seed: int) -> Integers:
 
 def sample_participants(clients: int, rate: float, seed: int, round_: int) -> list[int]:
     """Sample the clients that take part in a round, and return their indices in ascending order."""
-    count = max(1, math.floor(round(rate * clients, 9)))
+    count = max(1, math.floor(round(rate * clients, 9)))  # Rounding keeps 0.29 * 100 from counting as less than 29.
     order = np.random.default_rng([seed, _PARTICIPANTS, round_]).permutation(clients)
     return sorted(order[:count].tolist())

@@ -1,4 +1,4 @@
-"""Heat maps of the partition and of the cluster memberships."""
+"""Heat maps of how the rows are divided among the clients, and of which clusters the clients belong to."""
 
 from collections.abc import Sequence
 from typing import Any

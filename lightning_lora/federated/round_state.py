@@ -1,4 +1,8 @@
-"""The progress of a federated run: its phase, the metrics of its finished rounds, and its best round."""
+"""The progress of a federated run: its phase, the metrics of its finished rounds, and its best round.
+
+In each *round*, the clients train and upload their weights, and the server aggregates those into the *global* model. A
+client's *personalised* model is the one that it gets back from the server.
+"""
 
 import math
 import re

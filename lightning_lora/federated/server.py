@@ -1,4 +1,9 @@
-"""The server's side of federated training: aggregating a round, saving its state, and handing out models."""
+"""The server's side of federated training: aggregating a round, saving its state, and handing out models.
+
+In each *round*, every client sends its trained tensors to the server as an *upload*. Its *update* is the change from
+the weights that it started with. The update's *gain* is how much it lowers the loss of rows that the user trusts, and
+the client's *contribution* is that gain divided by the update's norm.
+"""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Aggregators that take the exact mean of the products ``B @ A`` by stacking factors, which may differ in rank."""
+"""Aggregators that take the exact mean of the products ``B @ A`` by stacking factors, which may differ in rank.
+
+They keep the result as a *correction*: a low-rank matrix in the format that :mod:`lightning_lora.federated.arrays`
+describes.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,8 @@
-"""What a client changed in a round, and how far an aggregation is from the mean of those changes."""
+"""What a client changed in a round, and how far an aggregation is from the mean of those changes.
+
+A client's *upload* holds the tensors that it sends after training, and its *update* is their change in that round. A
+*correction* is a low-rank change of a layer's weight, as :mod:`lightning_lora.federated.arrays` describes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -28,7 +32,7 @@ def client_update(upload: Upload, start: Arrays) -> dict[str, Tensor]:
     for layer, scale in upload.client.scales.items():
         minus_start = adapter_product(start, layer, -scale)
         change = adapter_product(trained, layer, scale, out_features=len(start[f"{layer}/B"]))
-        if minus_start.left.any():
+        if minus_start.left.any():  # A new adapter starts with B = 0, and then there is nothing to subtract.
             change = stack([change, minus_start])
         update |= correction_arrays(layer, change)
     return update
@@ -36,9 +40,9 @@ def client_update(upload: Upload, start: Arrays) -> dict[str, Tensor]:
 
 def update_norm(update: Arrays, layers: Sequence[str]) -> float:
     """Return the Euclidean norm of an update, over its adapted ``layers`` and its fully trained parameters."""
-    of_layers = sum(get_correction(update, layer).squared_norm() for layer in layers)
-    of_parameters = sum(float(update[name].double().square().sum()) for name in full_parameter_names(update))
-    return math.sqrt(of_layers + of_parameters)
+    layer_squares = sum(get_correction(update, layer).squared_norm() for layer in layers)
+    parameter_squares = sum(float(update[name].double().square().sum()) for name in full_parameter_names(update))
+    return math.sqrt(layer_squares + parameter_squares)
 
 
 def aggregation_error(

@@ -1,4 +1,7 @@
-"""Storage for a round's uploads, whose use of memory does not grow with the number of clients."""
+"""Storage for a round's uploads, whose use of memory does not grow with the number of clients.
+
+An *upload* holds the trained tensors that one client sends to the server.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count

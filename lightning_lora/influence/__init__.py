@@ -1,4 +1,10 @@
-"""Influence of training rows on queries. A positive score means that training on the row lowers the query's loss."""
+"""Influence of training rows on queries. A positive score means that training on the row lowers the query's loss.
+
+A *row* is one training example, and a *query* is an example that the user asks about. An *estimator* computes the
+scores from *features* of both, which are usually their gradients. Features are held as *blocks*, one for each trained
+matrix. A row's *self-influence* is its score for itself. Its *harm* is the sum of its scores over the queries, signed
+so that a higher value is worse.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,9 @@
-"""Running summaries of the scores, so that the whole matrix of queries by training rows need never be in memory."""
+"""Running summaries of the scores, so that the whole matrix of queries by training rows need never be in memory.
+
+A *query* is an example that the user asks about. A row's *harm* is the sum of its scores over the queries, signed so
+that a higher value is worse. Its *self-influence* is its score for itself. A *group* is a row's value in
+``data.group_column``, such as its topic.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -20,7 +25,7 @@ TOP_K = 100
 def normalize_scores(
     scores: Tensor, self_influence: Tensor, query_self_influence: Tensor, normalize: Normalization
 ) -> Tensor:
-    """Scale scores of shape ``(queries, rows)``. A row or query with no self-influence gets 0 where it is divided by.
+    """Scale scores of shape ``(queries, rows)``. Where a divisor is 0, the result is 0.
 
     ``train`` divides by the square root of the row's self-influence, and ``cosine`` by that of the query's too.
 
@@ -70,9 +75,10 @@ class ScoreAccumulator:
         self.ids = ids
         self._signs = signs.double()
         self._options = options
-        rows, queries = len(ids), len(signs)
+        rows = len(ids)
+        queries = len(signs)
 
-        # The values per row are views of one tensor, so that a single call adds them up over the ranks.
+        # The six values for each row are views of one tensor, so that a single call adds them up over the ranks.
         self._per_row = torch.zeros(6, rows, dtype=torch.float64)
         self._seen, self._losses, self._targets, self.self_influence, self._harm, self._cosine_harm = self._per_row
 
@@ -83,7 +89,7 @@ class ScoreAccumulator:
         self._highest = self._lowest = Ranking(torch.empty(queries, 0, dtype=torch.int64), torch.empty(queries, 0))
 
     def add(self, chunk: RowGradients, scores: Tensor, self_influence: Tensor, query_self_influence: Tensor) -> None:
-        """Add a chunk's unnormalised scores, of shape ``(queries, rows)``. The chunk's blocks are not read."""
+        """Add a chunk's unnormalised scores, of shape ``(queries, rows)``. The chunk's gradients are not read."""
         options = self._options
         positions = torch.searchsorted(self.ids, chunk.rows)
         cosines = normalize_scores(scores, self_influence, query_self_influence, "cosine")
@@ -115,7 +121,7 @@ class ScoreAccumulator:
             self._lowest = _top_k([_all_gather(self._lowest, ranks)], self._options.top_k, largest=False)
 
     def rows(self) -> RowGradients:
-        """Return the ids, losses and target counts of the rows that were scored, by ascending id and with no blocks."""
+        """Return the ids, losses and target counts of the rows that were scored, by ascending id."""
         return RowGradients(self.ids, self._losses.float(), self._targets.long(), blocks={}).select(self._seen > 0)
 
     def influence(self, residual: float | None = None) -> Influence:

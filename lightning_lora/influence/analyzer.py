@@ -1,4 +1,9 @@
-"""Scoring the training rows for a set of queries, and turning each estimator's scores into a result."""
+"""Scoring the training rows for a set of queries, and turning each estimator's scores into a result.
+
+A *query* is an example that the user asks about, and its *correction* is the right answer, given beside a wrong one.
+*Features* are the numbers by which an estimator compares a row with a query, usually their gradients. A *group* is a
+row's value in ``data.group_column``, such as its topic.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,7 +51,7 @@ class QuerySet:
 
     Attributes:
         rows: The queries, or ``None`` if there are none.
-        roles: Each query's role, by id.
+        roles: Whether each query's answer is trusted, unwanted, corrected or the model's own, by id.
         corrections: The queries that have a correction, under the same ids, with the correction as their answer.
         answers: The model's own answers to the queries that came without one, by id.
         base_losses: Each query's loss with the adapter off, in the order of the ids.
@@ -59,7 +64,10 @@ class QuerySet:
     base_losses: Tensor | None = None
 
     def compute_features(self, features: Features) -> RowGradients:
-        """Return the features of the finite queries. Those of a correction are subtracted from those of its query."""
+        """Return the queries' features, leaving out any query whose loss or features are not finite.
+
+        If a query has a correction, the correction's features are subtracted from the query's.
+        """
         if self.rows is None:
             return RowGradients.empty(features.shapes)
         queries = features.query_features(self.rows)
@@ -132,7 +140,7 @@ class InfluenceAnalyzer:
         """Yield a result for each estimator, from one pass over the training rows.
 
         Args:
-            estimators: Estimators that all compare ``features``. Only the first gets scores by token.
+            estimators: Estimators that all compare ``features``. Only the first one's scores are split by token.
             features: Computes the features of the queries.
             source: The same features of the training rows.
             settings: Further settings for each result to record.
@@ -178,6 +186,7 @@ class InfluenceAnalyzer:
             start = 0
             for scores in estimator.score_texts(train_texts, query_texts):
                 chunk = train.select(slice(start, start + scores.shape[1]))
+                # The scores are cosines already, so every row's and query's score for itself is 1.
                 accumulator.add(chunk, scores, scores.new_ones(len(chunk)), scores.new_ones(len(queries)))
                 start += len(chunk)
             self._text_scores[type(estimator)] = accumulator
@@ -242,6 +251,7 @@ class InfluenceAnalyzer:
             directions = {name: block[query, None] for name, block in scorer.directions.items()}
             forward = partial(runner.losses, batch)
             contributions = token_contributions(gradients.capture_plan, forward, directions, gradients.projection)
+            # Normalising a score of 1 gives the factor by which this pair's score is normalised.
             scale = normalize_scores(
                 torch.ones(1, 1),
                 result.influence.self_influence[row, None],

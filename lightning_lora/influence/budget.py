@@ -1,4 +1,8 @@
-"""Estimating the disk space and memory that scoring needs, and choosing the most exact storage plan that fits."""
+"""Estimating the disk space and memory that scoring needs, and choosing the most exact storage plan that fits.
+
+A *plan* says how far the gradients are shrunk by random projection, and in which type they are written to the *store*,
+their folder on disk. A *block* is the part of a gradient that belongs to one trained matrix.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +21,7 @@ Storage = Literal["auto", "float32", "bfloat16", "none"]
 """The type in which gradients are stored. With ``none`` they are scored as they are computed, and never stored."""
 
 ProjectionOption = int | Literal["auto", "none"]
-"""The length to which the dimensions of each gradient matrix are projected."""
+"""The most rows and columns that each gradient matrix keeps after random projection."""
 
 CURVATURE_ROWS = 4096
 SMALL_STORE_BYTES = 250_000_000
@@ -34,14 +38,17 @@ _MEMORY_FRACTION = 0.8
 
 
 class StoragePlan(NamedTuple):
-    """The length to which the gradients' dimensions are projected, if they are, and how the gradients are stored."""
+    """How the gradients are projected and stored.
+
+    ``projection_dim`` is the most rows and columns that each block keeps, or ``None`` for no projection.
+    """
 
     projection_dim: int | None
     storage: Storage
 
 
 class MemoryBudget(NamedTuple):
-    """Bytes on disk, in one process's main memory, and on its accelerator. With no accelerator, that is ``None``."""
+    """Bytes on disk, in one process's main memory, and on its accelerator. Without one, ``device`` is ``None``."""
 
     disk: int
     host: int
@@ -73,7 +80,8 @@ class Workload:
         estimators: The estimators that will score the rows.
         sample_rows: The number of rows from which the curvature is estimated.
         snapshots: The number of snapshots of the training, for the estimators that use them.
-        is_whole_model: Whether the blocks are a model's own layers, which are too large to score unprojected.
+        is_whole_model: Whether the blocks are a model's own layers and not an adapter's. They are then too large to
+            score without projection.
         needs_store: Whether the gradients have to be stored.
     """
 
@@ -96,7 +104,10 @@ class Workload:
 
     @property
     def gradients_per_row(self) -> Mapping[str | None, int]:
-        """The number of gradients that are taken of each row, for each kind of features that is made of gradients."""
+        """The number of gradients that are taken of each row, by the name of the features that they make up.
+
+        Plain gradients take one for each row, and TracIn takes one at each snapshot of the weights.
+        """
         counts: dict[str | None, int] = {Gradients.name: 1} if self.needs_store else {}
         for estimator in self.estimators:
             if estimator.takes_gradients:
@@ -114,21 +125,21 @@ class Workload:
             disk += sum(estimator.saved_bytes(shapes) for estimator in self.estimators)
 
         # About three float32 copies of a chunk exist at once, on the device and on the host alike.
-        chunk = 12 * largest_features * min(self.rows, rows_per_chunk(largest_features))
+        chunk = 3 * 4 * largest_features * min(self.rows, rows_per_chunk(largest_features))
         device = chunk
         host = chunk
         for estimator in self.estimators:
             curvature_on_device, curvature_on_host = estimator.curvature_bytes(shapes, self.sample_rows)
             device += curvature_on_device
             # An accumulator has six float64 values for each row, and a float32 matrix of scores.
-            host += curvature_on_host + 48 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
+            host += curvature_on_host + 6 * 8 * self.rows + 4 * min(self.queries * self.rows, MATRIX_VALUES)
 
         # The estimators that share the pass over plain gradients each keep their preconditioned queries on the device.
         shared_pass = [estimator for estimator in self.estimators if estimator.features_name == Gradients.name]
         bytes_per_query = values * sum(estimator.bytes_per_query_value for estimator in shared_pass)
         device += self.queries * max(bytes_per_query, 4 * largest_features)
         # The queries' float32 features exist twice while their batches are concatenated.
-        host += 8 * self.queries * largest_features
+        host += 2 * 4 * self.queries * largest_features
         return MemoryBudget(disk, host, device)
 
     def multiplications(self, plan: StoragePlan) -> int:

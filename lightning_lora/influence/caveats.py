@@ -1,4 +1,8 @@
-"""Reasons, found in a result itself, why its scores may mislead."""
+"""Reasons, found in a result itself, why its scores may mislead.
+
+A row's *harm* is the sum of its scores over the queries, signed so that a higher value is worse. The metric ``cover``
+measures how well the scores find the rows of a query's own group, as :mod:`.metrics` defines.
+"""
 
 from collections.abc import Iterator
 
@@ -15,17 +19,19 @@ def find_caveats(result: InfluenceResult, estimator: Estimator) -> Iterator[str]
     metrics = result.metrics
     rows = len(result.train)
 
+    are_all_trusted = queries.roles.count("trusted") == len(queries)
     if not estimator.measures_harm:
         yield (
             f"{estimator.name} measures similarity, and not a row's effect on the loss, so its harm says little. "
             "To find harmful rows, use an estimator that takes gradients, such as ekfac."
         )
-    elif 0 < queries.roles.count("trusted") == len(queries) < _FEW_QUERIES:
+    elif are_all_trusted and 0 < len(queries) < _FEW_QUERIES:
         yield (
             f"Harm is measured on only {counted(len(queries), 'trusted answer')}, so it misses any fault in the data "
             "that does not affect these queries."
         )
 
+    # The defaults make this false if the run lacks either metric.
     if metrics.get("cover", 1) <= metrics.get(f"{BASELINE_PREFIX}cover", -1):
         yield (
             f"By the metric cover, {estimator.name} finds the rows of a query's own group no better than word "

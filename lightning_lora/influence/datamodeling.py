@@ -1,4 +1,7 @@
-"""The linear datamodeling score (Park et al., arXiv 2303.14186), which tests whether scores predict retraining."""
+"""The linear datamodeling score (Park et al., arXiv 2303.14186), which tests whether scores predict retraining.
+
+A *query* is an example whose loss the influence scores explain, here a validation row.
+"""
 
 from typing import NamedTuple
 

@@ -2,6 +2,9 @@
 
 The curvature is taken to be diagonal in the eigenbases of a block's two Kronecker factors. The factors are summed
 while the gradients are captured, and the diagonal comes from the stored gradients, so the model sees each row once.
+
+A *block* is the part of a gradient that belongs to one trained matrix, of shape ``(out, in)``. Its two *factors* are
+the second moments of the layer's output gradients, ``(out, out)``, and of its inputs, ``(in, in)``.
 """
 
 from collections.abc import Sequence
@@ -122,7 +125,10 @@ def _decompose(train: GradientSource, like: Blocks, ranks: DistributedContext, p
 
 
 def _factors_from_gradients(train: GradientSource, like: Blocks, ranks: DistributedContext) -> dict[str, Factors]:
-    """Return ``sum G G^T`` and ``sum G^T G`` over the rows, which stand in where no factors were summed over tokens."""
+    """Return ``sum G G^T`` and ``sum G^T G`` over the rows' gradient matrices ``G``.
+
+    These sums replace the Kronecker factors if the source has only gradients, and not the layers' inputs.
+    """
     sums = {name: Factors.zeros(like[name].shape[1:], ranks.device) for name in like}
     for chunk in train.sample("bases", "Summing factors"):
         for name, (outputs, inputs) in sums.items():
@@ -148,4 +154,5 @@ def _eigenbases(
         matrices[index] = torch.linalg.eigh(matrices[index].to(ranks.device, torch.float64)).eigenvectors.to(dtype)
     for index, matrix in enumerate(matrices):
         matrices[index] = ranks.broadcast(matrix.to(ranks.device, dtype).contiguous(), owners[index])
+    # Each block has two consecutive matrices: the basis of its outputs, and then that of its inputs.
     return {name: Eigenbasis(matrices[2 * index], matrices[2 * index + 1]) for index, name in enumerate(names)}

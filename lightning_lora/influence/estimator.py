@@ -1,8 +1,10 @@
 """The base classes of influence estimators.
 
 An estimator scores a training row ``x`` for a query ``q`` as ``q^T P x``, where ``q`` and ``x`` are their features,
-usually gradients, and ``P`` is a symmetric matrix for each block. To add one, subclass :class:`Estimator`, override
-:meth:`Estimator.fit`, and give the class a name in :data:`lightning_lora.influence.registry.ESTIMATORS`.
+usually gradients. A *query* is an example that the user asks about. Features come in *blocks*, one for each trained
+matrix, and ``P`` is a symmetric matrix for each block. A *store* is a folder of the training rows' features. To add an
+estimator, subclass :class:`Estimator`, override :meth:`Estimator.fit`, and give the class a name in
+:data:`lightning_lora.influence.registry.ESTIMATORS`.
 """
 
 from abc import ABC, abstractmethod
@@ -74,8 +76,8 @@ class Estimator:
         measures_harm: Whether a score's sign says if the row lowers or raises the query's loss.
         has_curvature: Whether :meth:`fit` reads training rows and uses ``damping``.
         needs_snapshots: Whether the features are taken at snapshots of the training.
-        fitted_from_factors: The name under which :meth:`fit` saves its result in a store, if it reads the source's
-            Kronecker factors. A store sums the factors only when some estimator sets this.
+        fitted_from_factors: If :meth:`fit` reads EK-FAC's Kronecker factors, the name under which it saves its result
+            in a store, and otherwise ``None``. A store sums the factors only when some estimator sets this name.
         bytes_per_query_value: The size of one value of ``P q``, which is 4 for float32 and 8 for float64.
     """
 

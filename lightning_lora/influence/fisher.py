@@ -3,6 +3,9 @@
 ``X`` holds the ``n`` flattened training gradients, of ``d`` values each. All three inverses have the form
 ``shift * I + B^T core B``, where ``B`` is ``X`` or a square root of ``X^T X``, so that nothing larger than
 ``min(n, d)`` squared is formed. The two terms nearly cancel, which is why the arithmetic is in float64.
+
+A *block* is the part of a gradient that belongs to one trained matrix. Arguments called ``rows`` are the matrix ``X``,
+with one row for each training example.
 """
 
 import math
@@ -86,6 +89,7 @@ def fit_lissa(
     recursion, for about ``log t`` matrix products.
     """
     basis, gram = _smallest_root(rows, device)
+    # `scale` is the `c` above. It must exceed the largest eigenvalue of H, which power iteration underestimates.
     scale = 1.1 * _largest_eigenvalue(gram) / len(rows) + damping
     # The slowest directions to converge are those that the rows do not span, where the curvature is just the damping.
     needed_steps = math.log(tolerance) / math.log1p(-min(damping / scale, 0.5))
@@ -130,7 +134,7 @@ def _largest_eigenvalue(matrix: Tensor, steps: int = 100) -> float:
 
 
 class FisherEstimator(Estimator, ABC):
-    """An estimator that gathers the whole curvature sample in every process, and inverts ``H`` block by block.
+    """An estimator that gathers the sampled rows' gradients ``X`` in every process, and inverts ``H`` block by block.
 
     Attributes:
         square_matrices: The number of matrices of ``min(n, d)`` squared values that each block's inverse keeps.
@@ -162,7 +166,7 @@ class FisherEstimator(Estimator, ABC):
     def curvature_bytes(self, shapes: Sequence[Shape], sample_rows: int) -> tuple[int, int]:
         sizes = [outputs * inputs for outputs, inputs in shapes]
         inverses = 8 * self.square_matrices * sum(min(sample_rows, size) ** 2 for size in sizes)
-        block_being_fitted = 16 * sample_rows * max(sizes)
+        block_being_fitted = 2 * 8 * sample_rows * max(sizes)  # This allows for two float64 copies.
         return inverses + block_being_fitted, 8 * sample_rows * sum(sizes)
 
     def multiplications(self, shapes: Sequence[Shape], sample_rows: int) -> int:

@@ -1,4 +1,8 @@
-"""Choosing the training rows to flag: those whose harm stands out, or a number of rows that the user gives."""
+"""Choosing the training rows to flag: those whose harm stands out, or a number of rows that the user gives.
+
+A row's *harm* is the sum of its influence scores over the queries, signed so that a higher value is worse. Its *cosine
+harm* is the same sum with the sizes of the gradients divided out. A *flagged* row is one to review or drop.
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,8 @@
-"""Checking the scores against the groups that the user gave the rows, such as their topics or their sources."""
+"""Checking the scores against the groups that the user gave the rows, such as their topics or their sources.
+
+A query's highest scores should go to the training rows of its own group. The *map* is the report's heat map of the mean
+score for each pair of a query group and a row group. A group's *code* is its number.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -16,7 +16,9 @@ _SCORES_PER_CHUNK = 2**22
 
 
 def split_words(text: RowText) -> list[str]:
-    """Return the lower-case words of a row, without its correction. In scripts with no spaces, a character is a word.
+    """Return the lower-case words of a row. In scripts with no spaces, each character is a word.
+
+    A query's field ``correction``, the right answer beside its wrong one, is left out.
 
     Example:
         >>> split_words(RowText(fields={"prompt": "Where is it?", "response": "Here."}))
@@ -33,6 +35,7 @@ class LexicalSimilarity(TextEstimator):
         # scikit-learn takes a second to import, and most runs have no use for it.
         from sklearn.feature_extraction.text import TfidfVectorizer
 
+        # An empty text counts as one empty word, because scikit-learn refuses an empty vocabulary.
         vectorizer = TfidfVectorizer(analyzer=lambda text: split_words(text) or [""], dtype=np.float32)
         row_vectors = vectorizer.fit_transform(train)
         query_vectors = vectorizer.transform(queries) if queries else row_vectors[:0]

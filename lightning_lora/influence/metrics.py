@@ -1,6 +1,8 @@
 """Metrics of how well scores find the training rows of a query's own group.
 
 Tied scores count as their expectation under a random order, so sorting a file by group does not raise a metric.
+
+A *query* is an example that the user asks about, and a *group* is a known class of rows and queries, such as a topic.
 """
 
 from abc import ABC, abstractmethod
@@ -24,6 +26,7 @@ def precision_at(scores: Tensor, relevant: Tensor, k: int) -> Tensor:
     threshold = scores.topk(k).values[-1]
     above = scores > threshold
     tied = scores == threshold
+    # The places that the rows above the threshold leave free are filled from the tied rows, at random.
     return (relevant[above].sum() + (k - above.sum()) * relevant[tied].float().mean()) / k
 
 

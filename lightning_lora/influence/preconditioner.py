@@ -1,4 +1,8 @@
-"""What every estimator comes down to: a symmetric matrix ``P`` per block, so that a score is ``q^T P x``."""
+"""What every estimator comes down to: a symmetric matrix ``P`` per block, so that a score is ``q^T P x``.
+
+``q`` is a query's gradient and ``x`` is a training row's. A *block* is the part of a gradient that belongs to one
+trained matrix.
+"""
 
 from typing import Protocol
 

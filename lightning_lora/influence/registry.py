@@ -45,6 +45,9 @@ def gradient_estimators() -> list[str]:
 
 
 def store_subfolders() -> list[str]:
-    """Return the subfolders that a store may have, one for each kind of features other than plain gradients."""
+    """Return the subfolders that a folder of stored gradients may have.
+
+    Estimators that compare something other than plain gradients, such as hidden states, store it in a subfolder.
+    """
     names = dict.fromkeys(cls.features_name for cls in ESTIMATORS.values())
     return [name for name in names if name is not None and name != Gradients.name]

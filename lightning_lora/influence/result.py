@@ -1,4 +1,8 @@
-"""One estimator's scores together with the rows that they are about. The files and the reports are made from these."""
+"""One estimator's scores together with the rows that they are about. The files and the reports are made from these.
+
+A *query* is an example that the user asks about. A row's *harm* is the sum of its scores over the queries, signed so
+that a higher value is worse. A *group* is a row's value in ``data.group_column``, such as its topic.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +57,7 @@ class ScoredRows:
     @cached_property
     def has_several_files(self) -> bool:
         """Whether the rows come from more than one file."""
+        # The ids run through the files in order, so comparing the first row with the last is enough.
         return len(self) > 0 and self.text(0).file != self.text(-1).file
 
     def line(self, text: RowText) -> str:
@@ -98,6 +103,7 @@ class Queries:
 
         Unwanted answers come first, from the lowest loss up. Trusted answers follow, from the highest loss down.
         """
+        # The first sort orders the queries within each kind, and the second puts the unwanted answers in front.
         order = (self.rows.losses.cpu() * self.signs).argsort(stable=True)
         return order[self.signs[order].argsort(descending=True, stable=True)].tolist()
 
@@ -117,7 +123,7 @@ class Influence:
         harm: For each row, ``sum_q sign_q * score(q, row)`` over the queries, with unnormalised scores. With no
             queries, it is the row's self-influence.
         cosine_harm: The sum that gives ``harm``, with cosine-normalised scores. It is 0 with no queries.
-        self_influence: ``x^T P x`` for each row.
+        self_influence: Each row's unnormalised score for itself.
         highest: Each query's highest-scoring rows, the highest first.
         lowest: Each query's lowest-scoring rows, the lowest first.
         scores: The normalised scores of all rows for the ``dense_queries``, of shape ``(dense queries, rows)``.

@@ -1,4 +1,9 @@
-"""Influence in three steps: fit the curvature, precondition the queries, and stream the training rows past them."""
+"""Influence in three steps: fit the curvature, precondition the queries, and stream the training rows past them.
+
+The score is ``q^T P x``, where ``q`` is the gradient of a *query* (an example that the user asks about) and ``x`` is
+that of a training row. It is summed over *blocks*, one for each trained matrix. To *precondition* a query is to
+multiply it by ``P``, the inverse of the curvature. A row's *self-influence* is ``x^T P x``.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -86,7 +91,7 @@ def stream_scores(
 ) -> None:
     """Read the training rows once, and add each scorer's scores to its accumulator. All ranks must call this.
 
-    The rows' self-influence does not depend on the queries, so a store saves it for later runs.
+    The rows' self-influence does not depend on the queries, so it is saved beside any stored gradients for later runs.
     """
     names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
     saved_self_influence = [train.load(name) for name in names]

@@ -1,4 +1,7 @@
-"""Splitting a row's score among its tokens, prompts and replies."""
+"""Splitting a row's score among its tokens, prompts and replies.
+
+A *target* is a token on which the loss is computed, and a run of targets is shown as a *reply*.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -66,6 +69,7 @@ def attribute_to_tokens(
         ]
     else:
         predicts_target = torch.cat([is_target[1:], torch.tensor([False])])
+        # A position that predicts a target passes its score on to the next position, which holds that target.
         receivers = torch.arange(len(ids)) + predicts_target
         scores = torch.zeros_like(scores).index_add_(0, receivers, scores)
         encoded = list(_split_into_turns(ids[is_real], scores[is_real], is_target[is_real]))
@@ -88,7 +92,7 @@ def _decoder_scores(contributions: Mapping[int, Tensor], label_count: int, encod
 
 def _split_into_turns(ids: Tensor, scores: Tensor, is_target: Tensor) -> Iterator[_EncodedSpan]:
     """Yield each run of targets as a reply, and the tokens before it as its prompt."""
-    if is_target[1:].all():
+    if is_target[1:].all():  # The row is a plain text. Its first token cannot be a target, as nothing predicts it.
         yield _EncodedSpan("text", ids, scores)
         return
     runs = [(is_reply, len(list(run))) for is_reply, run in groupby(is_target.tolist())]

@@ -3,6 +3,9 @@
 That sum is a single inner product, if each row's gradients at all snapshots are concatenated and scaled by
 ``sqrt(lr_t)``. In the Adam-aware form (LESS; Xia et al., arXiv 2402.04333), a training row's gradient is replaced by
 the step that Adam would take for it.
+
+A *snapshot* holds the trained weights at one step. ``q_t`` is the gradient of a *query*, an example that the user asks
+about, at those weights, and ``x_t`` is the gradient of a training row.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Choosing the rows to train on or to label. The public names take and return row ids, and never positions."""
+"""Choosing the rows to train on or to label. The public names take and return row ids, and never positions.
+
+The *pool* is the set of all training rows, and a row's *id* is its position in the user's input. Each training is a
+*round*, and the *candidates* are the rows of the pool that no round has chosen yet.
+"""
 
 from lightning_lora.selection.candidates import Candidates
 from lightning_lora.selection.files import read_pool

@@ -2,6 +2,8 @@
 
 Their tensors have one entry for each candidate along the first dimension. They return positions in those tensors, in
 the order of choice. Ties are broken with ``random``, and a candidate with a value that is not finite is never chosen.
+
+A *candidate* is a row that may be chosen.
 """
 
 from collections.abc import Iterable
@@ -96,6 +98,7 @@ def badge(residuals: Tensor, hidden: Tensor, count: int, random: np.random.Gener
         chosen.append(pick)
         norm_sums = squared_norms + squared_norms[pick]
         distances = norm_sums - 2 * (residuals @ residuals[pick]) * (hidden @ hidden[pick])
+        # A distance within rounding error counts as 0, so that a duplicate of a chosen candidate is not sampled.
         distances = distances.where(distances > rounding_error * norm_sums, 0)
         torch.minimum(nearest, distances, out=nearest)
         nearest[pick] = 0
@@ -112,5 +115,6 @@ def _sample_position(weights: Tensor, random: np.random.Generator) -> int:
 def _shuffled_finite_positions(random: np.random.Generator, *matrices: Tensor) -> Tensor:
     """Return, in random order, the positions of the candidates whose values are finite in all the matrices."""
     order = torch.from_numpy(random.permutation(len(matrices[0])))
+    # A sum is not finite if any of its terms is not.
     is_finite = torch.stack([matrix.sum(1) for matrix in matrices]).isfinite().all(0)
     return order[is_finite[order]]

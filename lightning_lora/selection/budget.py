@@ -1,4 +1,7 @@
-"""How many rows each round of active learning adds."""
+"""How many rows each round of active learning adds.
+
+The *pool* is the set of all training rows, and each training on the rows chosen so far is a *round*.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""The object through which a selection strategy sees the candidate rows and the model."""
+"""The object through which a selection strategy sees the candidate rows and the model.
+
+A *strategy* is the rule by which active learning chooses the next rows to train on. The *candidates* are the rows that
+it has not chosen yet.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol, get_args
@@ -16,7 +20,11 @@ Feature = Literal["entropy", "confidence", "margin", "hidden", "residual"]
 
 
 class PoolScorer(Protocol):
-    """Runs the model of the round that has just ended. A result has an entry for each id, and is equal on all ranks."""
+    """The interface through which :class:`Candidates` runs the most recently trained model on rows.
+
+    Each method matches the one of the same name in :class:`Candidates`. Every tensor that it returns has one entry for
+    each of ``ids``, and is the same on all ranks.
+    """
 
     def features(self, ids: Ids, names: Sequence[Feature]) -> list[Tensor]: ...
 
@@ -58,7 +66,11 @@ class Candidates:
         return self._scorer.features(np.asarray(ids, dtype=np.int64), names)
 
     def disagreement(self) -> Tensor:
-        """Return each candidate's BALD score: how much passes with dropout disagree. It reads no label."""
+        """Return how much the model's predictions for each candidate differ between forward passes with dropout.
+
+        This is the score of BALD (Bayesian active learning by disagreement): the entropy of the mean prediction, minus
+        the mean of the predictions' entropies. It does not use the candidates' labels.
+        """
         return self._scorer.disagreement(self.rows.numpy())
 
     def losses(self) -> Tensor:

@@ -1,4 +1,7 @@
-"""Writing and reading the pool in a run's ``selection/`` folder."""
+"""Writing and reading the pool in a run's ``selection/`` folder.
+
+The *pool* is the set of all training rows, together with the ids that each round of active learning has chosen.
+"""
 
 import json
 import os
@@ -31,6 +34,7 @@ def save_pool(folder: Path, pool: Pool, read_record: RecordReader, metadata: Map
     _write_records(folder / "unlabeled.json", pool.unlabeled, read_record)
     with atomic_path(folder / "labeled_idx.npy") as temporary, temporary.open("wb") as file:
         np.save(file, labeled, allow_pickle=False)
+    # The pool's ids are saved compactly, as all numbers below `span` except the `excluded` ones.
     span = int(pool.rows[-1]) + 1
     manifest = {
         "format": _FORMAT,

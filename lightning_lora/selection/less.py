@@ -1,4 +1,9 @@
-"""LESS (Xia et al., arXiv 2402.04333), which scores a row by how well its Adam step agrees with target gradients."""
+"""LESS (Xia et al., arXiv 2402.04333), which scores a row by how well its Adam step agrees with target gradients.
+
+The *target rows* are examples of what the model should get right, and may be divided into *tasks*. The *candidates* are
+the rows that may be chosen. Both have a gradient at each *snapshot* of the weights, held as *blocks*: one for each
+trained matrix.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -16,7 +21,7 @@ DEFAULT_SNAPSHOTS = 4
 
 
 def projection_to(values: int, shapes: Iterable[Shape]) -> Projection:
-    """Return the projection that keeps the most of gradient blocks of these shapes within ``values`` numbers in all.
+    """Return the largest random projection under which blocks of these shapes have at most ``values`` numbers in all.
 
     If there are more blocks than ``values``, each keeps one number.
     """

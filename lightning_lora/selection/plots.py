@@ -1,4 +1,8 @@
-"""Plots of the learning curve and of S2L's clusters."""
+"""Plots of the learning curve and of S2L's clusters.
+
+S2L (SmallToLarge) clusters the rows by their *trajectories*, which are their losses over the training of a small
+*proxy* model. It does so separately for each *source*, such as each data set that the rows came from.
+"""
 
 import math
 from collections.abc import Sequence

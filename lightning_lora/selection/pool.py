@@ -1,4 +1,7 @@
-"""The pool of active learning: which rows are labelled, and in which round each was chosen."""
+"""The pool of active learning: which rows are labelled, and in which round each was chosen.
+
+The *pool* is the set of all training rows. Each *round* chooses some more of them, and trains on all chosen so far.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""The progress of an active-learning run: which round it is in, and the learning curve so far."""
+"""The progress of an active-learning run: which round it is in, and the learning curve so far.
+
+Each *round* is one training on the rows chosen so far. The learning *curve* has each round's validation metrics.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -57,7 +60,7 @@ class RoundState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore a state in order to train on from it."""
+        """Restore a saved state, so that training can continue from it."""
         self.number = state["begun"]
         self.is_between_rounds = state["is_between_rounds"]
         self.curve = list(state["curve"])

@@ -1,4 +1,8 @@
-"""SmallToLarge (Yang et al., arXiv 2403.07384): cluster rows by their loss over training, and sample evenly."""
+"""SmallToLarge (Yang et al., arXiv 2403.07384): cluster rows by their loss over training, and sample evenly.
+
+A row's *trajectory* is its loss at several steps of a training. A *source* is a part of the rows, such as one of the
+data sets that they came from, and its *quota* is the number of rows to choose from it.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""Loss trajectories: every row's loss at several steps of a training, and the files that hold them."""
+"""Loss trajectories: every row's loss at several steps of a training, and the files that hold them.
+
+The selection method S2L (SmallToLarge) clusters rows by their trajectories.
+"""
 
 import os
 import pickle
@@ -37,8 +40,9 @@ class Trajectories:
         losses: The losses in float32, with shape ``(rows, steps)``.
         rows: The rows' ids, in ascending order.
         steps: The number of optimizer steps before each column, in ascending order.
-        fingerprint: A digest of the rows' input, which does not depend on the tokenizer. S2L's own files have none.
-        content_sample: For a user's own data set, the value of ``Rows.content_sample``.
+        fingerprint: A digest of the rows' input, which does not depend on the tokenizer. It is ``None`` for the files
+            that S2L's published code writes.
+        content_sample: For a user's own data set, a digest of some of its items, by which it is recognised.
     """
 
     losses: Tensor

@@ -1,4 +1,7 @@
-"""Comparing the ranking of the training rows by harm with their ranking by loss."""
+"""Comparing the ranking of the training rows by harm with their ranking by loss.
+
+A row's *harm* is its estimated effect on the queries, signed so that a higher value is worse.
+"""
 
 from typing import NamedTuple
 
@@ -82,7 +85,8 @@ def scatter_plot(result: InfluenceResult) -> ScatterPlot:
     pixels_per_unit = _HEIGHT / (high - low or 1.0)
     x = (average_ranks(result.train.losses) + 0.5) / len(harm) * _WIDTH
     y = (high - harm) * pixels_per_unit
-    # Each point of a grid is drawn once, however many rows fall on it. A point is coded as one number.
+    # Each point of a grid is drawn once, however many rows fall on it. A point is coded as the one number
+    # `x * _WIDTH + y`, so that `unique` can drop the repeats. This works because `y` is less than `_WIDTH`.
     points = _snap_to_grid(x) * _WIDTH + _snap_to_grid(y)
 
     def svg_path(mask: Tensor) -> str:

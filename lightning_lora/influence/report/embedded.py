@@ -1,4 +1,8 @@
-"""The JSON that is embedded in the page: the rows and queries that its script searches and sorts, column by column."""
+"""The JSON that is embedded in the page: the rows and queries that its script searches and sorts, column by column.
+
+A *query* is an example that the user asked about, and a row's *harm* is its estimated effect on all queries, signed so
+that a higher value is worse.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,6 +31,7 @@ def choose_rows(result: InfluenceResult, needed: Iterable[int], limit: int) -> l
     if len(order) <= limit:
         return order.tolist()
     columns = (influence.harm, -influence.harm, influence.self_influence, result.train.losses)
+    # A row's priority is its highest rank in any column. Ranks are below `len(order)`, so adding that outranks them.
     priority = torch.stack([average_ranks(column) for column in columns]).amax(0)
     priority[result.flags.is_flagged.cpu()] += len(order)
     priority[list(needed)] += 2 * len(order)

@@ -17,7 +17,7 @@ class Excerpts:
     Args:
         rows: The rows with their whole texts.
         count: The number of rows that the page will show.
-        budget: The number of characters for all of those rows together.
+        budget: The most characters for all of those rows together.
         featured: The ids of the rows that may keep ``ROW_CHARACTERS`` characters, whatever the budget is.
 
     Attributes:

@@ -1,4 +1,4 @@
-"""The mean scores by group, as a heat map for TensorBoard."""
+"""The mean influence score for each group of queries and group of training rows, as a heat map for TensorBoard."""
 
 import numpy as np
 

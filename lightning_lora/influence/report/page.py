@@ -1,4 +1,8 @@
-"""Rendering ``report.html``. The template shows the main results without a script, and the script browses all rows."""
+"""Rendering ``report.html``. The template shows the main results without a script, and the script browses all rows.
+
+A *query* is an example that the user asked about. A *card* is the page's detailed view of one query, and the query's
+*contributors* are the training rows that do it the most harm. The *suspects* are the rows of highest harm overall.
+"""
 
 from base64 import b64encode
 from dataclasses import replace

@@ -105,7 +105,7 @@ def shade_map(group_map: GroupMap) -> ShadedMap:
         if not shows_numbers:
             text = ""
         elif 0.05 <= limit < 100:
-            text = f"{score:z.2f}"
+            text = f"{score:z.2f}"  # Two decimals suit scores of this size, and `z` drops the sign of -0.00.
         else:
             text = format_number(score)
         return f'<td class="{shade(-score, limit)}" title="{format_number(score)}">{text}</td>'

@@ -1,4 +1,8 @@
-"""The summary of a result that is printed in the terminal."""
+"""The summary of a result that is printed in the terminal.
+
+A *query* is an example that the user asked about, and a row's *harm* is its estimated effect on all queries, signed so
+that a higher value is worse.
+"""
 
 from lightning_lora.core.text import counted, one_line
 from lightning_lora.influence.report import wording

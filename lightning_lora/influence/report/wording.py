@@ -43,7 +43,7 @@ def query_count(queries: Queries) -> str:
 
 
 def query_fields(queries: Queries, index: int) -> dict[str, str]:
-    """Return a query's texts by label. Its answer is labelled by its role, and the model's own answer comes last."""
+    """Return a query's texts by heading, such as ``trusted answer``. The model's own answer comes last."""
     text = queries.rows.text(index)
     answer_name = _ANSWER_NAMES.get(queries.roles[index], "unwanted answer")
     fields = {answer_name if name == text.answer_field else name: value for name, value in text.fields.items()}
@@ -68,7 +68,7 @@ def base_model_note(queries: Queries, index: int) -> str:
         return ""
     loss = float(queries.rows.losses[index])
     base_loss = float(queries.base_losses[index])
-    tolerance = 0.05 + 0.1 * abs(loss)
+    tolerance = 0.05 + 0.1 * abs(loss)  # Two losses that differ by less than this count as about the same.
     if queries.roles[index] != "trusted":
         if base_loss <= loss + tolerance:
             return "The base model already gives this answer about as readily, so it may not come from the data."
