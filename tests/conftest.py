@@ -13,8 +13,16 @@ pytest_plugins = ["tests.helpers.plugin"]
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """Keep the tests out of the user's cache."""
+    """Keep the tests, and the session's other fixtures, out of the user's cache."""
     os.environ["LIGHTNING_LORA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_cache(tmp_path_factory):
+    """Give each test file an empty cache, because writing an entry takes time in proportion to the others."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIGHTNING_LORA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)
