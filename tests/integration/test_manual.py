@@ -16,7 +16,9 @@ PAGES = {
     for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md")
     for path in sorted(ROOT.glob(pattern))
 }
-PAGES_WITH_EXAMPLES = [page for page, text in PAGES.items() if re.search(r"^(lightning-lora|```python)", text, re.M)]
+# Commands in a `bash` block are run. Those in an `sh` block are not, for they need a real model or a cluster.
+EXAMPLE_BLOCK = re.compile(r"^```python|^```bash\n((?!```).*\n)*lightning-lora", re.MULTILINE)
+PAGES_WITH_EXAMPLES = [page for page, text in PAGES.items() if EXAMPLE_BLOCK.search(text)]
 
 # The architecture of the tiny model that stands in for each model that the manual names.
 STAND_INS = {
