@@ -101,6 +101,7 @@ class ClassificationFormat(RowFormat):
     datamodule_name = "ClassificationDataModule"
     model_kinds = ("classifier",)
     presets = "--config classify"
+    # A query that is typed as options has a `prompt` and a `response`, which serve as the text and the label.
     typed_query_layout = ColumnLayout("text_label", {"text": "prompt", "label": "response"}, ())
 
     text_column: str | None
@@ -143,7 +144,7 @@ class ClassificationFormat(RowFormat):
             max_length=model.max_length,
             labels=task.classes,
             regression=task.classes is None,
-            multi_label=task.multi_label or None,
+            multi_label=task.multi_label or None,  # A setting of `None` is left out of what is saved.
             special_tokens=model.special_tokens,
         )
         is_encoder_decoder = bool(model.config and model.config.is_encoder_decoder)

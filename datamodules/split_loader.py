@@ -3,7 +3,8 @@
 A *split* is ``train``, ``validation``, ``test`` or ``predict``. A table's *layout* says which of its columns has which
 role, such as the prompt or the label. An *encoder* turns rows into token ids, and is no part of a transformer. A *pool*
 is a training split from which a callback selects rows, some of which may have no label yet. A *query* is a row on which
-the training rows' influence is measured.
+the training rows' influence is measured. A ``TextModel`` is a module that remembers the data settings with which it was
+trained, as this package's modules do.
 """
 
 import json
@@ -297,7 +298,7 @@ class SplitLoader:
         fraction = self.options.validation_fraction
         if fraction is None:
             return dict(splits)
-        by_file = bool(self.per_process_splits)
+        by_file = bool(self.per_process_splits)  # Each file is then a federated client's, and holds out its own rows.
         train, validation = splits["train"].split_randomly(fraction, self.options.holdout_seed, by_file)
         return {**splits, "train": train, "validation": validation}
 
@@ -353,6 +354,7 @@ class SplitLoader:
             name = self.row_format.named_columns.get(role)
             if name and (hint := suggestion(name, layout.unused)):
                 raise InputError(f"data.{role}_column is {name!r}, which {table.name} does not have.{hint}")
+            # If insisting on answers finds a column for them, that column may hold them or something else.
             guess = None
             with suppress(InputError):
                 guess = self.row_format.detect_layout(table, optional=()).columns.get(role)

@@ -93,7 +93,7 @@ class TokenDataModule(FileDataModule):
 
     def check_sources(self, needed: str) -> None:
         can_hold_out = needed == "validation" and "train" in self._sources and self._validation_fraction != 0
-        needed_split = "test" if needed == "predict" else needed
+        needed_split = "test" if needed == "predict" else needed  # There is no separate split to predict.
         if needed_split not in self._sources and not can_hold_out:
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         for split, source in self._sources.items():

@@ -288,17 +288,17 @@ class ExternalModuleAdapter(ModuleAdapter):
     ) -> None:
         super().__init__(module, loss_fn, reduction, forward_context)
         self._row_losses: Callable[[Any], RowLosses] | None = getattr(module, "row_losses", None)
-        self._reads_labels = loss_fn is None and self._row_losses is None
+        self._computes_loss_from_labels = loss_fn is None and self._row_losses is None
 
     def require_losses(self) -> None:
-        if self._reads_labels and self.hf_model is None:
+        if self._computes_loss_from_labels and self.hf_model is None:
             raise InputError(
                 f"{type(self.module).__name__} has no row_losses method, and does not wrap exactly one Hugging Face "
                 f"model that is tuned. {LOSS_FN_ADVICE}"
             )
 
     def prepare_batch(self, batch: Any) -> Any:
-        return move_padding_right(batch, self.is_encoder_decoder) if self._reads_labels else batch
+        return move_padding_right(batch, self.is_encoder_decoder) if self._computes_loss_from_labels else batch
 
     def optimized_parameters(self) -> list[nn.Parameter]:
         optimizers = self.module.trainer.optimizers or _find_optimizers(self.module.configure_optimizers())

@@ -84,7 +84,7 @@ class RoundSchedule:
 
     @property
     def is_last_epoch(self) -> bool:
-        """Whether the current epoch is the last of its round."""
+        """Whether the current epoch is the last of its round. It never is if the round's length is not known."""
         return self._trainer.current_epoch + 1 == (self.current + 1) * (self.epochs or 0)
 
     def start_round(self, seed: int) -> None:
@@ -96,6 +96,7 @@ class RoundSchedule:
         seed_all(seed, self.current, trainer.global_rank)
         if self.count == 1 or self.epochs is None:
             return
+        # This package's modules reset their own optimizer and schedule. Any other module's are created anew below.
         restart_optimization = getattr(trainer.lightning_module, "restart_optimization", None)
         if restart_optimization is not None:
             steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)

@@ -1,4 +1,9 @@
-"""Assembling the objects that a federated ``fit`` works with, once its module, optimizers and checkpoint are loaded."""
+"""Assembling the objects that a federated ``fit`` works with, once its module, optimizers and checkpoint are loaded.
+
+In each round, every *client* trains the adapter on its own rows, and the *aggregator* combines their uploads into the
+*global* model. The *partition* says which rows each client has. A client's *contribution*, or gain, estimates by how
+much its update lowers the loss of *trusted* rows, which the user knows to be right.
+"""
 
 from collections.abc import Mapping
 from contextlib import ExitStack

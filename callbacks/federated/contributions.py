@@ -31,6 +31,7 @@ def first_order_gains(
     The gradient is taken over a fixed sample of up to 256 rows, at the weights ``model``. The module keeps those
     weights afterwards. This runs on one process, without distributed communication.
     """
+    # Load `model` into the module. Each layer keeps its present LoRA scale.
     view.write(model, view.scales)
     ids = np.random.default_rng(seed).permutation(trusted.ids)[:_MAX_TRUSTED_ROWS].tolist()
     gains: list[float] = []
@@ -53,22 +54,23 @@ def _directional_derivatives(
     fully_trained_names = [name for name in full_parameter_names(view.tensors) if view.tensors[name].requires_grad]
     inputs = [step_sizes, *(view.tensors[name] for name in fully_trained_names)]
     totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
-    targets = 0
+    target_count = 0
     with ExitStack() as hooks:
         for name, layer in view.layers.items():
+            # An update holds its change to each adapted layer as two low-rank factors, which are called a correction.
             changes = [get_correction(update, name) for update in updates]
             owners = torch.block_diag(*(torch.ones(change.rank, 1) for change in changes)).to(step_sizes.device)
             hook = partial(_add_scaled_updates, view.on_device(stack(changes), name), owners, step_sizes)
             hooks.enter_context(layer.register_forward_hook(hook))
         for batch in runner.plan(rows, ids):
             losses = runner.losses(runner.load(rows, batch))
-            targets += int(losses.targets.sum())
+            target_count += int(losses.targets.sum())
             gradients = torch.autograd.grad(losses.loss.sum(), inputs, allow_unused=True)
             for total, gradient in zip(totals, gradients, strict=True):
                 if gradient is not None:
                     total += gradient
 
-    slopes, *full_gradients = (total.cpu().double() / max(targets, 1) for total in totals)
+    slopes, *full_gradients = (total.cpu().double() / max(target_count, 1) for total in totals)
     for name, gradient in zip(fully_trained_names, full_gradients, strict=True):
         slopes += torch.stack([(update[name] * gradient).sum() for update in updates])
     return slopes

@@ -1,4 +1,8 @@
-"""Turning the server's models into ordinary peft models: in the module after training, and in folders."""
+"""Turning the server's models into ordinary peft models: in the module after training, and in folders.
+
+A model is given as ``arrays``, which are its named tensors, and ``scales``, the LoRA scale of each layer. The arrays
+may include *corrections*: low-rank changes to the frozen weights, which have to be merged into the adapter for peft.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,6 +58,7 @@ def finish_module(trainer: Trainer, aggregator: Aggregator, state: RoundState, f
     if isinstance(module, TransformersModule):
         module.load_lora_state(arrays, scales)
     else:
+        # The merge takes effect at once. It lasts, because the context that would undo it is never closed.
         LoRAView(module).merge_corrections(arrays, scales)
     if trainer.is_global_zero:
         _export_final_models(module, aggregator, folder)
@@ -79,7 +84,7 @@ def _export_final_models(module: LightningModule, aggregator: Aggregator, folder
     if cluster_count(aggregator) > 1:
         clusters = {f"cluster_{cluster}": cluster for cluster in range(cluster_count(aggregator))}
     if not isinstance(module, TransformersModule):
-        clusters["global"] = None
+        clusters["global"] = None  # Given no cluster, `model_arrays` returns the global model.
     for name, cluster in clusters.items():
         back_up_existing(folder / name)
         export_model(module, *model_arrays(aggregator, cluster=cluster), folder / name)

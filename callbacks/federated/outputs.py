@@ -1,4 +1,10 @@
-"""What federated rounds write to the run's ``federated/`` folder, to its loggers and to the terminal."""
+"""What federated rounds write to the run's ``federated/`` folder, to its loggers and to the terminal.
+
+A client's *local* model is the one that it has just trained, its *personalised* model is the one that it gets back from
+the server, and the *global* model is the server's result for all clients. A client's *contribution* estimates by how
+much its update lowers the loss of trusted rows. Its *memberships* are its shares in the clusters of clients, if the
+server forms any. A *client line* is a line of ``clients.csv``: one client's metrics in one round.
+"""
 
 import math
 from collections import defaultdict

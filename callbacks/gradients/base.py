@@ -1,4 +1,7 @@
-"""The base of the callbacks that need the training rows' gradients, through which they share one pass."""
+"""The base of the callbacks that need the training rows' gradients, which share one pass over those rows.
+
+The *session* is the object that makes that pass. A *store* is a folder of gradients on disk.
+"""
 
 from abc import abstractmethod
 from functools import reduce

@@ -74,7 +74,7 @@ class StepCapture:
         self._store = self._create_store(folder, storage_plan)
 
         self._hooks = ExitStack()
-        self._chunks = ChunkBuilder(is_eager=True)
+        self._chunks = ChunkBuilder(is_eager=True)  # A large batch is written at once, and not copied into a chunk.
         self._epoch: int | None = None
         self._batches_of_epoch: Sequence[list[int]] = ()
         self._step_columns: Mapping[str, float] = {}
@@ -101,7 +101,7 @@ class StepCapture:
         """Remove the hooks, and pass the rows' gradients on to the store, except those that are not finite."""
         self.remove_hooks()
         batch_ids = self._batches_of_epoch[batch_index]
-        if not batch_ids:
+        if not batch_ids:  # This rank's rows have run out, so its step was idle.
             return
         for positions, recorded in self._recorder.pop_gradients(len(batch_ids)):
             ids = [batch_ids[position] for position in positions]
@@ -182,7 +182,8 @@ class StepCapture:
         """Estimate how many rows the remaining steps will see, or those of one epoch if training has no known end."""
         trainer = self._trainer
         rows = len(self._runner.train)
-        steps_per_epoch = math.ceil(len(self._datamodule.plan(0)[0]) / trainer.accumulate_grad_batches)
+        batches_by_rank = self._datamodule.plan(0)  # In the first epoch, as in any, all ranks have equally many.
+        steps_per_epoch = math.ceil(len(batches_by_rank[0]) / trainer.accumulate_grad_batches)
         remaining_steps = trainer.estimated_stepping_batches - trainer.global_step
         if 0 < remaining_steps < math.inf:
             return math.ceil(rows * remaining_steps / steps_per_epoch)

@@ -66,6 +66,7 @@ def read_snapshots(files: Sequence[str], adapter: ModuleAdapter) -> list[Snapsho
             snapshot |= adam_state(name, group, state)
             previous_rates[name] = rate
         snapshots.append(snapshot)
+    # Each learning rate is also weighted by the number of updates since the previous checkpoint.
     return weighted_by_span(snapshots, sorted(by_step))
 
 

@@ -132,6 +132,7 @@ class QuerySource:
         if rows is None:
             return QuerySet()
 
+        # A query's role says what its answer is: the model's own, of the given `kind`, or one that has a correction.
         roles: dict[int, QueryRole] = {row: "own" if row in answers else self.kind for row in rows.ids}
         if corrections:
             roles |= dict.fromkeys(corrections.ids, "corrected")

@@ -1,7 +1,7 @@
 """The callback that trains on some of the rows, and chooses more round by round.
 
 The *pool* is the set of all training rows, and each training is a *round*. S2L (SmallToLarge) and LESS are two of the
-strategies that choose rows, which ``s2l.py`` and ``less.py`` describe.
+strategies that choose rows, which ``s2l.py`` and ``less.py`` describe. The *curve* has a point for each finished round.
 """
 
 import os
@@ -256,6 +256,7 @@ class ActiveLearning(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         fit = self._fit
+        # With several rounds, only a round's last epoch validates, so EarlyStopping has no metric after the others.
         fit.schedule.resume_early_stopping()
         if fit.schedule.count > 1 and not fit.schedule.is_last_epoch:
             fit.schedule.pause_early_stopping()
@@ -278,6 +279,7 @@ class ActiveLearning(Callback):
         state = fit.state
         keeper = find_callback(trainer, BestWeights) if isinstance(pl_module, TransformersModule) else None
         best = None if keeper is None else keeper.best
+        # `best.epoch` and `weights_round` count from 1, while `round_of_epoch` counts from 0.
         state.weights_round = state.number if best is None else fit.schedule.round_of_epoch(best.epoch - 1) + 1
         self._initialize_pool().outputs.save_weights_round(state.weights_round)
         if fit.schedule.count > 1:
@@ -286,7 +288,7 @@ class ActiveLearning(Callback):
                 warn(
                     f"Training was stopped within round {state.number}, so the weights are only partly trained.{advice}"
                 )
-        elif keeper is not None and best is not None:
+        elif keeper is not None and best is not None:  # The single round ends on its best weights, and not its last.
             state.metrics = keeper.metrics
             self._record_on_curve()
         elif not state.is_between_rounds:  # The single round was ended by max_steps, or by a callback.
@@ -369,7 +371,7 @@ class ActiveLearning(Callback):
         pool = self._initialize_pool()
         best = best_in_place(fit.trainer)
         if epoch is None and best is not None:
-            epoch = best.epoch - 1
+            epoch = best.epoch - 1  # `best.epoch` counts from 1.
         return pool.training_rows(fit.state.number if epoch is None else fit.schedule.round_of_epoch(epoch) + 1)
 
     def _finish_round(self) -> None:

@@ -1,7 +1,8 @@
 """The selection strategy LESS, which compares the candidates' Adam steps with the gradients of target rows.
 
 The *candidates* are the rows that may be chosen, and the *target rows* are examples of what the model should get right.
-A *snapshot* holds the weights and Adam's moments at one step of the previous round's training.
+A *snapshot* holds the weights and Adam's moments at one step of the previous round's training. Its keys include
+``rate/<parameter>`` for a learning rate, and ``betas/<parameter>`` for the decay rates of Adam's moments.
 """
 
 import math
@@ -96,7 +97,7 @@ class LESSSelector(Selector):
         self._recorder.load_state_dict(state["snapshots"])
 
     def _scores(self, runner: LightningRunner, rows: PoolRows, ids: Ids) -> Tensor:
-        snapshots, _ = self._recorder.snapshots_so_far(runner.trainer)
+        snapshots, _steps = self._recorder.snapshots_so_far(runner.trainer)
         if not snapshots or not all(_has_adam_moments(snapshot) for snapshot in snapshots):
             raise InputError(
                 "LESS needs Adam's moments from the round before. Train that round with active_learning.strategy "
@@ -110,6 +111,7 @@ class LESSSelector(Selector):
         target_gradients = features.query_features(targets)
         if not len(target_gradients):
             raise InputError("None of the target rows has a finite gradient. Lower model.learning_rate.")
+        # The target rows of one group, by `data.group_column`, make up what LESS calls a task.
         tasks = [targets.describe(row).group for row in target_gradients.rows.tolist()]
         rates = [_mean_learning_rate(snapshot) for snapshot in snapshots]
         directions = task_directions(target_gradients.blocks, tasks, rates)
@@ -133,7 +135,7 @@ class LESSSelector(Selector):
             "data_fingerprint": rows.fingerprint,
             "reduction": "mean",
             "dtype": "float32",
-            "curvature_rows": 1,
+            "curvature_rows": 1,  # A store has to name the size of a curvature sample, which LESS does not use.
         }
         if mismatch := store_mismatch(folder, features, rows, provenance):
             raise InputError(

@@ -44,6 +44,7 @@ class SelectionOutputs:
     """
 
     def __init__(self, trainer: Trainer, rows: PoolRows, pool: Pool, metadata: Mapping[str, Any]) -> None:
+        # A dry run writes nothing, so it gets a placeholder and creates no folder.
         self.folder = Path() if is_dry_run(trainer) else run_folder(trainer) / FOLDER
         self._trainer = trainer
         self._rows = rows

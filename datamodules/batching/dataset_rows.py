@@ -56,7 +56,7 @@ class DatasetRows(Rows):
             )
         self._dataset = dataset
         self._collate = collate_fn or default_collate
-        self.span = len(dataset)
+        self.span = len(dataset)  # Every id is below this, even if only some of the items are used.
         self.tokenizer: Any = getattr(collate_fn, "tokenizer", None) if tokenizer is None else tokenizer
         self.ids = ids or range(len(dataset))
         self.lengths = None
@@ -66,6 +66,7 @@ class DatasetRows(Rows):
 
     @cached_property
     def checksum(self) -> str:
+        """A digest of every item. ``fingerprint`` covers only the data set's class and length, and the ids."""
         digest = self.fingerprint
         with _fixed_seeds():
             for row in self.ids:
@@ -74,6 +75,7 @@ class DatasetRows(Rows):
 
     @cached_property
     def content_sample(self) -> str | None:
+        """A digest of some evenly spaced items, or ``None`` if they differ from one reading to the next."""
         positions = np.unique(np.linspace(0, len(self.ids) - 1, _SAMPLED_ROWS).round().astype(int))
         rows = [self.ids[position] for position in positions.tolist()]
 
@@ -99,6 +101,7 @@ class DatasetRows(Rows):
         """Return the strings in an item, or else its ``input_ids``, decoded."""
         item = self._dataset[row]
         if isinstance(item, tuple | list):
+            # Only the start is looked at, since the item may be a long list, such as one of token ids.
             item = {f"item_{index}": value for index, value in enumerate(item[:8])}
         entries = item if isinstance(item, Mapping) else {"text": item}
         fields = {str(name): value for name, value in entries.items() if isinstance(value, str)}
@@ -107,6 +110,7 @@ class DatasetRows(Rows):
         return RowText(fields=fields)
 
     def record(self, row: int) -> dict[str, Any]:
+        """Return the item itself if it is a mapping that JSON can hold, and otherwise its id and its texts."""
         with suppress(TypeError, ValueError):
             return {**json.loads(json.dumps(self._dataset[row], allow_nan=False))}
         return super().record(row)

@@ -18,6 +18,8 @@ class _PlanSampler(DistributedSampler[Any]):
     def __init__(self, batches: EpochBatches, length: int) -> None:
         self._batches = batches
         self._length = length
+        # The base class's constructor is skipped, as it needs a data set and the ranks. These stand in for its
+        # attributes. With one replica, Lightning does not warn that evaluation may repeat rows.
         self.epoch = 0
         self.shuffle = False
         self.num_replicas = 1
@@ -50,4 +52,5 @@ def plan_loader(rows: Rows, batches: EpochBatches, length: int) -> DataLoader[An
 
 
 def _identity(batch: Any) -> Any:
+    """Leave a finished batch as it is, where the default collate function would convert its values."""
     return batch

@@ -63,12 +63,13 @@ def training_plan(
     whole, rest = np.split(order, [len(order) - len(order) % rows_per_step])
     if lengths is not None:
         window = np.arange(len(whole)) // (rows_per_step * _UPDATES_SORTED_TOGETHER)
+        # `lexsort` sorts by its last key first, so the rows are sorted by length within each window.
         whole = whole[np.lexsort((np.asarray(lengths)[whole], window))]
     order = np.concatenate([random.permutation(whole.reshape(-1, rows_per_step)).ravel(), rest])
     # The remaining rows are spread evenly over as few batches as give every process the same number.
-    parts = processes * math.ceil(len(rest) / (batch_size * processes))
-    last = [len(part) for part in np.array_split(rest, parts)] if parts else []
-    sizes = np.concatenate([np.full(len(whole) // batch_size, batch_size), np.array(last, dtype=np.int64)])
+    rest_batches = processes * math.ceil(len(rest) / (batch_size * processes))
+    rest_sizes = [len(batch) for batch in np.array_split(rest, rest_batches)] if rest_batches else []
+    sizes = np.concatenate([np.full(len(whole) // batch_size, batch_size), np.array(rest_sizes, dtype=np.int64)])
     return _deal_to_processes(np.asarray(ids)[order], _bounds(sizes), processes)
 
 

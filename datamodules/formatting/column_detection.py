@@ -83,6 +83,7 @@ def detect_prompt_layout(table: Table, named: Mapping[str, str], optional: Seque
             raise columns.ambiguity_error(["messages"])
         if not (responses and columns.mostly_lacks_last_reply(conversations[0])):
             return columns.layout("conversation", messages=conversations, **extras)
+        # The conversations stop before their last reply, so they are the prompts to the column of responses.
         if len(responses) > 1:
             raise columns.ambiguity_error(["prompt", "response"])
         return columns.layout("prompt_response", prompt=conversations, response=responses, **extras)
@@ -90,7 +91,8 @@ def detect_prompt_layout(table: Table, named: Mapping[str, str], optional: Seque
     extras["history"] = columns.list_candidates("history", ("history",))
     prompts = columns.candidates("prompt", _PROMPTS)
     inputs = columns.candidates("input", _INPUTS)
-    # A column such as `input` adds to the prompt only beside one other prompt column with a well-known name.
+    # A column such as `input` or `context` is appended to the prompt, as in Alpaca's data. That happens only if there
+    # is exactly one other candidate for the prompt, and all the candidates' names are in `_PROMPTS`.
     if len(set(prompts) - set(inputs)) != 1 or not set(prompts) <= set(_PROMPTS):
         inputs = []
     prompts = [name for name in prompts if name not in inputs]

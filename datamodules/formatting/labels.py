@@ -20,23 +20,25 @@ WEAK_SEPARATORS = ("/", "+", "&", " and ", " ")
 """Separators that may join labels too, but that are more often part of a name, as in ``Sci/Tech``."""
 
 CURRENCY = re.compile(r"\s?(?<![A-Z])([A-Z]{0,2}[$\u00a3\u00a5\u20a0-\u20bf])\s?")
+"""Matches a currency sign with up to two capitals before it, as in ``US$``, and a space on either side."""
 
 # This matches [a, b], {a, b}, ('a', 'b'), (1, 2) and set(), and captures what is between the brackets.
 _BRACKETED = re.compile(r"""\[(.*)\]|\{([^:]*)\}|\((['"].*,.*|\d+,[\d\s,]*|)\)|set\(()\)""", re.DOTALL)
+# This matches a string in single or double quotes, which may have backslash escapes.
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
-_BARE_INDICATOR = re.compile(r"[01](?:(?:[,;|] ?| )[01]){2,}")
-_TAGS = re.compile(r"(?:<[^<>\s]+>)+")
+_BARE_INDICATOR = re.compile(r"[01](?:(?:[,;|] ?| )[01]){2,}")  # 0 1 0 or 0,1,0, with at least three digits.
+_TAGS = re.compile(r"(?:<[^<>\s]+>)+")  # <python><pandas>
 _TRUTH_VALUES = {"0", "1", "false", "true"}
 
-_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s?(%?)")
+_NUMBER = re.compile(r"(?P<value>[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)\s?(?P<percent>%?)")
 # 1,234 may have a thousands separator or a decimal comma, so no pattern accepts it.
-_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s?%?")
-_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")
-_SPACED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(?:[ '\u2019]\d{3})+[.,]\d+")
-_DOTTED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(?:\.\d{3})+,\d+")
-_THREE_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
+_DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))\s?%?")  # 2,25 or 0,125
+_THOUSANDS = re.compile(r"[+-]?\d{1,3}((,\d{3})+\.\d+|(,\d{3}){2,})")  # 1,234.5 or 1,234,567
+_SPACED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(?:[ '\u2019]\d{3})+[.,]\d+")  # 1 234,5 or 1'234.5
+_DOTTED_THOUSANDS = re.compile(r"[+-]?\d{1,3}(?:\.\d{3})+,\d+")  # 1.234,5
+_THREE_DECIMALS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")  # 1.234
 # Accounts write a negative amount as (2.75) or 2.75-. Whole numbers are left alone, since (1) or 1- can name a class.
-_NEGATIVE_AMOUNT = re.compile(r"\((\d[\d,]*[.,]\d+%?)\)|(\d[\d,]*[.,]\d+)-")
+_NEGATIVE_AMOUNT = re.compile(r"\((?P<in_brackets>\d[\d,]*[.,]\d+%?)\)|(?P<before_minus>\d[\d,]*[.,]\d+)-")
 # The minus sign, no-break spaces, and the full-width signs of East Asian keyboards. Python reads their digits itself.
 _PLAIN_CHARACTERS = str.maketrans("\u2212\u00a0\u202f\uff0d\uff0b\uff0e\uff05", "-  -+.%")
 _LARGEST_FLOAT32 = 3.4e38
@@ -52,7 +54,7 @@ def parse_number(label: str) -> float | None:
     if is_money and _THREE_DECIMALS.fullmatch(label):  # Much of Europe writes a thousand euros as 1.000.
         return None
     if negative := _NEGATIVE_AMOUNT.fullmatch(label):
-        label = f"-{negative[1] or negative[2]}"
+        label = f"-{negative['in_brackets'] or negative['before_minus']}"
     if _SPACED_THOUSANDS.fullmatch(label):
         label = re.sub(r"[ '\u2019]", "", label).replace(",", ".")
     elif _DECIMAL_COMMA.fullmatch(label) or _DOTTED_THOUSANDS.fullmatch(label):
@@ -61,7 +63,7 @@ def parse_number(label: str) -> float | None:
         label = label.replace(",", "")
     if (match := _NUMBER.fullmatch(label)) is None:
         return None
-    number = float(match[1]) / (100 if match[2] else 1)
+    number = float(match["value"]) / (100 if match["percent"] else 1)
     return number if abs(number) < _LARGEST_FLOAT32 else None
 
 
@@ -175,7 +177,7 @@ class Classes:
         if self._find(label) is not None:
             return [label]
         if (items := parse_label_list(label)) is not None:
-            # With the classes 0 and 1, the list [0, 1] names them both.
+            # A 0 or a 1 for every class is an indicator, except that with the classes 0 and 1, [0, 1] names them both.
             if is_indicator(items) and len(items) == len(self.names) and (len(items) > 2 or not self.has_all(items)):
                 return [name for name, item in zip(self.names, items, strict=True) if item.casefold() in ("1", "true")]
             return items

@@ -33,6 +33,7 @@ _PARTIAL_MASK_KEYS = ("train_detail", "train_details")
 
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("reasoning", "thinking")
+# Some formats also use these names as a message's role, and its whole content is then a call.
 _CALL_PARTS = ("tool_call", "function_call", "tool_use")
 _RESULT_PARTS = ("tool_result", "observation")
 _MEDIA = ("image", "audio", "video")
@@ -141,6 +142,7 @@ def _message_turns(message: Any) -> list[Turn]:
         thought, calls = split_reasoning(content) if isinstance(content, str) else ("", content)
         content = [{"type": "reasoning", "text": thought}]
     elif isinstance(content, str) and fields.get("refusal", content) != content:
+        # A refusal that stands beside other content is appended to it.
         content = join_paragraphs(content, _as_text(fields["refusal"]))
 
     parts = _content_parts(content, is_result=role == "tool")

@@ -74,7 +74,8 @@ def take_sample(rows: Iterator[GridRow]) -> list[GridRow]:
     characters = 0
     for row in rows:
         sample.append(row)
-        characters += sum(len(str(cell)) + 1 for cell in row[1])
+        _, cells = row
+        characters += sum(len(str(cell)) + 1 for cell in cells)
         if len(sample) == _SAMPLE_ROWS or characters > _SAMPLE_CHARACTERS:
             break
     return sample
@@ -114,6 +115,7 @@ def _records_under_header(
         titles.add(line)
     repeated_headers = LineCounter()
     short_rows = LineCounter()
+    # This is the line of the previous row, if that had a single cell. It is an error once a full row follows it.
     lone_cell_line = None
     for line, cells in chain(sample[header_position + 1 :], filled_rows):
         if cells == header and width > 1:
@@ -191,5 +193,6 @@ def _as_blank(cell: Any) -> DisplayedText:
 
 
 def _is_blank(cell: Any) -> bool:
+    """Return whether a cell stores nothing but white space. ``...`` means that the workbook has no cell there."""
     cell = stored_value(cell)
     return cell is None or cell is ... or (isinstance(cell, str) and (not cell or cell.isspace()))

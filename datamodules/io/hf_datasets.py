@@ -1,4 +1,8 @@
-"""Reading and filtering data sets of the ``datasets`` library: in memory, saved in a folder, or on the hub."""
+"""Reading and filtering data sets of the ``datasets`` library: in memory, saved in a folder, or on the hub.
+
+A *part* is one file, folder or object among those that an option such as ``data.train`` names. A ``keep_mask`` has a
+byte for each row, which is 0 if the row is to be left out.
+"""
 
 import hashlib
 import json
@@ -6,7 +10,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, count
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -99,7 +102,7 @@ def filter_saved_dataset(folder: Path, keep_mask: bytes, output: Path) -> None:
     from datasets import Dataset
 
     dataset = Dataset.load_from_disk(str(folder.absolute()))
-    kept_rows = list(compress(count(), keep_mask))
+    kept_rows = [row for row, is_kept in enumerate(keep_mask) if is_kept]
     dataset.select(kept_rows, keep_in_memory=True).save_to_disk(str(output.absolute()))
 
 

@@ -46,6 +46,7 @@ def read_json(path: Path, context: ReadContext) -> NumberedRecords:
     """Yield a record for each row of a JSON or JSON Lines file."""
     with open_text(path, context.warnings) as text:
         first_character = JsonScanner(text).peek()
+        # JSON Lines is read line by line. An array, or objects that are laid out otherwise, need the scanner.
         if first_character == "{" and not _has_one_object_per_line(text):
             context.rows_key = _find_rows_key(text, context, is_named_jsonl=".jsonl" in path.suffixes)
         elif first_character != "[":
@@ -239,4 +240,5 @@ def _row_spans(job: FilterJob) -> Iterator[tuple[int, int]]:
             yield start - bom_length, scanner.offset - bom_length
 
 
+# The second writer is tried only if the first one's output does not read back as the kept rows.
 JSON = FileFormat(read_json, [filter_json, filter_json_into_array])

@@ -54,7 +54,7 @@ class JsonScanner:
         self.line = 1
         self._text = text
         # A byte-order mark, and the Ctrl-Z with which DOS ends a file, are skipped like white space.
-        self._content = re.compile(rf"[^{whitespace}\ufeff\x1a]")
+        self._non_whitespace = re.compile(rf"[^{whitespace}\ufeff\x1a]")
         self._buffer = ""
         self._buffer_offset = 0
         self._position = 0
@@ -66,7 +66,7 @@ class JsonScanner:
 
     def peek(self) -> str:
         """Move to the next character that is not white space, and return it. At the end, return an empty string."""
-        while not (match := self._content.search(self._buffer, self._position)):
+        while not (match := self._non_whitespace.search(self._buffer, self._position)):
             self._move_to(len(self._buffer))
             if not self._read_more():
                 return ""

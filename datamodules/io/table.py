@@ -2,6 +2,10 @@
 
 A *source* is the value of an option such as ``data.train``, and its *parts* are its files or data sets. A *lease*
 protects an entry of the cache from removal.
+
+Each cached row has a ``record``, which is JSON text, a ``line``, and an ``underlying`` text. That text is empty unless
+a spreadsheet displays other values than it stores. It is then JSON, with the stored record under ``stored`` and the
+exact values of formatted numbers under ``numbers``.
 """
 
 import copy

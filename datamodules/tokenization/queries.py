@@ -29,7 +29,7 @@ CORRECTION = "correction"
 def detect_query_layout(table: Table, detect_layout: Callable[[Table, Sequence[str]], ColumnLayout]) -> ColumnLayout:
     """Return a layout with answers if the table has one, as training rows do, and else one without answers."""
     with suppress(InputError):
-        layout = detect_layout(table, ("group",))
+        layout = detect_layout(table, ("group",))  # The tuple names the roles that may lack a column.
         if CORRECTION not in layout.columns.values():  # The corrections must not be taken for the answers.
             return layout
     layout = detect_layout(table, ("group", "response", "label"))
@@ -104,6 +104,7 @@ class QueryTable:
             if CORRECTION in self._texts[row].fields
         }
         self.corrections = QueryRows(encoder, self._tokenize(corrected), self._texts)
+        # A query whose correction cannot be tokenised is left out as a whole.
         self._with_dropped_correction = corrected.keys() - set(self.corrections.ids)
         if not len(self):
             raise InputError(f"{table.name} has no usable query. Give each a prompt that fits in data.max_length.")

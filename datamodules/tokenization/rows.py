@@ -42,7 +42,7 @@ class TokenizedRows(Rows):
         template: The value of ``data.template`` that made the ids, or ``None`` if the rows need no template.
         tokens: Maps a row's id to its tokens.
         largest_token: The highest token id in any row.
-        warnings: What was dropped, cut or changed.
+        warnings: What was dropped, cut or changed, as one summary for each kind of warning.
         held_out: How many usable rows of the same table are in the other split, after :meth:`split_randomly`.
     """
 
@@ -55,7 +55,7 @@ class TokenizedRows(Rows):
         self.ids = result.tokens.ids
         self.lengths = result.tokens.lengths
         self.fingerprint = result.fingerprint
-        self.span = len(job.table)
+        self.span = len(job.table)  # This counts the dropped rows too.
         self.has_groups = "group" in job.layout.columns
         self.table = job.table
         self.layout = job.layout
@@ -164,7 +164,8 @@ class TokenizedRows(Rows):
         """Return one line on how many rows were kept, and from which columns."""
         text = f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}"
         if self.template:
-            text += f", {'own' if '{' in self.template else self.template} template"
+            is_users_own = "{" in self.template  # Such a template is a text with placeholders, and not a name.
+            text += f", {'own' if is_users_own else self.template} template"
         unused = f"; unused: {listing(map(repr, self.layout.unused))}" if self.layout.unused else ""
         return f"{text} ({self.layout.origins}{unused})"
 

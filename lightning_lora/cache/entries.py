@@ -28,7 +28,10 @@ _DEFAULT_GIGABYTES = 10
 _ACCESS_OF_OTHERS = 0o077  # These are the permission bits of everyone but the owner.
 _DATA_SUFFIXES = ("", ".arrow", ".json")
 _FOLDER_NAMES = ("rows", "tokens", "labels", "pieces")
-_ENTRY_FILE_NAME = re.compile(r"\.?([0-9a-f]{16})(?:\.(?:arrow|json|lock|lease|temporary))?(?:\.\d+\.(?:part|old))?")
+# This matches <key> or <key>.<suffix>, and the .<name>.<process id>.part or .old that an atomic write leaves if killed.
+_ENTRY_FILE_NAME = re.compile(
+    r"\.?(?P<key>[0-9a-f]{16})(?:\.(?:arrow|json|lock|lease|temporary))?(?:\.\d+\.(?:part|old))?"
+)
 
 
 @dataclass(frozen=True)
@@ -186,6 +189,7 @@ def make_private(paths: Iterable[Path]) -> None:
 
 
 def _entry_folders() -> list[Path]:
+    """Return the folders that hold entries. ``rows`` has a subfolder for each format version, such as ``v1``."""
     rows, *others = (cache_folder() / name for name in _FOLDER_NAMES)
     return [folder for folder in (*rows.glob("v[0-9]*"), *others) if folder.is_dir()]
 
@@ -194,7 +198,7 @@ def _files_by_key(folder: Path) -> dict[str, list[Path]]:
     files = defaultdict(list)
     for name in os.listdir(folder):  # noqa: PTH208 (most names need no Path)
         if match := _ENTRY_FILE_NAME.fullmatch(name):
-            files[match[1]].append(folder / name)
+            files[match["key"]].append(folder / name)
     return files
 
 
@@ -205,9 +209,11 @@ def _describe_entry(path: Path, files: list[Path]) -> Entry:
     source = ""
     content = ""
     with suppress(OSError, ValueError):
+        # The last job to take a lease wrote these three fields into the lease file, padded with spaces.
         time, source, content = path.with_suffix(LEASE_SUFFIX).read_text("ascii").split(",")
         used = int(time)
     suffixes = {file.suffix for file in files}
+    # An entry without data files is only what a job left behind, so it counts as temporary too.
     is_temporary = TEMPORARY_SUFFIX in suffixes or suffixes.isdisjoint(_DATA_SUFFIXES)
     size = sum(status.st_size for status in statuses)
     return Entry(path, files, size, used, source.strip(), content, is_temporary)

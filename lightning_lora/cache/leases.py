@@ -38,7 +38,7 @@ class Lease:
     def __init__(self, path: Path, origin: Origin) -> None:
         self.path = path
         self.origin = origin
-        entries.close_to_others()
+        entries.close_to_others()  # The cache holds the user's rows, which other users must not read.
         # A cache that cannot be written can still be read, and `lock_for_writing` reports a missing entry.
         with suppress(OSError):
             entries.make_folder(path.parent)

@@ -1,7 +1,10 @@
 """Key-value caches for generation. Each takes a batch's tokens as they come, and returns the next token's logits.
 
-An *entry* is the keys and values of one position. :mod:`lightning_lora.cat.layout` explains a CAT's *prefixes*,
-*blocks* and *markers*.
+An *entry* is the keys and values of one position.
+
+A CAT (Compress and Attend Transformer) turns each finished *chunk* of tokens into one *summary* vector. Its decoder
+reads *blocks*: a *prefix* (a start vector, or the previous chunk's summary), a separator, and a chunk's tokens. The
+prefix and the separator are the block's *markers*. The *dense* model is an ordinary transformer.
 """
 
 from collections.abc import Sequence
@@ -39,7 +42,7 @@ class KeyValues:
         return self._decoder.logits(x[:, -1])
 
     def _attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if layer == len(self._layers):
+        if layer == len(self._layers):  # A layer's tensors are allocated when it first runs.
             self._layers.append([part.new_empty(*part.shape[:2], self._capacity, part.shape[3]) for part in (k, v)])
         keys, values = self._layers[layer]
         start = self.length
@@ -96,6 +99,7 @@ class CompressedCache:
         self._positions = torch.arange(layout.stride, device=self._projection.device)
         # The cache is fullest at the end, or just before the last chunk is finished.
         fullest_at = (tokens, max(0, tokens // size * size - 1))
+        # After `count` tokens, it holds a prefix for each finished block, and the open block's markers and tokens.
         capacity = max(count // size + layout.markers + count % size for count in fullest_at)
         self.entries = KeyValues(decoder, capacity)
         self._finished_chunks = 0

@@ -8,7 +8,7 @@ from lightning_lora.cli.command import Command
 from lightning_lora.errors import InputError
 
 _DEFAULT_EPOCHS = 3
-_ROW_OPTIONS = ("train", "validation", "test", "predict", "plain")
+_ROW_OPTIONS = ("train", "validation", "test", "predict", "plain")  # `data.plain` is the plain text of distillation.
 
 
 def apply_command_defaults(command: Command, config: Namespace) -> None:

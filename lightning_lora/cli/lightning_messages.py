@@ -53,8 +53,9 @@ def plain_lightning_errors() -> Iterator[None]:
             fail("The run was told to stop.", SIGTERM_STATUS)
         raise
     except ProcessRaisedException as error:  # A spawned process hands back only its traceback, as text.
-        if match := re.search(r"^\S*InputError: (.*)\s*\Z", str(error), re.MULTILINE):
-            fail(match[1])
+        # Look for an `InputError` on the traceback's last line.
+        if match := re.search(r"^\S*InputError: (?P<message>.*)\s*\Z", str(error), re.MULTILINE):
+            fail(match["message"])
         raise
     except (ValueError, RuntimeError) as error:
         if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.

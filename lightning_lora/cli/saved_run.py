@@ -82,4 +82,5 @@ class SavedRun:
 
 
 def _has_gradients(folder: Path) -> bool:
+    """Return whether the folder, or a subfolder of it that is not hidden, is a store of gradients."""
     return folder.is_dir() and any(read_manifest(store) for store in (folder, *folder.glob("[!.]*/")))

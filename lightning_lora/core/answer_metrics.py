@@ -7,12 +7,17 @@ import regex
 from torchmetrics.functional.text import rouge_score
 
 _IDEOGRAPH = r"[\p{Han}\p{Hiragana}\p{Katakana}]"
+# A word is one Chinese or Japanese character, or a run of other letters, accents and digits.
 _WORD = regex.compile(rf"{_IDEOGRAPH}|[[\p{{L}}\p{{M}}\p{{N}}]--{_IDEOGRAPH}]+", regex.VERSION1)
 _PLAIN_FORMS = str.maketrans("\u2018\u2019\u201c\u201d\u2212", "''\"\"-")
 # This matches a whole answer in bold type or in quotes, or one word in parentheses, such as (a).
-_WRAPPED = regex.compile(r"""(\*\*|["'`])((?:(?!\1).)+)\1|\((\p{L}+)\)""", regex.DOTALL)
+_WRAPPED = regex.compile(
+    r"""(?P<mark>\*\*|["'`])(?P<text>(?:(?!(?P=mark)).)+)(?P=mark)|\((?P<word>\p{L}+)\)""", regex.DOTALL
+)
 # Within brackets, as in [1,200], a comma separates items.
 _THOUSANDS = regex.compile(r"(?<![\d.,\[({])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+# The alternatives match, in order: a comma, semicolon, colon or full stop after a word; question marks; exclamation
+# marks; a last full stop after a space; and a last mark of Chinese, Japanese, Hindi or Arabic.
 _FINAL_PUNCTUATION = regex.compile(
     r"""
     (?<=[^\s\p{P}] | [)\]"'%*-]) (?: [,;:] | \.(?!\.) ) (?=\s|$)  # An ellipsis stays, as in 0.333...
@@ -85,5 +90,5 @@ def _comparable(text: str) -> list[str]:
     text = unicodedata.normalize("NFC", text).casefold().translate(_PLAIN_FORMS).strip()
     text = _FINAL_PUNCTUATION.sub("", text)
     if wrapped := _WRAPPED.fullmatch(text):
-        text = _FINAL_PUNCTUATION.sub("", wrapped[2] or wrapped[3])
+        text = _FINAL_PUNCTUATION.sub("", wrapped["text"] or wrapped["word"])
     return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text).split()

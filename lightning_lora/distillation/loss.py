@@ -52,8 +52,10 @@ class DistillationLoss:
     def __call__(self, student: Tensor, teacher: Tensor, targets: Tensor, weights: Tensor | None = None) -> TokenLosses:
         """Compute the losses from hidden states, ``(positions, width)``. ``weights`` scale each position's ``loss``."""
         weights = at_least_float32(student.new_ones(len(student)) if weights is None else weights)
-        is_recorded = torch.is_grad_enabled() and (student.requires_grad or bool(self.parameters))
-        return TokenLosses(*_ChunkedLoss.apply(self, is_recorded, student, teacher, targets, weights, *self.parameters))
+        with_gradients = torch.is_grad_enabled() and (student.requires_grad or bool(self.parameters))
+        return TokenLosses(
+            *_ChunkedLoss.apply(self, with_gradients, student, teacher, targets, weights, *self.parameters)
+        )
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -113,26 +115,27 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         loss: DistillationLoss,
-        is_recorded: bool,
+        with_gradients: bool,
         student: Tensor,
         teacher: Tensor,
         targets: Tensor,
         weights: Tensor,
         *_parameters: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        values, gradients = loss.values_and_gradients(student, teacher, targets, weights, is_recorded)
-        divergences, entropies = (row.clone() for row in values)
+        values, gradients = loss.values_and_gradients(student, teacher, targets, weights, with_gradients)
+        divergences, cross_entropies = (row.clone() for row in values)
         device = student.device.type
         ctx.loss = loss
         ctx.autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         ctx.save_for_backward(student, teacher, targets, weights, *gradients)
-        ctx.mark_non_differentiable(divergences, entropies)
-        total = loss.divergence_weight * divergences + loss.cross_entropy_weight * entropies
-        return weights * total, divergences, entropies
+        ctx.mark_non_differentiable(divergences, cross_entropies)
+        total = loss.divergence_weight * divergences + loss.cross_entropy_weight * cross_entropies
+        return weights * total, divergences, cross_entropies
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factors: Tensor, *_others: Tensor) -> tuple[Tensor | None, ...]:
+        # `factors` is the incoming gradient of each position's loss, by which the saved gradients have to be scaled.
         student, teacher, targets, weights, hidden_gradient, *head_gradients = ctx.saved_tensors
         if head_gradients and (factors != factors[:1]).any():
             # A trained head's gradient is a sum over positions, so unequal factors mean computing it again.
@@ -161,7 +164,7 @@ def _logits_with_pullback(
     head: Head, hidden: Tensor, vocabulary: int, with_gradients: bool
 ) -> tuple[Tensor, _Pullback]:
     """Return the first ``vocabulary`` logits, in float32 at least and safe to overwrite, and their backward pass."""
-    if head.is_plain:
+    if head.is_plain:  # The head is a bare linear layer, whose backward pass needs no autograd.
         return _tiled_logits_with_pullback(head.layer, hidden, vocabulary)
     with torch.set_grad_enabled(with_gradients):
         hidden = hidden.detach().requires_grad_(with_gradients)

@@ -1,7 +1,10 @@
 """The training objective of distillation: the losses of a batch between a student and its teacher.
 
 A *sample* is a prompt with an answer that one of the two models wrote, and its *source* is that model.
-:mod:`lightning_lora.distillation.rules` explains the *skew curriculum* and an answer's *gap*.
+
+The *skew* is a model's own share in the mixture that a skew KL divergence compares it with. The *skew curriculum* sets
+it for each answer from the answer's *gap*: its geometric mean token probability under the model that wrote it, minus
+that under the other. The *usual* gap is the mean over the first updates.
 """
 
 from collections.abc import Callable, Mapping
@@ -170,7 +173,8 @@ class DistillationObjective:
         index = SAMPLE_SOURCES.index(source)
         with evaluating(student.module):
             own_loss, targets = self.cross_entropies(student, batch, source)
-            other_loss, _ = self.cross_entropies(student, batch, SAMPLE_SOURCES[1 - index])
+            other_source = SAMPLE_SOURCES[1 - index]
+            other_loss, _ = self.cross_entropies(student, batch, other_source)
         gaps = (-own_loss / targets.clamp(min=1)).exp() - (-other_loss / targets.clamp(min=1)).exp()
         skew = float(self.divergence.mix)
         total, count = self.gaps.total[index].tolist()

@@ -1,6 +1,9 @@
 """Distillation schedules, which decide whose answers each batch is trained on, and keep the samples that they need.
 
 A *sample* is a prompt with an answer that the teacher or the student wrote.
+
+A *skew* KL divergence compares one model with a mixture of both, in which that model's own share is the skew. GKD is
+generalised knowledge distillation.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -208,6 +211,7 @@ class DistiLLM(DistillationSchedule):
         self.policy = replace(self.policy, **state["policy"])
         buffers = state["buffers"]
         self.buffer.samples.clear()
+        # A run that resumes on more ranks than it was saved on uses the saved buffers more than once.
         self.buffer.samples += unpack_samples(buffers[ranks.rank % len(buffers)])
 
 
@@ -285,6 +289,7 @@ class DistiLLM2(SequenceLevel):
     is_on_policy = True
 
     def choose_samples(self, step: StepContext) -> tuple[BatchOrigin, list[SampleBatch]]:
+        # This is the weight of the student's answer. The two answers' weights always add up to 2.
         weight = student_term_weight(step.progress) if self.options["balance_curriculum"] else 1.0
         return "replayed", [
             self._kept_samples("teacher", step.rows, 2 - weight),

@@ -2,6 +2,10 @@
 
 A *client* is a party with training rows of its own, and the *partition* is the division of the rows among the clients.
 A row's *owner* is the index of its client.
+
+The method ``iid`` shares the rows out at random. ``dirichlet`` shares out each class in random proportions, and a lower
+``beta`` gives each client fewer classes. With ``column`` each row names its client, and with ``files`` each file is
+one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -219,7 +223,7 @@ def _names_in_list(split: str, rows: Rows, clients: ClientsByRow) -> list[str]:
     given = by_split.get(split)
     if given is None and split != "train":
         return [""] * len(rows)
-    if given is None or len(given) != rows.span:
+    if given is None or len(given) != rows.span:  # `span` also counts the rows that were dropped.
         raise InputError(f"federated.partition has to name a client for each of the {rows.span:,} {split} rows.")
     values = (given[row] for row in rows.ids)
     return [str(value.item() if hasattr(value, "item") else value) for value in values]

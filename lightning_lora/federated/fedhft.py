@@ -3,6 +3,9 @@
 The server groups similar clients into *clusters*, and a client's *memberships* are its shares in them, which sum to 1.
 In this module, *rows* are rows of a weight matrix, and not examples. A *resource level* is a group of clients that send
 the same fraction of those rows.
+
+The server keeps each cluster's accumulated update as a *correction*: two low-rank factors, whose product is added to a
+layer's frozen weight. A *head* here is all the parameters that are trained in full, such as a classifier's.
 """
 
 import math
@@ -87,6 +90,7 @@ class FedHFT(Aggregator):
                 self.state |= correction_arrays(f"{cluster}/{layer}", change)
 
     def model(self, client: Client) -> Arrays:
+        """Return the client's mixture of the clusters as an adapter, with which it is evaluated and exported."""
         return self._mixed_model(client, self._memberships(client))
 
     def cluster_model(self, cluster: int) -> Arrays:
@@ -95,13 +99,15 @@ class FedHFT(Aggregator):
         return self._mixed_model(self.everyone, memberships)
 
     def start(self, client: Client, round: int) -> Arrays:
+        """Return the arrays that a client trains from: its download, and a new adapter on top."""
         arrays = dict(self.download(client, round))
         for layer in client.ranks:
-            zero = get_correction(arrays, layer).first(0)
+            zero = get_correction(arrays, layer).first(0)  # A matrix of rank 0 gives B = 0 and a random A.
             arrays |= self.adapter_arrays(zero, client, layer, round)
         return arrays
 
     def download(self, client: Client, round: int) -> Arrays:
+        """Return what the server sends a client: its mixture of the clusters, as corrections and a head."""
         memberships = self._memberships(client)
         arrays = self._mixed_parameters(memberships)
         for layer, rank in client.ranks.items():
@@ -109,6 +115,7 @@ class FedHFT(Aggregator):
         return arrays
 
     def upload(self, client: Client, trained: Arrays) -> Arrays:
+        """Return what a client sends back: its trained arrays, with only the largest rows of each ``B``."""
         arrays = dict(trained)
         ratio = float(self.state["keep_ratios"][client.index])
         if ratio >= 1:

@@ -33,6 +33,7 @@ def prediction_sums(logits: Tensor, labels: Tensor) -> MetricSums:
     if classes == 1:
         return _regression_sums(logits[:, 0], labels.double())
     ones = torch.ones_like(labels)
+    # Each row adds 1 to the cell (prediction, label) of a sparse matrix.
     cells = torch.stack([logits.argmax(1), labels])
     confusion = torch.sparse_coo_tensor(cells, ones, (classes, classes), check_invariants=True)
     losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
@@ -68,6 +69,7 @@ def compute_metrics(sums: MetricSums) -> dict[str, float]:
     metrics = {"loss": sums["loss"] / sums["targets"]}
     if "confusion" in sums:
         confusion = sums["confusion"].coalesce()
+        # Repeating each cell's coordinates by its count gives back one prediction and one label for each row.
         predictions, labels = confusion.indices().repeat_interleave(confusion.values(), 1)
         metrics |= class_metrics(predictions, labels, len(confusion))
     if "hits" in sums:  # Only `multi_label_counts` gives this entry.

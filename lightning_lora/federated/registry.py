@@ -1,4 +1,7 @@
-"""The aggregators that can be chosen by name. A new one is added to ``AGGREGATORS``."""
+"""The aggregators that can be chosen by name. A new one is added to ``AGGREGATORS``.
+
+An *aggregator* is the rule by which the server of federated training combines what its clients have trained.
+"""
 
 from collections.abc import Mapping
 from inspect import isabstract, signature
@@ -69,6 +72,7 @@ def _registered_class(name: str) -> type[Aggregator]:
     for key, cls in AGGREGATORS.items():
         if normalized in (key.replace("_", ""), key.removesuffix("_lora")):
             return cls
+    # No key matched, so this raises the error that lists them.
     require_choice("federated.aggregator", name, list(AGGREGATORS))
     return AGGREGATORS[name]
 

@@ -5,6 +5,7 @@ All three have one interface, so an estimator does not know which of them it rea
 A *store* is a folder of gradients on disk. A row's *features* are its gradient, or whatever else an estimator compares
 rows by, and come in *blocks*, one for each parameter. The *curvature* is the approximation of the Hessian whose inverse
 an estimator applies. It is fitted to a random sample of the rows, from their gradients or from Kronecker factors.
+A linear layer's two *Kronecker factors* are the sums of ``v v^T`` over its inputs ``v``, and over its output gradients.
 """
 
 from abc import ABC, abstractmethod
@@ -124,6 +125,7 @@ class StreamedSource(GradientSource):
 
     def factors(self) -> dict[str, Factors]:
         factors: dict[str, Factors] = {}
+        # Only hooks on the layers see the inputs and output gradients that the factors are made of.
         if isinstance(self._features, Gradients) and self._features.capture_plan.is_hooked:
             # Running through the stream fills `factors`. The gradients themselves are not needed.
             for _ in self._features.stream_with_factors(self._rows, self._sample["bases"].tolist(), factors):

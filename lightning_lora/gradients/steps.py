@@ -43,7 +43,7 @@ class StepRecorder:
     It changes neither the step's arithmetic nor the activations that the step keeps in memory.
 
     Args:
-        plan: The layers to hook. The plan must not name an obstacle.
+        plan: The layers to hook. The plan must let the rows share a batch, so its ``obstacle`` has to be ``None``.
         projection: The projection of the gradients.
         advice: The sentence that ends the error message if a step's layers do not see the rows of its batch.
 
@@ -96,7 +96,7 @@ class StepRecorder:
                 raise InputError(
                     f"In the training step, {name} saw {len(block)} rows, and the batch has {rows}. {self._advice}"
                 )
-        like = next(iter(recorded.values()))
+        like = next(iter(recorded.values()))  # New tensors take their type and device from this one.
         blocks = {
             name: recorded[name] if name in recorded else like.new_zeros(rows, *shape)
             for name, shape in self.shapes.items()
@@ -120,6 +120,7 @@ class StepRecorder:
     def _on_backward(self, micro_batch: _MicroBatch, block: str, inputs: Tensor, output_gradients: Tensor) -> None:
         with torch.autocast(output_gradients.device.type, enabled=False):
             term = self._plan.gradient_term(block, inputs, output_gradients, len(inputs), self._projection)
+            # The two sides are the projected output gradients and inputs. Their product sums over each row's tokens.
             gradients = term.left.mT @ term.right
         if block in micro_batch.blocks:
             gradients = micro_batch.blocks[block] + gradients

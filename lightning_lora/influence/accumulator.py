@@ -86,6 +86,7 @@ class ScoreAccumulator:
         self._scores = torch.zeros(len(self._dense_queries), rows)
         group_count = 0 if options.groups is None else int(options.groups.max()) + 1
         self._group_sums = torch.zeros(queries, group_count, dtype=torch.float64)
+        # The rankings start empty. Until `influence` converts them, they refer to a row by its position in `ids`.
         self._highest = self._lowest = Ranking(torch.empty(queries, 0, dtype=torch.int64), torch.empty(queries, 0))
 
     def add(self, chunk: RowGradients, scores: Tensor, self_influence: Tensor, query_self_influence: Tensor) -> None:
@@ -133,6 +134,7 @@ class ScoreAccumulator:
         seen_groups = torch.empty(0, dtype=torch.int64) if groups is None else groups[is_seen & (groups >= 0)]
         group_sizes = seen_groups.bincount(minlength=self._group_sums.shape[1])
         return Influence(
+            # Without queries there is no harm to measure, so the rows are ranked by their self-influence.
             harm=self._harm[is_seen] if len(self._signs) else self_influence,
             cosine_harm=self._cosine_harm[is_seen],
             self_influence=self_influence,

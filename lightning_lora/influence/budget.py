@@ -2,6 +2,9 @@
 
 A *plan* says how far the gradients are shrunk by random projection, and in which type they are written to the *store*,
 their folder on disk. A *block* is the part of a gradient that belongs to one trained matrix.
+
+A *query* is an example that the user asks about. An estimator fits its *curvature*, an approximation of the Hessian, to
+a sample of the rows, and *preconditions* a gradient by multiplying it with the inverse.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -200,6 +203,7 @@ def is_worth_keeping(work: Workload, plan: StoragePlan, model_bytes: int) -> boo
 def _candidate_plans(work: Workload, projection: ProjectionOption, storage: Storage) -> Iterator[StoragePlan]:
     """Yield the plans that the options allow, the most exact first."""
     longest = max(max(shape) for shape in work.shapes)
+    # `None` is no projection, which is also what a size that would shrink no block comes to.
     dims: list[int | None] = [projection if isinstance(projection, int) and projection < longest else None]
     if projection == "auto":
         dims += [dim for dim in _AUTO_PROJECTION_DIMS if dim < longest]

@@ -2,6 +2,9 @@
 
 A row's *harm* is the sum of its scores over the queries, signed so that a higher value is worse. The metric ``cover``
 measures how well the scores find the rows of a query's own group, as :mod:`.metrics` defines.
+
+A *query* is an example that the user asks about, and is *trusted* if its answer is right. A row's *self-influence* is
+its score for itself. The *baseline* scores rows by their word overlap with the query.
 """
 
 from collections.abc import Iterator
@@ -37,7 +40,7 @@ def find_caveats(result: InfluenceResult, estimator: Estimator) -> Iterator[str]
             f"By the metric cover, {estimator.name} finds the rows of a query's own group no better than word "
             "overlap does."
         )
-    dense_queries = len(result.influence.dense_queries)
+    dense_queries = len(result.influence.dense_queries)  # These queries keep their scores for every row.
     if "cover" in metrics and dense_queries < len(queries):
         yield f"To save memory, top1, cover and auc are computed from only {dense_queries:,} of the queries."
 

@@ -92,10 +92,12 @@ def fit_lissa(
     # `scale` is the `c` above. It must exceed the largest eigenvalue of H, which power iteration underestimates.
     scale = 1.1 * _largest_eigenvalue(gram) / len(rows) + damping
     # The slowest directions to converge are those that the rows do not span, where the curvature is just the damping.
+    # Their error shrinks by the factor `1 - damping / scale` in each step. The cap of 0.5 keeps the logarithm finite.
     needed_steps = math.log(tolerance) / math.log1p(-min(damping / scale, 0.5))
     steps = min(max_steps, 2 ** math.ceil(math.log2(max(needed_steps, 1))))
 
     def multiply(left: ShiftedLowRank, right: ShiftedLowRank, plus: ShiftedLowRank) -> ShiftedLowRank:
+        """Return ``left @ right + plus``, for matrices that all have the same ``basis``."""
         core = left.shift * right.core + right.shift * left.core + left.core @ gram @ right.core
         return ShiftedLowRank(left.shift * right.shift + plus.shift, basis, core + plus.core)
 
@@ -141,7 +143,7 @@ class FisherEstimator(Estimator, ABC):
     """
 
     has_curvature = True
-    bytes_per_query_value = 8
+    bytes_per_query_value = 8  # The inverses are applied in float64.
     square_matrices: ClassVar[int]
 
     @abstractmethod
@@ -159,11 +161,12 @@ class FisherEstimator(Estimator, ABC):
             # The mean eigenvalue of X^T X / n is the mean of the squared values of X.
             squared_norm = float(torch.linalg.vector_norm(rows, dtype=torch.float64)) ** 2
             damping = self.options.damping * squared_norm / rows.numel()
-            if damping != 0:
+            if damping != 0:  # A block whose gradients are all 0 has no inverse, and adds nothing to the scores.
                 fitted[name] = self.invert(rows, damping, ranks.device)
         return fitted
 
     def curvature_bytes(self, shapes: Sequence[Shape], sample_rows: int) -> tuple[int, int]:
+        """Estimate the bytes that ``fit`` takes on the device and on the host, at 8 bytes for each value."""
         sizes = [outputs * inputs for outputs, inputs in shapes]
         inverses = 8 * self.square_matrices * sum(min(sample_rows, size) ** 2 for size in sizes)
         block_being_fitted = 2 * 8 * sample_rows * max(sizes)  # This allows for two float64 copies.

@@ -97,6 +97,7 @@ def stream_scores(
     saved_self_influence = [train.load(name) for name in names]
     for chunk in train.chunks(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
         for scorer, accumulator, saved in zip(scorers, accumulators, saved_self_influence, strict=True):
+            # The saved values are in the order of the ascending row ids, so a binary search finds the chunk's.
             known = None if saved is None else saved["values"][torch.searchsorted(saved["rows"], chunk.rows)]
             scores, self_influence = scorer(chunk, known)
             accumulator.add(chunk, scores, self_influence, scorer.query_self_influence)
@@ -157,9 +158,13 @@ def score(
     source = InMemorySource(train)
     ranks = DistributedContext(device=float64_device(device))
     scorer = Scorer(make_estimator(estimator, options), source, queries, ranks)
-    parts = [normalize_scores(*scorer(chunk), scorer.query_self_influence, normalize) for chunk in source.chunks("")]
+    chunk_scores = []
+    for chunk in source.chunks(description=""):
+        raw_scores, self_influence = scorer(chunk)
+        chunk_scores.append(normalize_scores(raw_scores, self_influence, scorer.query_self_influence, normalize))
     scores = torch.full((len(is_finite_query), len(is_finite_row)), torch.nan, dtype=dtype)
-    scores[is_finite_query[:, None] & is_finite_row] = torch.cat(parts, 1).flatten().to(dtype)
+    is_scored = is_finite_query[:, None] & is_finite_row
+    scores[is_scored] = torch.cat(chunk_scores, 1).flatten().to(dtype)
     return scores.to(device)
 
 

@@ -6,6 +6,10 @@ the step that Adam would take for it.
 
 A *snapshot* holds the trained weights at one step. ``q_t`` is the gradient of a *query*, an example that the user asks
 about, at those weights, and ``x_t`` is the gradient of a training row.
+
+A snapshot's keys are ``<part>/<parameter name>``. The parts are ``weights``, the learning ``rate``, and Adam's
+``first`` and ``second`` moments with their ``betas``. A row's *features* are the values by which rows are compared, and
+come in *blocks*, here one for each snapshot and parameter.
 """
 
 import math

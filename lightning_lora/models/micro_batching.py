@@ -47,15 +47,18 @@ def losses_in_micro_batches(
 
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     gradients: dict[Tensor, Tensor] = {}
-    results = []
+    losses = []
+    target_counts = []
     for rows in micro_batches:
         loss, targets = row_losses(_select_rows(batch, lengths, rows), rows)
         if loss.requires_grad:
             _add_gradients(gradients, loss.sum(), trained)
-        results.append((loss.detach(), targets))
+        losses.append(loss.detach())
+        target_counts.append(targets)
     # This permutation puts the rows back in the order of the batch.
     order = torch.tensor([row for rows in micro_batches for row in rows]).argsort()
-    loss, targets = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
+    loss = torch.cat(losses)[order]
+    targets = torch.cat(target_counts)[order]
     return RowLosses(_KnownGradients.apply(loss, list(gradients.values()), *gradients), targets)
 
 

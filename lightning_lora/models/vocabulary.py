@@ -97,20 +97,26 @@ def train_tokens(config: LoraConfig, base: PreTrainedModel, tokens: list[int], h
     # peft shares an embedding's trained rows with the head of a tied model, unless the embedding is trained whole.
     head_shares_rows = _is_configured_as_tied(base) and not _is_trained_whole(config, lookups[0])
     if head_path and head_shares_rows:
+        # Shared rows would replace those of a head that is really separate, so such a head is trained whole if it has
+        # learnt rows to lose or is changed anyway.
         if _has_untied_head_despite_config(base) and (has_old_tokens or _is_changed(config, head_path)):
             _save_whole(config, [head_path])
+        # A head that is trained whole cannot share rows, so the embeddings are trained whole too. The two copies are
+        # tied only if there is a single embedding layer, and the head is really tied and is no LoRA target.
         if _is_trained_whole(config, head_path):
             _save_whole(config, lookups)
             config.ensure_weight_tying = len(lookups) == 1 and not (
                 _has_untied_head_despite_config(base) or is_head_targeted
             )
 
+    # What is not trained whole gets trained rows. A head that is really tied already shares those of the embeddings.
     layers = [] if _is_trained_whole(config, lookups[0]) else [owner]
     if (
         head_path
         and not _is_trained_whole(config, head_path)
         and (not head_shares_rows or _has_untied_head_despite_config(base))
     ):
+        # LoRA wraps a layer, and keeps the original as `base_layer`.
         layers.append(f"{head_path}.base_layer" if _is_changed(config, head_path) else head_path)
     config.trainable_token_indices = dict.fromkeys(layers, tokens) or None
 
@@ -130,9 +136,10 @@ def train_end_token(config: LoraConfig, base: PreTrainedModel, token: int) -> No
     embeddings = base.get_input_embeddings()
     head = base.get_output_embeddings()
     paths = {module: path for path, module in base.named_modules()}
-    if _is_changed(config, paths[head]):
+    if _is_changed(config, paths[head]):  # The head is trained already, so it can learn the token.
         return
     stays_tied = head.weight is embeddings.weight and not _is_changed(config, paths[embeddings])
+    # The token joins any rows that are trained already. Otherwise it gets a row in the layer that the head reads.
     layers: Any = config.trainable_token_indices or {paths[embeddings if stays_tied else head]: []}
     config.trainable_token_indices = {path: sorted({*tokens, token}) for path, tokens in layers.items()}
 

@@ -1,7 +1,7 @@
 """The base class of the two modules that train a model from random weights.
 
 They train the CAT (Compress and Attend Transformer) of :mod:`lightning_lora.cat`, and its *dense* baseline, which is an
-ordinary transformer.
+ordinary transformer. A CAT compresses its input in *chunks* of tokens, and may be trained with several chunk sizes.
 """
 
 import time
@@ -94,6 +94,7 @@ class PretrainingModule(LanguageModel):
         self._sizes = given_sizes
         self._floor_fraction = floor_fraction
         self._is_compiled = compile
+        # The real number of steps is filled in once the Trainer knows it.
         self._lr_schedule = FlooredCosine(steps=1, warmup_fraction=warmup_fraction, floor=floor_fraction)
         self._batch_start_time = 0.0
         self._sample_prompt: list[int] = []
@@ -120,7 +121,7 @@ class PretrainingModule(LanguageModel):
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         if not self._has_open_vocabulary and tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise InputError(f"data.tokenizer is {tokenizer.name_or_path!r}, and the model has another. Unset it.")
-        largest_chunk = max(getattr(self.config, "chunk_sizes", [0]))
+        largest_chunk = max(getattr(self.config, "chunk_sizes", [0]))  # The dense model has no chunks.
         if settings.max_length and settings.max_length < largest_chunk:
             raise InputError(
                 f"data.max_length is {settings.max_length}, below the chunk size {largest_chunk}. Raise it."

@@ -53,6 +53,7 @@ def _choose_folder(trainer: Trainer) -> Path:
 
 def save_checkpoint(trainer: Trainer, path: Path) -> None:
     """Save a checkpoint atomically, whichever plugin the Trainer writes with. All ranks must call this."""
+    # All ranks need the same temporary name, and the one that `atomic_path` gives is different in each process.
     temporary = path.with_name(f".{path.name}.part")
     trainer.save_checkpoint(temporary, weights_only=False)
     if trainer.is_global_zero:

@@ -76,6 +76,7 @@ class ScheduleDriver:
         if batch_size > schedule.options["buffer_size"]:
             raise InputError(f"model.sampling.buffer_size is below data.batch_size, {batch_size}. Raise it.")
         has_validation_rows = not isinstance(data, TextDataModule) or "validation" in data.splits
+        # `share` is the fraction of the batches that use the student's answers. Only validation can raise it from 0.
         if not schedule.policy.share and not (has_validation_rows and trainer.limit_val_batches):
             raise InputError(
                 f"{subject} only samples once the validation loss has risen, and there is no validation. Set "
@@ -96,7 +97,8 @@ class ScheduleDriver:
                 schedule.discard_samples()
             self._teacher_identity["names"] = earlier["names"]  # A teacher that was only renamed keeps its samples.
         rows = getattr(_datamodule(trainer), "splits", {}).get("train")
-        inputs = [rows and rows.fingerprint, self._teacher_identity["names"], schedule.options, max_new_tokens]
+        rows_fingerprint = rows and rows.fingerprint
+        inputs = [rows_fingerprint, self._teacher_identity["names"], schedule.options, max_new_tokens]
         schedule.discard_stale_samples(fingerprint(json.dumps(inputs, sort_keys=True)))
 
     @torch.no_grad()
@@ -163,7 +165,7 @@ class ScheduleDriver:
             "version": VERSION,
             "name": self._schedule.name,
             "counts": self._batch_counts.total,
-            "origin": self._teacher_identity,
+            "origin": self._teacher_identity,  # This key is not about a `BatchOrigin`.
             "schedule": self._schedule.state_dict(distributed_context(trainer)),
         }
 

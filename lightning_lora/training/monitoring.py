@@ -54,8 +54,9 @@ def measured_rows(trainer: Trainer, metric: str) -> list[str | None]:
     """Return the fingerprints of the rows that ``metric`` is measured on. All ranks must call this."""
     split: Split = "train" if metric.startswith("train") or not trainer.enable_validation else "validation"
     if isinstance(data := getattr(trainer, "datamodule", None), RowDataModule):
-        parts = [data.splits[split]] if split in data.splits else []
+        row_sets = [data.splits[split]] if split in data.splits else []
     else:
         datasets = [getattr(loader, "dataset", None) for loader in find_loaders(trainer, split)]
-        parts = [DatasetRows(dataset, None) for dataset in datasets if has_indexed_rows(dataset)]
-    return trainer.strategy.broadcast([digest for part in parts for digest in (part.fingerprint, part.content_sample)])
+        row_sets = [DatasetRows(dataset, None) for dataset in datasets if has_indexed_rows(dataset)]
+    digests = [digest for rows in row_sets for digest in (rows.fingerprint, rows.content_sample)]
+    return trainer.strategy.broadcast(digests)

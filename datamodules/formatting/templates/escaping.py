@@ -58,6 +58,7 @@ def _is_rendered(example: Example, tokenizer: LiteralTokenizer) -> bool:
         return tokenizer.framing.is_rendered(example.fields["text"], is_prompt=False)
     # Only a prompt that came as one string may be rendered already. The content of a message never is.
     prompt = example.turns[0]["content"]
+    # A conversation's `prompt` field starts with a role, as in "user: ", and a string's starts with the text itself.
     is_string = example.fields.get("prompt", "").startswith(prompt[:100]) and example.turns[0]["role"] == "user"
     if not is_string or len(example.turns) > 2:
         return False

@@ -29,14 +29,15 @@ def template_warnings(example: Example, rendered: str) -> list[RowWarning]:
     """
     if example.is_rendered:
         return []
-    parts = [part for turn in example.turns for part in _named_texts(turn, example.is_answered)]
-    if example.parts:  # A template may put the instruction and its input apart.
-        parts = [part for part in parts if part[1] != join_paragraphs(*example.parts).strip()]
-        parts += [("prompt", text.strip()) for text in example.parts]
+    named_texts = [named for turn in example.turns for named in _named_texts(turn, example.is_answered)]
+    if example.parts:  # A template may put the instruction and its input apart, so each is looked for by itself.
+        joined_prompt = join_paragraphs(*example.parts).strip()
+        named_texts = [(what, text) for what, text in named_texts if text != joined_prompt]
+        named_texts += [("prompt", text.strip()) for text in example.parts]
     for tool in example.tools:
-        parts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
+        named_texts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
     rendered = unescape(rendered)
-    lost = dict.fromkeys(what for what, text in parts if not _occurs_in(unescape(text), rendered))
+    lost = dict.fromkeys(what for what, text in named_texts if not _occurs_in(unescape(text), rendered))
     sentence = "the template left out or changed part of the {} of {{}}"
     return [RowWarning(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
 
@@ -55,6 +56,7 @@ def _named_texts(turn: Turn, is_answered: bool) -> Iterator[tuple[str, str]]:
     yield what, turn.get(REASONING, "").strip()
     yield what, reasoning.strip()
     answer = answer.lstrip("\n").rstrip()
+    # Two spaces or a tab are indentation, which has to survive. A single leading space need not.
     yield "response", answer if answer.startswith((_TWO_SPACES, "\t")) else answer.lstrip()
     for call in turn.get("tool_calls", ()):
         yield from (("response", text.strip()) for text in nested_strings(call["function"]))
@@ -77,8 +79,9 @@ class TokenizerCheck:
     def __init__(self, literal: LiteralTokenizer) -> None:
         self._literal = literal
         tokenizer = literal.tokenizer
-        is_also_framing = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
-        self._unknown_id = None if is_also_framing else tokenizer.unk_token_id
+        # If the unknown token is also the start or the end token, as in GPT-2, finding it among the ids says nothing.
+        is_also_start_or_end = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id)
+        self._unknown_id = None if is_also_start_or_end else tokenizer.unk_token_id
         self._tested: set[str] = {" "}
         self._without_token: set[str] = set()
         self._changed: dict[str, str] = {}

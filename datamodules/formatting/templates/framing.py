@@ -85,7 +85,7 @@ class ChatFraming:
             return False
         if _FIRST_TURN.match(text):
             return True
-        if first[0] == self._tokenizer.cls_token:
+        if first[0] == self._tokenizer.cls_token:  # BERT's inputs have the form [CLS] text [SEP].
             return text.endswith(str(self._tokenizer.sep_token))
         if first[0] != self._tokenizer.bos_token:
             return False
@@ -102,9 +102,11 @@ class ChatFraming:
         if self._start and renderer.try_render([PROBE_PROMPT], to_generate=True).count(self._start) > 1:
             self._start = ""  # The start token is the one that opens every turn, as in SmolLM2.
         for text in filter(None, (renderer.try_render(turns, to_generate=True) for turns in conversations)):
+            # The text before the first message is an opening, and the text after the last one is a reply opening.
             first, *_, last = _PLACEHOLDER.split(text) if _PLACEHOLDER.search(text) else ("", "")
             self.turn_names |= set(self._markers.findall(text)) - {THINK, THINK_END}
             self._add_opening(first)
+            # A reply opening may go on to open the reasoning, so it is recorded both with and without that.
             header = last.partition(THINK)[0].strip()
             self._reply_openings |= set(filter(None, [last.strip(), header]))
         # A conversation may also lack the default system prompt, and start as a later prompt does.

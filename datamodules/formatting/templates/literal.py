@@ -56,7 +56,12 @@ class LiteralTokenizer:
 
     def escape(self, text: str) -> str:
         """Mark the names of special tokens in the user's text, so that they will be tokenised as text."""
-        return self._names.sub(lambda name: name[0] if name[0] in self._read_as_tokens else escape_name(name[0]), text)
+
+        def escaped(match: re.Match[str]) -> str:
+            name = match.group()
+            return name if name in self._read_as_tokens else escape_name(name)
+
+        return self._names.sub(escaped, text)
 
     def __call__(
         self, texts: Sequence[str], pairs: Sequence[str] | None = None, as_targets: bool = False, **options: Any
@@ -66,6 +71,7 @@ class LiteralTokenizer:
         rows = _tokenize(self.tokenizer, [list(map(unescape, column)) for column in columns], as_targets, options)
         for index, row in enumerate(zip(*columns, strict=True)):
             if any(_ESCAPE in text for text in row):
+                # Tokenise this row again with the aliases, and then turn their ids back into those of the real tokens.
                 aliased, original_ids = self._aliased
                 (rows[index],) = _tokenize(aliased, [[self._with_aliases(text)] for text in row], as_targets, options)
                 rows[index]["input_ids"] = [original_ids.get(token, token) for token in rows[index]["input_ids"]]
@@ -101,15 +107,16 @@ class LiteralTokenizer:
     def _with_aliases(self, text: str) -> str:
         """Replace the template's special tokens by their aliases, and unescape the user's."""
 
-        def aliased(name: re.Match[str]) -> str:
-            if text.startswith(_ESCAPE, name.end()):  # An escape leaves a name of one character whole.
-                return name[0]
+        def aliased(match: re.Match[str]) -> str:
+            name = match.group()
+            if text.startswith(_ESCAPE, match.end()):  # An escape leaves a name of one character whole.
+                return name
             if not self.tokenizer.is_fast:
                 raise InputError(
-                    f"the text spells a special token, and this tokenizer cannot keep that apart from {name[0]!r}. "
+                    f"the text spells a special token, and this tokenizer cannot keep that apart from {name!r}. "
                     "Name one that has a tokenizer.json in data.tokenizer."
                 )
-            return _ALIAS + name[0]
+            return _ALIAS + name
 
         return unescape(self._names.sub(aliased, text))
 
@@ -125,6 +132,8 @@ class LiteralTokenizer:
         for token_id, token in self.tokenizer.added_tokens_decoder.items():
             if token.content in self.framing.control_names:
                 stripping = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                # The real name is made special, so that `split_special_tokens` reads it as text. The alias is an
+                # ordinary added token, which stays whole.
                 backend.add_special_tokens([AddedToken(token.content, special=True, normalized=False)])
                 backend.add_tokens([AddedToken(_ALIAS + token.content, normalized=False, **stripping)])
                 original_ids[backend.token_to_id(_ALIAS + token.content)] = token_id

@@ -37,6 +37,7 @@ class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
         self._arguments = dict(arguments or {})
+        # These are the templates' Jinja texts. A tokenizer may have a separate template for conversations with tools.
         self._sources = {
             has_tools: _with_fixed_date(tokenizer.get_chat_template(tools=[{}] if has_tools else None))
             for has_tools in (False, True)
@@ -46,6 +47,7 @@ class Renderer:
         """Return whether the template mentions an argument of this name that a user may set."""
         if argument in _RESERVED_ARGUMENTS or not argument.isidentifier():
             return False
+        # After a dot or a quote, the name would be an attribute or a string, and not a variable.
         return any(re.search(rf"(?<![\w.'\"]){argument}\b", source) for source in self._sources.values())
 
     def render(self, turns: Sequence[Turn], tools: Tools = (), to_generate: bool = False) -> str:

@@ -11,7 +11,7 @@ _REGIONAL_FORMAT = re.compile(r"mm-dd-yy|m/d/yy h:mm|\[\$-(f800|f400|x-sys\w+)\]
 """Matches the built-in short date, as openpyxl names it, with or without a time, and the system's formats."""
 # This matches a locale other than English, such as [$-407]. The English ones start with en or end in 09.
 _OTHER_LANGUAGE = re.compile(r"\[\$[^-]*-(?!en\b|[0-9a-f]*09\]).+\]")
-_FIELD = re.compile(r"y+|m+|d+|h+|s+|\[(h+|m+|s+)\]")
+_FIELD = re.compile(r"y+|m+|d+|h+|s+|\[(?P<elapsed>h+|m+|s+)\]")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DAY_ZERO = datetime(1899, 12, 30)  # Excel counts its dates in days from this one.
 
@@ -46,8 +46,9 @@ def format_date(value: date | time | timedelta, section: Sequence[str], literal:
             return f".{moment.microsecond:06}"[: decimals + 1]
         if not (field := _FIELD.fullmatch(token)):
             return literal(section[index])
-        if field[1]:  # Brackets ask for the whole duration in that unit.
-            return str(int((moment - _DAY_ZERO).total_seconds() // _SECONDS[token[1]])).zfill(len(field[1]))
+        if elapsed := field["elapsed"]:  # Brackets, as in [hh], ask for the whole duration in that unit.
+            unit_seconds = _SECONDS[elapsed[0]]
+            return str(int((moment - _DAY_ZERO).total_seconds() // unit_seconds)).zfill(len(elapsed))
         if len(token) > 2 and token[0] in "ymd":
             name = {"y": f"{moment.year:04}", "m": _MONTHS[moment.month - 1], "d": _DAYS[moment.weekday()]}[token[0]]
             if token == "mmmmm":
@@ -63,6 +64,7 @@ def _is_regional(tokens: list[str]) -> bool:
     """Return whether the text depends on regional settings, on another language's names, or on another calendar."""
     has_names = any(token.startswith(("mmm", "ddd")) for token in tokens)
     has_other_names = has_names and any(map(_OTHER_LANGUAGE.fullmatch, tokens))
+    # These are fields that `format_date` does not handle, such as the Buddhist year (b) and the Japanese era (g, e).
     has_unknown_fields = not {"a", "b", "e", "e-", "g", "general"}.isdisjoint(tokens)
     return has_other_names or has_unknown_fields or bool(_REGIONAL_FORMAT.fullmatch("".join(tokens)))
 

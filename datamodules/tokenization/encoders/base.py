@@ -1,7 +1,7 @@
 """The interface of an encoder, the form of its results, and the helpers that all encoders use.
 
 An *encoder* here turns examples, which hold the content of one row each, into token ids. It is no part of a
-transformer.
+transformer. In the text of a ``RowWarning``, ``{}`` stands for a number of rows, such as "3 rows".
 """
 
 import math

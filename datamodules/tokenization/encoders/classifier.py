@@ -46,7 +46,7 @@ class ClassifierEncoder:
         self._is_encoder_decoder = is_encoder_decoder
         self._literal = LiteralTokenizer(tokenizer, settings.special_tokens or ())
         self._check = TokenizerCheck(self._literal)
-        self._classes = None if settings.labels is None else Classes(settings.labels)
+        self._classes = None if settings.labels is None else Classes(settings.labels)  # Regression has none.
         self._multi_label = bool(settings.multi_label)
         self._max_length = settings.max_length or 0
         padding = padding_id(tokenizer)
@@ -64,7 +64,7 @@ class ClassifierEncoder:
             )
         # Most decoders' tokenizers put nothing between the texts of a pair.
         self._separator = "" if added_to_pair > added_to_single else "\n\n"
-        self._has_types = "token_type_ids" in tokenizer("a")
+        self._has_types = "token_type_ids" in tokenizer("a")  # Any text shows which keys the tokenizer returns.
 
     def encode(self, examples: Sequence[Example], needs_answers: bool) -> list[EncodeResult]:
         examples = [self._prepare(example) for example in examples]
@@ -77,7 +77,7 @@ class ClassifierEncoder:
         return len(row.ids)
 
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
-        if not rows:
+        if not rows:  # This process's rows have run out, so it gets a placeholder without a label.
             ((ids, types),) = self._tokenize([Example({"text": "a"})])
             rows = [Encoded(ids, second=types)]
         batch = model_inputs(rows, self._padding)

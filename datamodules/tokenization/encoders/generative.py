@@ -1,4 +1,8 @@
-"""The encoders for models that generate their answer: causal models, and sequence-to-sequence models."""
+"""The encoders for models that generate their answer: causal models, and sequence-to-sequence models.
+
+A *reply* is a turn of the assistant, and is *masked* if the row marks it as not to be trained. In the text of a
+``RowWarning``, ``{}`` stands for a number of rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -44,6 +48,7 @@ class _PromptEncoder(ABC):
     def __init__(self, template: Template, max_length: int) -> None:
         self._template = template
         self._max_length = max_length
+        # The template's tokenizer is a wrapper that keeps the names of special tokens as text, around the model's own.
         self._literal = template.tokenizer
         self._tokenizer = template.tokenizer.tokenizer
         self._end = end_token(self._tokenizer)
@@ -53,6 +58,7 @@ class _PromptEncoder(ABC):
         screened = [self._screen(example, needs_answers) for example in examples]
         usable = [self._prepare(example) for example in screened if isinstance(example, Example)]
         results = self._encode_usable(usable, needs_answers) if usable else []
+        # The usable examples were encoded together. Their results now go back between those of the dropped ones.
         encoded = map(add_warnings, results, (example.warnings for example in usable))
         return [next(encoded) if isinstance(item, Example) else item for item in screened]
 
@@ -85,6 +91,7 @@ class _PromptEncoder(ABC):
             # The reply of a row to predict is only shown, whatever its loss mask says.
             return example.with_answer(example.fields["response"]) if _ends_with_masked_reply(example) else example
         if not example.trained_replies:
+            # A reply that is neither trained nor a part of the prompt must have been masked.
             is_masked = any(not turns[index].get("in_prompt") for index in replies)
             return MASKED_ROW if is_masked else _NO_RESPONSE
         if any(not turn_as_text(turns[index]).strip() for index in example.trained_replies):
@@ -150,24 +157,24 @@ class CausalEncoder(_PromptEncoder):
         return add_warnings(result, self._check.find_changes([text], ids, is_target=True, where="text"))
 
     def _encode_dialogue(self, example: Example, dialogue: Dialogue) -> EncodeResult:
-        ids, replies, text = dialogue
+        ids, reply_spans, text = dialogue
         warnings = [*template_warnings(example, text), *self._tokenizer_warnings(example, ids, ids)]
         asks_to_train_prompt = any(turn["role"] != "assistant" and turn.get("weight") for turn in example.turns)
         if asks_to_train_prompt and not self._train_on_prompts:
             warnings.append(_PROMPT_MASK_WARNING)
 
         limit = self._max_prompt_length
-        prompt_length = replies[-1][0] if example.is_answered else len(ids)
+        prompt_length = reply_spans[-1][0] if example.is_answered else len(ids)
         if limit is not None and prompt_length > limit:
             excess = prompt_length - limit
             # The replies' spans move left with the tokens, but never into the start tokens, which stay in front.
             earliest_start = min(len(self._literal.start_ids), limit - 1)
-            replies = [(max(start - excess, earliest_start), stop - excess) for start, stop in replies]
+            reply_spans = [(max(start - excess, earliest_start), stop - excess) for start, stop in reply_spans]
             ids = shorten_prompt(ids, prompt_length, limit, self._literal.start_ids)
             warnings.insert(0, prompt_shortening_warning(limit))
-        return add_warnings(self._from_ids(example, ids, replies), warnings)
+        return add_warnings(self._from_ids(example, ids, reply_spans), warnings)
 
-    def _from_ids(self, example: Example, ids: list[int], replies: list[Span]) -> EncodeResult:
+    def _from_ids(self, example: Example, ids: list[int], reply_spans: list[Span]) -> EncodeResult:
         if not example.is_answered:
             if len(ids) >= self._max_length:
                 return drop_row(
@@ -175,14 +182,15 @@ class CausalEncoder(_PromptEncoder):
                 )
             return EncodeResult(Encoded(ids, prompt_length=len(ids)))
         turns = [example.turns[index] for index in example.replies]
-        start, stop = replies[-1]
+        start, stop = reply_spans[-1]
         if self._train_on_prompts:
-            untrained = [span for span, turn in zip(replies, turns, strict=True) if turn.get("weight") == 0]
+            untrained = [span for span, turn in zip(reply_spans, turns, strict=True) if turn.get("weight") == 0]
             # Everything from the second token to the end of the last reply is trained, except the masked replies.
             bounds = [1, *(bound for span in untrained if span[0] < span[1] for bound in span), stop]
             spans = list(zip(bounds[::2], bounds[1::2], strict=True))
         else:
-            spans = [span for span, turn in zip(replies, turns, strict=True) if is_target(turn)]
+            spans = [span for span, turn in zip(reply_spans, turns, strict=True) if is_target(turn)]
+        # A prompt length of 0 records that the last reply is cut off altogether.
         return self._truncate(ids, spans, prompt_length=start if start < self._max_length else 0)
 
     def _truncate(self, ids: list[int], spans: list[Span], prompt_length: int) -> EncodeResult:
@@ -197,7 +205,7 @@ class CausalEncoder(_PromptEncoder):
 
 def causal_batch(rows: Sequence[Encoded], padding: int) -> dict[str, Tensor]:
     """Return a batch: ``input_ids``, ``attention_mask`` and ``labels``, each ``(rows, tokens)``, and prompt lengths."""
-    rows = rows or [Encoded([padding] * 2)]
+    rows = rows or [Encoded([padding] * 2)]  # An idle process gets a placeholder row, with no target.
     batch = model_inputs(rows, padding)
     is_trained = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
     for index, row in enumerate(rows):
@@ -240,7 +248,7 @@ class Seq2SeqEncoder(_PromptEncoder):
     def collate(self, rows: Sequence[Encoded]) -> dict[str, Tensor]:
         end = self._tokenizer.eos_token_id
         padding = self._tokenizer.pad_token_id
-        rows = rows or [Encoded([end] * 2)]
+        rows = rows or [Encoded([end] * 2)]  # An idle process gets a placeholder row, with no target.
         labels = pad_right([row.second for row in rows], IGNORE_INDEX)
         return model_inputs(rows, end if padding is None else padding) | {"labels": labels}
 
@@ -262,6 +270,7 @@ class Seq2SeqEncoder(_PromptEncoder):
         """Leave out a conversation's earliest exchanges until it fits, since the target answers its last prompt."""
         turns = example.turns
         prompts = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+        # An exchange starts at a prompt that follows a reply. The turns before the first prompt always stay.
         starts = [index for index in prompts[1:] if turns[index - 1]["role"] == "assistant"]
         shorter = example
         for start in starts:

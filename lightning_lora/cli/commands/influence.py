@@ -15,7 +15,7 @@ def _prepare_config(config: Namespace) -> None:
         config.model.init_args.train_all_weights = True
     if config.trainer.limit_val_batches == 0:  # Scoring follows the validation loop, so that loop has to run.
         config.trainer.limit_val_batches = None
-    set_trained_pool(config)
+    set_trained_pool(config)  # After active learning, only the rows that it selected are scored.
 
 
 def _score(session: Session) -> None:

@@ -22,8 +22,9 @@ def group_near_duplicates(rows: Sequence[Mapping[str, str]], threshold: float = 
     words = [{name: frozenset(_WORD.findall(text.casefold())) for name, text in row.items()} for row in rows]
     groups: list[list[int]] = []
     for position, row in enumerate(words):
-        similar = (group for group in groups if _are_near_duplicates(words[group[0]], row, threshold))
-        group = next(similar, None) if any(row.values()) else None
+        has_text = any(row.values())
+        similar_groups = (group for group in groups if _are_near_duplicates(words[group[0]], row, threshold))
+        group = next(similar_groups, None) if has_text else None
         if group is None:
             groups.append([position])
         else:

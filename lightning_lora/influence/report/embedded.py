@@ -85,7 +85,7 @@ def _common_columns(rows: ScoredRows, indices: list[int], fields: Sequence[Mappi
         "file": _dictionary_encode(text.file if rows.has_several_files else None for text in texts),
         "line": [text.line for text in texts],
         "group": _dictionary_encode(text.group for text in texts),
-        "names": _dictionary_encode(tuple(row) for row in fields),
+        "names": _dictionary_encode(tuple(row) for row in fields),  # These are the headings of each entry's `texts`.
         "texts": [list(row.values()) for row in fields],
     }
 

@@ -65,12 +65,14 @@ def shade(value: float, limit: float) -> str:
 
 def shade_spans(attribution: Attribution) -> list[ShadedSpan]:
     """Colour a row's tokens: warm if their part has the sign of the row's whole score, and cool if it opposes it."""
+    # The remainder is the part of the row's score that belongs to no token, such as that of a classifier's head.
     total = attribution.remainder + sum(sum(span.scores) for span in attribution.spans)
     limit = max((abs(score) for span in attribution.spans for score in span.scores), default=0.0)
     sign = math.copysign(1.0, total)
     spans = []
     for name, tokens, scores in attribution.spans:
         shown = _positions_to_show([abs(score) for score in scores])
+        # A token that is not shown gets `None`, and each run of such tokens becomes one gap mark.
         shades = [shade(sign * score, limit) if position in shown else None for position, score in enumerate(scores)]
         runs = []
         for css_class, run in groupby(zip(tokens, shades, strict=True), itemgetter(1)):
@@ -108,6 +110,7 @@ def shade_map(group_map: GroupMap) -> ShadedMap:
             text = f"{score:z.2f}"  # Two decimals suit scores of this size, and `z` drops the sign of -0.00.
         else:
             text = format_number(score)
+        # The score is negated because a positive one lowers the loss, and so has to be cool.
         return f'<td class="{shade(-score, limit)}" title="{format_number(score)}">{text}</td>'
 
     return ShadedMap([Markup("".join(map(cell, line))) for line in group_map.scores.tolist()], limit, shows_numbers)

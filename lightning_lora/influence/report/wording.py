@@ -1,4 +1,8 @@
-"""The phrases and number formats that the HTML page, the terminal summary and TensorBoard's text have in common."""
+"""The phrases and number formats that the HTML page, the terminal summary and TensorBoard's text have in common.
+
+A *query* is an example that the user asks about. Its *role* says what its answer is: ``trusted`` (right), ``own`` (the
+model's), or else unwanted. A training row *harms* a query by working against a trusted answer, or by teaching another.
+"""
 
 import math
 from collections.abc import Mapping
