@@ -34,7 +34,11 @@ class HasRoles(Protocol):
     """A callback that takes part in the check for conflicts."""
 
     def roles(self) -> Mapping[Role, str]:
-        """Return each of the callback's roles, with the class name or option by which a message should call it."""
+        """Return each of the callback's roles, with the words that stand for it in a message about a conflict.
+
+        These are usually the callback's class name or an option. For ``TRAINS_IN_ROUNDS`` they are a clause, such as
+        "active_learning.rounds is 5".
+        """
 
 
 _NOT_WITH_CLIENTS = (

@@ -221,13 +221,13 @@ class CaptureSession:
 
     def _open_store(self, folder: Path, features: Features, provenance: dict[str, Any]) -> StoredSource:
         """Open and fill the store. If an estimator needs EK-FAC's Kronecker factors, they are summed along the way."""
-        fitted_from_factors = [
-            estimator.fitted_from_factors
+        saved_fit_names = [
+            estimator.saved_fit_name
             for estimator in self._work.estimators
-            if estimator.fitted_from_factors is not None and estimator.features_name == features.name
+            if estimator.saved_fit_name is not None and estimator.features_name == features.name
         ]
-        with_factors = bool(fitted_from_factors)
-        return open_store(folder, features, self.runner.train, provenance, with_factors, fitted_from_factors)
+        with_factors = bool(saved_fit_names)
+        return open_store(folder, features, self.runner.train, provenance, with_factors, saved_fit_names)
 
     def _was_tokenized_differently(self, folder: Path, provenance: dict[str, Any]) -> bool:
         """Return whether the store was made from the same weights and input file, but from other tokens. Warn if so.

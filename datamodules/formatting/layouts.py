@@ -77,8 +77,9 @@ class ColumnLayout:
     def _dialogue_example(self, record: Mapping[str, Any]) -> Example:
         """Return the example of a conversation, or of a prompt and its response."""
         history = self._read(record, "history", read_history) or []
+        # Reports show a single exchange as its prompt and response. Any other row's fields come from its turns.
         fields = None
-        parts = None
+        instruction_and_input = None  # Templates such as Alpaca's lay these two out separately.
         if self.name == "conversation":
             turns = self._read(record, "messages", read_turns)
             for name in self.mask_columns:
@@ -89,7 +90,7 @@ class ColumnLayout:
         else:
             instruction, context, answer = (self._text(record, role) for role in ("prompt", "input", "response"))
             if instruction.strip() and context.strip():
-                parts = (instruction, context)
+                instruction_and_input = (instruction, context)
                 question = join_paragraphs(instruction, context)
             else:
                 question = instruction if instruction.strip() else context
@@ -103,7 +104,7 @@ class ColumnLayout:
             fields=fields or conversation_example(turns).fields,
             turns=turns,
             tools=self._read(record, "tools", read_tools) or (),
-            parts=parts,
+            parts=instruction_and_input,
             template_arguments=self._read(record, "template_arguments", read_arguments) or {},
             warnings=_unknown_key_warnings(turns),
         )
@@ -117,9 +118,13 @@ class ColumnLayout:
         completion = self._turns(record, "response", "assistant")
         if completion[: len(prompt)] == prompt:  # Some data sets repeat the prompt at the start of the completion.
             completion = completion[len(prompt) :]
-        return [turn | {"in_prompt": True} if turn["role"] == "assistant" else turn for turn in prompt] + completion
+        for index, turn in enumerate(prompt):
+            if turn["role"] == "assistant":
+                prompt[index] = turn | {"in_prompt": True}  # This keeps the reply from being trained.
+        return prompt + completion
 
     def _turns(self, record: Mapping[str, Any], role: str, speaker: str) -> list[Turn]:
+        """Return the messages in the column that has ``role``. Plain text becomes one message from ``speaker``."""
         if holds_messages(self._cell(record, role)):
             return self._read(record, role, read_turns)
         text = self._text(record, role)
@@ -152,6 +157,7 @@ def label_text(record: Mapping[str, Any], column: str | None) -> str:
     cell = record.get(column) if column else None
     if not isinstance(cell, list):
         return cell_text(record, column).strip()
+    # Each item is read as if it were the whole cell, so that it gets the same conversions and error messages.
     labels = [cell_text({str(column): item}, column).strip() for item in cell]
     return require_valid_unicode(json.dumps(labels, ensure_ascii=False), column)
 
@@ -170,4 +176,5 @@ def _with_system(turns: list[Turn], system: str) -> list[Turn]:
 
 def _unknown_key_warnings(turns: Sequence[Turn]) -> list[RowWarning]:
     keys = [key for turn in turns for key in turn.get(UNKNOWN_KEYS, ())]
+    # The braces are filled in later, with the number of rows that have this warning.
     return [RowWarning("left out unknown keys of the messages in {}", keys)] if keys else []

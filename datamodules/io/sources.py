@@ -1,6 +1,7 @@
 """Turning the value of an option such as ``data.train`` into a ``Table``.
 
-That value is a *source*. Its *parts* are the files or data sets that it stands for.
+That value is a *source*. It has one or more *items*, each a path, a hub name or a Python object. The *parts* of an item
+are the files or data sets that it stands for, such as the files in a folder.
 """
 
 import os
@@ -40,7 +41,7 @@ def read_table(source: Any, option: str, text_unit: TextUnit = "line", progress:
         progress: Shows the progress of parsing.
     """
     require_choice("data.text_unit", text_unit, get_args(TextUnit))
-    parts = [part for _, parts in find_parts(source, option) for part in parts]
+    parts = [part for _, item_parts in find_parts(source, option) for part in item_parts]
     return read_parts(parts, source, option, text_unit, progress)
 
 
@@ -60,6 +61,7 @@ def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit,
     is_folder_or_glob = len(parts) > 1 and isinstance(source, str | os.PathLike)
     name = os.fspath(source) if is_folder_or_glob else listing(part_names, 2)
     given_paths = [] if is_in_memory(source) else [expand_path(os.fspath(item)) for item in source_items(source)]
+    # The cache uses this text to recognise the same paths again, so that an edited file replaces its earlier entry.
     location = ascii(list(map(os.path.realpath, given_paths))) if given_paths else ""
 
     stored = store_rows(parts, name, location, SPLIT_OF_OPTION[option], text_unit, progress)
@@ -69,6 +71,8 @@ def read_parts(parts: list[Part], source: Any, option: str, text_unit: TextUnit,
     for part, warnings in zip(parts, stored.metadata.warnings, strict=True):
         _issue_warnings(part.name, warnings)
 
+    # What a run writes is kept as private as these files and folders. A saved Hugging Face data set is a folder, whose
+    # rows are in its Arrow files.
     local_paths = [part.container for part in parts if isinstance(part.container, Path)]
     files = [file for path in local_paths for file in (path, *path.glob("*.arrow"))]
     return Table(name, part_names, stored, SourceFiles([*files, *filter(Path.is_dir, given_paths)]))

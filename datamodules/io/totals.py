@@ -47,8 +47,9 @@ def mark_totals(records: Iterable[tuple[int, Record]]) -> Iterator[tuple[int, Re
     for line, record in candidates:
         is_total = sums.match(record, may_be_mean=True)
         heading = _total_heading(record) or ""
-        is_one_word = " " not in heading.lower().removeprefix("grand ")
-        if not is_total and is_one_word and _TOTAL.fullmatch(heading):
+        # A longer heading may be a row's own text, but a bare "Total" or "Grand total" hardly is.
+        is_bare = " " not in heading.lower().removeprefix("grand ")
+        if not is_total and is_bare and _TOTAL.fullmatch(heading):
             raise ContentError(
                 f"starts with {heading!r} as a total does, but its numbers are not the sums of the rows above. "
                 "Delete it if it is a total, or move it higher up if it is data.",
@@ -91,10 +92,11 @@ class _ColumnSums:
             if may_be_mean and self._counts[key]:
                 expected.append(total / self._counts[key])
             # A CSV file has its numbers as the spreadsheet displayed them, which is rounded. So a number may be off
-            # by just over half of its last digit.
+            # by just over half of its last digit. Trailing zeros do not count, and one decimal always does.
             decimals = len(repr(number).partition(".")[2])
             if not any(math.isclose(number, each, rel_tol=1e-6, abs_tol=0.51 / 10**decimals) for each in expected):
                 return False
+        # A copy of a single row, or a row of zeros, would match by chance.
         return self._rows > 1 and any(numbers.values())
 
 
@@ -113,7 +115,8 @@ def _total_heading(record: Record) -> str | None:
 
 def _parse_number(cell: Any) -> float | None:
     """Return the number in a cell, which may have a currency sign, a decimal comma or thousands separators."""
-    cell = stored_value(cell)  # A spreadsheet's sum counts a merged cell once, and uses unrounded values.
+    # Take a workbook's value as a spreadsheet's sum does: unrounded, and only once for a merged cell.
+    cell = stored_value(cell)
     if isinstance(cell, NumberText):
         return float(cell)
     if not isinstance(cell, str) or len(cell) > _MAX_CELL_CHARACTERS:

@@ -277,7 +277,7 @@ def open_store(
     rows: Rows,
     provenance: Mapping[str, Any],
     with_factors: bool,
-    fitted_from_factors: Sequence[str] = (),
+    saved_fit_names: Sequence[str] = (),
 ) -> StoredSource:
     """Open the store in ``folder``, after creating it or adding the rows that it lacks. All ranks must call this.
 
@@ -288,7 +288,7 @@ def open_store(
         provenance: Entries for a new store's manifest, which include ``model_fingerprint``, ``data_fingerprint``,
             ``reduction``, ``dtype`` and ``curvature_rows``.
         with_factors: Whether the Kronecker factors are needed too.
-        fitted_from_factors: The names under which estimators save what they fit from the factors. If the store
+        saved_fit_names: The names under which estimators save what they fit from the factors. If the store
             already has all of these, the factors are not computed again.
     """
     runner = features.runner
@@ -297,7 +297,7 @@ def open_store(
         manifest = {**provenance, **store_identity(features, rows, provenance), **identity_samples(runner.model, rows)}
     store = GradientStore(folder, manifest, runner.ranks)
     if with_factors:
-        is_fitted = bool(fitted_from_factors) and all(store.load(name) is not None for name in fitted_from_factors)
+        is_fitted = bool(saved_fit_names) and all(store.load(name) is not None for name in saved_fit_names)
         with_factors = not is_fitted and store.load(FACTORS) is None
     source = StoredSource(store, curvature_sample(rows.ids, manifest["curvature_rows"]), runner.progress)
     source.fill(features, rows, with_factors)

@@ -5,6 +5,7 @@ A *query* is an example that the user asks about, and its *correction* is the ri
 row's value in ``data.group_column``, such as its topic.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -37,12 +38,16 @@ from lightning_lora.influence.result import (
 from lightning_lora.influence.scoring import Scorer, stream_scores
 
 EXPLAINED_QUERIES = 6
-"""The number of queries, from the worst down, whose top rows get their scores split by token."""
+"""The number of queries whose top rows get their scores split by token. They are the first of ``worst_first``."""
 _EXPLAINED_ROWS = 3
 _CACHED_TEXTS = 2**16
 
 AttributeToTokens = Callable[[Any, Mapping[int, Tensor], float], Attribution]
-"""A function that splits a score by token, given a batch of one row, the score's parts by position, and the score."""
+"""A function that splits a score by token, given a batch of one row, the score's parts, and the score.
+
+The parts are one tensor of per-position terms for each sequence length that the model's layers saw. An encoder and its
+decoder see different lengths.
+"""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class QuerySet:
             return RowGradients.empty(features.shapes)
         queries = features.query_features(self.rows)
         if self.corrections is not None and len(self.corrections) and features.depends_on_answer:
+            # In a `RowGradients`, the attribute `rows` holds the row ids.
             corrections = features.query_features(self.corrections)
             uncorrected_ids = np.setdiff1d(queries.rows, self.corrections.ids)
             # A corrected query is kept only if both it and its correction are finite.
@@ -87,7 +93,8 @@ class QuerySet:
     def describe(self, scored: RowGradients) -> Queries:
         """Return what a result holds about the queries that :meth:`compute_features` kept."""
         if self.rows is None:
-            return Queries(ScoredRows(scored.rows, scored.losses, scored.targets, lambda _: RowText(), []), roles=[])
+            no_rows = ScoredRows(scored.rows, scored.losses, scored.targets, lambda _: RowText(), [])
+            return Queries(no_rows, roles=[])
         ids = scored.rows.tolist()
         base_losses = self.base_losses
         if base_losses is not None:
@@ -128,6 +135,7 @@ class InfluenceAnalyzer:
         self._ids = torch.tensor(train.ids)
         self._describe = lru_cache(_CACHED_TEXTS)(train.describe)
         self._groups = Groups(self._describe(row).group for row in train.ids) if train.has_groups else None
+        # The accumulators sum the scores by group for the report's map of groups, so they get each row's group number.
         self._options = replace(options, groups=self._groups.mapped_codes if self._groups else None)
         # Estimators that compare texts take the rows, the queries and their losses from the first pass of the model.
         self._first_pass: tuple[RowGradients, Queries] | None = None
@@ -206,6 +214,7 @@ class InfluenceAnalyzer:
         settings: Mapping[str, Any],
         residual: float | None = None,
     ) -> InfluenceResult:
+        """Finish one estimator's result. ``residual`` is how far an iterative estimator was from convergence."""
         influence = accumulator.influence(residual)
         metrics = self._group_metrics(accumulator, queries)
         if metrics and not isinstance(estimator, LexicalSimilarity):
@@ -243,7 +252,9 @@ class InfluenceAnalyzer:
         # Ranks may have broken ties differently, so all use rank 0's pairs. A sharded model needs the same number of
         # passes on every rank, so the list wraps around at its end.
         pairs = ranks.all_gather_object(pairs)[0]
-        own_pairs = [pairs[(start + ranks.rank) % len(pairs)] for start in range(0, len(pairs), ranks.world_size)]
+        passes_per_rank = math.ceil(len(pairs) / ranks.world_size)
+        own_positions = [ranks.rank + turn * ranks.world_size for turn in range(passes_per_rank)]
+        own_pairs = [pairs[position % len(pairs)] for position in own_positions]
 
         attributions = {}
         for query, row, score in runner.progress(own_pairs, "Scoring tokens"):

@@ -65,10 +65,14 @@ class EKFACInverse:
 
 
 class EKFAC(Estimator):
-    """Influence with the eigenvalue-corrected Kronecker-factored approximation of the curvature."""
+    """Influence with the eigenvalue-corrected Kronecker-factored approximation of the curvature.
+
+    It is fitted on a sample of the training rows. One part of the sample, ``"bases"``, gives the eigenvectors, and
+    another, ``"eigenvalues"``, gives the eigenvalues.
+    """
 
     has_curvature = True
-    fitted_from_factors = _SAVED_NAME
+    saved_fit_name = _SAVED_NAME
 
     def fit(
         self, train: GradientSource, queries: Blocks, ranks: DistributedContext, progress: Progress
@@ -76,7 +80,7 @@ class EKFAC(Estimator):
         decomposition = train.load(_SAVED_NAME)
         if decomposition is None:
             decomposition = _decompose(train, queries, ranks, progress)
-            train.save(_SAVED_NAME, decomposition, replaces=FACTORS)
+            train.save(_SAVED_NAME, decomposition, replaces=FACTORS)  # The larger factors are no longer needed.
         fitted = {}
         for name in queries:
             outputs, inputs, eigenvalues = (decomposition[f"{part}/{name}"].to(ranks.device) for part in _SAVED_PARTS)
@@ -86,12 +90,15 @@ class EKFAC(Estimator):
         return fitted
 
     def curvature_bytes(self, shapes: Sequence[Shape], sample_rows: int) -> tuple[int, int]:
-        return _factor_bytes(shapes), 0
+        on_device = _factor_bytes(shapes)
+        on_host = 0
+        return on_device, on_host
 
     def saved_bytes(self, shapes: Sequence[Shape]) -> int:
         return _factor_bytes(shapes)
 
     def multiplications(self, shapes: Sequence[Shape], sample_rows: int) -> int:
+        """Count the multiplications that rotate one row's blocks into the eigenbases."""
         return sum(outputs * inputs * (outputs + inputs) for outputs, inputs in shapes)
 
 

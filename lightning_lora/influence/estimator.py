@@ -76,7 +76,7 @@ class Estimator:
         measures_harm: Whether a score's sign says if the row lowers or raises the query's loss.
         has_curvature: Whether :meth:`fit` reads training rows and uses ``damping``.
         needs_snapshots: Whether the features are taken at snapshots of the training.
-        fitted_from_factors: If :meth:`fit` reads EK-FAC's Kronecker factors, the name under which it saves its result
+        saved_fit_name: If :meth:`fit` reads EK-FAC's Kronecker factors, the name under which it saves its result
             in a store, and otherwise ``None``. A store sums the factors only when some estimator sets this name.
         bytes_per_query_value: The size of one value of ``P q``, which is 4 for float32 and 8 for float64.
     """
@@ -89,7 +89,7 @@ class Estimator:
     measures_harm: ClassVar[bool] = True
     has_curvature: ClassVar[bool] = False
     needs_snapshots: ClassVar[bool] = False
-    fitted_from_factors: ClassVar[str | None] = None
+    saved_fit_name: ClassVar[str | None] = None
     bytes_per_query_value: ClassVar[int] = 4
 
     def settings(self) -> dict[str, str | float]:

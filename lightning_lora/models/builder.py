@@ -34,6 +34,7 @@ from lightning_lora.models.tokenizer import BYTES, load_tokenizer
 from lightning_lora.models.vocabulary import TrainedTokens, grow_embeddings, train_end_token
 
 _PRESET_LORA_OPTIONS = {"target_modules": "all-linear"}
+"""What presets such as ``classify`` set. The user did not ask for it, so ignoring it needs no warning."""
 
 
 class BuiltModel(NamedTuple):
@@ -42,7 +43,7 @@ class BuiltModel(NamedTuple):
     Attributes:
         model: The network.
         base_sample: A sample of weights that identifies its frozen base. It is empty if nothing is frozen.
-        saves_embeddings: Whether its adapter came with embeddings of its own, which saving it has to pass on.
+        saves_embeddings: Whether its adapter came with embeddings of its own, so that an export has to save them too.
     """
 
     model: PeftModel | PreTrainedModel
@@ -176,7 +177,8 @@ class PretrainedBuilder(ModelBuilder):
         lora_options = chosen_options(lora, LoRAOptions, "model.lora")
         if adapter is not None:
             config = read_adapter_config(adapter, lora_options, names)
-            if (saved_kind := adapter_kind(config) or kind) != kind:
+            saved_kind = adapter_kind(config)
+            if saved_kind is not None and saved_kind != kind:
                 raise InputError(f"{names.adapter} is {adapter!r}, which was trained on {describe_kind(saved_kind)}.")
             if name_or_path in (None, config.base_model_name_or_path):
                 name_or_path = config.base_model_name_or_path
@@ -275,7 +277,9 @@ class PretrainedBuilder(ModelBuilder):
         """Make ``base`` ready for training: add embeddings for new tokens, and attach the adapter if there is one."""
         new_modules = self._new_modules(base, random_weights)
         if tokens.added and tokens.added[-1] >= base.config.get_text_config().vocab_size:
-            # A saved adapter, and a checkpoint of version 1, must find the head as plain resizing leaves it.
+            # Resizing the embeddings overwrites the separate output head of models such as Flan-T5, and a new adapter
+            # puts that head back. A saved adapter was trained without that repair, and so was a checkpoint whose
+            # `tokens.version` is 1, so their head has to stay overwritten.
             keeps_head = self.adapter is None and tokens.version > 1
             new_modules += grow_embeddings(base, tokens.added[-1] + 1, keeps_head)
         self._apply_activation_checkpointing(base)
@@ -285,6 +289,7 @@ class PretrainedBuilder(ModelBuilder):
         config: Any
         if self.adapter is None:
             config = new_lora_config(self.lora, base, self.base.kind, new_modules, tokens)
+            # If replies end with a token that the base has never written, the config gets its embedding to train too.
             if tokens.end is not None and tokens.end not in end_tokens(base):
                 train_end_token(config, base, tokens.end)
         else:
@@ -319,6 +324,7 @@ class PretrainedBuilder(ModelBuilder):
             return sample
         names = self.base.names
         trained_on = read_adapter_config(self.adapter, {}, names).base_model_name_or_path
+        # This explains in the message why the weights differ.
         cause = "its files have changed since" if trained_on == self.name_or_path else f"that was {trained_on}"
         raise InputError(
             f"{names.adapter} is {self.adapter!r}, which was trained on a base with other weights than those of "

@@ -45,7 +45,8 @@ class Rewriter:
         asking = [PROBE_PROMPT, PROBE_CALL if shows_calls else PROBE_REPLY]
         parallel = renderer.try_render([PROBE_PROMPT, PROBE_CALL | {"tool_calls": PROBE_CALL["tool_calls"] * 2}])
         with_tool = renderer.try_render([PROBE_PROMPT, PROBE_REPLY], [{"type": "function", "function": tool}])
-        with_text_and_call = renderer.try_render([PROBE_PROMPT, PROBE_CALL | PROBE_REPLY])
+        call_with_text = PROBE_CALL | PROBE_REPLY
+        with_text_and_call = renderer.try_render([PROBE_PROMPT, call_with_text])
         with_later_system = renderer.try_render([PROBE_PROMPT, PROBE_REPLY, system, PROBE_PROMPT, PROBE_REPLY])
         return cls(
             shows_tools=_PROBE in with_tool,
@@ -62,33 +63,37 @@ class Rewriter:
         if not self.shows_tools:
             turns = _move_tools_to_system(turns, tools)
             tools = ()
-        exceeds_template = self.shows_calls and not all(map(self._can_show_calls, turns))
-        if exceeds_template or not self.shows_calls:
+        # If the calls have to become plain text, so do their results, which would otherwise answer no call.
+        has_unsupported_calls = self.shows_calls and not all(map(self._can_show_calls, turns))
+        if has_unsupported_calls or not self.shows_calls:
             turns = _move_calls_to_content(turns)
-        if exceeds_template or not self.shows_results:
+        if has_unsupported_calls or not self.shows_results:
             turns = _move_results_to_user(turns)
         return self._move_system_to_user(turns), tools
 
     def _can_show_calls(self, turn: Turn) -> bool:
         calls = turn.get("tool_calls", ())
-        has_text = bool(calls) and bool(split_reasoning(turn["content"])[1].strip())
+        if not calls:
+            return True
+        _, text = split_reasoning(turn["content"])
+        has_text = bool(text.strip())
         return (self.shows_parallel_calls or len(calls) < 2) and (self.shows_text_with_calls or not has_text)
 
     def _move_system_to_user(self, turns: Sequence[Turn]) -> list[Turn]:
         """Merge each system turn that the template would not render into the user's turn beside it."""
         rewritten: list[Turn] = []
-        follows_system = False
+        was_previous_moved = False
         for index, turn in enumerate(turns):
             is_shown = self.shows_later_system if index else self.shows_system
             is_moved = turn["role"] == "system" and not is_shown
             last_role = rewritten[-1]["role"] if rewritten else None
-            joins_previous_turn = is_moved and last_role in ("system", "user")
-            joins_moved_system = follows_system and last_role == turn["role"] == "user"
-            if joins_previous_turn or joins_moved_system:
+            moves_into_previous = is_moved and last_role in ("system", "user")
+            completes_moved_turn = was_previous_moved and last_role == turn["role"] == "user"
+            if moves_into_previous or completes_moved_turn:
                 rewritten[-1] = rewritten[-1] | {"content": join_paragraphs(rewritten[-1]["content"], turn["content"])}
             else:
                 rewritten.append(turn | {"role": "user"} if is_moved else turn)
-            follows_system = is_moved
+            was_previous_moved = is_moved
         return rewritten
 
 

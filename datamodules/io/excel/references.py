@@ -8,18 +8,21 @@ from bisect import bisect_left, bisect_right
 from xml.sax.saxutils import escape
 
 _CELL = r"\$?[A-Z]{1,3}\$?\d+"
-_AREA = re.compile(r"(\$?[A-Z]*\$?)(\d+)(?::(\$?[A-Z]*\$?)(\d+))?")
-_RANGE_ATTRIBUTE = re.compile(r'(\s(?:sq)?ref=")([^"]*)')
+_AREA = re.compile(r"(?P<left>\$?[A-Z]*\$?)(?P<top>\d+)(?::(?P<right>\$?[A-Z]*\$?)(?P<bottom>\d+))?")
+_RANGE_ATTRIBUTE = re.compile(r'(?P<start>\s(?:sq)?ref=")(?P<areas>[^"]*)')
+# A whole XML element that is attached to some areas, such as a merged cell, a link, a rule or a comment.
 _ANCHORED_ELEMENT = re.compile(
     r"<((?:\w+:)?(?:mergeCell|hyperlink|dataValidation|conditionalFormatting|ignoredError|comment|threadedComment))"
-    r'\s[^>]*?(?<=\s)(?:sq)?ref="([^"]*)"[^>]*?(?:/>|>.*?</\1>)',
+    r'\s[^>]*?(?<=\s)(?:sq)?ref="(?P<areas>[^"]*)"[^>]*?(?:/>|>.*?</\1>)',
     re.DOTALL,
 )
 _LIST_ELEMENT = re.compile(
-    r"<((?:\w+:)?(?:mergeCells|hyperlinks|dataValidations|ignoredErrors))\b([^>/]*)>(.*?)</\1>", re.DOTALL
+    r"<((?:\w+:)?(?:mergeCells|hyperlinks|dataValidations|ignoredErrors))\b([^>/]*)>(?P<items>.*?)</\1>", re.DOTALL
 )
-_RULE_FORMULA = re.compile(r"(<(?:\w+:)?formula[12]?>)([^<]*)")
-_LOCAL_AREA = re.compile(rf"""("[^"]*"|'[^']*')|(?<![\w!$:.]){_CELL}(?::{_CELL})?(?![\w(!])""")
+_RULE_FORMULA = re.compile(r"(?P<start><(?:\w+:)?formula[12]?>)(?P<formula>[^<]*)")
+# An area on the formula's own sheet, so not after a sheet's name and not a function such as LOG10(. Quoted text is
+# matched too, in order to be skipped.
+_LOCAL_AREA = re.compile(rf"""(?P<quoted>"[^"]*"|'[^']*')|(?<![\w!$:.]){_CELL}(?::{_CELL})?(?![\w(!])""")
 _COMMENT_SHAPE = re.compile(r"<(\w+:shape)\s.*?</\1>", re.DOTALL)
 _COMMENT_ROW = re.compile(r"(<\w+:Row>)(\d+)")
 
@@ -48,15 +51,26 @@ class RowDeletion:
 
         Links, comments and rules that lay wholly on deleted rows are removed.
         """
-        xml = _ANCHORED_ELEMENT.sub(lambda match: match[0] if self._move_areas(match[2]) else "", xml)
-        xml = _RANGE_ATTRIBUTE.sub(lambda match: match[1] + (self._move_areas(match[2]) or match[2]), xml)
-        xml = _RULE_FORMULA.sub(lambda match: match[1] + _LOCAL_AREA.sub(self._move_rule_reference, match[2]), xml)
+        xml = _ANCHORED_ELEMENT.sub(self._drop_if_deleted, xml)
+        xml = _RANGE_ATTRIBUTE.sub(self._move_range_attribute, xml)
+        xml = _RULE_FORMULA.sub(self._move_rule_formula, xml)
         xml = _LIST_ELEMENT.sub(_tidy_list, xml)
-        return self.update_formulas(_COMMENT_SHAPE.sub(self._move_comment_shape, xml))
+        xml = _COMMENT_SHAPE.sub(self._move_comment_shape, xml)
+        return self.update_formulas(xml)
 
     def update_formulas(self, xml: str) -> str:
         """Update the references that name the sheet, as other sheets, defined names and charts have them."""
         return self._qualified_reference.sub(lambda match: match[1] + (self._move_area(match[2]) or "#REF!"), xml)
+
+    def _drop_if_deleted(self, element: re.Match[str]) -> str:
+        remaining_areas = self._move_areas(element["areas"])
+        return element[0] if remaining_areas else ""
+
+    def _move_range_attribute(self, attribute: re.Match[str]) -> str:
+        return attribute["start"] + (self._move_areas(attribute["areas"]) or attribute["areas"])
+
+    def _move_rule_formula(self, rule: re.Match[str]) -> str:
+        return rule["start"] + _LOCAL_AREA.sub(self._move_rule_reference, rule["formula"])
 
     def _move_areas(self, areas: str) -> str:
         return " ".join(filter(None, map(self._move_area, areas.split())))
@@ -68,22 +82,24 @@ class RowDeletion:
         """
         if not (match := _AREA.fullmatch(area)):
             return area
-        top = int(match[2])
-        bottom = int(match[4] or match[2])
+        top = int(match["top"])
+        bottom = int(match["bottom"] or match["top"])
         top -= bisect_left(self._rows, top)
         bottom -= bisect_right(self._rows, bottom)
         if bottom < top and not keep_cell:
             return None
-        if not match[4]:
-            return f"{match[1]}{top}"
-        return f"{match[1]}{top}:{match[3]}{max(top, bottom)}"
+        if not match["bottom"]:
+            return f"{match['left']}{top}"
+        return f"{match['left']}{top}:{match['right']}{max(top, bottom)}"
 
     def _move_rule_reference(self, match: re.Match[str]) -> str:
         """Update a reference in a rule's formula, and leave quoted text alone.
 
         The formula is written for the first row of the rule's range. If that row is deleted, the next one is used.
         """
-        return match[1] or self._move_area(match[0], keep_cell=True) or match[0]
+        if match["quoted"]:
+            return match[0]
+        return self._move_area(match[0], keep_cell=True) or match[0]
 
     def _move_comment_shape(self, shape: re.Match[str]) -> str:
         if not (match := _COMMENT_ROW.search(shape[0])):
@@ -93,5 +109,8 @@ class RowDeletion:
 
 
 def _tidy_list(match: re.Match[str]) -> str:
-    """Remove a list that has become empty, which Excel takes for damage, and the optional count of any other."""
-    return re.sub(r'\scount="\d+"', "", match[0], count=1) if match[3].strip() else ""
+    """Remove a list element that has become empty, which Excel takes for damage.
+
+    A list that still has items loses its attribute ``count``, which is optional and may now be wrong.
+    """
+    return re.sub(r'\scount="\d+"', "", match[0], count=1) if match["items"].strip() else ""

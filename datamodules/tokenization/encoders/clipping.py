@@ -1,7 +1,7 @@
 """Shortening very long rows before they are tokenised, since tokenising takes much memory for each token.
 
-Only what lies in the middle of a text or of a conversation is left out. What stays at either end has more tokens than
-a row may have, so the row keeps the tokens that it would have had, whether it is then cut on the right or on the left.
+Only what lies in the middle of a text or of a conversation is left out. After tokenising, every row is truncated to
+``max_length`` on the right or on the left. Each end that is kept here is longer than that, so the result is the same.
 """
 
 from collections.abc import Iterable, Sequence
@@ -40,8 +40,9 @@ def _without_middle(text: str, tokenizer: LiteralTokenizer, tokens: int) -> str:
         tail = text[-size:]
         # A text of mostly white space, or of one endless word, may never have enough tokens.
         if size >= _MAX_END_CHARACTERS or min(map(len, tokenizer.ids([head, tail]))) >= tokens:
-            ends_reasoning = text.find(THINK_END, size, -size) >= 0
-            return head + (THINK_END if ends_reasoning else "") + tail
+            # If the middle closes a reply's reasoning, the tag has to stay, or the answer would count as reasoning.
+            closing_tag = THINK_END if text.find(THINK_END, size, -size) >= 0 else ""
+            return head + closing_tag + tail
         size *= 2
     return text
 
