@@ -25,11 +25,16 @@ def warn(message: str, *, on_every_rank: bool = False) -> None:
         on_every_rank: Whether every process of a distributed run warns, and not rank 0 alone. Set it where the other
             processes may not have seen the same input.
     """
-    if on_every_rank or global_rank() == 0:
+    if on_every_rank or _distributed_rank() == 0:
         warnings.warn(message, InputWarning, stacklevel=2)
 
 
-def global_rank() -> int:
-    """Return the rank that Lightning has recorded for this process, without importing Lightning."""
-    rank_zero = sys.modules.get("lightning_utilities.core.rank_zero")
-    return 0 if rank_zero is None else getattr(rank_zero.rank_zero_only, "rank", 0)
+def _distributed_rank() -> int:
+    """Return this process's rank in its process group, or 0 if it has joined none, without importing torch.
+
+    Lightning's ``rank_zero_only`` would also silence an independent job that merely has ``RANK`` in its environment.
+    """
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return 0
+    return distributed.get_rank()

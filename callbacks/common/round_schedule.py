@@ -13,7 +13,7 @@ from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.seeds import derived_seed
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.runtime.compat import suspend_early_stopping_at_epoch_end
+from lightning_lora.runtime.compat import set_max_epochs, suspend_early_stopping_at_epoch_end
 
 
 class RoundSchedule:
@@ -49,7 +49,7 @@ class RoundSchedule:
             _require_whole_rounds(trainer, group)
             set_temporarily(changes, trainer, "reload_dataloaders_every_n_epochs", 1)
         if epochs is not None:
-            set_temporarily(changes, trainer.fit_loop, "max_epochs", count * epochs)
+            set_max_epochs(changes, trainer, count * epochs)
         elif trainer.max_epochs is not None and trainer.max_epochs > 0:
             epochs = trainer.max_epochs
         self.epochs = epochs
@@ -104,7 +104,7 @@ class RoundSchedule:
             return
         with ExitStack() as changes:
             # A schedule that asks for `estimated_stepping_batches` is then told the length of this round.
-            set_temporarily(changes, trainer.fit_loop, "max_epochs", self.epochs)
+            set_max_epochs(changes, trainer, self.epochs)
             trainer.strategy.setup_optimizers(trainer)
         for optimizer in trainer.optimizers:  # The module may have returned the same optimizers again.
             optimizer.state.clear()

@@ -4,7 +4,6 @@ The estimator TracIn compares gradients at several steps of a training. A *snaps
 learning rates and Adam's moments at one such step.
 """
 
-import pickle
 from collections.abc import Mapping, Sequence
 from glob import glob
 from pathlib import Path
@@ -18,7 +17,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.influence.estimator import Snapshot
 from lightning_lora.influence.tracin import adam_state, weighted_by_span
-from lightning_lora.training.checkpoint import has_same_base
+from lightning_lora.training.checkpoint import UnreadableCheckpointError, has_same_base, load_checkpoint
 
 _REQUIRED_KEYS = ("state_dict", "optimizer_states", "global_step")
 
@@ -51,7 +50,7 @@ def read_snapshots(files: Sequence[str], adapter: ModuleAdapter) -> list[Snapsho
     """
     by_step = {}
     for file in files:
-        checkpoint = _load_checkpoint(file)
+        checkpoint = _load_with_optimizer(file)
         by_step[checkpoint["global_step"]] = (file, checkpoint)
 
     snapshots = []
@@ -70,14 +69,14 @@ def read_snapshots(files: Sequence[str], adapter: ModuleAdapter) -> list[Snapsho
     return weighted_by_span(snapshots, sorted(by_step))
 
 
-def _load_checkpoint(file: str) -> dict[str, Any]:
+def _load_with_optimizer(file: str) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        checkpoint = load_checkpoint(file)
+    except (UnreadableCheckpointError, OSError) as error:
         raise InputError(
             f"influence.checkpoints has {file!r}, which is damaged or holds more than weights: {first_line(error)}"
         ) from error
-    if not isinstance(checkpoint, dict) or not all(checkpoint.get(key) for key in _REQUIRED_KEYS):
+    if not all(checkpoint.get(key) for key in _REQUIRED_KEYS):
         raise InputError(
             f"influence.checkpoints has {file!r}, which is not a Lightning checkpoint with its optimiser's state. "
             "Give checkpoints that were saved during training, without save_weights_only."

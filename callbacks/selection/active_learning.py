@@ -40,7 +40,7 @@ from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint
 from lightning_lora.selection.budget import LabelBudget
 from lightning_lora.selection.files import VERSION
-from lightning_lora.selection.round_state import RoundState
+from lightning_lora.selection.round_state import SelectionState
 from lightning_lora.training.best_weights import BestWeights, best_in_place
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class _Fit:
     trainer: Trainer
     data: RowDataModule
     schedule: RoundSchedule
-    state: RoundState = field(default_factory=RoundState)
+    state: SelectionState = field(default_factory=SelectionState)
     validation: ValidationMetrics = field(default_factory=ValidationMetrics)
     pool: GrowingPool | None = None
     resumed_state: dict[str, Any] | None = None

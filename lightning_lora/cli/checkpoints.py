@@ -1,11 +1,9 @@
 """Reading the checkpoint of ``--ckpt_path``, and checking that it fits the other options."""
 
-import pickle
 import pkgutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
@@ -14,7 +12,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.models.loading import describe_kind
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.training.checkpoint import checkpoint_metadata
+from lightning_lora.training.checkpoint import UnreadableCheckpointError, checkpoint_metadata, load_checkpoint
 
 MODEL_CLASSES = {
     "causal": "lightning_lora.LoRACausalLM",
@@ -46,10 +44,10 @@ def read_checkpoint(path: str) -> dict[str, Any]:
         raise InputError(f"--ckpt_path is {path!r}, a folder. {fix}, or pass an adapter's folder as --model.adapter.")
     damaged = f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}."
     try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        checkpoint = load_checkpoint(file)
+    except UnreadableCheckpointError as error:
         raise InputError(damaged) from error
-    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("hyper_parameters"), dict):
+    if not isinstance(checkpoint.get("hyper_parameters"), dict):
         raise InputError(damaged)
     return checkpoint
 

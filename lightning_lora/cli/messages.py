@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from lightning_lora.errors import InputError, InputWarning, global_rank
+from lightning_lora.errors import InputError, InputWarning
 
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
@@ -50,10 +50,16 @@ def plain_warnings() -> Iterator[None]:
     def show_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if not issubclass(category, InputWarning):
             show_as_usual(message, category, *args, **kwargs)
-        elif global_rank() == 0:
+        elif _launched_rank() == 0:
             tqdm.write(f"warning: {message}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         warnings.simplefilter("always", InputWarning)
         yield
+
+
+def _launched_rank() -> int:
+    """Return the rank that Lightning found at launch, before the processes connect, without importing Lightning."""
+    rank_zero = sys.modules.get("lightning_utilities.core.rank_zero")
+    return 0 if rank_zero is None else getattr(rank_zero.rank_zero_only, "rank", 0)

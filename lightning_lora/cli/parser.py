@@ -1,7 +1,6 @@
 """Parsing a command's options with LightningCLI, building its objects, and running it."""
 
 import pkgutil
-from argparse import SUPPRESS
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -96,9 +95,13 @@ class _CLI(LightningCLI):
             parser.add_argument(f"--{name}", type=cls | None, default=None, help=f"Options of {cls.__name__}.")
         for option in (CHECKPOINT, *self._options):
             parser.add_argument(option.flag, type=option.type, default=option.default, help=option.help)
-        parser.add_argument("--weights_only", type=bool | None, default=None, help=SUPPRESS)  # It is Lightning's own.
+        parser.add_argument("--weights_only", type=bool | None, default=None, help="Passed on to Lightning's Trainer.")
         classes = default_classes(self._command, self._args, self._defaults)
-        parser.set_defaults(merge_configs(self._defaults, {group: {"class_path": classes[group]} for group in classes}))
+        if self._defaults:
+            # Defaults are not validated, so this reports a misspelt option or a class that cannot be imported.
+            parser.parse_object(merge_configs(self._defaults))
+        inferred = {group: {"class_path": path} for group, path in classes.items()}
+        parser.set_defaults(merge_configs(inferred, self._defaults))
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         self.config = parser.parse_args(self._args)

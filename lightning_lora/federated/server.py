@@ -127,7 +127,8 @@ def cluster_count(aggregator: Aggregator) -> int:
 
 def cluster_memberships(aggregator: Aggregator) -> Tensor | None:
     """Return each client's share in each cluster, with shape ``(clients, clusters)``, if there are several clusters."""
-    return aggregator.state["memberships"] if cluster_count(aggregator) > 1 else None
+    memberships = aggregator.state.get("memberships")
+    return memberships if memberships is not None and memberships.shape[1] > 1 else None
 
 
 def model_arrays(

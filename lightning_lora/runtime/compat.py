@@ -59,6 +59,11 @@ def saves_distributed_checkpoints(trainer: Trainer) -> bool:
     return getattr(trainer.strategy, "_save_distributed_checkpoint", False)
 
 
+def set_max_epochs(changes: ExitStack, trainer: Trainer, epochs: int) -> None:
+    """Set ``max_epochs``, which has no public setter, until ``changes`` is closed."""
+    set_temporarily(changes, trainer.fit_loop, "max_epochs", epochs)
+
+
 def suspend_training_minimums(changes: ExitStack, trainer: Trainer) -> None:
     """Switch off ``min_epochs`` and ``min_steps``, which have no public setters, until ``changes`` is closed."""
     set_temporarily(changes, trainer.fit_loop, "min_epochs", 0)

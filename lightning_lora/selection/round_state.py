@@ -20,7 +20,7 @@ def metric_names(curve: list[CurvePoint]) -> list[str]:
 
 
 @dataclass
-class RoundState:
+class SelectionState:
     """What an active-learning run has trained so far. The rows that it has chosen are in its ``Pool``.
 
     Attributes:

@@ -4,10 +4,13 @@ Some keys belong to federated training. There, in each *round*, several *clients
 own rows, and a server combines the copies. What does not fit into the adapter becomes a *correction* of the base.
 """
 
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
@@ -28,6 +31,21 @@ WITHIN_ROUND = "within_a_round"
 """The key that marks a checkpoint from within a federated round, which holds one client's weights."""
 
 _KEY = "lightning_lora"
+
+
+class UnreadableCheckpointError(Exception):
+    """A file is damaged, is not a checkpoint, or holds objects that only unsafe unpickling could restore."""
+
+
+def load_checkpoint(file: str | Path) -> dict[str, Any]:
+    """Load a checkpoint without running any code in it. Its tensors stay on disk until they are used."""
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
+        raise UnreadableCheckpointError(str(error)) from error
+    if not isinstance(checkpoint, dict):
+        raise UnreadableCheckpointError(f"The file holds a {type(checkpoint).__name__}, and not a dictionary.")
+    return checkpoint
 
 
 def hide_frozen(module: LightningModule) -> None:

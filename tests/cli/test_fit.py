@@ -288,6 +288,29 @@ def test_the_qlora_preset_adds_to_others(fit):
     assert read_scores(RUN).shape == (5, 21)
 
 
+@pytest.mark.parametrize("command", [["ask", "--prompt", "hi"], ["retrain"]], ids=["ask", "retrain"])
+@pytest.mark.parametrize(
+    ("group", "key", "value"),
+    [("model", "class_path", "nowhere.Mine"), ("trainer", "max_epoch", 3), ("trainer", "max_epochs", "many")],
+)
+def test_a_runs_config_that_no_longer_fits_is_refused(run, capsys, command, group, key, value):
+    shutil.copytree(run, "copy")
+    config = yaml.safe_load(Path("copy/config.yaml").read_text())
+    config[group][key] = value
+    Path("copy/config.yaml").write_text(yaml.safe_dump(config))
+    with pytest.raises(SystemExit) as stopped:
+        main([command[0], "copy", *command[1:], "--trainer.default_root_dir", "."])
+    assert stopped.value.code == 2
+    assert ("nowhere" if key == "class_path" else key) in capsys.readouterr().err
+    assert not RUN.exists()
+
+
+def test_ask_takes_another_data_class_than_the_runs(run, validation_file):
+    other = ["--data=lightning_lora.datamodules.DistillationDataModule", "--model.max_new_tokens=2"]
+    main(["ask", str(run), "--queries", validation_file, *other, "--trainer.default_root_dir", "."])
+    assert_near(read_scores(RUN), read_scores(run), 1e-6)
+
+
 def test_ask_answers_from_the_runs_store(run, validation_file, monkeypatch, capsys):
     passes, here = tiny.record_passes(monkeypatch), ["--trainer.default_root_dir", ".", "--model.max_new_tokens", "2"]
     main(["ask", str(run), "--queries", validation_file, *here])

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from lightning_lora.federated import FedAvg
 from lightning_lora.federated.clients import ClientPartition
 from lightning_lora.federated.round_state import BestRound, Phase, RoundMetrics, RoundState
+from lightning_lora.federated.server import cluster_memberships
 
 PARTITION = ClientPartition(["a", "b", "c"], [9, 2, 5], train={}, validation={}, fingerprint="")
 
@@ -70,3 +72,10 @@ def test_the_largest_clients_go_to_the_least_busy_process_unless_their_files_are
     assert PARTITION.assign_processes([0, 1, 2], 2) == {0: 0, 1: 1, 2: 1}
     private = ClientPartition(**vars(PARTITION) | {"is_private": True})
     assert private.assign_processes([0, 1, 2], 2) == {0: 0, 1: 1, 2: 0}
+
+
+def test_any_aggregator_with_several_clusters_has_its_memberships_recorded():
+    aggregator = FedAvg()
+    for memberships, is_recorded in [(torch.ones(3, 1), False), (torch.full((3, 2), 0.5), True)]:
+        aggregator.state = {"memberships": memberships}
+        assert (cluster_memberships(aggregator) is memberships) == is_recorded

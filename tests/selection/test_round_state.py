@@ -7,11 +7,11 @@ import torch
 from lightning_lora.errors import InputError
 from lightning_lora.selection.budget import LabelBudget
 from lightning_lora.selection.pool import Pool
-from lightning_lora.selection.round_state import RoundState
+from lightning_lora.selection.round_state import SelectionState
 
 
 def test_a_round_has_one_point_on_the_curve_with_the_metrics_of_its_last_epoch():
-    state = RoundState()
+    state = SelectionState()
     for number, loss in ((1, 3.0), (2, 2.0), (2, 1.0)):
         state.start_epoch(number)
         assert (state.metrics, state.is_between_rounds) == ({}, False)
@@ -21,9 +21,9 @@ def test_a_round_has_one_point_on_the_curve_with_the_metrics_of_its_last_epoch()
 
 
 def test_a_restored_state_goes_on_without_changing_the_saved_one():
-    state = RoundState(number=2, curve=[{"round": 1, "labels": 5}], initial_weights={"w": torch.ones(1)})
+    state = SelectionState(number=2, curve=[{"round": 1, "labels": 5}], initial_weights={"w": torch.ones(1)})
     saved = state.state_dict()
-    restored = RoundState()
+    restored = SelectionState()
     restored.load_state_dict(saved)
     assert restored == state
     restored.record_point(labels=9)
