@@ -15,6 +15,7 @@ from lightning_lora.errors import InputError
 
 _SHOWN_CHARACTERS = 600
 _MIN_SEGMENT_CHARACTERS = 80
+# These are the line feed, the tab, the no-break and ideographic spaces, and the zero-width non-joiner and joiner.
 _HARMLESS_CHARACTERS = "\n\t\xa0\u3000\u200c\u200d"
 _GREEN = "\x1b[32m"
 _RESET = "\x1b[0m"
@@ -159,6 +160,7 @@ def _segments(rows: TokenizedRows, row: int) -> list[_Segment]:
     if not math.isnan(encoded.label):
         target = settings.labels[int(encoded.label)] if settings.labels else str(encoded.label)
     else:
+        # `second` holds a decoder's target ids. For a classifier, which has no template, it holds token type ids.
         target = _decode(rows, list(encoded.second)) if settings.template else ""
     return [source, _Segment("\n-> ", False), _Segment(target, True)] if target else [source]
 
@@ -186,4 +188,5 @@ def _shorten(text: str, room: int) -> str:
 
 def _escape_control_characters(text: str) -> str:
     """Escape the characters with which a row could move the terminal's cursor or reverse the line."""
+    # `ascii` writes a character as its escape sequence, in quotes that the slice removes.
     return "".join(char if char.isprintable() or char in _HARMLESS_CHARACTERS else ascii(char)[1:-1] for char in text)

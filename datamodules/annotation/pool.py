@@ -78,13 +78,14 @@ class TextPoolRows(PoolRows):
         super().__init__(answered)
         self._held_out = held_out
         self._layout = answered.layout
-        unanswered = answered.unanswered
-        has_many_unanswered = unanswered > _MAX_ACCIDENTALLY_UNLABELED * (unanswered + len(answered))
+        unanswered_count = answered.unanswered
+        has_many_unanswered = unanswered_count > _MAX_ACCIDENTALLY_UNLABELED * (unanswered_count + len(answered))
         self.is_annotated = has_many_unanswered if annotate is None else annotate
-        usable_count = unanswered if self.is_annotated else len(answered)
+        usable_count = unanswered_count if self.is_annotated else len(answered)
         if not usable_count:
             problem = "has a label in every row" if self.is_annotated else "has no labels"
             raise InputError(f"active_learning.annotate is {annotate}, and {answered.table.name} {problem}. Unset it.")
+        # A classifier's layouts are `text_label` and `pair_label`.
         self.answer_field = "label" if self._layout.name.endswith("_label") else "response"
         self.labels: dict[int, str] = {}
         self._tokens: dict[int, Encoded] = {}
@@ -98,6 +99,8 @@ class TextPoolRows(PoolRows):
 
     @cached_property
     def unlabeled_view(self) -> TokenizedRows:
+        # Under data.max_rows, a labelled pool ends at its last training row. If people are to give the labels, the rows
+        # without one count towards that limit too.
         return self.answered.without_answers(stop_at_last_row=not self.is_annotated)
 
     def example(self, row: int) -> Example:

@@ -82,6 +82,7 @@ def _call_loader_hook(trainer: Trainer, owner: Any, hook: str) -> Any:
         return getattr(owner, hook)()
     try:
         loaders = getattr(owner, hook)()
+        # Before `setup`, a hook may also succeed, and return None or a loader whose data set is still None.
         if all(getattr(loader, "dataset", loader) is not None for loader in _flatten_loaders(loaders)):
             return loaders
     except (AttributeError, LookupError, TypeError, ValueError, AssertionError):
@@ -114,7 +115,7 @@ def loader_rows(loaders: Any, name: str, tokenizer: Any = None, ranks: Distribut
                 f"{name} is not a DataLoader that collates rows into batches, so its rows have no ids. Give the "
                 "Trainer datamodule=RowDataModule(train, validation, collate_fn=...)."
             )
-        ids = None
+        ids = None  # None stands for all the rows of the data set.
         batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
         dataset: Any = loader.dataset
         if hasattr(dataset, "__len__") and not isinstance(loader.dataset, IterableDataset):

@@ -59,6 +59,7 @@ class ExactResuming(Callback):
             _rewind(counters, unstepped)
         # Only this package's modules are sent on to validation or to the end of the epoch. The hooks of another
         # module may need state that the epoch's earlier steps collected, and that the checkpoint lacks.
+        # `saved` is empty if the checkpoint was written without this callback.
         elif saved and isinstance(pl_module, TextModel):
             _finish_batch(counters, saved["is_validation_due"])
 
@@ -99,10 +100,12 @@ def _finish_batch(counters: Counters, needs_validation: bool) -> None:
     is_validating = validation["total"]["completed"] < validation["total"]["ready"]
     if is_validating or (is_open and needs_validation):
         _complete(batches)
+        # These counts say that the first validation batch has started and not ended, so Lightning resumes there.
         done = validation["total"]["completed"]
         validation["total"] = {"ready": done + 1, "started": done + 1, "processed": done, "completed": done}
         validation["current"] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
         validation["is_last_batch"] = False
     elif is_open and batches["is_last_batch"]:
         _complete(batches)
+        # This is the step at which loggers write. The checkpoint was saved before Lightning had raised it.
         counters["epoch_loop.state_dict"]["_batches_that_stepped"] += 1

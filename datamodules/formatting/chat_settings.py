@@ -26,6 +26,7 @@ def infer_chat_settings(
     template = ChatTemplate(LiteralTokenizer(tokenizer), given)
     shared = {name: value for name, value in shared_arguments(table, layout).items() if template.takes_argument(name)}
     arguments = given | shared
+    # `is_closed` means that the template's generation prompt switches reasoning off.
     if template.thinking.is_closed and THINKING_ARGUMENT not in arguments and has_reasoning(table, layout):
         rank_zero_info(f"The training rows have reasoning, so the chat template is given {THINKING_ARGUMENT}: true.")
         arguments[THINKING_ARGUMENT] = True

@@ -57,7 +57,7 @@ def message_mask(message: Mapping[str, Any]) -> bool | None:
         if key not in message:
             continue
         mask = parse_mask(message[key])
-        if mask is None and key != "label":
+        if mask is None and key != "label":  # A label that is no truth value means something else, and is ignored.
             raise InputError(f"has the {key} {message[key]!r:.60}. Give 1 or 0, or true or false.")
         if mask is not None:
             masks.append(_is_trained(key, mask))
@@ -109,6 +109,7 @@ def find_mask_columns(table: Table, unused: Sequence[str], response_column: str 
         values = [value for cell in sample for value in _cell_values(cell)]
         look_like_masks = _are_ratings(values) if name == "label" else _are_masks(values)
         if name in _UNAMBIGUOUS_COLUMNS or look_like_masks:
+            # KTO data sets have their replies in `completion` or `messages`. Only there is 0 surely a bad rating.
             if name == "label" and response_column not in ("completion", "messages"):
                 _require_booleans(table, values)
             columns.append(name)
@@ -119,7 +120,7 @@ def parse_mask_list(cell: Any) -> list[Any] | None:
     """Return the list in a cell that has one mask for each message, also as JSON text, or else ``None``."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError):
-            cell = json.loads(cell.casefold())
+            cell = json.loads(cell.casefold())  # Lower case turns Python's True and False into JSON's.
     return cell if isinstance(cell, list) else None
 
 
@@ -147,13 +148,14 @@ def _are_masks(values: Sequence[Any]) -> bool:
 def _are_ratings(labels: Sequence[Any]) -> bool:
     """Return whether labels rate responses as good or bad. Labels that number three or more classes do not."""
     texts = {str(label).strip().casefold() for label in labels}
-    is_binary = all(parse_mask(text) is not None or text == "-1" for text in texts)
+    is_binary = all(parse_mask(text) is not None or text == "-1" for text in texts)  # Ratings may be 1 and -1.
     return bool(texts) and (is_binary or ("false" in texts and _are_masks(labels)))
 
 
 def _require_booleans(table: Table, labels: Sequence[Any]) -> None:
     """Raise ``InputError`` for labels such as 0 and 1, which may rate the response or may be two classes of rows."""
     others = [label for label in labels if str(label).strip().casefold() not in ("true", "false")]
+    # One true or false shows that the labels are ratings. If all labels say yes, both readings train every row.
     if len(others) == len(labels) and not all(map(parse_mask, labels)):
         raise InputError(
             f"{table.name} has a column 'label' with values such as {others[0]!r}, and it is not clear whether they "

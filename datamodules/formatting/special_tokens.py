@@ -37,8 +37,9 @@ def resolve_special_tokens(
     if size is not None:
         user_added = {token.content for index, token in added.items() if token.special and index >= size}
     if user_added:
-        with_roles = {name for name in tokenizer.special_tokens_map.values() if isinstance(name, str)}
-        user_added -= with_roles | ChatFraming(tokenizer).turn_names
+        # The map holds the tokens that have a job in the tokenizer, such as `eos_token` and `pad_token`.
+        structural = {name for name in tokenizer.special_tokens_map.values() if isinstance(name, str)}
+        user_added -= structural | ChatFraming(tokenizer).turn_names
     return sorted(user_added | set(named or ())) or None
 
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 MAX_DISTINCT_LABELS = 1_000_000
 
 _VERSION = 2
+"""Part of the key of every cached answer. Raise it when a scan would answer differently for the same table."""
 
 
 def label_counts(table: Table, column: str) -> dict[str, int]:
@@ -82,7 +83,10 @@ def _trained_replies(layout: ColumnLayout, record: Mapping[str, Any]) -> list[Tu
 
 
 def _has_reasoning(reply: Turn) -> bool:
-    return REASONING in reply or bool(split_reasoning(reply["content"])[0])
+    if REASONING in reply:
+        return True
+    reasoning, _ = split_reasoning(reply["content"])
+    return bool(reasoning)
 
 
 def _map_records(table: Table, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
@@ -96,6 +100,7 @@ def _map_records(table: Table, read: Callable[[Mapping[str, Any]], T]) -> Iterat
 
 def _cached(table: Table, question: str, compute: Callable[[], T]) -> T:
     """Return the cached answer to a question about the table, after computing it if need be."""
+    # "labels" is the name of the cache's folder, which holds the answers to all questions.
     path = table.cache_entry("labels", str(_VERSION), question, suffix=".json").path
     with suppress(OSError, ValueError, LookupError, TypeError):
         return json.loads(path.read_text(encoding="utf-8"))["answer"]

@@ -27,6 +27,7 @@ from lightning_lora.errors import InputError
 
 MAX_CLASSES = 100_000
 
+# This matches what people write for a missing value, such as N/A, a dash, a question mark or TBD.
 _MISSING = re.compile(
     r"#?n[/.]?a\.?|<na>|nan|none|null|nil|[-\u2013\u2014?.]+|tb[acd]|unknown|missing|pending|unrated|"
     r"not (available|applicable|rated|scored)",
@@ -37,8 +38,10 @@ _MISSING_MARKERS = ("<NA>", "#N/A", "\\N")
 _SCORE_COLUMN = re.compile(r"score|rating|price|similarity")
 # A quantity is a number with a short prefix or suffix, as in ~1,200 kg.
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\s?\d[\d.,\s]*(\s[^\d\s]{1,3}|[^\w\s])?")
-# The groups are a currency code, the decimals, and the unit without a plural s, as in USD 4.5 or 4.5 stars.
-_NUMBER_AND_UNIT = re.compile(r"([A-Z]{3} |)-?\d+([.,]\d+)?\s?([^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?")
+# This matches USD 4.5, 4.5 stars and 4.5 out of 5. The unit is captured without a plural s.
+_NUMBER_AND_UNIT = re.compile(
+    r"(?P<currency>[A-Z]{3} |)-?\d+(?P<decimals>[.,]\d+)?\s?(?P<unit>[^\d.,%]{0,12}?|(?:/|out of)\s?\d+)s?"
+)
 _TWO_NUMBERS = re.compile(r"-?\d+,\d+")
 _SURE_DECIMAL = re.compile(r"-\d+,\d+|\d+,0\d+|(\d+),\1")
 """Matches a number with a decimal comma that cannot be two numbered classes, as -1,5 and 3,05 and 2,2 cannot."""
@@ -145,7 +148,8 @@ def _are_scores(table: Table, column: str, labels: Mapping[str, int], has_one_ou
             f"{table.name} has labels such as {pairs[0]!r} in the column {column!r}, which may be a number or two "
             "classes. Set data.regression to true for numbers, or data.multi_label to true for classes."
         )
-    if len({found[1] for label in numbers if (found := CURRENCY.search(label))}) > 1:
+    currency_signs = {found[1] for label in numbers if (found := CURRENCY.search(label))}
+    if len(currency_signs) > 1:
         raise InputError(f"{description}, in several currencies. Convert them to one. {advice}")
     are_most_rows_numbers = 2 * sum(labels[label] for label in numbers) > sum(labels.values())
     if not numbers or (word_count > len(numbers) and not are_most_rows_numbers):
@@ -173,8 +177,8 @@ def _are_amounts(labels: Collection[str]) -> bool:
     if len(labels) > 2 * _FEW_CLASSES and all(map(_QUANTITY.fullmatch, labels)):
         return True
     amounts = [found for label in labels if (found := _NUMBER_AND_UNIT.fullmatch(label))]
-    units = {(found[1], found[3]) for found in amounts}
-    return len(amounts) == len(labels) and len(units) == 1 and any(found[2] for found in amounts)
+    units = {(found["currency"], found["unit"]) for found in amounts}
+    return len(amounts) == len(labels) and len(units) == 1 and any(found["decimals"] for found in amounts)
 
 
 def _refuse_missing(table: Table, column: str, missing: list[str], reason: str) -> None:
@@ -296,6 +300,7 @@ def _sorted_classes(cells: Mapping[str, list[str]], counts: Mapping[str, int]) -
     for label, names in cells.items():
         for name in names:
             spellings[class_key(name)][name] += counts[label]
+    # Among equally common spellings, one in ASCII wins.
     classes = [max(found, key=lambda name: (found[name], name.isascii(), name)) for found in spellings.values()]
     numbers = {name: number for name in classes if (number := parse_number(name)) is not None}
     if len(numbers) == len(classes):

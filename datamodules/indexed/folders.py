@@ -1,4 +1,7 @@
-"""A folder of token files: finding its splits, its manifest, and checking its tokens."""
+"""A folder of token files: finding its splits, its manifest, and checking its tokens.
+
+The files hold *records*. A record is a plain text, or else a prompt, a *separator* id and a response.
+"""
 
 import hashlib
 import json
@@ -59,6 +62,7 @@ def find_token_files(source: Any, split: str) -> TokenFileLocation | None:
         if has_split(path.parent, file_stem):
             return TokenFileLocation(path.parent, file_stem)
     has_any = any(has_split(path, stem) for stem in FILE_STEMS.values())
+    # A split that has no files of its own, such as `predict`, reads the test files.
     return TokenFileLocation(path, FILE_STEMS.get(split, "test")) if has_any else None
 
 
@@ -116,7 +120,7 @@ def scan_tokens(files: IndexedFiles, vocabulary_size: int) -> IndexStats:
     lengths = []
     prompt_lengths = []
     for shard in files.shards:
-        if shard.dtype == np.uint16 and vocabulary_size > 65535:
+        if shard.dtype == np.uint16 and vocabulary_size > 65535:  # The id 65535 is the separator.
             raise InputError(f"{shard.path} has 16 bits a token, too few for {vocabulary_size:,} ids. Tokenize again.")
         digest.update(shard.lengths.tobytes())
         separators = np.full(len(shard.lengths), -1)

@@ -1,4 +1,7 @@
-"""A split's rows, read from its token files as they are needed. A row's id is its record's number."""
+"""A split's rows, read from its token files as they are needed. A row's id is its record's number.
+
+A *record* is a prompt, a *separator* id and a response, or else a plain text, whose prompt length is given as -1.
+"""
 
 import json
 from array import array
@@ -47,7 +50,7 @@ class IndexedRows(Rows):
         max_prompt_length: int,
         max_rows: int | None = None,
     ) -> None:
-        read_token_manifest(location.folder, tokenizer)
+        read_token_manifest(location.folder, tokenizer)  # This raises if another tokenizer made the files.
         self.location = location
         self.tokenizer = tokenizer
         self._files = IndexedFiles(*location)
@@ -91,6 +94,7 @@ class IndexedRows(Rows):
             del ids[prompt_length]
         ids = shorten_prompt(ids, prompt_length, self._max_prompt_length, self._start_ids)[: self._max_length]
         prompt_length = min(max(prompt_length, 0), self._max_prompt_length)
+        # `bounds` is the start and the stop of the trained tokens, which never include the first token.
         return Encoded(ids, bounds=[max(prompt_length, 1), len(ids)], prompt_length=prompt_length)
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:

@@ -1,4 +1,7 @@
-"""A split's tokens as one stream, cut into windows. A row's id is its window's number."""
+"""A split's tokens as one stream, cut into windows. A row's id is its window's number.
+
+The token files hold *records*. A record is a plain text, or else a prompt, a *separator* id and a response.
+"""
 
 from collections.abc import Sequence
 
@@ -28,19 +31,19 @@ class TokenWindows(Rows):
     lengths: Sequence[int]
 
     def __init__(self, location: TokenFileLocation, tokenizer: PreTrainedTokenizerBase, length: int, name: str) -> None:
-        read_token_manifest(location.folder, tokenizer)
+        read_token_manifest(location.folder, tokenizer)  # This raises if another tokenizer made the files.
         self.name = name
         self.tokenizer = tokenizer
         self._files = IndexedFiles(*location)
         self._length = length
-        sizes, self._prompt_lengths, content = scan_tokens(self._files, len(tokenizer))
-        self._bounds = np.concatenate([[0], sizes.cumsum()])
+        sizes, self._prompt_lengths, content_fingerprint = scan_tokens(self._files, len(tokenizer))
+        self._bounds = np.concatenate([[0], sizes.cumsum()])  # Record i lies between bounds i and i + 1 of the stream.
         self.tokens = int(self._bounds[-1])
         whole, rest = divmod(max(self.tokens - 1, 0), length)
         self.lengths = [length] * whole + ([rest] if rest else [])
         self.span = len(self.lengths)
         self.ids = range(self.span)
-        self.fingerprint = fingerprint(content, str(length))
+        self.fingerprint = fingerprint(content_fingerprint, str(length))
 
     def window(self, row: int) -> list[int]:
         """Return a window's input tokens, followed by the target of the last one."""
@@ -52,7 +55,7 @@ class TokenWindows(Rows):
             begins, ends = self._bounds[record : record + 2]
             positions = np.arange(max(start, begins), min(stop, ends)) - begins
             prompt_length = self._prompt_lengths[record]
-            if prompt_length >= 0:  # The positions after the prompt skip the separator.
+            if prompt_length >= 0:  # It is -1 for a plain text. The positions after a prompt skip the separator.
                 positions += positions >= prompt_length
             tokens += self._files[record][positions].tolist()
         return tokens
@@ -62,7 +65,7 @@ class TokenWindows(Rows):
 
         ``labels`` is a copy of the inputs, as transformers expects, and so lacks the target of a window's last token.
         """
-        windows = [self.window(row) for row in ids] or [[]]
+        windows = [self.window(row) for row in ids] or [[]]  # A batch with no ids has one placeholder row.
         inputs = [window[:-1] for window in windows]
         batch = {
             "input_ids": pad_right(inputs, self.tokenizer.eos_token_id),

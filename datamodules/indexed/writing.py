@@ -43,6 +43,7 @@ def tokenize_untruncated(
     """Tokenise rows with the plain template and no length limit, since they are going to be joined."""
     template = choose_template(tokenizer, DataSettings("plain", special_tokens=settings.special_tokens))
     encoder = CausalEncoder(template, max_length=_NO_LENGTH_LIMIT, train_on_prompts=True)
+    # The word "whole" keeps these untruncated tokens apart from others of the same rows in the cache.
     encoder_fingerprint = fingerprint("whole", tokenizer_fingerprint(tokenizer), json.dumps(settings.special_tokens))
     job = TokenizationJob(
         table=table,
@@ -80,7 +81,7 @@ def cached_token_files(rows: TokenizedRows, progress: Progress) -> TokenFileLoca
     key = fingerprint(
         rows.fingerprint, vocabulary_fingerprint(rows.tokenizer), str([VERSION, rows.settings.max_length])
     )
-    lease = rows.table.cache_entry("pieces", key)
+    lease = rows.table.cache_entry("pieces", key)  # "pieces" is the name of the cache's folder.
     lease.hold_until_exit()  # The files are read long after the rows have been freed.
     folder = lease.path
     if not folder.is_dir():
@@ -117,6 +118,7 @@ def _prompt_records(rows: TokenizedRows, ids: Iterable[int], path: Path) -> Iter
             response = encoded.ids[encoded.prompt_length : encoded.bounds[-1]]
             if encoded.bounds[0] < encoded.prompt_length:  # A trained span starts before the last reply.
                 with_earlier_replies += 1
+            # `parts` is the instruction and the input, if the row has its prompt in those two columns.
             instruction, context = rows.layout.example(rows.table.record(row)).parts or (text.fields["prompt"], "")
             entry: dict[str, Any] = {
                 "instruction": instruction,

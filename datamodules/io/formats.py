@@ -50,7 +50,9 @@ _PROBLEM_OF_UNSUPPORTED_MAGIC = {
     b"\xd0\xcf\x11\xe0": "is an xls workbook, or one with a password. Save it as xlsx, without a password.",
     b"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`.",
 }
+# This matches the start of an object up to its first key, as in {"text": or [{"text":.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+# This matches a line of two or more names without spaces, between which are tabs, commas or semicolons.
 _DELIMITED_HEADER = re.compile(r'[\w"]*([\t,;][\w"]+)+[\r\n]')
 _COMMON_COLUMNS = ("text", "sentence", "label", "score", "prompt", "question", "instruction", "input", "response")
 _HEAD_BYTES = 4096
@@ -93,6 +95,7 @@ def detect_format(path: Path, text_unit: TextUnit) -> FileFormat:
             return file_format
 
     suffix = format_suffix(path)
+    # A user who asks for paragraphs or whole files as rows means plain text, whatever the content looks like.
     if suffix in TEXT_SUFFIXES and text_unit != "line":
         return PLAIN_TEXT
     start = head.decode(wide_encoding(head) or "utf-8-sig", "ignore")

@@ -1,4 +1,8 @@
-"""Sources that are Python objects: a ``datasets.Dataset`` or ``DatasetDict``, a DataFrame, or a list of dicts."""
+"""Sources that are Python objects: a ``datasets.Dataset`` or ``DatasetDict``, a DataFrame, or a list of dicts.
+
+A *source* is the value of an option such as ``data.train``. A *part* holds a digest of the object's rows, and a
+function that reads them.
+"""
 
 import hashlib
 import json

@@ -123,6 +123,8 @@ def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
     """Convert a value to JSON's types.
 
     A value without a JSON form becomes a placeholder and raises no error, since its column may be unused.
+    ``depth`` is 1 for a whole cell, and grows inside lists and dicts. With ``drop_nulls``, a dict loses its entries
+    that are ``None``.
     """
     if depth > limits.NESTING:
         raise limits.too_deep_error()
@@ -147,10 +149,10 @@ def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
             # Arrow hands a list to pandas as such an array, and pads every struct in it with nulls to the same keys.
             return [_to_json_types(item, depth + 1, drop_nulls=True) for item in value]
         case bytes() | bytearray() | memoryview():
-            return {"bytes": len(value)}
+            return {"bytes": len(value)}  # This is a placeholder, like the two dicts with a "type" below.
         case Decimal() if value.is_nan():
             return None
-        case Decimal():
+        case Decimal():  # A whole cell keeps its digits as text. Inside a list or a dict, it is a number.
             return format(value, "f") if depth == 1 else float(value)
         case np.datetime64():
             return _to_json_types(value.astype("datetime64[us]").item(), depth)

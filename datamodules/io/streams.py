@@ -24,7 +24,11 @@ BOM = "\ufeff"
 _GZIP_MAGIC = b"\x1f\x8b"
 _MULTIBYTE_UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
 _NOT_WINDOWS_1252 = re.compile(rb"[\x00\x81\x8d\x8e\x8f\x90\x9d]|(?<![\w\xc0-\xff])[\xc0-\xff]{2,}(?![\w\xc0-\xff])")
-"""Matches a byte that Windows-1252 leaves undefined, Mac Roman's commonest accent, or a word with no ASCII letter."""
+"""Matches what speaks against Windows-1252.
+
+That is a zero byte, a byte that Windows-1252 leaves undefined, 0x8e (an e with an acute accent in Mac Roman), or a word
+of two or more letters of which none is ASCII, as in Russian or Greek.
+"""
 _CODE_PAGES = (*(f"cp{number}" for number in (*range(1250, 1259), 850, 874, 932, 949)), "mac_roman", "gb18030", "big5")
 """The encodings in which spreadsheets and editors save text when they do not use Unicode."""
 _SAME_IN_ALL_CODE_PAGES = re.compile(rb"\xa0|\x92(?=(?:s|t|d|m|ll|re|ve)\b)")

@@ -19,6 +19,7 @@ from lightning_lora.datamodules.formatting.templates.factory import choose_templ
 from lightning_lora.datamodules.formatting.templates.fidelity import TokenizerCheck, template_warnings
 from lightning_lora.errors import InputError, warn
 
+# This matches the blank lines at the start of a text, or one leading space. More spaces are indentation, and stay.
 _LEADING_SPACE = re.compile(r"\A\s*\n|\A (?! )")
 
 
@@ -29,7 +30,7 @@ class Prompter:
         self.template = template
         self.kind = kind
         self.tokenizer = template.tokenizer.tokenizer
-        self._literal = template.tokenizer
+        self._literal = template.tokenizer  # This wraps the tokenizer, and can keep special tokens' names as text.
         self._check = TokenizerCheck(self._literal)
 
     @property
@@ -88,6 +89,7 @@ class Prompter:
 
     @property
     def _ends(self) -> tuple[str, str]:
+        """The texts of the template's end token and of the tokenizer's, with which a row may end its response."""
         return self.template.end, str(self.tokenizer.eos_token)
 
 

@@ -45,7 +45,8 @@ class StringTemplate(ABC):
             tail = ""
         self._gap = gap
         self._tail = strip_end_token(tail, self.end).rstrip()
-        self.end_id = tokenizer.ids([self.end])[0][-1]
+        (end_ids,) = tokenizer.ids([self.end])
+        self.end_id = end_ids[-1]
 
     @property
     def stop_ids(self) -> list[int]:
@@ -77,20 +78,24 @@ class StringTemplate(ABC):
         return dialogues
 
     def source(self, example: Example) -> str:
+        """Return everything that precedes the last reply, as the input text of a sequence-to-sequence model."""
         *earlier, (last, _) = self._exchanges(example)
         return ("".join(opening + (reply or "") for opening, reply in earlier) + last).removesuffix("\n")
 
     def strip_frame(self, generated: str, is_cut: bool) -> str:
+        """Return a generated reply without the ``gap`` before it and the ``tail`` after it."""
         return generated.removeprefix(self._gap).rstrip().removesuffix(self._tail)
 
     def _exchanges(self, example: Example) -> list[tuple[str, str | None]]:
         """Return pairs of the text that precedes a reply and that reply, which is ``None`` if it is yet to come."""
+        # With their defaults, these two write reasoning, tools and tool calls into the text of plain turns.
         turns, _ = Rewriter().rewrite([ThinkingFormat().place_reasoning(turn) for turn in example.turns], example.tools)
         exchanges: list[tuple[str, str | None]] = []
         pending: list[str] = []
 
         def finish_exchange(reply: str | None) -> None:
             prompt = join_paragraphs(*pending[-1:])
+            # `example.parts` is the instruction and the input, if the row has its prompt in those two columns.
             if example.parts and join_paragraphs(*example.parts) == prompt:
                 instruction, context = example.parts
             else:
@@ -134,6 +139,7 @@ class CustomTemplate(StringTemplate):
         head, _, tail = pattern.replace(r"\n", "\n").replace(r"\t", "\t").partition("{response}")
         self._head = head.rstrip(" ")
         names = set(_PLACEHOLDER.findall(head))
+        # The input gets a place of its own only if the string has {input} and another placeholder.
         self._splits_prompt = "input" in names and len(names) > 1
         super().__init__(tokenizer, head[len(self._head) :], tail)
 

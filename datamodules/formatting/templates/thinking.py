@@ -120,8 +120,11 @@ def detect_thinking_format(prompt: str, render: Callable[[list[Turn]], str], is_
         render: A function that renders turns with the template.
         is_enabled: The value of ``enable_thinking``. It is applied here if the template ignores it.
     """
-    plain = render([PROBE_PROMPT, PROBE_REPLY]).partition(PROBE_REPLY["content"])[0]
-    reasoned = render([PROBE_PROMPT, PROBE_REPLY | {REASONING: PROBE_REASONING}]).partition(PROBE_REPLY["content"])[0]
+    # Both texts are what the template puts before the reply's answer.
+    plain, _, _ = render([PROBE_PROMPT, PROBE_REPLY]).partition(PROBE_REPLY["content"])
+    reasoned_reply = PROBE_REPLY | {REASONING: PROBE_REASONING}
+    reasoned, _, _ = render([PROBE_PROMPT, reasoned_reply]).partition(PROBE_REPLY["content"])
+    # `thought` is empty if the template does not render a turn's reasoning.
     before, thought, closing = reasoned.partition(PROBE_REASONING)
     thinking = ThinkingFormat(closing=closing, has_field=True) if thought else ThinkingFormat()
     if plain.startswith(prompt):

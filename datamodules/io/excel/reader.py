@@ -22,7 +22,9 @@ from lightning_lora.datamodules.io.splits import choose_split, recognize_split
 from lightning_lora.datamodules.io.streams import open_bytes
 
 _SAMPLE_ROWS = 1000
+# A number format such as 00000 shows 42 as 00042.
 _ZERO_PADDED_FORMAT = re.compile(r"00+")
+# This matches a carriage return, which a workbook may store as _x000D_, together with any line feed after it.
 _ESCAPED_RETURN = re.compile(r"(_x000D_|\r)\n?")
 _MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell\s[^>]*?ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
 _CHUNK_BYTES = 1 << 20
@@ -107,6 +109,7 @@ def _choose_sheet(workbook: Any, context: ReadContext) -> str | None:
     if len(filled) > 1 and any(map(recognize_split, visible)):
         chosen = choose_split(visible, context.split, context.warnings, f"Name a sheet {context.split!r}.")
     else:
+        # A sheet holds a table if at least two of its rows are more than one column wide.
         tables = (name for name in visible if sum(width > 1 for width in widths[name]) > 1)
         chosen = next(tables, visible[0])
         header = _header_names(workbook[chosen])
@@ -143,7 +146,8 @@ def _displayed_rows(results: Any, formulas: Any, context: ReadContext) -> Iterat
     for number, row in enumerate(results.iter_rows(), start=1):
         # openpyxl gives an empty cell the data type "n", and a formula the type "f".
         if blanks := [index for index, cell in enumerate(row) if cell.value is None and cell.data_type == "n"]:
-            formula_row = next(islice(formula_rows, number - formula_rows_read - 1, None))
+            rows_to_skip = number - formula_rows_read - 1
+            formula_row = next(islice(formula_rows, rows_to_skip, None))
             formula_rows_read = number
             if any(formula_row[index].data_type == "f" for index in blanks):
                 without_result.add(number)
@@ -177,6 +181,7 @@ def _fill_merged_cells(rows: Iterable[GridRow], ranges: Iterable[str]) -> Iterat
 
     merges_by_top_row = defaultdict(list)
     for left, top, _, bottom in map(range_boundaries, ranges):
+        # openpyxl counts columns from 1. It gives None only for an open range such as A:A, which no merge is.
         merges_by_top_row[top].append(((left or 1) - 1, bottom or 0))
     open_merges: dict[int, tuple[int, Any]] = {}  # Maps a column to the last row and the value of its merged cell.
     for number, original in rows:
