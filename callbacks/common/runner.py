@@ -44,7 +44,10 @@ class LightningRunner:
             By default the ranks divide the rows among them, and must all make the same calls.
 
     Attributes:
-        adapter: The interface to the module, which is the same for this package's modules and for others.
+        adapter: The interface to the module, which is the same for this package's modules and for others. It has
+            nothing to do with a LoRA adapter.
+        module: The Trainer's module.
+        model: The same module, under the name that ``ModelRunner`` requires.
     """
 
     def __init__(
@@ -130,7 +133,7 @@ class LightningRunner:
         if len(queries.unanswered):
             place = queries.table.place(queries.unanswered.ids[0])
             raise InputError(f"{queries.table.name}, {place}: the row has no answer. Add it, or remove the row.")
-        return queries.completed({})
+        return queries.completed({})  # The argument would hold the model's answers to unanswered rows.
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
         """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty."""
@@ -194,7 +197,7 @@ class LightningRunner:
 
     def answers(self, rows: Rows, ids: Sequence[int], max_new_tokens: int) -> dict[int, Answer]:
         """Return the model's own answers by id, on every rank, each with whether it was cut at ``max_new_tokens``."""
-        if self.adapter.limits_answers:
+        if self.adapter.limits_answers:  # The answers are generated token by token.
             # A step of generation costs about as much for one row as for several, however long their prompts are.
             ids, lengths = rows.ids_and_lengths(ids)
             plans = evaluation_plan(ids, lengths, processes=self.ranks.world_size, batch_size=_ROWS_PER_GENERATION)

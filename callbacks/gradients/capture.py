@@ -1,4 +1,8 @@
-"""The callback that stores every training row's gradient."""
+"""The callback that stores every training row's gradient.
+
+A *store* is a folder of per-row gradients. The *session* is the one pass over the rows that fills it, which this
+callback shares with ``InfluenceScoring``.
+"""
 
 import os
 from typing import Any, get_args
@@ -91,6 +95,7 @@ class GradientCapture(CapturingCallback):
         self._closing_message = ""
 
     def roles(self) -> dict[Role, str]:
+        """Return what this callback does that may conflict with another, and what messages call it."""
         roles = super().roles()
         if self.during_training:
             roles[Role.FOLLOWS_ONE_TRAINING] = "gradients.during_training"
@@ -137,12 +142,14 @@ class GradientCapture(CapturingCallback):
         self._closing_message = ""
 
     def _prepare(self, trainer: Trainer) -> None:
+        """Set up the capture before any training, so that a mistake or a lack of space shows early."""
         if not self.during_training:
             self.capture_session(trainer)
         elif trainer.state.fn == TrainerFn.FITTING:
             self._step_capture = StepCapture(trainer, self.options, self.step_loss)
 
     def _run(self, trainer: Trainer, subfolder: str) -> None:
+        """Fill or finish the store. ``subfolder`` is ``epoch_<n>``, or empty for the final weights."""
         if self._step_capture is not None:
             self._step_capture.finish()
             self._step_capture = None

@@ -167,5 +167,8 @@ def _user_options() -> list[Field[Any]]:
 
 
 def _may_be_in_a_store(path: Path) -> bool:
-    """Return whether a store's folder can have this entry before it has a manifest of its own."""
+    """Return whether a store's folder can have this entry before it has a manifest of its own.
+
+    Such entries are hidden files, and the stores in its subfolders, such as ``epoch_<n>/`` for an earlier epoch.
+    """
     return path.name.startswith((".", "epoch_")) or (path / "manifest.json").is_file()

@@ -159,7 +159,8 @@ class SnapshotProvider:
         """Return the snapshots of the training that produced the module's present weights.
 
         They come from the given checkpoints, or else from this callback's own recording. If neither has any, they come
-        from the folder ``store``, where an earlier run may have saved them.
+        from the folder ``store``, where an earlier run may have saved them. The learning rates of a recorded snapshot
+        are weighted by its *span*, the number of updates since the snapshot before.
         """
         trainer = runner.trainer
         best = best_in_place(trainer)

@@ -88,7 +88,8 @@ class GrowingPool:
     def add_round(self, label_format: LabelFormat, checkpoint: str | None) -> bool:
         """Choose the next round's rows, and return whether training can go on with them.
 
-        Training cannot go on if no row is left, or if annotators have to label the rows first.
+        Training cannot go on if no row is left, or if annotators have to label the rows first. In that case they
+        get a file in ``label_format``, and the user is told to resume from ``checkpoint``, if there is one.
         """
         count = self._next_count()
         if not count:
@@ -161,6 +162,6 @@ def open_pool(
     if not has_given_rows and not labels.rows.is_annotated and not is_dry_run(trainer):
         budget.require_reachable(len(labels.pool.rows), options.rounds)
     pool = GrowingPool(trainer, labels, selector, budget, seed)
-    finished_rounds = 0 if saved is None else len(saved["curve"])
+    finished_rounds = 0 if saved is None else len(saved["curve"])  # The curve has a point for each finished round.
     pool.start(is_resumed=saved is not None, has_given_rows=has_given_rows, finished_rounds=finished_rounds)
     return pool

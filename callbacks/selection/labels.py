@@ -151,7 +151,8 @@ def _rows_of_finished_run(rows: PoolRows, state: Mapping[str, Any]) -> Rows:
     """Return the rows on which a run's final weights were trained, given the callback's state after that run."""
     labels = LabelState(rows)
     labels.load_state_dict(state)
-    # `begun` is the number of the round that started last.
+    # `weights_round` is the round whose weights the run ended on, which need not be the last if an earlier one was
+    # better. It is None until training ends. `begun` is the number of the round that started last.
     return labels.training_rows(state["weights_round"] or state["begun"])
 
 

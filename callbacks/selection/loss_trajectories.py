@@ -59,6 +59,7 @@ class LossTrajectories(Callback):
         self._runner: LightningRunner | None = None
 
     def roles(self) -> dict[Role, str]:
+        """Return what this callback does that may conflict with another, and what messages call it."""
         roles = [Role.SCORES_ROWS, Role.FOLLOWS_ONE_TRAINING]
         if self.output is None:
             roles.append(Role.RECORDS_TRAJECTORIES)
@@ -125,7 +126,7 @@ class LossTrajectories(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "columns": dict(self._losses_by_step),
+            "columns": dict(self._losses_by_step),  # Each step's losses become a column of the trajectories.
             "fingerprint": self._fingerprint,
             DATA_SAMPLE: self._content_sample,
         }

@@ -59,5 +59,6 @@ class RoundOptions:
                     f"The checkpoint's rounds had {state['epochs_per_round']} epochs, and these have "
                     f"{schedule.epochs}. Set active_learning.epochs_per_round as it was."
                 )
+        # `initial` holds the weights from before the first round, from which every round would restart.
         if self.restart and not state["initial"]:
             raise InputError("The checkpoint lacks the first weights. Set active_learning.restart to false, as it was.")

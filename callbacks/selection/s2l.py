@@ -59,6 +59,7 @@ class S2LSelector(Selector):
         path = os.fspath(self.options.trajectories)
         saved = read_trajectories(path)
         # Files from S2L's published code have no fingerprint, so only their number of rows can be checked.
+        # `span` is the number of rows in the input, including those that were dropped.
         if saved.fingerprint is None and len(saved.rows) != rows.answered.span:
             raise InputError(
                 f"active_learning.trajectories is {path!r}, which has {len(saved.rows):,} rows, and the pool's "
@@ -77,7 +78,9 @@ class S2LSelector(Selector):
             return request.random_choice()
         folder = request.outputs.folder
         if self._trajectories is None:
-            seed = int(request.random.spawn(1)[0].integers(2**32))
+            # A child generator leaves `request.random` as it is, so saved trajectories lead to the same choice.
+            (proxy_random,) = request.random.spawn(1)
+            seed = int(proxy_random.integers(2**32))
             self._trajectories = self._train_proxy(request.trainer, request.rows, seed, folder)
         elif request.trainer.is_global_zero and not (folder / FILE).exists():
             self._trajectories.save(folder / FILE)

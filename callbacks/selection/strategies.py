@@ -1,6 +1,7 @@
 """The selection strategies that need no more than a pass of the model over the candidates.
 
-The *candidates* are the rows that have not been chosen for training yet.
+The *candidates* are the rows that have not been chosen for training yet. ``candidates.rows`` holds their ids, and
+so turns the positions that the functions in ``acquisition`` return into ids.
 """
 
 from collections.abc import Callable, Iterable
@@ -64,7 +65,7 @@ class EntropySelector(UncertaintySelector):
 
 
 class BALDSelector(UncertaintySelector):
-    """Chooses the rows on which passes with dropout disagree most."""
+    """Chooses the rows on which passes with dropout disagree most (Bayesian Active Learning by Disagreement)."""
 
     option_names = ModelSelector.option_names | {"dropout_passes"}
 
@@ -81,7 +82,10 @@ class BALDSelector(UncertaintySelector):
 
 
 class BADGESelector(UncertaintySelector):
-    """Chooses rows that are both uncertain and different from each other."""
+    """Chooses rows that are both uncertain and different from each other.
+
+    BADGE stands for Batch Active learning by Diverse Gradient Embeddings.
+    """
 
     def choose(self, candidates: Candidates, count: int) -> Tensor:
         residuals, hidden = candidates.features("residual", "hidden")
