@@ -15,6 +15,7 @@ def resize_projection(projection: Tensor, ratio: int) -> Tensor:
     """
     if ratio == 1:
         return projection
+    # Each run of `ratio` columns is interpolated at its centre, which gives the mean of its two middle columns.
     middle = ratio // 2
     return projection.unflatten(1, (-1, ratio))[..., middle - 1 : middle + 1].mean(2)
 
@@ -38,7 +39,8 @@ class Compressor(Stack):
     ) -> None:
         super().__init__(shape, vocabulary)
         self.largest = largest
-        self.chunk_position = shape.random_parameter(context // largest if is_fixed else context, shape.width)
+        most_chunks = context // largest if is_fixed else context  # The smallest possible chunk size is 1.
+        self.chunk_position = shape.random_parameter(most_chunks, shape.width)
         self.size_indicator = None if is_fixed else shape.random_parameter(largest.bit_length(), shape.width)
         self.projection = shape.random_parameter(outputs, largest * shape.width)
 

@@ -1,4 +1,7 @@
-"""The sizes of the CAT and of its dense baseline, as ``config.json`` holds them."""
+"""The sizes of the CAT and of its dense baseline, as ``config.json`` holds them.
+
+CAT stands for Compress and Attend Transformer. The *dense* model is an ordinary causal transformer.
+"""
 
 from typing import Any
 
@@ -22,7 +25,7 @@ class DenseConfig(PreTrainedConfig):
         "num_attention_heads": "heads",
     }
 
-    vocab_size: int = 257
+    vocab_size: int = 257  # The 256 bytes and an end token.
     context: int = 256
     layers: int = 4
     width: int = 64
@@ -101,7 +104,7 @@ def _checked_shape(
     sizes = {"layers": layers, "width": width, "heads": heads, "kv_heads": kv_heads, "mlp_width": mlp_width}
     for name, size in sizes.items():
         require_positive(f"model.{prefix}{name}", size)
-    if width % (2 * heads):
+    if width % (2 * heads):  # Rotary positions turn pairs of channels, so each head needs an even width.
         raise InputError(f"model.{prefix}width is {width}; give a multiple of twice model.{prefix}heads, {heads}.")
     if heads % (kv_heads or heads):
         raise InputError(f"model.kv_heads is {kv_heads}; give a divisor of model.heads, {heads}.")

@@ -1,5 +1,7 @@
 """The order of a CAT decoder's inputs, and which of them each may attend to.
 
+CAT stands for Compress and Attend Transformer.
+
 The tokens are cut into *chunks*, and the compressor gives each whole chunk a *summary* vector. The decoder's sequence
 is made of *blocks*, which are not to be confused with a transformer's layers. A block is a *prefix* (a learnt start
 vector, or the previous chunk's summary), a learnt *separator*, and a chunk's tokens. The prefix and the separator are
@@ -57,9 +59,10 @@ class ChunkLayout:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Apply attention under :meth:`mask`, in tiles of whole blocks. A tile reads earlier prefixes and itself."""
-        blocks = max(1, _tile_slots(q.device) // self.stride)
-        size = blocks * self.stride
-        earlier = (q.shape[2] - 1) // self.stride // blocks * blocks  # The number of prefixes before the last tile.
+        blocks_per_tile = max(1, _tile_slots(q.device) // self.stride)
+        size = blocks_per_tile * self.stride
+        last_tile = (q.shape[2] - 1) // size
+        earlier = last_tile * blocks_per_tile  # The number of prefixes before the last tile.
         # This is the mask of a whole tile after all those prefixes. Every tile's mask is a slice of it.
         allowed = pad(self.mask(min(size, q.shape[2]), q.device), (earlier, 0), value=True)
         bias = torch.zeros_like(allowed, dtype=q.dtype).masked_fill_(~allowed, -torch.inf)
@@ -68,7 +71,7 @@ class ChunkLayout:
         tiles = zip(q.split(size, 2), k.split(size, 2), v.split(size, 2), strict=True)
         outputs = []
         for index, (queries, tile_keys, tile_values) in enumerate(tiles):
-            before = index * blocks  # The number of prefixes before this tile.
+            before = index * blocks_per_tile  # The number of prefixes before this tile.
             rows = queries.shape[2]
             keys = torch.cat([prefix_keys[:, :, :before], tile_keys], 2)
             values = torch.cat([prefix_values[:, :, :before], tile_values], 2)

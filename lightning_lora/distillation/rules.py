@@ -35,7 +35,11 @@ class OffPolicy:
     baseline: float | None = None
 
     def choose_origin(self, draw: float, progress: float, is_full: bool, freshness: Freshness) -> BatchOrigin:
-        """Return where a batch comes from, given a uniform ``draw`` from [0, 1) and whether the buffer is full."""
+        """Return where a batch comes from, given a uniform ``draw`` from [0, 1) and whether the buffer is full.
+
+        ``freshness`` says how the fraction of the student's batches that are fresh changes over the training. Until
+        the buffer is full, all of them are fresh.
+        """
         fresh = self.share * {"decreasing": 1 - progress, "constant": 0.5, "increasing": progress}[freshness]
         if draw < (fresh if is_full else self.share):
             return "generated"

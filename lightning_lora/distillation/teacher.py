@@ -152,7 +152,7 @@ class Teacher:
                 f"{listing(map(repr, differing), 3)}. Choose a teacher and a student with one tokenizer."
             )
         if self.builder.adapter is not None:
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]):  # The check must not change the run's random numbers.
                 self.builder.check(self.config, TrainedTokens(self._added_tokens))
         limit = max_tokens(self.config)
         if limit is not None and max_length is not None and max_length > limit:
@@ -188,6 +188,7 @@ class Teacher:
         self.model = built.model
         self.base_sample = built.base_sample
         use_onednn(self.model)
+        # A trial pass on four tokens shows whether the output head can be applied apart from the rest of the model.
         ids = torch.arange(4, device=self.model.device)[None]
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         with autocast_to(dtype, self.model):
@@ -246,8 +247,10 @@ def _share_layers(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel
     loaded = student.get_base_model()
     for name, part in list(empty.named_modules()):
         shared: Any = loaded.get_submodule(name)
+        # Where peft has wrapped a layer, the frozen original is under one of these two names.
         shared = getattr(shared, "original_module", getattr(shared, "base_layer", shared))
         tensor_names = [key for key, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))]
+        # A layer without submodules is shared whole. Of any other module, only its own tensors are shared.
         if tensor_names and not any(part.children()):
             empty.set_submodule(name, shared)
         else:

@@ -76,7 +76,8 @@ def read_adapter_config(folder: str, options: Mapping[str, Any], names: OptionNa
     if config.task_type not in (None, *TASK_TYPES.values()):
         raise InputError(f"{subject}, whose task_type is {config.task_type}. {_USE_OWN_MODULE}")
 
-    # peft saves only the output of a prompt encoder, and uses that output only in inference mode.
+    # For prompt learning, peft saves the prompt that the encoder produced, and not the encoder. It applies that saved
+    # prompt only in inference mode. Every other adapter has inference mode off, so that its weights are trainable.
     config.inference_mode = config.is_prompt_learning
     if isinstance(config, LoraConfig):
         require_consistent_options(options, config, folder)
@@ -95,6 +96,7 @@ def attach_adapter(
     model = _get_peft_model(base, config, folder, names)
 
     if config.is_prompt_learning:
+        # A saved prompt is set up in inference mode, which freezes it, so it and any head are made trainable again.
         heads = [layer.modules_to_save for layer in model.modules() if isinstance(layer, ModulesToSaveWrapper)]
         for part in (model.prompt_encoder, *heads):
             part.requires_grad_()
@@ -113,7 +115,8 @@ def load_adapter_weights(model: PeftModel, folder: str, names: OptionNames, *, c
     if check_only:
         return False
     set_peft_model_state_dict(model, weights)
-    return len(weights) > len(get_peft_model_state_dict(model, save_embedding_layers=False))
+    without_embeddings = get_peft_model_state_dict(model, save_embedding_layers=False)
+    return len(weights) > len(without_embeddings)
 
 
 def require_differentiable(model: PeftModel, folder: str | None) -> None:

@@ -48,10 +48,13 @@ def cross_entropy_with_trained_tokens(
     is_target = targets[:, None] == tokens
     pivots = targets.where(~is_target.any(1), frozen_bias.argmax())
     with torch.autocast(hidden.device.type, enabled=False):
-        frozen = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
+        frozen_log_odds = fused_cross_entropy(hidden, weight, frozen_bias, pivots)
         pivot_logits = (hidden * weight[pivots]).sum(1) + bias[pivots]
-        trained = hidden @ token_weights.T + bias[tokens] - pivot_logits[:, None]
-    return torch.cat([frozen[:, None], trained], 1).logsumexp(1) - (trained * is_target).sum(1)
+        trained_logits = hidden @ token_weights.T + bias[tokens] - pivot_logits[:, None]
+    log_total = torch.cat([frozen_log_odds[:, None], trained_logits], 1).logsumexp(1)
+    # A frozen target is its own pivot, so its relative logit is 0.
+    target_logits = (trained_logits * is_target).sum(1)
+    return log_total - target_logits
 
 
 class _FusedCrossEntropy(torch.autograd.Function):
@@ -89,12 +92,12 @@ def _losses_and_gradients(
     target_logits = weighted_rows.new_zeros(len(hidden), 1)
     total = torch.zeros_like(target_logits)
     peak = torch.full_like(total, torch.finfo(total.dtype).min)
-    _, width = tile_shape(hidden.device)
-    for start in range(0, len(weight), width):
-        rows = weight[start : start + width]
+    _, tile_entries = tile_shape(hidden.device)
+    for start in range(0, len(weight), tile_entries):
+        rows = weight[start : start + tile_entries]
         logits = at_least_float32(frozen_linear(hidden, rows))
         if bias is not None:
-            logits += bias[start : start + width]
+            logits += bias[start : start + tile_entries]
 
         # Where a position's target is in this tile, note its logit and take it out of the softmax.
         columns = (targets[:, None] - start).clamp(0, len(rows) - 1)
@@ -107,10 +110,10 @@ def _losses_and_gradients(
         earlier_peak = peak
         peak = peak.maximum(logits.amax(1, keepdim=True))
         shrink = (earlier_peak - peak).exp()
-        weights = logits.sub_(peak).exp_()
-        total = total * shrink + weights.sum(1, keepdim=True)
+        exponentials = logits.sub_(peak).exp_()
+        total = total * shrink + exponentials.sum(1, keepdim=True)
         if with_gradient:
-            weighted_rows.mul_(shrink).add_(frozen_linear(weights.to(rows.dtype), rows.T))
+            weighted_rows.mul_(shrink).add_(frozen_linear(exponentials.to(rows.dtype), rows.T))
 
     odds = (peak - target_logits) + total.log()
     losses = softplus(odds, threshold=40).squeeze(1)  # PyTorch's threshold of 20 would cost accuracy in float64.

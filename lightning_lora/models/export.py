@@ -46,6 +46,7 @@ def save_model(
 def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
     """Return the name of the base's dtype, such as ``bfloat16``. An adapter's own weights are always in float32."""
     weights = [parameter for parameter in model.parameters() if is_unquantized(parameter)]
+    # Under an adapter, the base's weights are the frozen ones. Without one, the first weight stands for all.
     frozen = (parameter for parameter in weights if isinstance(model, PeftModel) and not parameter.requires_grad)
     return str(next(frozen, weights[0]).dtype).removeprefix("torch.")
 

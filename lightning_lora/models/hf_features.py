@@ -44,6 +44,7 @@ class HookedOutputs:
             if model is not None:
                 hooks.enter_context(model.register_forward_hook(keep_model_output))
             rows = len(forward().loss)
+        # `captured["last_layer"]` holds the inputs and then the output of the linear layer that ran last.
         if "last_layer" not in captured or len(captured["last_layer"][0]) != rows:
             raise InputError(
                 f"{type(module).__name__} has no linear layer that takes the rows last, so its hidden states are not "
@@ -99,7 +100,8 @@ class HookedOutputs:
         if (is_target := self._target_mask()) is not None:
             positions = is_target.int().argmax(1) - is_target.shape[1]
         elif "attention_mask" in self._batch and values.shape[1] > 1:
-            positions = -1 - self._batch["attention_mask"].flip(1).int().argmax(1)
+            trailing_padding = self._batch["attention_mask"].flip(1).int().argmax(1)
+            positions = -1 - trailing_padding
         else:
             return values.mean(1)
         return values[torch.arange(len(values), device=values.device), positions]

@@ -45,6 +45,7 @@ def move_padding_right(batch: Any, has_encoder: bool) -> Any:
     _roll_tokens_left(batch, names, mask != 0)
 
     if has_encoder and labels.ndim == 2 and not labels.is_floating_point():
+        # Labels that start with IGNORE_INDEX are padded on the left.
         if (labels[:, 0] == IGNORE_INDEX).any() and "decoder_attention_mask" not in batch:
             _roll_tokens_left(batch, ["labels"], labels != IGNORE_INDEX)
             batch.pop("decoder_input_ids", None)  # The model makes them from the labels.
@@ -107,7 +108,7 @@ def self_answered(model: Any, batch: Mapping[str, Tensor], max_new_tokens: int) 
     ids = batch["input_ids"]
     if model.config.is_encoder_decoder:
         lengths = batch.get("attention_mask", torch.ones_like(ids)).sum(1)
-    else:
+    else:  # A prompt ends at its row's first target.
         lengths = (batch["labels"] != IGNORE_INDEX).int().argmax(1)
         if lengths.max() == 0:
             return batch

@@ -45,6 +45,7 @@ class Head:
         def setting(name: str) -> Any:
             return getattr(config, name, None)
 
+        # Each architecture has its own name for the scale: these are Cohere's, Falcon-H1's and Granite's.
         scale = (setting("logit_scale") or setting("lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
         return cls(layer, scale, setting("final_logit_softcapping") or setting("logits_soft_cap"))
 

@@ -186,6 +186,7 @@ def absolute_if_local(name_or_path: str) -> str:
 def _supported_kinds(config: PreTrainedConfig) -> list[ModelKind]:
     """Return the tasks that this architecture can be loaded for."""
     family = type(config)
+    # transformers also lists encoders such as BERT as causal models, but they are causal only with `is_decoder`.
     is_encoder = family in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     fits: dict[ModelKind, bool] = {
         "causal": family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder),

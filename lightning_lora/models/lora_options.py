@@ -102,7 +102,7 @@ def new_lora_config(
         config = LoraConfig(task_type=TASK_TYPES[kind], **settings)
     except ValueError as error:
         raise InputError(f"model.lora is {options}, which peft refuses: {first_line(error)}") from error
-    if new_tokens.version == 1:
+    if new_tokens.version == 1:  # An old checkpoint is being loaded, whose tensors fit only the earlier rule.
         train_tokens_as_in_version_1(config, base, tokens)
         return config
     with suppress(re.error):  # A bad pattern fails again when the adapter is attached, and is explained there.
@@ -154,4 +154,5 @@ def _agrees(name: str, given: Any, saved: Any) -> bool:
     if name in ("modules_to_save", "trainable_token_indices"):  # New modules and tokens were added to these.
         saved_items = set().union(*saved.values()) if isinstance(saved, dict) else set(saved or ())
         return set(given) <= saved_items
+    # The dropout may be changed, and the saved weights replace any initialisation.
     return name in ("lora_dropout", "init_lora_weights") or given == saved

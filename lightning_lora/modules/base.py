@@ -1,7 +1,7 @@
 """Training and evaluation of any model that gives a loss per row.
 
 A *row* is one example of the data. Its *targets* are the tokens or labels that its loss is computed on. An *update* is
-one optimizer step.
+one optimizer step. Updates are *local* if each process trains weights of its own, as a federated client does.
 """
 
 import math

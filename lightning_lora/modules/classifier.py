@@ -97,10 +97,10 @@ class LoRAClassifier(TransformersModule):
         )
         self.save_hyperparameters(builder.hyperparameters())
         self._evaluated: list[tuple[Tensor, Tensor]] = []  # The predictions and labels of each evaluation batch.
-        self._has_named_labels = labels is not None
+        self._has_named_labels = labels is not None  # The user's names may stand for those of the base's own head.
         if self.adapter is None:  # New training is not bound to the classes that the base was trained on.
             self.data_settings = replace(self.data_settings, labels=None, regression=None, multi_label=None)
-        elif self.data_settings.labels:
+        elif self.data_settings.labels:  # An adapter that does not say that it is multi-label gives a row one class.
             self.data_settings = replace(self.data_settings, multi_label=bool(self.data_settings.multi_label))
         if regression and (labels is not None or multi_label):
             option = "model.multi_label" if labels is None else "model.labels"
@@ -156,6 +156,7 @@ class LoRAClassifier(TransformersModule):
     @torch.no_grad()
     def row_features(self, batch: Batch) -> RowFeatures:
         """Return each row's features. ``hidden`` is the output layer's input, and a regressor's uncertainty is NaN."""
+        # Of the linear layers that have one output for each class, the one that runs last is the output layer.
         inputs: list[Tensor] = []
         with ExitStack() as hooks:
             for layer in self.model.modules():
@@ -165,6 +166,7 @@ class LoRAClassifier(TransformersModule):
         hidden = inputs[-1]
         mask = batch["attention_mask"]
         if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
+            # The index of each row's last token is negative, because prompt tuning may put positions in front.
             last_from_end = mask.sum(1) - 1 - mask.shape[1]
             hidden = hidden[torch.arange(len(hidden), device=hidden.device), last_from_end]
         states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
@@ -194,6 +196,7 @@ class LoRAClassifier(TransformersModule):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         predictions = zip(batch["rows"].tolist(), self._predictions(batch), strict=True)
+        # A process that has run out of rows gets a placeholder row with the id -1.
         return [{"row": row, **result} for row, result in predictions if row >= 0]
 
     def _predictions(self, batch: Batch) -> list[dict[str, Any]]:
@@ -283,12 +286,13 @@ class LoRAClassifier(TransformersModule):
         base_classes = head_classes(self.config)
         classes = self.data_settings.labels
         if not base_classes or (classes is None and len(base_classes) == 1):
-            return
-        order = output_order(classes or [], base_classes)
+            return  # The base has no trained head, or both it and the task are regression.
+        order = output_order(classes or [], base_classes)  # None means that the head has other classes.
         outputs = self.model.config.num_labels
+        # peft keeps the base's own layer beside the trained copy, and uses it while the adapter is off.
         if order is not None and (original := original_output_layer(self.model, outputs)) is not None:
             reorder_outputs(original, order)
-        if self.adapter is not None:
+        if self.adapter is not None:  # A saved adapter brings its own trained head.
             return
         trainer = attached_trainer(self)
         if order is None and (trainer is None or trainer.state.fn != TrainerFn.FITTING):
@@ -296,7 +300,7 @@ class LoRAClassifier(TransformersModule):
         if order is None:
             rank_zero_info(f"The base's head is for {listing(base_classes)}, so its last layer is trained anew.")
         if (layer := output_layer(self.model, outputs)) is not None:
-            reorder_outputs(layer, order)
+            reorder_outputs(layer, order)  # Without an order, this sets the layer to zero.
 
     def _save_task_hyperparameters(self) -> None:
         """Save the task with the hyperparameters, so that loading a checkpoint builds a head of the right size."""

@@ -1,4 +1,8 @@
-"""The base class of all modules around a Hugging Face model: building it, checkpointing it, and saving it."""
+"""The base class of all modules around a Hugging Face model: building it, checkpointing it, and saving it.
+
+Updates are *local* (``update_policy.is_local``) while each process trains weights of its own, as a federated client
+does. Those weights are not the final model, so they are neither saved after an epoch nor tracked as the best.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -73,7 +77,7 @@ class TransformersModule(RowLossModule, TextModel):
     """
 
     model: Any
-    _saves_each_epoch: ClassVar[bool] = True
+    _saves_each_epoch: ClassVar[bool] = True  # If false, the weights are saved only after the last epoch.
 
     def __init__(
         self, builder: ModelBuilder, *, learning_rate: float | None, weight_decay: float, warmup_fraction: float
@@ -93,7 +97,7 @@ class TransformersModule(RowLossModule, TextModel):
         # This is the dtype that the base model had in the run that trained the loaded weights.
         self._trained_dtype: str | None = adapter_metadata.get("dtype")
         self._saves_embeddings = False
-        self._last_checked: object = None
+        self._last_checked: object = None  # The arguments that `check_options` last accepted.
         self._built_tokens = TrainedTokens([])
         self._checkpoint_metadata: Mapping[str, Any] | None = None
         self._base_vocabulary_size: int | None = None
@@ -181,7 +185,7 @@ class TransformersModule(RowLossModule, TextModel):
         if self._sharding is not None:
             shard(self.model.get_base_model(), self._sharding, distributed_context(self.trainer))
         if self._sharding is not None or self._builder.is_quantized(self.config):
-            checkpoints.hide_frozen(self)
+            checkpoints.hide_frozen(self)  # Sharded or quantised frozen weights are kept out of `state_dict()`.
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         # Spawned processes send their weights back to a parent that has not built the model.
@@ -374,6 +378,7 @@ class TransformersModule(RowLossModule, TextModel):
             return TrainedTokens(self._added_tokens())
         if (metadata := self._checkpoint_metadata) is None:
             return TrainedTokens(self._added_tokens(), self._template_end_token())
+        # `token_layout` is the version of the rule that chose the layers in which tokens are trained.
         return TrainedTokens(self._added_tokens(), metadata.get("end_token"), metadata.get("token_layout", 1))
 
     @property
