@@ -126,7 +126,8 @@ def _training_rows(new_run: NewRun, datamodule: object) -> Rows:
     if not isinstance(datamodule, RowDataModule):
         raise InputError(f"datamodule is a {type(datamodule).__name__}. Give RowDataModule.wrap(your_datamodule).")
     if isinstance(datamodule, FileDataModule):
-        datamodule.load_for(new_run()[1])
+        _, module = new_run()
+        datamodule.load_for(module)
     return datamodule.rows("train")
 
 

@@ -21,7 +21,7 @@ _TABLE_NAMES = ("rows.csv", "rows.xlsx", "rows.xls", "rows.ods", "rows.numbers")
 _YES = {"1", "true", "t", "yes", "y", "x", "✓", "✔", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
 _NO = {"", "0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
 # A spreadsheet may add decimals to an id, as in 12.0. Exactly three zeros are refused, since 12.000 may be 12,000.
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
+_WHOLE_NUMBER = re.compile(r"(?P<digits>[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
 
 
 class FlaggedRows(NamedTuple):
@@ -124,9 +124,9 @@ def _row_positions(table: Table, scored_ids: set[int] | None) -> dict[int, int]:
     positions: dict[int, int] = {}
     for position, cell in enumerate(_column_cells(table, "row")):
         number = _WHOLE_NUMBER.fullmatch(cell)
-        if number is None or (scored_ids is not None and int(number[1]) not in scored_ids):
+        if number is None or (scored_ids is not None and int(number["digits"]) not in scored_ids):
             raise unknown_id_error(table, position, cell)
-        row = int(number[1])
+        row = int(number["digits"])
         if row in positions:
             raise InputError(
                 f"{_location(table, position)} repeats the row {cell} of {table.place(positions[row])}. Keep one."
@@ -139,7 +139,7 @@ def _row_positions(table: Table, scored_ids: set[int] | None) -> dict[int, int]:
 
 
 def _parse_flag(table: Table, position: int, cell: str) -> bool:
-    word = re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold())
+    word = re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold())  # A spreadsheet may save 1 as 1.0 or 1,00.
     if word not in _YES and word not in _NO:
         raise InputError(
             f"{_location(table, position)} has {cell!r} in the column flagged. Write 1 for yes or 0 for no."

@@ -2,6 +2,10 @@
 
 Each client sends its trained factors to the server as an *upload*. A *correction* is a low-rank matrix that is added to
 a layer's frozen weight, as :mod:`lightning_lora.federated.arrays` describes.
+
+An aggregator's ``state`` holds the server's arrays, and ``everyone`` has the ranks and scales of the global adapter.
+``upload`` and ``download`` return the arrays that a client sends and is sent, and ``model`` those with which it is
+evaluated.
 """
 
 import math
@@ -84,8 +88,8 @@ class HetLoRA(Aggregator):
         weighting: How much each client counts for the fully trained parameters, such as a head: rows or equal.
     """
 
-    mixes_ranks = True
-    shares_scale = True
+    mixes_ranks = True  # Clients may have lower ranks than the adapter.
+    shares_scale = True  # Such clients keep the adapter's scale, and do not use their own lora_alpha / r.
 
     def model(self, client: Client) -> Arrays:
         return self.slice_to_ranks(self.state, client)
@@ -93,7 +97,7 @@ class HetLoRA(Aggregator):
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
         self.state |= self.mean(uploads, self.full_parameters)
         for layer, rank in self.everyone.ranks.items():
-            products = [adapter_product(upload.arrays, layer, 1) for upload in uploads]
+            products = [adapter_product(upload.arrays, layer, scale=1) for upload in uploads]
             mean = _norm_weighted_mean(products, rank)
             # A keeps its rows beyond every client's rank. With both factors at 0, a direction could never learn again.
             highest_rank = max(product.rank for product in products)

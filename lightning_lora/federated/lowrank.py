@@ -94,6 +94,7 @@ def truncated_svd(matrix: LowRank, rank: int | None = None) -> tuple[LowRank, Te
     rounding_error = 16 * torch.finfo(values.dtype).eps * values[0]
     directions = directions[values > rounding_error][:rank]
 
+    # The rows of V^T are these directions times Q2^T. `ormqr` takes Q2 as square, so they are padded with zeros.
     padded = torch.nn.functional.pad(directions, (0, right.shape[1] - len(scales)))
     basis = torch.ormqr(reflectors, scales, padded.T).T if len(padded) else padded
     largest_entries = basis.gather(1, basis.abs().argmax(1, keepdim=True))

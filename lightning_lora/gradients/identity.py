@@ -53,6 +53,7 @@ def sample_tensors(tensors: Iterable[tuple[str, Tensor]]) -> str:
             # The checksum also serves as an offset, so that each tensor is sampled at other positions.
             positions = [(key + index * size // _VALUES_PER_TENSOR) % size for index in range(_VALUES_PER_TENSOR)]
             records.append((key, tensor.detach().take(torch.tensor(positions, device=tensor.device)).tolist()))
+    # Of a model with many tensors, those with the lowest checksums are kept, whatever order they came in.
     return base64.b64encode(np.array(sorted(records)[:_MAX_TENSORS], _RECORD).tobytes()).decode()
 
 

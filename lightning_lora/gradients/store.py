@@ -30,7 +30,7 @@ SNAPSHOTS = "snapshots"
 """The name under which a store saves the weights from several points of training, if its gradients were taken there."""
 
 _FORMAT = "lightning_lora.gradients"
-_SHARD_NAME = re.compile(r"shard_(\d+)_(\d+)\.safetensors")
+_SHARD_NAME = re.compile(r"shard_(?P<rank>\d+)_(?P<number>\d+)\.safetensors")
 _STANDARD_COLUMNS = ("rows", "losses", "targets")
 _BLOCK_PREFIX = "blocks/"
 
@@ -96,8 +96,9 @@ class GradientStore:
             self.manifest["id"] = ranks.all_gather_object(uuid4().hex)[0]
 
         matches = (_SHARD_NAME.fullmatch(path.name) for path in folder.glob("*"))
-        existing = sorted((int(match[1]), int(match[2])) for match in matches if match)
-        # A rank reads the shards that it wrote, so that machines need not share a file system.
+        existing = sorted((int(match["rank"]), int(match["number"])) for match in matches if match)
+        # A rank reads the shards that it wrote, so that machines need not share a file system. If more ranks
+        # wrote the store than there are now, the present ranks share out the shards of the others.
         names = [_shard_name(writer, number) for writer, number in existing if writer % ranks.world_size == ranks.rank]
         self._ids_by_shard = {name: self._read_ids(name) for name in names if self._belongs_to_store(name)}
         self._next_number = 1 + max((number for writer, number in existing if writer == ranks.rank), default=-1)

@@ -2,6 +2,9 @@
 
 A *query* is an example that the user asks about. A row's *harm* is the sum of its scores over the queries, signed so
 that a higher value is worse. A *group* is a row's value in ``data.group_column``, such as its topic.
+
+A row's *self-influence* is its score for itself. A *normalised* score is scaled as ``influence.normalize`` says: by
+default it is divided by the square roots of the row's and the query's self-influence, which gives a cosine.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -197,8 +200,9 @@ class InfluenceResult:
         settings: The options and fingerprints that the result depends on.
         group_map: The mean scores by group, if rows and queries have groups.
         attributions: The scores by token, for some pairs of a query's index and a row's index.
-        metrics: Those of ``top1``, ``cover``, ``auc`` and ``residual`` that apply. The word-overlap baseline's are
-            under ``lexical/top1`` and so on.
+        metrics: Those of ``top1``, ``cover``, ``auc`` and ``residual`` that apply. The first three say how well
+            the scores find the rows of a query's own group, and the last is ``Influence.residual``. The word-overlap
+            baseline's are under ``lexical/top1`` and so on.
         caveats: Sentences that tell the user why this run's scores may mislead.
     """
 

@@ -103,5 +103,6 @@ def is_validation_due(trainer: Trainer) -> bool:
     if every_n_epochs and (trainer.current_epoch + 1) % every_n_epochs != 0:
         return False
     loop = trainer.fit_loop.epoch_loop
+    # Without an interval in epochs, Lightning counts the interval in batches across the epochs.
     batch_index = loop.batch_idx if every_n_epochs else loop.total_batch_idx
     return (batch_index + 1) % every_n_batches == 0

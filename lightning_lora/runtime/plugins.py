@@ -18,7 +18,7 @@ class NumberedLogger(TensorBoardLogger):
     @cached_property
     def version(self) -> int | str:
         """The run's number, which the progress bar shows. Only the first process claims one."""
-        if getattr(rank_zero_only, "rank", 0):
+        if getattr(rank_zero_only, "rank", 0) != 0:  # Lightning keeps the process's rank on this decorator.
             return ""
         return int(numbered_folder(Path(self.root_dir)).name.removeprefix("version_"))
 
@@ -30,7 +30,7 @@ class AtomicCheckpoints(TorchCheckpointIO):
     """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if "://" in str(path):
+        if "://" in str(path):  # A URL, such as s3://bucket/run.ckpt, is left to Lightning.
             super().save_checkpoint(checkpoint, path, storage_options)
         else:
             with atomic_path(Path(path)) as temporary, temporary.open("wb") as file:

@@ -23,7 +23,7 @@ DEFAULT_SNAPSHOTS = 4
 def projection_to(values: int, shapes: Iterable[Shape]) -> Projection:
     """Return the largest random projection under which blocks of these shapes have at most ``values`` numbers in all.
 
-    If there are more blocks than ``values``, each keeps one number.
+    If there are more blocks than ``values``, each keeps one number. If all numbers fit, nothing is projected.
     """
     shapes = list(shapes)
 
@@ -31,6 +31,7 @@ def projection_to(values: int, shapes: Iterable[Shape]) -> Projection:
         return sum(min(rows, dimension) * min(columns, dimension) for rows, columns in shapes)
 
     largest_dimension = max(map(max, shapes))
+    # This counts the dimensions from 1 up that keep at most `values` numbers, and so gives the largest of them.
     dimension = bisect_right(range(1, largest_dimension + 1), values, key=values_kept)
     return Projection(None if dimension == largest_dimension else max(dimension, 1))
 

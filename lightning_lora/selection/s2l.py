@@ -113,7 +113,9 @@ def select_s2l(
     for (source, members), quota in zip(members_by_source.items(), quotas, strict=True):
         if not quota:
             continue
-        cluster_count = 1 if quota == len(members) else clusters or min(DEFAULT_CLUSTERS, quota)
+        cluster_count = clusters or min(DEFAULT_CLUSTERS, quota)
+        if quota == len(members):  # All the source's rows are chosen, so there is no need to cluster them.
+            cluster_count = 1
         assignments = _k_means(losses[members], cluster_count, random)
         groups = [group for group in _split_by_group(members, assignments, group_count=1) if len(group)]
         is_chosen[_sample_evenly(groups, quota, min_cluster_size, random)] = True

@@ -105,7 +105,7 @@ class SafeStop(Callback):
 
     def has_training_ended(self, trainer: Trainer) -> bool:
         """Return whether the last epoch is over, so that only the work of other callbacks is left."""
-        if self._epoch in (None, trainer.current_epoch):
+        if self._epoch in (None, trainer.current_epoch):  # No batch has been trained, or an epoch is under way.
             return False
         is_out_of_epochs = trainer.current_epoch == self._max_epochs
         return trainer.should_stop or is_out_of_epochs or trainer.global_step == trainer.max_steps

@@ -27,7 +27,8 @@ def main(args: list[str]) -> None:
         "queries": options.queries,
         "query_kind": "unwanted" if options.unwanted else "trusted",
         "store": run.gradient_store(),  # Without a store, the gradients are computed again.
-        "flag": None,
+        "flag": None,  # The number of rows that the run was told to flag does not carry over.
     }
+    # `"gradients": None` removes the run's GradientCapture, if it had one.
     scoring = {"gradients": None, "influence": {"class_path": INFLUENCE_CLASS, "init_args": scoring_options}}
     run_command(influence.COMMAND, other_args, merge_configs(run.config, run.weights_config(), scoring))

@@ -39,10 +39,12 @@ def main(args: list[str]) -> None:
         print(f"Wrote {output} with the {counted(written.kept, 'row')} {which}, of {total:,}.")
     else:
         print(f"Wrote {output} with {written.kept:,} of {counted(total, 'row')}, without the {len(flagged):,} {which}.")
+    # `data.totals` holds the ids of a spreadsheet's lines that sum up other rows, which are not counted as unscored.
     unscored = total - len(flags.positions.keys() | data.totals)
     if unscored:
         fate = "left out" if options.only_flagged else "kept"
         print(f"Not scored, and so {fate}: {counted(unscored, 'row')}.")
+    # `written.source` is the value of data.train that reads the output back.
     if written.source != [str(output)]:
         print(f"To read these rows in their order, give --data.train {shlex.quote(json.dumps(written.source))}.")
 

@@ -36,6 +36,7 @@ _HEADINGS = {"all_rows": "All rows", "without_flagged": "Without flagged", "with
 def main(args: list[str]) -> None:
     """Run the command on the arguments that follow its name."""
     parser = model_usage("retrain").run_parser()
+    # This parser reads --config only to learn whether it is given. The files are passed on to `run_command`.
     parser.add_argument("--config", action="append", default=[])
     options, other_args = parser.parse_known_args(args)
     folder = Path(options.run).expanduser()

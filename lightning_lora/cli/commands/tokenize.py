@@ -11,7 +11,7 @@ from lightning_lora.runtime.console import print_safely
 
 def _name_model_after_tokenizer(config: Namespace) -> None:
     """Let ``--data.tokenizer`` stand in for a model that is not named. The model's weights are never loaded."""
-    # The default "" covers a module that has no such option, which needs no name either.
+    # The value is None only if the module has this option and it is not set. A module without the option gives "".
     if config.get("model.init_args.model_name_or_path", "") is not None:
         return
     tokenizer = config.get("data.init_args.tokenizer")
