@@ -256,6 +256,7 @@ class DistillationDataModule(TextDataModule):
             warn(f"{location}: {warning}.")
         # Files without a manifest do not name their template, so compare how their prompts end with how ours do.
         if not self._token_file_settings().known():
+            # A template ends every prompt with the same token, so any text will do.
             expected_ending = make_prompter(tokenizer, settings.template, "causal", settings).prompt_ids("a")[-1:]
             if rows.prompt_ending() not in ([], expected_ending):
                 warn(
@@ -302,6 +303,7 @@ class DistillationFormat(PromptColumnsFormat):
     file_settings: DataSettings = field(default_factory=DataSettings)
 
     def build_encoder(self, model: ModelInfo, loader: SplitLoader) -> tuple[DataSettings, Encoder]:
+        # `model.saved` holds the settings that the model was trained with.
         saved_template = model.saved.template
         if not saved_template and self.trains_on_token_files and not self.file_settings.known():
             saved_template = "alpaca"  # Files without a manifest most likely come from DistiLLM, which uses Alpaca's.

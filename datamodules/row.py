@@ -129,6 +129,7 @@ class RowDataModule(LightningDataModule):
 
     def plan(self, epoch: int) -> Plan:
         """Return an epoch's training batches for each process, as lists of row ids."""
+        # Of the samplers that make plans, the one that was installed last decides.
         for sampler in reversed(self._samplers.values()):
             if (plan := sampler.plan(epoch)) is not None:
                 return plan
@@ -164,6 +165,7 @@ class RowDataModule(LightningDataModule):
         return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
+        # With one file for each federated client, the processes have different rows, and cannot validate together.
         if "validation" in self.per_process_splits and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []

@@ -63,6 +63,7 @@ class TextDataModule(FileDataModule):
 
     def check_sources(self, needed: str) -> None:
         given = self._given_splits()
+        # `predict` falls back on the test rows.
         if needed not in given and not (needed == "predict" and "test" in given):
             raise InputError(f"data.{needed} is not set; give a file, a folder, a glob or a hub name.")
         self._require_rows_to_hold_out()
@@ -72,6 +73,7 @@ class TextDataModule(FileDataModule):
     def load_for(self, module: LightningModule | TextModel | None) -> None:
         self._require_rows_to_hold_out()
         if client_files := self.client_files():
+            # Each process reads only its own clients' files, so these splits differ between the processes.
             self.per_process_splits = set(client_files)
             if self._options.validation_fraction is not None:
                 self.per_process_splits.add("validation")
@@ -159,6 +161,7 @@ class TextDataModule(FileDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._options = replace(self._options, holdout_seed=state_dict.get("holdout_seed", self._options.holdout_seed))
+        # If the rows are loaded already, hold out the validation rows again, now with the checkpoint's seed.
         if self._options.validation_fraction is not None and self._splits_before_holdout:
             self.splits.update(self._split_loader().hold_out(self._splits_before_holdout))
 

@@ -70,6 +70,7 @@ def read_labels(source: str, rows: TextPoolRows) -> LabelCounts:
     labelled = [entry for entry in entries if entry.label]
     for entry in labelled:
         if earlier := rows.label(entry.row).strip():
+            # The same label may come again, also with the apostrophe that `write_csv` puts before a formula.
             if entry.label.strip() not in (_match_class(earlier, rows), spreadsheet_text(earlier)):
                 where = table.place(first_entries[entry.row].position) if entry.row in first_entries else "the pool"
                 problem = f"row {entry.row} has the label {entry.label!r}, and {earlier!r} in {where}. Keep one."
@@ -85,6 +86,7 @@ def read_labels(source: str, rows: TextPoolRows) -> LabelCounts:
 
 
 def _read_entries(table: Table, rows: TextPoolRows) -> Iterator[_LabelEntry]:
+    """Yield an entry for each label in a table or a JSON export. A blank row gets an empty label."""
     is_task_export = "data" in table.columns and "row" not in table.columns
     label_column = "" if is_task_export else _label_column(table, rows.answer_field)
     is_multi_label = bool(rows.answered.settings.multi_label)
@@ -109,10 +111,10 @@ def _read_entries(table: Table, rows: TextPoolRows) -> Iterator[_LabelEntry]:
 def _row_id(record: Mapping[str, Any], known: set[int]) -> int:
     """Return the id in a record's ``row`` column, which a spreadsheet may have written as ``12.0``."""
     cell = cell_text(record, "row").strip()
-    match = re.fullmatch(r"(\d{1,18})(\.0*)?", cell)
-    if match is None or int(match[1]) not in known:
+    match = re.fullmatch(r"(?P<id>\d{1,18})(\.0*)?", cell)
+    if match is None or int(match["id"]) not in known:
         raise InputError(f"the row is {cell!r}, which is no id in the pool. Leave the column row as it was.")
-    return int(match[1])
+    return int(match["id"])
 
 
 def _label_column(table: Table, field: str) -> str:
@@ -146,7 +148,9 @@ def _annotation_values(task: Mapping[str, Any], field: str) -> list[Any]:
         raise InputError("the annotations are not in the form of Label Studio's JSON export. Export again.") from error
     texts = [value for value in values if value.keys() == {"text"}]
     others = [value for value in values if value.keys() != {"text"}]
-    return texts if field == "response" else others or texts
+    if field == "response":
+        return texts
+    return others or texts  # A free text counts as the label only if there is no choice or number.
 
 
 def _label_text(label: Any, multi_label: bool) -> str:
@@ -192,9 +196,10 @@ def _require_matching_texts(table: Table, entries: Sequence[_LabelEntry], rows: 
     if not changed:
         return
     pool = (rows.example(row).fields.items() for row in rows.ids.tolist())
-    known = {hash((name, _word_characters(text))) for fields in pool for name, text in fields}
+    # Only a hash of each text is kept, since the pool may be large.
+    pool_hashes = {hash((name, _word_characters(text))) for fields in pool for name, text in fields}
     of_other_rows = [
-        (entry, name) for entry, name, _ in changed if hash((name, _word_characters(entry.texts[name]))) in known
+        (entry, name) for entry, name, _ in changed if hash((name, _word_characters(entry.texts[name]))) in pool_hashes
     ]
     # A file that was saved in another encoding keeps only its ASCII.
     differing = [

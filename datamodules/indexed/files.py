@@ -4,6 +4,7 @@ A split is a series of shards: ``{split}_0.bin`` with the tokens and ``{split}_0
 ``{split}_1``, and so on. A record is a prompt, a separator and a response, or else a plain text.
 """
 
+import operator
 import re
 import struct
 from array import array
@@ -11,7 +12,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, count
-from operator import index
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -155,8 +155,8 @@ class IndexedFiles(Sequence[Tokens]):
                 f"{folder} has no {split}_0.bin and {split}_0.idx. Make them with lightning-lora tokenize."
             )
         self.shards = [Shard(folder / f"{split}_{number}.bin") for number in range(max(numbers) + 1)]
-        # The cache's own files are always private, and say nothing about the data that they came from.
-        # While this object lives, files that are written are no more widely readable than these shards.
+        # While this object lives, files that are written are no more widely readable than these shards. Shards in the
+        # cache do not count, because they are always private, whoever may read the data that they came from.
         self._sources = SourceFiles(shard.path for shard in self.shards if cache_folder() not in folder.parents)
         self._shard_starts = list(accumulate((len(shard.lengths) for shard in self.shards), initial=0))
 
@@ -169,7 +169,7 @@ class IndexedFiles(Sequence[Tokens]):
 
     def locate(self, record: int) -> tuple[Shard, int]:
         """Return the shard that holds a record, and the record's position in it."""
-        if not 0 <= index(record) < len(self):
+        if not 0 <= operator.index(record) < len(self):
             raise IndexError(f"There is no record {record} among {len(self):,}.")
         number = bisect_right(self._shard_starts, record) - 1
         return self.shards[number], record - self._shard_starts[number]

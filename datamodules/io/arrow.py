@@ -19,6 +19,7 @@ _ROW_GROUP_BYTES = 1 << 25
 _MEDIA_FEATURES = {"Image", "Audio", "Video", "Pdf", "Nifti"}
 # A keep mask has one byte for each row, which is 1 if the row stays. This matches consecutive rows that stay.
 _KEPT_RUN = re.compile(rb"\x01+")
+# pyarrow's writer has other names for these two codecs than a file's metadata has.
 _WRITER_CODEC_NAMES = {"UNCOMPRESSED": "NONE", "LZ4_RAW": "LZ4"}
 
 
@@ -47,12 +48,13 @@ def filter_parquet(job: FilterJob) -> None:
             job.output,
             parquet.schema_arrow,
             compression=_WRITER_CODEC_NAMES.get(columns[0].compression, columns[0].compression),
+            # These two keep the older encodings of timestamps and of lists, if the file has them.
             use_deprecated_int96_timestamps=any(column.physical_type == "INT96" for column in columns),
             use_compliant_nested_type=not any(column.path_in_schema.endswith(".list.item") for column in columns),
         ) as writer:
             for table in kept_row_groups(parquet.iter_batches(BATCH_ROWS, use_threads=False), job.keep_mask):
                 writer.write_table(table)
-            # The footer may hold more than the schema's metadata.
+            # The footer may hold more than the schema's metadata. The writer adds the key ARROW:schema itself.
             footer = parquet.metadata.metadata or {}
             writer.add_key_value_metadata({key: footer[key] for key in footer if key != b"ARROW:schema"})
 
@@ -164,6 +166,7 @@ def _decode(value: Any, feature: Any) -> Any:
             return names[value] if 0 <= value < len(names) else None
         case str(), {"_type": "Json"}:
             return json.loads(value)
+        # `datasets` describes a list either as a feature that wraps that of its items, or as `[feature]`.
         case list(), {"_type": str(), "feature": inner} | [inner]:
             return [_decode(item, inner) for item in value]
         case list(), _:

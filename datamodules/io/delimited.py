@@ -21,7 +21,8 @@ from lightning_lora.datamodules.io.streams import numbered_lines, open_for_copyi
 _DELIMITERS = ",;\t|"
 _EXCEL_LIST_SEPARATORS = ",;"
 # Excel lets a first line such as sep=; name the delimiter.
-_EXCEL_DELIMITER_HINT = re.compile(r'"?sep=([^"\n])"?\s*', re.IGNORECASE)
+_EXCEL_DELIMITER_HINT = re.compile(r'"?sep=(?P<delimiter>[^"\n])"?\s*', re.IGNORECASE)
+# A cell is either in quotes, with each quote inside it doubled, or has no quote at all.
 _TSV_CELL = r'(?:"(?:[^"]++|"")*+"|[^"\t]*+)'
 _WELL_QUOTED_TSV_LINE = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
 _QUOTING_ADVICE = 'End a quoted cell with a quote, and double the quotes inside it: "say ""hi""".'
@@ -138,7 +139,7 @@ def _detect_dialect(text: TextIO, default_delimiter: str) -> _Dialect:
     del first_line  # It may be very long.
     text.seek(0)
     start = io.StringIO(text.read(_START_CHARACTERS), newline="\n")
-    delimiter = hint[1] if hint else _detect_delimiter(start, default_delimiter)
+    delimiter = hint["delimiter"] if hint else _detect_delimiter(start, default_delimiter)
     sample = _sample_rows(start, delimiter)
     width = most_common_width(len(cells) for _, cells in sample)
     if delimiter == "\t":
@@ -187,7 +188,7 @@ def _sample_rows(text: TextIO, delimiter: str) -> list[GridRow]:
     for dialect in dialects:
         with suppress(ContentError):
             rows = _parse_rows(text, dialect, strict=False)
-            samples.append(take_sample(row for row in rows if "".join(row[1]).strip()))
+            samples.append(take_sample((line, cells) for line, cells in rows if "".join(cells).strip()))
     return max(samples, key=_evenness, default=[])
 
 
@@ -235,7 +236,7 @@ def _has_tsv_quoting(lines: Iterable[str], width: int) -> bool:
             quoted = [cell for cell in line.split("\t") if '"' in cell]
             lines_quoted_for.update(each for each in _EXCEL_LIST_SEPARATORS if all(each in cell for cell in quoted))
             votes -= 1  # No program quotes a cell without a reason. Excel's reason is counted at the end.
-        elif width == 1 and not ends_in_cell:
+        elif width == 1 and not ends_in_cell:  # In a file of one column, a cell of several lines ends here.
             votes += 1
         starts_in_cell = ends_in_cell
     excel_votes = [count for separator, count in lines_quoted_for.items() if separator not in seen_unquoted]

@@ -84,7 +84,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
         raise InputError(f"{_OPTION} is a Python object, which has no file to write back. Select its rows in Python.")
     destinations = _find_destinations(source, output)
     table = read_parts([destination.part for destination in destinations], source, _OPTION, text_unit)
-    totals = set(table.totals)
+    totals = set(table.totals)  # The ids of a spreadsheet's rows that sum up other rows. These are always left out.
     keep_masks = [bytes(bool(keep(row)) and row not in totals for row in rows) for rows in table.part_rows()]
     kept = sum(map(sum, keep_masks))
     if not kept:
@@ -122,6 +122,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
 
 def _find_destinations(source: Any, output: Path) -> list[_Destination]:
     """Decide where each part goes. Several files keep their paths relative to their common folder."""
+    # An item is one path or hub name of the source. A part's container is the file, folder or data set that holds it.
     items = find_parts(source, _OPTION)
     paths = [_absolute(item) for item, _ in items if isinstance(item, Path)]
     for path in paths:
@@ -176,6 +177,7 @@ def _require_same_suffix(part: Part, output: Path) -> None:
 
 
 def _without_suffix(path: Path) -> Path:
+    """Remove a suffix such as ``.csv`` or ``.csv.gz``. A name that has nothing else becomes ``filtered``."""
     return path.with_name(re.sub(r"(\.[a-z]\w*)?(\.gz|\.gzip)?$", "", path.name, count=1, flags=re.I) or "filtered")
 
 
@@ -259,6 +261,7 @@ def _find_difference(part: Part, keep_mask: bytes, path: Path, text_unit: TextUn
         written = folder_parts(path, "train", [])[0] if path.is_dir() else file_part(path)
         actual = written.records(ReadContext("train", text_unit))
         for row, (old, new) in enumerate(zip_longest(expected, actual)):
+            # Each is a pair of a line number and a record. Only the records are compared, since the lines have moved.
             if old is None or new is None or old[1] != new[1]:
                 return f"read back, the new file would differ from them at its row {row}."
     except ContentError as error:

@@ -1,4 +1,7 @@
-"""Finding the data files that a path, a glob or a folder stands for."""
+"""Finding the data files that a path, a glob or a folder stands for.
+
+A *part* is one file, or one data set that the ``datasets`` library wrote with ``save_to_disk``.
+"""
 
 import glob
 import os
@@ -93,6 +96,7 @@ def _choose_data_files(folder: Path, split: str, warnings: list[str]) -> list[Pa
     all_files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     visible = sorted((path for path in all_files if not _is_hidden(path)), key=natural_sort_key)
     chosen = [path for path in visible if _may_hold_data(path)]
+    # Markdown files count as data only if there is nothing else.
     chosen = [path for path in chosen if format_suffix(path) != ".md"] or chosen
     if not chosen:
         raise ContentError("is a folder that save_to_disk did not write, and it has no data files. Name a file.")

@@ -37,9 +37,9 @@ def copy_kept_lines(job: FilterJob, lines_of_rows: Iterable[range]) -> None:
     If an unwanted row stood between blank lines, those after it go too, so that blank lines do not pile up.
     """
     unwanted = (lines for lines, is_kept in zip(lines_of_rows, job.keep_mask, strict=True) if not is_kept)
-    gap = next(unwanted, None)
-    follows_blank = True
-    follows_gap = False
+    gap = next(unwanted, None)  # The lines of the next row to leave out.
+    follows_blank = True  # Whether the last line that was written is blank, or there is none.
+    follows_gap = False  # Whether a row has been left out since that line.
     with open_for_copying(job) as (original, output):
         for number, line in enumerate(original, start=1):
             if gap and number in gap:

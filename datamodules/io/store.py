@@ -114,7 +114,7 @@ class _RowEncoder:
         self._split = split
         self._text_unit = text_unit
         self._rows = 0
-        self._columns: dict[str, object] = {}
+        self._columns: dict[str, object] = {}  # Only the keys are used, as an ordered set.
         self._column_types: set[tuple[str, type]] = set()  # Each column, with each type that its cells have had.
         self._formatted_columns: set[str] = set()
         self._contexts: list[ReadContext] = []
@@ -175,6 +175,8 @@ class _RowEncoder:
             yield text, underlying, line
 
     def _encode_underlying(self, record: Record) -> str:
+        """Return a record's cell in the column ``underlying``, which ``_SCHEMA`` describes."""
+        # A stored value of `...` means that the file has no cell at that place.
         stored = {key: value for key, cell in record.items() if (value := stored_value(cell)) is not ...}
         numbers = {key: cell.number for key, cell in record.items() if isinstance(cell, DisplayedText) and cell.number}
         self._formatted_columns.update(map(str, numbers))
@@ -186,7 +188,8 @@ def _batches(rows: Iterable[_ArrowRow]) -> Iterator[list[_ArrowRow]]:
     characters = 0
     for row in rows:
         batch.append(row)
-        characters += len(row[0]) + len(row[1])
+        record, underlying, _line = row
+        characters += len(record) + len(underlying)
         if characters >= _BATCH_CHARACTERS:
             yield batch
             batch = []

@@ -100,6 +100,7 @@ class TokenizationJob:
                 if encoded is not None:
                     kept.append((row, self.encoder.length(encoded), encoded))
                     digest.update(_fingerprint_bytes(row, encoded))
+                    # `second` holds a decoder's target ids, or a classifier's token type ids.
                     largest_token = max(largest_token, *encoded.ids, *encoded.second)
             if kept:
                 append(to_record_batch(kept))
@@ -138,6 +139,7 @@ class TokenizationJob:
 
 def _fingerprint_bytes(row: int, encoded: Encoded) -> bytes:
     """Return what a row adds to the fingerprint. Checkpoints and adapters record that, so this must not change."""
+    # A causal model's targets are the bounds of its trained spans. Other models have a label or decoder ids.
     targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second), *encoded.classes]
     data = " ".join(map(str, [row, *targets, encoded.ids])).encode()
     return len(data).to_bytes(8, "little") + data
@@ -145,7 +147,8 @@ def _fingerprint_bytes(row: int, encoded: Encoded) -> bytes:
 
 def tokenizer_fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
     """Return a digest of everything that decides a tokenizer's ids, which leaves out its name and folder."""
-    # A call also clears the truncation and padding that an earlier one left in the back end.
+    # The sample shows which special tokens are added. Tokenising it also clears the truncation and padding that an
+    # earlier call left in the back end, which would otherwise change the digest.
     sample = [dict(tokenizer("A b", "c")), dict(tokenizer(text_target="A b"))]
     if tokenizer.is_fast:
         content = tokenizer.backend_tokenizer.to_str()

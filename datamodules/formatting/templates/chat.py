@@ -86,7 +86,9 @@ class ChatTemplate:
         """The ids that end a reply. Some templates end a reply that calls a tool with a token of its own."""
         with suppress(InputError):
             ((ids, replies, _),) = self.dialogues([Example({}, [PROBE_PROMPT, PROBE_CALL])])
-            if (last := ids[replies[-1][1] - 1]) in self.tokenizer.tokenizer.added_tokens_decoder:
+            _, reply_stop = replies[-1]
+            last = ids[reply_stop - 1]
+            if last in self.tokenizer.tokenizer.added_tokens_decoder:
                 return [self.end_id, last]
         return [self.end_id]
 
@@ -102,7 +104,9 @@ class ChatTemplate:
         second = self._generation_prompt([PROBE_PROMPT, reply, PROBE_PROMPT], (), self._renderer.try_render)
         first_ids, second_ids = self.tokenizer.ids([first, second])
         is_prefix = second_ids[: len(first_ids)] == first_ids
-        return not second or (is_prefix and (PROBE_REASONING in second or not with_reasoning))
+        if not second:  # The template refuses a later turn, so it never rewrites a reply.
+            return True
+        return is_prefix and (PROBE_REASONING in second or not with_reasoning)
 
     def takes_argument(self, argument: str) -> bool:
         """Return whether an argument of this name has any effect on the template."""
@@ -140,7 +144,8 @@ class ChatTemplate:
         ``None`` if the template puts no marker after a reply.
         """
         rendered = self._renderer.try_render([PROBE_PROMPT, PROBE_REPLY])
-        after_reply = rendered.rpartition(PROBE_REPLY["content"])[2].lstrip()
+        _, _, after_reply = rendered.rpartition(PROBE_REPLY["content"])
+        after_reply = after_reply.lstrip()
         marker = self._markers.match(after_reply)
         if marker is None:
             return "", None
@@ -163,6 +168,7 @@ class ChatTemplate:
     def _token_span(self, text: str, characters: Span, offsets: list[Span]) -> Span:
         """Return the span of the tokens that overlap a span of characters."""
         start, stop = (self.tokenizer.offset(text, position) for position in characters)
+        # The span runs from the first token that ends after `start` to the last one that begins before `stop`.
         first = bisect_right(offsets, start, key=lambda span: span[1])
         return first, bisect_left(offsets, stop, key=lambda span: span[0])
 
@@ -185,7 +191,7 @@ class ChatTemplate:
         They can differ, as when the newline that ends a prompt and the one that starts a reply become one token.
         """
         prompt = self._prompt_ids(text, reply[0], ids, offsets)
-        stop = self._token_span(text, reply, offsets)[1]
+        _, stop = self._token_span(text, reply, offsets)
         if ids[: len(prompt)] == prompt:
             return ids, (len(prompt), stop)
         reply_ids = self.tokenizer.continuation_ids(text[slice(*reply)])
@@ -271,6 +277,7 @@ class ChatTemplate:
         replies = [index for index, turn in enumerate(history) if turn["role"] == "assistant"]
         text = ""
         spans = []
+        # Each step adds the text between two replies, and then the later reply. The last step adds only the text.
         for previous, index in zip([None, *replies], [*replies, len(history)], strict=True):
             is_last = index == len(history)
             prompt = last_prompt if is_last else self._generation_prompt(history[:index], tools, self._renderer.render)
@@ -278,11 +285,11 @@ class ChatTemplate:
             if previous is not None:
                 others = [*history[:previous], PROBE_REPLY, *history[previous + 1 : index]]
                 with_probe = self._generation_prompt(others, tools, self._renderer.try_render)
-                done = self._reply_stop(prompt, with_probe, history[: previous + 1], tools)[0]
+                done, _ = self._reply_stop(prompt, with_probe, history[: previous + 1], tools)
             text += prompt[done:]
             if not is_last:
                 text = self.thinking.edit_prompt(text)
-                reply = self._last_reply(self.thinking.edit_prompt(prompt), history[: index + 1], tools)[0]
+                reply, _ = self._last_reply(self.thinking.edit_prompt(prompt), history[: index + 1], tools)
                 spans.append((len(text), len(text) + len(reply)))
                 text += reply
         return text, spans

@@ -16,10 +16,12 @@ from functools import lru_cache
 
 from lightning_lora.datamodules.io.excel.date_formats import format_date
 
+# A token is a quoted text, a [bracketed] setting, a character after \, _ or *, a keyword, an exponent mark, a run of
+# one date letter, the decimals of seconds, or else one character.
 _TOKEN = re.compile(
     r'"[^"]*"?|\[[^\]]*\]|[\\_*].|general|am/pm|a/p|e[+-]|y+|m+|d+|h+|s+|(?<=[s\]])\.0+|.', re.IGNORECASE | re.DOTALL
 )
-_CONDITION = re.compile(r"\[(<>|<=|>=|<|>|=)\s*(-?\d+\.?\d*)\]")
+_CONDITION = re.compile(r"\[(?P<comparison><>|<=|>=|<|>|=)\s*(?P<bound>-?\d+\.?\d*)\]")
 _COMPARISONS: dict[str, Callable[[Decimal, Decimal], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -55,6 +57,7 @@ def format_cell(value: str | float | date | time | timedelta, code: str) -> str:
     number = Decimal(f"{value:.15g}" if isinstance(value, float) else value)
     section, has_own_sign = _choose_section(number, sections)
     text = _format_number(abs(number), section).strip()
+    # A negative number that is rounded to zero shows no sign.
     return f"-{text}" if number < 0 and not has_own_sign and re.search("[1-9]", text) else text
 
 
@@ -71,6 +74,7 @@ def _split_sections(code: str) -> list[Section]:
 
 def _choose_section(number: Decimal, sections: list[Section]) -> tuple[Section, bool]:
     """Return the section that applies to a number, and whether it marks a negative number in its own way."""
+    # The fourth section, and any with the placeholder @, is for texts.
     sections = [section for section in sections[:3] if "@" not in section] or [("General",)]
     conditions = [next(filter(None, map(_CONDITION.fullmatch, section)), None) for section in sections]
     if not any(conditions):
@@ -82,8 +86,8 @@ def _choose_section(number: Decimal, sections: list[Section]) -> tuple[Section, 
     for section, condition in zip(sections, conditions, strict=True):
         if condition is None:
             return section, False
-        comparison = condition[1]
-        bound = Decimal(condition[2])
+        comparison = condition["comparison"]
+        bound = Decimal(condition["bound"])
         if _COMPARISONS[comparison](number, bound):
             return section, comparison in ("<", "<=") and bound <= 0
     return ("General",), False
@@ -91,7 +95,7 @@ def _choose_section(number: Decimal, sections: list[Section]) -> tuple[Section, 
 
 def _literal(token: str) -> str:
     """Return what a token shows if it is no placeholder. Colours, conditions and padding show nothing."""
-    if token.startswith("[$"):
+    if token.startswith("[$"):  # A currency and a locale, as in [$USD-409].
         return token[2:-1].partition("-")[0]
     if token.startswith(("[", "_", "*")):
         return ""
@@ -106,6 +110,7 @@ def _format_number(number: Decimal, section: Section) -> str:
         # The General format writes out all the digits, unless the number is very small or very large.
         general = format(number.normalize(_ROUNDING), "f" if -10 < number.adjusted() < 21 else "E")
         return "".join(general if token.lower() == "general" else _literal(token) for token in section)
+    # A slash right after the placeholder ? makes a fraction.
     if "/" in section[placeholders[0] :] and section[section.index("/", placeholders[0]) - 1] == "?":
         return _format_fraction(number, section, placeholders[0])
     exponent_index = next((index for index, token in enumerate(section) if token.upper() in ("E+", "E-")), None)
@@ -165,11 +170,14 @@ def _format_scientific(number: Decimal, section: Section, exponent_index: int) -
     point = mantissa.index(".") if "." in mantissa else exponent_index
     step = max(1, sum(token in _PADDING for token in mantissa[:point]))  # ``##0.0E+0`` has exponents in threes.
     exponent = number.adjusted() // step * step if number else 0
+    # Rounding may give the mantissa one more digit, as when 9.99 becomes 10.0.
     if _round(number.scaleb(-exponent), sum(token in _PADDING for token in mantissa[point:])) >= 10**step:
         exponent += step
-    sign = "-" if exponent < 0 else section[exponent_index][1].strip("-")
+    mark = section[exponent_index]  # E+ shows both signs, and E- only a minus.
+    letter = mark[0]
+    sign = "-" if exponent < 0 else mark[1].strip("-")
     power = _format_whole_part(str(abs(exponent)), list(section[exponent_index + 1 :]), is_grouped=False)
-    return f"{_format_decimal(number.scaleb(-exponent), mantissa)}{section[exponent_index][0]}{sign}{power}"
+    return f"{_format_decimal(number.scaleb(-exponent), mantissa)}{letter}{sign}{power}"
 
 
 def _format_fraction(number: Decimal, section: Section, start: int) -> str:
@@ -177,12 +185,12 @@ def _format_fraction(number: Decimal, section: Section, start: int) -> str:
     slash = section.index("/", start)
     end = next((at for at in range(slash + 1, len(section)) if section[at] not in "?#0123456789"), len(section))
     below = "".join(section[slash + 1 : end])
-    if below.isdecimal() and int(below):
+    if below.isdecimal() and int(below):  # The code fixes the denominator, as ?/8 does.
         denominator = int(below)
         numerator = int(_round(number * denominator, 0))
     else:
         numerator, denominator = Fraction(number).limit_denominator(max(1, 10 ** len(below) - 1)).as_integer_ratio()
-    if all(token in _PADDING for token in section[start:slash]):
+    if all(token in _PADDING for token in section[start:slash]):  # The code has no place for a whole number.
         text = f"{numerator}/{denominator}"
     else:
         whole, numerator = divmod(numerator, denominator)

@@ -21,17 +21,25 @@ from lightning_lora.datamodules.io.excel.references import RowDeletion
 from lightning_lora.datamodules.io.parts import FilterJob
 from lightning_lora.datamodules.io.streams import open_bytes
 
+# In these patterns, `(?:\w+:)?` allows a namespace prefix, and `\1` or `\2` repeats a tag's name in its closing tag.
+# `_ROW` matches a whole <row> element. Its groups are that element and its tag's name.
 _ROW = re.compile(r"(<((?:\w+:)?row)(?=[\s/>])[^>]*?(?:/>|>.*?</\2>))", re.DOTALL)
-_ROW_START = re.compile(r"<((?:\w+:)?row)\b[^>]*?(?=/?>)")
+# A row's opening tag, without the final > or />.
+_ROW_START = re.compile(r"<(?P<tag>(?:\w+:)?row)\b[^>]*?(?=/?>)")
 _UP_TO_LAST_ROW_END = re.compile(r".*</(?:\w+:)?row>", re.DOTALL)
+# The attribute r holds a row's number, as in <row r="7">, and a cell's address, as in <c r="B7">.
 _ROW_NUMBER = re.compile(r"""<[^>]*?\sr=["'](\d+)""")
 _CELL = re.compile(r"""<((?:\w+:)?c)\s[^>]*?(?<=\s)r=["'](?P<column>[A-Z]+)\d+["'][^>]*?(?:/>|>.*?</\1>)""", re.DOTALL)
 _RANGE = re.compile(r"(?P<column>[A-Z]+)(?P<top>\d+):[A-Z]+(?P<bottom>\d+)")
+# The opening tag of a row or a cell, up to its row number. The group is everything before that number.
 _ADDRESS = re.compile(r"""(<(?:\w+:)?(?:row|c)(?:\s[^>]*?)?\sr=["'][A-Z]*)\d+""")
 _FORMULA = re.compile(r"<((?:\w+:)?f)(?=[\s/>])[^>]*?(?:/>|>[^<]*</\1>)")
+# A cell with t="s" holds the index of a shared string in its <v>, and each shared string is an <si> element.
 _SHARED_STRING_INDEX = re.compile(r"""\st=["']s["'][^>]*>\s*<(?:\w+:)?v>\s*(\d+)""")
 _SHARED_STRING = re.compile(r"<(\w+:|)si(?:\s*/>|>.*?</\1si>)", re.DOTALL)
+# A reference to calcChain.xml, which is left out of the copy.
 _CALC_CHAIN_ENTRY = re.compile(r"<(?:\w+:)?(?:Override|Relationship)\s[^>]*calcChain\.xml[^>]*/>")
+# The workbook's calculation settings, unless they already say whether to recalculate on opening.
 _CALC_PROPERTIES = re.compile(r"(<(?:\w+:)?calcPr)\b(?![^>]*fullCalcOnLoad)")
 _ATTACHMENT_TYPES = ("/table", "/comments", "/threadedComment", "/vmlDrawing")
 _CHUNK_CHARACTERS = 1 << 20
@@ -55,7 +63,7 @@ def _unwanted_row_numbers(job: FilterJob) -> list[int]:
 
 
 def _delete_rows(job: FilterJob, row_numbers: list[int]) -> None:
-    sheet = job.context.rows_key or ""
+    sheet = job.context.rows_key or ""  # The name of the sheet that the rows were read from.
     buffer = io.BytesIO()  # Writing a zip file needs seeking, which a gzip output does not allow.
     with open_bytes(job.source) as file, ZipFile(file) as original, ZipFile(buffer, "w", ZIP_DEFLATED) as output:
         editor = _WorkbookEditor(original, RowDeletion(sheet, row_numbers), _MergedCells(merged_ranges(file, sheet)))
@@ -76,6 +84,7 @@ class _MergedCells:
         self._bottoms_by_top_row: defaultdict[int, dict[str, int]] = defaultdict(dict)
         for match in filter(None, map(_RANGE.fullmatch, ranges)):
             self._bottoms_by_top_row[int(match["top"])][match["column"]] = int(match["bottom"])
+        # For each column, the bottom row and the XML of a merged cell whose top row was deleted.
         self._pending: dict[str, tuple[int, str]] = {}
 
     def delete(self, number: int, row_xml: str) -> None:
@@ -92,8 +101,8 @@ class _MergedCells:
         if not moved or not (start := _ROW_START.match(row_xml)):
             return row_xml
         cells = {cell["column"]: cell[0] for cell in _CELL.finditer(row_xml)} | moved
-        columns = sorted(cells, key=lambda column: (len(column), column))
-        return f"{start[0]}>{''.join(cells[column] for column in columns)}</{start[1]}>"
+        columns = sorted(cells, key=lambda column: (len(column), column))  # Z comes before AA.
+        return f"{start[0]}>{''.join(cells[column] for column in columns)}</{start['tag']}>"
 
 
 class _WorkbookEditor:
