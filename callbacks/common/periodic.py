@@ -93,6 +93,7 @@ class PeriodicCallback(Callback, ABC):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # A resumed run does not call `on_train_epoch_end` for this epoch again, so it has to make up for its pass.
+        # The checkpoint therefore records the epoch, if its pass was due and has not finished.
         epoch = ending_epoch(trainer)
         if trainer.interrupted and epoch is not None and self.is_due(trainer):
             is_done = self._last_run_epoch == epoch

@@ -74,6 +74,7 @@ class ClientEvaluator:
 
         The module is left with the weights of the model that was evaluated last.
         """
+        # A client whose upload the server rejected is left out.
         local = {client: sums for client, sums in self._local_sums.items() if not metrics.clients[client]["rejected"]}
         self._local_sums = {}
         _add_metrics(metrics, "local", ranks.all_gather_dict(local))
@@ -87,7 +88,7 @@ class ClientEvaluator:
             personalised[client] = self._client_sums(client)
         _add_metrics(metrics, "personalised", ranks.all_gather_dict(personalised))
 
-        # If every process can read all validation rows, the Trainer's own validation measures the global model.
+        # The Trainer's own validation measures the global model, unless each process has only its own clients' rows.
         if "validation" in self._data.per_process_splits:
             self._load_model(aggregator, aggregator.everyone)
             global_sums = {client: self._client_sums(client) for client in own_clients}

@@ -1,4 +1,8 @@
-"""Training a process's clients, one after another, in the Trainer's own loop."""
+"""Training a process's clients, one after another, in the Trainer's own loop.
+
+Each of the Trainer's epochs is one federated *round*. FedProx is an aggregator whose clients add
+``proximal / 2 * |w - w_start|^2`` to their loss.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""The options of ``FederatedRounds``, grouped by what they control."""
+"""The options of ``FederatedRounds``, grouped by what they control.
+
+The docstring of ``FederatedRounds`` explains each field. There, ``every_n_rounds`` is ``evaluate_every_n_rounds``.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +41,7 @@ class EvaluationOptions:
     every_n_rounds: int
     monitor: str | None
     mode: str | None
-    trusted: Any
+    trusted: Any  # Rows that are known to be right, on which each client's contribution is measured.
     contribution: bool
     loss_fn: LossFunction | None
 

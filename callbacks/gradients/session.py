@@ -100,6 +100,7 @@ class CaptureSession:
             is_whole_model=scored.is_whole_model,
             needs_store=is_store_requested or any(needs.needs_store for needs in requirements),
         )
+        # What a named store takes already is not needed again, so it counts as free disk space.
         already_stored = store_bytes(self.folder) if options.store else 0
         disk, host, device = free_bytes(runner.trainer, self.folder)
         self.storage_plan = options.choose_plan(self._work, MemoryBudget(disk + already_stored, host, device))
@@ -151,6 +152,7 @@ class CaptureSession:
         ranks = self.runner.ranks
         is_gradients = features is self.gradients
         streamed = StreamedSource(features, rows, curvature_sample(rows.ids, self._work.sample_rows))
+        # Features other than gradients are read only once, so they are stored only if they are to be kept.
         if self.options.storage == "none" or not (keep or is_gradients):
             yield streamed
             return
@@ -180,6 +182,7 @@ class CaptureSession:
                 if not keep and self.runner.trainer.local_rank == 0:
                     shutil.rmtree(folder, ignore_errors=True)
             ranks.all_gather_object(None)  # Wait for the removal, because the next features may use the same folder.
+        # Leave only a manifest, from which a later query can compute the same features again.
         if keep and not self._keeps_gradients:
             identity = {**provenance, **store_identity(features, rows, provenance)}
             empty_store(folder, read_manifest(folder, ranks) or identity, ranks)
@@ -216,6 +219,7 @@ class CaptureSession:
         return self.provenance() | {
             "dtype": "float32" if storage == "none" else storage,
             "curvature_rows": self._work.sample_rows,
+            # A later run may repeat these options, even where the plan chose other values than they asked for.
             "asked": {"projection": self.options.projection, "curvature_rows": self.options.curvature_rows},
         }
 
@@ -236,6 +240,7 @@ class CaptureSession:
         """
         manifest = read_manifest(folder, self.runner.ranks) or {}
         try:
+            # The run's influence result, beside the store, records the fingerprint of the input files.
             result = json.loads((self.folder.parent / "influence" / MANIFEST_FILE).read_bytes())
             input_fingerprint = result["source"]["fingerprint"]
         except (OSError, ValueError, LookupError, TypeError):

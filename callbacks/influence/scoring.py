@@ -172,9 +172,9 @@ class InfluenceScoring(CapturingCallback):
         self._score_options = ScoreOptions(normalize=normalize, top_k=top_k)
         self._flag_count = flag
 
-        typed = {"prompt": prompt, "response": response, "correction": correction}
-        typed = {name: text for name, text in typed.items() if text}
-        self.queries = QuerySource(given=queries, typed=typed, kind=query_kind)
+        query_options = {"prompt": prompt, "response": response, "correction": correction}
+        single_query = {name: text for name, text in query_options.items() if text}
+        self.queries = QuerySource(given=queries, typed=single_query, kind=query_kind)
         needs_snapshots = any(each.needs_snapshots for each in self._estimators)
         self._snapshots = SnapshotProvider(count=snapshots, checkpoints=checkpoints, is_needed=needs_snapshots)
         self._summary: str | None = None
@@ -182,6 +182,7 @@ class InfluenceScoring(CapturingCallback):
     def roles(self) -> dict[Role, str]:
         roles = super().roles()
         if self._snapshots.is_recording:
+            # This phrase becomes the subject of the error if another callback trains in rounds.
             roles[Role.FOLLOWS_ONE_TRAINING] = "tracin, in influence.estimator,"
         return roles
 
@@ -230,6 +231,7 @@ class InfluenceScoring(CapturingCallback):
         return [make_estimator(name, self._estimator_options) for name in dict.fromkeys(names)]
 
     def _prepare(self, trainer: Trainer) -> None:
+        """Check before training that the rows can be scored, and move any earlier result out of the way."""
         if trainer.state.fn == TrainerFn.FITTING and trainer.global_step == 0:
             self._snapshots.reset()
         session = self.capture_session(trainer)
@@ -240,6 +242,7 @@ class InfluenceScoring(CapturingCallback):
         back_up_on_rank_zero(trainer, run_folder(trainer) / self.group)
 
     def _run(self, trainer: Trainer, subfolder: str) -> None:
+        """Score the rows into influence/``subfolder``, which is ``epoch_<n>``, or empty for the final weights."""
         session = self.capture_session(trainer)
         runner = session.runner
         folder = run_folder(trainer) / self.group / subfolder
@@ -332,6 +335,7 @@ def _make_token_attributor(runner: LightningRunner) -> AttributeToTokens | None:
 
 def _data_metadata(runner: LightningRunner) -> dict[str, Any]:
     """Return the entries by which a result's manifest identifies the training data and the base model."""
+    # A user's own datamodule has no `training_source`, and `dict()` then adds nothing.
     source: Mapping[str, Any] = getattr(runner.datamodule, "training_source", dict)()
     return {**source, **identity_samples(runner.model, runner.train)}
 

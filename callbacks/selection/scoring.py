@@ -26,14 +26,14 @@ PROGRESS_LABEL = "Scoring the pool"
 
 
 class ModelScorer:
-    """Runs the module on rows of the pool. Use it within ``extra_pass``.
+    """Runs the module on rows of the pool. Use it within ``extra_pass``, which leaves the training unchanged.
 
     The ranks share each pass, in batches that do not depend on the number of ranks. Without labels, a language model
     is scored on its own generated answers.
 
     Args:
         runner: Runs the module.
-        rows: The pool's rows.
+        rows: The pool. Its ``unlabeled_view`` hides the labels where it can, and its ``answered`` rows show them.
         dropout_passes: The number of passes from which disagreement is measured.
         seed: Random seed for the dropout of those passes.
     """
