@@ -1,4 +1,4 @@
-"""The transformer block that the compressor, the decoder and the dense model share. It has no biases or dropout."""
+"""The transformer block of the Compress and Attend Transformer and of its baseline. It has no biases or dropout."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -101,6 +101,7 @@ class Block(GradientCheckpointingLayer):
 
     def project(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the rotated queries and keys and the values, each ``(sequences, heads, tokens, head size)``."""
+        # Merge the leading axes into one, and split the channels into heads: (sequences, tokens, heads, head size).
         joined = self.qkv(self.attn_norm(x)).flatten(0, -3).unflatten(-1, (sum(self.heads), -1))
         q, k, v = joined.split(self.heads, 2)
         q = _rotate(self.q_norm(q), cos, sin)

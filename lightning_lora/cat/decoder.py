@@ -1,6 +1,8 @@
-"""The causal stacks that give logits: the dense model's, and CAT's, which also reads summaries.
+"""The decoders of the Compress and Attend Transformer (CAT) and of its baseline, an ordinary *dense* transformer.
 
-:mod:`lightning_lora.cat.layout` explains the *prefix*, the *separator* and the *start vector*.
+A CAT's decoder reads a sequence of *blocks*. Each is a *prefix*, a learnt *separator*, and one chunk of tokens. The
+prefix is the previous chunk's summary, or a learnt *start vector* in the first block. :mod:`lightning_lora.cat.layout`
+has an example.
 """
 
 import torch
@@ -10,14 +12,14 @@ from lightning_lora.cat.blocks import Stack, StackShape
 
 
 class Decoder(Stack):
-    """A stack of blocks with an output head."""
+    """A stack of transformer layers with an output head."""
 
     def __init__(self, shape: StackShape, vocabulary: int) -> None:
         super().__init__(shape, vocabulary)
         self.head = shape.linear(shape.width, vocabulary)
 
     def logits(self, x: Tensor) -> Tensor:
-        """Return the logits for the output of the last block."""
+        """Return the logits for the output of the last layer."""
         return self.head(self.final_norm(x))
 
 

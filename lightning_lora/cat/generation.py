@@ -1,4 +1,7 @@
-"""Continuing prompts of unequal lengths without padding them, since padding would move the chunks' borders."""
+"""Continuing prompts of unequal lengths without padding them, for the Compress and Attend Transformer.
+
+That model cuts a row into chunks of equally many tokens, and padding would move their borders.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -68,7 +71,8 @@ def _generate_group(
             is_end |= criteria(tokens[:, : position + 1], logits)
         # A row that stops here ends after this position, unless it has ended earlier.
         ends = ends.clamp(max=position + 1).where(is_new & is_end, ends)
-        if position + 1 == tokens.shape[1] or ((stops or criteria) and ends.max() <= position + 1):
+        can_end_early = bool(stops or criteria)  # If not, reading `ends` would wait for the device in vain.
+        if position + 1 == tokens.shape[1] or (can_end_early and ends.max() <= position + 1):
             break
         logits = cache.step(chosen)
     return [row[start:end] for row, start, end in zip(tokens, lengths, ends.tolist(), strict=True)]

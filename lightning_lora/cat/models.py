@@ -1,4 +1,4 @@
-"""The CAT and its dense baseline, in the form that transformers and peft take.
+"""The Compress and Attend Transformer (CAT) and its dense baseline, in the form that transformers and peft take.
 
 Importing this module registers both with transformers' Auto classes. :mod:`lightning_lora.cat` explains *chunks* and
 *summaries*, and :mod:`lightning_lora.cat.layout` explains *slots*, *prefixes* and *markers*.
@@ -105,7 +105,7 @@ class ScratchModel(PreTrainedModel, GenerationMixin):
         longest = max(map(len, prompts))
         count = settings.max_new_tokens or (settings.max_length or self.config.context) - longest
         require_positive("The number of new tokens", count)
-        self._require_room(longest + count - 1)
+        self._require_room(longest + count - 1)  # The last new token is never read as an input.
         ends = settings.eos_token_id
         stops = [ends] if isinstance(ends, int) else list(ends or ())
         cache = partial(self.new_cache, chunk_size=chunk_size)
@@ -210,11 +210,12 @@ class CATForCausalLM(ScratchModel):
         """
         layout = self.config.layout()
         size = layout.chunk_size
-        readout = layout.readout(tokens, torch.device("cpu"))
+        readout = layout.readout(tokens, torch.device("cpu"))  # For each token, the slot that predicts the next.
         # For each position of the compressor and of the decoder, find the token that gets its value.
-        compressed = torch.arange(max(1, tokens // size) * layout.stride)
-        within = (compressed % layout.stride - layout.markers).clamp(min=0)
-        compressor_tokens = (compressed // layout.stride * size + within).clamp(max=tokens - 1)
+        compressor_slots = torch.arange(max(1, tokens // size) * layout.stride)  # A chunk takes `stride` slots.
+        chunk_starts = compressor_slots // layout.stride * size
+        offsets_in_chunk = (compressor_slots % layout.stride - layout.markers).clamp(min=0)
+        compressor_tokens = (chunk_starts + offsets_in_chunk).clamp(max=tokens - 1)
         decoder_tokens = torch.searchsorted(readout, torch.arange(int(readout[-1]) + 1))
         by_length = {len(owners): owners for owners in (torch.arange(tokens), compressor_tokens, decoder_tokens)}
         totals = torch.zeros(tokens)
@@ -226,12 +227,13 @@ class CATForCausalLM(ScratchModel):
         layout = self.config.layout(chunk_size)
         rows, tokens = ids.shape
         size = layout.chunk_size
-        whole = tokens // size
+        whole_chunks = tokens // size
+        # One more chunk always follows the whole ones, with any tokens that are left and then padding.
         chunks = pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
         # At least one chunk is compressed, so that every parameter takes part, as DDP demands.
         projection = self.compressor.projection_for(size)
-        summaries = self.compressor(chunks[:, : max(whole, 1)], projection, is_compiled=is_compiled)
-        prefixes = torch.cat([self.decoder.first_prefix(rows, size), summaries[:, :whole]], 1)
+        summaries = self.compressor(chunks[:, : max(whole_chunks, 1)], projection, is_compiled=is_compiled)
+        prefixes = torch.cat([self.decoder.first_prefix(rows, size), summaries[:, :whole_chunks]], 1)
         slots = int(layout.slots(torch.tensor(tokens)))
         x = self.decoder.embed_block(prefixes[:, :, None], chunks).flatten(1, 2)[:, :slots]
         x = self.decoder.apply_blocks(x, layout.positions(slots, ids.device), layout.attend, is_compiled)
@@ -246,7 +248,7 @@ def _choose_tokens(settings: Any, logits: Tensor) -> Tensor:
     if not settings.do_sample:
         return logits.argmax(1)
     logits = logits / (settings.temperature or 1)
-    no_ids = logits.new_empty(0).long()
+    no_ids = logits.new_empty(0).long()  # The warpers take the ids so far, and do not read them.
     if settings.top_k:
         logits = transformers.TopKLogitsWarper(settings.top_k)(no_ids, logits)
     if settings.top_p is not None and settings.top_p < 1:

@@ -35,13 +35,14 @@ class DistributedSum:
 
 
 class AuxiliaryLoss:
-    """A loss term that is a mean over targets of its own, so that its gradient is kept apart until the update.
+    """A second loss term, which is averaged over other tokens than the main loss.
 
-    The gradient of a sum over targets is large enough for float16 without a loss scale.
+    The number of those tokens is known only when the update ends, so the term's gradient is kept apart until then. It
+    is the gradient of a sum over the tokens, which is large enough for float16 without a loss scale.
     """
 
     def __init__(self) -> None:
-        self._totals: Tensor | None = None
+        self._totals: Tensor | None = None  # The summed loss, and the number of targets.
         self._gradients: list[Tensor] = []
 
     def add(self, losses: RowLosses, parameters: Sequence[Tensor]) -> None:
@@ -62,7 +63,7 @@ class AuxiliaryLoss:
             return None
         loss, targets = ranks.all_reduce(self._totals)
         self._totals = None
-        for parameter in reversed(parameters):
+        for parameter in reversed(parameters):  # Popping frees each gradient as soon as it has been added.
             gradient = ranks.all_reduce(self._gradients.pop()) * (weight / targets.clamp(min=1))
             # The gradient scaler has not seen these gradients, so it cannot skip an update in which they overflow.
             gradient.nan_to_num_(nan=0, posinf=0, neginf=0)

@@ -47,7 +47,7 @@ class BatchParts(NamedTuple):
 def split_batch(batch: Batch, padding: int) -> BatchParts:
     """Return the batch's model inputs, shifted labels and prompts. ``padding`` is the id to pad with."""
     ids = batch["input_ids"]
-    mask = batch["attention_mask"][:, 1:]
+    mask = batch["attention_mask"][:, 1:]  # A position is an input only if a real token follows it.
     lengths = prompt_lengths(batch)
     width = min(int(lengths.max()), ids.shape[1])
     # These columns end each prompt at the right edge. A negative column is padding on the left.

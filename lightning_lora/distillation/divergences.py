@@ -18,6 +18,7 @@ DivergenceName = Literal["forward_kl", "reverse_kl", "symmetric_kl", "jsd", "tvd
 
 _DEFAULT_MIXES = {"symmetric_kl": 0.9, "jsd": 0.5, "skew_kl": 0.1, "skew_reverse_kl": 0.1}
 _LOWEST_LOGIT = -1e4
+"""What replaces a logit of -inf, so that differences of log-probabilities are never NaN."""
 
 
 class DivergenceResult(NamedTuple):
@@ -83,6 +84,7 @@ class Divergence:
         """Return ``forward * KL(p || m) + reverse * KL(q || m)``, and its gradient in ``log q``."""
         mix = self.mix[:, None].to(q) if isinstance(self.mix, Tensor) else self.mix
         # Each of the two terms has a weight, and a mixture m in which the other model has some share.
+        # `student_share` is that of q in the m of KL(p || m), and `teacher_share` that of p in the m of KL(q || m).
         forward, student_share, reverse, teacher_share = {
             "forward_kl": (1, 1, 0, 1),
             "reverse_kl": (0, 1, 1, 1),
@@ -119,7 +121,7 @@ def log_probabilities(logits: Tensor, temperature: float = 1.0) -> Tensor:
 def _kl_to_mixture(own: Tensor, other: Tensor, log_ratio: Tensor, share: float | Tensor) -> tuple[Tensor, Tensor]:
     """Return ``KL(own || m)`` and ``log(m / own)``, for the mixture ``m = (1 - share) * own + share * other``.
 
-    ``log_ratio`` is ``log(other / own)``.
+    The second result is called ``log_gain``. ``log_ratio`` is ``log(other / own)``.
 
     The KL is the sum of ``m - own - own log(m / own)``. No such term is negative, so nothing cancels where the two
     distributions nearly agree.

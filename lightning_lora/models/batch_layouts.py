@@ -55,7 +55,7 @@ class CausalLayout(BatchLayout):
         return _ids_and_mask(batch)
 
     def targets(self, batch: _Batch) -> Tensor:
-        if "shift_labels" in batch:
+        if "shift_labels" in batch:  # A window of a token stream also knows the token that follows its last one.
             return batch["shift_labels"]
         return pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
 

@@ -100,7 +100,7 @@ def generate_training_batch(
 
     The arguments are those of :func:`continue_prompts`.
     """
-    prompts = [prompt or stops[:1] for prompt in prompts]
+    prompts = [prompt or stops[:1] for prompt in prompts]  # An end token stands in for an empty prompt.
     answers = continue_prompts(model, prompts, stops, decoding, shard_ranks)
     # An answer that ran into the limit loses the appended end token again.
     answers = [[*answer, stops[0]][: decoding.max_new_tokens] for answer in answers]
@@ -155,8 +155,9 @@ def _generate(
     is_sampling = decoding.temperature > 0
     sampling = {"temperature": float(decoding.temperature), "top_p": decoding.top_p, "top_k": 0} if is_sampling else {}
     head_width = model.config.get_text_config().vocab_size
+    ids_beyond_vocabulary = list(range(decoding.vocabulary or head_width, head_width))
     settings = GenerationConfig(
-        suppress_tokens=list(range(decoding.vocabulary or head_width, head_width)) or None,
+        suppress_tokens=ids_beyond_vocabulary or None,
         max_new_tokens=max_new_tokens,
         min_length=0,
         num_beams=1,
@@ -179,7 +180,7 @@ def _generate(
             stopping_criteria=StoppingCriteriaList([_AfterToken(decoding.after_token)] if decoding.after_token else []),
             synced_gpus=shard_ranks.world_size > 1,
         )
-    first_new = 1 if is_seq2seq else input_ids.shape[1]
+    first_new = 1 if is_seq2seq else input_ids.shape[1]  # The output begins with a start token, or with the prompt.
     return output[:, first_new:].tolist()
 
 

@@ -83,7 +83,7 @@ def own_linear_layers(module: nn.Module) -> list[nn.Module]:
     learning = [part for part in module.children() if trainable_parameters(part) or _adapter_parameters(part).is_on]
     layers: list[Any] = [layer for part in learning or [module] for layer in part.modules() if is_linear(layer)]
     model = tuned_model(module)
-    other_models = [other for other in hugging_face_models(module) if model not in (None, other)]
+    other_models = [] if model is None else [other for other in hugging_face_models(module) if other is not model]
     in_other_models = {layer for other in other_models for layer in other.modules()}
     added = _adapter_parameters(module).added
     return [layer for layer in layers if layer.weight not in added and layer not in in_other_models]
@@ -101,12 +101,14 @@ def scored_parameters(module: nn.Module, layers: Layers) -> ScoredParameters:
     """
     adapters = _adapter_parameters(module)
     models = hugging_face_models(module)
+    # This package's modules may exclude a trained parameter whose gradients would need a pass for each row.
     left_out = adapters.inactive | getattr(module, "unscored_parameters", set())
     trained = {name: parameter for name, parameter in trainable_parameters(module).items() if parameter not in left_out}
     trained_outside_adapters = set(trained.values()) - adapters.active
     is_backbone_trained = any(
         parameter in trained_outside_adapters for model in models for parameter in model.base_model.parameters()
     )
+    # A plain model has no adapter, and either its backbone is trained or nothing is.
     is_plain_model = bool(models) and not adapters.is_on and (is_backbone_trained or not trained_outside_adapters)
     if layers == "linear" or (layers == "auto" and is_plain_model):
         return ScoredParameters(_linear_weights(module, adapters), is_whole_model=True)
@@ -133,6 +135,7 @@ def has_base(module: nn.Module) -> bool:
     if any(getattr(layer, "merged", False) for layer in _adapter_layers(model)):  # peft would unmerge it for good.
         return False
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    # A language model's base always has its own head.
     if base.get_output_embeddings() is not None:
         return True
     # LoRAClassifier.config is the base's configuration from before the model was given the data's classes.
@@ -144,6 +147,7 @@ def has_base(module: nn.Module) -> bool:
         classes = module.data_settings.labels if isinstance(module, TextModel) else None
         has_same_classes = classes is None or output_order(classes, base_classes) is not None
         return len(base_classes) == base.config.num_labels and has_same_classes
+    # Any other head is trained only if the base was saved as this very class.
     return type(base).__name__ in (config.architectures or ())
 
 

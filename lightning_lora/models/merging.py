@@ -44,7 +44,8 @@ def merge_adapter(model: PeftModel) -> PreTrainedModel:
 
     embeddings, head = plain.get_input_embeddings(), plain.get_output_embeddings()
     if head is not None and getattr(model.config, "tie_word_embeddings", False):
-        if is_tied := torch.equal(head.weight, embeddings.weight):
+        is_tied = torch.equal(head.weight, embeddings.weight)  # The two differ if an adapter changed only one.
+        if is_tied:
             head.weight = embeddings.weight
         # An encoder and a decoder still share their embeddings, and T5 reads this flag to scale its logits.
         plain.config.tie_word_embeddings = is_tied or plain.config.is_encoder_decoder

@@ -68,7 +68,7 @@ def _is_faster_with_onednn(inputs: Tensor, weight: Tensor) -> bool:
     return (
         inputs.is_cpu
         and not torch.compiler.is_compiling()
-        and type(weight) in (Tensor, nn.Parameter)
+        and type(weight) in (Tensor, nn.Parameter)  # A subclass, such as a sharded weight, has its own kernels.
         and inputs.dtype == weight.dtype == torch.float32
         and inputs.numel() >= _FEWEST_POSITIONS * weight.shape[1]
         and inputs.numel() * weight.shape[0] >= _FEWEST_MULTIPLICATIONS

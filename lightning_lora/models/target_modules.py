@@ -19,7 +19,7 @@ _CONDITIONAL_LAYERS = re.compile(r"vision|visual|image|audio|multi_?modal|pooler
 def default_targets(base: PreTrainedModel) -> list[str] | str:
     """Return peft's target modules for the architecture, or else every linear layer that all text runs through."""
     usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(base.config.model_type)
-    if isinstance(usual, str):
+    if isinstance(usual, str):  # For some architectures peft has a pattern in place of a list of names.
         return usual
     layers = _linear_layers(base)
     head = head_modules(base)
@@ -39,6 +39,7 @@ def head_modules(base: PreTrainedModel) -> list[str]:
     """Return the paths of the modules that turn the backbone's hidden states into logits."""
     if (layer := base.get_output_embeddings()) is not None:
         return [path for path, module in base.named_modules() if module is layer]
+    # A classifier has no output embeddings. Its head is every child with parameters, other than the backbone.
     children = base.named_children()
     return [
         name for name, child in children if child is not base.base_model and next(child.parameters(), None) is not None
@@ -100,6 +101,7 @@ def _linear_layers(base: PreTrainedModel) -> list[str]:
 def _is_read_directly(path: str, base: PreTrainedModel) -> bool:
     """Return whether a kernel reads the layer's weight and so bypasses an adapter, as in a state-space mixer."""
     parent = base.get_submodule(path.rpartition(".")[0])
+    # A mixer such as Mamba's is recognised by its conv1d. It calls only its input projection as a module.
     return hasattr(parent, "conv1d") and not _leaf_name(path).startswith("in_proj")
 
 

@@ -103,6 +103,7 @@ class CATLanguageModel(PretrainingModule):
 
     @property
     def trains_on_row_losses(self) -> bool:
+        # `row_losses` uses one chunk size, while training takes all of them in turn or at random.
         return len(self.config.chunk_sizes) == 1
 
     def generate(
@@ -121,12 +122,13 @@ class CATLanguageModel(PretrainingModule):
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         accumulation = self.trainer.accumulate_grad_batches
+        # The batch's number in the whole run, which a resumed run counts in the same way.
         index = self.global_step * accumulation + batch_idx % accumulation
         return self._losses_at(chunk_size_at(index, self.config.chunk_sizes, self.chunk_order), "train", batch)
 
     def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
         by_size = {size: self._losses_at(size, split, batch) for size in self.config.chunk_sizes}
-        return by_size[self.config.layout().chunk_size]
+        return by_size[self.config.layout().chunk_size]  # The default layout has the size `model.chunk_size`.
 
     def _losses_at(self, chunk_size: int, split: str, batch: Batch) -> RowLosses:
         """Return the batch's losses at this chunk size, and add them to that size's total for ``split``."""

@@ -1,4 +1,7 @@
-"""Pre-training of an ordinary transformer, the dense baseline for the CAT of :mod:`lightning_lora.cat`."""
+"""Pre-training of an ordinary transformer, the dense baseline for the Compress and Attend Transformer (CAT).
+
+:class:`PretrainingModule` documents the options of training, from ``learning_rate`` on.
+"""
 
 from lightning_lora.cat.config import DenseConfig
 from lightning_lora.modules.pretraining import PretrainingModule

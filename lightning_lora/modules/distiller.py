@@ -221,16 +221,19 @@ class Distiller(FineTuningModule):
             shard_ranks=self._shard_ranks,
         )
         sample_batches = self._driver.choose_samples(step, has_targets=bool((batch["labels"] != IGNORE_INDEX).any()))
-        if not sample_batches:
+        if not sample_batches:  # The schedule chose the data set's own answers.
             return self.step_losses(batch)
         parts = []
         for samples in sample_batches:
             row_losses = partial(self.objective.sample_losses, self._student(), samples, self._is_measuring_gaps)
             collated = self._to_device(collate_samples(samples.samples, padding_id))
             parts.append(self._in_micro_batches(row_losses, collated))
+        # Several batches, such as the teacher's and the student's, answer the same prompts. A row's losses in them are
+        # added, and its targets are counted once.
         return RowLosses(torch.stack([part.loss for part in parts]).sum(0), parts[0].targets)
 
     def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
+        """Add the plain loss's gradient before an update, and log that loss and the schedule's metrics."""
         ranks = self._updating_ranks
         if (loss := self._plain_loss.apply(parameters, self.plain_weight, ranks)) is not None:
             self.log("train/plain_loss", loss)
@@ -239,6 +242,7 @@ class Distiller(FineTuningModule):
         self.log_dict(self._driver.finish_update(ranks))
 
     def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
+        """Return the cross-entropy of each token, and add the divergence to a total of its own."""
         losses, has_target = self.objective.token_losses(self._student(), batch)
         self._accumulate_losses("divergence", RowLosses(losses.divergence, has_target))
         return RowLosses(losses.cross_entropy, has_target)
@@ -319,7 +323,7 @@ class Distiller(FineTuningModule):
         self, source: SampleSource, prompts: Sequence[list[int]], temperature: float, top_p: float
     ) -> list[Sample]:
         """Return each prompt with an answer from the student or the teacher, cut so that the two fit in one row."""
-        limit = self.data_settings.max_length or max_tokens(self.teacher.config) or 2**31
+        limit = self.data_settings.max_length or max_tokens(self.teacher.config) or 2**31  # That is, no limit.
         max_new_tokens = min(self.max_new_tokens, limit - (self.data_settings.max_prompt_length or 0))
         model = self.model if source == "student" else self._load_teacher().model
         decoding = Decoding(max_new_tokens, temperature, top_p, self._common_vocabulary, keeps_stop=True)

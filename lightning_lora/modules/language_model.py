@@ -154,6 +154,7 @@ class LanguageModel(TransformersModule):
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         answers = self._answers_by_row(batch)
+        # The id -1 marks a placeholder row, which only keeps the ranks in step.
         return [{"row": row, "prediction": answers.get(row)} for row in batch["rows"].tolist() if row >= 0]
 
     def _evaluate(self, split: str, batch: Batch) -> None:
@@ -162,12 +163,13 @@ class LanguageModel(TransformersModule):
 
     def _log_evaluation(self, split: str) -> None:
         super()._log_evaluation(split)
-        if "answers" in self._totals:
+        if "answers" in self._totals:  # `_score_answers` adds this total, if the answers are scored.
             rouge, exact, rows = self._pop_total("answers")
             if rows:
                 self._log_reduced({f"{split}/rouge_l": rouge / rows, f"{split}/exact_match": exact / rows})
 
     def _probe_model(self) -> None:
+        """Find out, on a row of four arbitrary tokens, whether the head can run apart from the rest of the model."""
         ids = torch.arange(4, device=self.model.device)[None]
         batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
         inputs = self._batch_layout.model_inputs(batch, self.model)
@@ -228,8 +230,8 @@ class LanguageModel(TransformersModule):
             texts = [self._prompter().reference(reference) for reference in rows.references(row)]
             if any(TOOL_CALL in text for text in texts):  # Each template writes a tool call in its own way.
                 texts.append(self._target_reply(batch, row))
-            _, answer = split_reasoning(reply)
-            references = [split_reasoning(text)[1] for text in texts]
+            _reasoning, answer = split_reasoning(reply)
+            references = [reference for _reasoning, reference in map(split_reasoning, texts)]
             scores += torch.tensor([rouge_l(answer, references), exact_match(answer, references), 1])
         self._accumulate("answers", scores)
 

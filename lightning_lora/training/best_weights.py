@@ -163,6 +163,7 @@ class BestWeights(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.catch_up(trainer)
         if self.best is not None and self._monitor is not None:
+            # If the checkpoint's own `state_dict` holds the best weights, they are not saved a second time.
             is_in_checkpoint = self.is_last(trainer) or (self.is_in_place and not _is_averaging(trainer))
             checkpoint[_KEY] = {
                 "version": VERSION,
@@ -212,13 +213,14 @@ class BestWeights(Callback):
         """Rebuild the state from ``ModelCheckpoint``'s best file, if the checkpoint was saved without this callback."""
         savers = (other for other in callbacks_of(trainer) if isinstance(other, ModelCheckpoint))
         saver = next((other for other in savers if (other.monitor, other.mode) == self._monitor), None)
-        state = saver and checkpoint.get("callbacks", {}).get(saver.state_key)
+        state = None if saver is None else checkpoint.get("callbacks", {}).get(saver.state_key)
         if not state or not state["best_model_path"]:
             return None
         recorded = Path(state["best_model_path"])
         places = (Path(trainer.ckpt_path or "").with_name(recorded.name), recorded)  # The run may have been moved.
         path = next((place for place in places if place.is_file()), None)
-        if not all(distributed_context(trainer).all_gather_object(path is not None)) or path is None:
+        is_found_on_all_ranks = all(distributed_context(trainer).all_gather_object(path is not None))
+        if path is None or not is_found_on_all_ranks:
             return None
         stored = torch.load(path, "cpu", weights_only=True)
         score = float(state["best_model_score"])
@@ -239,7 +241,7 @@ class BestWeights(Callback):
             return
         metric, mode = self._monitor
         logged = trainer.callback_metrics
-        # A module need not average its metrics, so the first rank's decide.
+        # A module need not average its metrics over the ranks, so every rank takes the values of rank 0.
         names = [name for name in logged if name == metric or name.startswith(_VALIDATION_PREFIXES)]
         metrics = trainer.strategy.broadcast({name: float(logged[name]) for name in names})
         score = metrics.get(metric, math.nan)
