@@ -1,6 +1,7 @@
 """Cache entries that are Arrow files: written once, verified by a checksum, and read through a memory map.
 
-An entry is ``<key>.arrow`` with ``<key>.json``, which holds the writer's metadata and a checksum of both.
+An entry is ``<key>.arrow`` with ``<key>.json``, which holds the writer's metadata and a checksum of both. A
+*lease* is a process's claim on an entry, which keeps other jobs from removing it.
 """
 
 import json
@@ -119,7 +120,7 @@ def _write_entry(path: Path, schema: pa.Schema, write: Callable[[AppendBatch], d
     index = {"batch_starts": bounds[:-1], "metadata": metadata}
     text = json.dumps({"checksum": _checksum(path, index), "index": index})
     write_text(path.with_suffix(".json"), text)
-    return json.loads(text)["index"]
+    return json.loads(text)["index"]  # The writer gets what later readers do, such as lists in place of tuples.
 
 
 def _checksum(path: Path, index: dict[str, Any]) -> int:

@@ -17,7 +17,10 @@ INFLUENCE_CLASS = "lightning_lora.callbacks.InfluenceScoring"
 CONFIG_FLAGS = ("--config", "-c")
 
 _LISTS_OF_NAMES = ("--model.labels", "--data.special_tokens")
-_TEXT_OPTION = re.compile(r"--(data|influence)\.(?:init_args\.)?(template|\w+_column|prompt|response|correction)")
+# This matches the flags whose value is free text, such as --data.template and --influence.prompt.
+_TEXT_OPTION = re.compile(
+    r"--(?P<group>data|influence)\.(?:init_args\.)?(?P<name>template|\w+_column|prompt|response|correction)"
+)
 
 
 def load_value(text: str) -> Any:
@@ -69,7 +72,7 @@ def normalize_arguments(args: list[str], switches: Collection[str]) -> list[str]
         elif flag in _LISTS_OF_NAMES and has_value:
             args[index + 1] = _quote_names(value)
         elif (option := _TEXT_OPTION.fullmatch(flag)) and has_value:
-            args[index : index + 2] = _protect_text(option[1], option[2], value)
+            args[index : index + 2] = _protect_text(option["group"], option["name"], value)
     return args
 
 
@@ -104,7 +107,7 @@ def _protect_text(group: str, option: str, value: str) -> list[str]:
 
     jsonargparse reads a nested option as YAML before it looks at its type, so ``Q: {prompt}`` would be a mapping.
     """
-    if group == "data" and value == "null":
+    if group == "data" and value == "null":  # This unsets the option, so YAML has to read it.
         return [f"--data.{option}", value]
     settings: dict[str, Any] = {"class_path": INFLUENCE_CLASS} if group == "influence" else {}
     settings["init_args"] = {option: value}

@@ -65,7 +65,8 @@ def saved_model_options(checkpoint: dict[str, Any], config: Namespace) -> dict[s
     """
     _require_same_kind(checkpoint, str(config.ckpt_path), pkgutil.resolve_name(config.model.class_path))
     options = dict(checkpoint["hyper_parameters"])
-    if config.model.get("init_args.teacher") not in (None, options.get("teacher")):
+    teacher = config.model.get("init_args.teacher")
+    if teacher is not None and teacher != options.get("teacher"):
         options |= {"teacher_adapter": None, "teacher_quantization": None}  # These belonged to the earlier teacher.
     return {"class_path": config.model.class_path, "init_args": options}
 

@@ -22,7 +22,7 @@ _NAME_THE_WEIGHTS = "Set --model.adapter or --ckpt_path, or give a run's model/ 
 
 def check_inputs(command: Command, session: Session, checkpoint: dict[str, Any] | None) -> None:
     """Read the rows, and check them and the model's options. The cheapest checks come first."""
-    if command.writes_token_files:
+    if command.writes_token_files:  # The datamodule checks its own input as it writes them.
         return
     model = session.model
     data = session.data
@@ -57,11 +57,14 @@ def _check_queries(session: Session) -> None:
     for callback in callbacks_of(session.trainer):
         if isinstance(callback, InfluenceScoring):
             callback.queries.read_table(session.data)
-            callback.options.with_store_settings()
+            callback.options.with_store_settings()  # This raises if an option contradicts the stored gradients.
 
 
 def _check_base_alone(command: Command, model: TransformersModule) -> None:
-    """Refuse or point out a base model that is used with neither an adapter nor a checkpoint."""
+    """Refuse or point out a base model that is used with neither an adapter nor a checkpoint.
+
+    ``command.base_alone`` says what to do if this package did not train that model: refuse it, accept it, or warn.
+    """
     was_trained_here = bool(model.model_name_or_path and read_metadata(model.model_name_or_path))
     if not was_trained_here and (command.base_alone == "refuse" or isinstance(model, PretrainingModule)):
         raise InputError(f"There is nothing trained for {command.name}. {_NAME_THE_WEIGHTS}")

@@ -67,6 +67,7 @@ def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
     base = given["--model.model_name_or_path"]
     metadata = read_metadata(base)
     pretraining_kind = PRETRAINING_KINDS.get(metadata.get("architecture"))
+    # A model that this package pre-trained goes back to its own module, unless it was since tuned on prompts.
     if pretraining_kind and metadata.get("layout") == "text" and not command.uses_pretrained_model_as_base:
         return _classes_of_kind(pretraining_kind)
     if "--model.chunk_size" in given:  # This is an option of the Compress and Attend Transformer (CAT).

@@ -48,6 +48,7 @@ class RunRecord(CommandLineRun):
                 checkpointing.dirpath = str(folder / "checkpoints")
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Active learning may have set `should_stop` already, if it could not start another round.
         if not trainer.is_global_zero or trainer.should_stop:
             return
         data = getattr(trainer, "datamodule", None)
@@ -141,6 +142,7 @@ def _command(trainer: Trainer, name: str, *arguments: str) -> str:
 def _newest_checkpoint(trainer: Trainer) -> Path | None:
     """Return the last resumable checkpoint that this run has saved, or else the one that it started from."""
     folder = run_folder(trainer)
+    # Federated training and active learning each save a round.ckpt in a folder of their own.
     paths = list(folder.glob("*/round.ckpt"))
     if find_callback(trainer, FederatedRounds) is None:  # A federated run can only resume between two rounds.
         paths += _checkpoints_of_callbacks(trainer)

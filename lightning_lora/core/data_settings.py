@@ -10,8 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 ModelKind = Literal["causal", "seq2seq", "classifier"]
 
+# These spellings of a binary class count as 1 and 0.
 _OTHER_SPELLINGS = {"true": "1", "+1": "1", "false": "0"}
-_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+_WHOLE_FLOAT = re.compile(r"(?P<integer>-?\d+)\.0+")
 # An underscore or a hyphen between words, or a full stop after the last word.
 _LIKE_A_SPACE = re.compile(r"(?<=[^\W_])_(?=[^\W_])|(?<=[^\W\d_])(-(?=[^\W\d_])|\.$)")
 # Word processors curl apostrophes and lengthen hyphens, and an emoji may come with a variation selector.
@@ -86,7 +87,7 @@ class TextModel:
 def class_name(label: str) -> str:
     """Strip a label of white space, and read ``1.0`` as ``1``, since pandas saves a column with a gap as floats."""
     whole = _WHOLE_FLOAT.fullmatch(label.strip())
-    return whole[1] if whole else label.strip()
+    return whole["integer"] if whole else label.strip()
 
 
 def class_key(label: str) -> str:

@@ -25,7 +25,7 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?%?|-inf")
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary name for a file or a folder, and rename it to ``path`` if the block succeeds.
 
-    The result is no more readable than the data files that the process has open.
+    The result gets no wider read permissions than the data files that the process has open.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{path.name}.{os.getpid()}.part")
@@ -43,6 +43,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         new.replace(path)
         _remove(old)
     except Exception as error:
+        # A failure of the system that names no file, such as a full disk, is raised again with the name of `path`.
         code = _os_error_code(error)
         if code is None or getattr(error, "filename", None):
             raise

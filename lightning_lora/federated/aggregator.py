@@ -100,7 +100,7 @@ class Aggregator(ABC):
         by_index: dict[int, Upload] = {}
         rejected: dict[str, str] = {}
         for upload in uploads:
-            index = upload.client.index or 0
+            index = upload.client.index or 0  # Only the stand-in for the global model has no index.
             reason = "it sent two uploads" if index in by_index else self.rejection_reason(upload)
             if reason:
                 rejected[upload.client.name] = reason
@@ -117,6 +117,7 @@ class Aggregator(ABC):
 
         A valid upload is finite, and has the names, shapes and types that :meth:`upload` gives.
         """
+        # An upload of zeros from this client shows which names, shapes and types to expect.
         zeros = {name: torch.zeros_like(array, device="cpu") for name, array in self._meta_arrays.items()}
         expected = self.upload(upload.client, self.slice_to_ranks(zeros, upload.client))
         if missing := expected.keys() - upload.arrays.keys():
@@ -179,6 +180,7 @@ class Aggregator(ABC):
         missing_rank = client.ranks[layer] - len(right)
         client_number = 0 if client.index is None else client.index + 1
         random = np.random.default_rng([self.seed, round, client_number, crc32(layer.encode())])
+        # This is how `nn.Linear`, and so peft, initialises A.
         new_rows = random.uniform(-1, 1, (missing_rank, in_features)) / math.sqrt(in_features)
         return {
             f"{layer}/B": torch.nn.functional.pad(left / client.scales[layer], (0, missing_rank)),

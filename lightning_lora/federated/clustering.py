@@ -31,6 +31,7 @@ def fit_memberships(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
 
     clients, clusters = memberships.shape
     gram = gram.double()
+    # These are the inner products that the feature vectors would have with their mean subtracted.
     centered = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
     eigenvalues, eigenvectors = torch.linalg.eigh(centered)
     are_all_alike = eigenvalues[-1] <= 1e-12 * gram.trace()  # The largest variance is only rounding error.

@@ -83,7 +83,7 @@ def assign_levels(clients: int, shares: Sequence[float], seed: int) -> Integers:
     """Assign each client to a random level. The levels' sizes follow ``shares``, rounded by largest remainder."""
     exact_sizes = clients * np.asarray(shares) / sum(shares)
     sizes = np.floor(exact_sizes).astype(np.int64)
-    by_remainder = np.argsort(sizes - exact_sizes, kind="stable")
+    by_remainder = np.argsort(sizes - exact_sizes, kind="stable")  # The largest remainder comes first.
     sizes[by_remainder[: clients - sizes.sum()]] += 1
     levels = np.repeat(np.arange(len(sizes)), sizes)
     return np.random.default_rng([seed, _LEVELS]).permutation(levels)

@@ -98,6 +98,7 @@ class BestRound:
         return score < self.record["score"]
 
     def _mode_of(self, monitor: str) -> str:
+        # The user's mode does not apply to a fallback that stands in for the user's own metric.
         if self.mode and self.monitor in (None, monitor):
             return self.mode
         return "min" if any(word in monitor for word in _LOWER_IS_BETTER) else "max"

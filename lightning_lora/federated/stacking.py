@@ -1,7 +1,8 @@
 """Aggregators that take the exact mean of the products ``B @ A`` by stacking factors, which may differ in rank.
 
 They keep the result as a *correction*: a low-rank matrix in the format that :mod:`lightning_lora.federated.arrays`
-describes.
+describes. :class:`Aggregator` explains the methods: ``start`` gives the arrays that a client trains from, ``download``
+those of them that the server sends, and ``model`` those that are evaluated. ``everyone`` stands for the global model.
 """
 
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,7 @@ class FLoRA(_StackingAggregator):
     def start(self, client: Client, round: int) -> Arrays:
         arrays = dict(self.state)
         for layer in client.ranks:
+            # A matrix of rank 0 makes `adapter_arrays` return a new adapter, with B = 0 and a random A.
             zero = get_correction(self.state, layer).first(0)
             arrays |= self.adapter_arrays(zero, client, layer, round)
         return arrays

@@ -31,6 +31,7 @@ def client_update(upload: Upload, start: Arrays) -> dict[str, Tensor]:
     update = {name: trained[name] - start[name] for name in full_parameter_names(start)}
     for layer, scale in upload.client.scales.items():
         minus_start = adapter_product(start, layer, -scale)
+        # A client may send only some rows of B. `out_features` restores its full height, with 0 in the other rows.
         change = adapter_product(trained, layer, scale, out_features=len(start[f"{layer}/B"]))
         if minus_start.left.any():  # A new adapter starts with B = 0, and then there is nothing to subtract.
             change = stack([change, minus_start])
@@ -51,6 +52,7 @@ def aggregation_error(
     """Return ``|(after - before) - mean update| / |mean update|``, over the weights of all adapted layers.
 
     ``before`` and ``after`` are the global model on either side of an aggregation. An exact aggregator gives 0.
+    ``everyone`` stands for the global model, and gives each layer's scale.
     """
     squared_error = 0.0
     squared_norm = 0.0

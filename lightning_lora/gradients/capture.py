@@ -224,6 +224,7 @@ def token_contributions(
     _, terms = _capture_terms(plan, forward, projection)
     for block, left, right in terms:
         if block in directions:
+            # This is d_t^T V a_t for all positions at once. The index 0 takes the only row of the batch.
             by_position = ((left[0] @ directions[block][0].to(left)) * right[0]).sum(1).cpu()
             length = len(by_position)
             contributions[length] = contributions.get(length, 0) + by_position

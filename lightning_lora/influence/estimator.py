@@ -138,7 +138,10 @@ class Estimator:
         return None
 
     def curvature_bytes(self, shapes: Sequence[Shape], sample_rows: int) -> tuple[int, int]:
-        """Estimate the memory that :meth:`fit` takes in each process, as bytes on the device and bytes on the host."""
+        """Estimate the memory that :meth:`fit` takes in each process, as bytes on the device and bytes on the host.
+
+        ``shapes`` are those of the blocks, and ``sample_rows`` is the number of rows that the curvature is fitted on.
+        """
         return 0, 0
 
     def saved_bytes(self, shapes: Sequence[Shape]) -> int:

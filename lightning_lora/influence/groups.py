@@ -49,6 +49,7 @@ class Groups:
         values = {}
         for name, metric_class in (("top1", Top1), ("cover", Cover), ("auc", GroupAUC)):
             metric = metric_class(sync_on_compute=False)
+            # If there are many queries, `scores` covers only those at the indices `dense_queries`.
             metric.update(influence.scores, codes[influence.dense_queries], self._row_codes[is_scored])
             if metric.queries:
                 values[name] = float(metric.compute())

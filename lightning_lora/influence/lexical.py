@@ -11,6 +11,7 @@ from lightning_lora.core.rows import RowText
 from lightning_lora.influence.estimator import TextEstimator
 
 _SCRIPTS_WITHOUT_SPACES = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+# A word is one character of those scripts, or a run of any other word characters. `--` subtracts a set from a set.
 _WORD = regex.compile(rf"[{_SCRIPTS_WITHOUT_SPACES}]|[\w--[{_SCRIPTS_WITHOUT_SPACES}]]+", regex.V1)
 _SCORES_PER_CHUNK = 2**22
 
@@ -38,6 +39,7 @@ class LexicalSimilarity(TextEstimator):
         # An empty text counts as one empty word, because scikit-learn refuses an empty vocabulary.
         vectorizer = TfidfVectorizer(analyzer=lambda text: split_words(text) or [""], dtype=np.float32)
         row_vectors = vectorizer.fit_transform(train)
+        # scikit-learn refuses an empty list of texts, so an empty slice stands for no queries.
         query_vectors = vectorizer.transform(queries) if queries else row_vectors[:0]
         chunk_rows = max(1, _SCORES_PER_CHUNK // max(1, len(queries)))
         for start in range(0, row_vectors.shape[0], chunk_rows):

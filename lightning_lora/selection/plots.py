@@ -23,11 +23,11 @@ _GREY = "#b8b8b8"
 def curve_image(curve: list[CurvePoint], strategy: str) -> Image:
     """Draw each metric against the number of labelled rows, in a panel of its own."""
     names = metric_names(curve)[:_MAX_PANELS]
-    labels = [point["labels"] for point in curve]
+    label_counts = [point["labels"] for point in curve]
     figure, panels = _grid_of_panels(len(names))
     for name, axes in zip(names, panels, strict=True):
         values = [point.get(name, math.nan) for point in curve]
-        axes.plot(labels, values, marker="o", color=_BLUE)
+        axes.plot(label_counts, values, marker="o", color=_BLUE)
         axes.set_title(plain_label(name), parse_math=False)
     figure.supxlabel(f"Labels used ({plain_label(strategy)})", parse_math=False, size="medium")
     return render_figure(figure)
@@ -41,6 +41,7 @@ def clusters_image(sources: Sequence[Clusters], steps: Sequence[int]) -> Image:
     for clusters, axes in zip(shown, panels, strict=True):
         widths = 0.5 + 2.5 * np.sqrt(clusters.sizes / clusters.sizes.max())
         for means, width, taken in zip(clusters.means, widths, clusters.taken, strict=True):
+            # `taken` is the number of rows that were selected from the cluster.
             style = {"color": _BLUE, "zorder": 3} if taken else {"color": _GREY}
             axes.plot(steps, means, linewidth=width, alpha=0.6, marker=marker, **style)
         name = "All rows" if clusters.source is None else plain_label(str(clusters.source))

@@ -90,6 +90,7 @@ def scatter_plot(result: InfluenceResult) -> ScatterPlot:
     points = _snap_to_grid(x) * _WIDTH + _snap_to_grid(y)
 
     def svg_path(mask: Tensor) -> str:
+        # "M x y h0" is a line of no length at (x, y), which a round line cap draws as a dot.
         return "".join(f"M{point // _WIDTH} {point % _WIDTH}h0" for point in points[mask].unique().tolist())
 
     tick_values = [0.0, *(value for value in (high, low) if abs(value) * pixels_per_unit > _MIN_TICK_DISTANCE)]

@@ -48,8 +48,10 @@ class Excerpts:
 def shorten_fields(fields: Mapping[str, str], characters: int) -> dict[str, str]:
     """Shorten the fields to about this many characters in all. Short ones stay whole, and long ones share the rest."""
     shortened = dict(fields)
-    for done, name in enumerate(sorted(fields, key=lambda name: len(fields[name]))):
-        shortened[name] = shorten(fields[name], characters // (len(fields) - done))
+    shortest_first = sorted(fields, key=lambda name: len(fields[name]))
+    for position, name in enumerate(shortest_first):
+        fields_left = len(fields) - position
+        shortened[name] = shorten(fields[name], characters // fields_left)
         characters -= len(shortened[name])
     return shortened
 

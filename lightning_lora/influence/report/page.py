@@ -85,8 +85,8 @@ def _first_pairs(ranking: Ranking, count: int) -> list[tuple[int, float]]:
 
 
 def _helpful_rows(result: InfluenceResult, query: int) -> list[tuple[int, float]]:
-    """Return the rows that most support a trusted answer, or that most suppress any other answer."""
-    sign = float(result.queries.signs[query])
+    """Return the rows that most support a query's answer if it is right, or that most suppress it if it is not."""
+    sign = float(result.queries.signs[query])  # A score times this is its harm, so it is -1 for a right answer.
     indices, scores = result.influence.highest if sign < 0 else result.influence.lowest
     pairs = _first_pairs(Ranking(indices[query], scores[query]), _HELPFUL_ROWS_PER_QUERY)
     return [(row, score) for row, score in pairs if score * sign < 0]
