@@ -33,7 +33,7 @@ class SamplingOptions:
     Args:
         temperature: Temperature at which answers are sampled.
         top_p: When sampling, keep only the likeliest tokens that add up to this probability.
-        student_share: Fraction of the batches whose answers the student writes: gkd's lambda, or distillm's first phi.
+        student_share: Fraction of the batches whose answers the student writes. For distillm it is the starting value.
         from_teacher: For gkd: the teacher writes the answers of the other batches, in place of the data set's.
         buffer_size: For distillm: number of the student's answers that each process keeps for replay.
         tolerance: For distillm: rise in the validation loss at which the student's share of the batches is raised.

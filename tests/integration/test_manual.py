@@ -108,3 +108,16 @@ def test_the_examples_in_the_docs_run(page, bases):
             run_command_line(code)
     has_weights = any(Path("lightning_logs/version_0", name).is_dir() for name in ("adapter", "model"))
     assert has_weights == saves_weights(examples)
+
+
+@pytest.mark.usefixtures("command_line")
+def test_the_tutorials_commands_run(bases):
+    """The demo preset names its own model, so the tiny one is added to the commands that load the preset."""
+    commands = re.findall(r"```sh\n(lightning-lora .*)\n```", PAGES["docs/tutorial.md"])
+    tiny_model = f"--config demo --model.model_name_or_path {bases['llama']} --model.max_new_tokens 2"
+    for command in commands:
+        if " filter " in command or " retrain " in command:
+            command += " --count 5"  # A random model may flag no row.
+        run_command_line(command.replace("--config demo", f"{tiny_model} --data.max_rows 24"))
+    assert [command.split()[1] for command in commands] == ["preview", "fit", "generate", "ask", "filter", "retrain"]
+    assert len(Path("clean.jsonl").read_text().splitlines()) == 295
