@@ -8,7 +8,8 @@ import os
 import random
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -73,11 +74,7 @@ class RowDataModule(LightningDataModule):
         self._samplers: OrderedDict[int, EpochSampler] = OrderedDict()
         self.per_process_splits: set[str] = set()
         """The splits of which each process has different rows."""
-        self.skips_validation = False
-        """Whether ``Trainer.validate`` gets one idle batch in place of the validation rows.
-
-        This is set when ``validate`` is called only to run the callbacks, as for scoring influence.
-        """
+        self._skips_validation = False
         self.seed = int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
         given = {"train": train, "validation": validation, "test": test}
         self.splits: dict[str, Rows] = {
@@ -127,6 +124,18 @@ class RowDataModule(LightningDataModule):
         """Return a context manager within which only the training rows with these ids are used."""
         return self.use_sampler(SubsetSampler(ids))
 
+    @contextmanager
+    def skipping_validation(self) -> Iterator[None]:
+        """Give ``Trainer.validate`` one idle batch in place of the validation rows, within this context.
+
+        This is for a ``validate`` that is called only to run the callbacks, as for scoring influence.
+        """
+        self._skips_validation = True
+        try:
+            yield
+        finally:
+            self._skips_validation = False
+
     def plan(self, epoch: int) -> Plan:
         """Return an epoch's training batches for each process, as lists of row ids."""
         # Of the samplers that make plans, the one that was installed last decides.
@@ -171,11 +180,11 @@ class RowDataModule(LightningDataModule):
                 return []
             if self.trainer.world_size > 1:
                 raise InputError("Each process has its own clients' validation rows. Set trainer.devices to 1.")
-        if (self.skips_validation or "validation" not in self.splits) and self.trainer is not None:
+        if (self._skips_validation or "validation" not in self.splits) and self.trainer is not None:
             if self.trainer.state.fn == TrainerFn.FITTING:
                 return []
             # Lightning calls no hook of an empty loop, so it gets one idle batch for the callbacks to run.
-            if not self.skips_validation:
+            if not self._skips_validation:
                 rank_zero_info("There are no validation rows, so there is no validation loss.")
             return plan_loader(self.rows("train"), lambda _: [[]], 1)
         return self._evaluation_loader("validation")

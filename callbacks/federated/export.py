@@ -6,7 +6,7 @@ may include *corrections*: low-rank changes to the frozen weights, which have to
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -28,21 +28,86 @@ from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.training.best_weights import Best
 
 
+class _ModuleWeights(Protocol):
+    """How the server's models get into a module, and from there into a folder."""
+
+    saves_final_model: bool
+    """Whether the module saves its own adapter when training ends."""
+
+    def load(self, arrays: Arrays, scales: Mapping[str, float]) -> None:
+        """Give the module the model that ``arrays`` describe, to keep."""
+
+    def record_best(self, best: Best) -> None:
+        """Tell the module which round its final weights are from."""
+
+    def save(self, folder: Path, merge: bool) -> None:
+        """Write the module's current model into a new folder."""
+
+
+class _NativeWeights:
+    """The weights of one of this package's modules, which has methods of its own for each step."""
+
+    saves_final_model = True
+
+    def __init__(self, module: TransformersModule) -> None:
+        self._module = module
+
+    def load(self, arrays: Arrays, scales: Mapping[str, float]) -> None:
+        self._module.load_lora_state(arrays, scales)
+
+    def record_best(self, best: Best) -> None:
+        self._module.record_best(best)
+
+    def save(self, folder: Path, merge: bool) -> None:
+        self._module.export(folder, merge=merge)
+
+
+class _ExternalWeights:
+    """The weights of a user's own module."""
+
+    saves_final_model = False
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+
+    def load(self, arrays: Arrays, scales: Mapping[str, float]) -> None:
+        # The merge takes effect at once. It lasts, because the context that would undo it is never closed.
+        LoRAView(self._module).merge_corrections(arrays, scales)
+
+    def record_best(self, best: Best) -> None:
+        """Do nothing, since the run's manifest names the best round."""
+
+    def save(self, folder: Path, merge: bool) -> None:
+        """Save the adapter, and beside it the trained parameters outside the peft model and all running statistics."""
+        if merge:
+            raise InputError(
+                "merge is for our own modules. Export the adapter, and call peft's merge_and_unload on it."
+            )
+        model = tuned_model(self._module)
+        in_peft_model = set(model.parameters())
+        trained = trainable_parameters(self._module)
+        others = {name: tensor for name, tensor in trained.items() if tensor not in in_peft_model}
+        statistics = running_statistics(self._module)
+        tensors = {name: tensor.detach().cpu() for name, tensor in {**others, **statistics}.items()}
+        with atomic_path(folder) as temporary:
+            save_model(temporary, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
+            if tensors:
+                save_file(tensors, temporary / "other_weights.safetensors")
+
+
+def _weights_of(module: LightningModule) -> _ModuleWeights:
+    return _NativeWeights(module) if isinstance(module, TransformersModule) else _ExternalWeights(module)
+
+
 def export_model(
     module: LightningModule, arrays: Arrays, scales: Mapping[str, float], folder: Path, merge: bool = False
 ) -> None:
     """Write the model that ``arrays`` describe into a new folder. The module gets its own weights back afterwards."""
     require_new_folder(folder)
-    model = tuned_model(module)
-    if not isinstance(model, PeftModel):
+    if not isinstance(tuned_model(module), PeftModel):
         raise InputError(f"{type(module).__name__} does not wrap one PeftModel, so there is no peft folder to write.")
-    if merge and not isinstance(module, TransformersModule):
-        raise InputError("merge is for our own modules. Export the adapter, and call peft's merge_and_unload on it.")
     with LoRAView(module).merge_corrections(arrays, scales):
-        if isinstance(module, TransformersModule):
-            module.export(folder, merge=merge)
-        else:
-            _save_external_module(module, model, folder)
+        _weights_of(module).save(folder, merge)
 
 
 def finish_module(trainer: Trainer, aggregator: Aggregator, state: RoundState, folder: Path) -> None:
@@ -54,12 +119,7 @@ def finish_module(trainer: Trainer, aggregator: Aggregator, state: RoundState, f
     if state.best.record is not None and state.best.server_arrays is not None:
         aggregator.state = dict(state.best.server_arrays)
         _report_best_round(trainer, state, state.best.record)
-    arrays, scales = model_arrays(aggregator)
-    if isinstance(module, TransformersModule):
-        module.load_lora_state(arrays, scales)
-    else:
-        # The merge takes effect at once. It lasts, because the context that would undo it is never closed.
-        LoRAView(module).merge_corrections(arrays, scales)
+    _weights_of(module).load(*model_arrays(aggregator))
     if trainer.is_global_zero:
         _export_final_models(module, aggregator, folder)
 
@@ -71,9 +131,7 @@ def _report_best_round(trainer: Trainer, state: RoundState, best: Mapping[str, A
         recorded_name = global_metric_name(name) if name.startswith(("val/", "val_")) else name
         if metrics.get(recorded_name) is not None:
             trainer.callback_metrics[name] = torch.tensor(float(metrics[recorded_name]))
-    module = trainer.lightning_module
-    if isinstance(module, TransformersModule):
-        module.record_best(Best(best["monitor"], best["score"], best["step"], best["round"]))
+    _weights_of(trainer.lightning_module).record_best(Best(best["monitor"], best["score"], best["step"], best["round"]))
 
 
 def _export_final_models(module: LightningModule, aggregator: Aggregator, folder: Path) -> None:
@@ -83,19 +141,8 @@ def _export_final_models(module: LightningModule, aggregator: Aggregator, folder
     clusters: dict[str, int | None] = {}
     if cluster_count(aggregator) > 1:
         clusters = {f"cluster_{cluster}": cluster for cluster in range(cluster_count(aggregator))}
-    if not isinstance(module, TransformersModule):
+    if not _weights_of(module).saves_final_model:
         clusters["global"] = None  # Given no cluster, `model_arrays` returns the global model.
     for name, cluster in clusters.items():
         back_up_existing(folder / name)
         export_model(module, *model_arrays(aggregator, cluster=cluster), folder / name)
-
-
-def _save_external_module(module: LightningModule, model: PeftModel, folder: Path) -> None:
-    """Save the adapter, and beside it the trained parameters outside the peft model and all running statistics."""
-    in_peft_model = set(model.parameters())
-    others = {name: tensor for name, tensor in trainable_parameters(module).items() if tensor not in in_peft_model}
-    tensors = {name: tensor.detach().cpu() for name, tensor in {**others, **running_statistics(module)}.items()}
-    with atomic_path(folder) as temporary:
-        save_model(temporary, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
-        if tensors:
-            save_file(tensors, temporary / "other_weights.safetensors")

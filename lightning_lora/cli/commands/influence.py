@@ -1,5 +1,7 @@
 """The ``influence`` command, which scores the training rows of a model that is already trained."""
 
+from contextlib import ExitStack
+
 from jsonargparse import Namespace
 
 from lightning_lora.callbacks import InfluenceScoring
@@ -20,9 +22,11 @@ def _prepare_config(config: Namespace) -> None:
 
 def _score(session: Session) -> None:
     scoring = ensure_callback(session.trainer, InfluenceScoring)
-    if isinstance(session.data, RowDataModule) and scoring.options.store and not scoring.queries.is_validation:
-        session.data.skips_validation = True  # Validating could take far longer than answering from stored gradients.
-    session.trainer.validate(**session.loop_arguments(), verbose=False)
+    with ExitStack() as contexts:
+        if isinstance(session.data, RowDataModule) and scoring.options.store and not scoring.queries.is_validation:
+            # Validating could take far longer than answering from stored gradients.
+            contexts.enter_context(session.data.skipping_validation())
+        session.trainer.validate(**session.loop_arguments(), verbose=False)
 
 
 COMMAND = Command(
