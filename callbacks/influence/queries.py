@@ -89,7 +89,7 @@ class QuerySource:
                 f"{table.table.name} has a query with no answer, and {type(runner.module).__name__} has no "
                 "row_answers method to give one. Add the response."
             )
-        queries = table or self._loaded_rows(runner)
+        queries = self._loaded_rows(runner) if table is None else table
         return 0 if queries is None else len(queries)
 
     def caveat(self, runner: LightningRunner) -> str | None:
@@ -110,6 +110,7 @@ class QuerySource:
                 "The queries come from the training file. If many rows share a fault, the queries have it too, and "
                 "those rows then look helpful. Set influence.queries to rows that you trust."
             )
+        # Queries from a file of their own seldom have groups, so only the others are expected to.
         if first_query.group is None and train.has_groups and table is None:
             return (
                 "The first query has no group. The metrics top1, cover and auc count only the queries that have a "
@@ -132,7 +133,8 @@ class QuerySource:
         if rows is None:
             return QuerySet()
 
-        # A query's role says what its answer is: the model's own, of the given `kind`, or one that has a correction.
+        # A query's role says where its answer is from. It is "own" if the model wrote it, "corrected" if the user gave
+        # a wrong answer with its correction, and otherwise `kind`, which is "trusted" or "unwanted".
         roles: dict[int, QueryRole] = {row: "own" if row in answers else self.kind for row in rows.ids}
         if corrections:
             roles |= dict.fromkeys(corrections.ids, "corrected")
@@ -163,6 +165,7 @@ class ModelAnswers:
         A classifier answers all queries. A language model answers only the few on which it does worst.
         """
         queries = result.queries
+        # This is "label" for a classifier, "response" for a language model, and None for rows with no answer.
         answer_field = queries.rows.text(0).answer_field if len(queries) else None
         if self._rows is None or answer_field is None or not self._runner.adapter.can_answer:
             return result
@@ -179,18 +182,22 @@ class ModelAnswers:
 
 def _answer_unanswered_queries(table: QueryTable, runner: LightningRunner) -> dict[int, str]:
     """Return the model's answers, by id, to the queries that came without one."""
+    source = table.table
     answers = runner.answers(table.unanswered, table.unanswered.ids, _max_answer_tokens(runner.train))
     cut_ids = sorted(row for row, (_, is_cut) in answers.items() if is_cut)
     if cut_ids:
         rank_zero_info(
-            f"{table.table.name}: the model did not end its answer to {counted(len(cut_ids), 'row')}, so only the "
-            f"start of the answer is scored: {listing(map(table.table.place, cut_ids), 3)}."
+            f"{source.name}: the model did not end its answer to {counted(len(cut_ids), 'row')}, so only the "
+            f"start of the answer is scored: {listing(map(source.place, cut_ids), 3)}."
         )
     return {row: answer for row, (answer, _) in answers.items()}
 
 
 def _max_answer_tokens(train: Rows) -> int:
-    """Return the length at which generation is stopped: twice the longest answer in a sample of the training rows."""
+    """Return the length at which generation is stopped: twice the longest answer in a sample of the training rows.
+
+    Plain texts and custom data sets have no answers to measure. Only the module's ``max_new_tokens`` limits those.
+    """
     if not isinstance(train, TokenizedRows) or train.layout.name == "text":
         return sys.maxsize
     stride = 1 + len(train) // _SAMPLED_ROWS

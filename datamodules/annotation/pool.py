@@ -26,6 +26,8 @@ _MAX_ACCIDENTALLY_UNLABELED = 0.01
 class PoolRows:
     """A pool of any kind of rows. They all have their labels, which are hidden until a row is chosen.
 
+    Only the subclass :class:`TextPoolRows` can hold rows without a label.
+
     Attributes:
         answered: The rows that have labels in the input.
         is_annotated: Whether people are to give the missing labels.
@@ -78,7 +80,7 @@ class TextPoolRows(PoolRows):
         super().__init__(answered)
         self._held_out = held_out
         self._layout = answered.layout
-        unanswered_count = answered.unanswered
+        unanswered_count = answered.unanswered  # Tokenising left these rows out, and counted them.
         has_many_unanswered = unanswered_count > _MAX_ACCIDENTALLY_UNLABELED * (unanswered_count + len(answered))
         self.is_annotated = has_many_unanswered if annotate is None else annotate
         usable_count = unanswered_count if self.is_annotated else len(answered)
@@ -89,6 +91,7 @@ class TextPoolRows(PoolRows):
         self.answer_field = "label" if self._layout.name.endswith("_label") else "response"
         self.labels: dict[int, str] = {}
         self._tokens: dict[int, Encoded] = {}
+        # A column that names a row's source is not trained on, so the layout lists it as unused.
         self._source_column = next((name for name in _SOURCE_COLUMNS if name in self._layout.unused), None)
 
     @cached_property
@@ -99,8 +102,8 @@ class TextPoolRows(PoolRows):
 
     @cached_property
     def unlabeled_view(self) -> TokenizedRows:
-        # Under data.max_rows, a labelled pool ends at its last training row. If people are to give the labels, the rows
-        # without one count towards that limit too.
+        # This matters only if data.max_rows is set. A labelled pool then keeps the training rows and no later ones. If
+        # people are to give the labels, the pool is the first data.max_rows rows, whether they have a label or not.
         return self.answered.without_answers(stop_at_last_row=not self.is_annotated)
 
     def example(self, row: int) -> Example:
@@ -148,7 +151,9 @@ def make_pool_rows(data: RowDataModule, annotate: bool | None) -> PoolRows:
     train = data.splits["train"]
     validation = data.splits.get("validation")
     if isinstance(train, TokenizedRows):
-        return TextPoolRows(train, validation.ids if validation is not None and train.held_out else (), annotate)
+        # If the validation rows were split off from the training file, the pool must not offer them.
+        held_out_ids = validation.ids if validation is not None and train.held_out else ()
+        return TextPoolRows(train, held_out_ids, annotate)
     if annotate:
         raise InputError(
             "active_learning.annotate is set, and new labels cannot be put into a custom data set. Use "

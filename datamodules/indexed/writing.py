@@ -50,7 +50,7 @@ def tokenize_untruncated(
         layout=layout,
         encoder=encoder,
         encoder_fingerprint=encoder_fingerprint,
-        needs_answers=True,
+        needs_answers=True,  # A prompt without a response is left out. A plain text is its own answer.
         max_rows=max_rows,
     )
     rows = TokenizedRows(job, tokenizer, settings, progress)
@@ -72,6 +72,7 @@ def write_token_folder(
             else:
                 records = _prompt_records(rows, ids, temporary / f"{FILE_STEMS[split]}.jsonl")
             write_split(temporary, FILE_STEMS[split], records, len(rows.tokenizer), shard_tokens)
+        # The manifest also records the data options that are set, such as the template.
         made_from = {"data_fingerprint": fingerprint(*(rows.fingerprint for rows in splits.values()))}
         write_token_manifest(temporary, first.tokenizer, made_from | first.settings.known())
 
@@ -114,12 +115,14 @@ def _prompt_records(rows: TokenizedRows, ids: Iterable[int], path: Path) -> Iter
         for row in ids:
             encoded = rows.tokens[row]
             text = rows.describe(row)
+            # `bounds` lists where each span of trained tokens starts and ends.
             prompt = encoded.ids[: encoded.prompt_length]
             response = encoded.ids[encoded.prompt_length : encoded.bounds[-1]]
             if encoded.bounds[0] < encoded.prompt_length:  # A trained span starts before the last reply.
                 with_earlier_replies += 1
             # `parts` is the instruction and the input, if the row has its prompt in those two columns.
             instruction, context = rows.layout.example(rows.table.record(row)).parts or (text.fields["prompt"], "")
+            # The first four keys are those of DistiLLM's files, whose "prompt" is the text with its template.
             entry: dict[str, Any] = {
                 "instruction": instruction,
                 "prompt": rows.tokenizer.decode(prompt),

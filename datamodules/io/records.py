@@ -31,7 +31,8 @@ class DisplayedText(str):
     """The text to use for a spreadsheet's cell, where that differs from what the file stores.
 
     Attributes:
-        stored: The cell as the file stores it, or ``Ellipsis`` if the file has no cell at that place.
+        stored: The cell as the file stores it, or ``Ellipsis`` if the file has no cell at that place, as in the
+            later cells of a merged range.
         number: The cell's number with all its digits, if it is a number. The text may be rounded, or have a unit.
     """
 
@@ -92,7 +93,7 @@ def make_record(cells: Iterable[tuple[str, Any]], line: int | None = None) -> Re
 
 
 def records_from_mappings(rows: Iterable[Any]) -> NumberedRecords:
-    """Yield a record for each mapping of column names to Python or NumPy values."""
+    """Yield a record for each mapping of column names to Python or NumPy values, with ``None`` as its line number."""
     for row, values in enumerate(rows):
         if not isinstance(values, Mapping):
             raise ContentError(f"is {repr(values)[:40]}, not a dict. Give each row as a dict of its columns.", row=row)
@@ -146,7 +147,8 @@ def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
         case set() | frozenset():
             return _to_json_types(sorted(value, key=str), depth, drop_nulls)
         case np.ndarray() if value.dtype == object and value.ndim:
-            # Arrow hands a list to pandas as such an array, and pads every struct in it with nulls to the same keys.
+            # Arrow hands a list to pandas as such an array. It gives all dicts in the list the same keys by adding
+            # nulls, which are dropped again here.
             return [_to_json_types(item, depth + 1, drop_nulls=True) for item in value]
         case bytes() | bytearray() | memoryview():
             return {"bytes": len(value)}  # This is a placeholder, like the two dicts with a "type" below.
@@ -156,7 +158,7 @@ def _to_json_types(value: Any, depth: int, drop_nulls: bool = False) -> Any:
             return format(value, "f") if depth == 1 else float(value)
         case np.datetime64():
             return _to_json_types(value.astype("datetime64[us]").item(), depth)
-        case datetime() if value.tzinfo is None and value.time() == time():
+        case datetime() if value.tzinfo is None and value.time() == time.min:  # Midnight stands for a date.
             return value.date().isoformat()
         case date() | time():
             return value.isoformat()

@@ -30,8 +30,9 @@ def check_inputs(command: Command, session: Session, checkpoint: dict[str, Any] 
         data.check_sources(needed=command.needed_split)
     require_right_direction(session.trainer)
     if isinstance(model, TransformersModule) and checkpoint is not None:
-        model.follow_checkpoint(checkpoint)
-    # A language model's options can be checked before the rows are read, and a classifier's only afterwards.
+        model.follow_checkpoint(checkpoint)  # The rows are then read with the checkpoint's tokenizer and settings.
+    # A language model's options can be checked before the rows are read, and a classifier's only afterwards. The
+    # later call checks a language model again only if the rows have changed its options, as added tokens do.
     if isinstance(model, LanguageModel) and command.loads_weights:
         model.check_options()
     if isinstance(data, FileDataModule):
@@ -50,7 +51,10 @@ def check_inputs(command: Command, session: Session, checkpoint: dict[str, Any] 
 def require_rows_of_text(command: str, session: Session) -> None:
     """Raise ``InputError`` if the datamodule serves windows of a token stream, which have no file, line or text."""
     if isinstance(session.data, TokenDataModule):
-        raise InputError(f"{command} takes rows, and TokenDataModule has windows. Drop --config, or use generate.")
+        raise InputError(
+            f"{command} takes rows, and TokenDataModule has windows of one long text. Leave out the --config that "
+            "names this datamodule, such as cat, to read the file as rows, or use generate."
+        )
 
 
 def _check_queries(session: Session) -> None:
@@ -73,7 +77,7 @@ def _check_base_alone(command: Command, model: TransformersModule) -> None:
     if was_trained_here:
         return
     message = f"No adapter or checkpoint is given, so this is {model.model_name_or_path} as it stands."
-    if command.base_alone == "accept":
+    if command.base_alone == "accept":  # The model may have been fine-tuned with another tool.
         rank_zero_info(f"{message} It is taken to have been trained on these rows.")
     else:
         warn(message)

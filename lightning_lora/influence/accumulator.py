@@ -1,8 +1,9 @@
 """Running summaries of the scores, so that the whole matrix of queries by training rows need never be in memory.
 
-A *query* is an example that the user asks about. A row's *harm* is the sum of its scores over the queries, signed so
-that a higher value is worse. Its *self-influence* is its score for itself. A *group* is a row's value in
-``data.group_column``, such as its topic.
+A *query* is an example that the user asks about. A training row's *score* for a query estimates how much training on
+the row lowers the query's loss. A row's *harm* is the sum of its scores over the queries, signed so that a higher value
+is worse. Its *cosine harm* is that sum after each score is normalised to a cosine. Its *self-influence* is its score
+with itself as the query. A *group* is a row's value in ``data.group_column``, such as its topic.
 """
 
 from dataclasses import dataclass
@@ -49,7 +50,7 @@ class ScoreOptions:
     """What is kept of the scores.
 
     Attributes:
-        normalize: How the scores that are kept are scaled.
+        normalize: How the scores that are kept are scaled. This changes neither kind of harm.
         top_k: The number of highest-scoring and of lowest-scoring rows that are kept for each query.
         groups: The number of each training row's group, counted from 0, for the mean score by group. A row that
             belongs to none of those groups has -1.
@@ -122,11 +123,17 @@ class ScoreAccumulator:
             self._lowest = _top_k([_all_gather(self._lowest, ranks)], self._options.top_k, largest=False)
 
     def rows(self) -> RowGradients:
-        """Return the ids, losses and target counts of the rows that were scored, by ascending id."""
+        """Return the ids, losses and target counts of the rows that were scored, by ascending id.
+
+        The result holds no gradients.
+        """
         return RowGradients(self.ids, self._losses.float(), self._targets.long(), blocks={}).select(self._seen > 0)
 
     def influence(self, residual: float | None = None) -> Influence:
-        """Return the result for the rows that were scored. Its rankings index those rows, and not all of ``ids``."""
+        """Return the result for the rows that were scored. Its rankings index those rows, and not all of ``ids``.
+
+        ``residual`` is how far an iterative estimator was from convergence, and is only recorded in the result.
+        """
         is_seen = self._seen > 0
         index_among_seen = is_seen.cumsum(0) - 1
         self_influence = self.self_influence[is_seen]

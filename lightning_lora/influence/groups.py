@@ -40,6 +40,9 @@ class Groups:
     def metrics(self, influence: Influence, is_scored: Tensor, query_groups: Sequence[str | None]) -> dict[str, float]:
         """Return ``top1``, ``cover`` and ``auc``, or nothing if no query is in a group that training rows have.
 
+        Each says how well the scores find the training rows of a query's own group. ``cover`` is the share of that
+        group's ``n`` rows that are among the query's ``n`` highest-scoring rows.
+
         Args:
             influence: The scores.
             is_scored: A mask over all training rows, which is true for those that ``influence`` covers.
@@ -51,7 +54,7 @@ class Groups:
             metric = metric_class(sync_on_compute=False)
             # If there are many queries, `scores` covers only those at the indices `dense_queries`.
             metric.update(influence.scores, codes[influence.dense_queries], self._row_codes[is_scored])
-            if metric.queries:
+            if metric.queries > 0:
                 values[name] = float(metric.compute())
         return values
 

@@ -18,7 +18,7 @@ class CATLanguageModel(PretrainingModule):
     """A decoder that attends to its own chunk's tokens, and to a summary of each earlier chunk (arXiv 2511.05313).
 
     The data's tokenizer gives the vocabulary. The options give the sizes of the decoder, then those of the compressor
-    that makes the summaries, then the chunks, and last the training.
+    that makes the summaries, and then the chunks. The remaining options are for training.
 
     Args:
         model_name_or_path: A run's model/ folder to use or to train further, which keeps its sizes. By default a new
@@ -38,7 +38,8 @@ class CATLanguageModel(PretrainingModule):
         chunk_sizes: Chunk sizes to train at, in tokens. Each is a power of 2. By default 4, 8, 16 and 32.
         chunk_size: Chunk size for generation, for val/loss and for each row's loss. By default the smallest trained.
         chunk_order: Whether training batches take the chunk sizes in turn (cycle) or at random.
-        fixed_size: Use the paper's variant for a single chunk size, which has no separator token.
+        fixed_size: Use the paper's variant for a single chunk size. It omits the learnt vector that otherwise stands
+            between a summary and the next chunk's tokens.
     """
 
     _config_class = CATConfig
@@ -140,6 +141,7 @@ class CATLanguageModel(PretrainingModule):
     @contextmanager
     def _using_chunk_size(self, chunk_size: int | None) -> Iterator[None]:
         config = self.model.config
+        layout = config.layout(chunk_size)  # This checks the size, and takes the default one for None.
         with ExitStack() as changes:
-            set_temporarily(changes, config, "chunk_size", config.layout(chunk_size).chunk_size)
+            set_temporarily(changes, config, "chunk_size", layout.chunk_size)
             yield

@@ -85,7 +85,7 @@ def unwrap_distributed_sampler(sampler: Any) -> Any:
 
 
 def batches_started_in_epoch(trainer: Trainer) -> int:
-    """Return how many training batches of the current epoch have been started, also before a checkpoint."""
+    """Return how many training batches of the current epoch have been started, counting those before resuming."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
