@@ -5,7 +5,7 @@ Its caller puts the file and the line in front with :func:`error_in_row`.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -81,14 +81,11 @@ class Example:
         is_trained = self.is_trained and bool(self.trained_replies)
         return replace(self, fields=fields, turns=self.turns[:-1], is_trained=is_trained)
 
-    def texts(self) -> Iterator[str]:
-        """Yield every text of the row that is meant to reach the model."""
+    def texts(self) -> list[str]:
+        """Return every text of the row that is meant to reach the model."""
         if not self.turns:
-            yield from (text for name, text in self.fields.items() if name != "label")
-        for turn in self.turns:
-            yield from turn_texts(turn)
-        yield from nested_strings(self.tools)
-        yield from _nested_keys(self.tools)
+            return [text for name, text in self.fields.items() if name != "label"]
+        return conversation_texts(self.turns, self.tools)
 
     def map_texts(self, change: Callable[[str], str]) -> "Example":
         """Return a copy with ``change`` applied to every text that is meant to reach the model."""
@@ -106,13 +103,21 @@ def is_target(turn: Turn) -> bool:
     return turn["role"] == "assistant" and turn.get("weight") != 0 and not turn.get("in_prompt")
 
 
-def turn_texts(turn: Turn) -> Iterator[str]:
-    """Yield a turn's content, its reasoning, its speaker's name, and the names and arguments of its tool calls."""
-    yield turn["content"]
-    yield from (str(turn[key]) for key in (REASONING, "name", "tool_call_id") if key in turn)
-    for call in turn.get("tool_calls", ()):
-        yield from nested_strings(call["function"])
-        yield from _nested_keys(call["function"]["arguments"])
+def conversation_texts(turns: Iterable[Turn], tools: Sequence[dict[str, Any]] = ()) -> list[str]:
+    """Return the turns' contents, reasoning and speakers' names, and the strings of their tool calls and the tools."""
+    texts = []
+    for turn in turns:
+        texts.append(turn["content"])
+        for key in (REASONING, "name", "tool_call_id"):
+            if key in turn:
+                texts.append(str(turn[key]))
+        for call in turn.get("tool_calls", ()):
+            texts += nested_strings(call["function"])
+            texts += _nested_keys(call["function"]["arguments"])
+    if tools:
+        texts += nested_strings(tools)
+        texts += _nested_keys(tools)
+    return texts
 
 
 def nested_strings(value: Any) -> Iterator[str]:

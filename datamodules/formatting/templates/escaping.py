@@ -32,13 +32,13 @@ def escape_special_tokens(
 
     warnings = list(example.warnings)
     trimmed = _strip_written_end_tokens(example, tokenizer, ends)
-    if list(trimmed.texts()) != list(example.texts()):
+    if trimmed.texts() != example.texts():
         warnings.append(
             RowWarning("took the name of the end token, at the end of a text, as that token in {}", is_minor=True)
         )
     escaped = trimmed.map_texts(tokenizer.escape)
     escaped = replace(escaped, turns=[_unescape_reasoning_tags(turn, tokenizer) for turn in escaped.turns])
-    if list(escaped.texts()) != list(trimmed.texts()):
+    if escaped.texts() != trimmed.texts():
         names = [name for text in trimmed.texts() for name in tokenizer.names_in(text)]
         advice = "To have a name read as its token, list it in data.special_tokens."
         warnings.append(RowWarning("kept the names of special tokens as text in {}", names, advice))

@@ -7,13 +7,14 @@ A *reply* is a turn of the assistant, and is *masked* if the row marks it as not
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 
 from lightning_lora.core.rows import IGNORE_INDEX
 from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply, turn_as_text
-from lightning_lora.datamodules.formatting.example import Example, is_target, turn_texts
+from lightning_lora.datamodules.formatting.example import Example, conversation_texts, is_target
 from lightning_lora.datamodules.formatting.row_warnings import DropReason, RowWarning
 from lightning_lora.datamodules.formatting.templates import Template
 from lightning_lora.datamodules.formatting.templates.base import Dialogue, end_token, strip_end_token, with_start_ids
@@ -99,8 +100,8 @@ class _PromptEncoder(ABC):
         return example
 
     def _tokenizer_warnings(self, example: Example, ids: Sequence[int], target_ids: Sequence[int]) -> list[RowWarning]:
-        targets = [text for turn in example.turns if is_target(turn) for text in turn_texts(turn)]
-        inputs = replace(example, turns=[turn for turn in example.turns if not is_target(turn)], fields={}).texts()
+        targets = conversation_texts(filter(is_target, example.turns))
+        inputs = conversation_texts(filterfalse(is_target, example.turns), example.tools)
         return [
             *self._check.find_changes(inputs, ids, is_target=False),
             *self._check.find_changes(targets, target_ids, is_target=True),

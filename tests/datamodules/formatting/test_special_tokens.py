@@ -3,7 +3,7 @@
 import pytest
 from lightning.pytorch import LightningModule
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast, TokenizersBackend
 
 from lightning_lora import LoRACausalLM
 from lightning_lora.datamodules import PromptDataModule
@@ -156,3 +156,24 @@ def test_the_key_of_an_argument_stays_text():
 
 def test_a_reply_that_only_names_the_end_token_is_text():
     assert mark_targets(load_data([{"prompt": "q", "response": "</s>"}]).rows("train")) == "q\n«</s></s>»"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5", "bert"])
+def test_ids_are_the_tokenizers_own_whatever_an_earlier_call_left_set(bases, architecture):
+    tokenizer = AutoTokenizer.from_pretrained(bases[architecture])
+    texts = ["", "one", " two  words\n", "a much longer text than the others"]
+    expected = tokenizer(texts, add_special_tokens=False)["input_ids"]
+    literal = LiteralTokenizer(tokenizer)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer(texts, truncation=True, padding="max_length", max_length=3)
+    assert literal.ids(texts) == expected
+
+
+def test_ids_go_through_a_tokenizer_that_changes_its_texts(bases):
+    class Doubling(TokenizersBackend):
+        def _encode_plus(self, text, **options):
+            return super()._encode_plus(2 * text if isinstance(text, str) else [2 * each for each in text], **options)
+
+    plain = AutoTokenizer.from_pretrained(bases["llama"])
+    literal = LiteralTokenizer(Doubling.from_pretrained(bases["llama"]))
+    assert literal.ids(["ab"]) == [plain.encode("abab", add_special_tokens=False)]

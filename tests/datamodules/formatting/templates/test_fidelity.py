@@ -108,7 +108,8 @@ def test_clipping_changes_no_token_and_bounds_what_is_tokenised(monkeypatch, tmp
             return call(self, text, *args, **options)
 
         with monkeypatch.context() as patch:
-            patch.setattr(type(tokenizer), "__call__", measured)
+            # A subclass that overrides `__call__` gets every text, since its backend is never called directly.
+            patch.setattr(tokenizer, "__class__", type("Measured", (type(tokenizer),), {"__call__": measured}))
             if kind == "student":
                 (data := DistillationDataModule([record], max_length=80)).load_for(model)
             else:
