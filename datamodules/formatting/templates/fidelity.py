@@ -37,7 +37,7 @@ def template_warnings(example: Example, rendered: str) -> list[RowWarning]:
     for tool in example.tools:
         named_texts += [("tools", str(tool["function"].get(key) or "")) for key in ("name", "description")]
     rendered = unescape(rendered)
-    lost = dict.fromkeys(what for what, text in named_texts if not _occurs_in(unescape(text), rendered))
+    lost = dict.fromkeys(what for what, text in named_texts if text and not _occurs_in(unescape(text), rendered))
     sentence = "the template left out or changed part of the {} of {{}}"
     return [RowWarning(sentence.format(what), is_minor=what == _EARLIER_REASONING) for what in lost]
 
@@ -131,7 +131,7 @@ class TokenizerCheck:
             characters.add(_TWO_SPACES)
         for character in characters - self._tested:
             self._test_character(character)
-        return sorted(characters & self._changed.keys())
+        return sorted(characters & self._changed.keys()) if self._changed else []
 
     def _test_character(self, character: str) -> None:
         """Record what becomes of a character. White space is put between two letters, as it may be trimmed."""

@@ -116,6 +116,8 @@ def _move_calls_to_content(turns: Sequence[Turn]) -> list[Turn]:
 
 def _move_results_to_user(turns: Sequence[Turn]) -> list[Turn]:
     """Merge tool results and the user's turns beside them into one user turn, so that the roles still alternate."""
+    if all(turn["role"] != "tool" for turn in turns):
+        return list(turns)
     rewritten: list[Turn] = []
     for _, group in groupby(turns, lambda turn: turn["role"] in ("tool", "user")):
         run = list(group)

@@ -99,7 +99,7 @@ def drop_row(reason: DropReason, description: str, advice: str = "") -> EncodeRe
 
 def add_warnings(result: EncodeResult, warnings: Sequence[RowWarning]) -> EncodeResult:
     """Add warnings to a row that is kept, each kind once. A dropped row keeps only the reason for dropping it."""
-    if result.encoded is None:
+    if result.encoded is None or not (warnings or result.warnings):
         return result
     by_text = {warning.text: warning for warning in (*result.warnings, *warnings)}
     return EncodeResult(result.encoded, list(by_text.values()))
