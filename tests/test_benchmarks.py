@@ -72,6 +72,16 @@ class Case:
 
 CASES = [
     Case(
+        "label_audit.py --banking77 banking77/train.csv --agnews news.csv --seeds 0",
+        prints="| News, 4 trusted rows |",
+        patches={
+            "INTENTS": 2,
+            "FAULTY_INTENTS": 1,
+            "TRUSTED_ROWS": 4,
+            "with_cleanlab": lambda task, _: (task.labels > 0, task.labels),
+        },
+    ),
+    Case(
         f"active_learning.py default {BANKING} --seeds 0 --epochs 1 {FLOAT32}",
         prints="| Mean | random |",
         patches={"RANDOM_LABELS": 11, "QUERY_SIZE": 4},
@@ -275,6 +285,8 @@ def benchmark_inputs(bases, tmp_path, monkeypatch):
         Path(name).mkdir()
     write_data_sets("train", 24)
     write_data_sets("test", 4)
+    news = [f"story {number},{'ab'[number % 2]},{'ab'[number % 2 or number % 3 == 0]}" for number in range(60)]
+    Path("news.csv").write_text("\n".join(["text,label,original_label", *news]))
     Path("input.txt").write_text("ROMEO: some words.\n" * 40)
     base = AutoModelForCausalLM.from_pretrained(bases["gpt_neox"])
     get_peft_model(base, LoraConfig(r=2, init_lora_weights=False)).save_pretrained("job/adapter")

@@ -17,7 +17,7 @@ LAYERS = [
     "datamodules",
     "runtime",
     "selection",
-    "distillation federated influence",
+    "audit distillation federated influence",
     "models",
     "cat gradients",
     "cache",
