@@ -9,7 +9,7 @@ import random
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -26,6 +26,7 @@ from torch.utils.data import (
 from torch.utils.hooks import RemovableHandle
 
 from lightning_lora.core.data_settings import TextModel
+from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.progress import Progress, silent
 from lightning_lora.core.rows import DATA_SAMPLE, Rows, is_same_content
 from lightning_lora.core.validation import require_between, require_positive
@@ -130,11 +131,9 @@ class RowDataModule(LightningDataModule):
 
         This is for a ``validate`` that is called only to run the callbacks, as for scoring influence.
         """
-        self._skips_validation = True
-        try:
+        with ExitStack() as changes:
+            set_temporarily(changes, self, "_skips_validation", True)
             yield
-        finally:
-            self._skips_validation = False
 
     def plan(self, epoch: int) -> Plan:
         """Return an epoch's training batches for each process, as lists of row ids."""

@@ -64,7 +64,8 @@ def audit_labels(embeddings: Tensor, labels: Tensor, groups: Tensor | None = Non
             group, since they would vouch for each other. By default, rows with identical embeddings form a group.
     """
     embeddings = normalize(embeddings.float())
-    _, groups = embeddings.unique(dim=0, return_inverse=True) if groups is None else groups.unique(return_inverse=True)
+    if groups is None:
+        _, groups = embeddings.unique(dim=0, return_inverse=True)
     labels_of_groups, _ = torch.stack([labels, groups]).unique(dim=1)
     classes, distinct_rows = labels_of_groups.unique(return_counts=True)
     judged_classes = classes[distinct_rows >= MIN_CLASS_ROWS]
