@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_lora.audit.files import FORMAT, LEAKS_FILE, MANIFEST_FILE, ROWS_FILE, VERSION
+from lightning_lora.audit.files import FORMAT, LEAKS_FILE, MANIFEST_FILE, REPORT_FILE, ROWS_FILE, VERSION
+from lightning_lora.audit.report import render_audit_report
 from lightning_lora.audit.result import AuditedRun, AuditResult
-from lightning_lora.core.files import write_csv_rows, write_json
+from lightning_lora.core.files import write_csv_rows, write_json, write_text
 
 _PLACE_COLUMNS = ("file", "line")
 
@@ -21,6 +22,7 @@ def save_audit(folder: Path, result: AuditResult, run: AuditedRun) -> None:
     write_csv_rows(folder / ROWS_FILE, _row_table(result))
     if result.leaks:
         write_csv_rows(folder / LEAKS_FILE, _leak_table(result))
+    write_text(folder / REPORT_FILE, render_audit_report(result, run))
     manifest = {
         "format": FORMAT,
         "version": VERSION,

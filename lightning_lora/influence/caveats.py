@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from lightning_lora.core.text import counted
 from lightning_lora.influence.estimator import Estimator
-from lightning_lora.influence.result import BASELINE_PREFIX, InfluenceResult
+from lightning_lora.influence.result import BASELINE_PREFIX, WANTED_ROLES, InfluenceResult
 
 _FEW_QUERIES = 10
 
@@ -22,15 +22,16 @@ def find_caveats(result: InfluenceResult, estimator: Estimator) -> Iterator[str]
     metrics = result.metrics
     rows = len(result.train)
 
-    are_all_trusted = queries.roles.count("trusted") == len(queries)
+    are_all_wanted = all(role in WANTED_ROLES for role in queries.roles)
     if not estimator.measures_harm:
         yield (
             f"{estimator.name} measures similarity, and not a row's effect on the loss, so its harm says little. "
             "To find harmful rows, use an estimator that takes gradients, such as ekfac."
         )
-    elif are_all_trusted and 0 < len(queries) < _FEW_QUERIES:
+    elif are_all_wanted and 0 < len(queries) < _FEW_QUERIES:
+        noun = "held-out row" if "held_out" in queries.roles else "trusted answer"
         yield (
-            f"Harm is measured on only {counted(len(queries), 'trusted answer')}, so it misses any fault in the data "
+            f"Harm is measured on only {counted(len(queries), noun)}, so it misses any fault in the data "
             "that does not affect these queries."
         )
 

@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_lora.audit.result import AuditedRun, AuditResult
 from lightning_lora.core.rows import RowText
 
 SIGN = "A positive score means that training on the row lowers the query's loss."
@@ -22,14 +23,19 @@ SIGN = "A positive score means that training on the row lowers the query's loss.
 BASELINE_PREFIX = "lexical/"
 """What the name of a metric starts with if its value is that of the word-overlap baseline."""
 
-QueryRole = Literal["trusted", "unwanted", "corrected", "own"]
+QueryRole = Literal["trusted", "held_out", "unwanted", "corrected", "own"]
 """What a query's answer is.
 
 - ``trusted``: a right answer.
+- ``held_out``: the answer of a row that was split off the training file. It is scored as a right answer, but it is as
+  likely to be wrong as that of any training row.
 - ``unwanted``: an answer that the model should not give.
 - ``corrected``: an unwanted answer with a correction, whose gradient is subtracted from the answer's.
 - ``own``: the answer that the model itself gave.
 """
+
+WANTED_ROLES = ("trusted", "held_out")
+"""The roles of the answers that the model is meant to give."""
 
 
 @dataclass(frozen=True)
@@ -98,13 +104,13 @@ class Queries:
 
     @cached_property
     def signs(self) -> Tensor:
-        """The factor that turns each query's scores into harm: -1 for a trusted answer, and 1 for the others."""
-        return torch.tensor([-1.0 if role == "trusted" else 1.0 for role in self.roles])
+        """The factor that turns each query's scores into harm: -1 for a trusted or held-out answer, and else 1."""
+        return torch.tensor([-1.0 if role in WANTED_ROLES else 1.0 for role in self.roles])
 
     def worst_first(self) -> list[int]:
         """Return the queries' indices, starting with the query on which the model does worst.
 
-        Unwanted answers come first, from the lowest loss up. Trusted answers follow, from the highest loss down.
+        Unwanted answers come first, from the lowest loss up. The others follow, from the highest loss down.
         """
         # The first sort orders the queries within each kind, and the second puts the unwanted answers in front.
         order = (self.rows.losses.cpu() * self.signs).argsort(stable=True)
@@ -204,6 +210,8 @@ class InfluenceResult:
             the scores find the rows of a query's own group, and the last is ``Influence.residual``. The word-overlap
             baseline's are under ``lexical/top1`` and so on.
         caveats: Sentences that tell the user why this run's scores may mislead.
+        audit: The audit of the training rows, if the run made one. The reports then lead with its findings.
+        run: The run that made the result, from which the reports put together the commands to run next.
     """
 
     influence: Influence
@@ -215,6 +223,8 @@ class InfluenceResult:
     attributions: Mapping[tuple[int, int], Attribution] = field(default_factory=dict)
     metrics: Mapping[str, float] = field(default_factory=dict)
     caveats: Sequence[str] = ()
+    audit: AuditResult | None = None
+    run: AuditedRun | None = None
 
     @property
     def harm_meaning(self) -> str:
@@ -225,10 +235,12 @@ class InfluenceResult:
                 "That finds unusual rows, and misses a fault that many rows share."
             )
         effects = []
-        if any(role != "trusted" for role in self.queries.roles):
+        if any(role not in WANTED_ROLES for role in self.queries.roles):
             effects.append("lowers the loss of the unwanted answers")
         if "trusted" in self.queries.roles:
             effects.append("raises the loss of the trusted answers")
+        if "held_out" in self.queries.roles:
+            effects.append("raises the loss of the held-out rows")
         return f"Harm estimates how much training on a row {' and '.join(effects)}, summed over the queries."
 
     def most_harmful(self, count: int) -> list[int]:
@@ -240,8 +252,8 @@ class InfluenceResult:
     def top_contributors(self, query: int) -> Ranking:
         """Return the rows that do the most harm on one query, the most harmful first.
 
-        For a trusted answer these are the rows with the most negative scores, which raise its loss. For any other
-        answer they are the rows with the most positive scores, which teach it.
+        For a trusted or held-out answer these are the rows with the most negative scores, which raise its loss. For
+        any other answer they are the rows with the most positive scores, which teach it.
         """
         sign = self.queries.signs[query]
         ranking = self.influence.lowest if sign < 0 else self.influence.highest

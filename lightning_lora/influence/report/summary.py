@@ -4,6 +4,9 @@ A *query* is an example that the user asked about, and a row's *harm* is its est
 that a higher value is worse.
 """
 
+from lightning_lora.audit.report import summarize_audit
+from lightning_lora.audit.report.commands import filter_steps
+from lightning_lora.audit.report.summary import step_lines
 from lightning_lora.core.text import counted, one_line
 from lightning_lora.influence.report import wording
 from lightning_lora.influence.report.wording import format_number
@@ -14,15 +17,22 @@ _CONTRIBUTORS = 3
 
 
 def summarize(result: InfluenceResult) -> str:
-    """Return a few lines that show the worst query, the rows that harm it, and the most harmful rows overall."""
+    """Return a few lines that show the worst query, the rows that harm it, and the most suspect rows overall.
+
+    Those are the audit's if the run has one, and otherwise the rows of highest harm.
+    """
     train = result.train
     lines = [_headline(result)]
     if len(result.queries):
         lines += ["", *_query_lines(result, result.queries.worst_first()[0])]
+    if result.audit is not None and result.run is not None:
+        return "\n".join([*lines, "", summarize_audit(result.audit, result.run)])
     suspects = result.most_harmful(_SUSPECTS)
     lines += ["", result.harm_meaning, "The most suspect training rows:" if suspects else "No row does harm."]
     lines += [_row_line(train, row, f"harm {format_number(result.influence.harm[row])}") for row in suspects]
     lines.append(f"Flagged {counted(int(result.flags.is_flagged.sum()), 'row')}. {result.flags.rule}")
+    if result.run is not None and result.flags.is_flagged.any():
+        lines += ["", *step_lines(filter_steps(result.run))]
     return "\n".join(lines)
 
 

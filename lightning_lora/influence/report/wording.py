@@ -1,16 +1,17 @@
 """The phrases and number formats that the HTML page, the terminal summary and TensorBoard's text have in common.
 
-A *query* is an example that the user asks about. Its *role* says what its answer is: ``trusted`` (right), ``own`` (the
-model's), or else unwanted. A training row *harms* a query by working against a trusted answer, or by teaching another.
+A *query* is an example that the user asks about. Its *role* says what its answer is: ``trusted`` (right), ``held_out``
+(from the training file), ``own`` (the model's), or else unwanted. A training row *harms* a query by working against a
+trusted or held-out answer, or by teaching another.
 """
 
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, SupportsFloat
 
-from lightning_lora.influence.result import BASELINE_PREFIX, Queries
+from lightning_lora.influence.result import BASELINE_PREFIX, WANTED_ROLES, Queries
 
-_ANSWER_NAMES = {"trusted": "trusted answer", "own": "model's answer"}
+_ANSWER_NAMES = {"trusted": "trusted answer", "held_out": "held-out answer", "own": "model's answer"}
 
 
 class MetricWithBaseline(NamedTuple):
@@ -58,7 +59,7 @@ def query_fields(queries: Queries, index: int) -> dict[str, str]:
 
 def contributors_caption(queries: Queries, index: int) -> str:
     """Return the heading for the training rows that do the most harm on a query."""
-    if queries.roles[index] == "trusted":
+    if queries.roles[index] in WANTED_ROLES:
         return "The rows that work most against this answer"
     return "The rows that most taught this answer"
 
@@ -73,12 +74,12 @@ def base_model_note(queries: Queries, index: int) -> str:
     loss = float(queries.rows.losses[index])
     base_loss = float(queries.base_losses[index])
     tolerance = 0.05 + 0.1 * abs(loss)  # Two losses that differ by less than this count as about the same.
-    if queries.roles[index] != "trusted":
+    if queries.roles[index] not in WANTED_ROLES:
         if base_loss <= loss + tolerance:
             return "The base model already gives this answer about as readily, so it may not come from the data."
         return ""
 
-    is_answered_well = loss < math.log(2)  # The trusted answer then has a probability above one half.
+    is_answered_well = loss < math.log(2)  # The answer then has a probability above one half.
     is_worse_after_training = base_loss < loss - tolerance
     is_mostly_learnt = base_loss > 2 * loss
     if is_answered_well or is_worse_after_training or is_mostly_learnt:
