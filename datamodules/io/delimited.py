@@ -6,17 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
-from itertools import compress
+from itertools import compress, islice
 from pathlib import Path
 from typing import TextIO
 
 from lightning_lora.datamodules.io import limits
-from lightning_lora.datamodules.io.grids import GridRow, grid_records, most_common_width, take_sample
+from lightning_lora.datamodules.io.delimited_edits import Dialect, edited_lines
+from lightning_lora.datamodules.io.edits import cell_text
+from lightning_lora.datamodules.io.grids import GridRow, column_indices, grid_records, most_common_width, take_sample
 from lightning_lora.datamodules.io.parts import ContentError, FileFormat, FilterJob, NumberedRecords, ReadContext
 from lightning_lora.datamodules.io.plain_text import copy_kept_lines, line_range
-from lightning_lora.datamodules.io.streams import numbered_lines, open_for_copying, open_text
+from lightning_lora.datamodules.io.streams import numbered_lines, open_for_copying, open_text, open_verbatim
 
 _DELIMITERS = ",;\t|"
 _EXCEL_LIST_SEPARATORS = ",;"
@@ -30,40 +31,54 @@ _START_CHARACTERS = 1 << 21
 """How much of a file is parsed under each delimiter. One very long row would otherwise be in memory several times."""
 
 
-@dataclass(frozen=True)
-class _Dialect:
-    delimiter: str
-    has_quoting: bool = True
-    has_space_after_delimiter: bool = False
-
-
 def read_delimited(path: Path, context: ReadContext, default_delimiter: str) -> NumberedRecords:
     """Yield a record for each row under the header of a CSV or TSV file."""
-    with _open_grid(path, context, default_delimiter) as (rows, delimiter):
-        yield from grid_records(rows, context, delimiter)
+    with _open_grid(path, context, default_delimiter) as (rows, dialect):
+        yield from grid_records(rows, context, dialect.delimiter)
 
 
 def filter_delimited(job: FilterJob, default_delimiter: str) -> None:
-    """Copy a CSV or TSV file without the lines of the unwanted rows."""
+    """Copy a CSV or TSV file without the lines of the unwanted rows, and with the new cells."""
+    new_lines = {}
+    if job.edits.values:
+        with _open_grid(job.source, job.context, default_delimiter) as (grid, dialect):
+            new_lines = edited_lines(job, _with_text(job.source, _data_rows(grid, job.context)), dialect)
     with _open_grid(job.source, job.context, default_delimiter) as (grid, _):
-        copy_kept_lines(job, (line_range(line, cells) for line, cells in _data_rows(grid, job.context)))
+        copy_kept_lines(job, (line_range(line, cells) for line, cells in _data_rows(grid, job.context)), new_lines)
 
 
 def filter_delimited_with_quotes(job: FilterJob, default_delimiter: str) -> None:
     """Write only the header and the kept rows, with every cell in quotes, which leaves a reader nothing to infer."""
     with (
-        _open_grid(job.source, job.context, default_delimiter) as (grid, delimiter),
+        _open_grid(job.source, job.context, default_delimiter) as (grid, dialect),
         open_for_copying(job) as (original, output),
     ):
         first_line = original.readline()
         ending = first_line[len(first_line.rstrip("\r\n")) :]
-        writer = csv.writer(output, delimiter=delimiter, quoting=csv.QUOTE_ALL, lineterminator=ending)
+        writer = csv.writer(output, delimiter=dialect.delimiter, quoting=csv.QUOTE_ALL, lineterminator=ending)
         rows = _data_rows(grid, job.context, with_header=True)
         # The extra byte in front of the mask keeps the header.
-        writer.writerows(cells for _, cells in compress(rows, b"\1" + job.keep_mask))
+        for position, (_, cells) in compress(enumerate(rows, start=-1), b"\1" + job.keep_mask):
+            writer.writerow(_with_new_cell(job, position, cells) if position in job.edits.values else cells)
     job.warnings.append(
         "every cell was put in quotes, and any title left out, because the remaining rows would otherwise be misread"
     )
+
+
+def _with_new_cell(job: FilterJob, position: int, cells: Sequence[str]) -> list[str]:
+    indices = column_indices(job.context, job.edits.column)
+    padded = [*cells, *[""] * (indices[-1] + 1 - len(cells))]
+    return [cell_text(job.edits.values[position]) if index in indices else cell for index, cell in enumerate(padded)]
+
+
+def _with_text(path: Path, rows: Iterable[GridRow]) -> Iterator[tuple[range, Sequence[str], str]]:
+    """Yield each row's line numbers, its cells, and its text as the file has it."""
+    next_line = 1
+    with open_verbatim(path) as original:
+        for line, cells in rows:
+            lines = line_range(line, cells)
+            yield lines, cells, "".join(islice(original, lines.start - next_line, lines.stop - next_line))
+            next_line = lines.stop
 
 
 def _data_rows(grid: Iterable[GridRow], context: ReadContext, with_header: bool = False) -> Iterator[GridRow]:
@@ -83,14 +98,14 @@ def _data_rows(grid: Iterable[GridRow], context: ReadContext, with_header: bool 
 
 
 @contextmanager
-def _open_grid(path: Path, context: ReadContext, default_delimiter: str) -> Iterator[tuple[Iterator[GridRow], str]]:
-    """Yield an iterator over all rows of cells, including the header and any titles, and the file's delimiter."""
+def _open_grid(path: Path, context: ReadContext, default_delimiter: str) -> Iterator[tuple[Iterator[GridRow], Dialect]]:
+    """Yield an iterator over all rows of cells, including the header and any titles, and the file's dialect."""
     with open_text(path, context.warnings) as text:
         dialect = _detect_dialect(text, default_delimiter)
-        yield _parse_rows(text, dialect), dialect.delimiter
+        yield _parse_rows(text, dialect), dialect
 
 
-def _parse_rows(text: TextIO, dialect: _Dialect, strict: bool = True) -> Iterator[GridRow]:
+def _parse_rows(text: TextIO, dialect: Dialect, strict: bool = True) -> Iterator[GridRow]:
     row_start = 1
     row_characters = 0
 
@@ -133,7 +148,7 @@ def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
         csv.field_size_limit(previous_limit)
 
 
-def _detect_dialect(text: TextIO, default_delimiter: str) -> _Dialect:
+def _detect_dialect(text: TextIO, default_delimiter: str) -> Dialect:
     _, first_line = next(numbered_lines(text), (1, ""))
     hint = _EXCEL_DELIMITER_HINT.fullmatch(first_line)
     del first_line  # It may be very long.
@@ -144,10 +159,10 @@ def _detect_dialect(text: TextIO, default_delimiter: str) -> _Dialect:
     width = most_common_width(len(cells) for _, cells in sample)
     if delimiter == "\t":
         lines = (line for _, line in numbered_lines(text))
-        return _Dialect(delimiter, has_quoting=_has_tsv_quoting(lines, width))
+        return Dialect(delimiter, has_quoting=_has_tsv_quoting(lines, width))
     header = next((cells for _, cells in sample if len(cells) == width), [])
     has_spaces = width > 1 and all(name.startswith(" ") for name in header[1:])
-    return _Dialect(delimiter, has_space_after_delimiter=has_spaces)
+    return Dialect(delimiter, has_space_after_delimiter=has_spaces)
 
 
 def _detect_delimiter(text: TextIO, default: str) -> str:
@@ -181,9 +196,9 @@ def _evenness(sample: list[GridRow]) -> tuple[float, float, int]:
 
 def _sample_rows(text: TextIO, delimiter: str) -> list[GridRow]:
     """Parse the first rows leniently, since a quote may never close under the wrong delimiter, or in a TSV file."""
-    dialects = [_Dialect(delimiter)]
+    dialects = [Dialect(delimiter)]
     if delimiter == "\t":
-        dialects.append(_Dialect(delimiter, has_quoting=False))
+        dialects.append(Dialect(delimiter, has_quoting=False))
     samples = []
     for dialect in dialects:
         with suppress(ContentError):

@@ -1,10 +1,10 @@
-"""Writing a source back in its own format, with only some of its rows.
+"""Writing a source back in its own format, with only some of its rows, and with new values in some cells.
 
 A *source* is the value of ``data.train``, and its *parts* are its files or data sets. A *keep mask* has one byte for
 each row of a part, which is 1 if the row stays.
 
 Each file is copied by a writer of its format. The copy is then read again and compared with the rows that were to be
-kept, and only after that does the output get its name.
+written, and only after that does the output get its name.
 """
 
 import glob
@@ -12,6 +12,7 @@ import gzip
 import os
 import re
 import shutil
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,13 +23,15 @@ from typing import Any, BinaryIO, cast
 
 from lightning_lora.core.permissions import restrict
 from lightning_lora.core.text import counted, first_line, listing
+from lightning_lora.datamodules.io.edits import holds_value, plain_number
 from lightning_lora.datamodules.io.formats import FORMAT_OF_SUFFIX, detect_format, file_part, format_suffix
 from lightning_lora.datamodules.io.hf_datasets import filter_dataset_to_parquet, filter_saved_dataset, is_saved_dataset
 from lightning_lora.datamodules.io.objects import is_in_memory
-from lightning_lora.datamodules.io.parts import ContentError, FilterJob, Part, ReadContext, TextUnit
+from lightning_lora.datamodules.io.parts import CellEdits, ContentError, FilterJob, Part, ReadContext, Record, TextUnit
 from lightning_lora.datamodules.io.paths import folder_parts
 from lightning_lora.datamodules.io.sources import find_parts, read_parts, source_items
 from lightning_lora.datamodules.io.streams import is_gzip, open_bytes
+from lightning_lora.datamodules.io.table import Table
 from lightning_lora.errors import InputError, warn
 
 _OPTION = "data.train"
@@ -64,20 +67,31 @@ class _Destination:
     other_splits_in: Path | None = None
 
 
+@dataclass(frozen=True)
+class _Changes:
+    """What to change in one part: its keep mask, and the new cells of rows that stay, by their position in the part."""
+
+    keep_mask: bytes
+    edits: CellEdits
+
+
 def require_unused(output: Path) -> None:
     """Raise ``InputError`` if anything exists at the output path."""
     if os.path.lexists(output):
         raise InputError(f"--output is {str(output)!r}, which exists. Name a new file or folder.")
 
 
-def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit: TextUnit = "line") -> FilterResult:
-    """Write ``source`` to ``output``, in its own format, with only some of its rows.
+def write_rows(
+    source: Any, keep: Callable[[int], bool], output: Path, text_unit: TextUnit = "line", edits: CellEdits | None = None
+) -> FilterResult:
+    """Write ``source`` to ``output``, in its own format, with only some of its rows and with some cells changed.
 
     Args:
         source: A file, a folder, a glob or a hub name, or a list of those. Several files become a folder.
         keep: Returns whether the row with an id stays. The ids are those that ``read_table`` gives for ``data.train``.
         output: A path that does not exist. Afterwards it is either complete or still absent.
         text_unit: How much of a plain text file makes one row.
+        edits: New values for cells of one column. Those of rows that do not stay are ignored.
     """
     require_unused(output)
     if is_in_memory(source):
@@ -89,6 +103,7 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
     kept = sum(map(sum, keep_masks))
     if not kept:
         raise InputError(f"None of the {counted(len(table), 'row')} of {table.name} would be left. Keep at least one.")
+    edits_of_parts = _split_edits(edits or CellEdits("", {}), table, keep_masks)
 
     warnings = []
     written_names = []
@@ -98,9 +113,9 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
         # Inside a temporary folder the new file can have its final name, which tells a reader its format.
         with TemporaryDirectory(suffix=".part", prefix=f".{output.name}.", dir=output.parent) as folder:
             temporary = Path(folder, output.name)
-            for destination, keep_mask in zip(destinations, keep_masks, strict=True):
+            for destination, keep_mask, part_edits in zip(destinations, keep_masks, edits_of_parts, strict=True):
                 if any(keep_mask):
-                    warnings += _write_destination(destination, keep_mask, temporary, text_unit)
+                    warnings += _write_destination(destination, _Changes(keep_mask, part_edits), temporary, text_unit)
                     written_names.append(destination.name)
                 else:
                     emptied_parts.append(destination.part.name)
@@ -118,6 +133,25 @@ def write_rows(source: Any, keep: Callable[[int], bool], output: Path, text_unit
     for warning in warnings:
         warn(warning)
     return FilterResult(kept, [str(output / name) for name in names_to_read])
+
+
+def _split_edits(edits: CellEdits, table: Table, keep_masks: list[bytes]) -> list[CellEdits]:
+    """Return, for each part, the edits that change a row that stays, by the row's position in the part."""
+    if edits.values and edits.column not in table.columns:
+        raise InputError(f"{table.name} has no column {edits.column!r}. Name one of {listing(table.columns)}.")
+    exact_table = table.with_exact_numbers(edits.column)
+    starts = [rows.start for rows in table.part_rows()]
+    values_of_parts: list[dict[int, Any]] = [{} for _ in starts]
+    for row, value in sorted(edits.values.items()):
+        if not 0 <= row < len(table):
+            raise InputError(f"{table.name} has no row {row} to change. Its row ids are 0 to {len(table) - 1}.")
+        part = bisect_right(starts, row) - 1
+        position = int(row) - starts[part]
+        # A workbook's cell that displays 3 may store 3.4, and then the number 3 is a change.
+        old = (table if plain_number(value) is None else exact_table).record(row).get(edits.column)
+        if keep_masks[part][position] and old != value:
+            values_of_parts[part][position] = value
+    return [CellEdits(edits.column, values) for values in values_of_parts]
 
 
 def _find_destinations(source: Any, output: Path) -> list[_Destination]:
@@ -194,13 +228,13 @@ def _absolute(path: Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100 (a symbolic link keeps its own name)
 
 
-def _write_destination(destination: _Destination, keep_mask: bytes, output: Path, text_unit: TextUnit) -> list[str]:
+def _write_destination(destination: _Destination, changes: _Changes, output: Path, text_unit: TextUnit) -> list[str]:
     """Write one part and any other splits that go with it, and return the warnings about it."""
     part = destination.part
     path = output / destination.name
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        warnings = _write_verified(part, keep_mask, path, text_unit)
+        warnings = _write_verified(part, changes, path, text_unit)
     except ContentError as error:
         raise InputError(error.message(part.name)) from error
     if destination.other_splits_in is not None:
@@ -212,23 +246,30 @@ def _write_destination(destination: _Destination, keep_mask: bytes, output: Path
     return [f"{part.name}: {warning}." for warning in warnings]
 
 
-def _write_verified(part: Part, keep_mask: bytes, path: Path, text_unit: TextUnit) -> list[str]:
+def _write_verified(part: Part, changes: _Changes, path: Path, text_unit: TextUnit) -> list[str]:
     """Try the part's writers until the output reads back as the kept rows, and return that writer's warnings."""
     problems = []
-    for warnings in _try_each_writer(part, keep_mask, path, text_unit):
-        problem = _find_difference(part, keep_mask, path, text_unit)
+    for warnings in _try_each_writer(part, changes, path, text_unit):
+        problem = _find_difference(part, changes, path, text_unit)
         if problem is None:
             return warnings
         problems.append(problem)
+    if changes.edits.values:
+        raise ContentError(
+            f"cannot be written with these rows and their new values of {changes.edits.column!r}: {problems[0]} "
+            "Nothing was written. Save the data as JSONL, and use that file."
+        )
     raise ContentError(
         f"cannot be written with only these rows: {problems[0]} Nothing was written. Keep or drop one more row, "
         "or save the data as JSONL and score that."
     )
 
 
-def _try_each_writer(part: Part, keep_mask: bytes, path: Path, text_unit: TextUnit) -> Iterator[list[str]]:
+def _try_each_writer(part: Part, changes: _Changes, path: Path, text_unit: TextUnit) -> Iterator[list[str]]:
     """Write ``path`` with each of the part's writers in turn, and yield that writer's warnings."""
     source = part.container
+    keep_mask = changes.keep_mask
+    edits = changes.edits
     if not isinstance(source, Path):
         with _create_file(path, _has_gzip_suffix(path)) as output:
             filter_dataset_to_parquet(source, keep_mask, output)
@@ -240,10 +281,11 @@ def _try_each_writer(part: Part, keep_mask: bytes, path: Path, text_unit: TextUn
         # The output is compressed as the source is, unless its name adds or drops the suffix.
         changes_suffix = _has_gzip_suffix(path) != _has_gzip_suffix(source)
         is_compressed = _has_gzip_suffix(path) if changes_suffix else is_gzip(source)
-        writers = [_copy_whole] if all(keep_mask) else detect_format(source, text_unit).writers
+        is_unchanged = all(keep_mask) and not edits.values
+        writers = [_copy_whole] if is_unchanged else detect_format(source, text_unit).writers
         for writer in writers:
             with _create_file(path, is_compressed) as output:
-                job = FilterJob(source, output, keep_mask, ReadContext("train", text_unit))
+                job = FilterJob(source, output, keep_mask, edits, ReadContext("train", text_unit))
                 writer(job)
             yield job.warnings
 
@@ -253,20 +295,37 @@ def _copy_whole(job: FilterJob) -> None:
         shutil.copyfileobj(file, job.output)
 
 
-def _find_difference(part: Part, keep_mask: bytes, path: Path, text_unit: TextUnit) -> str | None:
+def _find_difference(part: Part, changes: _Changes, path: Path, text_unit: TextUnit) -> str | None:
     """Return a sentence on how the file at ``path`` differs from the kept rows, or ``None`` if it has just those."""
     # Reading the part again also shows whether its file has changed since its rows were counted.
-    expected = compress(part.records(ReadContext("train", text_unit)), keep_mask)
+    expected = compress(enumerate(part.records(ReadContext("train", text_unit))), changes.keep_mask)
     try:
         written = folder_parts(path, "train", [])[0] if path.is_dir() else file_part(path)
         actual = written.records(ReadContext("train", text_unit))
         for row, (old, new) in enumerate(zip_longest(expected, actual)):
-            # Each is a pair of a line number and a record. Only the records are compared, since the lines have moved.
-            if old is None or new is None or old[1] != new[1]:
-                return f"read back, the new file would differ from them at its row {row}."
+            match old, new:
+                # The line numbers are not compared, since the lines have moved.
+                case (position, (_, old_record)), (_, new_record):
+                    if _is_as_asked(new_record, old_record, position, changes.edits):
+                        continue
+            return f"read back, the new file would differ from them at its row {row}."
     except ContentError as error:
         return f"read back, {error.message('it')}"
     return None
+
+
+def _is_as_asked(new: Record, old: Record, position: int, edits: CellEdits) -> bool:
+    """Return whether ``new`` is the record ``old``, with the cell that ``edits`` has for its position, if any."""
+    if position in edits.values:
+        if not holds_value(new.get(edits.column), edits.values[position]):
+            return False
+        old = old | {edits.column: new.get(edits.column)}
+    # A row that was too short to have the edited column has got blank cells before it.
+    return new == old or (bool(edits.values) and _filled_cells(new) == _filled_cells(old))
+
+
+def _filled_cells(record: Record) -> Record:
+    return {key: cell for key, cell in record.items() if cell not in (None, "")}
 
 
 def _has_gzip_suffix(path: Path) -> bool:

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from lightning_lora.core.text import counted, listing
+from lightning_lora.datamodules.io.edits import missing_column_error
 from lightning_lora.datamodules.io.parts import ContentError, ReadContext, Record
 from lightning_lora.datamodules.io.records import DisplayedText, column_key, make_record, stored_value
 from lightning_lora.datamodules.io.totals import mark_totals
@@ -68,6 +69,15 @@ def grid_records(
     errors.report(context, "read a spreadsheet error, such as #N/A, as a blank cell in {}")
 
 
+def column_indices(context: ReadContext, key: str) -> list[int]:
+    """Return the index of each cell of a row that belongs to a column. ``context`` must have the grid's header."""
+    if indices := [index for index, other in enumerate(context.header_keys) if other == key]:
+        return indices
+    if unnamed := re.fullmatch(r"column ([1-9]\d*)", key):
+        return [int(unnamed[1]) - 1]
+    raise missing_column_error(key)
+
+
 def take_sample(rows: Iterator[GridRow]) -> list[GridRow]:
     """Take the first 100 rows from an iterator, or fewer if they are very long."""
     sample = []
@@ -108,6 +118,7 @@ def _records_under_header(
     header_line, header = sample[header_position]
     context.header_line = header_line
     keys = ["" if _is_blank(name) else column_key(str(stored_value(name))) for name in header]
+    context.header_keys = keys
     width = filled_width(header)
 
     titles = LineCounter()

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.io import limits
+from lightning_lora.datamodules.io.json_edits import JsonEditor
 from lightning_lora.datamodules.io.json_scanner import DECODER, JsonScanner, invalid_json_error
 from lightning_lora.datamodules.io.parts import (
     ContentError,
@@ -61,7 +62,7 @@ def read_json(path: Path, context: ReadContext) -> NumberedRecords:
 
 
 def filter_json(job: FilterJob) -> None:
-    """Copy a JSON or JSON Lines file character by character, without the unwanted rows."""
+    """Copy a JSON or JSON Lines file character by character, without the unwanted rows and with the new cells."""
     with open_for_copying(job) as (original, output):
         _copy_kept_rows(job, original, output)
 
@@ -207,6 +208,7 @@ def _convert_nested(value: Any, depth: int, line: int) -> Any:
 
 def _copy_kept_rows(job: FilterJob, original: TextIO, output: TextIO) -> None:
     """Copy what precedes the first row, the kept rows with one separator between each two, and what follows."""
+    editor = JsonEditor(job.edits, _records_with_text(job) if job.edits.values else [], original.encoding)
     offset = 0
     has_written_row = False
     separator = ""
@@ -219,13 +221,26 @@ def _copy_kept_rows(job: FilterJob, original: TextIO, output: TextIO) -> None:
             # Among the separators between two kept rows, the first one with a line break is used.
             if "\n" not in separator and "\r" not in separator:
                 separator = between
-        row = original.read(end - start)
+        row = editor.edit(position, original.read(end - start))
         offset = end
         if is_kept:
             output.write(separator + row if has_written_row else row)
             has_written_row = True
             separator = ""
     shutil.copyfileobj(original, output)
+
+
+def _records_with_text(job: FilterJob) -> Iterator[tuple[Record, str]]:
+    """Yield each row's record, and its text as the file has it."""
+    with open_verbatim(job.source) as text:
+        if text.read(1) != BOM:
+            text.seek(0)
+        offset = 0
+        for (_, record), (start, end) in zip(read_json(job.source, job.context), _row_spans(job), strict=True):
+            for skipped in range(offset, start, _CHUNK_CHARACTERS):
+                text.read(min(start - skipped, _CHUNK_CHARACTERS))
+            yield record, text.read(end - start)
+            offset = end
 
 
 def _row_spans(job: FilterJob) -> Iterator[tuple[int, int]]:

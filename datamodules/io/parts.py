@@ -5,7 +5,7 @@ one of their rows as a dict.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -29,6 +29,7 @@ class ReadContext:
         line_word: What messages call a line of this part: ``line``, or ``row`` for a spreadsheet.
         rows_key: The name of the sheet, or the key of a JSON file's outer object, that holds the rows.
         header_line: The line of the header in a CSV file or a sheet.
+        header_keys: The column key of each cell of that header. It is empty for a cell without a name.
         totals: The positions of the rows that sum up other rows. They keep their ids, and their cells are blank.
     """
 
@@ -39,24 +40,43 @@ class ReadContext:
     line_word: str = "line"
     rows_key: str | None = None
     header_line: int = 0
+    header_keys: list[str] = field(default_factory=list)
     totals: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
+class CellEdits:
+    """New values for some cells of one column.
+
+    A value that another row of the column has is written as that row has it. Any other takes the column's type.
+
+    Attributes:
+        column: The column's key, as in ``Table.columns``.
+        values: The new cell for each row id, in the form that ``Table.record`` gives: a string for a text, a number or
+            the name of a ``ClassLabel``, and otherwise a ``bool``, a list or a dict.
+    """
+
+    column: str
+    values: Mapping[int, Any]
+
+
+@dataclass(frozen=True)
 class FilterJob:
-    """A request to copy one file without some of its rows.
+    """A request to copy one file without some of its rows, and with new values in some of its cells.
 
     Attributes:
         source: The file to copy.
         output: The open file to write to.
         keep_mask: One byte for each row of the source, which is 1 if the row stays and 0 if not.
+        edits: The new cells of rows that stay, by each row's position in the source.
         context: The options for reading the source.
-        warnings: The writer's clauses on how the output differs from the source, apart from the missing rows.
+        warnings: The writer's clauses on how the output differs from the source, apart from what was asked for.
     """
 
     source: Path
     output: BinaryIO
     keep_mask: bytes
+    edits: CellEdits
     context: ReadContext
     warnings: list[str] = field(default_factory=list)
 

@@ -1,6 +1,6 @@
 """Reading and filtering plain text, which has a row for each line, paragraph or file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lightning_lora.datamodules.io import limits
@@ -22,8 +22,10 @@ def read_text(path: Path, context: ReadContext) -> Iterator[tuple[int, Record]]:
 
 def filter_text(job: FilterJob) -> None:
     """Copy a text file without the lines of the unwanted rows."""
+    if job.edits.values:
+        raise ContentError(f"is plain text, in which {job.edits.column!r} cannot be changed. Save it as JSONL or CSV.")
     records = read_text(job.source, job.context)
-    copy_kept_lines(job, (line_range(line, [record["text"]]) for line, record in records))
+    copy_kept_lines(job, (line_range(line, [record["text"]]) for line, record in records), new_lines={})
 
 
 def line_range(start: int, cells: Sequence[str]) -> range:
@@ -31,8 +33,8 @@ def line_range(start: int, cells: Sequence[str]) -> range:
     return range(start, start + 1 + sum(cell.count("\n") for cell in cells))
 
 
-def copy_kept_lines(job: FilterJob, lines_of_rows: Iterable[range]) -> None:
-    """Copy a file line by line, leaving out the lines of the unwanted rows.
+def copy_kept_lines(job: FilterJob, lines_of_rows: Iterable[range], new_lines: Mapping[int, str]) -> None:
+    """Copy a file line by line, leaving out the lines of the unwanted rows and replacing those in ``new_lines``.
 
     If an unwanted row stood between blank lines, those after it go too, so that blank lines do not pile up.
     """
@@ -47,7 +49,7 @@ def copy_kept_lines(job: FilterJob, lines_of_rows: Iterable[range]) -> None:
                 if number == gap[-1]:
                     gap = next(unwanted, None)
             elif not (follows_gap and follows_blank and line.isspace()):
-                output.write(line)
+                output.write(new_lines.get(number, line))
                 follows_blank = line.isspace()
                 follows_gap = False
 

@@ -99,6 +99,10 @@ def open_for_copying(job: FilterJob) -> Iterator[tuple[TextIO, TextIO]]:
             else:
                 original.seek(0)
             yield original, output
+        except UnicodeEncodeError as error:
+            character = error.object[error.start]
+            problem = f"is {original.encoding} text, which cannot hold the {character!r} of a new cell."
+            raise ContentError(f"{problem} Save it as UTF-8.") from error
         finally:
             output.detach()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_lora.datamodules.io import limits, read_table, write_rows
+from lightning_lora.datamodules.io import CellEdits, limits, read_table, write_rows
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,13 @@ def short_rows(cache, monkeypatch):
 
 @pytest.fixture
 def rewritten(tmp_path_factory):
-    """A function that returns the bytes that are left of a file without the rows ``dropped``."""
+    """A function that returns the bytes that are left of a file without the rows ``dropped``, and with ``labels``."""
 
-    def rewritten(name, content, dropped, text_unit="line"):
+    def rewritten(name, content, dropped, text_unit="line", labels=None, column="label"):
         folder = tmp_path_factory.mktemp("rows")
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        write_rows(folder / name, lambda row: row not in dropped, folder / "new" / name, text_unit)
+        edits = CellEdits(column, labels) if labels else None
+        write_rows(folder / name, lambda row: row not in dropped, folder / "new" / name, text_unit, edits)
         return (folder / "new" / name).read_bytes()
 
     return rewritten
