@@ -37,6 +37,9 @@ def save_audit(folder: Path, result: AuditResult, run: AuditedRun) -> None:
         "confusions": [confusion._asdict() for confusion in result.confusions],
         "evidence": result.evidence,
         "caveats": result.caveats,
+        # The user may edit and re-save the table, so the manifest keeps what the audit itself found.
+        "flagged_rows": {row: _sure_label(result, row) for row in result.flagged_rows()},
+        "duplicate_of": {int(row): int(first) for row, first in sorted(result.duplicate_of.items())},
         "redundant_rows": sorted(result.redundant),
     }
     write_json(folder / MANIFEST_FILE, manifest)
@@ -51,9 +54,7 @@ def _row_table(result: AuditResult) -> Iterator[Sequence[Any]]:
     is_flagged = result.is_flagged
     for row, suspicion in enumerate(result.suspicion.tolist()):
         kind, reason = result.findings.get(row, (None, None))
-        suggestion = result.suggestions.get(row)
-        # `repair` writes each suggested label into the data, so a guess stays out of this column.
-        label = suggestion.label if is_flagged[row] and suggestion is not None and suggestion.is_sure else None
+        label = _sure_label(result, row) if is_flagged[row] else None
         text = result.describe(row)
         yield [
             row,
@@ -67,6 +68,12 @@ def _row_table(result: AuditResult) -> Iterator[Sequence[Any]]:
             text.line,
             *map(text.fields.get, fields),
         ]
+
+
+def _sure_label(result: AuditResult, row: int) -> str | None:
+    """Return the label that ``repair`` is to write into the data for a flagged row. A guess does not count."""
+    suggestion = result.suggestions.get(row)
+    return suggestion.label if suggestion is not None and suggestion.is_sure else None
 
 
 def _leak_table(result: AuditResult) -> Iterator[Sequence[Any]]:

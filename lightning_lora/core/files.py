@@ -15,9 +15,12 @@ from typing import Any
 from lightning_lora.core.permissions import has_private_sources, restrict
 from lightning_lora.errors import InputError
 
-# This matches each place where a spreadsheet may start a cell that would be a formula: one that begins with - = + or @,
+# These match each place where a spreadsheet may start a cell that would be a formula: one that begins with - = + or @,
 # or with the full-width form of one.
-_FORMULA_START = re.compile(r'(?:^|(?<=[;|\t\r\n]))(?=(?:"|[^\S\t\r\n])*+[-=+@\uff0d\uff1d\uff0b\uff20])')
+_CELL_START = r"(?:^|(?<=[;|\t\r\n]))"
+_FORMULA = r'(?=(?:"|[^\S\t\r\n])*+[-=+@\uff0d\uff1d\uff0b\uff20])'
+_FORMULA_START = re.compile(_CELL_START + _FORMULA)
+_ADDED_APOSTROPHE = re.compile(f"{_CELL_START}'{_FORMULA}")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?%?|-inf")
 
 
@@ -152,3 +155,13 @@ def spreadsheet_text(text: str) -> str:
         "a;'=1+1"
     """
     return text if _NEGATIVE_NUMBER.fullmatch(text) else _FORMULA_START.sub("'", text)
+
+
+def original_text(cell: str) -> str:
+    """Take away the apostrophes that :func:`spreadsheet_text` adds.
+
+    Example:
+        >>> original_text("'tis;'=1+1")
+        "'tis;=1+1"
+    """
+    return _ADDED_APOSTROPHE.sub("", cell)
