@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from lightning_lora.core.data_settings import DataSettings, class_key, has_multi_label_head, head_classes
+from lightning_lora.core.class_names import class_key
+from lightning_lora.core.data_settings import DataSettings, has_multi_label_head, head_classes
 from lightning_lora.datamodules.formatting.column_detection import detect_label_layout
 from lightning_lora.datamodules.formatting.labels import Classes
 from lightning_lora.datamodules.formatting.layouts import ColumnLayout

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from lightning_lora.core.data_settings import class_name
+from lightning_lora.core.class_names import class_name
 from lightning_lora.core.files import spreadsheet_text, write_csv, write_text
 from lightning_lora.core.text import listing, one_line
 from lightning_lora.datamodules.annotation.pool import TextPoolRows
 from lightning_lora.datamodules.formatting.example import cell_text, error_in_row
-from lightning_lora.datamodules.formatting.layouts import label_text
+from lightning_lora.datamodules.formatting.labels import label_text
 from lightning_lora.datamodules.io import Table, column_key, read_table
 from lightning_lora.errors import InputError
 

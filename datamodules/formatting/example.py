@@ -7,11 +7,13 @@ Its caller puts the file and the line in front with :func:`error_in_row`.
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning_lora.datamodules.formatting.row_warnings import RowWarning
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError
+
+if TYPE_CHECKING:  # This import would load Lightning, which commands that only read labels do without.
+    from lightning_lora.datamodules.formatting.row_warnings import RowWarning
 
 Turn = dict[str, Any]
 """A message as chat templates take it: a ``role``, a string as ``content``, and perhaps ``tool_calls``.
@@ -45,7 +47,7 @@ class Example:
     parts: tuple[str, str] | None = None
     is_trained: bool = True
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
-    warnings: Sequence[RowWarning] = ()
+    warnings: Sequence["RowWarning"] = ()
     is_rendered: bool = False
 
     @property

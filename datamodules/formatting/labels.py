@@ -1,16 +1,19 @@
 """Reading a label as a number, as one of a classifier's classes, or as several of them.
 
-An *indicator* is a label such as ``[0, 1, 0]``, which has a 0 or a 1 for every class.
+An *indicator* is a label such as ``[0, 1, 0]``, which has a 0 or a 1 for every class. This module does not import
+torch.
 """
 
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from lightning_lora.core.data_settings import class_key, class_name
+from lightning_lora.core.class_names import class_key, class_name
 from lightning_lora.core.text import listing, suggestion
+from lightning_lora.datamodules.formatting.example import cell_text, require_valid_unicode
 from lightning_lora.errors import InputError
 
 SEPARATORS = ("|", ";", "\uff1b", "\n", "\t", ",", "\uff0c", "\u3001")
@@ -42,6 +45,16 @@ _NEGATIVE_AMOUNT = re.compile(r"\((?P<in_brackets>\d[\d,]*[.,]\d+%?)\)|(?P<befor
 # The minus sign, no-break spaces, and the full-width signs of East Asian keyboards. Python reads their digits itself.
 _PLAIN_CHARACTERS = str.maketrans("\u2212\u00a0\u202f\uff0d\uff0b\uff0e\uff05", "-  -+.%")
 _LARGEST_FLOAT32 = 3.4e38
+
+
+def label_text(record: Mapping[str, Any], column: str | None) -> str:
+    """Return a label as text. A list of labels becomes JSON text, such as ``["bug", "ui"]``."""
+    cell = record.get(column) if column else None
+    if not isinstance(cell, list):
+        return cell_text(record, column).strip()
+    # Each item is read as if it were the whole cell, so that it gets the same conversions and error messages.
+    labels = [cell_text({str(column): item}, column).strip() for item in cell]
+    return require_valid_unicode(json.dumps(labels, ensure_ascii=False), column)
 
 
 def parse_number(label: str) -> float | None:

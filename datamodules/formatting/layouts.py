@@ -1,6 +1,5 @@
 """Taking a row's content out of the columns that hold it."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,8 +10,8 @@ from lightning_lora.datamodules.formatting.example import (
     Turn,
     cell_text,
     join_paragraphs,
-    require_valid_unicode,
 )
+from lightning_lora.datamodules.formatting.labels import label_text
 from lightning_lora.datamodules.formatting.loss_masks import (
     apply_message_masks,
     parse_mask_list,
@@ -150,16 +149,6 @@ class ColumnLayout:
     def _read(self, record: Mapping[str, Any], role: str, reader: Callable[[Any, str], Any]) -> Any:
         """Return what ``reader`` makes of the cell that has a role, or ``None`` if no column has that role."""
         return reader(self._cell(record, role), self.columns[role]) if role in self.columns else None
-
-
-def label_text(record: Mapping[str, Any], column: str | None) -> str:
-    """Return a label as text. A list of labels becomes JSON text, such as ``["bug", "ui"]``."""
-    cell = record.get(column) if column else None
-    if not isinstance(cell, list):
-        return cell_text(record, column).strip()
-    # Each item is read as if it were the whole cell, so that it gets the same conversions and error messages.
-    labels = [cell_text({str(column): item}, column).strip() for item in cell]
-    return require_valid_unicode(json.dumps(labels, ensure_ascii=False), column)
 
 
 def _with_system(turns: list[Turn], system: str) -> list[Turn]:

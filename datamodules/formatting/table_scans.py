@@ -11,7 +11,8 @@ from lightning_lora.cache import lock_for_writing
 from lightning_lora.core.answer_metrics import split_reasoning
 from lightning_lora.core.files import write_json
 from lightning_lora.datamodules.formatting.example import REASONING, Turn, error_in_row
-from lightning_lora.datamodules.formatting.layouts import ColumnLayout, label_text
+from lightning_lora.datamodules.formatting.labels import label_text
+from lightning_lora.datamodules.formatting.layouts import ColumnLayout
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from lightning_lora.core.data_settings import class_key, class_name
+from lightning_lora.core.class_names import class_key, class_name
 from lightning_lora.core.text import listing
 from lightning_lora.datamodules.formatting.example import error_in_row
 from lightning_lora.datamodules.formatting.labels import (
@@ -16,11 +16,11 @@ from lightning_lora.datamodules.formatting.labels import (
     SEPARATORS,
     WEAK_SEPARATORS,
     is_indicator,
+    label_text,
     parse_label_list,
     parse_number,
     split_labels,
 )
-from lightning_lora.datamodules.formatting.layouts import label_text
 from lightning_lora.datamodules.formatting.table_scans import label_counts
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from lightning_lora.core.data_settings import class_key
+from lightning_lora.core.class_names import class_key
 
 
 def output_order(classes: Sequence[str], head_classes: Sequence[str]) -> list[int] | None:
