@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 
 from lightning_lora.core.text import first_line
+from lightning_lora.datamodules.io.arrow_edits import edited_batches
 from lightning_lora.datamodules.io.parts import ContentError, FileFormat, FilterJob, NumberedRecords, ReadContext
 from lightning_lora.datamodules.io.records import column_key, records_from_mappings
 from lightning_lora.datamodules.io.streams import open_bytes
@@ -52,7 +53,9 @@ def filter_parquet(job: FilterJob) -> None:
             use_deprecated_int96_timestamps=any(column.physical_type == "INT96" for column in columns),
             use_compliant_nested_type=not any(column.path_in_schema.endswith(".list.item") for column in columns),
         ) as writer:
-            for table in kept_row_groups(parquet.iter_batches(BATCH_ROWS, use_threads=False), job.keep_mask):
+            batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
+            edited = edited_batches(batches, job.edits, _features(parquet.schema_arrow))
+            for table in kept_row_groups(edited, job.keep_mask):
                 writer.write_table(table)
             # The footer may hold more than the schema's metadata. The writer adds the key ARROW:schema itself.
             footer = parquet.metadata.metadata or {}
@@ -77,7 +80,7 @@ def filter_arrow(job: FilterJob) -> None:
         stream = pa.ipc.open_stream(file)
         options = pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
         with new_writer(job.output, stream.schema, options=options) as writer:
-            for batch in _kept_batches(stream, job.keep_mask):
+            for batch in _kept_batches(edited_batches(stream, job.edits, _features(stream.schema)), job.keep_mask):
                 writer.write_batch(batch)
 
 

@@ -3,10 +3,11 @@
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from lightning_lora.datamodules.io.parts import ContentError
-from lightning_lora.datamodules.io.records import DisplayedText
+from lightning_lora.datamodules.io.records import DisplayedText, stored_value
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _FLOAT32_PRECISION = 2**-22
@@ -38,6 +39,13 @@ def holds_value(cell: Any, value: Any) -> bool:
     """
     if cell == value or cell_text(cell) == cell_text(value):
         return True
+    if isinstance(value, bool):
+        return stored_value(cell) is value  # A workbook displays it in capitals.
+    if isinstance(value, str) and isinstance(cell, bool):
+        return value.lower() == cell_text(cell)
+    if isinstance(value, str) and isinstance(cell, list | dict):
+        with suppress(ValueError):
+            return cell == json.loads(value)
     if isinstance(cell, list) and isinstance(value, list):
         return len(cell) == len(value) and all(map(holds_value, cell, value))
     actual = plain_number(cell.number if isinstance(cell, DisplayedText) else cell_text(cell))

@@ -272,10 +272,10 @@ def _try_each_writer(part: Part, changes: _Changes, path: Path, text_unit: TextU
     edits = changes.edits
     if not isinstance(source, Path):
         with _create_file(path, _has_gzip_suffix(path)) as output:
-            filter_dataset_to_parquet(source, keep_mask, output)
+            filter_dataset_to_parquet(source, keep_mask, edits, output)
         yield ["it is a data set of the hub, so these rows of its training split were written as Parquet"]
     elif source.is_dir():
-        filter_saved_dataset(source, keep_mask, path)
+        filter_saved_dataset(source, keep_mask, edits, path)
         yield []
     else:
         # The output is compressed as the source is, unless its name adds or drops the suffix.

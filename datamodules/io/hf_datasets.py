@@ -15,9 +15,11 @@ from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
 
+from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import first_line, suggestion
 from lightning_lora.datamodules.io.arrow import BATCH_ROWS, arrow_records, kept_row_groups
-from lightning_lora.datamodules.io.parts import ContentError, NumberedRecords, Part, ReadContext, file_digest
+from lightning_lora.datamodules.io.arrow_edits import edited_batches
+from lightning_lora.datamodules.io.parts import CellEdits, ContentError, NumberedRecords, Part, ReadContext, file_digest
 from lightning_lora.datamodules.io.splits import choose_split, recognize_split
 
 _HUB_NAME = re.compile(
@@ -72,13 +74,14 @@ def dataset_part(dataset: Any, name: str) -> Part:
     return Part(name, digest.hexdigest(), partial(_read_dataset, dataset), dataset)
 
 
-def filter_dataset_to_parquet(dataset: Any, keep_mask: bytes, output: BinaryIO) -> None:
+def filter_dataset_to_parquet(dataset: Any, keep_mask: bytes, edits: CellEdits, output: BinaryIO) -> None:
     """Write the kept rows of a ``datasets.Dataset`` as Parquet, with the features that name its class labels."""
     from pyarrow.parquet import ParquetWriter
 
     schema = dataset.features.arrow_schema
     with ParquetWriter(output, schema) as writer:
-        for table in kept_row_groups(_dataset_batches(dataset), keep_mask):
+        batches = edited_batches(_dataset_batches(dataset), edits, dataset.features.to_dict())
+        for table in kept_row_groups(batches, keep_mask):
             writer.write_table(table.cast(schema))
 
 
@@ -97,13 +100,26 @@ def saved_dataset_part(folder: Path) -> Part:
     return Part(str(folder), digest, partial(_read_saved_dataset, folder), folder)
 
 
-def filter_saved_dataset(folder: Path, keep_mask: bytes, output: Path) -> None:
+def filter_saved_dataset(folder: Path, keep_mask: bytes, edits: CellEdits, output: Path) -> None:
     """Save the kept rows of a ``save_to_disk`` folder as another such folder."""
     from datasets import Dataset
 
     dataset = Dataset.load_from_disk(str(folder.absolute()))
+    if edits.values:
+        # The other columns stay on disk, as they would not with `Dataset.map`.
+        batches = edited_batches(dataset.data.to_batches(BATCH_ROWS), edits, dataset.features.to_dict())
+        # `datasets` caches what it computes from a data set under this value, so it must change with the cells.
+        new_fingerprint = fingerprint(saved_dataset_part(folder).digest, repr(edits))
+        table = pa.Table.from_batches(batches)
+        edited = Dataset(table, dataset.info, dataset.split, fingerprint=new_fingerprint)
+        dataset = edited.with_format(**_format_arguments(dataset.format))
     kept_rows = [row for row, is_kept in enumerate(keep_mask) if is_kept]
     dataset.select(kept_rows, keep_in_memory=True).save_to_disk(str(output.absolute()))
+
+
+def _format_arguments(data_format: dict[str, Any]) -> dict[str, Any]:
+    """Turn the value of ``Dataset.format`` into the arguments of ``Dataset.with_format``."""
+    return {key: data_format[key] for key in ("type", "columns", "output_all_columns")} | data_format["format_kwargs"]
 
 
 def _read_saved_dataset(folder: Path, context: ReadContext) -> NumberedRecords:

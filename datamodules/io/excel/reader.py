@@ -5,8 +5,8 @@ import warnings
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -78,6 +78,15 @@ def merged_ranges(file: BinaryIO, sheet: str) -> set[str]:
             ranges.update(_MERGED_RANGE.findall(overlap + chunk))
             overlap = chunk[-200:]  # An element may lie across the boundary of two chunks.
     return {area.decode() for area in ranges}
+
+
+@contextmanager
+def number_formats(file: BinaryIO, sheet: str) -> Iterator[Callable[[int], str]]:
+    """Yield a function that returns the number format for the index of a cell's style."""
+    from openpyxl.cell.read_only import ReadOnlyCell
+
+    with closing(_load(file, data_only=True)) as workbook:
+        yield lambda style: ReadOnlyCell(workbook[sheet], 1, 1, None, style_id=style).number_format or "General"
 
 
 def _require_size_within_limit(file: BinaryIO) -> None:

@@ -1,4 +1,4 @@
-"""Deleting rows from an Excel workbook by editing its XML.
+"""Deleting rows from an Excel workbook, and changing its cells, by editing its XML.
 
 A workbook is a zip archive, whose files are called *members*. Its cells refer to their texts by an index into one list
 of *shared strings*.
@@ -15,25 +15,20 @@ from itertools import count
 from typing import IO
 from zipfile import ZIP_DEFLATED, ZipFile
 
-from lightning_lora.core.text import counted
-from lightning_lora.datamodules.io.excel.reader import merged_ranges, read_workbook, sheet_members
+from lightning_lora.core.text import counted, listing
+from lightning_lora.datamodules.io.excel.cell_edits import ColumnEditor
+from lightning_lora.datamodules.io.excel.reader import merged_ranges, number_formats, read_workbook, sheet_members
 from lightning_lora.datamodules.io.excel.references import RowDeletion
+from lightning_lora.datamodules.io.excel.sheet_xml import FORMULA, ROW_START, as_text, read_blocks, read_rows
 from lightning_lora.datamodules.io.parts import FilterJob
 from lightning_lora.datamodules.io.streams import open_bytes
 
-# In these patterns, `(?:\w+:)?` allows a namespace prefix, and `\1` or `\2` repeats a tag's name in its closing tag.
-# `_ROW` matches a whole <row> element. Its groups are that element and its tag's name.
-_ROW = re.compile(r"(<((?:\w+:)?row)(?=[\s/>])[^>]*?(?:/>|>.*?</\2>))", re.DOTALL)
-# A row's opening tag, without the final > or />.
-_ROW_START = re.compile(r"<(?P<tag>(?:\w+:)?row)\b[^>]*?(?=/?>)")
-_UP_TO_LAST_ROW_END = re.compile(r".*</(?:\w+:)?row>", re.DOTALL)
+# In these patterns, `(?:\w+:)?` allows a namespace prefix, and `\1` repeats a tag's name in its closing tag.
 # The attribute r holds a row's number, as in <row r="7">, and a cell's address, as in <c r="B7">.
-_ROW_NUMBER = re.compile(r"""<[^>]*?\sr=["'](\d+)""")
 _CELL = re.compile(r"""<((?:\w+:)?c)\s[^>]*?(?<=\s)r=["'](?P<column>[A-Z]+)\d+["'][^>]*?(?:/>|>.*?</\1>)""", re.DOTALL)
 _RANGE = re.compile(r"(?P<column>[A-Z]+)(?P<top>\d+):[A-Z]+(?P<bottom>\d+)")
 # The opening tag of a row or a cell, up to its row number. The group is everything before that number.
 _ADDRESS = re.compile(r"""(<(?:\w+:)?(?:row|c)(?:\s[^>]*?)?\sr=["'][A-Z]*)\d+""")
-_FORMULA = re.compile(r"<((?:\w+:)?f)(?=[\s/>])[^>]*?(?:/>|>[^<]*</\1>)")
 # A cell with t="s" holds the index of a shared string in its <v>, and each shared string is an <si> element.
 _SHARED_STRING_INDEX = re.compile(r"""\st=["']s["'][^>]*>\s*<(?:\w+:)?v>\s*(\d+)""")
 _SHARED_STRING = re.compile(r"<(\w+:|)si(?:\s*/>|>.*?</\1si>)", re.DOTALL)
@@ -42,36 +37,50 @@ _CALC_CHAIN_ENTRY = re.compile(r"<(?:\w+:)?(?:Override|Relationship)\s[^>]*calcC
 # The workbook's calculation settings, unless they already say whether to recalculate on opening.
 _CALC_PROPERTIES = re.compile(r"(<(?:\w+:)?calcPr)\b(?![^>]*fullCalcOnLoad)")
 _ATTACHMENT_TYPES = ("/table", "/comments", "/threadedComment", "/vmlDrawing")
-_CHUNK_CHARACTERS = 1 << 20
 
 
 def filter_workbook(job: FilterJob) -> None:
-    """Copy a workbook without the unwanted rows. The rows below them move up, as when they are deleted in Excel."""
-    _delete_rows(job, _unwanted_row_numbers(job))
+    """Copy a workbook with the new cells and without the unwanted rows, so that the rows below those move up."""
+    _copy_workbook(job, keeps_titles=True)
 
 
 def filter_workbook_without_titles(job: FilterJob) -> None:
-    """Copy a workbook without the unwanted rows, and also without the rows above the header."""
-    unwanted = _unwanted_row_numbers(job)
+    """Copy a workbook as ``filter_workbook`` does, and also leave out the rows above the header."""
     job.warnings.append("the rows above the header were left out, because the other rows would otherwise be misread")
-    _delete_rows(job, [*unwanted, *range(1, job.context.header_line)])
+    _copy_workbook(job, keeps_titles=False)
 
 
-def _unwanted_row_numbers(job: FilterJob) -> list[int]:
-    numbers = [number for number, _ in read_workbook(job.source, job.context)]
-    return [number for number, is_kept in zip(numbers, job.keep_mask, strict=True) if not is_kept]
-
-
-def _delete_rows(job: FilterJob, row_numbers: list[int]) -> None:
+def _copy_workbook(job: FilterJob, keeps_titles: bool) -> None:
+    displayed = [(number, record.get(job.edits.column)) for number, record in read_workbook(job.source, job.context)]
+    deleted = [number for (number, _), is_kept in zip(displayed, job.keep_mask, strict=True) if not is_kept]
+    if not keeps_titles:
+        deleted += range(1, job.context.header_line)
     sheet = job.context.rows_key or ""  # The name of the sheet that the rows were read from.
     buffer = io.BytesIO()  # Writing a zip file needs seeking, which a gzip output does not allow.
-    with open_bytes(job.source) as file, ZipFile(file) as original, ZipFile(buffer, "w", ZIP_DEFLATED) as output:
-        editor = _WorkbookEditor(original, RowDeletion(sheet, row_numbers), _MergedCells(merged_ranges(file, sheet)))
-        editor.write(output, sheet_members(file), sheet)
+    with (
+        open_bytes(job.source) as file,
+        number_formats(file, sheet) as number_format,
+        ZipFile(file) as original,
+        ZipFile(buffer, "w", ZIP_DEFLATED) as output,
+    ):
+        members = sheet_members(file)
+        ranges = merged_ranges(file, sheet)
+        column = ColumnEditor(job, displayed, ranges, number_format)
+        if job.edits.values:
+            with original.open(members[sheet]) as member:
+                column.study(read_rows(member))
+        # A formula's result must change neither with the deleted rows, nor with a label that it copies from another.
+        keeps_formulas = not deleted and not column.may_hold_formulas
+        merged_cells = _MergedCells(ranges - column.split_ranges)
+        editor = _WorkbookEditor(original, RowDeletion(sheet, deleted), merged_cells, column, keeps_formulas)
+        editor.write(output, members, sheet)
     job.output.write(buffer.getbuffer())
     if editor.replaced_formulas:
         formulas = counted(editor.replaced_formulas, "formula")
         job.warnings.append(f"replaced {formulas} in the sheet {sheet!r} by the saved results")
+    if column.split_ranges:
+        areas = listing(sorted(column.split_ranges))
+        job.warnings.append(f"unmerged {counted(len(column.split_ranges), 'range')} with a new value: {areas}")
 
 
 class _MergedCells:
@@ -98,7 +107,7 @@ class _MergedCells:
         """Return a kept row with the merged cells that move into it. Their addresses still name the old row."""
         moved = {column: cell for column, (bottom, cell) in self._pending.items() if number <= bottom}
         self._pending = {}
-        if not moved or not (start := _ROW_START.match(row_xml)):
+        if not moved or not (start := ROW_START.match(row_xml)):
             return row_xml
         cells = {cell["column"]: cell[0] for cell in _CELL.finditer(row_xml)} | moved
         columns = sorted(cells, key=lambda column: (len(column), column))  # Z comes before AA.
@@ -106,16 +115,25 @@ class _MergedCells:
 
 
 class _WorkbookEditor:
-    """Copies the members of a workbook's archive, and edits those that the deletion affects.
+    """Copies the members of a workbook's archive, and edits those that the deletion or the new cells affect.
 
     Attributes:
         replaced_formulas: How many formulas in the kept rows were replaced by their saved results.
     """
 
-    def __init__(self, original: ZipFile, deletion: RowDeletion, merged_cells: _MergedCells) -> None:
+    def __init__(
+        self,
+        original: ZipFile,
+        deletion: RowDeletion,
+        merged_cells: _MergedCells,
+        column: ColumnEditor,
+        keeps_formulas: bool,
+    ) -> None:
         self._original = original
         self._deletion = deletion
         self._merged_cells = merged_cells
+        self._column = column
+        self._keeps_formulas = keeps_formulas
         self._used_strings: set[int] = set()
         self.replaced_formulas = 0
 
@@ -128,15 +146,15 @@ class _WorkbookEditor:
                 continue
             with self._original.open(name) as member, archive.open(name, "w") as output:
                 if name == member_of_sheet[sheet]:
-                    self._write_sheet(output, self._without_deleted_rows(member))
+                    self._write_sheet(output, self._edited_rows(member))
                 elif name in member_of_sheet.values():
-                    self._write_sheet(output, map(self._deletion.update_formulas, _read_blocks(member)))
+                    self._write_sheet(output, map(self._deletion.update_formulas, read_blocks(member)))
                 elif _is_shared_strings(name):
-                    _write_xml(output, self._without_unused_strings(_as_text(member).read()))
+                    _write_xml(output, self._without_unused_strings(as_text(member).read()))
                 elif name in attachments:
-                    _write_xml(output, self._deletion.update_sheet_xml(_as_text(member).read()))
+                    _write_xml(output, self._deletion.update_sheet_xml(as_text(member).read()))
                 elif name.endswith((".xml", ".rels")):
-                    xml = _CALC_CHAIN_ENTRY.sub("", self._deletion.update_formulas(_as_text(member).read()))
+                    xml = _CALC_CHAIN_ENTRY.sub("", self._deletion.update_formulas(as_text(member).read()))
                     # Formulas in other sheets still have their old results, so Excel must recalculate on opening.
                     _write_xml(output, _CALC_PROPERTIES.sub(r'\1 fullCalcOnLoad="1"', xml))
                 else:
@@ -157,30 +175,26 @@ class _WorkbookEditor:
             self._used_strings.update(map(int, _SHARED_STRING_INDEX.findall(xml)))
             _write_xml(output, xml)
 
-    def _without_deleted_rows(self, member: IO[bytes]) -> Iterator[str]:
-        number = 0
-        for block in _read_blocks(member):
-            # The pieces come in threes: the text before a row, the row, and its tag's name. The last follows all rows.
-            pieces = _ROW.split(block)
-            for before, row_xml in zip(pieces[::3], pieces[1::3], strict=False):
-                yield self._deletion.update_sheet_xml(before) if before.strip() else before
-                stated_number = _ROW_NUMBER.match(row_xml)
-                number = int(stated_number[1]) if stated_number else number + 1
-                new_number = self._deletion.new_row_number(number)
-                if new_number is None:
-                    self._merged_cells.delete(number, row_xml)
-                else:
-                    yield self._renumber(self._merged_cells.keep(number, row_xml), new_number)
-            yield self._deletion.update_sheet_xml(pieces[-1])
+    def _edited_rows(self, member: IO[bytes]) -> Iterator[str]:
+        for number, xml in read_rows(member):
+            if number is None:
+                yield self._deletion.update_sheet_xml(self._column.without_split_ranges(xml)) if xml.strip() else xml
+            elif (new_number := self._deletion.new_row_number(number)) is None:
+                self._merged_cells.delete(number, xml)
+            else:
+                row_xml = self._without_formulas(self._merged_cells.keep(number, xml))
+                yield _renumber(self._column.edit(number, row_xml), new_number)
 
-    def _renumber(self, row_xml: str, number: int) -> str:
-        """Give a row its new number, and drop its formulas, whose results must not change with the deleted rows."""
-        row_xml, formulas = _FORMULA.subn("", row_xml)
+    def _without_formulas(self, row_xml: str) -> str:
+        """Leave only the saved results of a row's formulas, unless the formulas are kept."""
+        if self._keeps_formulas:
+            return row_xml
+        row_xml, formulas = FORMULA.subn("", row_xml)
         self.replaced_formulas += formulas
-        return _ADDRESS.sub(lambda match: f"{match[1]}{number}", row_xml)
+        return row_xml
 
     def _without_unused_strings(self, xml: str) -> str:
-        """Empty the strings that only deleted rows used. They keep their places, as cells refer to them by index."""
+        """Empty the strings that no cell uses any more. They keep their places, as cells refer to them by index."""
         indices = count()
 
         def empty_if_unused(match: re.Match[str]) -> str:
@@ -189,25 +203,13 @@ class _WorkbookEditor:
         return _SHARED_STRING.sub(empty_if_unused, xml)
 
 
+def _renumber(row_xml: str, number: int) -> str:
+    return _ADDRESS.sub(lambda match: f"{match[1]}{number}", row_xml)
+
+
 def _is_shared_strings(name: str) -> bool:
     return name.lower().endswith("sharedstrings.xml")
 
 
-def _as_text(member: IO[bytes]) -> IO[str]:
-    return io.TextIOWrapper(member, "utf-8", "surrogateescape", newline="")
-
-
 def _write_xml(output: IO[bytes], xml: str) -> None:
     output.write(xml.encode("utf-8", "surrogateescape"))
-
-
-def _read_blocks(member: IO[bytes]) -> Iterator[str]:
-    """Yield a sheet's XML in pieces that end where a row does."""
-    text = _as_text(member)
-    pending = ""
-    while chunk := text.read(_CHUNK_CHARACTERS):
-        pending += chunk
-        if whole_rows := _UP_TO_LAST_ROW_END.match(pending):
-            yield whole_rows[0]
-            pending = pending[whole_rows.end() :]
-    yield pending

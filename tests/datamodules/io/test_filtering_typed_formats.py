@@ -15,25 +15,9 @@ from openpyxl.worksheet.table import Table
 
 from lightning_lora.datamodules.io import write_rows
 from lightning_lora.errors import InputError, InputWarning
+from tests.datamodules.io.workbooks import saved, workbook
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*skipped")
-
-
-def _saved(book, edit=lambda xml: xml):
-    plain, edited = io.BytesIO(), io.BytesIO()
-    book.save(plain)
-    with ZipFile(plain) as old, ZipFile(edited, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, edit(old.read(name).decode()))
-    return edited.getvalue()
-
-
-def _book(rows):
-    book = openpyxl.Workbook()
-    book.active.title = "My rows"
-    for row in rows:
-        book.active.append(row)
-    return book
 
 
 @pytest.mark.parametrize("kind", ["parquet", "file", "stream"])
@@ -95,13 +79,13 @@ def test_a_sheet_closes_up(rewritten, seed):
     rows = [("Text", "Id"), *(("".join(rng.choices('a<>&"\n é', k=8)) + "</row>", row) for row in range(12))]
     dropped = rng.sample(range(12), 5)
     # Rows and cells need not state their addresses.
-    content = _saved(_book(rows), lambda xml: re.sub(r' r="[A-Z]*\d+"', "", xml) if seed == 0 else xml)
+    content = saved(workbook(rows), lambda xml: re.sub(r' r="[A-Z]*\d+"', "", xml) if seed == 0 else xml)
     sheet = openpyxl.load_workbook(io.BytesIO(rewritten("a.xlsx", content, dropped))).active
     assert list(sheet.values) == [row for row in rows if row[1] not in dropped]
 
 
 def test_what_belongs_to_a_row_moves_or_goes_with_it(rewritten):
-    book = _book([["Text", "Twice"], ["secret", 1], ["b", "=B2*2"], ["c", 3]])
+    book = workbook([["Text", "Twice"], ["secret", 1], ["b", "=B2*2"], ["c", 3]])
     sheet = book.active
     sheet["A2"].comment, sheet["A4"].comment = Comment("gone", ""), Comment("stays", "")
     sheet["A2"].hyperlink, sheet["A4"].font = "#A1", Font(bold=True)
@@ -109,7 +93,7 @@ def test_what_belongs_to_a_row_moves_or_goes_with_it(rewritten):
     sheet.add_table(Table(displayName="Rows", ref="A1:B4"))
     sheet.add_data_validation(DataValidation(type="custom", formula1='B4<>"B4"', sqref="B2 B4"))
     book.create_sheet("Sums").append(["=SUM('My rows'!$B$2:$B$4)", "='My rows'!A2", "=A4"])
-    content = _saved(book, lambda xml: re.sub(r"(B2\*2</f>)<v\s*(/>|></v>)", r"\1<v>2</v>", xml))
+    content = saved(book, lambda xml: re.sub(r"(B2\*2</f>)<v\s*(/>|></v>)", r"\1<v>2</v>", xml))
     with pytest.warns(InputWarning, match="replaced 1 formula in the sheet 'My rows'"):
         new = io.BytesIO(rewritten("a.xlsx", content, [0]))
 
@@ -128,9 +112,9 @@ def test_what_belongs_to_a_row_moves_or_goes_with_it(rewritten):
 
 
 def test_titles_go_if_they_would_outnumber_the_rows(rewritten):
-    book = _book([["One"], ["Two"], ["Three"], ["Text", "Id"], *(["a", row] for row in range(4))])
+    book = workbook([["One"], ["Two"], ["Three"], ["Text", "Id"], *(["a", row] for row in range(4))])
     with pytest.warns(InputWarning, match="rows above the header were left out"):
-        new = rewritten("a.xlsx", _saved(book), [0, 1, 2])
+        new = rewritten("a.xlsx", saved(book), [0, 1, 2])
     assert list(openpyxl.load_workbook(io.BytesIO(new)).active.values) == [("Text", "Id"), ("a", 3)]
 
 
@@ -140,8 +124,8 @@ def test_no_trace_is_left_of_excels_shared_formulas_and_their_list(rewritten):
         r"<v>8</v>": '<f t="shared" si="0"/><v>8</v>',
         "</Types>": '<Override PartName="/xl/calcChain.xml" ContentType="application/xml"/></Types>',
     }
-    book = _book([["Text", "Id"], ["a", 7], ["b", 8]])
-    content = io.BytesIO(_saved(book, lambda xml: re.sub("|".join(edits), lambda found: edits[found[0]], xml)))
+    book = workbook([["Text", "Id"], ["a", 7], ["b", 8]])
+    content = io.BytesIO(saved(book, lambda xml: re.sub("|".join(edits), lambda found: edits[found[0]], xml)))
     with ZipFile(content, "a") as archive:
         archive.writestr("xl/calcChain.xml", '<calcChain><c r="B2"/><c r="B3"/></calcChain>')
     with pytest.warns(InputWarning, match="replaced 1 formula"):
