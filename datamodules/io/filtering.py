@@ -171,7 +171,7 @@ def _find_destinations(source: Any, output: Path) -> list[_Destination]:
     if format_suffix(output) in FORMAT_OF_SUFFIX:
         raise InputError(
             f"--output is {str(output)!r}, and this source is written as a folder. "
-            f"Name one, such as {_without_suffix(output)}."
+            f"Name one, such as {without_suffix(output)}."
         )
 
     folders = [path if path.is_dir() else path.parent for path in paths]
@@ -206,11 +206,11 @@ def _require_same_suffix(part: Part, output: Path) -> None:
     if format_suffix(output) != suffix:
         how = "in its own format" if is_local else "as Parquet"
         raise InputError(
-            f"--output is {str(output)!r}, and {part.name} is written {how}. Name it {_without_suffix(output)}{suffix}."
+            f"--output is {str(output)!r}, and {part.name} is written {how}. Name it {without_suffix(output)}{suffix}."
         )
 
 
-def _without_suffix(path: Path) -> Path:
+def without_suffix(path: Path) -> Path:
     """Remove a suffix such as ``.csv`` or ``.csv.gz``. A name that has nothing else becomes ``filtered``."""
     return path.with_name(re.sub(r"(\.[a-z]\w*)?(\.gz|\.gzip)?$", "", path.name, count=1, flags=re.I) or "filtered")
 

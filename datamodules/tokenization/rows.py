@@ -110,7 +110,7 @@ class TokenizedRows(Rows):
         return result.encoded
 
     def with_answers(self, answers: Mapping[int, str], tokens: Mapping[int, Encoded]) -> "TokenizedRows":
-        """Return these rows and also rows that had no answer in the input, given their answers and tokens by id."""
+        """Return these rows with new answers, given with their tokens by id. A row that had no answer is added."""
         if not answers:
             return self
         length_of_row = dict(zip(self.ids, self.lengths, strict=True))

@@ -1,27 +1,36 @@
-"""Reading which rows an influence run has flagged, from its ``rows.csv`` as the user has edited and saved it.
+"""Reading which rows a run has flagged, with the changes that the user has made to its tables.
 
-A row's *harm* is its score for how much it hurts the model on the queries. The run *flags* suspect rows by putting a 1
-in the column ``flagged``.
+An audit, or influence scoring, *flags* suspect rows by putting a 1 in the column ``flagged`` of its ``rows.csv``. A run
+that did both has two such columns, which start out equal. A change in either of them counts.
 """
 
-import math
-import re
-import warnings
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_lora.audit import files as audit_files
+from lightning_lora.cli.row_table import TABLE_NAMES, RowTable, edited_table
+from lightning_lora.core.manifest import read_manifest, reporting_damage
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules.io import Table, read_table
-from lightning_lora.errors import InputError, InputWarning, warn
+from lightning_lora.errors import InputError, warn
 from lightning_lora.influence.files import read_result_manifest, read_scored_ids
 
-_TABLE_NAMES = ("rows.csv", "rows.xlsx", "rows.xls", "rows.ods", "rows.numbers")
-# Spreadsheets save TRUE and FALSE in their user's language.
-_YES = {"1", "true", "t", "yes", "y", "x", "✓", "✔", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
-_NO = {"", "0", "false", "f", "no", "n", "falsch", "faux", "falso", "onwaar"}
-# A spreadsheet may add decimals to an id, as in 12.0. Exactly three zeros are refused, since 12.000 may be 12,000.
-_WHOLE_NUMBER = re.compile(r"(?P<digits>[0-9]{1,18})(?:[.,](?:00?|0{4,}))?")
+_INFLUENCE_FOLDER = "influence"
+
+
+class Audit(NamedTuple):
+    """What an audit found, before the user changed anything.
+
+    Attributes:
+        flagged: Maps each flagged row to its suggested label, or to ``None`` if it has none.
+        duplicate_of: For a row that repeats or nearly repeats the input of others, the id of the first of them.
+        redundant: The rows that repeat an earlier row with its answer, or that leak into validation or test rows.
+    """
+
+    flagged: dict[int, str | None]
+    duplicate_of: dict[int, int]
+    redundant: frozenset[int]
 
 
 class FlaggedRows(NamedTuple):
@@ -29,138 +38,141 @@ class FlaggedRows(NamedTuple):
 
     Attributes:
         ids: The ids of the flagged rows, in ascending order.
-        manifest: The manifest of the run's influence results.
-        table: The table that the flags were read from.
-        positions: The position in ``table`` of each row that it lists, by the row's id.
+        table: The audit's table, or else that of the influence scores.
+        audit: What the audit itself found, if ``table`` is an audit's.
+        ranked_by: The column by whose highest values the rows were chosen, if they are not the table's own flags.
     """
 
     ids: list[int]
-    manifest: dict[str, Any]
-    table: Table
-    positions: dict[int, int]
+    table: RowTable
+    audit: Audit | None = None
+    ranked_by: str | None = None
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """The manifest that goes with the table."""
+        return self.table.manifest
 
 
-def read_flags(run: str, count: int | None) -> FlaggedRows:
-    """Read the column ``flagged`` of a run's ``rows.csv``.
+class ResultFolders(NamedTuple):
+    """The folders of results that the argument ``RUN`` stands for. At least one of the two is there.
+
+    Attributes:
+        run: The folder that holds them.
+        named: The one of them that ``RUN`` names or is inside of, if any.
+    """
+
+    run: Path
+    audit: Path | None
+    influence: Path | None
+    named: Path | None
+
+
+def read_flags(run: str, count: int | None = None) -> FlaggedRows:
+    """Read the column ``flagged`` of a run's tables.
 
     Args:
-        run: A run's folder, its ``influence/`` folder, a folder of results inside that, or the table itself.
-        count: If set, the flags are ignored, and this many rows with the highest harm count as flagged.
+        run: A run's folder, its ``audit/`` or ``influence/`` folder, a folder of results inside that, or a table.
+        count: If set, the flags are ignored, and this many rows with the highest harm count as flagged. Without
+            influence scores, or if ``run`` names the audit, they are those with the highest suspicion.
     """
     require_positive("--count", count)
-    folder = _results_folder(run)
-    manifest = read_result_manifest(folder)
-    path = _table_with_flags(folder, Path(run).name) if count is None else folder / "rows.csv"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*spreadsheet error", InputWarning)  # One in a flag is refused below.
-        table = read_table(path, "RUN")
-    column = "flagged" if count is None else "harm"
-    for needed in ("row", column):
-        if needed not in table.columns:
-            raise InputError(f"{table.name} has no column {needed!r}, only {listing(table.columns)}. Put it back.")
+    given = Path(run).expanduser()
+    folders = find_results(run)
+    if count is not None:
+        return _highest_rows(folders, count)
 
-    positions = _row_positions(table, read_scored_ids(folder))
-    cells = _column_cells(table, column)
-    if count is None:
-        ids = [row for row, position in positions.items() if _parse_flag(table, position, cells[position])]
-    elif count > len(positions):
-        raise InputError(f"--count is {count}, and {table.name} has {counted(len(positions), 'row')}. Give no more.")
-    else:
-        harm = _parse_harm(table, cells)
-        ids = sorted(positions, key=lambda row: (-harm[positions[row]], row))[:count]
-    return FlaggedRows(sorted(ids), manifest, table, positions)
+    influence = None
+    if folders.influence is not None:
+        influence = _influence_table(edited_table(folders.influence, given))
+        if folders.audit is None:
+            return FlaggedRows(sorted(influence.flagged()), influence)
+    assert folders.audit is not None
+    table, audit = _audit_table(edited_table(folders.audit, given))
+    flagged = table.flagged()
+    if influence is None:
+        return FlaggedRows(sorted(flagged), table, audit)
+
+    copied = audit.flagged.keys() & influence.scored_ids
+    if len(copied) == influence.manifest.get("flagged"):
+        # Both columns started out equal, so a row that either one has changed is changed in the same way.
+        changed = influence.flagged() ^ copied
+        if changed:
+            print(f"Following your changes to the flags of {counted(len(changed), 'row')} in {influence.name}.")
+        flagged = (flagged - changed) | (changed - copied)
+    elif folders.named == folders.influence:
+        return FlaggedRows(sorted(influence.flagged()), influence)
+    elif folders.named is None:
+        warn(
+            f"The flags are those of {table.name}. {influence.name} flags rows by another rule, and is not used. "
+            f"To use it instead, give {folders.influence} as RUN."
+        )
+    return FlaggedRows(sorted(flagged), table, audit)
 
 
-def unknown_id_error(table: Table, position: int, cell: str) -> InputError:
-    """Return the error for a line whose column ``row`` does not hold the id of a scored row."""
-    return InputError(
-        f"{_location(table, position)} has {cell!r} in the column row, which is not the id of a scored row. "
-        "Put the id back, in digits alone, or delete the line."
-    )
-
-
-def _results_folder(run: str) -> Path:
+def find_results(run: str) -> ResultFolders:
+    """Return the folders of results that ``RUN`` stands for, or raise ``InputError`` if there are none."""
     path = Path(run).expanduser()
     if not path.exists():
         raise InputError(
             f"RUN is {run!r}, which does not exist. Give a run's folder, such as lightning_logs/version_0."
         )
-    named_folder = path.parent if path.name in _TABLE_NAMES else path
-    for folder in (path / "influence", named_folder):
-        if (folder / "manifest.json").is_file() and (folder / "rows.csv").is_file():
-            return folder
-    runs = sorted(table.parents[1] for table in path.glob("*/influence/rows.csv"))
-    fix = f"Name one of its runs: {listing(runs)}." if runs else "Give the folder of a run that scored influence."
-    raise InputError(f"RUN is {run!r}, which has no rows.csv with a manifest.json, in itself or in influence/. {fix}")
-
-
-def _table_with_flags(folder: Path, given_name: str) -> Path:
-    """Choose among the copies of ``rows.csv`` that a spreadsheet has saved: the one named, or else the newest."""
-    copies = [folder / name for name in _TABLE_NAMES if (folder / name).exists()]
-    newest = max(copies, key=lambda copy: copy.stat().st_mtime_ns)
-    path = folder / given_name if given_name in _TABLE_NAMES else newest
-    if path.suffix not in (".csv", ".xlsx"):
+    audit, influence = _results_in(path)
+    if audit or influence:
+        return ResultFolders(path, audit, influence, named=None)
+    named = path.parent if path.name in TABLE_NAMES else path
+    if not _has_results(named):
+        runs = sorted({table.parents[1] for table in path.glob("*/*/rows.csv") if _has_results(table.parent)})
+        fix = f"Name one of its runs: {listing(runs)}." if runs else "Give the folder of a run that audited its rows."
         raise InputError(
-            f"{path} may have your flags, and its format cannot be read. Save it as rows.csv or rows.xlsx. "
-            f"To use the flags of rows.csv as they are, give {folder / 'rows.csv'} as RUN."
+            f"RUN is {run!r}, which has no rows.csv with a manifest.json, in itself, in audit/ or in influence/. {fix}"
         )
-    if len(copies) > 1:
-        print(f"The flags are those of {path}.")
-    return path
+    parent = named.parent if named.name not in ("", "..") else named / ".."
+    audit, influence = _results_in(parent)
+    if audit is not None and audit.samefile(named):
+        return ResultFolders(parent, named, influence, named)
+    if influence is not None and influence.samefile(named):
+        return ResultFolders(parent, audit, named, named)
+    # The folder stands alone, as a copy or the result of a further estimator does. Only its manifest says what it is.
+    manifest = read_manifest(named / "manifest.json", newest_version=sys.maxsize, repair="Score the rows again.")
+    if manifest.get("format") == audit_files.FORMAT:
+        return ResultFolders(parent, named, None, named)
+    return ResultFolders(parent, None, named, named)
 
 
-def _column_cells(table: Table, column: str) -> list[str]:
-    """Return a column as text, without the apostrophe that keeps a spreadsheet from reading a cell as a formula."""
-    cells = (record.get(column) for record in table.stored_records())
-    return ["" if cell is None else str(cell).strip().removeprefix("'") for cell in cells]
+def _results_in(run: Path) -> list[Path | None]:
+    """Return a run's folders of the audit and of the influence scores, with ``None`` for one that it lacks."""
+    folders = (run / audit_files.FOLDER, run / _INFLUENCE_FOLDER)
+    return [folder if _has_results(folder) else None for folder in folders]
 
 
-def _location(table: Table, position: int) -> str:
-    return f"{table.name}, {table.place(position)},"
+def _has_results(folder: Path) -> bool:
+    return (folder / "manifest.json").is_file() and (folder / "rows.csv").is_file()
 
 
-def _row_positions(table: Table, scored_ids: set[int] | None) -> dict[int, int]:
-    """Return the position of each row id in the table. ``scored_ids`` is ``None`` if only the table was copied."""
-    positions: dict[int, int] = {}
-    for position, cell in enumerate(_column_cells(table, "row")):
-        number = _WHOLE_NUMBER.fullmatch(cell)
-        if number is None or (scored_ids is not None and int(number["digits"]) not in scored_ids):
-            raise unknown_id_error(table, position, cell)
-        row = int(number["digits"])
-        if row in positions:
-            raise InputError(
-                f"{_location(table, position)} repeats the row {cell} of {table.place(positions[row])}. Keep one."
-            )
-        positions[row] = position
-    missing = sorted((scored_ids or set()) - positions.keys())
-    if missing:
-        warn(f"{table.name} lacks {counted(len(missing), 'scored row')}, taken as not scored: {listing(missing)}.")
-    return positions
+def _highest_rows(folders: ResultFolders, count: int) -> FlaggedRows:
+    if folders.audit is not None and (folders.influence is None or folders.named == folders.audit):
+        table, audit = _audit_table(folders.audit / audit_files.ROWS_FILE)
+        return FlaggedRows(sorted(table.highest("suspicion", count, may_be_blank=True)), table, audit, "suspicion")
+    assert folders.influence is not None
+    table = _influence_table(folders.influence / "rows.csv")
+    ids = sorted(table.highest("harm", count))
+    if folders.audit is None:
+        return FlaggedRows(ids, table, ranked_by="harm")
+    return FlaggedRows(ids, *_audit_table(folders.audit / audit_files.ROWS_FILE), ranked_by="harm")
 
 
-def _parse_flag(table: Table, position: int, cell: str) -> bool:
-    word = re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold())  # A spreadsheet may save 1 as 1.0 or 1,00.
-    if word not in _YES and word not in _NO:
-        raise InputError(
-            f"{_location(table, position)} has {cell!r} in the column flagged. Write 1 for yes or 0 for no."
+def _influence_table(path: Path) -> RowTable:
+    return RowTable(path, read_result_manifest(path.parent), read_scored_ids(path.parent))
+
+
+def _audit_table(path: Path) -> tuple[RowTable, Audit]:
+    manifest = audit_files.read_audit_manifest(path.parent)
+    with reporting_damage(path.parent / audit_files.MANIFEST_FILE, "Audit the rows again."):
+        ids = range(manifest["rows"])
+        audit = Audit(
+            flagged={int(row): label for row, label in dict(manifest["flagged_rows"]).items()},
+            duplicate_of={int(row): int(first) for row, first in dict(manifest["duplicate_of"]).items()},
+            redundant=frozenset(map(int, manifest["redundant_rows"])),
         )
-    return word in _YES
-
-
-def _parse_harm(table: Table, cells: list[str]) -> list[float]:
-    """Parse numbers that have decimal points, or decimal commas. A column with both is ambiguous, and is refused."""
-    has_points = any("." in cell for cell in cells)
-    numbers = []
-    for position, cell in enumerate(cells):
-        text = cell if has_points else cell.replace(",", ".")
-        try:
-            number = float(text.replace("\N{MINUS SIGN}", "-"))
-        except ValueError:
-            number = math.nan
-        if math.isnan(number):
-            raise InputError(
-                f"{_location(table, position)} has {cell!r} in the column harm. "
-                "Write plain numbers, with one kind of decimal mark and no mark for thousands."
-            )
-        numbers.append(number)
-    return numbers
+    return RowTable(path, manifest, ids), audit

@@ -54,22 +54,27 @@ class ModelUsage(Usage):
         parser = self.parser(**settings)
         if self.run_options is not None:
             parser.add_argument("run", metavar="RUN", help="Folder of a run, such as lightning_logs/version_0.")
-            _add_options(parser, self.run_options)
+            add_options(parser, self.run_options)
         return parser
 
     def help_parser(self) -> ArgumentParser:
         """Return a parser that serves only to print the command's help."""
         positional = "" if self.run_options is None else "RUN "
         parser = self.run_parser(usage=f"%(prog)s {positional}[OPTIONS]", epilog=_EPILOG)
-        _add_options(parser, self.options)
-        _add_options(parser.add_argument_group("options of every command that uses a model"), _SHARED_OPTIONS)
+        add_options(parser, self.options)
+        add_options(parser.add_argument_group("options of every command that uses a model"), _SHARED_OPTIONS)
         return parser
 
 
-def _add_options(parser: Any, options: tuple[Option, ...]) -> None:
+def add_options(parser: Any, options: tuple[Option, ...]) -> None:
+    """Add options to a parser of argparse, or to a group of one."""
     for option in options:
         if option.type is bool:
             parser.add_argument(option.flag, action="store_true", help=option.help)
+        elif option.type == list[str]:
+            parser.add_argument(
+                option.flag, action="extend", nargs="+", default=[], metavar=option.metavar, help=option.help
+            )
         else:
             convert = int if option.type in (int, int | None) else str
             parser.add_argument(
@@ -107,7 +112,17 @@ _EPILOG = (
 )
 
 _VERBOSE = Option("--verbose", "Print the metrics as a table, which is the default.", bool, default=True)
-COUNT_HELP = "Treat the N rows with the highest harm as the flagged ones."
+COUNT_HELP = "Ignore the flags, and drop the N rows of highest harm, or of highest suspicion in a run without harm."
+REPAIR_OPTIONS = (
+    Option(
+        "--review",
+        "File of decisions that was saved from the audit's report. They win over the flags, and later files win over "
+        "earlier ones.",
+        list[str],
+        metavar="FILE",
+    ),
+    Option("--deduplicate", "Also drop the rows that repeat others, or that leak into validation or test rows.", bool),
+)
 
 _COMMANDS = (
     ModelUsage("fit", "Train a model."),
@@ -166,11 +181,16 @@ _COMMANDS = (
             Option("--unwanted", "Treat the responses as unwanted behaviour, and not as right answers.", bool),
         ),
     ),
+    Usage("repair", "Write a run's training data again, in its own format, with flagged rows relabelled or dropped."),
     Usage("filter", "Write a run's training data again, in its own format, without the flagged rows."),
     ModelUsage(
         "retrain",
-        "Train as a run did three times: on all rows, without its flagged rows, and without as many random rows.",
-        run_options=(Option("--count", COUNT_HELP, int | None, metavar="N"),),
+        "Check a repair by training on all rows, on the repaired rows, and with as many random changes.",
+        run_options=(
+            *REPAIR_OPTIONS,
+            Option("--seeds", "Number of seeds, each of which takes three trainings. By default it is 3.", int, 3, "N"),
+            Option("--count", COUNT_HELP, int | None, metavar="N"),
+        ),
     ),
     Usage("presets", "List, show or copy the presets of --config."),
     Usage("cache", "Show or clear the cache of parsed and tokenised rows."),

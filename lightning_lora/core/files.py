@@ -36,7 +36,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     new = part
     try:
         if has_private_sources():  # A private folder hides the result until it has its own permissions.
-            _remove(part)
+            remove_path(part)
             part.mkdir(0o700)
             new = part / path.name
         yield new
@@ -44,7 +44,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
         if path.is_dir():  # A rename cannot replace a folder that has content.
             path.rename(old)
         new.replace(path)
-        _remove(old)
+        remove_path(old)
     except Exception as error:
         # A failure of the system that names no file, such as a full disk, is raised again with the name of `path`.
         code = _os_error_code(error)
@@ -52,7 +52,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
             raise
         raise OSError(code, os.strerror(code), str(path)) from error
     finally:
-        _remove(part)
+        remove_path(part)
 
 
 def _os_error_code(error: Exception) -> int | None:
@@ -65,7 +65,8 @@ def _os_error_code(error: Exception) -> int | None:
     return None
 
 
-def _remove(path: Path) -> None:
+def remove_path(path: Path) -> None:
+    """Delete a file, or a folder with its contents, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:

@@ -66,10 +66,10 @@ def test_data_that_has_moved_is_taken_only_if_it_is_the_same():
     assert Path("new.csv").read_text() == "Text,Label\na,0\nc,0\nd,1\n"
 
 
-def test_a_table_that_a_spreadsheet_sorted_and_saved(manifest):
+def test_a_table_that_a_spreadsheet_sorted_and_saved():
     text = "\ufeffFlagged;Row;Harm\r\nTRUE;4;0,25\r\n x ;2,0;1,5E-05\r\n;1;-2\r\nFALSCH;3;0,25\r\nYes;0;0,5\r\n"
     (RESULTS / "rows.csv").write_bytes(text.encode())
-    assert read_flags(str(RESULTS), None)[:2] == ([0, 2, 4], manifest)
+    assert read_flags(str(RESULTS), None).ids == [0, 2, 4]
     assert read_flags(str(RESULTS), 2).ids == [0, 3]
 
 

@@ -345,11 +345,11 @@ def test_filter_and_retrain_act_on_the_flagged_rows(fit, train_file, capsys):
         line for line, flag in zip(lines, flags, strict=True) if not flag
     ]
 
-    main(["retrain", str(RUN)])
+    main(["retrain", str(RUN), "--seeds", "1"])
     check = json.loads((RUN / "retraining/check.json").read_text())
-    assert len({check[name]["test/loss"] for name in ("all_rows", "without_flagged", "without_random")}) == 3
+    assert len({arm["mean"] for arm in check["metrics"]["test/loss"].values()}) == 3
     assert_near(*(read_adapter(run) for run in (RUN / "retraining" / RUN, RUN)), 0)
-    assert "Without flagged" in capsys.readouterr().out
+    assert "relabels 0 rows and drops 4" in capsys.readouterr().out
     with pytest.raises(SystemExit):
         main(["retrain", str(RUN), "--data.train", "kept.jsonl"])
     assert "scored other rows" in capsys.readouterr().err

@@ -202,13 +202,12 @@ def test_a_run_on_a_workbook_is_filtered_and_retrained_and_keeps_its_earlier_che
     assert prompts[:5] == ["prompt", "k?", "l?", "m?", "o?"]
     assert "p?" not in prompts
 
-    runs.command("retrain", run)
+    runs.command("retrain", run, "--seeds=1")
     assert (run / "retraining/check_earlier_1.json").read_text() == stored
     new, old = json.loads((run / "retraining/check.json").read_text()), json.loads(stored)
-    assert old.keys() <= new.keys()
-    for name in ("all_rows", "without_flagged", "without_random"):
-        assert old[name].keys() <= new[name].keys()
-        assert new[name]["test/loss"] == pytest.approx(old[name]["test/loss"], rel=0.01)
+    for name, arm in (("all_rows", "all_rows"), ("without_flagged", "repaired"), ("without_random", "control")):
+        assert old[name].keys() <= new["metrics"].keys()
+        assert new["metrics"]["test/loss"][arm]["mean"] == pytest.approx(old[name]["test/loss"], rel=0.01)
 
 
 @pytest.mark.parametrize(

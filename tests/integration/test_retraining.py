@@ -1,5 +1,8 @@
 """On a linear regression with some wrong rows, where influence is nearly exact."""
 
+import math
+import statistics
+
 import pytest
 import torch
 from scipy.stats import spearmanr
@@ -8,7 +11,7 @@ from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.datamodules import RowDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.influence import Retrainings, linear_datamodeling_score
-from lightning_lora.retraining import removal_check, retrain_on_subsets
+from lightning_lora.retraining import RepairCheck, removal_check, repair_check, retrain_on_subsets
 from tests.helpers import tiny
 from tests.helpers.external import PlainModule, loss_fn
 from tests.helpers.outputs import read_scores
@@ -88,3 +91,51 @@ def test_the_check_trains_without_the_flagged_rows_and_without_as_many_others(ne
     )
     with pytest.raises(InputError, match="Row 45 is flagged, and is not a training row"):
         removal_check(new_run, data, [45])
+
+
+def test_each_seed_has_its_own_control_and_the_repair_is_judged_by_their_spread(new_run, data):
+    check = repair_check(new_run, data, WRONG, seeds=2, seed=5)
+    left_out = [set(range(40)) - module.seen for module in new_run.modules]
+    assert (check.seeds, data.seed) == ([5, 6], 0)
+    assert (left_out[0::3], left_out[1::3]) == ([set(), set()], [set(WRONG)] * 2)
+    assert left_out[2] != left_out[5]
+    losses = check.values["loss"]["control"]
+    assert check.mean("loss", "control") == pytest.approx(statistics.mean(losses))
+    assert check.spread("loss", "control") == pytest.approx(statistics.stdev(losses))
+    assert check.verdict("loss", "min") == "helped"
+
+
+@pytest.mark.parametrize(
+    ("all_rows", "repaired", "control", "verdict"),
+    [
+        ([1, 2, 3], [4, 5, 6], [0, 1, 2], "helped"),
+        ([1, 2, 3], [4, 5, 6], [3, 4, 5], "like_control"),
+        ([1, 2, 3], [3, 4, 5], [0, 0, 0], "within_spread"),
+        ([1, 1, 1], [1, 1, 1], [1, 1, 1], "within_spread"),
+        ([1, 2, 3], [9, 9, math.nan], [1, 2, 3], "within_spread"),
+        ([4, 5, 6], [1, 2, 3], [0, 0, 0], "hurt"),
+        ([1], [9], [1], "one_seed"),
+    ],
+)
+def test_the_verdict(all_rows, repaired, control, verdict):
+    arms = {"all_rows": all_rows, "repaired": repaired, "control": control}
+    negated = {arm: [-value for value in values] for arm, values in arms.items()}
+    check = RepairCheck(list(range(len(control))), {"gain": arms, "loss": negated})
+    assert (check.verdict("gain", "max"), check.verdict("loss", "min")) == (verdict, verdict)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, "0 of the 40 rows are flagged"),
+        ({"dropped": range(40)}, "40 of the 40 rows are flagged"),
+        ({"dropped": [3], "labels": {3: "a"}}, "Row 3 is to be both dropped and relabelled"),
+        ({"labels": {3: "a"}}, "Only the rows of a ClassificationDataModule"),
+        ({"dropped": [3], "seeds": 0}, "seeds is 0"),
+        ({"dropped": [3], "unwanted": "answers.csv"}, "RowDataModule cannot read files"),
+    ],
+)
+def test_a_repair_that_cannot_be_checked_is_refused_before_training(new_run, data, changes, message):
+    with pytest.raises(InputError, match=message):
+        repair_check(new_run, data, **changes)
+    assert not new_run.modules

@@ -1,8 +1,10 @@
-"""The ``retrain`` command, which checks by training again that dropping a run's flagged rows helps.
+"""The ``retrain`` command, which checks by training again that the repair of a run's rows helps.
 
-A row is *flagged* if it has a 1 in the column ``flagged`` of the run's ``influence/rows.csv``.
+The *repair* is the set of changes that the command ``repair`` would make. An *unwanted answer* is one whose causes the
+run's influence scores looked for.
 """
 
+import argparse
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -14,23 +16,30 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
+from lightning_lora.callbacks.influence.queries import QuerySource
 from lightning_lora.cli.command import Command, Session
-from lightning_lora.cli.flags import read_flags
+from lightning_lora.cli.flags import FlaggedRows, ResultFolders, find_results, read_flags
 from lightning_lora.cli.parser import run_command
+from lightning_lora.cli.repairs import Change, RunLabels, plan_repairs
+from lightning_lora.cli.retraining_summary import summary_json, summary_text
 from lightning_lora.cli.saved_run import SavedRun, saved_weights
 from lightning_lora.cli.usage import model_usage
-from lightning_lora.core.files import back_up_existing, finite_or_none, write_json
+from lightning_lora.core.files import back_up_existing, original_text, write_json
+from lightning_lora.core.manifest import reporting_damage
+from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import counted, listing
+from lightning_lora.core.validation import require_positive
+from lightning_lora.datamodules.io import read_table
 from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError, warn
-from lightning_lora.retraining import removal_check
+from lightning_lora.retraining.checks import repair_check, require_evaluation_rows
 from lightning_lora.runtime.callbacks import callbacks_of
 from lightning_lora.runtime.console import print_paragraph
-from lightning_lora.runtime.run_folder import run_folder
+from lightning_lora.runtime.run_folder import CONFIG_FILE, run_folder
 from lightning_lora.training.monitoring import find_monitor
 
 _FOLDER = "retraining"
-_HEADINGS = {"all_rows": "All rows", "without_flagged": "Without flagged", "without_random": "Without random"}
 
 
 def main(args: list[str]) -> None:
@@ -39,24 +48,49 @@ def main(args: list[str]) -> None:
     # This parser reads --config only to learn whether it is given. The files are passed on to `run_command`.
     parser.add_argument("--config", action="append", default=[])
     options, other_args = parser.parse_known_args(args)
-    folder = Path(options.run).expanduser()
-    defaults = {}
-    if not options.config:  # The user's own config files replace the run's.
-        defaults = SavedRun.open(folder).config
-        if saved_weights(folder) is None:
-            raise InputError(
-                f"{folder} scored a model and did not train it. Add --config with the training run's config.yaml."
-            )
+    require_positive("--seeds", options.seeds)
+    folders = find_results(options.run)
+    flags = read_flags(options.run, options.count)
+    defaults = {} if options.config else _training_run(folders).config  # The user's config files replace the run's.
     command = Command(
         name="retrain",
-        prepare_config=partial(_prepare_config, folder),
-        run=partial(_retrain, folder, options.count),
+        prepare_config=partial(_prepare_config, folders.run),
+        run=partial(_retrain, options, folders, flags),
         needed_split="train",
         trains=True,
-        saves_config=False,  # A config.yaml could not record which rows each training has left out.
+        saves_config=False,  # A config.yaml could not record which rows each training has changed.
         uses_pretrained_model_as_base=True,
     )
     run_command(command, [*(f"--config={config}" for config in options.config), *other_args], defaults)
+
+
+def _training_run(folders: ResultFolders) -> SavedRun:
+    """Return the run whose options train the model afresh.
+
+    That is the given run if it trained a model, or only audited its rows. If it looked at weights that were trained
+    already, as ``ask`` does, it is the run that trained them.
+    """
+    run = SavedRun.open(folders.run)
+    if saved_weights(run.folder) is not None:
+        return run
+    model = _saved_options(run.folder, "model")
+    if folders.influence is None and run.loaded_checkpoint is None and not model.get("adapter"):
+        return run
+    if run.loaded_checkpoint is not None:
+        folder = Path(run.loaded_checkpoint).parent.parent  # The file is in a folder such as checkpoints/.
+    else:
+        folder = Path(model.get("adapter") or model.get("model_name_or_path") or run.folder / "model").parent
+    if (folder / CONFIG_FILE).is_file() and saved_weights(folder) is not None:
+        return SavedRun.open(folder)
+    raise InputError(
+        f"{run.folder} scored a model and did not train it. Add --config with the training run's config.yaml."
+    )
+
+
+def _saved_options(folder: Path, group: str) -> dict[str, Any]:
+    """Return a group of a run's options, which is empty if the run did not use it or was started from Python."""
+    config = SavedRun.open(folder).config if (folder / CONFIG_FILE).is_file() else {}
+    return (config.get(group) or {}).get("init_args") or {}
 
 
 def _prepare_config(folder: Path, config: Namespace) -> None:
@@ -64,44 +98,57 @@ def _prepare_config(folder: Path, config: Namespace) -> None:
         raise InputError("--ckpt_path is set, and retrain has to start afresh. Drop it.")
     if config.active_learning is not None or config.federated is not None:
         raise InputError("retrain takes one plain training on all the rows, and this run had rounds.")
+    adapter = config.get("model.init_args.adapter")
+    if adapter and saved_weights(folder) is None and adapter == _saved_options(folder, "model").get("adapter"):
+        raise InputError(
+            f"model.adapter is {adapter!r}, which {folder} scored, and which has learnt the flagged rows already. "
+            "Give the config.yaml of the run that trained it as --config."
+        )
     config.trainer.update(Namespace(default_root_dir=str(folder / _FOLDER), logger=True))
 
 
-def _retrain(folder: Path, count: int | None, session: Session) -> None:
-    flags = read_flags(str(folder), count)
+def _retrain(options: argparse.Namespace, folders: ResultFolders, flags: FlaggedRows, session: Session) -> None:
     data = session.data
     if not isinstance(data, RowDataModule) or not _has_the_scored_rows(data, flags.manifest):
         raise InputError(
-            f"{folder} scored other rows than these, so its ids may point elsewhere. Give its --data options."
+            f"{folders.run} scored other rows than these, so its ids may point elsewhere. Give its --data options."
         )
-    flagged = _usable_ids(flags.ids, data)
-    if not flagged:
-        raise InputError(f"{folder} flags no row. Put 1 in the column flagged of its rows.csv, or give --count.")
-    if "test" not in data.splits and "validation" in data.splits:
-        warn(
-            "The models are measured on the validation rows. If those rows also chose the flagged ones, the result is "
-            "too favourable. Set data.test to other rows."
+    require_evaluation_rows(data)
+    train = data.rows("train")
+    run_labels = RunLabels(flags, train.table if isinstance(train, TokenizedRows) else None)
+    changes = _changes_to_training_rows(plan_repairs(flags, run_labels, options.review, options.deduplicate), data)
+    if not changes:
+        raise InputError(
+            f"{folders.run} has no training row to repair. Put 1 in the column flagged of {flags.table.name}, or "
+            "give --count."
         )
+    labels = {row: label for row, (label, _) in changes.items() if label is not None}
+    dropped = changes.keys() - labels.keys()
+    queries = _query_source(folders)
+    unwanted = None if queries is None else _unwanted_answers(queries, folders, data)
+    _warn_of_biased_validation(data, were_queries=queries is not None and queries.is_validation)
 
     latest = session
+    runs = []
 
     def new_run() -> tuple[Trainer, LightningModule]:
         nonlocal latest
+        if latest.trainer.global_step:
+            runs.append(str(run_folder(latest.trainer)))
         latest = session  # This frees the previous training's model before the next is built.
         latest = session.rebuild()
         _keep_only_training_callbacks(latest.trainer)
         return latest.trainer, latest.model
 
-    results = removal_check(new_run, data, flagged, seed=int(os.environ.get("PL_GLOBAL_SEED", "0")))
+    seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))
+    check = repair_check(new_run, data, dropped, labels, seeds=options.seeds, seed=seed, unwanted=unwanted)
+    runs.append(str(run_folder(latest.trainer)))
     if latest.trainer.is_global_zero:
-        path = folder / _FOLDER / "check.json"
+        path = folders.run / _FOLDER / "check.json"
         back_up_existing(path)
-        header = {"format": "lightning_lora.retraining", "version": 1, "left_out": len(flagged)}
-        write_json(path, header | finite_or_none(results))
-        print_paragraph(f"Left out {counted(len(flagged), 'row')}, in one training each:\n{_table(results)}")
-        print_paragraph(
-            f"The three runs are in that order, and the last is {run_folder(latest.trainer)}. The metrics are in {path}"
-        )
+        write_json(path, summary_json(check, len(dropped), len(labels), runs))
+        print_paragraph(summary_text(check, len(dropped), len(labels)))
+        print_paragraph(f"Each seed's metrics, and the folders of the {len(runs)} runs, are in {path}")
 
 
 def _keep_only_training_callbacks(trainer: Trainer) -> None:
@@ -116,21 +163,60 @@ def _keep_only_training_callbacks(trainer: Trainer) -> None:
 def _has_the_scored_rows(data: RowDataModule, manifest: Mapping[str, Any]) -> bool:
     """Return whether the training rows are those that were scored, even if they are now tokenised in another way."""
     rows = data.rows("train")
-    source = manifest.get("source") or {}
-    return rows.fingerprint == manifest.get("data_fingerprint") or rows.input_fingerprint == source.get("fingerprint")
+    if rows.fingerprint == manifest.get("data_fingerprint"):
+        return True
+    return rows.input_fingerprint in (manifest.get("fingerprint"), (manifest.get("source") or {}).get("fingerprint"))
 
 
-def _usable_ids(flagged: list[int], data: RowDataModule) -> list[int]:
-    """Return the flagged rows that are among the training rows, and warn of the others."""
-    usable = set(data.rows("train").ids)
-    unusable = [row for row in flagged if row not in usable]
-    if unusable:
-        warn(f"None of the three trainings has {counted(len(unusable), 'flagged row')}: row {listing(unusable)}.")
-    return [row for row in flagged if row in usable]
+def _changes_to_training_rows(changes: dict[int, Change], data: RowDataModule) -> dict[int, Change]:
+    """Return the changes to rows that are trained on, and warn of the others."""
+    trained = set(data.rows("train").ids)
+    if others := [row for row in changes if row not in trained]:
+        warn(
+            f"The comparison leaves out the repair of {counted(len(others), 'row')} held out for validation or "
+            f"otherwise not trained on: row {listing(others)}."
+        )
+    return {row: change for row, change in changes.items() if row in trained}
 
 
-def _table(results: Mapping[str, Mapping[str, float]]) -> str:
-    lines = [f"{'':<20}" + "".join(f"{heading:>17}" for heading in _HEADINGS.values())]
-    for metric in results["all_rows"]:
-        lines.append(f"{metric:<20}" + "".join(f"{results[name][metric]:>17.4g}" for name in _HEADINGS))
-    return "\n".join(lines)
+def _warn_of_biased_validation(data: RowDataModule, were_queries: bool) -> None:
+    if "test" in data.splits:
+        return
+    train = data.rows("train")
+    if isinstance(train, TokenizedRows) and train.held_out:
+        warn(
+            "The models are measured on rows that were split off the training file. Those share its faults, and so "
+            "may favour a model that has learnt them. Set data.test to rows that you trust."
+        )
+    elif were_queries:
+        warn(
+            "The models are measured on the validation rows. Those rows also helped to choose the flagged ones, so the "
+            "result is too favourable. Set data.test to other rows."
+        )
+
+
+def _query_source(folders: ResultFolders) -> QuerySource | None:
+    """Return where the queries of the run's influence scores came from, if it has such scores."""
+    if folders.influence is None:
+        return None
+    options = _saved_options(folders.run, "influence")
+    typed = {name: options[name] for name in ("prompt", "response", "correction") if options.get(name)}
+    return QuerySource(options.get("queries"), typed, options.get("query_kind", "trusted"))
+
+
+def _unwanted_answers(source: QuerySource, folders: ResultFolders, data: RowDataModule) -> Rows | None:
+    """Return the run's queries that are not trusted, with the answers that were scored, if there are any."""
+    if source.is_validation or folders.influence is None:
+        return None
+    path = folders.influence / "queries.csv"
+    with reporting_damage(path, "Score the rows again."):
+        scored = {int(query["row"]): query for query in read_table(path, "RUN").records() if query["kind"] != "trusted"}
+    queries = source.read_table(data) if scored else None
+    if queries is None:
+        return None
+    # A query that came without an answer was scored on the one that the run's model gave.
+    answers = {row: original_text(scored[row].get("answer") or "") for row in queries.unanswered.ids if row in scored}
+    unwanted = queries.completed(answers).subset(list(scored))
+    if len(unwanted) != len(scored):
+        raise InputError(f"{queries.table.name} lacks some of the queries that {path} lists. Restore the file.")
+    return unwanted
