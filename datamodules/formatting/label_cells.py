@@ -26,7 +26,7 @@ from lightning_lora.errors import InputError
 _CellWriter = Callable[[Sequence[str]], Any]
 """A function that makes a cell from a row's class names."""
 
-_SAMPLED_CELLS = 30
+_SAMPLED_CELLS = 10
 """The number of different cells from which a column's way of writing several classes is inferred."""
 _BRACKETS = (("", ""), ("[", "]"), ("(", ")"), ("{", "}"))
 _OFF_AND_ON = ((0, 1), (0.0, 1.0), (False, True), ("0", "1"), ("0.", "1."))
@@ -44,6 +44,7 @@ class LabelReader:
     def __init__(self, classes: Sequence[str], multi_label: bool) -> None:
         self.classes = Classes(classes)
         self.multi_label = multi_label
+        self._names_of_text: dict[str, list[str] | None] = {}
 
     def read(self, text: str) -> str | None:
         """Return the label that a text stands for, or ``None`` if it stands for none."""
@@ -59,6 +60,11 @@ class LabelReader:
 
     def names(self, text: str) -> list[str] | None:
         """Return the classes that a text names, in its own order, or ``None`` if it names anything else."""
+        if text not in self._names_of_text:
+            self._names_of_text[text] = self._find_names(text)
+        return self._names_of_text[text]
+
+    def _find_names(self, text: str) -> list[str] | None:
         with suppress(InputError):
             names = self.classes.all_names(text) if self.multi_label else [self.classes.one_name(text)]
             return [self.classes.names[self.classes.index(name)] for name in names]

@@ -210,4 +210,5 @@ class Classes:
         return [label] if fallback is None else split_labels(label, fallback)
 
     def _find(self, name: str) -> int | None:
-        return self._by_name.get(class_name(name), self._by_key.get(class_key(name)))
+        index = self._by_name.get(class_name(name))
+        return self._by_key.get(class_key(name)) if index is None else index

@@ -215,12 +215,11 @@ def _check_classes(flags: FlaggedRows, labels: RunLabels, changes: dict[int, Cha
     if not labels.reader.classes.names:
         return
     rows = labels.listed if labels.column is None else range(len(labels.column.texts))
-    names_of = cache(lambda label: [] if label is None else labels.reader.names(label) or [])
     after = Counter[str]()
     removers = defaultdict[str, set[str]](set)
     for row in rows:
-        old = names_of(labels.label(row))
-        new = names_of(changes[row].label) if row in changes else old
+        old = labels.reader.names(labels.text(row)) or []
+        new = (labels.reader.names(changes[row].label or "") or []) if row in changes else old
         after.update(new)
         for name in set(old).difference(new):
             removers[name].add(changes[row].decided_by)
