@@ -8,7 +8,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from tests.helpers import tiny
 
-pytest_plugins = ["tests.helpers.plugin"]
+pytest_plugins = ["tests.helpers.browser", "tests.helpers.plugin"]
 
 
 @pytest.fixture(scope="session", autouse=True)

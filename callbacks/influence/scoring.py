@@ -324,11 +324,15 @@ def _make_token_attributor(runner: LightningRunner) -> AttributeToTokens | None:
     decode = partial(runner.tokenizer.decode, clean_up_tokenization_spaces=False)
     # In a Compress and Attend Transformer, a layer's positions are not the row's tokens, so the model maps them back.
     map_to_tokens = getattr(adapter.hf_model, "shares_by_token", None)
+    # The token for unknown text is special too, but it stands for the user's own words.
+    special_ids = set(runner.tokenizer.all_special_ids) - {runner.tokenizer.unk_token_id}
 
     def attribute(batch: Any, contributions: Mapping[int, Tensor], score: float) -> Attribution:
         if map_to_tokens is not None:
             contributions = map_to_tokens(contributions, batch["input_ids"].shape[1])
-        return attribute_to_tokens(batch, contributions, score, decode, adapter.is_encoder_decoder, adapter.generates)
+        return attribute_to_tokens(
+            batch, contributions, score, decode, adapter.is_encoder_decoder, adapter.generates, special_ids
+        )
 
     return attribute
 

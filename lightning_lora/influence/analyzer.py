@@ -277,7 +277,7 @@ class InfluenceAnalyzer:
 def _scored_rows(scored: RowGradients, rows: Rows, describe: Callable[[int], RowText]) -> ScoredRows:
     """Return the ``scored`` rows for a result. The others among ``rows`` were left out as non-finite."""
     non_finite = np.setdiff1d(rows.ids, scored.rows).tolist()
-    return ScoredRows(scored.rows, scored.losses, scored.targets, describe, non_finite)
+    return ScoredRows(scored.rows, scored.losses, scored.targets, describe, non_finite, rows.span)
 
 
 def _query_groups(queries: Queries) -> list[str | None]:

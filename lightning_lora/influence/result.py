@@ -48,6 +48,7 @@ class ScoredRows:
         targets: Each row's number of target tokens or labels.
         describe: Reads the text and the origin of the row with a given id.
         non_finite: The ids that were left out because their loss or gradient is not finite.
+        span: The number of rows in the source, including those that were held out or dropped, if that is known.
     """
 
     ids: Tensor
@@ -55,6 +56,7 @@ class ScoredRows:
     targets: Tensor
     describe: Callable[[int], RowText]
     non_finite: Sequence[int] = ()
+    span: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -187,7 +189,7 @@ class Attribution(NamedTuple):
 
     Attributes:
         spans: The row's prompts and replies.
-        remainder: The part of the score that belongs to no token, such as that of a classifier's head.
+        remainder: The part of the score that belongs to no word, such as that of a classifier's head or of ``[CLS]``.
     """
 
     spans: Sequence[TokenSpan]

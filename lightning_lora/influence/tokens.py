@@ -3,7 +3,7 @@
 A *target* is a token on which the loss is computed, and a run of targets is shown as a *reply*.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ def attribute_to_tokens(
     decode: Decode,
     has_encoder: bool,
     generates: bool = True,
+    special_ids: Collection[int] = (),
 ) -> Attribution:
     """Assign each position's part of a row's score to a token, and group the tokens into prompts and replies.
 
@@ -46,6 +47,8 @@ def attribute_to_tokens(
         decode: Turns token ids into text.
         has_encoder: Whether the model is an encoder-decoder, whose labels are a sequence of their own.
         generates: Whether the model generates text. If not, its labels are classes.
+        special_ids: The tokens that the tokenizer adds to a text, such as ``[CLS]``. A classifier reads its whole row
+            at such a position, so the part of the score there goes to the remainder and not to the token.
     """
     ids = batch["input_ids"][0].cpu()
     is_real = batch["attention_mask"][0].cpu().bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
@@ -60,6 +63,7 @@ def attribute_to_tokens(
     is_target = labels != IGNORE_INDEX
 
     if not labels_are_tokens:
+        scores = scores.masked_fill(torch.isin(ids, ids.new_tensor(list(special_ids))), 0)
         encoded = [_EncodedSpan("text", ids[is_real], scores[is_real])]
     elif has_encoder:
         reply_scores = _decoder_scores(contributions, len(labels), encoder_length=len(ids))

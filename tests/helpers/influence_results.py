@@ -16,6 +16,7 @@ from lightning_lora.influence.result import (
     ScoredRows,
     TokenSpan,
 )
+from tests.helpers import audit_results
 
 MARKUP = "</script><script>document.title = 'ran'</script><img src=x onerror=alert(1)><!--<script>"
 ARABIC = "مرحبا بالعالم"
@@ -71,3 +72,16 @@ def awkward_result(plain_rows=0):
         caveats=[MARKUP],
     )
     return replace(result, settings={"estimator": "dot", "model": MARKUP})
+
+
+def audited_result():
+    """Return a result with an audit, whose last row is held out and is its query. Harm is highest for right rows."""
+    audit = audit_results.labelled_audit()
+    count = len(audit) - 1
+    train = ScoredRows(
+        torch.arange(count), torch.arange(count).float(), torch.ones(count), audit.describe, (), len(audit)
+    )
+    held_out = ScoredRows(torch.tensor([count]), torch.ones(1), torch.ones(1), audit.describe)
+    queries = Queries(held_out, ["held_out"], answers={0: "refund"})
+    result = make_result(train, queries, -torch.arange(count), audit=audit, run=audit_results.RUN)
+    return replace(result, flags=Flags(torch.from_numpy(audit.is_flagged[:count]), "The audit flags the rows."))

@@ -1,6 +1,10 @@
+import re
+
 import pytest
 import torch
 
+from lightning_lora import LoRAClassifier
+from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.core.rows import RowText
 from lightning_lora.influence.lexical import split_words
 from lightning_lora.influence.tokens import attribute_to_tokens
@@ -36,3 +40,15 @@ def test_each_side_of_an_encoder_and_decoder_gets_its_own(reply, decoder):
 def test_words_are_found_in_every_script_and_not_in_a_correction():
     text = RowText(fields={"prompt": "Zwölf, 你好!", "response": "नमस्ते", "correction": "no"})
     assert split_words(text) == ["zwölf", "你", "好", "नमस्ते"]
+
+
+def test_the_token_at_which_a_classifier_reads_its_row_is_not_the_darkest(tmp_path, train_file, validation_file):
+    base = tiny.save_model(tmp_path / "base", "bert", words=tiny.tokenizer(adds_start=True))
+    trainer = tiny.trainer(tmp_path, callbacks=[InfluenceScoring("dot")])
+    trainer.validate(tiny.module(base, cls=LoRAClassifier), tiny.classification_data(train_file, validation_file))
+    page = (tmp_path / "version_0/influence/report.html").read_text(encoding="utf-8")
+    rows = re.findall(r'<dl class="fields tokens">.*?</dl>', page, re.DOTALL)
+    assert rows
+    for row in rows:
+        assert '<span class="">&lt;s&gt;' in row
+        assert re.search("(warm|cool)8", row)

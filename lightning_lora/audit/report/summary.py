@@ -19,11 +19,8 @@ _WHOLE = 2_000
 def summarize_audit(result: AuditResult, run: AuditedRun) -> str:
     """Return a few lines with what was found, the most suspect rows, the report's path and what to run next."""
     lines = [wording.headline(result), *_finding_lines(result)]
-    if suspects := wording.unchecked_suspects(result)[:_SUSPECTS]:
-        has_several_files = result.describe(0).file != result.describe(len(result) - 1).file
-        lines += ["", "The most suspect rows:"]
-        for row in suspects:
-            lines += _suspect_lines(result, row, has_several_files)
+    if suspects := wording.top_suspects(result, _SUSPECTS, result.describe):
+        lines += ["", "The most suspect rows:", *(line for suspect in suspects for line in _suspect_lines(suspect))]
     if result.caveats:
         lines += ["", *(f"Note: {one_line(caveat, _WHOLE)}" for caveat in result.caveats)]
     lines += ["", f"Review the rows in {Path(run.folder, FOLDER, REPORT_FILE)}"]
@@ -40,9 +37,7 @@ def _finding_lines(result: AuditResult) -> list[str]:
     width = len(f"{max(counts.values(), default=0):,}")
     lines = [f"  {count:>{width},}  {wording.FINDINGS[kind].name.lower()}" for kind, count in counts.items()]
     for true_class, label, rows in result.confusions[:_CONFUSIONS]:
-        sentence = (
-            f"The class {true_class} is confused with {label}, which is the label of {counted(rows, 'row')} of it."
-        )
+        sentence = f"Confused classes: {true_class} is labelled {label} in {counted(rows, 'row')}."
         lines.append(one_line(sentence, _WHOLE))
     if others := result.confusions[_CONFUSIONS:]:
         lines.append(f"The report lists {counted(len(others), 'more confused pair')}.")
@@ -51,15 +46,10 @@ def _finding_lines(result: AuditResult) -> list[str]:
     return lines
 
 
-def _suspect_lines(result: AuditResult, row: int, has_several_files: bool) -> list[str]:
+def _suspect_lines(suspect: wording.Suspect) -> list[str]:
     """Return a line with a row's place, its label and the suggestion, and a line for each of its texts."""
-    text = result.describe(row)
-    place = f"row {row}"
-    if text.line is not None:
-        place = f"{text.file}:{text.line}" if has_several_files else f"line {text.line}"
-    verdict = wording.FINDINGS[result.findings[row].kind].name.lower() if row in result.findings else "flagged"
-    if "label" in text.fields:
-        suggestion = result.suggestions.get(row)
-        verdict = f"labelled {text.fields['label']}, " + (f"suggested {suggestion.label}" if suggestion else verdict)
-    texts = [one_line(value, _TEXT_WIDTH) or "(empty)" for name, value in text.fields.items() if name != "label"]
-    return [f"  {one_line(f'{place}: {verdict}', _WHOLE)}", *(f"      {value}" for value in texts)]
+    verdict = suspect.finding if suspect.suggestion is None else f"suggested {suspect.suggestion}"
+    if suspect.label is not None:
+        verdict = f"labelled {suspect.label}, {verdict}"
+    texts = [one_line(text, _TEXT_WIDTH) or "(empty)" for text in suspect.texts]
+    return [f"  {one_line(f'{suspect.place}: {verdict}', _WHOLE)}", *(f"      {text}" for text in texts)]

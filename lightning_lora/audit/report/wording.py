@@ -1,12 +1,14 @@
 """The phrases about an audit that the HTML page and the terminal summary have in common."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from lightning_lora.audit.findings import Finding
 from lightning_lora.audit.result import AuditResult
+from lightning_lora.core.rows import RowText
 from lightning_lora.core.text import counted
 
 
@@ -15,6 +17,16 @@ class FindingWording(NamedTuple):
 
     name: str
     meaning: str
+
+
+class Suspect(NamedTuple):
+    """A flagged row as a short list shows it. ``place`` is such as ``line 12``, and ``texts`` leaves out the label."""
+
+    place: str
+    texts: list[str]
+    label: str | None
+    suggestion: str | None
+    finding: str
 
 
 FINDINGS = {
@@ -62,3 +74,21 @@ def leak_sentence(result: AuditResult) -> str:
 def unchecked_suspects(result: AuditResult) -> list[int]:
     """Return the ids of the flagged rows that no person has checked yet, the most suspect first."""
     return [row for row in result.flagged_rows() if row not in result.trusted]
+
+
+def top_suspects(result: AuditResult, count: int, describe: Callable[[int], RowText]) -> list[Suspect]:
+    """Return the most suspect rows that no person has checked yet, which are read with ``describe``."""
+    rows = unchecked_suspects(result)[:count]
+    # The ids run through the files in order, so comparing the first row with the last is enough.
+    has_several_files = bool(rows) and describe(0).file != describe(len(result) - 1).file
+    suspects = []
+    for row in rows:
+        text = describe(row)
+        place = f"row {row}"
+        if text.line is not None:
+            place = f"{text.file}:{text.line}" if has_several_files else f"line {text.line}"
+        finding = FINDINGS[result.findings[row].kind].name.lower() if row in result.findings else "flagged"
+        suggestion = result.suggestions[row].label if row in result.suggestions else None
+        texts = [value for name, value in text.fields.items() if name != "label"]
+        suspects.append(Suspect(place, texts, text.fields.get("label"), suggestion, finding))
+    return suspects

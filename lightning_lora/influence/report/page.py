@@ -4,36 +4,32 @@ A *query* is an example that the user asked about. A *card* is the page's detail
 *contributors* are the training rows that do it the most harm. The *suspects* are the rows of highest harm overall.
 """
 
-from base64 import b64encode
 from dataclasses import replace
-from functools import cache, partial
-from hashlib import sha256
-from importlib.resources import files
 
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
-from markupsafe import Markup
-
-from lightning_lora.core.text import counted, listing, one_line
+from lightning_lora.audit.report.commands import filter_steps
+from lightning_lora.audit.report.embedded import featured_rows
+from lightning_lora.audit.report.overview import make_overview
+from lightning_lora.audit.report.page import REVIEW_ASSETS
 from lightning_lora.influence.report import comparison, shading, wording
 from lightning_lora.influence.report.duplicates import group_near_duplicates
-from lightning_lora.influence.report.embedded import choose_rows, embedded_json
-from lightning_lora.influence.report.excerpts import ROW_CHARACTERS, Excerpts, shorten
-from lightning_lora.influence.result import SIGN, InfluenceResult, Ranking
+from lightning_lora.influence.report.embedded import embedded_data, row_priority
+from lightning_lora.influence.result import SIGN, InfluenceResult, Queries, Ranking
+from lightning_lora.pages.columns import CHARACTERS_OF_ALL_ROWS, choose_rows
+from lightning_lora.pages.excerpts import Excerpts
+from lightning_lora.pages.rendering import render_page
 
-MAX_ROWS = 100_000
 MAX_QUERIES = 5_000
-_CHARACTERS_OF_ALL_ROWS = 24_000_000
 _CHARACTERS_OF_ALL_QUERIES = 3_000_000
 _SUSPECTS = 200
 _WORST_QUERY_CARDS = 6
 _MAX_CARDS = 30
 _CONTRIBUTORS_PER_QUERY = 5
 _HELPFUL_ROWS_PER_QUERY = 3
-_PACKAGE = "lightning_lora.influence.report"
+_ASSETS = ("influence/report/page.css", "influence/report/page.js")
 
 
 def render_report(result: InfluenceResult) -> str:
-    """Return the result as one HTML page, which loads nothing from elsewhere."""
+    """Return the result as one HTML page, which loads nothing from elsewhere. It opens with the audit, if any."""
     worst = result.queries.worst_first()[:MAX_QUERIES]
     contributors = {query: _first_pairs(result.top_contributors(query), _CONTRIBUTORS_PER_QUERY) for query in worst}
     cards = _queries_with_cards(result, worst)
@@ -43,33 +39,56 @@ def render_report(result: InfluenceResult) -> str:
     # The template itself shows the featured rows. The script can show all the embedded rows.
     featured = suspects + [row for query in cards for row, _ in contributors[query] + helpful[query]]
     all_contributors = [row for pairs in contributors.values() for row, _ in pairs]
-    embedded_rows = choose_rows(result, featured + all_contributors, MAX_ROWS)
+    ids = choose_rows(row_priority(result, featured + all_contributors))
 
     train = result.train
     queries = result.queries
-    row_texts = Excerpts(train, len(embedded_rows), _CHARACTERS_OF_ALL_ROWS, set(train.ids[featured].tolist()))
-    query_texts = Excerpts(queries.rows, len(worst), _CHARACTERS_OF_ALL_QUERIES, set(queries.rows.ids[cards].tolist()))
-    result = replace(result, train=row_texts.rows, queries=replace(queries, rows=query_texts.rows))
-    data = embedded_json(result, embedded_rows, contributors)
-    duplicates = group_near_duplicates([result.train.text(row).fields for row in suspects])
+    audit = result.audit
+    run = result.run
+    # The first and the last row tell whether there are several files.
+    featured_ids = {*train.ids[[0, -1, *featured]].tolist(), *(() if audit is None else featured_rows(audit))}
+    describe = train.describe if audit is None else audit.describe
+    row_texts = Excerpts(describe, len(ids), CHARACTERS_OF_ALL_ROWS, featured_ids)
+    card_ids = set(queries.rows.ids[cards].tolist())
+    query_texts = Excerpts(queries.rows.describe, len(worst), _CHARACTERS_OF_ALL_QUERIES, card_ids)
+    shown_queries = replace(queries, rows=replace(queries.rows, describe=query_texts))
+    shown = replace(result, train=replace(train, describe=row_texts), queries=shown_queries)
 
-    page = _template().render(
-        result=result,
-        train=result.train,
-        queries=result.queries,
-        data=Markup(data),
+    duplicates = group_near_duplicates([shown.train.text(row).fields for row in suspects])
+    overview = None if audit is None or run is None else make_overview(audit, run, row_texts)
+    flagged = int(result.flags.is_flagged.sum())
+    return render_page(
+        "influence/report/page.html.jinja",
+        _ASSETS if overview is None else REVIEW_ASSETS + _ASSETS,
+        embedded_data(shown, ids, contributors),
+        result=shown,
+        train=shown.train,
+        queries=shown.queries,
+        overview=overview,
+        steps=filter_steps(run) if run is not None and flagged else [],
         suspects=[[suspects[position] for position in group] for group in duplicates],
         loss_ranks=comparison.average_ranks(train.losses),
-        flagged=int(result.flags.is_flagged.sum()),
-        cards=cards,
+        flagged=flagged,
+        card_groups=_group_by_heading(queries, cards),
         contributors=contributors,
         helpful=helpful,
-        embedded_rows=len(embedded_rows),
+        embedded_rows=len(ids),
+        total_rows=max(len(train), train.span) if audit is None else len(audit),
         row_texts=row_texts,
         query_texts=query_texts,
+        sign=SIGN,
+        wording=wording,
+        format_number=wording.format_number,
+        shading=shading,
+        comparison=comparison,
     )
-    # A lone surrogate in a row would keep the page from being written as UTF-8.
-    return page.encode(errors="replace").decode()
+
+
+def _group_by_heading(queries: Queries, cards: list[int]) -> dict[wording.Heading, list[int]]:
+    groups: dict[wording.Heading, list[int]] = {heading: [] for heading in wording.HEADINGS.values()}
+    for query in cards:
+        groups[wording.card_heading(queries, query)].append(query)
+    return {heading: group for heading, group in groups.items() if group}
 
 
 def _queries_with_cards(result: InfluenceResult, worst_first: list[int]) -> list[int]:
@@ -90,37 +109,3 @@ def _helpful_rows(result: InfluenceResult, query: int) -> list[tuple[int, float]
     indices, scores = result.influence.highest if sign < 0 else result.influence.lowest
     pairs = _first_pairs(Ranking(indices[query], scores[query]), _HELPFUL_ROWS_PER_QUERY)
     return [(row, score) for row, score in pairs if score * sign < 0]
-
-
-@cache
-def _template() -> Template:
-    environment = Environment(
-        loader=PackageLoader(_PACKAGE, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        optimized=False,
-    )
-    environment.filters.update(
-        counted=counted,
-        format_number=wording.format_number,
-        listing=listing,
-        one_line=one_line,
-        shorten=partial(shorten, characters=ROW_CHARACTERS),
-        thousands="{:,}".format,
-    )
-    style = (files(_PACKAGE) / "page.css").read_text(encoding="utf-8")
-    script = (files(_PACKAGE) / "page.js").read_text(encoding="utf-8")
-    # The Content Security Policy lets the browser use this style sheet and this script, and nothing else.
-    policy = (
-        f"default-src 'none'; style-src {_policy_hash(style)}; script-src {_policy_hash(script)}; base-uri 'none'; "
-        "form-action 'none'; require-trusted-types-for 'script'"
-    )
-    assets = {"style": Markup(style), "script": Markup(script), "policy": Markup(policy)}
-    helpers = {"sign": SIGN, "wording": wording, "shading": shading, "comparison": comparison}
-    return environment.get_template("page.html.jinja", globals=assets | helpers)
-
-
-def _policy_hash(source: str) -> str:
-    return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from lightning_lora.influence.report.excerpts import GAP
 from lightning_lora.influence.report.wording import format_number
 from lightning_lora.influence.result import Attribution, GroupMap
+from lightning_lora.pages.excerpts import GAP
 
 SHADES = 8
 _MAX_SPAN_TOKENS = 400
@@ -65,7 +65,7 @@ def shade(value: float, limit: float) -> str:
 
 def shade_spans(attribution: Attribution) -> list[ShadedSpan]:
     """Colour a row's tokens: warm if their part has the sign of the row's whole score, and cool if it opposes it."""
-    # The remainder is the part of the row's score that belongs to no token, such as that of a classifier's head.
+    # The remainder is the part of the row's score that belongs to no word, such as that of a classifier's head.
     total = attribution.remainder + sum(sum(span.scores) for span in attribution.spans)
     limit = max((abs(score) for span in attribution.spans for score in span.scores), default=0.0)
     sign = math.copysign(1.0, total)
@@ -82,7 +82,7 @@ def shade_spans(attribution: Attribution) -> list[ShadedSpan]:
                 runs.append(("".join(token for token, _ in run), css_class))
         spans.append(ShadedSpan(name, sum(scores) / total if total else None, runs))
     if total and abs(attribution.remainder / total) >= _MIN_SHOWN_REMAINDER:
-        spans.append(ShadedSpan("not from a token", attribution.remainder / total, []))
+        spans.append(ShadedSpan("whole row", attribution.remainder / total, []))
     return spans
 
 

@@ -58,6 +58,8 @@ def _query_lines(result: InfluenceResult, query: int) -> list[str]:
     lines = [f"The query that went worst is {one_line(queries.rows.place(query), 300)}:"]
     for name, text in (*wording.query_fields(queries, query).items(), ("loss", loss)):
         lines.append(f"  {one_line(name, 30) + ':':<16} {one_line(text, 100)}")
+    if queries.signs[query] < 0 and wording.is_answered_as_wanted(queries, query):
+        lines.append("  The model gives this answer, but is less sure of it than of any other.")
     if note := wording.base_model_note(queries, query):
         lines.append(f"  {note}")
 
@@ -71,5 +73,6 @@ def _query_lines(result: InfluenceResult, query: int) -> list[str]:
 
 def _row_line(train: ScoredRows, index: int, value: str) -> str:
     """Return a line such as ``row 2 (line 3), harm 3: prompt -> response``."""
-    text = " -> ".join(one_line(text, 52) for text in train.text(index).fields.values())
+    fields = train.text(index).fields
+    text = " -> ".join(one_line(text, 300 if name == "label" else 52) for name, text in fields.items())
     return f"  {one_line(train.place(index), 300)}, {value}: {text}".removesuffix(": ")

@@ -6,12 +6,42 @@ trusted or held-out answer, or by teaching another.
 """
 
 import math
+import re
 from collections.abc import Mapping
 from typing import NamedTuple, SupportsFloat
 
+from lightning_lora.core.answer_metrics import exact_match
+from lightning_lora.core.class_names import class_key
 from lightning_lora.influence.result import BASELINE_PREFIX, WANTED_ROLES, Queries
 
 _ANSWER_NAMES = {"trusted": "trusted answer", "held_out": "held-out answer", "own": "model's answer"}
+_CUT_MARK = " [...]"
+"""What ends a model's answer that was stopped before its end."""
+
+
+class Heading(NamedTuple):
+    """The title of a group of queries, and a sentence about them."""
+
+    title: str
+    introduction: str
+
+
+HEADINGS = {
+    "unwanted": Heading(
+        "Where the unwanted answers come from", "These are the unwanted answers that the model gives most readily."
+    ),
+    "own": Heading("Where the model's answers come from", "The model gave these answers itself."),
+    "trusted": Heading("What the model gets wrong", "On these queries, the model's answer is not the trusted one."),
+    "held_out": Heading(
+        "Where the model disagrees with held-out rows",
+        "These queries were split off the training file and share its faults, so it may be the model that is right.",
+    ),
+    "unsure": Heading(
+        "Where the model is least sure",
+        "These queries have a high loss compared with the others, but the model is not known to answer them wrongly.",
+    ),
+}
+"""The groups of queries that the page shows in detail, in its order."""
 
 
 class MetricWithBaseline(NamedTuple):
@@ -55,6 +85,36 @@ def query_fields(queries: Queries, index: int) -> dict[str, str]:
     if index in queries.answers:
         fields["model's answer"] = queries.answers[index]
     return fields
+
+
+def is_answered_as_wanted(queries: Queries, index: int) -> bool | None:
+    """Return whether the model gives a query's trusted or held-out answer, or ``None`` if that is not known."""
+    text = queries.rows.text(index)
+    answer = queries.answers.get(index)
+    if answer is None or text.answer_field is None:
+        return None
+    wanted = text.fields[text.answer_field]
+    if text.answer_field == "label":
+        if answer.startswith("["):  # This is a list of classes, which the row may have in any order and notation.
+            return _words(answer) == _words(wanted)
+        return class_key(answer) == class_key(wanted)
+    if answer.endswith(_CUT_MARK) and wanted.strip().startswith(answer.removesuffix(_CUT_MARK).strip()):
+        return None
+    return exact_match(answer, [wanted]) > 0
+
+
+def _words(label: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", label.casefold()))
+
+
+def card_heading(queries: Queries, index: int) -> Heading:
+    """Return the heading under which the page shows a query in detail. Only a known mistake is called one."""
+    role = queries.roles[index]
+    if role not in WANTED_ROLES:
+        return HEADINGS["own" if role == "own" else "unwanted"]
+    if is_answered_as_wanted(queries, index) is False:
+        return HEADINGS[role]
+    return HEADINGS["unsure"]
 
 
 def contributors_caption(queries: Queries, index: int) -> str:

@@ -1,47 +1,18 @@
 """The report's script and its Content Security Policy, in the system's Chromium."""
 
-import os
-import shutil
+from dataclasses import replace
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from lightning_lora.audit.report import render_audit_report
 from lightning_lora.influence.report import render_report
-from tests.helpers import influence_results
-
-OFFLINE_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    executable = shutil.which("chromium")
-    if executable is None:
-        stop = pytest.fail if os.environ.get("LIGHTNING_LORA_REQUIRE_BROWSER") else pytest.skip
-        stop("These tests need chromium on PATH.")
-    with sync_playwright() as playwright:
-        chromium = playwright.chromium.launch(executable_path=executable, args=OFFLINE_FLAGS)
-        yield chromium
-        chromium.close()
+from tests.helpers import audit_results, influence_results
+from tests.helpers.browser import texts
 
 
 @pytest.fixture
-def page(browser, tmp_path):
-    path = tmp_path / "report.html"
-    path.write_text(render_report(influence_results.awkward_result(45)), encoding="utf-8")
-    with browser.new_page() as page:
-        page.goto(path.as_uri())
-        yield page
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
+def page(open_page):
+    return open_page(render_report(influence_results.awkward_result(45)))
 
 
 def ids(page):
@@ -86,7 +57,7 @@ def test_search_sorting_filters_and_paging(page):
     search.fill("")
     page.get_by_label("Flagged only").check()
     assert ids(page) == [0, 2, 4, 6]
-    page.locator("#rows select").select_option(label=influence_results.ARABIC)
+    page.locator("#rows").get_by_label("Group").select_option(label=influence_results.ARABIC)
     assert ids(page) == [2]
 
 
@@ -105,3 +76,39 @@ def test_right_to_left_text_leaves_its_neighbours_alone(page):
     })""")
     assert influence_results.OVERRIDE in texts(page, ".readout")[0]
     assert lefts[0] < lefts[1] < lefts[2]
+
+
+@pytest.mark.parametrize("has_audit", [False, True])
+def test_a_held_out_row_is_found_by_search(open_page, has_audit):
+    result = influence_results.audited_result()
+    page = open_page(render_report(result if has_audit else replace(result, audit=None)))
+    page.get_by_label("Search the rows").fill("number29")
+    assert ids(page) == [29]
+    assert texts(page, "#rows .place .badge") == ["held out" if has_audit else "not scored"]
+    assert texts(page, "#rows td.number")[-4:] == [""] * 4
+
+
+def test_the_text_column_and_the_trust_chart_fit_any_window(open_page):
+    page = open_page(render_report(influence_results.audited_result()))
+    for width in (375, 700, 900, 1100, 1280):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.locator("#rows dd").first.bounding_box()["width"] >= min(width - 60, 300)
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        card = page.locator(".card:has(.scatter)").bounding_box()
+        for part in page.locator(".scatter text, .scatter .rule").all():
+            box = part.bounding_box()
+            assert card["x"] <= box["x"] <= box["x"] + box["width"] <= card["x"] + card["width"]
+        assert page.locator(".scatter text").first.bounding_box()["height"] >= 11
+
+
+def test_the_audits_page_and_the_influence_page_share_their_decisions(open_page):
+    result = influence_results.audited_result()
+    first = open_page(render_audit_report(result.audit, result.run))
+    second = open_page(render_report(result))
+    first.locator(".review-card").nth(0).get_by_role("button", name="Accept").click()
+    second.locator(".review-card.settled").wait_for()
+    second.locator(".review-card").nth(1).get_by_role("button", name="Reject").click()
+    first.get_by_text("2 of 4 decided").wait_for()
+    assert texts(first, "#next code") == texts(second, "#next code")
+    assert not second.page_errors()
+    assert audit_results.LONG_LABEL in texts(second, ".review-card .label")

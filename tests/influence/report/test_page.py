@@ -1,42 +1,30 @@
-import json
 from collections import Counter
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import pytest
 import torch
 from scipy.stats import spearmanr
 
 from lightning_lora.core.rows import RowText
+from lightning_lora.influence.caveats import find_caveats
+from lightning_lora.influence.registry import make_estimator
 from lightning_lora.influence.report import page, render_report, summarize, top_rows_markdown
 from lightning_lora.influence.report.comparison import compare_with_loss
 from lightning_lora.influence.report.duplicates import group_near_duplicates
 from lightning_lora.influence.report.shading import shade_spans
+from lightning_lora.influence.report.wording import HEADINGS
 from lightning_lora.influence.result import Attribution, Flags, GroupMap, Queries, TokenSpan
-from tests.helpers import influence_results
+from lightning_lora.pages import columns
+from tests.helpers import audit_results, influence_results
+from tests.helpers.browser import StaticPage
 from tests.helpers.influence_results import make_result, plain_texts, scored_rows
 
 NO_QUERIES = Queries(scored_rows([]), [])
 
 
-class Page(HTMLParser):
-    """What a reader without JavaScript gets, and the embedded data."""
-
+class Page(StaticPage):
     def __init__(self, result):
-        super().__init__()
-        self.tags, self.texts, self._open = Counter(), [], None
-        self.feed(render_report(result).encode().decode())
-        self.text = " ".join("".join(self.texts).split())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags[tag] += 1
-        self._open = dict(attributes).get("id", tag)
-
-    def handle_data(self, text):
-        if self._open == "data" and text.strip():
-            self.data = json.loads(text)
-        elif self._open not in ("script", "style"):
-            self.texts.append(text)
+        super().__init__(render_report(result))
 
 
 def test_text_stays_text():
@@ -80,7 +68,7 @@ def test_each_row_is_read_once():
 
 
 def test_beyond_the_limit_the_rows_that_stand_out_stay(monkeypatch):
-    monkeypatch.setattr(page, "MAX_ROWS", 20)
+    monkeypatch.setattr(columns, "MAX_ROWS", 20)
     monkeypatch.setattr(page, "_SUSPECTS", 2)
     train = scored_rows(plain_texts(100), torch.arange(100) == 40)
     result = make_result(train, Queries(scored_rows(plain_texts(1)), ["trusted"]), torch.linspace(1, -1, 100))
@@ -93,13 +81,13 @@ def test_beyond_the_limit_the_rows_that_stand_out_stay(monkeypatch):
 
 
 def test_long_texts_lose_their_middle_and_suspects_keep_more(monkeypatch):
-    monkeypatch.setattr(page, "_CHARACTERS_OF_ALL_ROWS", 200)
-    texts = [RowText(fields={"text": "start" + "x" * 1000 + "end", "label": "short"})] * 2
-    shown = Page(make_result(scored_rows(texts), Queries(scored_rows(plain_texts(1)), ["trusted"]), [-1, 0]))
-    suspect, (text, label) = shown.data["rows"]["texts"]
+    monkeypatch.setattr(page, "CHARACTERS_OF_ALL_ROWS", 300)
+    texts = [RowText(fields={"text": "start" + "x" * 1000 + "end", "label": "short"})] * 3
+    shown = Page(make_result(scored_rows(texts), Queries(scored_rows(plain_texts(1)), ["trusted"]), [-1, 0, 0]))
+    suspect, (text, label), _ = shown.data["rows"]["texts"]
     assert suspect == list(texts[0].fields.values())
     assert (text[:5], text[-3:], label) == ("start", "end", "short")
-    assert 90 <= len(text + label) <= 100
+    assert 90 <= len(text) <= 100
     assert "The middle of 1 long text is cut" in shown.text
 
 
@@ -125,7 +113,7 @@ def test_turns_share_out_the_score_whatever_its_sign(sign):
     assert shade_spans(Attribution(spans, sign)) == [
         ("prompt", -0.1, [("a", "cool2"), ("b", "")]),
         ("reply", 1.0, [("cd", "warm8"), ("e", "warm4")]),
-        ("not from a token", 0.1, []),
+        ("whole row", 0.1, []),
     ]
 
 
@@ -148,3 +136,56 @@ def test_near_duplicates_are_alike_in_every_field():
         {},
     ]
     assert group_near_duplicates(rows) == [[0, 2], [1], [3], [4, 5], [6], [7]]
+
+
+def test_with_an_audit_the_page_opens_with_its_suspects_and_not_with_the_rows_of_highest_harm():
+    opening = Page(influence_results.audited_result()).text.split("What to do next")[0]
+    assert f"number5 line 7 {audit_results.LONG_LABEL} → card" in opening
+    assert "number28" not in opening
+
+
+def test_without_an_audit_the_page_opens_with_the_flags_and_the_commands():
+    result = replace(influence_results.audited_result(), audit=None)
+    opening = Page(result).text.split("Suspect rows")[0]
+    assert "4 of 29 training rows are flagged." in opening
+    for text in (opening, summarize(result)):
+        assert "lightning-lora filter run --output tickets_filtered.csv" in text
+        assert "lightning-lora retrain run" in text
+    unflagged = replace(result, flags=Flags(torch.zeros(29, dtype=torch.bool), ""))
+    assert "lightning-lora" not in Page(unflagged).text + summarize(unflagged)
+
+
+@pytest.mark.parametrize("has_audit", [False, True])
+def test_a_split_of_the_training_file_is_scored_like_trusted_rows_and_never_called_trusted(has_audit):
+    result = influence_results.audited_result()
+    result = replace(result, audit=result.audit if has_audit else None)
+    result = replace(result, caveats=list(find_caveats(result, make_estimator("dot"))))
+    shown = Page(result)
+    assert result.queries.signs.tolist() == [-1]
+    assert "only 1 held-out row" in shown.text
+    everything = shown.text + str(shown.data["queries"]) + summarize(result) + top_rows_markdown(result)
+    assert "trusted" not in everything.replace("can be trusted", "").replace("become trusted", "").replace(
+        ".trusted", ""
+    )
+
+
+@pytest.mark.parametrize(
+    ("role", "field", "wanted", "answer", "heading"),
+    [
+        ("trusted", "response", "Two years.", "One year.", "What the model gets wrong"),
+        ("trusted", "response", "Two years.", " two years", "Where the model is least sure"),
+        ("trusted", "response", "Two years at most.", "Two years [...]", "Where the model is least sure"),
+        ("trusted", "response", "Two years.", None, "Where the model is least sure"),
+        ("trusted", "label", "Card arrival", "card_arrival", "Where the model is least sure"),
+        ("trusted", "label", "ui, bug", '["bug", "ui"]', "Where the model is least sure"),
+        ("trusted", "label", "ui, bug", '["bug"]', "What the model gets wrong"),
+        ("trusted", "label", "-1", "1", "What the model gets wrong"),
+        ("held_out", "label", "a", "b", "Where the model disagrees with held-out rows"),
+        ("unwanted", "response", "One year.", "Two years.", "Where the unwanted answers come from"),
+    ],
+)
+def test_only_a_wrong_answer_is_listed_as_wrong(role, field, wanted, answer, heading):
+    rows = scored_rows([RowText(fields={"prompt": "How long?", field: wanted})])
+    queries = Queries(rows, [role], answers={} if answer is None else {0: answer})
+    text = Page(make_result(scored_rows(plain_texts(2)), queries, [1, -1])).text
+    assert [title for title, _ in HEADINGS.values() if title in text] == [heading]

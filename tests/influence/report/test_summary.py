@@ -1,5 +1,6 @@
 import pytest
 
+from lightning_lora.audit.report import summarize_audit
 from lightning_lora.influence.report import summarize
 from tests.helpers import influence_results
 
@@ -47,3 +48,10 @@ def test_a_fault_of_the_base_model_is_named(role, loss, base_loss, note):
 
 def test_no_control_character_reaches_the_terminal():
     assert summarize(influence_results.awkward_result()).replace("\n", "").isprintable()
+
+
+def test_an_audits_summary_takes_the_place_of_the_rows_of_highest_harm():
+    result = influence_results.audited_result()
+    summary = summarize(result)
+    assert summary.endswith(summarize_audit(result.audit, result.run))
+    assert "The most suspect training rows" not in summary
