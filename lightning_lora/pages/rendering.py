@@ -18,6 +18,7 @@ from lightning_lora.core.text import counted, listing, one_line
 from lightning_lora.pages.excerpts import ROW_CHARACTERS, shorten
 
 _PACKAGE = "lightning_lora"
+_DATA_TAG = b'<script type="application/json" id="data">'
 _COMMON_ASSETS = ("pages/page.css", "pages/elements.js", "pages/search.js", "pages/table.js")
 
 
@@ -37,15 +38,22 @@ def render_page(template: str, assets: Sequence[str], data: Mapping[str, Any], *
         f"default-src 'none'; style-src {_policy_hash(style)}; script-src {_policy_hash(script)}; base-uri 'none'; "
         "form-action 'none'; require-trusted-types-for 'script'"
     )
-    frame = {"style": style, "script": script, "policy": Markup(policy), "data": _script_json(data)}
-    page = _environment().get_template(template).render(**frame, **variables)
-    # A lone surrogate in a row would keep the page from being written as UTF-8.
-    return page.encode(errors="replace").decode()
+    page = _environment().get_template(template).render(style=style, script=script, policy=Markup(policy), **variables)
+    # The data is most of a large page, and a string with one emoji takes four bytes for every character. So the data
+    # does not pass through the template, which would copy it several times, but is put in as UTF-8.
+    before, tag, after = _encode(page).partition(_DATA_TAG)
+    return b"".join([before, tag, _script_json(data), after]).decode()
 
 
-def _script_json(data: Mapping[str, Any]) -> Markup:
+def _script_json(data: Mapping[str, Any]) -> bytes:
     """Return JSON in which every ``<`` is escaped, so that no row's text can close the script element that holds it."""
-    return Markup(json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c"))
+    encoded = _encode(json.dumps(data, ensure_ascii=False, allow_nan=False, separators=(",", ":")))
+    return encoded.replace(b"<", b"\\u003c")
+
+
+def _encode(text: str) -> bytes:
+    """Encode a text as UTF-8. A lone surrogate in a row, which has no such form, becomes a question mark."""
+    return text.encode(errors="replace")
 
 
 def _join_assets(paths: Sequence[str], suffix: str) -> Markup:
