@@ -225,9 +225,12 @@ class InfluenceAnalyzer:
         if residual is not None:
             metrics["residual"] = residual
         flag_option = f"{estimator.options.prefix}flag"
+        train = _scored_rows(accumulator.rows(), self._train, self._describe)
+        if train.text(0).file is not None:  # The report then shows the file's other rows too, such as held-out ones.
+            train = replace(train, span=self._train.span)
         result = InfluenceResult(
             influence=influence,
-            train=_scored_rows(accumulator.rows(), self._train, self._describe),
+            train=train,
             queries=queries,
             flags=flag_rows(influence, len(queries), self._flag_count, estimator.measures_harm, flag_option),
             settings={**estimator.settings(), **settings},
@@ -277,7 +280,7 @@ class InfluenceAnalyzer:
 def _scored_rows(scored: RowGradients, rows: Rows, describe: Callable[[int], RowText]) -> ScoredRows:
     """Return the ``scored`` rows for a result. The others among ``rows`` were left out as non-finite."""
     non_finite = np.setdiff1d(rows.ids, scored.rows).tolist()
-    return ScoredRows(scored.rows, scored.losses, scored.targets, describe, non_finite, rows.span)
+    return ScoredRows(scored.rows, scored.losses, scored.targets, describe, non_finite)
 
 
 def _query_groups(queries: Queries) -> list[str | None]:
