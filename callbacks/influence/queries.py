@@ -15,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.runner import LightningRunner
-from lightning_lora.core.rows import Rows
+from lightning_lora.core.rows import Rows, RowText
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_choice
 from lightning_lora.datamodules.batching.loaders import loader_rows
@@ -96,16 +96,13 @@ class QuerySource:
         """Return a warning about the choice of queries, if a weakness can be seen before any scoring."""
         table = self.read_table(runner.datamodule)
         train = runner.train
-        if table is not None:
-            first_query = table.describe(0)
-        elif (rows := self._loaded_rows(runner)) is not None:
-            first_query = rows.describe(rows.ids[0])
-        else:
+        first_query = self._first_query(runner)
+        if first_query is None:
             return (
                 "There are no queries, so rows are ranked by self-influence. That finds unusual rows, and misses a "
                 "fault that many rows share. Set data.validation or influence.queries to rows that you trust."
             )
-        if self.kind == "trusted" and _is_same_file(train.describe(train.ids[0]).file, first_query.file):
+        if self._role(runner) == "held_out":
             return (
                 "The queries come from the training file. If many rows share a fault, the queries have it too, and "
                 "those rows then look helpful. Set influence.queries to rows that you trust."
@@ -134,8 +131,9 @@ class QuerySource:
             return QuerySet()
 
         # A query's role says where its answer is from. It is "own" if the model wrote it, "corrected" if the user gave
-        # a wrong answer with its correction, and otherwise `kind`, which is "trusted" or "unwanted".
-        roles: dict[int, QueryRole] = {row: "own" if row in answers else self.kind for row in rows.ids}
+        # a wrong answer with its correction, and otherwise the same for all the queries.
+        given_role = self._role(runner)
+        roles: dict[int, QueryRole] = {row: "own" if row in answers else given_role for row in rows.ids}
         if corrections:
             roles |= dict.fromkeys(corrections.ids, "corrected")
         base_losses = None
@@ -143,6 +141,27 @@ class QuerySource:
             with adapter_off(runner.module):
                 base_losses = row_losses(runner, rows, rows.ids, "Queries with the adapter off")
         return QuerySet(rows=rows, roles=roles, corrections=corrections, answers=answers, base_losses=base_losses)
+
+    def asks_about_behaviour(self, datamodule: LightningDataModule | None) -> bool:
+        """Return whether the user asks where particular answers come from, and not which rows are wrong."""
+        if self.typed or self.kind == "unwanted":
+            return True
+        table = self.read_table(datamodule)
+        return table is not None and bool(len(table.unanswered) or len(table.corrections))
+
+    def _first_query(self, runner: LightningRunner) -> RowText | None:
+        if (table := self.read_table(runner.datamodule)) is not None:
+            return table.describe(0)
+        rows = self._loaded_rows(runner)
+        return None if rows is None else rows.describe(rows.ids[0])
+
+    def _role(self, runner: LightningRunner) -> QueryRole:
+        """Return the role of the answers that the queries come with. A part of the training file is never trusted."""
+        train = runner.train
+        first_query = self._first_query(runner) or RowText()
+        is_split_off = self.is_validation and isinstance(train, TokenizedRows) and train.held_out > 0
+        is_from_training_file = is_split_off or _is_same_file(train.describe(train.ids[0]).file, first_query.file)
+        return "held_out" if self.kind == "trusted" and is_from_training_file else self.kind
 
     def _loaded_rows(self, runner: LightningRunner) -> Rows | None:
         """Return the queries that need no reading: the validation rows, or those of the user's ``DataLoader``."""

@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lightning_lora.callbacks.audit.auditor import describe_run
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction, adapt_module
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.gradients.base import CapturingCallback, session_callbacks
 from lightning_lora.callbacks.gradients.options import CaptureOptions
 from lightning_lora.callbacks.gradients.session import CaptureRequirements, CaptureSession
+from lightning_lora.callbacks.influence.auditing import InfluenceAudit, audit_options
 from lightning_lora.callbacks.influence.queries import ModelAnswers, QueryKind, QuerySource
 from lightning_lora.callbacks.influence.tensorboard import log_result
 from lightning_lora.callbacks.influence.tracin import SnapshotProvider, save_snapshots
@@ -70,7 +72,7 @@ class InfluenceScoring(CapturingCallback):
     The options fall into five topics. The method is set by estimator, normalize, reduction, loss_fn, layers, damping,
     curvature_rows, lissa_steps and lissa_tolerance. The queries are set by queries and query_kind, or by prompt,
     response and correction. Memory and disk use depend on tokens_per_batch, store, storage and projection. TracIn has
-    snapshots and checkpoints. The output depends on every_n_epochs, top_k and flag.
+    snapshots and checkpoints. The output depends on every_n_epochs, top_k, flag and audit.
 
     Args:
         estimator: The influence estimator, or a list of several: ekfac, dot, datainf, exact, lissa, tracin,
@@ -114,8 +116,11 @@ class InfluenceScoring(CapturingCallback):
             scored only when training ends.
         top_k: The number of highest-scoring and of lowest-scoring rows that are saved for each query, if the whole
             matrix of scores is too large to save.
-        flag: The number of rows to flag, starting with the most harmful. By default the rows whose harm stands out
-            from the rest are flagged.
+        flag: The number of rows to flag, starting with the most harmful. By default the audit decides, or if there is
+            none, the rows whose harm stands out from the rest are flagged.
+        audit: Whether to audit the rows too, as DataAudit does and with its options if the Trainer has one. The audit
+            weighs harm with other evidence. None is made if flag is set, or if the queries ask about a behaviour: if
+            any is unwanted, has a correction, has no answer, or is given as prompt.
     """
 
     def __init__(
@@ -144,6 +149,7 @@ class InfluenceScoring(CapturingCallback):
         checkpoints: list[str] | str | None = None,
         top_k: int = TOP_K,
         flag: int | None = None,
+        audit: bool = True,
     ) -> None:
         capture_options = CaptureOptions(
             group="influence",
@@ -171,6 +177,8 @@ class InfluenceScoring(CapturingCallback):
         require_positive("influence.flag", flag)
         self._score_options = ScoreOptions(normalize=normalize, top_k=top_k)
         self._flag_count = flag
+        self._wants_audit = audit and flag is None
+        self._audit: InfluenceAudit | None = None
 
         query_options = {"prompt": prompt, "response": response, "correction": correction}
         single_query = {name: text for name, text in query_options.items() if text}
@@ -185,6 +193,10 @@ class InfluenceScoring(CapturingCallback):
             # This phrase becomes the subject of the error if another callback trains in rounds.
             roles[Role.FOLLOWS_ONE_TRAINING] = "tracin, in influence.estimator,"
         return roles
+
+    def makes_audit(self, trainer: Trainer) -> bool:
+        """Return whether this callback audits the rows, and takes its flags from that audit."""
+        return self._wants_audit and not self.queries.asks_about_behaviour(getattr(trainer, "datamodule", None))
 
     def capture_requirements(self, runner: LightningRunner) -> CaptureRequirements:
         return CaptureRequirements(
@@ -225,6 +237,7 @@ class InfluenceScoring(CapturingCallback):
         if self._summary is not None:
             print_paragraph(self._summary)
         self._summary = None
+        self._audit = None
 
     def _make_estimators(self, is_classifier: bool) -> list[Estimator]:
         names = (default_estimator(is_classifier) if name == "auto" else name for name in self._estimator_names)
@@ -240,6 +253,10 @@ class InfluenceScoring(CapturingCallback):
         if caveat := self.queries.caveat(session.runner):
             warn(caveat)
         back_up_on_rank_zero(trainer, run_folder(trainer) / self.group)
+        self._audit = None
+        if self.makes_audit(trainer):
+            measuring_harm = [estimator.name for estimator in self._estimators if estimator.measures_harm]
+            self._audit = InfluenceAudit(trainer, self.options.loss_fn, measuring_harm)
 
     def _run(self, trainer: Trainer, subfolder: str) -> None:
         """Score the rows into influence/``subfolder``, which is ``epoch_<n>``, or empty for the final weights."""
@@ -257,6 +274,9 @@ class InfluenceScoring(CapturingCallback):
                 result = replace(result, caveats=[query_caveat, *result.caveats])
             name = result.settings["estimator"]
             is_first = name == self._estimators[0].name
+            result = replace(result, run=describe_run(runner, audit_options(trainer)))
+            if self._audit is not None:
+                result = self._audit.add_to(result, subfolder)
             log_result(trainer, result, self.group if is_first else f"{self.group}/{name}")
             if trainer.is_global_zero:
                 save_result(folder if is_first else folder / name, result, _data_metadata(runner))

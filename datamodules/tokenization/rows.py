@@ -25,7 +25,7 @@ from lightning_lora.datamodules.formatting.conversations import trim_to_last_tra
 from lightning_lora.datamodules.formatting.example import Example
 from lightning_lora.datamodules.formatting.row_warnings import report_warnings
 from lightning_lora.datamodules.tokenization.cache import TokenCache
-from lightning_lora.datamodules.tokenization.encoders import Encoded
+from lightning_lora.datamodules.tokenization.encoders import Encoded, Encoder
 from lightning_lora.datamodules.tokenization.encoders.base import with_row_ids
 from lightning_lora.datamodules.tokenization.job import TokenizationJob
 from lightning_lora.errors import InputError
@@ -72,6 +72,11 @@ class TokenizedRows(Rows):
     @property
     def input_fingerprint(self) -> str:
         return self.table.fingerprint
+
+    @property
+    def encoder(self) -> Encoder:
+        """The encoder that made the tokens."""
+        return self._job.encoder
 
     @property
     def unanswered(self) -> int:
@@ -159,6 +164,18 @@ class TokenizedRows(Rows):
                 count = min(max(1, round(fraction * len(draws))), len(draws) - 1)
                 is_held_out[positions] = draws < np.partition(draws, count)[count]  # The `count` lowest draws.
         return self._select(~is_held_out), self._select(is_held_out)
+
+    def joined_with(self, other: "TokenizedRows") -> "TokenizedRows":
+        """Return these rows together with others of the same table, such as those that were held out of them."""
+        length_of_row = dict(zip(other.ids, other.lengths, strict=True)) | dict(
+            zip(self.ids, self.lengths, strict=True)
+        )
+        rows = copy.copy(self)
+        rows.ids = sorted(length_of_row)
+        rows.lengths = [length_of_row[row] for row in rows.ids]
+        rows.fingerprint = fingerprint(self.fingerprint, other.fingerprint)
+        rows.held_out = 0
+        return rows
 
     def summary(self) -> str:
         """Return one line on how many rows were kept, and from which columns."""

@@ -14,25 +14,50 @@ _TINY = 1e-6
 
 
 class LeaveOneOutRidge:
-    """Ridge regression that predicts each row's targets from all the other rows, in closed form.
+    """Ridge regression that predicts each row's targets from the rows outside its group, in closed form.
+
+    A *group* is a set of rows that repeat each other, and would vouch for each other. It enters the regression once,
+    with the features of its *first row* and the mean of its targets.
 
     Args:
         features: The rows' features, with shape ``(rows, width)``.
+        first_rows: For each row, the index of the first row of its group. By default each row is a group.
     """
 
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, features: Tensor, first_rows: Tensor | None = None) -> None:
         self._features = features
-        penalty = _RIDGE_PENALTY * torch.eye(features.shape[1], device=features.device)
-        self._inverse = torch.linalg.inv((features.T @ features + penalty).double()).float()
-        # A row's leverage is the weight that its own target has in the ordinary prediction for it.
-        leverages = [((chunk @ self._inverse) * chunk).sum(1) for chunk in features.split(_ROWS_AT_ONCE)]
+        self._first_rows = torch.arange(len(features)) if first_rows is None else first_rows
+        self._group_sizes = self._first_rows.bincount(minlength=len(features))[:, None]
+        gram = _RIDGE_PENALTY * torch.eye(features.shape[1])
+        for rows in self._first_rows.unique().split(_ROWS_AT_ONCE):
+            chunk = features[rows]
+            gram += chunk.T @ chunk
+        self._inverse = torch.linalg.inv(gram.double()).float()
+        # A row's leverage is the weight that its group's target has in the ordinary prediction for it.
+        chunks = zip(features.split(_ROWS_AT_ONCE), self._first_rows.split(_ROWS_AT_ONCE), strict=True)
+        leverages = [((chunk @ self._inverse) * features[first]).sum(1) for chunk, first in chunks]
         self._leverage = torch.cat(leverages)[:, None]
 
     def predict(self, targets: Tensor) -> Tensor:
-        """Return what a regression that is fitted without each row predicts for that row."""
-        weights = self._inverse @ (self._features.T @ targets)
+        """Return what a regression that is fitted without each row's group predicts for that row."""
+        # These are the groups' mean targets at their first rows, and zeros at the other rows.
+        means = torch.zeros_like(targets).index_add_(0, self._first_rows, targets) / self._group_sizes.clamp(min=1)
+        weights = self._inverse @ (self._features.T @ means)
         fitted = self._features @ weights
-        return (fitted - self._leverage * targets) / (1 - self._leverage)
+        residuals = (means - fitted)[self._first_rows] / (1 - self._leverage[self._first_rows])
+        return fitted - self._leverage * residuals
+
+
+def first_of_groups(groups: Tensor) -> Tensor:
+    """Return, for each row, the index of the first row that has the same value in ``groups``.
+
+    Example:
+        >>> first_of_groups(torch.tensor([7, 3, 7, 3, 5])).tolist()
+        [0, 1, 0, 1, 4]
+    """
+    values, numbers = groups.unique(return_inverse=True)
+    first = torch.zeros_like(values).scatter_reduce(0, numbers, torch.arange(len(groups)), "amin", include_self=False)
+    return first[numbers]
 
 
 def kernel_features(embeddings: Tensor) -> Tensor:

@@ -4,9 +4,10 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_lora.callbacks import InfluenceScoring
+from lightning_lora.callbacks import DataAudit, InfluenceScoring
 from lightning_lora.cli.command import Command, Session
 from lightning_lora.datamodules.row import FileDataModule
+from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokens import TokenDataModule
 from lightning_lora.errors import InputError, warn
 from lightning_lora.models.export import read_metadata
@@ -14,7 +15,7 @@ from lightning_lora.modules import Distiller, LoRAClassifier
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.runtime.callbacks import callbacks_of
+from lightning_lora.runtime.callbacks import callbacks_of, find_callback
 from lightning_lora.training.monitoring import require_right_direction
 
 _NAME_THE_WEIGHTS = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."
@@ -40,8 +41,10 @@ def check_inputs(command: Command, session: Session, checkpoint: dict[str, Any] 
         data.load_for(model)
     if command.scores_rows:
         _check_queries(session)
+    if (audit := find_callback(session.trainer, DataAudit)) is not None and isinstance(data, TextDataModule):
+        audit.options.check_trusted_files(data)
     if isinstance(model, TransformersModule) and command.loads_weights:
-        if not command.trains and checkpoint is None and model.adapter is None:
+        if not command.trains and checkpoint is None and model.adapter is None and command.base_alone != "expect":
             _check_base_alone(command, model)
         model.check_options()
     if isinstance(model, Distiller) and (command.trains or command.scores_rows):

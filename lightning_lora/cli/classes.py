@@ -49,6 +49,23 @@ def default_classes(command: Command, args: list[str], defaults: Mapping[str, An
     return classes
 
 
+def given_options(group: str, args: list[str]) -> dict[str, Any]:
+    """Return the options of ``model`` or ``data`` that ``args`` and their config files set, before they are parsed."""
+    options: dict[str, Any] = {}
+    for config in _configs_in(args):
+        settings = config.get(group) if isinstance(config, Mapping) else None
+        if isinstance(settings, Mapping):
+            options |= {**settings, **(settings.get("init_args") or {})}
+        elif settings is not None:
+            options["class_path"] = settings
+    for flag, value in flags_and_values(args):
+        if flag.startswith(f"--{group}."):
+            is_list = value.startswith("[") and not Path(value).exists()
+            with suppress(yaml.YAMLError):
+                options[flag.rpartition(".")[2]] = yaml.safe_load(value) if is_list or value == "null" else value
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
     """Infer the classes from the checkpoint, the teacher, the adapter or the base that ``args`` name, in that order."""
     given = {flag.replace(".init_args", ""): value for flag, value in flags_and_values(args) if value != "null"}

@@ -52,8 +52,9 @@ class Command:
         loads_weights: Whether the command loads the model's weights.
         trains: Whether the command trains. If not, the weights should have been trained already.
         base_alone: What to do if the command does not train, and gets only a base model that this package did not
-            train, with no adapter or checkpoint: warn, refuse it, or accept it as trained elsewhere.
+            train, with no adapter or checkpoint: warn, refuse it, accept it as trained elsewhere, or expect just that.
         scores_rows: Whether the option groups ``influence``, ``gradients`` and ``trajectories`` take effect.
+        audits_rows: Whether the option group ``audit`` takes effect.
         writes_run: Whether the command gets a run's folder and may use several processes.
         saves_config: Whether that folder gets a ``config.yaml``.
         writes_token_files: Whether the datamodule only writes token files, and checks its own input as it does so.
@@ -70,8 +71,9 @@ class Command:
     reads_rows: bool = True
     loads_weights: bool = True
     trains: bool = False
-    base_alone: Literal["warn", "refuse", "accept"] = "warn"
+    base_alone: Literal["warn", "refuse", "accept", "expect"] = "warn"
     scores_rows: bool = False
+    audits_rows: bool = False
     writes_run: bool = True
     saves_config: bool = True
     writes_token_files: bool = False

@@ -25,6 +25,8 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
         trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
     if not command.scores_rows:
         config.update(Namespace(trajectories=None, gradients=None, influence=None))
+    if not command.audits_rows:
+        config.audit = None
     if not command.trains and (config.influence is not None or config.gradients is not None):
         set_trained_pool(config)
     if not command.reads_rows:

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_lora.callbacks import (
     ActiveLearning,
+    DataAudit,
     FederatedRounds,
     GradientCapture,
     InfluenceScoring,
@@ -39,6 +40,7 @@ _CALLBACK_GROUPS: dict[str, type[Callback]] = {
     "trajectories": LossTrajectories,
     "gradients": GradientCapture,
     "influence": InfluenceScoring,
+    "audit": DataAudit,
 }
 _PARSER_MODE = "lightning_lora"
 

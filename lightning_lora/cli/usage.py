@@ -97,6 +97,7 @@ _SHARED_OPTIONS = (
     Option("--model.OPTION", "An option of the model, such as --model.model_name_or_path.", metavar="VALUE"),
     Option("--data.OPTION", "An option of the data, such as --data.train.", metavar="VALUE"),
     Option("--trainer.OPTION", "An option of Lightning's Trainer, such as --trainer.max_epochs.", metavar="VALUE"),
+    Option("--audit.OPTION", "Find the training rows that are wrong, with this option.", metavar="VALUE"),
     Option("--influence.OPTION", "Score each training row's influence, with this option.", metavar="VALUE"),
     Option("--gradients.OPTION", "Store each training row's gradient, with this option.", metavar="VALUE"),
     Option("--trajectories.OPTION", "Record each training row's loss over time, with this option.", metavar="VALUE"),
@@ -169,6 +170,7 @@ _COMMANDS = (
             Option("--shard_tokens", "Number of tokens after which a new shard file is started.", int | None),
         ),
     ),
+    ModelUsage("audit", "Find the rows of --data.train that are wrong, without training. It needs no other option."),
     ModelUsage("influence", "Score every training row's influence on a model that is already trained."),
     ModelUsage(
         "ask",

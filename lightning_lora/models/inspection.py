@@ -124,16 +124,22 @@ def scored_parameters(module: nn.Module, layers: Layers) -> ScoredParameters:
     return ScoredParameters(trained, is_whole_model=False)
 
 
+def has_adapter(module: nn.Module) -> bool:
+    """Return whether the module has an adapter that :func:`adapter_off` can switch off."""
+    model = tuned_model(module)
+    if model is None or not _adapter_parameters(model).is_on:
+        return False
+    return not any(getattr(layer, "merged", False) for layer in _adapter_layers(model))  # peft would unmerge for good.
+
+
 def has_base(module: nn.Module) -> bool:
     """Return whether the module has an adapter to switch off, and a base model that can answer without it.
 
     A classifier whose head is new cannot answer without its adapter.
     """
+    if not has_adapter(module):
+        return False
     model = tuned_model(module)
-    if model is None or not _adapter_parameters(model).is_on:
-        return False
-    if any(getattr(layer, "merged", False) for layer in _adapter_layers(model)):  # peft would unmerge it for good.
-        return False
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     # A language model's base always has its own head.
     if base.get_output_embeddings() is not None:

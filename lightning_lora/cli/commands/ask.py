@@ -28,7 +28,12 @@ def main(args: list[str]) -> None:
         "query_kind": "unwanted" if options.unwanted else "trusted",
         "store": run.gradient_store(),  # Without a store, the gradients are computed again.
         "flag": None,  # The number of rows that the run was told to flag does not carry over.
+        "audit": False,  # The question is which rows bear on these queries, and not which rows are wrong.
     }
-    # `"gradients": None` removes the run's GradientCapture, if it had one.
-    scoring = {"gradients": None, "influence": {"class_path": INFLUENCE_CLASS, "init_args": scoring_options}}
+    # The values of `None` remove the run's GradientCapture and DataAudit, if it had them.
+    scoring = {
+        "gradients": None,
+        "audit": None,
+        "influence": {"class_path": INFLUENCE_CLASS, "init_args": scoring_options},
+    }
     run_command(influence.COMMAND, other_args, merge_configs(run.config, run.weights_config(), scoring))

@@ -9,7 +9,13 @@ def _fit(session: Session) -> None:
 
 
 COMMAND = Command(
-    name="fit", run=_fit, needed_split="train", trains=True, scores_rows=True, uses_pretrained_model_as_base=True
+    name="fit",
+    run=_fit,
+    needed_split="train",
+    trains=True,
+    scores_rows=True,
+    audits_rows=True,
+    uses_pretrained_model_as_base=True,
 )
 
 

@@ -37,6 +37,7 @@ COMMAND = Command(
     needed_callbacks=(InfluenceScoring,),
     base_alone="accept",
     scores_rows=True,
+    audits_rows=True,
 )
 
 

@@ -1,0 +1,71 @@
+"""Embedding the rows of a classifier with the Trainer's module."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from lightning_lora.audit.label_checks import pair_embeddings
+from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.core.rows import Rows
+from lightning_lora.datamodules.formatting.example import Example
+from lightning_lora.datamodules.tokenization.encoders import Encoder
+from lightning_lora.datamodules.tokenization.queries import QueryRows
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.gradients.collection import row_values
+
+_PAIR_FIELDS = ("text", "text_pair")
+
+
+def embed(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[int]]], description: str) -> Tensor:
+    """Return the embeddings of some rows on every rank, with shape ``(rows, width)``.
+
+    Args:
+        runner: Runs the module.
+        parts: Each holds a source of rows, and the ids to embed of it. The training rows come first.
+        description: The title of the progress bar.
+    """
+    together = _embed_parts(runner, parts, description)
+    train, _ = parts[0]
+    if not (isinstance(train, TokenizedRows) and train.layout.name == "pair_label"):
+        return together
+    # A frozen model's embedding of a pair as one sequence says little about how its two texts relate.
+    first, second = (
+        _embed_parts(runner, [(_one_text(train.encoder, rows, ids, name), ids) for rows, ids in parts], description)
+        for name in _PAIR_FIELDS
+    )
+    return pair_embeddings(together, first, second)
+
+
+def _embed_parts(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[int]]], description: str) -> Tensor:
+    def measure(_ids: Sequence[int], batch: Any) -> list[Tensor]:
+        return [normalize(_mean_hidden_states(runner, batch).float())]
+
+    embeddings = [row_values(runner, rows, ids, measure, description)[0] for rows, ids in parts]
+    return torch.cat(embeddings).nan_to_num_()
+
+
+def _mean_hidden_states(runner: LightningRunner, batch: Any) -> Tensor:
+    """Return the mean of each row's last hidden states, or for a model without tokens the input of its last layer."""
+    model = runner.adapter.hf_model
+    has_tokens = isinstance(batch, Mapping) and {"input_ids", "attention_mask"} <= batch.keys()
+    if hasattr(runner.module, "row_features") or model is None or not has_tokens:
+        return runner.features(batch).pooled
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    accepted = inspect.signature(base.forward).parameters.keys() - {"labels"}
+    with runner.trainer.precision_plugin.forward_context():
+        output = model(**{name: batch[name] for name in batch if name in accepted}, output_hidden_states=True)
+    mask = batch["attention_mask"]
+    states = output["encoder_hidden_states" if model.config.is_encoder_decoder else "hidden_states"][-1]
+    return (states[:, -mask.shape[1] :] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def _one_text(encoder: Encoder, rows: Rows, ids: Sequence[int], name: str) -> Rows:
+    """Return rows of which each is just one text of a pair."""
+    examples = [Example({"text": rows.describe(row).fields[name]}) for row in ids]
+    results = zip(ids, encoder.encode(examples, needs_answers=False), strict=True)
+    return QueryRows(encoder, {row: result.encoded for row, result in results if result.encoded is not None}, texts={})

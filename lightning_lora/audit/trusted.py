@@ -1,0 +1,73 @@
+"""Turning what a person has checked into decisions about the audited rows.
+
+A *trusted* row comes from a review, which names it by id, or from a file of checked rows with their right answers. Such
+a row is looked up among the audited rows by its input.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from lightning_lora.audit.review import Decision, read_review
+from lightning_lora.audit.rows import AuditedRows, input_key
+from lightning_lora.core.class_names import class_key
+from lightning_lora.core.text import listing
+from lightning_lora.errors import InputError
+
+OPTION = "audit.trusted"
+
+
+def match_checked_rows(rows: AuditedRows, checked: AuditedRows) -> tuple[dict[int, Decision], list[int]]:
+    """Return decisions by id about the rows whose inputs were checked, and the indices of the other checked rows."""
+    by_input = defaultdict(list)
+    for index, row in enumerate(rows.ids):
+        by_input[input_key(rows.texts[row])].append(index)
+    right_answers = defaultdict(list)
+    unmatched = []
+    for index, row in enumerate(checked.ids):
+        key = input_key(checked.texts[row])
+        if key and key in by_input:
+            right_answers[key].append(checked.answer(index))
+        else:
+            unmatched.append(index)
+
+    decisions = {}
+    for key, answers in right_answers.items():
+        correction = Decision("relabel", answers[-1]) if len(rows.labels) else Decision("drop")
+        for index in by_input[key]:
+            decisions[rows.ids[index]] = Decision("keep") if rows.answer(index) in answers else correction
+    return decisions, unmatched
+
+
+def reviewed_rows(rows: AuditedRows, path: Path) -> dict[int, Decision]:
+    """Return a review's decisions about the audited rows by id, with each label spelled as the audit spells it."""
+    decisions = {}
+    for row, decision in read_review(path, OPTION, rows.fingerprint, len(rows.texts)).items():
+        if row not in rows.indices:
+            continue
+        if decision.label is not None:
+            try:
+                label = _spell_label(rows, decision.label)
+            except (ValueError, TypeError, KeyError) as error:
+                expected = f"of the classes {listing(map(repr, rows.classes))}" if rows.classes else "of this data"
+                raise InputError(
+                    f"{path} gives row {row} the label {decision.label!r}, which is not a label {expected}. Change "
+                    "that decision in the report, and save the review again."
+                ) from error
+            decision = Decision("keep") if label == rows.answer(rows.indices[row]) else Decision("relabel", label)
+        decisions[row] = decision
+    return decisions
+
+
+def _spell_label(rows: AuditedRows, label: str) -> str:
+    if rows.task == "scores":
+        return f"{float(label):.7g}"
+    if rows.task != "multi_label":
+        return _class_named(rows.classes, label)
+    names = {_class_named(rows.classes, name) for name in json.loads(label)}
+    return json.dumps([name for name in rows.classes if name in names], ensure_ascii=False)
+
+
+def _class_named(classes: Sequence[str], name: str) -> str:
+    return name if name in classes else {class_key(each): each for each in classes}[class_key(name)]
