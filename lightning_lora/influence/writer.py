@@ -1,6 +1,7 @@
 """Writing a result to a run's ``influence/`` folder. :mod:`lightning_lora.influence.files` reads it back."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ def save_result(folder: Path, result: InfluenceResult, metadata: Mapping[str, An
     write_csv_rows(folder / "rows.csv", _training_table(result))
     if len(result.queries):
         write_csv_rows(folder / "queries.csv", _query_table(result.queries))
-    write_text(folder / REPORT_FILE, render_report(result))
+    write_text(folder / REPORT_FILE, render_report(_with_commands_for(folder, result)))
     outcome = {
         "harm": result.harm_meaning,
         "flagged": int(result.flags.is_flagged.sum()),
@@ -35,6 +36,15 @@ def save_result(folder: Path, result: InfluenceResult, metadata: Mapping[str, An
         "non_finite_queries": result.queries.rows.non_finite,
     }
     write_json(folder / MANIFEST_FILE, {**header, **metadata, **outcome})
+
+
+def _with_commands_for(folder: Path, result: InfluenceResult) -> InfluenceResult:
+    """Point the report's commands at ``folder`` if it has flags of its own, as that of a further estimator has."""
+    run = result.run
+    if run is None or result.audit is not None or folder.parent.resolve() == Path(run.folder).resolve():
+        return result
+    # `filter` takes any folder of results. `retrain` needs the run's own folder, and is left out with the config.
+    return replace(result, run=replace(run, folder=str(folder), config=None))
 
 
 def _score_tensors(result: InfluenceResult) -> dict[str, Tensor]:

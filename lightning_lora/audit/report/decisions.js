@@ -167,16 +167,24 @@ function saveButton() {
   return node;
 }
 
+/** Return whether a repair would change any row, given the decisions. */
+function hasRepairs() {
+  const isKept = (id) => decisions.get(id)?.action === "keep";
+  return audit.hasRedundantRows || !audit.flagged.every(isKept) || !decisions.ids().every(isKept);
+}
+
 /** Show the commands that use the review once there are decisions, and keep the review's name in them up to date. */
 function connectSteps() {
   const steps = document.getElementById("steps-with-review");
   const mentions = [...steps.querySelectorAll(".review-name, .command span")]
     .filter((node) => node.textContent.includes(audit.reviewName))
     .map((node) => [node, node.textContent]);
+  const repairSteps = [...steps.children].slice(1, -1); // These lie between saving and the next audit.
   document.getElementById("saving").append(saveButton());
   followDecisions(() => {
     steps.hidden = decisions.ids().length === 0;
     document.getElementById("steps-without-review").hidden = !steps.hidden;
+    for (const step of repairSteps) step.hidden = !hasRepairs();
     for (const [node, text] of mentions) node.textContent = text.replaceAll(audit.reviewName, decisions.fileName);
   });
 }

@@ -58,6 +58,7 @@ def audit_data(result: AuditResult, run: AuditedRun, ids: list[int]) -> dict[str
         "toReview": [int(row) for row in result.to_review],
         "trusted": [row for row in ids if row in result.trusted],
         "heldOut": [row for row in ids if row in result.held_out],
+        "hasRedundantRows": bool(result.redundant),
         "leaks": _leak_columns(result),
     }
 

@@ -159,6 +159,14 @@ def test_the_next_audit_shows_checked_rows_as_checked_and_other_data_starts_afre
     assert texts(start(replace(AUDIT, fingerprint="other")), ".progress") == ["0 of 4 decided"]
 
 
+def test_rejecting_every_flag_leaves_only_the_next_audit_to_run(start):
+    page = start(replace(AUDIT, redundant=set()))
+    page.keyboard.type("rrrr")
+    assert [command.split()[1] for command in shown_commands(page)] == ["audit"]
+    page.keyboard.type("u")
+    assert [command.split()[1] for command in shown_commands(page)] == ["repair", "retrain", "audit"]
+
+
 def test_without_storage_the_page_says_so_and_still_saves(start, tmp_path):
     page = start(script="Storage.prototype.setItem = () => { throw new DOMException('full'); }")
     page.keyboard.type("rr")
