@@ -33,7 +33,8 @@ from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.models.inspection import adapter_off, has_adapter
-from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, saved_config
+from lightning_lora.runtime.callbacks import find_callback
+from lightning_lora.runtime.run_folder import CommandLineRun, back_up_on_rank_zero, run_folder, saved_config
 
 _FROZEN = "the frozen model"
 _TRAINED = "the trained model"
@@ -197,6 +198,7 @@ def describe_run(runner: LightningRunner, options: AuditOptions) -> AuditedRun:
     data = runner.datamodule
     train = runner.train
     config = saved_config(runner.trainer)
+    record = find_callback(runner.trainer, CommandLineRun)
     return AuditedRun(
         folder=_shortest_name(run_folder(runner.trainer)),
         config=None if config is None else _shortest_name(config),
@@ -204,6 +206,7 @@ def describe_run(runner: LightningRunner, options: AuditOptions) -> AuditedRun:
         label_column=train.layout.columns.get("label") if isinstance(train, TokenizedRows) else None,
         trusted=[os.fspath(given) for given in options.trusted if isinstance(given, str | os.PathLike)],
         has_evaluation_rows=isinstance(data, RowDataModule) and bool(data.splits.keys() & {"validation", "test"}),
+        can_retrain=record is not None and runner.trainer.is_global_zero and record.can_retrain(runner.trainer),
     )
 
 

@@ -128,6 +128,8 @@ class AuditedRun:
         label_column: The key of the column that has the labels, if there is one.
         trusted: The files that were given as ``audit.trusted``.
         has_evaluation_rows: Whether the run has validation or test rows, on which ``retrain`` can measure models.
+        can_retrain: Whether ``retrain`` can repeat the training, given a ``config``. It cannot after rounds, or for
+            a model that was trained elsewhere.
     """
 
     folder: str
@@ -136,3 +138,4 @@ class AuditedRun:
     label_column: str | None = None
     trusted: Sequence[str] = ()
     has_evaluation_rows: bool = False
+    can_retrain: bool = True

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.callbacks.common.compatibility import Role
-from lightning_lora.cli.saved_run import saved_weights
+from lightning_lora.cli.saved_run import SavedRun, saved_weights
 from lightning_lora.core.files import write_text
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -88,6 +88,12 @@ class RunRecord(CommandLineRun):
         sentences = [f"{name} {value:.4g}." for name, value in metrics.items() if name.startswith(_CLOSING_METRICS)]
         sentences.append(f"The run's files are in {run_folder(trainer)}")
         print_paragraph(" ".join(sentences))
+
+    def can_retrain(self, trainer: Trainer) -> bool:
+        if any(find_callback(trainer, rounds) is not None for rounds in (ActiveLearning, FederatedRounds)):
+            return False
+        has_scored = find_callback(trainer, InfluenceScoring) is not None
+        return self._has_trained or SavedRun.open(run_folder(trainer)).training_run(has_scored) is not None
 
     def _claim_folder(self, folder: Path) -> bool:
         """Write ``config.yaml`` unless another run has, and return whether the folder is now this run's."""

@@ -71,6 +71,25 @@ class SavedRun:
             return {"model": {"init_args": {option: str(path)}}}
         return {} if self.loaded_checkpoint is None else {"ckpt_path": self.loaded_checkpoint}
 
+    def training_run(self, has_scored: bool) -> "SavedRun | None":
+        """Return the run whose options train this run's model afresh, or ``None`` if there is none.
+
+        That is this run if it trained a model, or only audited its rows. If it looked at weights that were trained
+        already, as one that ``has_scored`` influence without training did, it is the run that trained them.
+        """
+        if saved_weights(self.folder) is not None:
+            return self
+        model = (self.config.get("model") or {}).get("init_args") or {}
+        if not has_scored and self.loaded_checkpoint is None and not model.get("adapter"):
+            return self
+        if self.loaded_checkpoint is not None:
+            folder = Path(self.loaded_checkpoint).parent.parent  # The file is in a folder such as checkpoints/.
+        else:
+            folder = Path(model.get("adapter") or model.get("model_name_or_path") or self.folder / "model").parent
+        if (folder / CONFIG_FILE).is_file() and saved_weights(folder) is not None:
+            return SavedRun.open(folder)
+        return None
+
     def gradient_store(self) -> str | None:
         """Return the folder in which the run stored its training rows' gradients, if it still has them."""
         folders = [str(self.folder / "gradients")]

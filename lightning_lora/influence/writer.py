@@ -43,8 +43,8 @@ def _with_commands_for(folder: Path, result: InfluenceResult) -> InfluenceResult
     run = result.run
     if run is None or result.audit is not None or folder.parent.resolve() == Path(run.folder).resolve():
         return result
-    # `filter` takes any folder of results. `retrain` needs the run's own folder, and is left out with the config.
-    return replace(result, run=replace(run, folder=str(folder), config=None))
+    # `filter` takes any folder of results. `retrain` needs the run's own folder.
+    return replace(result, run=replace(run, folder=str(folder), can_retrain=False))
 
 
 def _score_tensors(result: InfluenceResult) -> dict[str, Tensor]:

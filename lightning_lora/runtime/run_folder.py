@@ -26,6 +26,10 @@ _folders: WeakKeyDictionary[Trainer, Path] = WeakKeyDictionary()
 class CommandLineRun(Callback):
     """Marks a run that ``lightning-lora`` started, so that a message can give the command that continues it."""
 
+    def can_retrain(self, trainer: Trainer) -> bool:
+        """Return whether the command ``retrain`` takes this run as it is. Only rank 0 may call this."""
+        return True
+
 
 def saved_config(trainer: Trainer) -> Path | None:
     """Return the file that holds a run's options, if ``lightning-lora`` started the run."""

@@ -2,6 +2,7 @@
 
 import csv
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -71,3 +72,9 @@ def test_the_commands_of_an_influence_run_without_an_audit_run(base, train_file,
     lines = Path(train_file).read_text().splitlines()
     kept = [lines[int(line["row"])] for line in read_csv(RUN / "influence/repsim/rows.csv") if line["flagged"] == "0"]
     assert Path("train_filtered.jsonl").read_text().splitlines() == kept
+
+    # A model that no run has trained can be scored, but its training cannot be repeated.
+    main(["influence", f"--model.adapter={shutil.copytree(RUN / 'adapter', 'elsewhere/adapter')}", *options[1:]])
+    assert run_commands(open_page((RUN.with_name("version_1") / "influence/report.html").read_text("utf-8"))) == [
+        "filter"
+    ]

@@ -85,7 +85,7 @@ def _select_in_python(table: str, columns: str) -> Step:
 
 
 def _retrain_steps(run: AuditedRun, rows: str, options: list[str]) -> list[Step]:
-    if run.config is None:
+    if run.config is None or not run.can_retrain:
         return []
     explanation = f"This trains on all rows, on {rows} and on a random control, and compares the models."
     if not run.has_evaluation_rows:

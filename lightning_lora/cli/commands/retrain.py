@@ -65,26 +65,12 @@ def main(args: list[str]) -> None:
 
 
 def _training_run(folders: ResultFolders) -> SavedRun:
-    """Return the run whose options train the model afresh.
-
-    That is the given run if it trained a model, or only audited its rows. If it looked at weights that were trained
-    already, as ``ask`` does, it is the run that trained them.
-    """
-    run = SavedRun.open(folders.run)
-    if saved_weights(run.folder) is not None:
-        return run
-    model = _saved_options(run.folder, "model")
-    if folders.influence is None and run.loaded_checkpoint is None and not model.get("adapter"):
-        return run
-    if run.loaded_checkpoint is not None:
-        folder = Path(run.loaded_checkpoint).parent.parent  # The file is in a folder such as checkpoints/.
-    else:
-        folder = Path(model.get("adapter") or model.get("model_name_or_path") or run.folder / "model").parent
-    if (folder / CONFIG_FILE).is_file() and saved_weights(folder) is not None:
-        return SavedRun.open(folder)
-    raise InputError(
-        f"{run.folder} scored a model and did not train it. Add --config with the training run's config.yaml."
-    )
+    run = SavedRun.open(folders.run).training_run(has_scored=folders.influence is not None)
+    if run is None:
+        raise InputError(
+            f"{folders.run} scored a model and did not train it. Add --config with the training run's config.yaml."
+        )
+    return run
 
 
 def _saved_options(folder: Path, group: str) -> dict[str, Any]:
