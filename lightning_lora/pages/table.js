@@ -113,7 +113,8 @@ function addTableBrowser(section, table, options) {
         values[index] === null ? null : format(values[index]),
       ]);
       const content = details?.(index);
-      const more = content && element("tr", { className: "more" }, element("td", { colSpan: headings.length }, content));
+      const colSpan = headings.length;
+      const more = content && element("tr", { className: "more" }, element("td", { colSpan }, content));
       return element("tbody", {}, tableRow(table, index, numbers, badges(index), pattern), more);
     });
     // The head stays in place, so that its buttons keep the focus.

@@ -35,7 +35,7 @@ def labelled_audit():
         "fingerprint",
         findings,
         suggestions={5: Suggestion("card", True), 3: Suggestion("refund", True), 12: Suggestion("card", False)},
-        duplicate_of={16: 15, 21: 18},
+        duplicate_of={15: 16, 16: 15, 21: 18},
         redundant={14, 21},
         classes=CLASSES,
         confusions=[Confusion("card", "card_arrival", 1)],

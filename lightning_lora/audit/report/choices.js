@@ -16,7 +16,8 @@ function choicesFor(row) {
 
 /** Return the words for a decision, as a list of strings and elements. */
 function describeDecision({ action, label }) {
-  return action === "relabel" ? ["Relabelled as ", labelChip(label)] : [action === "keep" ? "Kept as it is" : "Dropped"];
+  if (action === "relabel") return ["Relabelled as ", labelChip(label)];
+  return [action === "keep" ? "Kept as it is" : "Dropped"];
 }
 
 /** Give an element a function that is called now, and whenever a decision changes while the element is on the page. */
@@ -50,7 +51,8 @@ function choiceButtons(row, onDecided = () => {}) {
 
   return keepUpToDate(group, () => {
     const decided = decisions.get(row.id);
-    const taken = decided && (choices.find(({ decision }) => decision && isSameDecision(decision, decided))?.key ?? "c");
+    const isTaken = ({ decision }) => decision && isSameDecision(decision, decided);
+    const taken = decided && (choices.find(isTaken)?.key ?? "c");
     buttons.forEach((node, position) => (node.ariaPressed = choices[position].key === taken));
     outcome.replaceChildren(...(decided ? describeDecision(decided) : []));
     clear.hidden = !decided;

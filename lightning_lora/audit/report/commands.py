@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_lora.audit.result import AuditedRun, AuditResult
+from lightning_lora.core.text import counted
 
 _VALIDATION_FRACTION = "0.1"
 # This splits a file's name into its stem, and a suffix such as .csv or .csv.gz.
@@ -55,7 +56,7 @@ def audit_steps(result: AuditResult, run: AuditedRun, review: str | None = None)
         explanation += f" {'The other flagged' if review else 'Flagged'} rows are {fate}."
     if result.redundant:
         options.append("--deduplicate")
-        explanation += f" Repeats and leaked rows are dropped too ({len(result.redundant):,})."
+        explanation += f" Deduplicating drops {counted(len(result.redundant), 'repeated or leaked row')}."
 
     if output := _output_path(run, "reviewed" if review else "repaired"):
         command = _command("repair", _path_argument(run.folder), "--output", output, *options)

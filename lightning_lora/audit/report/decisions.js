@@ -64,7 +64,9 @@ class Decisions extends EventTarget {
   set(pairs) {
     this.update((state) => {
       this.history.push(pairs.map(([id]) => [id, state.rows[id]]));
-      for (const [id, decision] of pairs) state.rows[id] = decision ? { ...decision, run: audit.reviewName } : undefined;
+      for (const [id, decision] of pairs) {
+        state.rows[id] = decision ? { ...decision, run: audit.reviewName } : undefined;
+      }
       state.revision += 1;
     });
   }

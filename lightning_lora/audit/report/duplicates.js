@@ -11,7 +11,8 @@ function duplicateBox(heading, fields, ...others) {
 
 function auditedBox(id, prefix = "") {
   const row = auditedRow(id);
-  const heading = [element("b", { className: "where" }, isolated(prefix ? `${prefix} ${row.place}` : capitalize(row.place))), ...rowBadges(row)];
+  const place = prefix ? `${prefix} ${row.place}` : capitalize(row.place);
+  const heading = [element("b", { className: "where" }, isolated(place)), ...rowBadges(row)];
   return duplicateBox(heading, row.fields, foldedChoices(row));
 }
 
@@ -51,7 +52,8 @@ function repeatEntry(group) {
 }
 
 const findingOf = (id) => decode(audit.finding, positions.get(id));
-const groupsWith = (finding) => [...duplicateGroups.values()].filter((ids) => ids.some((id) => findingOf(id) === finding));
+const allGroups = [...new Set(duplicateGroups.values())];
+const groupsWith = (finding) => allGroups.filter((ids) => ids.some((id) => findingOf(id) === finding));
 
 /** Add a paged list to the section with this id, if the page has it. `entry` creates the boxes for one of `items`. */
 function addDuplicateList(sectionId, items, entry) {

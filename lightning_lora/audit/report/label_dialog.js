@@ -11,7 +11,8 @@ function classesIn(label) {
   } catch {
     names = null;
   }
-  if (!Array.isArray(names)) names = [label, ...label.split(/[,;|\n]/).map((part) => part.replace(/^[\s['"]+|[\s\]'"]+$/g, ""))];
+  const unquote = (part) => part.replace(/^[\s['"]+|[\s\]'"]+$/g, "");
+  if (!Array.isArray(names)) names = [label, ...label.split(/[,;|\n]/).map(unquote)];
   return audit.classes.filter((name) => names.map(String).includes(name));
 }
 
@@ -81,7 +82,8 @@ function severalClassesEditor(row, choose) {
   const chosen = new Set(classesIn(decisions.get(row.id)?.label ?? row.suggestion ?? row.label ?? ""));
   const inOrder = () => audit.classes.filter((name) => chosen.has(name));
   const summary = element("p", { className: "chosen", role: "status" });
-  const summarize = () => summary.replaceChildren(chosen.size ? "Chosen:" : "No class is chosen.", ...inOrder().map(labelChip));
+  const summarize = () =>
+    summary.replaceChildren(chosen.size ? "Chosen:" : "No class is chosen.", ...inOrder().map(labelChip));
   const entry = (name) => {
     const box = element("input", { type: "checkbox", checked: chosen.has(name) });
     box.onchange = () => {

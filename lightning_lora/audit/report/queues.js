@@ -1,4 +1,4 @@
-// The section in which the reader works through a *queue* of rows. Each row is a *card*, and one card is the current one.
+// The section in which the reader works through a *queue* of rows. Each row is shown as a *card*.
 
 const CARDS_PER_PAGE = 10;
 const QUEUES = [
@@ -29,7 +29,7 @@ const isSettled = (id) => trustedRows.has(id) || decisions.get(id) !== null;
 
 /** Create a sentence about another row with the same input, preferably one with another answer, if there is any. */
 function duplicateNote(row) {
-  const group = duplicateGroups.get(firstDuplicates.get(row.id) ?? row.id) ?? [];
+  const group = duplicateGroups.get(row.id) ?? [];
   const others = group.slice(0, 50).filter((id) => id !== row.id).map(auditedRow);
   const other = others.find(({ answer }) => answer !== row.answer) ?? others[0];
   if (!other) return null;
@@ -96,7 +96,7 @@ class Review {
     this.storageWarning = element(
       "p",
       { className: "note", role: "alert" },
-      "This browser does not let the page store your decisions, so a reload would lose them. Save them before you leave.",
+      "This browser does not let the page store your decisions, so a reload would lose them. Save them first.",
     );
     const progress = element("div", { className: "progress" }, this.bar, this.progress);
     const actions = element("div", { className: "buttons" }, this.toCommands, this.undoButton, saveButton());

@@ -6,13 +6,23 @@ const trustedRows = new Set(audit.trusted);
 const heldOutRows = new Set(audit.heldOut);
 const hasLabels = ["classes", "multi_label", "scores"].includes(audit.task);
 
-/** The rows that share an input, by the id of the first of them, which each list starts with. */
-const duplicateGroups = new Map();
-const firstDuplicates = new Map(audit.duplicateOf);
-for (const [id, first] of firstDuplicates) {
-  if (!duplicateGroups.has(first)) duplicateGroups.set(first, [first]);
-  if (id !== first) duplicateGroups.get(first).push(id);
+/** Return, for each row in some pairs, the ascending ids of all the rows that the pairs link it to, and its own. */
+function linkedGroups(pairs) {
+  const groups = new Map(pairs.flat().map((id) => [id, [id]]));
+  for (const pair of pairs) {
+    const [smaller, larger] = pair.map((id) => groups.get(id)).sort((one, other) => one.length - other.length);
+    if (smaller === larger) continue;
+    for (const id of smaller) {
+      larger.push(id);
+      groups.set(id, larger);
+    }
+  }
+  for (const group of new Set(groups.values())) group.sort((one, other) => one - other);
+  return groups;
 }
+
+/** The rows that share an input with each row. Two rows in conflict each name the other, and are one group. */
+const duplicateGroups = linkedGroups(audit.duplicateOf);
 
 /** Return everything that the page knows about a row. `texts` are its fields other than the label. */
 function auditedRow(id) {

@@ -64,7 +64,10 @@ addTableBrowser(document.getElementById("rows"), rows, rowOptions);
 if (hasQueries) {
   addTableBrowser(document.getElementById("queries"), queries, {
     noun: "queries",
-    columns: [{ name: "Loss", values: queries.loss }, ...(queries.base ? [{ name: "Adapter off", values: queries.base }] : [])],
+    columns: [
+      { name: "Loss", values: queries.loss },
+      ...(queries.base ? [{ name: "Adapter off", values: queries.base }] : []),
+    ],
     labelNames: ["trusted answer", "held-out answer", "unwanted answer", "model's answer"],
     details: contributorsFold,
   });
