@@ -2,7 +2,8 @@
 
 The data is `train.csv` and `test.csv` of Casanueva et al. (github.com/PolyAI-LDN/task-specific-datasets,
 `banking_data`). Ten rows of each intent are held out of the training file as queries with right labels. The script
-then adds one of two faults to the other rows, and runs the command line on them:
+then adds one of two faults to the other rows, and runs the command line on them. It switches the audit off, so the
+flags are those of harm alone.
 
 `consistent`: in each of 8 intents, 60% of the rows get the label of one other intent.
 `random`: the same number of rows, of any intent, each get a wrong label at random.
@@ -180,6 +181,7 @@ def main() -> None:
         f"--data.validation={write_csv(folder / 'queries.csv', queries)}",
         f"--influence.estimator={','.join(['auto', *SIMILARITIES, *arguments.others])}",
         "--influence.storage=none",
+        "--influence.audit=false",
     )
     rankings = read_rankings(run / "influence", arguments.others, rows, queries)
     print_rankings(rankings, wrong)

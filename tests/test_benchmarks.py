@@ -37,11 +37,13 @@ STAND_INS = {
 
 # Flags that several commands share.
 BANKING = "--data banking77 --scratch scratch"
+LABEL_DATA = "--banking77 banking77 --agnews news --seeds 0"
 FLOAT32 = "--precision 32-true"
 TINY_CAT = '--steps 1 --batch_size 2 --chunk_sizes 4 --options {"layers":1,"width":8,"heads":1}'
 
 # Constants that several tasks of one script share.
 SMALL_FAULT = {"EPOCHS": 1, "QUERIES_PER_INTENT": 2, "FAULTY_INTENTS": 1}
+SMALL_LABEL_FAULTS = {"label_faults.INTENTS": 2, "label_faults.FAULTY_INTENTS": 1, "label_faults.TRUSTED_ROWS": 4}
 SMALL_FEDERATION = {"INTENTS": 3, "TRAINING_ROWS": 16, "CLIENTS": 3, "ROUNDS": 1, "DIRICHLET_BETA": 10}
 SMALL_POOL = {
     "POOL_ROWS": {"emotion": 8, "banking77": 8, "dolly": 8},
@@ -72,15 +74,20 @@ class Case:
 
 CASES = [
     Case(
-        "label_audit.py --banking77 banking77/train.csv --agnews news.csv --seeds 0",
-        prints="| News, 4 trusted rows |",
-        patches={
-            "INTENTS": 2,
-            "FAULTY_INTENTS": 1,
-            "TRUSTED_ROWS": 4,
-            "with_cleanlab": lambda task, _: (task.labels > 0, task.labels),
-        },
+        f"label_audit.py {LABEL_DATA}",
+        prints="| News, 100 random rows trusted |",
+        patches=SMALL_LABEL_FAULTS | {"with_cleanlab": lambda task, _: (task.labels > 0, task.labels)},
     ),
+    Case(
+        f"repair_quality.py {LABEL_DATA} --scratch scratch --tasks News --files trusted influence",
+        prints="| News |",
+        patches=SMALL_LABEL_FAULTS,
+    ),
+    Case(
+        "reply_audit.py --data dolly/train.jsonl --scratch scratch --rows 12 --seeds 0 --faults swapped",
+        prints="| swapped |",
+    ),
+    Case("audit_scale.py --data banking77/train.csv --rows 40", prints="| 40 |"),
     Case(
         f"active_learning.py default {BANKING} --seeds 0 --epochs 1 {FLOAT32}",
         prints="| Mean | random |",
@@ -281,12 +288,13 @@ def benchmark_inputs(bases, tmp_path, monkeypatch):
     for name, architecture in STAND_INS.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(bases[architecture])
-    for name in ("banking77", "grammars", "emotion", "dolly", "job"):
+    for name in ("banking77", "grammars", "emotion", "dolly", "job", "news"):
         Path(name).mkdir()
     write_data_sets("train", 24)
     write_data_sets("test", 4)
     news = [f"story {number},{'ab'[number % 2]},{'ab'[number % 2 or number % 3 == 0]}" for number in range(60)]
-    Path("news.csv").write_text("\n".join(["text,label,original_label", *news]))
+    for split in ("train", "test"):
+        Path(f"news/{split}.csv").write_text("\n".join(["text,label,original_label", *news]))
     Path("input.txt").write_text("ROMEO: some words.\n" * 40)
     base = AutoModelForCausalLM.from_pretrained(bases["gpt_neox"])
     get_peft_model(base, LoraConfig(r=2, init_lora_weights=False)).save_pretrained("job/adapter")
@@ -363,11 +371,11 @@ def test_a_benchmark_runs_to_its_last_line(case, monkeypatch, capsys):
         module.call_in_new_process = lambda function, *values: function(*values)
         for target, value in case.patches.items():
             owner, _, attribute = target.rpartition(".")
-            monkeypatch.setattr(getattr(module, owner) if owner else module, attribute, value)
+            monkeypatch.setattr(sys.modules[owner] if owner else module, attribute, value)
         module.main()
     assert case.prints in capsys.readouterr().out
 
 
 def test_no_benchmark_is_left_out():
     scripts = {str(path.relative_to(BENCHMARKS)) for path in (*BENCHMARKS.glob("*.py"), *BENCHMARKS.glob("*/run.py"))}
-    assert scripts - {"harness.py"} == {case.command.split()[0] for case in CASES if not case.soak}
+    assert scripts - {"harness.py", "label_faults.py"} == {case.command.split()[0] for case in CASES if not case.soak}

@@ -62,7 +62,7 @@ class AuditOptions:
                 train = data.splits["train"]
                 read_review(path, OPTION, train.input_fingerprint, train.span)
             else:
-                data.read_queries(given, OPTION)
+                data.read_queries(given, OPTION).require_answers()
 
 
 @dataclass

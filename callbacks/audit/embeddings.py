@@ -56,11 +56,17 @@ def _mean_hidden_states(runner: LightningRunner, batch: Any) -> Tensor:
     if hasattr(runner.module, "row_features") or model is None or not has_tokens:
         return runner.features(batch).pooled
     base = model.get_base_model() if isinstance(model, PeftModel) else model
+    body = base.get_encoder() if base.config.is_encoder_decoder else base.base_model
     accepted = inspect.signature(base.forward).parameters.keys() - {"labels"}
-    with runner.trainer.precision_plugin.forward_context():
-        output = model(**{name: batch[name] for name in batch if name in accepted}, output_hidden_states=True)
+    # Asking for `output_hidden_states` would leave hooks of transformers' own in the user's model.
+    outputs = []
+    with (
+        body.register_forward_hook(lambda _body, _args, output: outputs.append(output)),
+        runner.trainer.precision_plugin.forward_context(),
+    ):
+        model(**{name: batch[name] for name in batch if name in accepted})
+    states = outputs[0][0]
     mask = batch["attention_mask"]
-    states = output["encoder_hidden_states" if model.config.is_encoder_decoder else "hidden_states"][-1]
     return (states[:, -mask.shape[1] :] * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 

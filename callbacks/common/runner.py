@@ -130,9 +130,7 @@ class LightningRunner:
         if not isinstance(self.datamodule, TextDataModule):
             raise InputError(f"{option} is a file, and the Trainer's datamodule cannot read files. Give a DataLoader.")
         queries = self.datamodule.read_queries(given, option)
-        if len(queries.unanswered):
-            place = queries.table.place(queries.unanswered.ids[0])
-            raise InputError(f"{queries.table.name}, {place}: the row has no answer. Add it, or remove the row.")
+        queries.require_answers()
         return queries.completed({})  # The argument would hold the model's answers to unanswered rows.
 
     def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:

@@ -99,8 +99,8 @@ class QuerySource:
         first_query = self._first_query(runner)
         if first_query is None:
             return (
-                "There are no queries, so rows are ranked by self-influence. That finds unusual rows, and misses a "
-                "fault that many rows share. Set data.validation or influence.queries to rows that you trust."
+                "There are no queries, so the column harm has the rows ranked by self-influence, which only finds "
+                "unusual rows. To measure harm, set data.validation or influence.queries to rows that you trust."
             )
         if self._role(runner) == "held_out":
             return (

@@ -12,6 +12,7 @@ SPLIT_OF_OPTION = {
     "data.test": "test",
     "data.predict": "test",
     "data.plain": "train",
+    "audit.trusted": "validation",
     "influence.queries": "validation",
     "active_learning.targets": "validation",
     "active_learning.labels": "train",

@@ -116,6 +116,12 @@ class QueryTable:
         """Return a query's file, line and texts."""
         return self._texts[row]
 
+    def require_answers(self) -> None:
+        """Raise ``InputError`` if a row has no answer."""
+        if len(self.unanswered):
+            place = self.table.place(self.unanswered.ids[0])
+            raise InputError(f"{self.table.name}, {place}: the row has no answer. Add it, or remove the row.")
+
     def summary(self) -> str:
         """Return one line on how many queries there are, and of which kinds."""
         clauses = [f"{self.table.name}: {len(self):,} of {counted(len(self.table), 'row')}"]

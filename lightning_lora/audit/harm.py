@@ -21,7 +21,7 @@ from lightning_lora.audit.verdicts import Verdict
 _MAD_PER_DEVIATION = 0.6745
 """The median absolute deviation of a normal distribution, in standard deviations."""
 _EXTREME_DEVIATIONS = 5.0
-_LOG_ODDS_PER_DEVIATION = 0.5
+_LOG_ODDS_PER_DEVIATION = 0.25
 _MAX_DEVIATIONS_FOR_LABELS = 2.0
 _MIN_WRONG_ANSWERS = 2
 _MIN_ROWS = 20

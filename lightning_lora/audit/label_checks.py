@@ -28,8 +28,8 @@ _MIN_SCORED_ROWS = 30
 _MIN_KEPT_SHARE = 0.2
 """A label is not judged if a smaller share of its rows would keep it, since its class would all but vanish."""
 _HIGHEST_UNFLAGGED_SUSPICION = 0.49
-_SURE_PROBABILITY = 0.5
-_SURE_PROBABILITY_OF_LABEL_SET = 0.8
+_SURE_PROBABILITY = 0.8
+"""A suggested label is written into the data only if it is at least this likely."""
 _WEAK_MODEL = (
     "The model tells these classes apart poorly, so few rows are flagged. The order of the rows is still of use. Try a "
     "model that suits the texts better, audit within a fit, or review some rows."
@@ -121,7 +121,7 @@ def check_label_sets(rows: AuditedRows, embeddings: Sequence[Tensor], groups: Te
         changed = to_change(index)
         probability = torch.where(changed, is_wrong[index], 1 - is_wrong[index]).prod()
         label = torch.where(changed, 1 - rows.labels[index], rows.labels[index])
-        return Suggestion(rows.label_text(label), bool(probability > _SURE_PROBABILITY_OF_LABEL_SET))
+        return Suggestion(rows.label_text(label), bool(probability > _SURE_PROBABILITY))
 
     unjudged = [name for name, judged in zip(rows.classes, is_judged.tolist(), strict=True) if not judged]
     return Verdict(is_wrong.amax(1), explain, suggest, caveats=[_too_few_rows(unjudged)] if unjudged else [])

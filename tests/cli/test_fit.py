@@ -143,7 +143,7 @@ def test_without_a_logger_each_run_gets_a_new_folder(fit):
     for number in range(2):
         main([*fit, "--trainer.logger", "false"])
         names = {path.name for path in Path(f"version_{number}").iterdir()}
-        assert names == {"adapter", "checkpoints", "config.yaml", "gradients", "influence", "metrics.json"}
+        assert names == {"adapter", "audit", "checkpoints", "config.yaml", "gradients", "influence", "metrics.json"}
 
 
 def test_a_folder_that_holds_a_run_is_refused(fit, capsys):

@@ -160,7 +160,7 @@ def test_unwanted_queries_from_a_file_with_the_mean_loss(base, train_file, valid
 @pytest.mark.parametrize("estimator", ["ekfac", "lissa"])
 def test_without_queries_harm_is_self_influence(base, train_file, tmp_path, capsys, estimator):
     with pytest.warns(InputWarning, match="ranked by self-influence"):
-        tiny.trainer(tmp_path, callbacks=[InfluenceScoring(estimator)]).fit(
+        tiny.trainer(tmp_path, callbacks=[InfluenceScoring(estimator, audit=False)]).fit(
             tiny.module(base), PromptDataModule(train_file)
         )
     folder = tmp_path / "version_0/influence"
