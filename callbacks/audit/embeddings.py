@@ -55,7 +55,7 @@ def _mean_hidden_states(runner: LightningRunner, batch: Any) -> Tensor:
     has_tokens = isinstance(batch, Mapping) and {"input_ids", "attention_mask"} <= batch.keys()
     if hasattr(runner.module, "row_features") or model is None or not has_tokens:
         return runner.features(batch).pooled
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     body = base.get_encoder() if base.config.is_encoder_decoder else base.base_model
     accepted = inspect.signature(base.forward).parameters.keys() - {"labels"}
     # Asking for `output_hidden_states` would leave hooks of transformers' own in the user's model.

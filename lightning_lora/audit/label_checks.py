@@ -70,14 +70,14 @@ def check_classes(
     rare = [rows.classes[label] for label in rows.labels.unique().tolist() if not is_judged_class[label]]
     caveats = [_too_few_rows(rare)] if rare else []
 
-    given = one_hot(rows.labels, classes).float()
-    posterior = given.clone()
+    judged = torch.zeros(0)
     if is_judged_class.any():
-        is_judged = is_judged_class[rows.labels]
         judged, is_weak = _class_posterior(rows.labels, is_judged_class, embeddings, groups, checked, outside)
-        posterior[is_judged[:, None] & is_judged_class] = judged.flatten()
         if is_weak and not checked:
             caveats.append(_WEAK_MODEL)
+    # A row that is not judged has its label as its posterior.
+    given = torch.eye(classes)[rows.labels]
+    posterior = given.masked_scatter(is_judged_class[rows.labels, None] & is_judged_class, judged)
 
     kept_shares = (given * (posterior >= FLAGGING_THRESHOLD)).sum(0) / given.sum(0)
     for label in (kept_shares < _MIN_KEPT_SHARE).nonzero().flatten().tolist():
@@ -168,7 +168,7 @@ def _class_posterior(
     labels = torch.cat([labels, outside])
     groups = torch.cat([groups, groups.max() + 1 + torch.arange(len(outside))])
     is_judged = is_judged_class[labels]
-    given = one_hot(labels, len(is_judged_class))[is_judged][:, is_judged_class].float()
+    given = torch.eye(len(is_judged_class))[:, is_judged_class][labels[is_judged]]
     # Selecting all the rows would only make a large copy.
     judged_embeddings = (each if is_judged.all() else each[is_judged] for each in embeddings)
     models = [fit_noise_model(_ridge(each, groups[is_judged]), given) for each in judged_embeddings]

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 _LANDMARKS = 2048
-_LANDMARKS_FOR_MANY_ROWS = 1024
-_MANY_ROWS = 20_000
-_ROWS_AT_ONCE = 4096
+_LANDMARKS_FOR_MANY_ROWS = 768
+_MANY_ROWS = 40_000
+_ROWS_AT_ONCE = 1024
 _KERNEL_SHARPNESS = 1.5
 """The kernel of two rows is ``exp(-sharpness * d)``, where ``d`` is their squared distance divided by the mean one."""
 _RIDGE_PENALTY = 1.0
@@ -34,9 +34,10 @@ class LeaveOneOutRidge:
             gram += chunk.T @ chunk
         self._inverse = torch.linalg.inv(gram.double()).float()
         # A row's leverage is the weight that its group's target has in the ordinary prediction for it.
-        chunks = zip(features.split(_ROWS_AT_ONCE), self._first_rows.split(_ROWS_AT_ONCE), strict=True)
-        leverages = [((chunk @ self._inverse) * features[first]).sum(1) for chunk, first in chunks]
-        self._leverage = torch.cat(leverages)[:, None]
+        self._leverage = torch.empty(len(features), 1)
+        for start in range(0, len(features), _ROWS_AT_ONCE):
+            part = slice(start, start + _ROWS_AT_ONCE)
+            self._leverage[part, 0] = ((features[part] @ self._inverse) * features[self._first_rows[part]]).sum(1)
 
     def predict(self, targets: Tensor) -> Tensor:
         """Return what a regression that is fitted without each row's group predicts for that row."""
@@ -44,8 +45,8 @@ class LeaveOneOutRidge:
         means = torch.zeros_like(targets).index_add_(0, self._first_rows, targets) / self._group_sizes.clamp(min=1)
         weights = self._inverse @ (self._features.T @ means)
         fitted = self._features @ weights
-        residuals = (means - fitted)[self._first_rows] / (1 - self._leverage[self._first_rows])
-        return fitted - self._leverage * residuals
+        residuals = means.sub_(fitted)[self._first_rows]
+        return fitted.addcmul_(residuals, self._leverage / (1 - self._leverage[self._first_rows]), value=-1)
 
 
 def first_of_groups(groups: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ are the values that are compared, usually its gradient. They come in *blocks*: n
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, Protocol
 
@@ -202,16 +202,21 @@ def row_values(
     The results are in float32, in the order of ``ids``. An id that is not in ``rows`` gets NaN. A progress bar is
     shown if ``description``, its title, is given.
     """
-    plan: Iterable[list[int]] = runner.plan(rows, ids) or [[]]  # With no ids, one empty batch gives the result shapes.
-    if description is not None:
-        plan = runner.progress(plan, description)
-    parts = []
-    for batch_ids in plan:
+    plan = runner.plan(rows, ids) or [[]]  # With no ids, one empty batch gives the result shapes.
+    own_ids = torch.tensor([row for batch_ids in plan for row in batch_ids], dtype=torch.int64)
+    columns: list[Tensor] = []
+    start = 0
+    for batch_ids in plan if description is None else runner.progress(plan, description):
         results = measure(batch_ids, runner.load(rows, batch_ids))
-        # A batch with no ids holds a placeholder row, which the slice drops.
-        parts.append([torch.tensor(batch_ids).long(), *(values[: len(batch_ids)].float().cpu() for values in results)])
-    measured_ids, *columns = (runner.ranks.concatenate(torch.cat(column)) for column in zip(*parts, strict=True))
-    return [values_by_id(measured_ids, column, torch.tensor(ids).long()) for column in columns]
+        # The results go into tensors that are made once. Many small ones would fragment the memory.
+        columns = columns or [torch.empty(len(own_ids), *values.shape[1:], dtype=torch.float32) for values in results]
+        for column, values in zip(columns, results, strict=True):
+            # A batch with no ids holds a placeholder row, which the slice drops.
+            column[start : start + len(batch_ids)] = values[: len(batch_ids)]
+        start += len(batch_ids)
+    measured_ids = runner.ranks.concatenate(own_ids)
+    wanted = torch.tensor(ids).long()
+    return [values_by_id(measured_ids, runner.ranks.concatenate(column), wanted) for column in columns]
 
 
 def values_by_id(ids: Tensor, values: Tensor, wanted: Tensor) -> Tensor:
