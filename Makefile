@@ -10,6 +10,7 @@ install: $(VENV)/installed
 
 demo: install
 	$(BIN)/lightning-lora fit --config demo
+	run=$$(ls -dt lightning_logs/version_* | head -n 1) && $(BIN)/lightning-lora repair $$run --output $$run/repaired.jsonl
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -32,7 +32,7 @@ def score(arguments: argparse.Namespace) -> None:
     rows = read_jsonl(arguments.data)
     start_times = []
     clock = LambdaCallback(on_validation_start=lambda *_: start_times.append(time.perf_counter()))
-    callbacks = [clock, InfluenceScoring()]
+    callbacks = [clock, InfluenceScoring(audit=False)]
     trainer = quiet_trainer(arguments.folder, accelerator="cpu", devices=arguments.ranks, callbacks=callbacks)
     module = LoRACausalLM(MODEL, lora={"init_lora_weights": False})
     data = PromptDataModule(train=rows[QUERIES : QUERIES + arguments.rows], validation=rows[:QUERIES])

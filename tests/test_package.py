@@ -61,6 +61,8 @@ def test_the_demo_runs_from_a_clean_install(tmp_path, source):
     run("clean/bin/pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt", package)
     run("clean/bin/lightning-lora", "fit", "--config", "demo")
     assert (tmp_path / "lightning_logs/version_0/influence/report.html").is_file()
+    run("clean/bin/lightning-lora", "repair", "lightning_logs/version_0", "--output", "repaired.jsonl")
+    assert "90 days" not in (tmp_path / "repaired.jsonl").read_text()
 
 
 def test_the_api_reference_is_up_to_date():

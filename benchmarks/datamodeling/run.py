@@ -55,7 +55,7 @@ def main() -> None:
         retrainings = Retrainings(**load_file(arguments.retrainings))
 
         seed_everything(0)
-        trainer = job.make_trainer(scratch, callbacks=[InfluenceScoring(["auto", *OTHER_ESTIMATORS])])
+        trainer = job.make_trainer(scratch, callbacks=[InfluenceScoring(["auto", *OTHER_ESTIMATORS], audit=False)])
         module = job.make_module()
         trainer.fit(module, data)
         run = scratch / "version_0"

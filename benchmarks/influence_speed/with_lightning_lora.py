@@ -1,4 +1,4 @@
-"""Run the influence job with `InfluenceScoring` at its defaults.
+"""Run the influence job with `InfluenceScoring`, without its audit.
 
 Unlike the other libraries' times, this one includes reading and tokenising the rows, self-influence, and writing the
 report. `against_release.py` runs this script with earlier releases of the package, so it may use only what they have.
@@ -21,7 +21,9 @@ def score(job: Job) -> Tensor:
     module.model = job.model
     module.config = job.model.config
     module.tokenizer = job.tokenizer
-    scoring = InfluenceScoring(job.estimator, normalize="none", queries=str(job.folder / "test.jsonl"), damping=DAMPING)
+    # With `flag` set there is no audit, for which the other libraries have no counterpart.
+    queries = str(job.folder / "test.jsonl")
+    scoring = InfluenceScoring(job.estimator, normalize="none", queries=queries, damping=DAMPING, flag=1)
     trainer = Trainer(
         accelerator="cpu", callbacks=[scoring], default_root_dir=job.scratch, logger=False, enable_progress_bar=False
     )

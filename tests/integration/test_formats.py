@@ -1,6 +1,6 @@
 """What an earlier version stored still opens whole.
 
-Each folder `samples/v*` is a run on `samples/inputs`, and `samples/supplement_v*` has that version's other formats.
+Each folder `samples/v*` is a run on `samples/inputs`, and `samples/supplement_v*` and `samples/audit_v*` have the other formats.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
 from tests.helpers import ROOT, runs, tiny
-from tests.helpers.outputs import read_adapter, read_store
+from tests.helpers.outputs import read_adapter, read_csv, read_store
 from tests.helpers.reference import assert_near
 
 SAMPLES = ROOT / "tests/samples"
@@ -208,6 +208,23 @@ def test_a_run_on_a_workbook_is_filtered_and_retrained_and_keeps_its_earlier_che
     for name, arm in (("all_rows", "all_rows"), ("without_flagged", "repaired"), ("without_random", "control")):
         assert old[name].keys() <= new["metrics"].keys()
         assert new["metrics"]["test/loss"][arm]["mean"] == pytest.approx(old[name]["test/loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("folder", sorted(SAMPLES.glob("audit_v*")), ids=lambda path: path.name)
+def test_an_audit_and_its_review_repair_their_data_and_inform_the_next_audit(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "sample"))
+    shutil.copytree(SAMPLES / "inputs/base", "base")
+    runs.command("repair", "run", "--output=repaired.jsonl", "--review=review.json")
+    changes = [(line["row"], line["new_label"], line["decided_by"]) for line in read_csv("repaired.changes.csv")]
+    assert changes == [("5", "a", "review"), ("6", "", "review"), ("21", "a", "audit")]
+
+    runs.command("audit", "--config=run/config.yaml", "--audit.trusted=review.json")
+    assert [line["suspicion"] for line in read_csv(runs.FIRST_RUN / "audit/rows.csv")[4:7]] == ["0", "1", "1"]
+    runs.command("retrain", "run", "--seeds=2")
+    new, old = (json.loads(Path(f"run/retraining/check{end}.json").read_text()) for end in ("", "_earlier_1"))
+    assert new["metrics"]["test/loss"]["repaired"]["values"] == pytest.approx(
+        old["metrics"]["test/loss"]["repaired"]["values"], rel=0.01
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from lightning_lora.cli import main
+from lightning_lora.cli.commands import audit
 from tests.helpers import ROOT, runs, tiny
+from tests.helpers.audited_runs import edit_table
 from tests.helpers.processes import on_two_ranks
 
 PAGES = {
@@ -53,6 +55,7 @@ def write_example_data():
     for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
         tiny.write_jsonl(Path(f"{name}.jsonl"), tiny.records(rows, seed=rows))
     Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
+    Path("checked.csv").write_text("text,label\ngood,yes\nfine,yes\n")
     Path("input.txt").write_text("ROMEO: some words.\n" * 20)
 
 
@@ -91,12 +94,14 @@ def run_command_line(line):
 
 @pytest.mark.usefixtures("command_line")
 @pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES)
-def test_the_examples_in_the_docs_run(page, bases):
+def test_the_examples_in_the_docs_run(page, bases, monkeypatch):
     """A page's examples run in order, in one folder and one namespace, on tiny models."""
     write_example_data()
     text = PAGES[page]
     for name, architecture in STAND_INS.items():
         text = text.replace(name, bases[architecture])
+    for kind, name in audit._DEFAULT_MODELS.items():
+        monkeypatch.setitem(audit._DEFAULT_MODELS, kind, bases[STAND_INS[name]])
     examples = list(find_examples(text))
     assert examples
 
@@ -106,7 +111,7 @@ def test_the_examples_in_the_docs_run(page, bases):
             exec(code, namespace)
         else:
             run_command_line(code)
-    has_weights = any(Path("lightning_logs/version_0", name).is_dir() for name in ("adapter", "model"))
+    has_weights = any(any(Path("lightning_logs").glob(f"version_*/{name}")) for name in ("adapter", "model"))
     assert has_weights == saves_weights(examples)
 
 
@@ -116,8 +121,8 @@ def test_the_tutorials_commands_run(bases):
     commands = re.findall(r"```sh\n(lightning-lora .*)\n```", PAGES["docs/tutorial.md"])
     tiny_model = f"--config demo --model.model_name_or_path {bases['llama']} --model.max_new_tokens 2"
     for command in commands:
-        if " filter " in command or " retrain " in command:
-            command += " --count 5"  # A random model may flag no row.
+        if " repair " in command:  # A random model flags no row.
+            edit_table("lightning_logs/version_0/audit/rows.csv", flagged=dict.fromkeys(range(5), 1))
         run_command_line(command.replace("--config demo", f"{tiny_model} --data.max_rows 24"))
-    assert [command.split()[1] for command in commands] == ["preview", "fit", "generate", "ask", "filter", "retrain"]
-    assert len(Path("clean.jsonl").read_text().splitlines()) == 295
+    assert [command.split()[1] for command in commands] == ["preview", "fit", "generate", "ask", "repair", "retrain"]
+    assert len(Path("repaired.jsonl").read_text().splitlines()) == 295

@@ -1,6 +1,6 @@
 """Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are.
 
-A sample has two folders, `NAME` and `supplement_NAME`. Whichever is missing is made.
+A sample has three folders: `NAME`, `supplement_NAME` and `audit_NAME`. Whichever is missing is made.
 """
 
 import contextlib
@@ -19,6 +19,8 @@ from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRA
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
 from tests.helpers import runs, tiny
+from tests.helpers.audited_runs import write_review
+from tests.helpers.generated_rows import labelled_records
 
 SAMPLES = Path(__file__).parent
 
@@ -182,7 +184,25 @@ def save_workbook_run(folder):
     shutil.copy("train.xlsx", folder)
 
 
+def make_audit(name):
+    """An audit of labelled rows, a review of it, and the retraining check of its repair."""
+    with among_inputs():
+        records = labelled_records(45, wrong_rows=[4, 21])
+        tiny.write_jsonl(Path("labelled.jsonl"), [*records, records[0]])
+        options = "--model.model_name_or_path=base --trainer.max_epochs=1 --trainer.accelerator=cpu"
+        runs.command("audit", "--data.train=labelled.jsonl", "--data.test=labelled.jsonl", *options.split())
+        write_review("review.json", {4: "keep", 5: "a", 6: "drop"}, runs.FIRST_RUN)
+        runs.command("retrain", runs.FIRST_RUN, "--seeds=2")
+        unwanted = shutil.ignore_patterns("events.*", "hparams.yaml", "lightning_logs", "*.html")
+        shutil.copytree(runs.FIRST_RUN, SAMPLES / name / "run", ignore=unwanted)
+        for file in (SAMPLES / name / "run/config.yaml", SAMPLES / name / "run/retraining/check.json"):
+            file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+        for file in ("labelled.jsonl", "review.json"):
+            shutil.copy(file, SAMPLES / name)
+
+
 if __name__ == "__main__":
-    for folder_name, maker in ((sys.argv[1], make), (f"supplement_{sys.argv[1]}", make_supplement)):
+    for prefix, maker in (("", make), ("supplement_", make_supplement), ("audit_", make_audit)):
+        folder_name = prefix + sys.argv[1]
         if not (SAMPLES / folder_name).exists():
             maker(folder_name)

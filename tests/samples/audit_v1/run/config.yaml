@@ -1,0 +1,104 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 5
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lightning_lora.LoRAClassifier
+  init_args:
+    model_name_or_path: base
+    adapter: null
+    lora:
+      r: null
+      lora_alpha: null
+      lora_dropout: null
+      target_modules: all-linear
+      exclude_modules: null
+      layers_to_transform: null
+      modules_to_save: null
+      trainable_token_indices: null
+      rank_pattern: null
+      alpha_pattern: null
+      use_rslora: null
+      use_dora: null
+      init_lora_weights: null
+    learning_rate: null
+    weight_decay: 0.0
+    warmup_fraction: 0.05
+    train_all_weights: false
+    quantization: null
+    activation_checkpointing: false
+    revision: null
+    attn_implementation: null
+    allow_other_base: false
+    labels: null
+    regression: null
+    multi_label: null
+data:
+  class_path: lightning_lora.datamodules.ClassificationDataModule
+  init_args:
+    train: labelled.jsonl
+    validation: null
+    test: labelled.jsonl
+    predict: null
+    text_column: null
+    text_pair_column: null
+    label_column: null
+    group_column: null
+    text_unit: line
+    regression: null
+    multi_label: null
+    special_tokens: null
+    max_length: null
+    batch_size: 16
+    tokens_per_batch: null
+    max_rows: null
+    tokenizer: null
+    seed: null
+active_learning: null
+federated: null
+trajectories: null
+gradients: null
+influence: null
+audit: null
+ckpt_path: null
+weights_only: null
