@@ -21,6 +21,7 @@ from lightning_lora.audit.rows import AuditedRows
 from lightning_lora.core.rows import RowText
 
 PROBE_REGULARISATIONS = (1, 10)
+REVIEWED = "News, the rows that the audit asks about trusted"
 
 
 class Verdict(NamedTuple):
@@ -74,6 +75,8 @@ def main() -> None:
     results = defaultdict(list)
     for task in tasks(parser.parse_args()):
         results[task.name].append(measure(task, []))
+        if task.name == "News" and REVIEWED not in results:  # The rows to review do not depend on the seed.
+            results[REVIEWED].append(measure(task, list(audit(task, []).to_review)))
         if task.name == "News":
             results[f"News, {TRUSTED_ROWS} random rows trusted"].append(measure(task, task.trusted_rows().tolist()))
 

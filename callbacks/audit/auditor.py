@@ -22,7 +22,7 @@ from lightning_lora.audit.rows import AuditedRows
 from lightning_lora.audit.trusted import OPTION, match_checked_rows, reviewed_rows
 from lightning_lora.audit.writer import save_audit
 from lightning_lora.callbacks.audit.embeddings import embed
-from lightning_lora.callbacks.audit.reading import read_answers, read_rows, rows_to_audit
+from lightning_lora.callbacks.audit.reading import make_reader, rows_to_audit
 from lightning_lora.callbacks.audit.replies import GainMeter
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.runner import LightningRunner
@@ -93,7 +93,8 @@ class Auditor:
         self._options = options
         self._runner = options.make_runner(trainer)
         self._source = rows_to_audit(self._runner)
-        self._analyzer = RowAnalyzer(read_rows(self._runner, self._source))
+        self._reader = make_reader(self._runner, self._source)
+        self._analyzer = RowAnalyzer(self._reader.read_training_rows(self._source))
         self._trusted = self._read_trusted(self._analyzer.rows)
         self._embeddings: dict[str, Tensor] = {}
         self._gains: dict[str, PromptGains] = {}
@@ -146,17 +147,22 @@ class Auditor:
         # `LightningModule.log` is not allowed once training has ended.
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         if trainer.is_global_zero:
-            save_audit(folder, result, describe_run(self._runner, self._options))
+            save_audit(folder, result, self.describe_run())
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, trainer.global_step)
                 logger.save()
+
+    def describe_run(self) -> AuditedRun:
+        """Return what the reports need to know of the run. Any rank may call this alone."""
+        return describe_run(self._runner, self._options)
 
     def _measure(self, model: str) -> None:
         """Measure the rows with the module as it is now, and keep that under the name ``model``."""
         rows = self._analyzer.rows
         if rows.task == "replies":
             measured = self._analyzer.reply_checks.needs_gains
-            if measured and self._runner.is_language_model:
+            # A user's own loss may need more of a batch than its tokens.
+            if measured and self._runner.is_language_model and self._options.loss_fn is None:
                 meter = GainMeter(self._runner, self._source, rows.ids, measured)
                 self._gains[model] = meter.measure(f"Auditing replies with {model}")
         elif rows.task != "unlabeled":
@@ -171,9 +177,9 @@ class Auditor:
                 trusted.decisions |= reviewed_rows(rows, path)
                 continue
             source = self._runner.answered_rows(given, OPTION)
-            checked = read_answers(self._runner, source, rows.task, rows.classes)
-            if len(checked.classes) > len(rows.classes) or checked.task != rows.task:
-                raise InputError(f"{OPTION} has labels that the training rows lack. Give it the same classes.")
+            checked = self._reader.read(source)
+            if len(checked) < len(source):
+                raise InputError(f"{OPTION} has rows with no label, or one that no training row has. Remove them.")
             decisions, unmatched = match_checked_rows(rows, checked)
             trusted.decisions |= decisions
             if rows.task != "classes":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lora.audit.report import summarize_audit
-from lightning_lora.callbacks.audit.auditor import AuditOptions, Auditor, describe_run, start_audit
+from lightning_lora.callbacks.audit.auditor import AuditOptions, Auditor, start_audit
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.core.validation import require_positive
@@ -87,7 +87,7 @@ class DataAudit(PeriodicCallback):
         result = self._auditor.audit(is_trained=trainer.global_step > 0 or _has_trained_weights(trainer))
         self._auditor.save(result)
         if trainer.is_global_zero:
-            self._summary = summarize_audit(result, describe_run(self.options.make_runner(trainer), self.options))
+            self._summary = summarize_audit(result, self._auditor.describe_run())
         save_metrics(trainer)
 
 

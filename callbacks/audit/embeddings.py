@@ -16,6 +16,7 @@ from lightning_lora.datamodules.formatting.example import Example
 from lightning_lora.datamodules.tokenization.encoders import Encoder
 from lightning_lora.datamodules.tokenization.queries import QueryRows
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import row_values
 
 _PAIR_FIELDS = ("text", "text_pair")
@@ -41,6 +42,21 @@ def embed(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[int]]], 
     return pair_embeddings(together, first, second)
 
 
+def has_tokens(batch: Any) -> bool:
+    """Return whether a batch has one sequence of tokens for each row, as its ``input_ids``."""
+    return isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor) and batch["input_ids"].ndim == 2
+
+
+@torch.no_grad()
+def can_embed(runner: LightningRunner, batch: Any) -> bool:
+    """Return whether the module gives an embedding for each row of a batch. One with no linear layer does not."""
+    try:
+        _mean_hidden_states(runner, batch)
+    except InputError:
+        return False
+    return True
+
+
 def _embed_parts(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[int]]], description: str) -> Tensor:
     def measure(_ids: Sequence[int], batch: Any) -> list[Tensor]:
         return [normalize(_mean_hidden_states(runner, batch).float())]
@@ -52,8 +68,12 @@ def _embed_parts(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[i
 def _mean_hidden_states(runner: LightningRunner, batch: Any) -> Tensor:
     """Return the mean of each row's last hidden states, or for a model without tokens the input of its last layer."""
     model = runner.adapter.hf_model
-    has_tokens = isinstance(batch, Mapping) and {"input_ids", "attention_mask"} <= batch.keys()
-    if hasattr(runner.module, "row_features") or model is None or not has_tokens:
+    if (
+        hasattr(runner.module, "row_features")
+        or model is None
+        or not has_tokens(batch)
+        or "attention_mask" not in batch
+    ):
         return runner.features(batch).pooled
     base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
     body = base.get_encoder() if base.config.is_encoder_decoder else base.base_model
@@ -72,6 +92,7 @@ def _mean_hidden_states(runner: LightningRunner, batch: Any) -> Tensor:
 
 def _one_text(encoder: Encoder, rows: Rows, ids: Sequence[int], name: str) -> Rows:
     """Return rows of which each is just one text of a pair."""
-    examples = [Example({"text": rows.describe(row).fields[name]}) for row in ids]
-    results = zip(ids, encoder.encode(examples, needs_answers=False), strict=True)
-    return QueryRows(encoder, {row: result.encoded for row, result in results if result.encoded is not None}, texts={})
+    examples = {row: Example({"text": rows.describe(row).fields[name]}) for row in ids}
+    results = zip(ids, encoder.encode(list(examples.values()), needs_answers=False), strict=True)
+    tokens = {row: result.encoded for row, result in results if result.encoded is not None}
+    return QueryRows(encoder, tokens, texts={}, examples=examples)

@@ -1,21 +1,27 @@
 """Getting the texts and labels that an audit needs, from this package's datamodules or from a user's own batches."""
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_lora.audit.result import Task
-from lightning_lora.audit.rows import AuditedRows
+from lightning_lora.audit.rows import AuditedRows, FullRowText
+from lightning_lora.callbacks.audit.embeddings import can_embed, has_tokens
 from lightning_lora.callbacks.audit.replies import split_dialogues
 from lightning_lora.callbacks.common.runner import LightningRunner
-from lightning_lora.core.rows import Rows, RowText
+from lightning_lora.core.rows import IGNORE_INDEX, Rows, RowText
 from lightning_lora.datamodules.batching.dataset_rows import JoinedRows
+from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply
+from lightning_lora.datamodules.formatting.example import Example, conversation_texts
 from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.tokenization.queries import QueryRows
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import probe_batch, row_values
@@ -28,124 +34,216 @@ _MAX_CLASSES = 5000
 def rows_to_audit(runner: LightningRunner) -> Rows:
     """Return the training rows, together with any validation rows that were split off from them."""
     train = runner.train
-    validation = runner.validation
-    if isinstance(train, TokenizedRows) and isinstance(validation, TokenizedRows) and train.held_out:
-        return train.joined_with(validation)
+    if isinstance(train, TokenizedRows) and train.held_out and isinstance(runner.validation, TokenizedRows):
+        return train.joined_with(runner.validation)
     return train
 
 
-def read_rows(runner: LightningRunner, source: Rows) -> AuditedRows:
-    """Return what the audit is to know of the rows that :func:`rows_to_audit` gave. All ranks must call this."""
-    task, classes = _find_task(runner, source)
-    rows = read_answers(runner, source, task, classes)
-    evaluation = {"validation": runner.validation}
-    if isinstance(runner.datamodule, RowDataModule):
-        evaluation["test"] = runner.datamodule.splits.get("test")
-    held_out = set(source.ids).difference(runner.train.ids)
-    if held_out:
-        del evaluation["validation"]
-    texts_by_split = {}
-    for split, split_rows in evaluation.items():
-        if split_rows is not None:
-            texts = _describe_all(runner, split_rows, task)
-            texts_by_split[split] = {row: texts[row] for row in split_rows.ids}
-    return replace(
-        rows,
-        held_out=held_out,
-        evaluation=texts_by_split,
-        may_lack_answers=data_requirements(runner.trainer).keep_unlabeled_rows,
-    )
+def make_reader(runner: LightningRunner, train: Rows) -> "RowReader":
+    """Return the reader for the Trainer's training rows, and for other rows like them. All ranks must call this."""
+    return _FileReader(runner, train) if isinstance(train, TokenizedRows) else _BatchReader(runner, train)
 
 
-def read_answers(runner: LightningRunner, source: Rows, task: Task, classes: Sequence[str]) -> AuditedRows:
-    """Return the texts and labels of any rows whose task is known. ``classes`` is empty if they have no names."""
-    ids = list(source.ids)
-    texts = _describe_all(runner, source, task)
-    if task in ("replies", "unlabeled"):
-        return AuditedRows(task, texts, ids, source.input_fingerprint)
+class RowReader(ABC):
+    """Reads rows as the audit needs them. All ranks must make the same calls.
 
-    labels = _read_labels(runner, source)
-    # A user's own batches may mark a row that has no label with NaN or with a negative class.
-    has_label = labels >= 0 if task == "classes" else labels.isfinite().view(len(ids), -1).all(1)
-    ids = np.asarray(ids)[has_label.numpy()].tolist()
-    labels = labels[has_label].long() if task == "classes" else labels[has_label]
-    count = int(labels.max()) + 1 if task == "classes" and ids else labels.shape[-1] * (task == "multi_label")
-    if not ids or count > _MAX_CLASSES:
-        return AuditedRows("unlabeled", texts, list(source.ids), source.input_fingerprint)
-    names = [*classes, *map(str, range(len(classes), count))]
-    rows = AuditedRows(task, texts, ids, source.input_fingerprint, labels, names)
-    for index, row in enumerate(ids):
-        if "label" not in texts[row].fields:
-            texts[row] = replace(texts[row], fields={**texts[row].fields, "label": rows.answer(index)})
-    return rows
+    Attributes:
+        task: What the rows' answers are.
+        classes: The names of the classes, if the task has any.
+    """
+
+    def __init__(self, runner: LightningRunner) -> None:
+        self._runner = runner
+        self.task: Task = "unlabeled"
+        self.classes: Sequence[str] = ()
+
+    def read(self, source: Rows) -> AuditedRows:
+        """Return the texts and labels of some rows. A row without a known label is not among the audited ones."""
+        texts = self._texts(source)
+        if self.task in ("replies", "unlabeled"):
+            return AuditedRows(self.task, texts, list(source.ids), source.input_fingerprint)
+        labels = self._labels(source)
+        has_label = labels.isfinite().view(len(labels), -1).all(1)
+        ids = torch.tensor(source.ids)[has_label].tolist()
+        labels = labels[has_label].long() if self.task == "classes" else labels[has_label]
+        rows = AuditedRows(self.task, texts, ids, source.input_fingerprint, labels, self.classes)
+        for index, row in enumerate(ids):
+            if "label" not in texts[row].fields:
+                texts[row] = replace(texts[row], fields={**texts[row].fields, "label": rows.answer(index)})
+        return rows
+
+    def read_training_rows(self, source: Rows) -> AuditedRows:
+        """Return the rows that :func:`rows_to_audit` gave, with the validation and test rows to compare them with."""
+        runner = self._runner
+        held_out = set(source.ids).difference(runner.train.ids)
+        splits = {}
+        if not held_out:
+            with suppress(InputError):  # The rows of an iterable data set have no ids, so they cannot be compared.
+                splits["validation"] = runner.validation
+        if isinstance(runner.datamodule, RowDataModule):
+            splits["test"] = runner.datamodule.splits.get("test")
+        evaluation = {}
+        for split, rows in splits.items():
+            if rows is not None:
+                texts = self._texts(rows)
+                evaluation[split] = {row: texts[row] for row in rows.ids}
+        may_lack_answers = data_requirements(runner.trainer).keep_unlabeled_rows
+        return replace(self.read(source), held_out=held_out, evaluation=evaluation, may_lack_answers=may_lack_answers)
+
+    @abstractmethod
+    def _texts(self, source: Rows) -> list[RowText]:
+        """Return the text of every row of a source by id, even of a row that is not trained on."""
+
+    @abstractmethod
+    def _labels(self, source: Rows) -> Tensor:
+        """Return the labels of ``source.ids`` as ``AuditedRows`` has them, but as floats, with NaN for no label."""
 
 
-def _find_task(runner: LightningRunner, source: Rows) -> tuple[Task, Sequence[str]]:
-    """Return what the rows' answers are, and the names of their classes if those are known."""
-    if isinstance(source, TokenizedRows):
-        settings = source.settings
+class _FileReader(RowReader):
+    """The reader for the rows of this package's text datamodules."""
+
+    def __init__(self, runner: LightningRunner, train: TokenizedRows) -> None:
+        super().__init__(runner)
+        settings = train.settings
         if settings.labels:
-            return "multi_label" if settings.multi_label else "classes", settings.labels
-        if settings.regression:
-            return "scores", ()
-        return "unlabeled" if source.layout.name == "text" else "replies", ()
+            self.task = "multi_label" if settings.multi_label else "classes"
+            self.classes = settings.labels
+        elif settings.regression:
+            self.task = "scores"
+        elif train.layout.name != "text":
+            self.task = "replies"
 
-    batch = probe_batch(runner, source)
-    if runner.is_language_model:
-        has_replies = runner.tokenizer is not None and any(split_dialogues(batch, runner.adapter.is_encoder_decoder))
-        return "replies" if has_replies else "unlabeled", ()
-    labels = _labels_in(batch)
-    model = runner.adapter.hf_model
-    names = {} if model is None else model.config.id2label or {}
-    classes = [str(name).removeprefix("LABEL_") for _, name in sorted(names.items())]
-    if labels is None:
-        return "unlabeled", ()
-    if labels.ndim == 1:
-        return ("scores", ()) if labels.is_floating_point() else ("classes", classes)
-    is_indicator = labels.ndim == 2 and labels.is_floating_point() and bool(((labels == 0) | (labels == 1)).all())
-    return ("multi_label", classes[: labels.shape[1]]) if is_indicator else ("unlabeled", ())
+    def _texts(self, source: Rows) -> list[RowText]:
+        ids = range(len(source.table)) if isinstance(source, TokenizedRows) else source.ids
+        texts = [RowText()] * (ids[-1] + 1)
+        for row in ids:
+            with suppress(InputError):  # A row beyond data.max_rows has never been checked, and may be malformed.
+                texts[row] = source.describe(row)
+                if self.task == "replies" and isinstance(source, TokenizedRows | QueryRows):
+                    texts[row] = _with_whole_dialogue(texts[row], source.example(row))
+        return texts
+
+    def _labels(self, source: Rows) -> Tensor:
+        return row_values(self._runner, source, source.ids, lambda _ids, batch: [batch["labels"]])[0]
+
+
+class _BatchReader(RowReader):
+    """The reader for a user's own data set, which works out from the batches what the rows' inputs and answers are."""
+
+    def __init__(self, runner: LightningRunner, train: Rows) -> None:
+        super().__init__(runner)
+        self._class_values = torch.zeros(0)  # The value in a batch's labels that stands for each class.
+        batch = probe_batch(runner, train)
+        labels = _labels_in(batch)
+        self._label_shape = None if labels is None else labels.shape[1:]
+        self._decodes_tokens = has_tokens(batch) and runner.tokenizer is not None
+        # A string beside tensors is often not the input at all, but the name of a file or of a source.
+        self._has_text_input = _count_numeric_entries(batch) == (0 if labels is None else 1)
+        if runner.is_language_model:
+            if self._decodes_tokens and any(split_dialogues(batch, runner.adapter.is_encoder_decoder)):
+                self.task = "replies"
+        elif labels is not None and can_embed(runner, batch):
+            self._find_task(train, labels.is_floating_point())
+
+    def _find_task(self, train: Rows, has_float_labels: bool) -> None:
+        values, has_usual_shape = self._values(train)
+        known = values[values.isfinite() & (values != IGNORE_INDEX)].unique()
+        model = self._runner.adapter.hf_model
+        names = {} if model is None else model.config.id2label or {}
+
+        def name(number: int) -> str:
+            return str(names.get(number, number)).removeprefix("LABEL_")
+
+        if not (has_usual_shape.all() and len(known)):
+            return
+        if values.ndim == 1 and has_float_labels:
+            self.task = "scores"
+        elif values.ndim == 1 and len(known) <= _MAX_CLASSES:
+            self.task = "classes"
+            # Beside a class 0, -1 marks a row with no label. Without one, the classes are such as -1 and 1.
+            self._class_values = known[known >= 0] if 0 in known else known
+            self.classes = [name(int(value)) for value in self._class_values]
+        elif values.ndim == 2 and has_float_labels and set(known.tolist()) <= {0, 1}:
+            self.task = "multi_label"
+            self.classes = [name(number) for number in range(values.shape[1])]
+
+    def _values(self, source: Rows) -> list[Tensor]:
+        """Return what the batches have as the rows' labels, and whether each row's have the usual shape."""
+
+        def measure(ids: Sequence[int], batch: Any) -> list[Tensor]:
+            labels = _labels_in(batch)
+            if labels is not None and labels.shape[1:] == self._label_shape:
+                return [labels, torch.ones(len(labels))]
+            return [torch.full((len(ids), *(self._label_shape or ())), torch.nan), torch.zeros(len(ids))]
+
+        return row_values(self._runner, source, source.ids, measure)
+
+    def _labels(self, source: Rows) -> Tensor:
+        values, _ = self._values(source)
+        if self.task != "classes":
+            return values
+        numbers = torch.searchsorted(self._class_values, values).float()
+        return numbers.where(torch.isin(values, self._class_values), torch.nan)
+
+    def _texts(self, source: Rows) -> list[RowText]:
+        texts = [RowText()] * max(source.ids[-1] + 1, getattr(source, "span", 0))
+        for row in source.ids:
+            text = source.describe(row)
+            texts[row] = text if self._has_text_input else FullRowText(**vars(text))
+        if not self._decodes_tokens:
+            return texts
+        for loader_ids in source.by_loader(source.ids) if isinstance(source, JoinedRows) else [source.ids]:
+            for start in range(0, len(loader_ids), _ROWS_AT_ONCE):
+                ids = loader_ids[start : start + _ROWS_AT_ONCE]
+                for row, fields in zip(ids, self._decode(self._runner.load(source, ids)), strict=False):
+                    texts[row] = RowText(fields=fields)
+        return texts
+
+    def _decode(self, batch: Any) -> list[dict[str, str]]:
+        """Return the texts of each row of a batch, as its tokens spell them."""
+
+        def decode(tokens: Any) -> str:
+            return self._runner.tokenizer.decode(tokens, skip_special_tokens=True)
+
+        if self.task != "replies":
+            return [{"text": decode(tokens)} for tokens in batch["input_ids"].tolist()]
+        dialogues = (each or ([], []) for each in split_dialogues(batch, self._runner.adapter.is_encoder_decoder))
+        return [{"prompt": decode(prompt), "response": decode(reply)} for prompt, reply in dialogues]
+
+
+def _with_whole_dialogue(text: RowText, example: Example) -> FullRowText:
+    """Return a row's text together with all that the model is given of it, such as a system prompt and tools."""
+    example = trim_to_last_trained_reply(example)
+    asked = example.without_answer().turns
+    messages = conversation_texts(turn for turn in asked if turn["role"] != "system")
+    context = conversation_texts((turn for turn in asked if turn["role"] == "system"), example.tools)
+    if example.template_arguments:
+        context.append(json.dumps(example.template_arguments, sort_keys=True))
+    reply = conversation_texts(example.turns[len(asked) :])
+    return FullRowText(**vars(text), inputs=("\n".join(messages), "\n".join(context)), reply="\n".join(reply))
 
 
 def _labels_in(batch: Any) -> Tensor | None:
-    """Return a batch's entry with a usual name for labels, or the last of a sequence such as ``(inputs, labels)``."""
-    labels = None
+    """Return a batch's labels, if it is clear which of its entries they are.
+
+    They are the entry of a mapping that has a usual name for labels, or the second of a pair. In a longer tuple they
+    are the only entry, after the first, that has one integer for each row.
+    """
+    candidates = []
     if isinstance(batch, Mapping):
-        labels = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
-    elif isinstance(batch, list | tuple) and len(batch) > 1:
-        labels = batch[-1]
-    if not isinstance(labels, Tensor) or not labels.ndim:
-        return None
-    return labels[:, 0] if labels.shape[1:] == (1,) else labels
+        candidates = [batch[key] for key in _LABEL_KEYS if key in batch][:1]
+    elif isinstance(batch, list | tuple):
+        candidates = list(batch[1:])
+    tensors = [item for item in candidates if isinstance(item, Tensor) and item.ndim]
+    tensors = [tensor[:, 0] if tensor.shape[1:] == (1,) else tensor for tensor in tensors]
+    if len(candidates) > 1:
+        tensors = [tensor for tensor in tensors if tensor.ndim == 1 and not tensor.is_floating_point()]
+    return tensors[0] if len(tensors) == 1 else None
 
 
-def _read_labels(runner: LightningRunner, source: Rows) -> Tensor:
-    def measure(_ids: Sequence[int], batch: Any) -> list[Tensor]:
-        labels = _labels_in(batch)
-        if labels is None:
-            raise InputError("A batch of the rows to audit has no labels, and others have. Give every row its label.")
-        return [labels]
-
-    return row_values(runner, source, source.ids, measure)[0]
-
-
-def _describe_all(runner: LightningRunner, source: Rows, task: Task) -> list[RowText]:
-    """Return the text of every row of a source by id, even of a row that is not trained on."""
-    ids: Sequence[int] = range(len(source.table)) if isinstance(source, TokenizedRows) else source.ids
-    texts = [RowText()] * max(ids[-1] + 1, getattr(source, "span", 0))
-    for row in ids:
-        with suppress(InputError):  # A row beyond data.max_rows has never been checked, and may be malformed.
-            texts[row] = source.describe(row)
-    if task != "replies" or "response" in texts[source.ids[0]].fields:
-        return texts
-
-    # A user's own rows may be only tokens, of which the labels mark the reply.
-    decode = runner.tokenizer.decode
-    for loader_ids in source.by_loader(ids) if isinstance(source, JoinedRows) else [ids]:
-        for start in range(0, len(loader_ids), _ROWS_AT_ONCE):
-            batch_ids = loader_ids[start : start + _ROWS_AT_ONCE]
-            dialogues = split_dialogues(runner.load(source, batch_ids), runner.adapter.is_encoder_decoder)
-            for row, dialogue in zip(batch_ids, dialogues, strict=False):
-                parts = zip(("prompt", "response"), dialogue or ([], []), strict=True)
-                fields = {name: decode(tokens, skip_special_tokens=True) for name, tokens in parts}
-                texts[row] = replace(texts[row], fields=fields)
-    return texts
+def _count_numeric_entries(batch: Any) -> int:
+    """Return how many of a batch's entries are tensors, or mappings such as a tokenizer's output."""
+    if isinstance(batch, Mapping):
+        batch = list(batch.values())
+    entries = batch if isinstance(batch, list | tuple) else [batch]
+    return sum(isinstance(entry, Tensor | Mapping) for entry in entries)

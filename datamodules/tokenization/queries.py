@@ -48,19 +48,30 @@ class QueryRows(Rows):
         tokens: Maps a query's id to its tokens.
     """
 
-    def __init__(self, encoder: Encoder, tokens: Mapping[int, Encoded], texts: Mapping[int, RowText]) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        tokens: Mapping[int, Encoded],
+        texts: Mapping[int, RowText],
+        examples: Mapping[int, Example],
+    ) -> None:
         self.tokens = tokens
         self.ids = sorted(tokens)
         self.lengths = [encoder.length(tokens[row]) for row in self.ids]
         self.fingerprint = fingerprint(*(f"{row} {tokens[row]}" for row in self.ids))
         self._encoder = encoder
         self._texts = texts
+        self._examples = examples
 
     def batch(self, ids: Sequence[int]) -> dict[str, Tensor]:
         return with_row_ids(self._encoder.collate([self.tokens[row] for row in ids]), ids)
 
     def describe(self, row: int) -> RowText:
         return self._texts[row]
+
+    def example(self, row: int) -> Example:
+        """Return the whole content of a query, whatever ``data.max_length`` cuts off."""
+        return self._examples[row]
 
 
 class QueryTable:
@@ -96,14 +107,14 @@ class QueryTable:
         unanswered = {row: example for row, example in self._examples.items() if self._lacks_answer(row)}
         answered = {row: example for row, example in self._examples.items() if row not in unanswered}
         self._answered_tokens = self._tokenize(answered)
-        self.unanswered = QueryRows(encoder, self._tokenize(unanswered, needs_answers=False), self._texts)
+        self.unanswered = QueryRows(encoder, self._tokenize(unanswered, needs_answers=False), self._texts, unanswered)
 
         corrected = {
             row: self._examples[row].with_answer(self._texts[row].fields[CORRECTION])
             for row in (*self._answered_tokens, *self.unanswered.ids)
             if CORRECTION in self._texts[row].fields
         }
-        self.corrections = QueryRows(encoder, self._tokenize(corrected), self._texts)
+        self.corrections = QueryRows(encoder, self._tokenize(corrected), self._texts, corrected)
         # A query whose correction cannot be tokenised is left out as a whole.
         self._with_dropped_correction = corrected.keys() - set(self.corrections.ids)
         if not len(self):
@@ -151,7 +162,7 @@ class QueryTable:
         texts = dict(self._texts)
         for row, example in newly_answered.items():
             texts[row] = replace(texts[row], fields={**texts[row].fields, **example.fields})
-        return QueryRows(self._encoder, tokens, texts)
+        return QueryRows(self._encoder, tokens, texts, self._examples | newly_answered)
 
     def _read_row(self, row: int, record: Mapping[str, object], layout: ColumnLayout) -> None:
         example = layout.example(record)

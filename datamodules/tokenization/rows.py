@@ -95,9 +95,7 @@ class TokenizedRows(Rows):
 
     def describe(self, row: int) -> RowText:
         record = self.table.record(row)
-        example = self.layout.example(record)
-        if row in self._added_answers:
-            example = example.with_answer(self._added_answers[row])
+        example = self._example_of(row, record)
         if self._job.needs_answers:  # A conversation is shown only as far as it is trained.
             max_replies = None
             if len(example.trained_replies) > 1:
@@ -105,6 +103,10 @@ class TokenizedRows(Rows):
                     max_replies = self.tokens[row].replies_before_cut
             example = trim_to_last_trained_reply(example, max_replies)
         return RowText(*self.table.origin(row), self.layout.group(record), example.fields)
+
+    def example(self, row: int) -> Example:
+        """Return the whole content of a row, whatever ``data.max_length`` cuts off."""
+        return self._example_of(row, self.table.record(row))
 
     def encode(self, example: Example) -> Encoded:
         """Tokenise one more example as these rows were, or raise ``InputError`` if it would be dropped."""
@@ -202,6 +204,10 @@ class TokenizedRows(Rows):
     def warn_about_missing_answers(self) -> None:
         """Warn about the rows that were dropped because they have no label or no response."""
         report_warnings(self.table, [summary for summary in self.warnings if summary.is_about_answers])
+
+    def _example_of(self, row: int, record: Mapping[str, Any]) -> Example:
+        example = self.layout.example(record)
+        return example.with_answer(self._added_answers[row]) if row in self._added_answers else example
 
     def _select(self, mask: NDArray[np.bool_]) -> "TokenizedRows":
         part = copy.copy(self)

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_lora.audit.calibration import calibrated_suspicion, choose_for_review
+from lightning_lora.audit.calibration import calibrated_suspicion, choose_for_review, is_informative
 from lightning_lora.audit.duplicates import first_equal
 from lightning_lora.audit.findings import Finding
-from lightning_lora.audit.harm import HarmEvidence, check_harm, with_harm
+from lightning_lora.audit.harm import HarmEvidence, check_harm
 from lightning_lora.audit.label_checks import check_classes, check_label_sets, check_scores
 from lightning_lora.audit.repeats import find_repeats
 from lightning_lora.audit.replies import PromptGains
@@ -20,7 +20,7 @@ from lightning_lora.audit.reply_checks import ReplyChecks
 from lightning_lora.audit.result import FLAGGING_THRESHOLD, AuditResult, RowFinding, Suggestion
 from lightning_lora.audit.review import Decision
 from lightning_lora.audit.rows import AuditedRows
-from lightning_lora.audit.verdicts import Verdict
+from lightning_lora.audit.verdicts import Verdict, caveats_on_checked_rows
 from lightning_lora.core.text import counted
 
 _NO_ANSWERS = "The rows have no labels or replies that the audit can read, so it cannot judge their answers."
@@ -77,11 +77,14 @@ class RowAnalyzer:
         verdicts = self._verdicts(evidence, decisions)
         by_check = torch.stack([torch.zeros(len(rows)), *(verdict.suspicion for verdict in verdicts)])[1:]
         suspicion = by_check.amax(0) if verdicts else torch.zeros(len(rows))
+        caveats = [*evidence.caveats, *(caveat for verdict in verdicts for caveat in verdict.caveats)]
         if decisions:
             checked = torch.tensor(list(decisions))
             is_wrong = torch.tensor([decision.action != "keep" for decision in decisions.values()])
             if rows.task != "classes":  # The check of classes has already learnt more than this from the decisions.
-                suspicion = calibrated_suspicion(suspicion, checked, is_wrong)
+                is_used = is_informative(suspicion[checked], is_wrong)
+                suspicion = calibrated_suspicion(suspicion, checked[is_used], is_wrong[is_used])
+                caveats += caveats_on_checked_rows(is_used)
             suspicion[checked] = is_wrong.float()
 
         findings, by_id = _rows_outside_audit(rows)
@@ -103,7 +106,6 @@ class RowAnalyzer:
             if suggestion is not None:
                 suggestions[rows.ids[index]] = suggestion
 
-        caveats = [*evidence.caveats, *(caveat for verdict in verdicts for caveat in verdict.caveats)]
         return AuditResult(
             task=rows.task,
             suspicion=by_id,
@@ -129,7 +131,7 @@ class RowAnalyzer:
         if self.rows.task == "replies":
             verdicts = self.reply_checks.verdicts(list(evidence.gains.values()))
         elif evidence.embeddings:
-            verdicts = [with_harm(self._check_labels(evidence, decisions), evidence.harm)]
+            verdicts = [self._check_labels(evidence, decisions)]
         if evidence.harm is not None and not evidence.embeddings:
             verdicts.append(check_harm(self.rows, evidence.harm))
         return verdicts
@@ -140,16 +142,17 @@ class RowAnalyzer:
         # Rows that differ slightly may rightly have different labels, so only those with the same label are grouped.
         labels = map(str, rows.labels.tolist())
         groups = torch.tensor(first_equal(zip(self._repeats.similar_inputs, labels, strict=True)))
-        if rows.task == "scores":
-            return check_scores(rows, embeddings, groups)
-        if rows.task == "multi_label":
-            return check_label_sets(rows, embeddings, groups)
-        true_classes: dict[int, int | None] = {}
-        for index, (action, label) in decisions.items():
-            true_classes[index] = None if label is None else rows.classes.index(label)
-            if action == "keep":
-                true_classes[index] = int(rows.labels[index])
-        return check_classes(rows, embeddings, groups, true_classes, evidence.outside_labels)
+        harm = torch.zeros(len(rows)) if evidence.harm is None else evidence.harm.label_log_odds()
+        if rows.task != "classes":
+            verdict = (check_scores if rows.task == "scores" else check_label_sets)(rows, embeddings, groups)
+            return verdict._replace(suspicion=(verdict.suspicion.logit() + harm).sigmoid())
+        # A row may be dropped for any reason, so that says nothing about its class.
+        true_classes = {
+            index: int(rows.labels[index]) if label is None else rows.classes.index(label)
+            for index, (action, label) in decisions.items()
+            if action != "drop"
+        }
+        return check_classes(rows, embeddings, groups, true_classes, evidence.outside_labels, harm)
 
 
 def _rows_outside_audit(rows: AuditedRows) -> tuple[dict[int, RowFinding], NDArray[np.float64]]:

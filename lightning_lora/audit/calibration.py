@@ -3,23 +3,30 @@
 A mistake that annotators often share looks like a right label, so the data alone shows too few mistakes. Both
 corrections here model the truth *given* what the audit saw of a row. They therefore stay valid if the checked rows were
 chosen for their suspicion. A prior keeps each correction small while the rows are few.
+
+A person also finds faults of which the audit sees no sign, such as an untrue reply. Both corrections allow for a share
+of such *unseen* faults, which say nothing about the other rows.
 """
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from lightning_lora.audit.fitting import most_probable
 from lightning_lora.audit.labels import NoiseModel
+from lightning_lora.audit.result import FLAGGING_THRESHOLD
 
 REVIEW_ROWS = 100
+MIN_SAMPLE_ROWS = 20
 
 # These are the standard deviations of the priors, on a logarithmic scale.
 _SLOPE_DEVIATION = 0.5
 _ERROR_RATE_DEVIATION = 2.0
 _TRANSITION_DEVIATION = 1.5
+_UNSEEN_DEVIATION = 2.0
+
+_PRIOR_UNSEEN_LOG_ODDS = -4.0
 _RANDOM_SHARE_OF_REVIEW = 0.4
 _TINY = 1e-6
 
@@ -29,14 +36,28 @@ class CheckedClasses(NamedTuple):
 
     Attributes:
         rows: The rows' indices.
-        is_possible: A mask of shape ``(checked rows, classes)``. It marks a row's true class, or all classes but its
-            label if the person said only that the label is wrong.
+        true_classes: The rows' true classes.
         is_outside: Whether each row is from outside the audited data, and so never had a label that may be wrong.
     """
 
     rows: Tensor
-    is_possible: Tensor
+    true_classes: Tensor
     is_outside: Tensor
+
+
+def is_informative(suspicion: Tensor, is_wrong: Tensor) -> Tensor:
+    """Return which checked rows the audit can learn from, given their suspicion before the check and their outcome.
+
+    People often pass on only the mistakes that they happened to see. Such rows would suggest that every row is wrong.
+    So the rows that were not flagged count only if they look like a sample: there are enough, and most are right.
+
+    Example:
+        >>> is_informative(torch.tensor([0.9, 0.1, 0.1]), torch.tensor([False, True, True])).tolist()
+        [True, False, False]
+    """
+    was_flagged = suspicion > FLAGGING_THRESHOLD
+    others = is_wrong[~was_flagged]
+    return was_flagged | (len(others) >= MIN_SAMPLE_ROWS and 2 * int(others.sum()) < len(others))
 
 
 def calibrated_posterior(model: NoiseModel, labels: Tensor, checked: CheckedClasses) -> Tensor:
@@ -55,16 +76,18 @@ def calibrated_posterior(model: NoiseModel, labels: Tensor, checked: CheckedClas
         """Return the class probabilities and the transitions, neither of which is normalised."""
         slope = (_SLOPE_DEVIATION * parameters[0]).exp()
         changes = _ERROR_RATE_DEVIATION * parameters[1] * torch.eye(classes)
-        changes = changes + _TRANSITION_DEVIATION * parameters[2:].view(classes, classes)
+        changes = changes + _TRANSITION_DEVIATION * parameters[3:].view(classes, classes)
         return (slope * log_probabilities).double().softmax(1), model.transitions * changes.double().exp()
 
     def negative_log_likelihood(parameters: Tensor) -> Tensor:
         probabilities, transitions = adjusted(parameters, seen)
-        # This is the posterior's mass on the possible classes, for each label that a row may have.
-        agreement = ((probabilities * checked.is_possible) @ transitions) / (probabilities @ transitions)
-        return -(label_weights * agreement).sum(1).log().sum()
+        # This is the posterior of the true class, for each label that a row may have.
+        joint = probabilities.gather(1, checked.true_classes[:, None]) * transitions[checked.true_classes]
+        agreement = joint / (probabilities @ transitions)
+        unseen = _unseen_share(parameters[2])
+        return -((1 - unseen) * (label_weights * agreement).sum(1) + unseen / classes).log().sum()
 
-    best = most_probable(negative_log_likelihood, 2 + classes**2)
+    best = most_probable(negative_log_likelihood, 3 + classes**2)
     probabilities, transitions = adjusted(best, model.log_probabilities)
     joint = probabilities * transitions.T[labels]
     return (joint / joint.sum(1, keepdim=True)).float()
@@ -77,16 +100,17 @@ def calibrated_suspicion(suspicion: Tensor, rows: Tensor, is_wrong: Tensor) -> T
     """
     is_estimated = (suspicion > 0) & (suspicion < 1)
     logits = suspicion.logit(_TINY)
-    targets = is_wrong[is_estimated[rows]].float()
+    is_wrong = is_wrong[is_estimated[rows]]
     seen = logits[rows[is_estimated[rows]]]
 
     def scaled(parameters: Tensor, values: Tensor) -> Tensor:
         return (_SLOPE_DEVIATION * parameters[0]).exp() * values + _ERROR_RATE_DEVIATION * parameters[1]
 
     def negative_log_likelihood(parameters: Tensor) -> Tensor:
-        return binary_cross_entropy_with_logits(scaled(parameters, seen), targets, reduction="sum")
+        right = (1 - _unseen_share(parameters[2])) * (-scaled(parameters, seen)).double().sigmoid()
+        return -torch.where(is_wrong, 1 - right, right).log().sum()
 
-    return torch.where(is_estimated, scaled(most_probable(negative_log_likelihood, 2), logits).sigmoid(), suspicion)
+    return torch.where(is_estimated, scaled(most_probable(negative_log_likelihood, 3), logits).sigmoid(), suspicion)
 
 
 def choose_for_review(suspicion: Tensor) -> Tensor:
@@ -102,3 +126,7 @@ def choose_for_review(suspicion: Tensor) -> Tensor:
     weights = _RANDOM_SHARE_OF_REVIEW * is_open / is_open.sum()
     weights += (1 - _RANDOM_SHARE_OF_REVIEW) * uncertainty / uncertainty.sum()
     return weights.multinomial(min(REVIEW_ROWS, int(is_open.sum())), generator=torch.Generator().manual_seed(0))
+
+
+def _unseen_share(parameter: Tensor) -> Tensor:
+    return (_PRIOR_UNSEEN_LOG_ODDS + _UNSEEN_DEVIATION * parameter).double().sigmoid()

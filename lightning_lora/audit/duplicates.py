@@ -4,10 +4,10 @@ Two texts are *the same* if they differ only in case and spacing. They are *simi
 *shingles*, which are the runs of four characters that remain once punctuation is taken out.
 """
 
-import re
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import takewhile
 
+import regex
 from rensa import RMinHash, RMinHashLSH
 
 _SHINGLE_LENGTH = 4
@@ -17,7 +17,7 @@ _HASHES = 96
 _BANDS = 16
 _MAX_CANDIDATES = 20
 _MIN_TEXTS_WITH_TEMPLATE = 10
-_NOT_A_WORD = re.compile(r"\W+")
+_NOT_A_WORD = regex.compile(r"\W+")  # Unlike `re`, this counts the vowel signs of scripts such as Hindi as letters.
 
 
 def canonical(text: str) -> str:

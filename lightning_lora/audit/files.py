@@ -18,6 +18,9 @@ ROWS_FILE = "rows.csv"
 LEAKS_FILE = "leaks.csv"
 REPORT_FILE = "report.html"
 
+VALIDATION_FRACTION = "0.1"
+"""What a printed ``retrain`` command gives as ``data.validation``, if the run has no rows to measure models on."""
+
 
 def read_audit_manifest(folder: Path) -> dict[str, Any]:
     """Read the manifest of the audit in ``folder``.

@@ -48,13 +48,11 @@ class HarmEvidence(NamedTuple):
         deviation = excess.abs().nanmedian() / _MAD_PER_DEVIATION
         return (excess / deviation).nan_to_num(posinf=0, neginf=0) * (len(excess) >= _MIN_ROWS)
 
-
-def with_harm(verdict: Verdict, evidence: HarmEvidence | None) -> Verdict:
-    """Return a verdict on labels in which harmful rows are somewhat more suspect, and helpful ones somewhat less."""
-    if evidence is None:
-        return verdict
-    shift = evidence.deviations().clamp(-_MAX_DEVIATIONS_FOR_LABELS, _MAX_DEVIATIONS_FOR_LABELS)
-    return verdict._replace(suspicion=(verdict.suspicion.logit() + _LOG_ODDS_PER_DEVIATION * shift).sigmoid())
+    def label_log_odds(self) -> Tensor:
+        """Return what harm adds to the log-odds that each row's label is wrong, which is little either way."""
+        return _LOG_ODDS_PER_DEVIATION * self.deviations().clamp(
+            -_MAX_DEVIATIONS_FOR_LABELS, _MAX_DEVIATIONS_FOR_LABELS
+        )
 
 
 def check_harm(rows: AuditedRows, evidence: HarmEvidence) -> Verdict:

@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from lightning_lora.audit.calibration import CheckedClasses, calibrated_posterior
+from lightning_lora.audit.calibration import CheckedClasses, calibrated_posterior, is_informative
 from lightning_lora.audit.findings import Finding
 from lightning_lora.audit.labels import CONFUSED_SHARE, blend_models, fit_noise_model, wrong_label_probability
 from lightning_lora.audit.result import FLAGGING_THRESHOLD, Confusion, RowFinding, Suggestion
 from lightning_lora.audit.ridge import LeaveOneOutRidge, first_of_groups, kernel_features
 from lightning_lora.audit.rows import AuditedRows
 from lightning_lora.audit.scores import audit_scores
-from lightning_lora.audit.verdicts import Verdict, blend_suspicions, evidence_weights
+from lightning_lora.audit.verdicts import Verdict, blend_suspicions, caveats_on_checked_rows, evidence_weights
 from lightning_lora.core.text import counted, listing
 
 MIN_CLASS_ROWS = 10
 """A class with fewer distinct rows looks wrong to any classifier, so its rows are not judged."""
 
+_MIN_CLASS_ROWS_TO_BE_SURE = 30
 _MIN_SCORED_ROWS = 30
 _MIN_KEPT_SHARE = 0.2
 """A label is not judged if a smaller share of its rows would keep it, since its class would all but vanish."""
@@ -51,7 +52,12 @@ def pair_embeddings(together: Tensor, first: Tensor, second: Tensor) -> Tensor:
 
 
 def check_classes(
-    rows: AuditedRows, embeddings: Sequence[Tensor], groups: Tensor, checked: Mapping[int, int | None], outside: Tensor
+    rows: AuditedRows,
+    embeddings: Sequence[Tensor],
+    groups: Tensor,
+    checked: Mapping[int, int],
+    outside: Tensor,
+    harm_log_odds: Tensor,
 ) -> Verdict:
     """Judge labels of which each is one class.
 
@@ -59,12 +65,13 @@ def check_classes(
         rows: The audited rows.
         embeddings: Each holds the embeddings of the audited rows, followed by those of the ``outside`` rows.
         groups: The groups of the audited rows.
-        checked: The true classes of some rows by index, or ``None`` where it is only known that the label is wrong.
+        checked: The true classes of some rows, by index.
         outside: The true classes of trusted rows that are not among the audited ones.
+        harm_log_odds: What each row's harm adds to the log-odds that its label is wrong.
     """
     classes = len(rows.classes)
-    distinct_rows = rows.labels[first_of_groups(groups).unique()].bincount(minlength=classes)
-    is_judged_class = distinct_rows >= MIN_CLASS_ROWS
+    distinct_rows = first_of_groups(groups).unique()
+    is_judged_class = rows.labels[distinct_rows].bincount(minlength=classes) >= MIN_CLASS_ROWS
     if is_judged_class.sum() < 2:
         is_judged_class[:] = False
     rare = [rows.classes[label] for label in rows.labels.unique().tolist() if not is_judged_class[label]]
@@ -72,12 +79,13 @@ def check_classes(
 
     judged = torch.zeros(0)
     if is_judged_class.any():
-        judged, is_weak = _class_posterior(rows.labels, is_judged_class, embeddings, groups, checked, outside)
-        if is_weak and not checked:
-            caveats.append(_WEAK_MODEL)
+        judged, more_caveats = _class_posterior(rows.labels, is_judged_class, embeddings, groups, checked, outside)
+        caveats += more_caveats
     # A row that is not judged has its label as its posterior.
     given = torch.eye(classes)[rows.labels]
     posterior = given.masked_scatter(is_judged_class[rows.labels, None] & is_judged_class, judged)
+    posterior[torch.arange(len(rows)), rows.labels] *= (-harm_log_odds).exp()
+    posterior = normalize(posterior, p=1)
 
     kept_shares = (given * (posterior >= FLAGGING_THRESHOLD)).sum(0) / given.sum(0)
     for label in (kept_shares < _MIN_KEPT_SHARE).nonzero().flatten().tolist():
@@ -88,7 +96,13 @@ def check_classes(
             f"Nearly all rows with the label {rows.classes[label]!r} look like rows of other classes. They are not "
             "flagged, since that would empty the class. Review them, or merge the class with another."
         )
-    return _class_verdict(rows, posterior, given)._replace(caveats=caveats)
+    is_small_class = posterior.argmax(1)[distinct_rows].bincount(minlength=classes) < _MIN_CLASS_ROWS_TO_BE_SURE
+    if small_count := int((is_small_class & is_judged_class).sum()):
+        caveats.append(
+            f"There are fewer than {_MIN_CLASS_ROWS_TO_BE_SURE} distinct rows in {small_count:,} of the classes. The "
+            "audit is less reliable for those, and corrects none of their labels by itself, so review their flags."
+        )
+    return _class_verdict(rows, posterior, given, is_small_class)._replace(caveats=caveats)
 
 
 def check_label_sets(rows: AuditedRows, embeddings: Sequence[Tensor], groups: Tensor) -> Verdict:
@@ -160,10 +174,10 @@ def _class_posterior(
     is_judged_class: Tensor,
     embeddings: Sequence[Tensor],
     groups: Tensor,
-    checked: Mapping[int, int | None],
+    checked: Mapping[int, int],
     outside: Tensor,
-) -> tuple[Tensor, bool]:
-    """Return the posterior of the judged rows over the judged classes, and whether every classifier is weak."""
+) -> tuple[Tensor, list[str]]:
+    """Return the posterior of the judged rows over the judged classes, and any caveats about it."""
     audited_count = len(labels)
     labels = torch.cat([labels, outside])
     groups = torch.cat([groups, groups.max() + 1 + torch.arange(len(outside))])
@@ -175,26 +189,29 @@ def _class_posterior(
     suspicions = [wrong_label_probability(model.posterior(given), given) for model in models]
     model = blend_models(models, evidence_weights(suspicions))
 
-    is_possible = torch.zeros(len(labels), len(is_judged_class), dtype=torch.bool)
-    is_outside = torch.arange(len(labels)) >= audited_count
-    is_possible[is_outside, outside] = True
-    for index, true_class in checked.items():
-        if true_class is None:
-            is_possible[index] = torch.arange(len(is_judged_class)) != labels[index]
-        else:
-            is_possible[index, true_class] = True
-    is_possible = is_possible[is_judged][:, is_judged_class]
-    is_outside = is_outside[is_judged]
-    (trusted,) = is_possible.any(1).nonzero(as_tuple=True)
+    posterior = model.posterior(given)
+
+    # These are the true classes as numbers among the judged classes, with -1 where there is no such number.
+    numbers = torch.where(is_judged_class, is_judged_class.cumsum(0) - 1, -1)
+    truth = torch.cat([torch.full((audited_count,), -1), numbers[outside]])
+    truth[list(checked)] = numbers[list(checked.values())]
+    truth = truth[is_judged]
+    is_outside = (torch.arange(len(labels)) >= audited_count)[is_judged]
+    (inside,) = ((truth >= 0) & ~is_outside).nonzero(as_tuple=True)
+    is_wrong = truth[inside] != given[inside].argmax(1)
+    is_used = is_informative(wrong_label_probability(posterior[inside], given[inside]), is_wrong)
+    trusted = torch.cat([inside[is_used], is_outside.nonzero().flatten()])
+
+    caveats = caveats_on_checked_rows(is_used)
     if len(trusted):
-        known = CheckedClasses(trusted, is_possible[trusted], is_outside[trusted])
+        known = CheckedClasses(trusted, truth[trusted], is_outside[trusted])
         posterior = calibrated_posterior(model, given.argmax(1), known)
-    else:
-        posterior = model.posterior(given)
-    return posterior[~is_outside], model.is_weak
+    elif model.is_weak:
+        caveats.append(_WEAK_MODEL)
+    return posterior[~is_outside], caveats
 
 
-def _class_verdict(rows: AuditedRows, posterior: Tensor, given: Tensor) -> Verdict:
+def _class_verdict(rows: AuditedRows, posterior: Tensor, given: Tensor, is_small_class: Tensor) -> Verdict:
     suspicion = wrong_label_probability(posterior, given)
     probabilities, likeliest = posterior.masked_fill(given.bool(), -1).max(1)
     is_flagged = suspicion > FLAGGING_THRESHOLD
@@ -220,7 +237,9 @@ def _class_verdict(rows: AuditedRows, posterior: Tensor, given: Tensor) -> Verdi
     def suggest(index: int) -> Suggestion | None:
         if not suspicion[index]:
             return None
-        return Suggestion(rows.classes[int(likeliest[index])], bool(probabilities[index] > _SURE_PROBABILITY))
+        has_enough_rows = not (is_small_class[rows.labels[index]] or is_small_class[likeliest[index]])
+        is_sure = has_enough_rows and bool(probabilities[index] > _SURE_PROBABILITY)
+        return Suggestion(rows.classes[int(likeliest[index])], is_sure)
 
     confusions = [
         Confusion(rows.classes[true], rows.classes[label], count) for (true, label), count in confused.items()

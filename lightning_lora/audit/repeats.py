@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import NamedTuple
 
-from lightning_lora.audit.duplicates import canonical, first_equal, first_similar
+from lightning_lora.audit.duplicates import first_equal, first_similar
 from lightning_lora.audit.findings import Finding
 from lightning_lora.audit.result import Leak, RowFinding
-from lightning_lora.audit.rows import AuditedRows, input_key, input_texts
+from lightning_lora.audit.rows import AuditedRows, input_key, input_texts, reply_key
 
 
 class Repeats(NamedTuple):
@@ -44,15 +44,15 @@ def find_repeats(rows: AuditedRows) -> Repeats:
         if row not in rows.held_out:
             members[similar[index]].append(index)
     for indices in members.values():
-        if len(indices) > 1:
-            _compare_answers(rows, indices, same, repeats)
+        for comparable in _comparable_rows(rows, indices, same):
+            _compare_answers(rows, comparable, same, repeats)
 
     def leaking_rows(position: int) -> Iterator[int]:
         """Yield the indices of the training rows that give away the evaluation row at this position in ``texts``."""
-        reply = texts[position].fields.get("response")
+        reply = reply_key(texts[position])
         for index in members.get(similar[position], ()):
             # Prompts often share a long passage and ask different things about it.
-            if same[index] == same[position] or reply is None or canonical(reply) == rows.answer(index):
+            if same[index] == same[position] or rows.task != "replies" or reply == rows.answer(index):
                 yield index
 
     held_out = [(rows.indices[row], "validation", row) for row in sorted(rows.held_out)]
@@ -74,6 +74,22 @@ def find_repeats(rows: AuditedRows) -> Repeats:
             repeats.findings[row] = RowFinding(Finding.LEAK, reason)
             repeats.duplicate_of[row] = first
     return repeats
+
+
+def _comparable_rows(rows: AuditedRows, indices: list[int], same: list[int]) -> list[list[int]]:
+    """Return the sets of two or more rows, among some with similar inputs, whose answers are to be compared."""
+    if len(indices) < 2:
+        return []
+    if rows.task != "replies":
+        return [indices]
+    # A slightly different prompt, as with another number in it, rightly has another reply. So only the same prompts can
+    # conflict. Their sets come last, since a conflict replaces the finding of a repeat.
+    by_reply = defaultdict(list)
+    by_prompt = defaultdict(list)
+    for index in indices:
+        by_reply[rows.answer(index)].append(index)
+        by_prompt[same[index]].append(index)
+    return [part for part in (*by_reply.values(), *by_prompt.values()) if len(part) > 1]
 
 
 def _compare_answers(rows: AuditedRows, indices: list[int], same: list[int], repeats: Repeats) -> None:

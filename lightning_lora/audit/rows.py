@@ -18,6 +18,20 @@ from lightning_lora.core.rows import RowText
 
 
 @dataclass(frozen=True)
+class FullRowText(RowText):
+    """A row whose ``fields`` are for showing it, and are not all that the model gets of it.
+
+    Attributes:
+        inputs: The texts by which the row is compared with others, such as its prompt, and its system prompt and tools.
+            There are none if the model's input is not known as text.
+        reply: The whole of its last reply, with any reasoning and tool calls.
+    """
+
+    inputs: Sequence[str] = ()
+    reply: str = ""
+
+
+@dataclass(frozen=True)
 class AuditedRows:
     """The rows of one source, and those of them that are audited.
 
@@ -60,7 +74,7 @@ class AuditedRows:
         """Return a row's answer in a form that is equal for rows with the same answer."""
         if len(self.labels):
             return self.label_text(self.labels[index])
-        return canonical(self.texts[self.ids[index]].fields.get("response", ""))
+        return reply_key(self.texts[self.ids[index]])
 
     def label_text(self, label: Tensor) -> str:
         """Return one row's label as a class name, a JSON list of class names, or a number."""
@@ -84,9 +98,16 @@ class AuditedRows:
 
 def input_texts(text: RowText) -> list[str]:
     """Return the texts of a row other than its answer."""
+    if isinstance(text, FullRowText):
+        return list(text.inputs)
     return [value for name, value in text.fields.items() if name != text.answer_field]
 
 
 def input_key(text: RowText) -> tuple[str, ...]:
     """Return a key that is equal for rows whose inputs are the same. It is empty if the row has no text."""
     return tuple(map(canonical, input_texts(text)))
+
+
+def reply_key(text: RowText) -> str:
+    """Return a key that is equal for rows whose replies are the same. It is empty if the row has no reply."""
+    return canonical(text.reply if isinstance(text, FullRowText) else text.fields.get("response", ""))

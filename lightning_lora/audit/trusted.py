@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+import torch
+
 from lightning_lora.audit.review import Decision, read_review
 from lightning_lora.audit.rows import AuditedRows, input_key
 from lightning_lora.core.class_names import class_key
@@ -23,18 +25,21 @@ def match_checked_rows(rows: AuditedRows, checked: AuditedRows) -> tuple[dict[in
     by_input = defaultdict(list)
     for index, row in enumerate(rows.ids):
         by_input[input_key(rows.texts[row])].append(index)
-    right_answers = defaultdict(list)
+    checked_by_input = defaultdict(list)
     unmatched = []
     for index, row in enumerate(checked.ids):
         key = input_key(checked.texts[row])
-        if key and key in by_input:
-            right_answers[key].append(checked.answer(index))
+        if any(key) and key in by_input:
+            checked_by_input[key].append(index)
         else:
             unmatched.append(index)
 
     decisions = {}
-    for key, answers in right_answers.items():
+    for key, indices in checked_by_input.items():
+        answers = [checked.answer(index) for index in indices]
         correction = Decision("relabel", answers[-1]) if len(rows.labels) else Decision("drop")
+        if rows.task == "scores":  # The audit's own form of a score is rounded.
+            correction = Decision("relabel", checked.texts[checked.ids[indices[-1]]].fields["label"])
         for index in by_input[key]:
             decisions[rows.ids[index]] = Decision("keep") if rows.answer(index) in answers else correction
     return decisions, unmatched
@@ -55,14 +60,15 @@ def reviewed_rows(rows: AuditedRows, path: Path) -> dict[int, Decision]:
                     f"{path} gives row {row} the label {decision.label!r}, which is not a label {expected}. Change "
                     "that decision in the report, and save the review again."
                 ) from error
-            decision = Decision("keep") if label == rows.answer(rows.indices[row]) else Decision("relabel", label)
+            rounded = rows.label_text(torch.tensor(float(label))) if rows.task == "scores" else label
+            decision = Decision("keep") if rounded == rows.answer(rows.indices[row]) else Decision("relabel", label)
         decisions[row] = decision
     return decisions
 
 
 def _spell_label(rows: AuditedRows, label: str) -> str:
     if rows.task == "scores":
-        return f"{float(label):.7g}"
+        return repr(float(label)).removesuffix(".0")
     if rows.task != "multi_label":
         return _class_named(rows.classes, label)
     names = {_class_named(rows.classes, name) for name in json.loads(label)}

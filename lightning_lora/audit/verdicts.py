@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_lora.audit.calibration import MIN_SAMPLE_ROWS
 from lightning_lora.audit.result import FLAGGING_THRESHOLD, Confusion, RowFinding, Suggestion
+from lightning_lora.core.text import counted
 
 _TINY = 1e-7
 
@@ -48,3 +50,14 @@ def blend_suspicions(suspicions: Sequence[Tensor]) -> Tensor:
     weighted = zip(suspicions, evidence_weights(suspicions), strict=True)
     log_odds = torch.stack([weight * suspicion.logit(_TINY) for suspicion, weight in weighted]).sum(0)
     return torch.where(torch.stack(list(suspicions)).any(0), log_odds.sigmoid(), 0)
+
+
+def caveats_on_checked_rows(is_informative: Tensor) -> list[str]:
+    """Return a sentence for the user if the audit could not learn from some of the checked rows."""
+    if is_informative.all():
+        return []
+    return [
+        f"The audit follows you on {counted(int((~is_informative).sum()), 'checked row')} that it had not flagged, but "
+        f"draws no conclusion about other rows. That takes at least {MIN_SAMPLE_ROWS} such rows of which most are "
+        "right, so confirm right rows too."
+    ]

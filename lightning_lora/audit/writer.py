@@ -31,6 +31,7 @@ def save_audit(folder: Path, result: AuditResult, run: AuditedRun) -> None:
         "fingerprint": result.fingerprint,
         "source": run.source,
         "label_column": run.label_column,
+        "has_evaluation_rows": run.has_evaluation_rows,
         "classes": result.classes,
         "flagged": int(result.is_flagged.sum()),
         "findings": Counter(finding.kind for finding in result.findings.values()),

@@ -93,10 +93,36 @@ def test_a_rare_class_is_named_and_not_judged():
 def test_a_class_is_never_emptied():
     points, labels = clusters()
     labels[5::20] = 6  # These rows are spread evenly over the other classes.
-    result = audit_points(points, labels)
+    harm = torch.linspace(-1, 1, len(labels)) + 5 * (labels == 6)
+    result = audit_points(points, labels, harm=HarmEvidence(harm, harm))
     assert not result.is_flagged.any()
     assert (result.suspicion[5::20] > 0.4).all()
     assert "would empty the class" in result.caveats[0]
+
+
+def test_a_label_of_a_small_class_is_not_corrected_without_a_review():
+    points, truth = clusters(rows_per_class=20)
+    result = audit_points(points, with_random_faults(truth))
+    assert sorted(result.flagged_rows()) == list(range(0, 120, 10))
+    assert not any(suggestion.is_sure for suggestion in result.suggestions.values())
+    assert "fewer than 30 distinct rows in 6 of the classes" in result.caveats[0]
+
+
+@pytest.mark.parametrize(("wrong", "right"), [(2, 0), (10, 10), (30, 0), (20, 25)])
+@pytest.mark.parametrize("task", ["classes", "scores", "multi_label"])
+def test_faults_that_only_a_person_can_see_cast_no_doubt_on_the_other_rows(task, wrong, right):
+    points, classes = clusters()
+    labels, correction = {
+        "classes": (classes, "c5"),
+        "scores": (points[:, 0], "9"),
+        "multi_label": (one_hot(classes).float(), "[]"),
+    }[task]
+    rows = iter(range(0, 300, 6))
+    decisions = {next(rows): Decision("relabel", correction) for _ in range(wrong)}
+    decisions |= {next(rows): Decision("keep") for _ in range(right)}
+    result = audit_points(points, labels, task, decisions=decisions)
+    assert wrong <= len(result.flagged_rows()) <= wrong + 3
+    assert any("confirm right rows too" in caveat for caveat in result.caveats) == (right <= wrong)
 
 
 @pytest.mark.parametrize("useless", ["noise", "labels learnt by heart"])

@@ -50,6 +50,15 @@ def test_repeats_and_conflicts_are_named_and_not_flagged():
     assert not result.is_flagged.any()
 
 
+def test_a_slightly_different_prompt_may_have_another_reply():
+    (question,) = sentences(1, words=20)
+    assert not audit_replies([(f"{question} 1", "One"), (f"{question} 2", "Two")]).findings
+
+
+def test_vowel_signs_are_not_punctuation():
+    assert first_similar(["वह लड़का गया", "वह लड़की गयी"]) == [0, 1]
+
+
 def test_both_texts_of_a_pair_have_to_be_similar():
     (premise,) = sentences(1, words=60)
     fields = [{"text": premise, "text_pair": second} for second in ("It rains.", "It is dry.", "It rains!")]

@@ -8,6 +8,7 @@ import torch
 from lightning_lora.audit.analysis import Evidence, RowAnalyzer
 from lightning_lora.audit.harm import HarmEvidence
 from lightning_lora.audit.replies import PromptGains
+from lightning_lora.audit.review import Decision
 from tests.helpers.generated_rows import kinds, rows_of, sentences
 
 ROWS = 200
@@ -54,6 +55,13 @@ def test_cut_empty_echoed_and_boilerplate_replies_are_flagged():
         **dict.fromkeys(cut, "cut_reply"),
     }
     assert set(result.flagged_rows()) == set(result.findings)
+
+
+@pytest.mark.parametrize(("dropped", "kept"), [(2, 0), (10, 10), (20, 25)])
+def test_dropping_replies_for_other_reasons_casts_no_doubt_on_the_rest(dropped, kept):
+    decisions = {row: Decision("drop" if row < dropped else "keep") for row in range(dropped + kept)}
+    result = audit({}, gains=gains((), separation=25), decisions=decisions)
+    assert kinds(result) == dict.fromkeys(range(dropped), "checked_wrong")
 
 
 def test_a_pool_may_lack_replies():

@@ -60,7 +60,7 @@ def test_flagged_rows_are_relabelled_or_dropped_and_listed(capsys):
     ]
     printed = capsys.readouterr().out
     assert "5 of 6 rows.\nRelabelled 2 rows: 1 by the audit, 1 by your review.\nDropped 1 row: 1 by the" in printed
-    assert printed.endswith("lightning-lora retrain run --review 'my review.json'\n")
+    assert printed.endswith("lightning-lora retrain run --review 'my review.json' --data.validation 0.1\n")
 
 
 @pytest.mark.parametrize("seed", range(8))

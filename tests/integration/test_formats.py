@@ -1,6 +1,7 @@
 """What an earlier version stored still opens whole.
 
-Each folder `samples/v*` is a run on `samples/inputs`, and `samples/supplement_v*` and `samples/audit_v*` have the other formats.
+Each folder `samples/v*` is a run on `samples/inputs`. The folders `samples/supplement_v*` and `samples/audit_v*` have
+the other formats.
 """
 
 import contextlib

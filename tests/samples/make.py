@@ -187,17 +187,18 @@ def save_workbook_run(folder):
 def make_audit(name):
     """An audit of labelled rows, a review of it, and the retraining check of its repair."""
     with among_inputs():
-        records = labelled_records(45, wrong_rows=[4, 21])
+        records = labelled_records(96, wrong_rows=[4, 21])
         tiny.write_jsonl(Path("labelled.jsonl"), [*records, records[0]])
+        tiny.write_jsonl(Path("test.jsonl"), records[7:10])
         options = "--model.model_name_or_path=base --trainer.max_epochs=1 --trainer.accelerator=cpu"
-        runs.command("audit", "--data.train=labelled.jsonl", "--data.test=labelled.jsonl", *options.split())
+        runs.command("audit", "--data.train=labelled.jsonl", "--data.test=test.jsonl", *options.split())
         write_review("review.json", {4: "keep", 5: "a", 6: "drop"}, runs.FIRST_RUN)
         runs.command("retrain", runs.FIRST_RUN, "--seeds=2")
         unwanted = shutil.ignore_patterns("events.*", "hparams.yaml", "lightning_logs", "*.html")
         shutil.copytree(runs.FIRST_RUN, SAMPLES / name / "run", ignore=unwanted)
         for file in (SAMPLES / name / "run/config.yaml", SAMPLES / name / "run/retraining/check.json"):
             file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
-        for file in ("labelled.jsonl", "review.json"):
+        for file in ("labelled.jsonl", "test.jsonl", "review.json"):
             shutil.copy(file, SAMPLES / name)
 
 

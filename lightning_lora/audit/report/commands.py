@@ -13,10 +13,10 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_lora.audit.files import VALIDATION_FRACTION
 from lightning_lora.audit.result import AuditedRun, AuditResult
 from lightning_lora.core.text import counted
 
-_VALIDATION_FRACTION = "0.1"
 # This splits a file's name into its stem, and a suffix such as .csv or .csv.gz.
 _STEM_AND_SUFFIX = re.compile(r"(.+?)((?:\.[^.]+)?(?:\.gz|\.gzip)?)", re.IGNORECASE | re.DOTALL)
 
@@ -90,7 +90,7 @@ def _retrain_steps(run: AuditedRun, rows: str, options: list[str]) -> list[Step]
         return []
     explanation = f"This trains on all rows, on {rows} and on a random control, and compares the models."
     if not run.has_evaluation_rows:
-        options = [*options, "--data.validation", _VALIDATION_FRACTION]
+        options = [*options, "--data.validation", VALIDATION_FRACTION]
         explanation += (
             " It holds out a tenth of the rows to measure them on. Those share the file's faults, so give "
             "--data.test instead if you have rows that you trust."
@@ -104,9 +104,11 @@ def _next_audit(run: AuditedRun, review: str) -> Step:
     if run.config is None:
         return Step(title, f"{explanation} Add the saved file to the option trusted of DataAudit.")
     trusted = json.dumps([*run.trusted, review], ensure_ascii=False) if run.trusted else review
-    return Step(
-        title, explanation, _command("audit", "--config", _path_argument(run.config), "--audit.trusted", trusted)
-    )
+    options = ["--config", _path_argument(run.config), "--audit.trusted", trusted]
+    adapter = Path(run.folder, "adapter")
+    if adapter.is_dir():  # The next audit then has the trained model's evidence too.
+        options += ["--model.adapter", _path_argument(str(adapter))]
+    return Step(title, explanation, _command("audit", *options))
 
 
 def _command(*arguments: str) -> str:

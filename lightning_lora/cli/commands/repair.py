@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning_lora.audit.files import VALIDATION_FRACTION
 from lightning_lora.cli.flags import FlaggedRows, find_results, read_flags
 from lightning_lora.cli.repairs import Change, RunLabels, plan_repairs
 from lightning_lora.cli.usage import REPAIR_OPTIONS, add_options
@@ -114,6 +115,8 @@ def _print_next_steps(options: Namespace, flags: FlaggedRows, written: FilterRes
         arguments = [options.run, *(part for review in options.review for part in ("--review", review))]
         if options.deduplicate:
             arguments.append("--deduplicate")
+        if flags.manifest.get("has_evaluation_rows") is False:
+            arguments += ["--data.validation", VALIDATION_FRACTION]
         moved = f" {train_option(options.data)}" if options.data else ""
         print("To check that the repair helps, run this, with --data.test FILE if you have rows that you trust:")
         print(f"\n  lightning-lora retrain {shlex.join(arguments)}{moved}")

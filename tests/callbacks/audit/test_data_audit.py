@@ -9,7 +9,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.audit.analysis import RowAnalyzer
@@ -135,13 +135,89 @@ def points_loader(wrong_rows):
     return DataLoader(TensorDataset(inputs, labels), batch_size=10)
 
 
-def test_a_users_own_module_and_loader_of_tensors_are_audited(tmp_path):
+def _audit_own_module(folder, devices):
     audit = DataAudit(points_loader([]), loss_fn=loss_fn)
-    tiny.trainer(tmp_path, callbacks=[audit]).fit(MLPClassifier(), points_loader(WRONG_ROWS))
+    tiny.trainer(folder, callbacks=[audit], **cpu_options(devices)).fit(MLPClassifier(), points_loader(WRONG_ROWS))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_users_own_module_and_loader_of_tensors_are_audited(tmp_path, devices):
+    if devices == 1:
+        _audit_own_module(tmp_path, devices)
+    else:
+        on_two_ranks(_audit_own_module, tmp_path, devices)
     lines = read_csv(tmp_path / "version_0/audit/rows.csv")
     assert flagged(tmp_path) == WRONG_ROWS
     assert [lines[row]["suggested_label"] for row in WRONG_ROWS] == [str(row % 3) for row in WRONG_ROWS]
     assert "150 trusted rows" in manifest(tmp_path)["evidence"]
+
+
+class AnyBatchClassifier(MLPClassifier):
+    def losses(self, batch):
+        inputs, labels, *_ = batch.values() if isinstance(batch, dict) else batch
+        return super().losses((inputs, labels.clamp(min=0)))
+
+
+@pytest.mark.parametrize(
+    ("make_item", "expected"),
+    [
+        (lambda row, x, y: (x, y, row / 7), WRONG_ROWS),
+        (lambda row, x, y: (x, y, "folder/image.png"), WRONG_ROWS),
+        (lambda row, x, y: {"x": x, "label": y, "source": "web"}, WRONG_ROWS),
+        (lambda row, x, y: (x, 2 * y - 1), WRONG_ROWS),
+        (lambda row, x, y: (x, y, row), []),
+    ],
+    ids=["weight", "path", "source", "negative class", "index"],
+)
+def test_the_labels_of_a_users_batches_are_audited_only_where_it_is_clear_which_they_are(tmp_path, make_item, expected):
+    items = [make_item(row, *item) for row, item in enumerate(points_loader(WRONG_ROWS).dataset)]
+    module = AnyBatchClassifier()
+    module.network[-1] = torch.nn.Linear(6, 4)
+    trainer = tiny.trainer(tmp_path, callbacks=[DataAudit(loss_fn=loss_fn)])
+    trainer.fit(module, DataLoader(items, 10), DataLoader(items[:5], 5))
+    assert flagged(tmp_path) == expected
+    assert manifest(tmp_path)["findings"] == ({"wrong_label": len(expected)} if expected else {})
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(points_loader([]).dataset)
+
+
+def test_influence_still_scores_what_the_audit_cannot_read(tmp_path):
+    module = MLPClassifier()
+    module.network = torch.nn.Sequential(torch.nn.Unflatten(1, (4, 1)), torch.nn.Conv1d(4, 3, 1), torch.nn.Flatten())
+    scoring = InfluenceScoring("dot", queries=points_loader([]), loss_fn=loss_fn, layers="trained")
+    tiny.trainer(tmp_path, callbacks=[scoring]).fit(module, points_loader([]), DataLoader(Stream(), 50))
+    assert len(read_csv(tmp_path / "version_0/influence/rows.csv")) == 150
+    assert "cannot judge their answers" in manifest(tmp_path)["caveats"][0]
+
+
+def test_rows_that_differ_only_in_what_the_report_does_not_show_are_not_redundant(base, tmp_path):
+    def chat(*texts, system="Be brief.", **more):
+        turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+        return {"messages": turns, "system": system, **more}
+
+    rows = [
+        chat("Hi", "Hello"),
+        chat("Hi", "Hello", system="Be kind."),
+        chat("Hi", "Hello", tools=[{"name": "f"}]),
+        chat("Hi", "Hello", "a" * 99, "One"),
+        chat("Hi", "Hello", "a" * 99, "Two"),
+        chat("Hi", "Hello"),
+    ]
+    data = PromptDataModule(rows, tokenizer=tiny.tokenizer(tiny.CHATML), max_length=80)
+    with pytest.warns(InputWarning):
+        tiny.trainer(tmp_path, callbacks=[DataAudit([rows[1]])]).fit(tiny.module(base), data)
+    assert manifest(tmp_path)["redundant_rows"] == [5]
+    assert "1 trusted row" in manifest(tmp_path)["evidence"]
+
+
+def test_a_trusted_score_keeps_all_its_digits(bases, tmp_path):
+    records = [row | {"label": 0.5 + number} for number, row in enumerate(labelled_records(4))]
+    trainer = tiny.trainer(tmp_path, callbacks=[DataAudit([records[0] | {"label": 1234567.89}, records[1]])])
+    trainer.fit(tiny.module(bases["bert"], cls=LoRAClassifier), ClassificationDataModule(records))
+    assert manifest(tmp_path)["flagged_rows"] == {"0": "1234567.89"}
 
 
 def test_a_users_own_hugging_face_classifier_is_audited(bases, tmp_path):

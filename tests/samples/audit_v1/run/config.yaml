@@ -78,7 +78,7 @@ data:
   init_args:
     train: labelled.jsonl
     validation: null
-    test: labelled.jsonl
+    test: test.jsonl
     predict: null
     text_column: null
     text_pair_column: null
