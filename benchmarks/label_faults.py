@@ -8,8 +8,9 @@ tenth of the rows a wrong label in one of three ways:
 `similar`: the intent whose mean embedding is nearest.
 `consistent`: in each of 3 intents, 60% of the rows get the label of one other intent.
 
-`--agnews` is the folder with `train.csv` and `test.csv` of NoisyAG-News (Huang et al., github.com/hhf-hd/NoisyAG-News),
-with the columns `text`, `label` and `original_label`. Its wrong labels are its annotators' own mistakes.
+`--agnews` is the folder with `train.csv` and `test.csv` of NoisyAG-News (Huang et al., github.com/hhf-hd/NoisyAG-News).
+Both have the columns `text` and `label`. The training file's wrong labels are its annotators' own mistakes, and its
+column `original_label` has the right ones.
 
 The audit's constants were chosen on half of the intents and on the first half of the news, which `--tuning` selects.
 Without that option, a script uses only the other halves.

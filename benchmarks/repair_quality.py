@@ -44,7 +44,7 @@ def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> Path:
 
 def write_test_rows(arguments: argparse.Namespace, task: Task, path: Path) -> Path:
     """Write the test rows of the task's classes, with their right labels."""
-    folder, column = (arguments.agnews, "original_label") if task.name == "News" else (arguments.banking77, "category")
+    folder, column = (arguments.agnews, "label") if task.name == "News" else (arguments.banking77, "category")
     rows = [(row["text"], row[column]) for row in read_csv(folder / "test.csv")]
     return write_rows(path, (row for row in rows if row[1] in task.classes))
 
