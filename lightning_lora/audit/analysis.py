@@ -122,6 +122,7 @@ class RowAnalyzer:
             trusted=set(evidence.decisions),
             to_review=[rows.ids[index] for index in to_review],
             evidence=evidence.phrases(),
+            uses_harm=evidence.harm is not None,
             caveats=[_NO_ANSWERS, *caveats] if rows.task == "unlabeled" else caveats,
         )
 

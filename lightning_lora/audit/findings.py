@@ -27,7 +27,7 @@ class Finding(StrEnum):
     CONFLICT = "conflict"
     """Another row has nearly the same input, and a different answer."""
     REPEAT = "repeat"
-    """An earlier row has the same input and the same answer."""
+    """An earlier row has nearly the same input, and the same answer."""
     SKIPPED = "skipped"
     """The row was not audited, because it is not trained on. For example, it has no label."""
 

@@ -82,6 +82,7 @@ class AuditResult:
         to_review: Up to 100 rows, flagged or not, whose checking would most improve the next audit. They are in the
             order in which to ask about them, and any start of the list is a useful sample.
         evidence: Phrases that name what the audit went by, such as "the embeddings of the frozen model".
+        uses_harm: Whether the rows' influence on trusted queries is among that evidence.
         caveats: Sentences that tell the user what this audit could not judge, or why it may mislead.
     """
 
@@ -100,6 +101,7 @@ class AuditResult:
     trusted: Set[int] = frozenset()
     to_review: Sequence[int] = ()
     evidence: Sequence[str] = ()
+    uses_harm: bool = False
     caveats: Sequence[str] = ()
 
     def __len__(self) -> int:

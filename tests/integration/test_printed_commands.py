@@ -1,6 +1,7 @@
 """Each command that a report shows runs as it is, on tiny models."""
 
 import csv
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from lightning_lora.cli import main
 from tests.helpers import tiny
 from tests.helpers.browser import save_review, shown_commands, texts
+from tests.helpers.generated_rows import labelled_records
 from tests.helpers.outputs import read_csv
 
 pytestmark = [pytest.mark.usefixtures("command_line"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -78,3 +80,23 @@ def test_the_commands_of_an_influence_run_without_an_audit_run(base, train_file,
     assert run_commands(open_page((RUN.with_name("version_1") / "influence/report.html").read_text("utf-8"))) == [
         "filter"
     ]
+
+
+@pytest.mark.parametrize(("validation", "name"), [("validation.jsonl", "influence"), ("0.3", "audit")])
+def test_the_next_audit_of_a_training_has_the_same_evidence(bases, open_page, tmp_path, validation, name):
+    tiny.write_jsonl(Path("train.jsonl"), labelled_records(12))
+    tiny.write_jsonl(Path("validation.jsonl"), labelled_records(3, seed=1))
+    options = [f"--model.model_name_or_path={bases['bert']}", "--data.train=train.jsonl"]
+    options += [f"--data.validation={validation}", "--trainer.default_root_dir=my runs"]
+    main(["fit", "--config=classify", "--config=influence", *options, *QUICK])
+    page = open_page((RUN / "audit/report.html").read_text(encoding="utf-8"))
+    page.locator("#rows summary").first.click()
+    page.keyboard.type("r")
+    save_review(page, tmp_path)
+    arguments = shlex.split(shown_commands(page)[-1])[1:]
+    assert arguments[0] == name
+    main(arguments)
+    first, second = (
+        json.loads((run / "audit/manifest.json").read_text())["evidence"] for run in (RUN, RUN.with_name("version_1"))
+    )
+    assert second == [*first[:-1], "1 trusted row", first[-1]]

@@ -65,7 +65,7 @@ def audit_steps(result: AuditResult, run: AuditedRun, review: str | None = None)
         steps = [_select_in_python("audit/rows.csv", "row, flagged and suggested_label")]
     steps += _retrain_steps(run, "the repaired rows", options)
     if review:
-        steps.append(_next_audit(run, review))
+        steps.append(_next_audit(run, review, result.uses_harm))
     return steps
 
 
@@ -98,7 +98,7 @@ def _retrain_steps(run: AuditedRun, rows: str, options: list[str]) -> list[Step]
     return [Step("Check that it helps", explanation, _command("retrain", _path_argument(run.folder), *options))]
 
 
-def _next_audit(run: AuditedRun, review: str) -> Step:
+def _next_audit(run: AuditedRun, review: str, uses_harm: bool) -> Step:
     title = "Audit again"
     explanation = "The rows that you have checked become trusted rows, from which the audit learns to judge the others."
     if run.config is None:
@@ -106,8 +106,12 @@ def _next_audit(run: AuditedRun, review: str) -> Step:
     trusted = json.dumps([*run.trusted, review], ensure_ascii=False) if run.trusted else review
     options = ["--config", _path_argument(run.config), "--audit.trusted", trusted]
     adapter = Path(run.folder, "adapter")
-    if adapter.is_dir():  # The next audit then has the trained model's evidence too.
-        options += ["--model.adapter", _path_argument(str(adapter))]
+    if not adapter.is_dir():
+        return Step(title, explanation, _command("audit", *options))
+    # The next audit gets the same evidence as this one, from the trained model and from any influence scores.
+    options += ["--model.adapter", _path_argument(str(adapter))]
+    if uses_harm:  # The default estimator works from an adapter alone, which TracIn does not.
+        return Step(title, explanation, _command("influence", *options, "--influence.estimator", "auto"))
     return Step(title, explanation, _command("audit", *options))
 
 

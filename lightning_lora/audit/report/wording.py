@@ -41,7 +41,7 @@ FINDINGS = {
     Finding.CHECKED_WRONG: FindingWording("Checked as wrong", "A person has found the row to be wrong."),
     Finding.LEAK: FindingWording("Leak", "The input is among both the training and the validation or test rows."),
     Finding.CONFLICT: FindingWording("Conflict", "Another row has nearly the same input, and a different answer."),
-    Finding.REPEAT: FindingWording("Repeat", "An earlier row has the same input and the same answer."),
+    Finding.REPEAT: FindingWording("Repeat", "An earlier row has nearly the same input, and the same answer."),
     Finding.SKIPPED: FindingWording("Skipped", "The row is not trained on, and so was not audited."),
 }
 
