@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCHMARKS_VENV ?= .venv-benchmarks
+LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
 SHAPE := build/installed
 
-.PHONY: install demo test soak gpu lint format benchmarks-install
+.PHONY: install demo test test-lowest soak gpu lint format benchmarks-install
 
 install: $(VENV)/installed
 
@@ -15,15 +16,20 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+# An older torch is a download of several gigabytes, so CI does not run this.
+test-lowest: $(LOWEST_VENV)/installed
+	$(LOWEST_VENV)/bin/pytest --numprocesses 2 --dist worksteal
+
 # Kills at many moments, long runs, two hosts, and clean installs.
 soak: install
 	$(BIN)/pytest --numprocesses 2 -m soak
 
-gpu: install
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no CUDA device.')"
-	$(BIN)/pytest
-	$(BIN)/python benchmarks/cat_speed.py attention --width 1024
-	$(BIN)/python benchmarks/cat_speed.py generation --layers 12 --width 1024
+# This installs nothing and needs no network. It uses .venv if there is one, and else the active environment.
+gpu: GPU_PYTHON = $(or $(wildcard $(BIN)/python),$(PYTHON))
+gpu: export HF_HUB_OFFLINE = 1
+gpu:
+	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no CUDA device.')"
+	$(GPU_PYTHON) -m pytest; tests=$$?; $(GPU_PYTHON) benchmarks/gpu_check.py && exit $$tests
 
 # mypy does not follow pyproject.toml's package-dir, so it gets the installed shape as a folder of links.
 lint: install
@@ -41,6 +47,11 @@ format: install
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(LOWEST_VENV)/installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install --quiet --constraint constraints-lowest.txt --editable ".[dev]"
 	touch $@
 
 # The libraries that benchmarks compare with stay out of the project's own environment.

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -25,6 +25,7 @@ from torch.utils.data import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from lightning_lora.compat.lightning import batches_started_in_epoch, is_overridden
 from lightning_lora.core.data_settings import TextModel
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.progress import Progress, silent
@@ -35,9 +36,9 @@ from lightning_lora.datamodules.batching.plan_loader import plan_loader
 from lightning_lora.datamodules.batching.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.datamodules.batching.resuming import ExactResuming
 from lightning_lora.datamodules.batching.samplers import EpochSampler, SubsetSampler
+from lightning_lora.devices.capabilities import CPU
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import ensure_callback
-from lightning_lora.runtime.compat import batches_started_in_epoch
 from lightning_lora.runtime.console import progress_bars
 from lightning_lora.runtime.distributed import require_same
 
@@ -170,7 +171,8 @@ class RowDataModule(LightningDataModule):
         if self.trainer is not None:
             ensure_callback(self.trainer, ExactResuming)
         epoch = self.trainer.current_epoch if self.trainer else 0
-        return plan_loader(self.rows("train", epoch), self._batches_left, len(self.plan(epoch)[self._rank]))
+        length = len(self.plan(epoch)[self._rank])
+        return plan_loader(self.rows("train", epoch), self._batches_left, length, self._device)
 
     def val_dataloader(self) -> DataLoader[Any] | list[DataLoader[Any]]:
         # With one file for each federated client, the processes have different rows, and cannot validate together.
@@ -223,6 +225,10 @@ class RowDataModule(LightningDataModule):
         return {} if sample is None else {DATA_SAMPLE: sample}
 
     @property
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else CPU
+
+    @property
     def _rank(self) -> int:
         return self.trainer.global_rank if self.trainer else 0
 
@@ -262,7 +268,7 @@ class RowDataModule(LightningDataModule):
             tokens_per_batch=self.tokens_per_batch,
         )[self._rank]
         random.Random(0).shuffle(batches)  # Otherwise limit_val_batches would see only the longest rows.
-        return plan_loader(rows, lambda _: batches, len(batches))
+        return plan_loader(rows, lambda _: batches, len(batches), self._device)
 
 
 class FileDataModule(RowDataModule, ABC):

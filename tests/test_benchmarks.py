@@ -52,6 +52,13 @@ SMALL_POOL = {
     "LESS_TARGETS": 2,
     "SELECTED_FRACTION": 0.3,
 }
+TINY_SIZES = {
+    "vocab_size": 40,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 TINY_LLAMA = LlamaConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
 
 
@@ -86,6 +93,11 @@ CASES = [
     Case(
         "reply_audit.py --data dolly/train.jsonl --scratch scratch --rows 12 --seeds 0 --faults swapped",
         prints="| swapped |",
+    ),
+    Case(
+        "gpu_check.py --rows 9 --precisions 32-true",
+        prints="| 32-true | Scoring, ekfac |",
+        patches={"SIZES": TINY_SIZES, "MEDIAN_WORDS": 4},
     ),
     Case("audit_scale.py --data banking77/train.csv --rows 40", prints="| 40 |"),
     Case(

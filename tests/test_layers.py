@@ -22,7 +22,8 @@ LAYERS = [
     "pages",
     "models",
     "cat gradients",
-    "cache",
+    "cache devices",
+    "compat",
     "configs core",
     "errors",
 ]
@@ -44,8 +45,10 @@ def test_no_import_points_up_and_no_method_imports_lightning(folder):
     faults = []
     for path in (ROOT / folder).rglob("*.py"):
         own = Path(path.relative_to(ROOT).parts[folder == "lightning_lora"]).stem
-        for package, part, *_ in (f"{name}.".split(".") for name in imports(path)):
+        for package, part, *rest in (f"{name}.".split(".") for name in imports(path)):
             is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS.get(part, 0) <= DEPTHS[own]
-            if is_up or (package in LIGHTNING and DEPTHS[own] > DEPTHS["runtime"]):
+            may_use_lightning = DEPTHS[own] <= DEPTHS["runtime"] or path.match("compat/lightning.py")
+            uses_lightning = package in LIGHTNING or (part, *rest[:1]) == ("compat", "lightning")
+            if is_up or (uses_lightning and not may_use_lightning):
                 faults.append(f"{path.relative_to(ROOT)} imports {package}.{part}")
     assert not faults

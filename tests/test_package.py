@@ -37,11 +37,13 @@ def test_importing_the_help_and_the_presets_need_no_torch_and_change_nothing(tmp
     assert not list(tmp_path.iterdir())
 
 
-def test_the_lowest_versions_allowed_are_the_tested_ones():
-    pins = dict(re.findall(r"^([\w-]+)==(\d+\.\d+)", (ROOT / "constraints.txt").read_text().lower(), re.MULTILINE))
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    lowest = dict(re.match(r"([\w-]+).*>=([\d.]+)", need).groups() for need in needs)
-    assert lowest == {name: pins[name] for name in lowest}
+def test_the_lower_bounds_are_the_versions_that_test_lowest_installs():
+    pins = dict(re.findall(r"^([\w-]+)==([\d.]+)", (ROOT / "constraints-lowest.txt").read_text(), re.MULTILINE))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needs = [*project["dependencies"], *project["optional-dependencies"]["quantization"]]
+    bounds = dict(match.groups() for need in needs if (match := re.match(r"([\w-]+).*>=([\d.]+)", need)))
+    assert {"torch", "transformers", "lightning", "peft"} <= bounds.keys()
+    assert not [name for name, bound in bounds.items() if not f"{pins[name]}.".startswith(f"{bound}.")]
 
 
 @pytest.mark.soak

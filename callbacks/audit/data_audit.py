@@ -9,8 +9,9 @@ from lightning_lora.audit.report import summarize_audit
 from lightning_lora.callbacks.audit.auditor import AuditOptions, Auditor, start_audit
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.core.validation import require_positive
-from lightning_lora.runtime.callbacks import callbacks_of, require_only
+from lightning_lora.runtime.callbacks import require_only
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import save_metrics
 
@@ -42,7 +43,7 @@ class DataAudit(PeriodicCallback):
         trusted: Rows that a person has checked: a file with the same columns as the training data and the right
             answers, a review that was saved from the report, or a list of such files. From Python, also a DataLoader.
         tokens_per_batch: The most tokens in a batch of the audit's passes, padding included. The default is 1,024 on a
-            CPU and 4,096 on other devices.
+            CPU, and on a GPU as many as fit in its memory.
         loss_fn: A function (module, batch) that runs the module and returns one loss per row. It is needed for a module
             that has no row_losses method and does not wrap a Hugging Face model.
     """

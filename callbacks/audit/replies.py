@@ -17,6 +17,9 @@ from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses, Rows
 from lightning_lora.datamodules.tokenization.encoders.base import Encoded, model_inputs, pad_right
 from lightning_lora.datamodules.tokenization.encoders.generative import causal_batch
+from lightning_lora.devices.out_of_memory import halving_on_out_of_memory
+from lightning_lora.devices.transfers import send_batch
+from lightning_lora.gradients.blocks import has_sharded_parameters
 from lightning_lora.models.hf_losses import losses_from_labels
 from lightning_lora.modules import LoRACausalLM, LoRASeq2SeqLM
 
@@ -122,9 +125,14 @@ class GainMeter:
         runner = self._runner
         rows = _DialogueRows(dialogues, self._has_encoder)
         losses = torch.zeros(len(dialogues))
-        for ids in runner.progress(runner.plan(rows, rows.ids), description):
-            batch = {name: tensor.to(runner.ranks.device) for name, tensor in rows.batch(ids).items()}
-            losses[ids] = self._cross_entropy(batch).loss[: len(ids)].float().cpu()
+        device = runner.module.device
+
+        def summed_losses(ids: list[int]) -> Tensor:
+            return self._cross_entropy(send_batch(rows.batch(ids), device)).loss[: len(ids)].float().cpu()
+
+        batches = runner.progress(runner.plan(rows, rows.ids), description)
+        for ids, values in halving_on_out_of_memory(summed_losses, batches, not has_sharded_parameters(runner.module)):
+            losses[ids] = values
         return runner.ranks.all_reduce(losses)
 
     def _cross_entropy(self, batch: Mapping[str, Tensor]) -> RowLosses:

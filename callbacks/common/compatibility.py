@@ -6,8 +6,8 @@ from typing import Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
 
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.errors import InputError
-from lightning_lora.runtime.callbacks import callbacks_of
 
 
 class Role(Enum):

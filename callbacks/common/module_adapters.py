@@ -129,6 +129,11 @@ class ModuleAdapter(ABC):
         """
         return True
 
+    @property
+    def backward_scale(self) -> Tensor | float:
+        """The factor by which the module itself multiplies the present step's loss for the backward pass."""
+        return 1.0
+
     @abstractmethod
     def require_losses(self) -> None:
         """Raise ``InputError`` if there is no way to get a loss per row from the module."""
@@ -250,6 +255,10 @@ class NativeModuleAdapter(ModuleAdapter):
     @property
     def trains_on_row_losses(self) -> bool:
         return self.module.trains_on_row_losses
+
+    @property
+    def backward_scale(self) -> Tensor | float:
+        return self.module.backward_scale
 
     def require_losses(self) -> None:
         pass

@@ -16,10 +16,11 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import adapt_module
+from lightning_lora.compat.lightning import ending_epoch
 from lightning_lora.core.validation import require_positive
+from lightning_lora.devices.capabilities import forked_random_state
 from lightning_lora.models.modes import evaluating
 from lightning_lora.runtime.callbacks import find_callback, require_only
-from lightning_lora.runtime.compat import ending_epoch
 from lightning_lora.runtime.run_folder import is_dry_run, save_metrics
 from lightning_lora.training.best_weights import BestWeights, best_weights
 
@@ -30,8 +31,13 @@ _INTERRUPTED_KEY = "interrupted_passes"
 @contextmanager
 def extra_pass(module: LightningModule) -> Iterator[None]:
     """Put the module in evaluation mode with autograd on, and afterwards restore all modes and random states."""
-    is_cuda = module.device.type == "cuda"
-    with isolate_rng(include_cuda=is_cuda), torch.inference_mode(False), torch.enable_grad(), evaluating(module):
+    with (
+        isolate_rng(include_cuda=False),
+        forked_random_state(module.device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        evaluating(module),
+    ):
         yield
 
 

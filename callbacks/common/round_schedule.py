@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 
+from lightning_lora.compat.lightning import set_max_epochs, suspend_early_stopping_at_epoch_end
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.seeds import derived_seed
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.runtime.compat import set_max_epochs, suspend_early_stopping_at_epoch_end
 
 
 class RoundSchedule:

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.module_adapters import Answer, LossFunction, adapt_module
+from lightning_lora.compat.lightning import is_overridden
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import silent
 from lightning_lora.core.rows import RowFeatures, RowLogits, RowLosses, Rows
@@ -18,13 +18,18 @@ from lightning_lora.datamodules.batching.loaders import Split, find_loaders, loa
 from lightning_lora.datamodules.batching.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.devices.activations import activation_bytes_per_token, tokens_that_fit
+from lightning_lora.devices.capabilities import free_memory
 from lightning_lora.errors import InputError
-from lightning_lora.gradients.collection import Reduction
+from lightning_lora.gradients.collection import Reduction, map_batches
 from lightning_lora.runtime.console import progress_bars
 from lightning_lora.runtime.distributed import distributed_context
 
 _TOKENS_PER_BATCH_ON_CPU = 256
-_TOKENS_PER_BATCH_ON_ACCELERATOR = 4096
+_TOKENS_PER_BATCH_IN_SHARED_MEMORY = 4096
+_SHARE_FOR_ACTIVATIONS = 1 / 3
+_SHARE_FOR_RESULTS = 1 / 16
+"""The shares of an accelerator's free memory for a batch's activations, and for its results, such as gradients."""
 _ROWS_PER_BATCH_OF_UNKNOWN_LENGTH = 8
 _ROWS_PER_GENERATION = 8
 
@@ -39,7 +44,8 @@ class LightningRunner:
         trainer: A Trainer that has been given its module.
         loss_fn: The user's loss per row, which takes the place of the module's.
         reduction: Whether a row's loss is the sum or the mean over its targets.
-        tokens_per_batch: The most tokens in a batch, padding included. By default 256 on a CPU and 4,096 elsewhere.
+        tokens_per_batch: The most tokens in a batch, padding included. By default 256 on a CPU, and on an
+            accelerator as many as fit in its memory.
         on_this_rank_only: Whether this process works alone, on all the rows that it is given and with no progress bar.
             By default the ranks divide the rows among them, and must all make the same calls.
 
@@ -68,11 +74,9 @@ class LightningRunner:
         self.module: LightningModule = trainer.lightning_module
         self.model: nn.Module = self.module
         self.datamodule: LightningDataModule | None = getattr(trainer, "datamodule", None)
-        self.adapter = adapt_module(self.module, loss_fn, reduction, trainer.precision_plugin.forward_context)
-
-        is_on_cpu = trainer.strategy.root_device.type == "cpu"
-        default_tokens = _TOKENS_PER_BATCH_ON_CPU if is_on_cpu else _TOKENS_PER_BATCH_ON_ACCELERATOR
-        self._tokens_per_batch = tokens_per_batch or default_tokens
+        # The plugin is looked up for each pass, because the module may still replace it when it is set up.
+        self.adapter = adapt_module(self.module, loss_fn, reduction, lambda: trainer.precision_plugin.forward_context())
+        self._chosen_tokens_per_batch = tokens_per_batch
         # Callbacks are set up before the module is, so a model that is built in a hook can only be checked later.
         if not any(is_overridden(hook, self.module) for hook in ("setup", "configure_model")):
             self.adapter.require_losses()
@@ -133,8 +137,21 @@ class LightningRunner:
         queries.require_answers()
         return queries.completed({})  # The argument would hold the model's answers to unanswered rows.
 
-    def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
-        """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty."""
+    def activation_bytes(self, rows: Rows) -> int:
+        """Estimate the memory that the activations of the largest batch of ``rows`` take, or 0 if that is not known."""
+        if rows.lengths is None or not len(rows):
+            return 0
+        longest = int(max(rows.lengths))
+        tokens = max(longest, min(self._tokens_per_batch, longest * len(rows)))
+        return tokens * activation_bytes_per_token(self.model)
+
+    def plan(
+        self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False, bytes_per_row: int = 0
+    ) -> Sequence[list[int]]:
+        """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty.
+
+        ``bytes_per_row`` is the size of a row's result, which on an accelerator limits the rows in a batch.
+        """
         ids, lengths = rows.ids_and_lengths(ids)
         batch_size = None  # Rows of known lengths are batched by their number of tokens.
         if one_at_a_time:
@@ -142,6 +159,9 @@ class LightningRunner:
         elif lengths is None:
             own_size = getattr(rows, "batch_size", None) or getattr(self.datamodule, "batch_size", None)
             batch_size = own_size or _ROWS_PER_BATCH_OF_UNKNOWN_LENGTH
+        if bytes_per_row and self._free_device_bytes is not None:
+            fitting_rows = max(1, int(_SHARE_FOR_RESULTS * self._free_device_bytes / bytes_per_row))
+            batch_size = min(batch_size or fitting_rows, fitting_rows)
         batches: list[list[int]] = []
         # Each of several loaders has its own collate function, so their rows cannot share a batch.
         ids_by_loader = rows.by_loader(ids) if isinstance(rows, JoinedRows) else [ids]
@@ -204,11 +224,31 @@ class LightningRunner:
             plan = self.plan(rows, ids)
         own: dict[int, Answer] = {}
         with self.trainer.precision_plugin.forward_context():
-            for batch_ids in self.progress(plan, "Answering queries"):
-                answers = self.adapter.answers(self.load(rows, batch_ids), max_new_tokens)
+            batches = self.progress(plan, "Answering queries")
+            for batch_ids, answers in map_batches(
+                self, rows, batches, lambda _, batch: self.adapter.answers(batch, max_new_tokens)
+            ):
                 # A batch with no ids holds a stand-in row, whose answer `zip` drops.
                 own |= {row: answer for row, answer in zip(batch_ids, answers, strict=False) if answer is not None}
         return {row: answer for part in self.ranks.all_gather_object(own) for row, answer in part.items()}
+
+    @cached_property
+    def _free_device_bytes(self) -> int | None:
+        """The least free memory of any rank's accelerator. All ranks plan with the same figure."""
+        device = self.trainer.strategy.root_device
+        if (own := free_memory(device)) is None:
+            return None
+        return min(self.ranks.all_gather_object(own))
+
+    @cached_property
+    def _tokens_per_batch(self) -> int:
+        if self._chosen_tokens_per_batch is not None:
+            return self._chosen_tokens_per_batch
+        if self.trainer.strategy.root_device.type == "cpu":
+            return _TOKENS_PER_BATCH_ON_CPU
+        if self._free_device_bytes is None:
+            return _TOKENS_PER_BATCH_IN_SHARED_MEMORY
+        return tokens_that_fit(_SHARE_FOR_ACTIVATIONS * self._free_device_bytes, activation_bytes_per_token(self.model))
 
     def _transfer_hook(self, name: str) -> Callable[..., Any]:
         """Return the datamodule's hook of this name if it overrides it, and else the module's, as Lightning does."""

@@ -8,13 +8,13 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lightning_lora.callbacks.common.compatibility import require_compatible_callbacks
 from lightning_lora.callbacks.federated.outputs import FOLDER, LAST_CHECKPOINT, VERSION
+from lightning_lora.compat.lightning import is_spawned
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.rows import DATA_SAMPLE, is_same_content
 from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.server import has_same_clients
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
-from lightning_lora.runtime.distributed import is_spawned
 from lightning_lora.training.monitoring import require_right_direction
 
 

@@ -7,6 +7,7 @@ the change that its training made to the weights in one round.
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +15,15 @@ from torch import Tensor, nn
 
 from lightning_lora.callbacks.common.periodic import extra_pass
 from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.compat.torch import non_reentrant_checkpointing
+from lightning_lora.compat.transformers import checkpointed_layers, checkpointing_in_evaluation
 from lightning_lora.core.rows import Rows
 from lightning_lora.federated.arrays import Arrays, full_parameter_names, get_correction
 from lightning_lora.federated.lora_state import LoRAView, add_low_rank_output
 from lightning_lora.federated.lowrank import LowRank, stack
+from lightning_lora.gradients.collection import map_batches
+from lightning_lora.gradients.loss_scaling import scaled_gradients
+from lightning_lora.models.loading import base_dtype
 
 _MAX_TRUSTED_ROWS = 256
 _UPDATES_AT_ONCE = 16
@@ -55,17 +61,25 @@ def _directional_derivatives(
     inputs = [step_sizes, *(view.tensors[name] for name in fully_trained_names)]
     totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
     target_count = 0
-    with ExitStack() as hooks:
+    uses_float16 = base_dtype(str(runner.trainer.precision)) == torch.float16
+
+    def differentiate(_ids: list[int], batch: Any) -> tuple[list[Tensor | None], int]:
+        losses = runner.losses(batch)
+        return scaled_gradients(losses.loss.sum(), inputs, uses_float16), int(losses.targets.sum())
+
+    with (
+        checkpointing_in_evaluation(checkpointed_layers(runner.module)),
+        non_reentrant_checkpointing(),
+        ExitStack() as hooks,
+    ):
         for name, layer in view.layers.items():
             # An update holds its change to each adapted layer as two low-rank factors, which are called a correction.
             changes = [get_correction(update, name) for update in updates]
             owners = torch.block_diag(*(torch.ones(change.rank, 1) for change in changes)).to(step_sizes.device)
             hook = partial(_add_scaled_updates, view.on_device(stack(changes), name), owners, step_sizes)
             hooks.enter_context(layer.register_forward_hook(hook))
-        for batch in runner.plan(rows, ids):
-            losses = runner.losses(runner.load(rows, batch))
-            target_count += int(losses.targets.sum())
-            gradients = torch.autograd.grad(losses.loss.sum(), inputs, allow_unused=True)
+        for _, (gradients, targets) in map_batches(runner, rows, runner.plan(rows, ids), differentiate):
+            target_count += targets
             for total, gradient in zip(totals, gradients, strict=True):
                 if gradient is not None:
                     total += gradient

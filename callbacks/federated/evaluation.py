@@ -29,6 +29,7 @@ from lightning_lora.federated.metrics import (
     prediction_sums,
 )
 from lightning_lora.federated.round_state import RoundMetrics
+from lightning_lora.gradients.collection import map_batches
 from lightning_lora.modules.classifier import LoRAClassifier
 
 
@@ -62,7 +63,8 @@ class ClientEvaluator:
         """Evaluate the module's current weights on some rows."""
         runner = self._runner
         with extra_pass(runner.module), torch.no_grad():
-            return add_sums(self._batch_sums(runner.load(rows, batch)) for batch in runner.plan(rows, ids))
+            results = map_batches(runner, rows, runner.plan(rows, ids), lambda _, batch: self._batch_sums(batch))
+            return add_sums(sums for _, sums in results)
 
     def evaluate_local_model(self, client: int) -> None:
         """Evaluate the weights that a client has just trained, and keep the result for :meth:`evaluate_round`."""

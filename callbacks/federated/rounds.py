@@ -23,6 +23,7 @@ from lightning_lora.callbacks.federated.local_training import LocalUpdates
 from lightning_lora.callbacks.federated.options import EvaluationOptions, LocalSchedule, TrainingOptions
 from lightning_lora.callbacks.federated.outputs import BEST_CHECKPOINT, LAST_CHECKPOINT, VERSION
 from lightning_lora.callbacks.federated.sampler import ClientSampler
+from lightning_lora.compat.lightning import drop_schedulers
 from lightning_lora.datamodules.requirements import DataRequirements
 from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
@@ -255,7 +256,7 @@ class FederatedRounds(Callback):
         if (run := self._run) is None:
             return
         run.state.start_round()
-        trainer.strategy.lr_scheduler_configs = []  # The learning rate follows each client's own steps instead.
+        drop_schedulers(trainer)  # The learning rate follows each client's own steps instead.
         if trainer.current_epoch + 1 == self._training.rounds:
             run.schedule.validate_every_n_epochs(1)
         run.sampler.seed_client_starting_at(0)

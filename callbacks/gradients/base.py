@@ -14,10 +14,9 @@ from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.gradients.options import CaptureOptions
 from lightning_lora.callbacks.gradients.session import GRADIENTS_FOLDER, CaptureRequirements, CaptureSession
+from lightning_lora.compat.lightning import callbacks_of, reloads_dataloaders
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.errors import InputError
-from lightning_lora.runtime.callbacks import callbacks_of
-from lightning_lora.runtime.compat import reloads_dataloaders
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder
 

@@ -39,7 +39,7 @@ class GradientCapture(CapturingCallback):
         every_n_epochs: Also capture the gradients after every n-th epoch, into gradients/epoch_<n>/. By default they
             are captured only when training ends.
         tokens_per_batch: The most tokens in a batch of the gradient pass, padding included. The default is 256 on a
-            CPU and 4,096 on other devices.
+            CPU, and on a GPU as many as fit in its memory.
         loss_fn: A function (module, batch) that returns one loss per row. It is needed for a module that has no
             row_losses method and does not wrap a Hugging Face model.
         store: The folder for the gradients, in place of the run's gradients/ folder. Rows whose gradients it already

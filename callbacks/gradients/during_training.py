@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
 
 from lightning_lora.callbacks.common.module_adapters import StepLoss
 from lightning_lora.callbacks.gradients.options import STEP_FEATURES, CaptureOptions
+from lightning_lora.compat.lightning import gradient_scaler
 from lightning_lora.core.text import counted, size
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
@@ -93,9 +95,11 @@ class StepCapture:
 
     def begin_backward(self) -> None:
         """Note the factor by which mixed precision and gradient accumulation have multiplied the loss."""
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        precision_scale = 1 if scaler is None else scaler.get_scale()
-        self._recorder.loss_scale = precision_scale / self._trainer.accumulate_grad_batches
+        scale: Tensor | float = self._runner.adapter.backward_scale / self._trainer.accumulate_grad_batches
+        if (scaler := gradient_scaler(self._trainer)) is not None:
+            # Asking the scaler for its scale as a number would make the host wait.
+            scale = scale * scaler.scale(torch.ones((), device=self._runner.module.device))
+        self._recorder.loss_scale = scale
 
     def end_batch(self, batch: Any, batch_index: int) -> None:
         """Remove the hooks, and pass the rows' gradients on to the store, except those that are not finite."""
@@ -134,12 +138,12 @@ class StepCapture:
     def _rescale_to_row_losses(self, recorded: BatchGradients, batch: Any) -> BatchGradients:
         """Turn gradients of the step's loss into those of each row's own summed or mean loss, in place."""
         targets, step_divisor = self._runner.adapter.step_scale(batch, recorded.targets, self._step_loss)
+        if self._options.reduction == "sum" and isinstance(step_divisor, int) and step_divisor == 1:
+            return replace(recorded, targets=targets)
         factors = torch.ones_like(recorded.losses)
         factors *= step_divisor
         if self._options.reduction == "mean":
             factors /= targets.clamp(min=1)
-        if (factors == 1).all():
-            return replace(recorded, targets=targets)
         for block in recorded.blocks.values():
             block.mul_(factors[:, None, None])
         return replace(recorded, losses=recorded.losses * factors, targets=targets)

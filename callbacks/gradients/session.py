@@ -24,7 +24,7 @@ from lightning_lora.core.text import counted, size
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import block_shapes, model_fingerprint
 from lightning_lora.gradients.cleanup import empty_store, is_emptied, reopen_store, store_bytes
-from lightning_lora.gradients.collection import Features, Gradients, probe_capture_plan
+from lightning_lora.gradients.collection import Features, Gradients, map_batches, probe_capture_plan
 from lightning_lora.gradients.projection import Projection
 from lightning_lora.gradients.sources import (
     GradientSource,
@@ -99,6 +99,7 @@ class CaptureSession:
             snapshots=sum(needs.snapshots for needs in requirements),
             is_whole_model=scored.is_whole_model,
             needs_store=is_store_requested or any(needs.needs_store for needs in requirements),
+            activation_bytes=runner.activation_bytes(rows),
         )
         # What a named store takes already is not needed again, so it counts as free disk space.
         already_stored = store_bytes(self.folder) if options.store else 0
@@ -303,13 +304,16 @@ class CaptureSession:
         """Estimate the time of capturing and scoring, by timing one batch of median length and one matrix product."""
         runner = self.runner
         work = self._work
-        batches = runner.plan(runner.train, runner.train.ids, self.gradients.one_at_a_time)
-        batch = runner.load(runner.train, batches[len(batches) // 2])
+        batches = self.gradients.plan(runner.train, runner.train.ids)
         square = torch.ones(256, 256, device=runner.ranks.device)
 
         # Copying a result to the CPU waits for the device to finish.
         start = time.perf_counter()
-        self.gradients.compute(batch).finite.cpu()
+        median_batch = [batches[len(batches) // 2]]
+        for _, gradients in map_batches(
+            runner, runner.train, median_batch, lambda _, batch: self.gradients.compute(batch)
+        ):
+            gradients.finite.cpu()
         seconds_per_batch = time.perf_counter() - start
         start = time.perf_counter()
         (square @ square).cpu()

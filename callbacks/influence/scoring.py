@@ -100,7 +100,7 @@ class InfluenceScoring(CapturingCallback):
         correction: The right answer to the query that prompt gives. The scores then show which rows made the model
             prefer the response to the correction.
         tokens_per_batch: The most tokens in a batch of the gradient pass, padding included. The default is 256 on a
-            CPU and 4,096 on other devices.
+            CPU, and on a GPU as many as fit in its memory.
         store: The folder for the gradients, in place of the run's gradients/ folder. Rows whose gradients it already
             holds are not computed again.
         storage: How the training rows' gradients are kept. float32 or bfloat16 stores them, so that later queries are

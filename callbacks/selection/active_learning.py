@@ -107,8 +107,8 @@ class ActiveLearning(Callback):
         dropout_passes: Number of passes with dropout, for bald or a function that asks for disagreement. By default it
             is 10.
         seed: Random seed for selecting rows. By default it is the datamodule's.
-        tokens_per_batch: Number of tokens in a batch while rows are scored. By default it is 256 on a CPU, and 4,096
-            on other devices.
+        tokens_per_batch: Number of tokens in a batch while rows are scored. By default it is 256 on a CPU, and on a
+            GPU as many as fit in its memory.
         loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
     """
 

@@ -35,7 +35,7 @@ class LossTrajectories(Callback):
             training is not known, they are recorded after each epoch.
         output: File to write, in place of the one in the run's folder.
         tokens_per_batch: Number of tokens in a batch of these passes, padding included. By default it is 256 on a CPU,
-            and 4,096 on other devices.
+            and on a GPU as many as fit in its memory.
         loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
     """
 

@@ -26,6 +26,7 @@ from lightning_lora.core.rows import is_same_content
 from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.devices.capabilities import forked_random_state
 from lightning_lora.errors import InputError, warn
 from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
 from lightning_lora.modules.transformers_module import TransformersModule
@@ -135,7 +136,13 @@ class S2LSelector(Selector):
         seeding = LambdaCallback(setup=lambda *_, **__: torch.manual_seed(seed))
         recorder = LossTrajectories(self.options.snapshots or DEFAULT_SNAPSHOTS, output=str(folder / FILE))
         epochs = self.options.proxy_epochs or _DEFAULT_PROXY_EPOCHS
-        with _blaming_the_proxy(), isolate_rng(), proxy_data.training_on(rows.ids.tolist()):
+        random_state = forked_random_state(trainer.strategy.root_device)
+        with (
+            _blaming_the_proxy(),
+            isolate_rng(include_cuda=False),
+            random_state,
+            proxy_data.training_on(rows.ids.tolist()),
+        ):
             _proxy_trainer(trainer, epochs, [seeding, recorder], folder).fit(proxy, proxy_data)
         recorded: Any = read_trajectories(folder) if trainer.is_global_zero else None
         return trainer.strategy.broadcast(recorded)

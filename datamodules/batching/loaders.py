@@ -8,7 +8,6 @@ from typing import Any, Literal, cast
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import (
     DataLoader,
@@ -19,12 +18,12 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from lightning_lora.compat.lightning import is_overridden, loaders_given_to_fit, unwrap_distributed_sampler
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
 from lightning_lora.core.rows import Rows
 from lightning_lora.datamodules.batching.dataset_rows import DatasetRows, JoinedRows
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import ensure_callback
-from lightning_lora.runtime.compat import loaders_given_to_fit, unwrap_distributed_sampler
 
 Split = Literal["train", "validation"]
 

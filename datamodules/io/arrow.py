@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
+from lightning_lora.compat import datasets as datasets_compat
 from lightning_lora.core.text import first_line
 from lightning_lora.datamodules.io.arrow_edits import edited_batches
 from lightning_lora.datamodules.io.parts import ContentError, FileFormat, FilterJob, NumberedRecords, ReadContext
@@ -94,7 +95,9 @@ def arrow_records(batches: Iterable[pa.RecordBatch], features: dict[str, Any], c
     """
     for name, feature in features.items():
         match feature:
-            case {"_type": "ClassLabel", "names": names} | {"feature": {"_type": "ClassLabel", "names": names}}:
+            case {datasets_compat.FEATURE_TYPE: "ClassLabel", "names": names} | {
+                "feature": {datasets_compat.FEATURE_TYPE: "ClassLabel", "names": names}
+            }:
                 context.class_names[column_key(name)] = names
     return records_from_mappings(_decoded_rows(batches, features))
 
@@ -163,14 +166,14 @@ def _decode(value: Any, feature: Any) -> Any:
     match value, feature:
         case None, _:
             return None
-        case _, {"_type": str(feature_type)} if feature_type in _MEDIA_FEATURES:
+        case _, {datasets_compat.FEATURE_TYPE: str(feature_type)} if feature_type in _MEDIA_FEATURES:
             return {"type": feature_type.lower()}
-        case int(), {"_type": "ClassLabel", "names": names}:
+        case int(), {datasets_compat.FEATURE_TYPE: "ClassLabel", "names": names}:
             return names[value] if 0 <= value < len(names) else None
-        case str(), {"_type": "Json"}:
+        case str(), {datasets_compat.FEATURE_TYPE: "Json"}:
             return json.loads(value)
         # `datasets` describes a list either as a feature that wraps that of its items, or as `[feature]`.
-        case list(), {"_type": str(), "feature": inner} | [inner]:
+        case list(), {datasets_compat.FEATURE_TYPE: str(), "feature": inner} | [inner]:
             return [_decode(item, inner) for item in value]
         case list(), _:
             return [_decode(item, None) for item in value]

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from lightning_lora.compat import datasets as datasets_compat
 from lightning_lora.core.text import listing
 from lightning_lora.datamodules.io.edits import cell_text, missing_column_error, plain_number
 from lightning_lora.datamodules.io.parts import CellEdits, ContentError
@@ -104,11 +105,11 @@ def _encode(value: Any, data_type: pa.DataType, feature: Any) -> Any:
     match value, feature:
         case None, _:
             return None
-        case _, {"_type": "ClassLabel", "names": names}:
+        case _, {datasets_compat.FEATURE_TYPE: "ClassLabel", "names": names}:
             if value not in names:
                 raise _UnknownClassError(listing(map(repr, names)))
             return names.index(value)
-        case _, {"_type": "Json"}:
+        case _, {datasets_compat.FEATURE_TYPE: "Json"}:
             return json.dumps(value, ensure_ascii=False)
         case list(), _ if hasattr(data_type, "value_type"):
             if len(value) != getattr(data_type, "list_size", len(value)):

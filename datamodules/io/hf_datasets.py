@@ -15,6 +15,7 @@ from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
 
+from lightning_lora.compat.datasets import DATA_FILES
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import first_line, suggestion
 from lightning_lora.datamodules.io.arrow import BATCH_ROWS, arrow_records, kept_row_groups
@@ -23,7 +24,9 @@ from lightning_lora.datamodules.io.parts import CellEdits, ContentError, Numbere
 from lightning_lora.datamodules.io.splits import choose_split, recognize_split
 
 _HUB_NAME = re.compile(
-    r"(?P<scheme>hf:)?(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?::(?P<config>[^:/]*)(?::(?P<split>.+))?)?", re.ASCII
+    r"(?P<scheme>hf:)?(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?"
+    r"(?::(?P<config>[^:/]*)(?::(?P<split>.+))?)?",
+    re.ASCII,
 )
 _FILE_SUFFIX = re.compile(r"\.[A-Za-z]{2}\w*$")
 _COMMON_FOLDER_NAMES = {"data", "dataset", "datasets"}
@@ -31,11 +34,12 @@ _COMMON_FOLDER_NAMES = {"data", "dataset", "datasets"}
 
 @dataclass(frozen=True)
 class HubName:
-    """A data set on the Hugging Face hub, which the user writes as ``owner/name[:config[:split]]``."""
+    """A data set on the Hugging Face hub, which the user writes as ``owner/name[@revision][:config[:split]]``."""
 
     repository: str
     config: str | None
     split: str | None
+    revision: str | None = None
 
     @classmethod
     def parse(cls, source: str) -> Self | None:
@@ -43,10 +47,11 @@ class HubName:
         match = _HUB_NAME.fullmatch(source)
         if not match or (not match["scheme"] and _may_be_path(match["owner"], match["name"])):
             return None
-        return cls(f"{match['owner']}/{match['name']}", match["config"] or None, match["split"])
+        return cls(f"{match['owner']}/{match['name']}", match["config"] or None, match["split"], match["revision"])
 
     def __str__(self) -> str:
-        return f"{self.repository}:{self.config or ''}:{self.split or ''}".rstrip(":")
+        revision = "" if self.revision is None else f"@{self.revision}"
+        return f"{self.repository}{revision}:{self.config or ''}:{self.split or ''}".rstrip(":")
 
     def load(self, default_split: str, warnings: list[str]) -> Part:
         """Download the data set, and return the split that the name gives, or else ``default_split``."""
@@ -54,7 +59,7 @@ class HubName:
         import datasets
 
         try:
-            loaded = datasets.load_dataset(self.repository, self.config, split=self.split)
+            loaded = datasets.load_dataset(self.repository, self.config, split=self.split, revision=self.revision)
         except Exception as error:  # The hub, the network and every format's builder have errors of their own.
             raise ContentError(
                 f"is not a file here, and could not be loaded from the hub: {' '.join(str(error).split())[:400]} "
@@ -93,7 +98,7 @@ def is_saved_dataset(folder: Path) -> bool:
 def saved_dataset_part(folder: Path) -> Part:
     """Return the part for a folder that ``Dataset.save_to_disk`` wrote."""
     try:
-        shards = [shard["filename"] for shard in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+        shards = [shard["filename"] for shard in json.loads((folder / "state.json").read_bytes())[DATA_FILES]]
     except (ValueError, KeyError, TypeError) as error:
         raise ContentError(f"has a damaged state.json: {first_line(error)}. Save it again.") from error
     digest = " ".join(file_digest(folder / name) for name in ("dataset_info.json", *shards))

@@ -40,7 +40,7 @@ class StackShape(NamedTuple):
 
     def embedding(self, count: int) -> nn.Embedding:
         """Return an initialised table of ``count`` embeddings."""
-        return nn.Embedding(count, self.width, _weight=self.random_parameter(count, self.width))
+        return nn.Embedding.from_pretrained(self.random_parameter(count, self.width), freeze=False)
 
 
 def default_mlp_width(width: int) -> int:

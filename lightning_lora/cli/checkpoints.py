@@ -8,6 +8,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 
 from lightning_lora.cat.config import CATConfig, DenseConfig
+from lightning_lora.compat.lightning import SHARDED_CHECKPOINT_METADATA
 from lightning_lora.errors import InputError
 from lightning_lora.models.loading import describe_kind
 from lightning_lora.modules.pretraining import PretrainingModule
@@ -39,7 +40,7 @@ def read_checkpoint(path: str) -> dict[str, Any]:
     fix = "Give a file from a run's checkpoints/ folder"
     if not Path(path).exists():
         raise InputError(f"--ckpt_path is {path!r}, which does not exist. {fix}.")
-    file = Path(path) / "meta.pt" if Path(path).is_dir() else Path(path)
+    file = Path(path) / SHARDED_CHECKPOINT_METADATA if Path(path).is_dir() else Path(path)
     if not file.exists():
         raise InputError(f"--ckpt_path is {path!r}, a folder. {fix}, or pass an adapter's folder as --model.adapter.")
     damaged = f"--ckpt_path is {path!r}, which is damaged or is not a checkpoint. {fix}."

@@ -6,6 +6,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_lora.callbacks import DataAudit, InfluenceScoring
 from lightning_lora.cli.command import Command, Session
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokens import TokenDataModule
@@ -15,7 +16,7 @@ from lightning_lora.modules import Distiller, LoRAClassifier
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretraining import PretrainingModule
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.runtime.callbacks import callbacks_of, find_callback
+from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.training.monitoring import require_right_direction
 
 _NAME_THE_WEIGHTS = "Set --model.adapter or --ckpt_path, or give a run's model/ as --model.model_name_or_path."

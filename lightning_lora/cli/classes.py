@@ -19,6 +19,7 @@ from lightning_lora.cli.command import Command
 from lightning_lora.datamodules.indexed.folders import find_token_files
 from lightning_lora.models.adapters import adapter_kind, read_adapter_config
 from lightning_lora.models.export import read_metadata
+from lightning_lora.models.hub import adapter_folder
 from lightning_lora.models.loading import saved_kind
 
 _PROMPTS = "lightning_lora.datamodules.PromptDataModule"
@@ -76,7 +77,7 @@ def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
     if command.writes_token_files:
         return {"model": MODEL_CLASSES["causal"], "data": _PROMPTS_OR_TOKEN_FILES}
     if "--model.adapter" in given:
-        folder = str(Path(given["--model.adapter"]).expanduser())
+        folder = adapter_folder(given["--model.adapter"], "model.adapter")
         return _classes_of_kind(adapter_kind(read_adapter_config(folder, {})) or "causal")
     if "--model.model_name_or_path" not in given:
         return _classes_of_kind("causal")

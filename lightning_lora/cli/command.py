@@ -50,6 +50,7 @@ class Command:
         needed_callbacks: Classes of which the Trainer gets a default instance, if the options give it none.
         reads_rows: Whether the command reads any rows. If not, those that a config file names are ignored.
         loads_weights: Whether the command loads the model's weights.
+        runs_model: Whether the command computes with those weights. If so, an accelerator uses bfloat16 by default.
         trains: Whether the command trains. If not, the weights should have been trained already.
         base_alone: What to do if the command does not train, and gets only a base model that this package did not
             train, with no adapter or checkpoint: warn, refuse it, accept it as trained elsewhere, or expect just that.
@@ -70,6 +71,7 @@ class Command:
     needed_callbacks: tuple[type[Callback], ...] = ()
     reads_rows: bool = True
     loads_weights: bool = True
+    runs_model: bool = True
     trains: bool = False
     base_alone: Literal["warn", "refuse", "accept", "expect"] = "warn"
     scores_rows: bool = False

@@ -5,6 +5,7 @@ from pathlib import Path
 from jsonargparse import Namespace
 
 from lightning_lora.cli.command import Command
+from lightning_lora.devices.capabilities import default_device, has_fast_bfloat16
 from lightning_lora.errors import InputError
 
 _DEFAULT_EPOCHS = 3
@@ -23,6 +24,8 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
         trainer.enable_model_summary = False
     if not command.writes_run:
         trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
+    if command.loads_weights and command.runs_model and trainer.precision is None and not trainer.plugins:
+        trainer.precision = _default_precision(trainer.accelerator)
     if not command.scores_rows:
         config.update(Namespace(trajectories=None, gradients=None, influence=None))
     if not command.audits_rows:
@@ -33,6 +36,13 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
         for name in _ROW_OPTIONS:
             if f"init_args.{name}" in config.data:
                 config.data.init_args[name] = None
+
+
+def _default_precision(accelerator: object) -> str | None:
+    """Return ``bf16-mixed`` if the Trainer will use an accelerator that is fast in it, and else Lightning's default."""
+    device = default_device()
+    is_used = accelerator in ("auto", "gpu", device.type)
+    return "bf16-mixed" if is_used and has_fast_bfloat16(device) else None
 
 
 def set_trained_pool(config: Namespace) -> None:

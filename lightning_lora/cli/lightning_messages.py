@@ -8,12 +8,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
-from torch.distributed import DistError
+from torch.distributed import DistBackendError, DistError
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lightning_lora.cli.messages import fail, resume_advice
 from lightning_lora.core.text import first_line
+from lightning_lora.devices.out_of_memory import PASS_ADVICE, add_advice
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.signals import SIGTERM_STATUS
 
@@ -48,6 +50,9 @@ def plain_lightning_errors() -> Iterator[None]:
         fail(f"The run was told to stop.{resume_advice(error)}", SIGTERM_STATUS)
     except MisconfigurationException as error:
         fail(error)
+    except torch.OutOfMemoryError as error:
+        add_advice(error, PASS_ADVICE)  # A Trainer has added its own advice already.
+        fail(_out_of_memory_message(str(error)) + resume_advice(error), status=1)
     except ProcessExitedException as error:
         if error.exit_code == SIGTERM_STATUS:
             fail("The run was told to stop.", SIGTERM_STATUS)
@@ -56,12 +61,16 @@ def plain_lightning_errors() -> Iterator[None]:
         # Look for an `InputError` on the traceback's last line.
         if match := re.search(r"^\S*InputError: (?P<message>.*)\s*\Z", str(error), re.MULTILINE):
             fail(match["message"])
+        if match := re.search(r"^\S*OutOfMemoryError: (?P<message>.*)(?P<notes>(\n.+)*)", str(error), re.MULTILINE):
+            fail(_out_of_memory_message(match["message"]) + match["notes"], status=1)
         raise
     except (ValueError, RuntimeError) as error:
         if isinstance(error.__cause__, InputError):  # jsonargparse wraps what a constructor raises.
             fail(error.__cause__)
         if _is_refusal_by_lightning(error):
             fail(error)
+        if isinstance(error, DistBackendError):  # NCCL gives the cause, such as a GPU used twice, in its last lines.
+            fail(f"The processes could not communicate. {' '.join(str(error).split())}{resume_advice(error)}", status=1)
         if _is_from_a_collective(error):
             message = f"Another process has died or does not answer ({first_line(error)}). See its output."
             fail(message + resume_advice(error), status=1)
@@ -89,6 +98,12 @@ def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
     is_from_tensorboard = type(failure.thread).__module__.startswith("tensorboard.")
     if not (is_from_tensorboard and isinstance(failure.exc_value, OSError)):
         threading.__excepthook__(failure)
+
+
+def _out_of_memory_message(text: str) -> str:
+    """Return a sentence with PyTorch's figures, and without its advice on the allocator's settings."""
+    figures = re.search(r"Tried to allocate .*?\.(?= |$)( .*? is free\.)?", text)
+    return "The accelerator has run out of memory." + (f" {figures[0]}" if figures else "")
 
 
 def _is_from_a_collective(error: Exception) -> bool:

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.cli.saved_run import SavedRun, saved_weights
+from lightning_lora.compat.lightning import is_spawned
 from lightning_lora.core.files import write_text
 from lightning_lora.datamodules.preview import show_row
 from lightning_lora.datamodules.text import TextDataModule
@@ -20,7 +21,6 @@ from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.models.quantization import parameter_count
 from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.runtime.console import print_paragraph
-from lightning_lora.runtime.distributed import is_spawned
 from lightning_lora.runtime.run_folder import CONFIG_FILE, CommandLineRun, run_folder
 from lightning_lora.training.stopping import SafeStop
 

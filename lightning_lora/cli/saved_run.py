@@ -60,6 +60,10 @@ class SavedRun:
         if not isinstance(config, dict):
             raise InputError(f"{path} is damaged: it holds no options.")
         config = {name: value for name, value in config.items() if name not in command_option_names()}
+        # A run that names no precision was in float32, and its gradients and flags are only comparable in that.
+        trainer = config.get("trainer")
+        if isinstance(trainer, dict) and trainer.get("precision") is None and not trainer.get("plugins"):
+            trainer["precision"] = "32-true"
         comment = _CHECKPOINT_COMMENT.match(text)
         return cls(folder, config, comment[1] if comment else None)
 

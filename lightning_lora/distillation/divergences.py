@@ -96,13 +96,13 @@ class Divergence:
         values = q.new_zeros(len(q))
         slopes = torch.zeros_like(q)
         if forward:
-            share = torch.as_tensor(student_share, dtype=q.dtype, device=q.device)
+            share = _like(student_share, q)
             kl, log_gain = _kl_to_mixture(p, q, log_ratio, student_share)
             values += forward * kl
             # The gradient of KL(p || m) in log q is -p * share * q / m.
             slopes.addcmul_(p, log_gain.neg_().add_(log_ratio).add_(share.log()).exp_(), value=-float(forward))
         if reverse:
-            rest = torch.as_tensor(1 - teacher_share, dtype=q.dtype, device=q.device)
+            rest = _like(1 - teacher_share, q)
             kl, log_gain = _kl_to_mixture(q, p, -log_ratio, teacher_share)
             values += reverse * kl
             # The gradient of KL(q || m) in log q is q - q * (log(m / q) + rest * q / m). The first q is left out,
@@ -127,10 +127,15 @@ def _kl_to_mixture(own: Tensor, other: Tensor, log_ratio: Tensor, share: float |
     distributions nearly agree.
     """
     if isinstance(share, Tensor) or share < 1:
-        share = torch.as_tensor(share, dtype=own.dtype, device=own.device)
+        share = _like(share, own)
         log_gain = torch.logaddexp(log_ratio + share.log(), (-share).log1p())
     else:
         log_gain = log_ratio.clone()
     # This is m - own. expm1 keeps it accurate where m is close to own, and would overflow where m is far larger.
     excess = torch.where(log_gain < 1, log_gain.expm1().mul_(own), (other - own).mul_(share))
     return excess.addcmul_(own, log_gain, value=-1).sum(1).clamp_(min=0), log_gain
+
+
+def _like(share: float | Tensor, probabilities: Tensor) -> Tensor:
+    """Return the share in the type and on the device of ``probabilities``. A number is not copied from the host."""
+    return share.to(probabilities) if isinstance(share, Tensor) else probabilities.new_full((), share)

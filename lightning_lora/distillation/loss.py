@@ -155,7 +155,7 @@ def _chunk_shape(device: torch.device, vocabulary: int) -> tuple[int, int]:
     small enough to stay in the cache.
     """
     if device.type != "cpu":
-        return 256, 64
+        return 512, 256
     logits_per_thread = 2**17
     return 128, max(1, logits_per_thread * torch.get_num_threads() // vocabulary)
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.core.validation import require_between
+from lightning_lora.devices.transfers import on_host, send, send_batch
 from lightning_lora.distillation.accumulators import DistributedSum
 from lightning_lora.distillation.collation import Batch, split_batch
 from lightning_lora.distillation.divergences import Divergence, DivergenceName
@@ -33,7 +34,7 @@ from lightning_lora.distillation.teacher import Teacher
 from lightning_lora.errors import InputError
 from lightning_lora.models.lm_head import Head
 from lightning_lora.models.modes import evaluating
-from lightning_lora.models.uncertainty import sum_by_row
+from lightning_lora.models.positions import Positions
 
 
 @dataclass(frozen=True)
@@ -98,14 +99,14 @@ class DistillationObjective:
         self.has_skew_curriculum: bool = schedule.options.get("skew_curriculum", False)
         self.gaps = DistributedSum(len(SAMPLE_SOURCES), 2)
 
-    def token_losses(self, student: Student, batch: Batch) -> tuple[TokenLosses, Tensor]:
-        """Return the losses at each target of the data set's answers, and the targets' mask, ``(rows, tokens)``."""
+    def token_losses(self, student: Student, batch: Batch) -> tuple[TokenLosses, Positions]:
+        """Return the losses at each target of the data set's answers, and the targets' positions."""
         return self._token_losses(student, batch, self.divergence, 1 - self.divergence_weight)
 
     def row_losses(self, student: Student, batch: Batch) -> RowLosses:
         """Return each row's summed loss on the data set's answer, and its number of targets."""
-        losses, has_target = self.token_losses(student, batch)
-        return RowLosses(sum_by_row(losses.loss, has_target), has_target.sum(1))
+        losses, positions = self.token_losses(student, batch)
+        return RowLosses(positions.sum_by_row(losses.loss), positions.counts)
 
     def sample_losses(self, student: Student, samples: SampleBatch, is_measuring_gaps: bool, batch: Batch) -> RowLosses:
         """Return each row's loss on a sampled answer. A weighted answer counts as one target, with its mean loss.
@@ -128,18 +129,17 @@ class DistillationObjective:
             row_weights = samples.weight / targets.clamp(min=1).float()
             targets = targets.clamp(max=1)
         cross_entropy_weight = 0 if is_students else 1 - self.divergence_weight
-        losses, has_target = self._token_losses(student, batch, divergence, cross_entropy_weight, row_weights)
-        return RowLosses(sum_by_row(losses.loss, has_target), targets)
+        losses, positions = self._token_losses(student, batch, divergence, cross_entropy_weight, row_weights)
+        return RowLosses(positions.sum_by_row(losses.loss), targets)
 
     def cross_entropies(self, student: Student, batch: Batch, source: SampleSource = "student") -> RowLosses:
         """Return each row's summed cross-entropy under one of the two models, over the ids that they have in common."""
-        inputs, labels, _ = split_batch(batch, student.padding_id)
-        has_target = labels != IGNORE_INDEX
+        inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
         model = student if source == "student" else self.teacher
         hidden = model.hidden_states(inputs)
         with student.autocast():
-            losses = model.head.token_losses(hidden[has_target], labels[has_target], student.vocabulary)
-        return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
+            losses = model.head.token_losses(positions.select(hidden), targets, student.vocabulary)
+        return RowLosses(positions.sum_by_row(losses), positions.counts)
 
     def _token_losses(
         self,
@@ -148,11 +148,10 @@ class DistillationObjective:
         divergence: Divergence,
         cross_entropy_weight: float,
         row_weights: Tensor | None = None,
-    ) -> tuple[TokenLosses, Tensor]:
-        """Return the losses at each target, and the targets' mask. ``divergence.mix`` may have a value per row."""
-        inputs, labels, _ = split_batch(batch, student.padding_id)
-        has_target = labels != IGNORE_INDEX
-        target_rows = has_target.nonzero()[:, 0]
+    ) -> tuple[TokenLosses, Positions]:
+        """Return the losses at each target, and the targets' positions. ``divergence.mix`` may have a value per row."""
+        inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
+        target_rows = positions.rows
         loss = DistillationLoss(
             student=student.head,
             teacher=self.teacher.head,
@@ -161,11 +160,11 @@ class DistillationObjective:
             divergence_weight=self.divergence_weight,
             cross_entropy_weight=cross_entropy_weight,
         )
-        teacher_states = self.teacher.hidden_states(inputs)[has_target]
-        student_states = student.hidden_states(inputs)[has_target]
+        teacher_states = positions.select(self.teacher.hidden_states(inputs))
+        student_states = positions.select(student.hidden_states(inputs))
         weights = None if row_weights is None else row_weights[target_rows]
         with student.autocast():
-            return loss(student_states, teacher_states, labels[has_target], weights), has_target
+            return loss(student_states, teacher_states, targets, weights), positions
 
     @torch.no_grad()
     def _skews(self, student: Student, batch: Batch, source: SampleSource, is_measuring_gaps: bool) -> Tensor:
@@ -182,3 +181,12 @@ class DistillationObjective:
             self.gaps.pending[index] += torch.stack([gaps.sum(), targets.count_nonzero()]).cpu()
             return torch.full_like(gaps, skew)
         return adapted_skews(gaps, total / count, skew)
+
+
+def _inputs_and_targets(batch: Batch, padding_id: int) -> tuple[dict[str, Tensor], Tensor, Positions]:
+    """Return the models' inputs, the target tokens and their positions. They are worked out on the host."""
+    device = batch["input_ids"].device
+    inputs, labels, _ = split_batch({name: on_host(tensor) for name, tensor in batch.items()}, padding_id)
+    has_target = labels != IGNORE_INDEX
+    targets = labels[has_target]
+    return send_batch(inputs, device), send(targets, device), Positions.of(send(has_target, device), len(targets))

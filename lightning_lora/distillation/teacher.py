@@ -1,7 +1,7 @@
 """The frozen model that a student learns from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,23 @@ import torch
 from peft import LoraConfig, PeftModel
 from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora.compat.peft import frozen_layer, quantization_flags
 from lightning_lora.core.data_settings import DataSettings, max_tokens
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.text import listing
+from lightning_lora.devices.capabilities import CPU, forked_random_state
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_same_base
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS, WEIGHTS_FILE, read_adapter_config
+from lightning_lora.models.batch_layouts import causal_attention_mask
 from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.loading import absolute_if_local
-from lightning_lora.models.modes import autocast_to
+from lightning_lora.models.modes import autocast_to, without_waiting
 from lightning_lora.models.onednn import use_onednn
 from lightning_lora.models.option_names import OptionNames
 from lightning_lora.models.quantization import Quantization
@@ -177,22 +180,15 @@ class Teacher:
 
     def load(self, dtype: torch.dtype, device: torch.device, shared: PeftModel | None) -> None:
         """Load the weights in ``dtype``. If ``shared`` is a student's network, use its frozen layers as the base."""
-        self._dtype = dtype
-        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-            if shared is None:
-                base, random_weights = self.builder.load_base(self.config, dtype, device)
-            else:
-                base = _share_layers(shared, self.builder.base.build_empty(self.config))
-                random_weights = []
-            built = self.builder.build_frozen(base, random_weights, TrainedTokens(self._added_tokens))
-        self.model = built.model
-        self.base_sample = built.base_sample
-        use_onednn(self.model)
-        # A trial pass on four tokens shows whether the output head can be applied apart from the rest of the model.
-        ids = torch.arange(4, device=self.model.device)[None]
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        with autocast_to(dtype, self.model):
-            self._head_split = HeadSplit.detect(self.model, self._logits, inputs)
+        self._build(dtype, device, shared)
+        self._prepare(dtype)
+
+    def load_sharded(self, dtype: torch.dtype, shard: Callable[[nn.Module], None]) -> None:
+        """Map the weights from their files, and have ``shard`` copy this process's part of them in ``dtype``."""
+        self._build(None, CPU, None)
+        with torch.inference_mode(False):
+            shard(self.model)
+        self._prepare(dtype)
 
     def to(self, device: torch.device) -> None:
         """Move the weights to ``device``, unless they are there already."""
@@ -205,9 +201,30 @@ class Teacher:
         """Return the input of the output head, ``(rows, tokens, width)``."""
         return self._head_split.hidden_states(self.model, self._logits, inputs)
 
+    def _build(self, dtype: torch.dtype | None, device: torch.device, shared: PeftModel | None) -> None:
+        with torch.inference_mode(False), forked_random_state(device), device:
+            if shared is None:
+                base, random_weights = self.builder.load_base(self.config, dtype, device)
+            else:
+                base = _share_layers(shared, self.builder.base.build_empty(self.config))
+                random_weights = []
+            built = self.builder.build_frozen(base, random_weights, TrainedTokens(self._added_tokens))
+        self.model = built.model
+        self.base_sample = built.base_sample
+
+    def _prepare(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        use_onednn(self.model)
+        # A trial pass on four tokens shows whether the output head can be applied apart from the rest of the model.
+        ids = torch.arange(4, device=self.model.device)[None]
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        with autocast_to(dtype, self.model):
+            self._head_split = HeadSplit.detect(self.model, self._logits, inputs)
+
     def _logits(self, **inputs: Tensor) -> Tensor:
-        with autocast_to(self._dtype, self.model):
-            return self.model(**inputs, use_cache=False).logits
+        mask = causal_attention_mask(inputs["attention_mask"])
+        with autocast_to(self._dtype, self.model), without_waiting(self.model):
+            return self.model(input_ids=inputs["input_ids"], attention_mask=mask, use_cache=False).logits
 
     @cached_property
     def _adapter_fingerprint(self) -> str | None:
@@ -244,11 +261,9 @@ def _share_layers(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel
 
     The result has none of the student's adapter, so it can take the teacher's.
     """
-    loaded = student.get_base_model()
+    loaded: Any = student.get_base_model()
     for name, part in list(empty.named_modules()):
-        shared: Any = loaded.get_submodule(name)
-        # Where peft has wrapped a layer, the frozen original is under one of these two names.
-        shared = getattr(shared, "original_module", getattr(shared, "base_layer", shared))
+        shared = frozen_layer(loaded.get_submodule(name))
         tensor_names = [key for key, _ in (*part.named_parameters(recurse=False), *part.named_buffers(recurse=False))]
         # A layer without submodules is shared whole. Of any other module, only its own tensors are shared.
         if tensor_names and not any(part.children()):
@@ -256,7 +271,7 @@ def _share_layers(student: PeftModel, empty: PreTrainedModel) -> PreTrainedModel
         else:
             for key in tensor_names:
                 setattr(part, key, getattr(shared, key))
-    for attribute in ("generation_config", "is_loaded_in_4bit", "is_loaded_in_8bit"):
-        if hasattr(loaded, attribute):
-            setattr(empty, attribute, getattr(loaded, attribute))
+    empty.generation_config = loaded.generation_config
+    for flag, value in quantization_flags(loaded).items():
+        setattr(empty, flag, value)
     return empty

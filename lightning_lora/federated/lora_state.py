@@ -9,15 +9,15 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from lightning_lora.compat.peft import is_plain_lora
 from lightning_lora.core.patching import set_temporarily
+from lightning_lora.devices.capabilities import CPU
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import InputError
 from lightning_lora.federated.arrays import Arrays, get_correction, weight_change
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS
-
-_INDIRECT_LAYERS = ("MultiheadAttention", "ParamWrapper")
-"""peft's layers whose output is not the product of their input and the adapted weight."""
 
 
 class LoRAView:
@@ -66,10 +66,11 @@ class LoRAView:
 
     def read(self) -> dict[str, Tensor]:
         """Return a copy of the trained weights on the CPU, in at least float32."""
-        return {
-            name: tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        copies = {
+            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
             for name, tensor in self.tensors.items()
         }
+        return move_together(copies, CPU)
 
     @torch.no_grad()
     def write(self, arrays: Arrays, scales: Mapping[str, float]) -> None:
@@ -78,6 +79,7 @@ class LoRAView:
         Factors of a lower rank are padded with zeros. The padding is 0 in both factors, so it gets no gradient.
         """
         self._correction_hooks.close()
+        arrays = move_together(arrays, next(iter(self.tensors.values())).device)
         for name, tensor in self.tensors.items():
             leading_block = tuple(slice(size) for size in arrays[name].shape)
             tensor.zero_()
@@ -143,10 +145,7 @@ class LoRAView:
 
     def _require_plain_lora(self) -> None:
         for name, layer in self.layers.items():
-            is_linear = self._adapter in layer.lora_A and isinstance(layer.lora_A[self._adapter], nn.Linear)
-            is_plain = is_linear and not layer.lora_variant and not layer.lora_bias[self._adapter]
-            is_indirect = type(layer).__name__ in _INDIRECT_LAYERS
-            if not is_plain or is_indirect or layer.merged or len(layer.active_adapters) > 1:
+            if not is_plain_lora(layer, self._adapter) or layer.merged or len(layer.active_adapters) > 1:
                 raise InputError(
                     f"The adapter on {name} is not one plain, unmerged LoRA on a linear layer, so its updates do not "
                     "add up. Leave out DoRA, lora_bias, embeddings and convolutions."

@@ -44,6 +44,11 @@ def trainable_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
+def has_sharded_parameters(model: nn.Module) -> bool:
+    """Return whether the model is sharded, so that all ranks have to run it the same number of times."""
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
 def block_shapes(parameters: Parameters, projection: Projection = NO_PROJECTION) -> dict[str, Shape]:
     """Return each block's shape ``(out, in)`` after the projection. A vector counts as a matrix of one column."""
     shapes = {}

@@ -2,43 +2,51 @@
 
 With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradient of a linear layer is
 ``sum_t d_t a_t^T``. Rows do not interact, so the backward pass of the *sum* of their losses holds each row's own
-``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass.
+``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass. Each
+layer's ``a_t`` and ``d_t`` are multiplied as the backward pass reaches it, so none outlives what training would keep.
 
 A *row* is one example of the batch. A *block* is one parameter seen as a matrix of shape ``(out, in)``, and goes by the
 parameter's name.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from lightning_lora.compat.torch import non_reentrant_checkpointing
+from lightning_lora.compat.transformers import checkpointed_layers, checkpointing_in_evaluation
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.text import listing
+from lightning_lora.devices.capabilities import CPU
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import (
     Blocks,
-    Factors,
     Parameters,
     block_shapes,
     finite_rows,
+    has_sharded_parameters,
     is_transposed,
     linear_layers,
 )
-from lightning_lora.gradients.checkpointing import non_reentrant_checkpointing
+from lightning_lora.gradients.factors import FactorSums
 from lightning_lora.gradients.hooks import (
     CallRecorder,
     Forward,
     LayerCall,
+    require_gradient,
     requiring_grad,
     requiring_grad_outside_layers,
 )
-from lightning_lora.gradients.outer_products import add_lower
-from lightning_lora.gradients.projection import NO_PROJECTION, Projection, Shape
+from lightning_lora.gradients.loss_scaling import find_scales, scaled_gradients
+from lightning_lora.gradients.projection import NO_PROJECTION, Projection
 
 
 class GradientTerm(NamedTuple):
@@ -66,11 +74,15 @@ class CapturePlan:
         parameters: The parameters whose gradients are wanted, by name.
         layers: The layer to hook for each parameter that belongs to an ordinary linear layer.
         obstacle: The reason why rows have to be run one at a time, or ``None`` if they can share a batch.
+        checkpointed: The layers whose activations are computed again in the backward pass.
+        uses_float16: Whether the backward pass runs in float16, so that the losses have to be scaled.
     """
 
     parameters: Parameters
     layers: Mapping[str, nn.Module]
     obstacle: str | None = None
+    checkpointed: Sequence[nn.Module] = ()
+    uses_float16: bool = False
 
     @property
     def is_hooked(self) -> bool:
@@ -123,35 +135,42 @@ def choose_capture_plan(model: nn.Module, parameters: Parameters, forward: Forwa
     """
     layers = linear_layers(model, parameters)
     unsharded = {name: parameter for name, parameter in parameters.items() if not isinstance(parameter, DTensor)}
+    checkpointed = checkpointed_layers(model)
     recorder = CallRecorder(layers)
-    with requiring_grad_outside_layers(unsharded, layers), recorder.hooked():
-        losses, calls = recorder.record(forward)
+    reaches_other_rows: dict[int, Tensor] = {}
+
+    def note_other_rows(call: int, _inputs: Tensor, output_gradients: Tensor) -> None:
+        reaches_other_rows[call] = (output_gradients[1:].abs() > 0).any()
+
+    with requiring_grad_outside_layers(unsharded, layers), checkpointing_in_evaluation(checkpointed), recorder.hooked():
+        losses = recorder.record(forward)
         # Only the first row's loss is differentiated, so a gradient at another row shows that a layer mixes rows.
-        gradients = _differentiate(losses.loss[0], [*(call.output for call in calls), *unsharded.values()])
-    output_gradients = gradients[: len(calls)]
+        gradients = recorder.backward(losses.loss[0], note_other_rows, list(unsharded.values()))
+    calls = recorder.calls
 
     # Each parameter was frozen while its own linear layer ran. If it has a gradient all the same, other code reads it
     # too, and a hook on the layer would miss that part of its gradient.
-    parameter_gradients = zip(unsharded, gradients[len(calls) :], strict=True)
+    parameter_gradients = zip(unsharded, gradients, strict=True)
     read_elsewhere = {name for name, gradient in parameter_gradients if gradient is not None}
     hookable = {call.block: layers[call.block] for call in calls if call.block not in read_elsewhere}
     unhookable = [name for name in parameters if name not in hookable]
-    is_sharded = len(unsharded) < len(parameters)
-    if unhookable and is_sharded:
+    if unhookable and len(unsharded) < len(parameters):
         raise InputError(
             f"Cannot capture the gradients of {listing(unhookable, 2)} while the trained parameters are sharded. "
             "Pass them to fully_shard as ignored_params."
         )
-    if unhookable:
-        obstacle = f"some trained parameters do not belong to linear layers ({listing(unhookable, 2)})"
-        return CapturePlan(parameters, hookable, obstacle)
 
     mixing = _blocks_without_batch_axis(calls, rows)
-    if not mixing:
-        mixing = _blocks_with_gradient_beyond_first_row(calls, output_gradients)
-    if mixing:
-        return CapturePlan(parameters, hookable, f"some layers flatten or route the batch axis ({listing(mixing, 2)})")
-    return CapturePlan(parameters, hookable)
+    mixing = mixing or [calls[call].block for call in sorted(reaches_other_rows) if reaches_other_rows[call]]
+    obstacle = None
+    if unhookable:
+        obstacle = f"some trained parameters do not belong to linear layers ({listing(unhookable, 2)})"
+    elif mixing:
+        obstacle = f"some layers flatten or route the batch axis ({listing(mixing, 2)})"
+    dtypes = {call.dtype for call in calls} | {parameter.dtype for parameter in model.parameters()}
+    # The search for the scales makes more backward passes on some ranks than on others, which sharding forbids.
+    uses_float16 = torch.float16 in dtypes and not has_sharded_parameters(model)
+    return CapturePlan(parameters, hookable, obstacle, checkpointed, uses_float16)
 
 
 @torch.enable_grad()
@@ -159,8 +178,7 @@ def batch_gradients(
     plan: CapturePlan,
     forward: Forward,
     projection: Projection = NO_PROJECTION,
-    factors: Mapping[str, Factors] | None = None,
-    token_masks: Sequence[Tensor] = (),
+    factors: FactorSums | None = None,
     transform: Callable[[str, Tensor], Tensor] | None = None,
 ) -> BatchGradients:
     """Run one forward and one backward pass, and return every row's gradient of every block.
@@ -169,34 +187,24 @@ def batch_gradients(
         plan: The plan from :func:`choose_capture_plan`. If it names an obstacle, the batch must have one row.
         forward: Runs the model and returns the losses to differentiate.
         projection: The projection of the gradients. The factors are summed from the projected vectors too.
-        factors: Running Kronecker factors by block. The outer products of the finite rows' tokens, without padding,
-            are added to their lower triangles in place.
-        token_masks: Masks of shape ``(rows, tokens)`` that are false on padding. Each layer uses the masks whose
-            number of tokens matches its input.
+        factors: Running Kronecker factors, to which the tokens of the batch are added.
         transform: A function that changes the gradients before they are projected. It is called with a block's name
             and its full gradients, of shape ``(rows, out, in)``. The full gradients are formed one block at a time.
     """
-    terms: list[GradientTerm] = []
+
+    def finish(name: str, block: Tensor) -> Tensor:
+        if transform is not None:
+            block = transform(name, block)
+        return projection.matrices(block, name)  # This leaves a block alone if its terms were projected.
+
     if plan.is_hooked:
         # Projecting the terms avoids forming the full gradients, but a transform needs the full gradients.
         term_projection = projection if transform is None else NO_PROJECTION
-        (losses, targets), terms = _capture_terms(plan, forward, term_projection)
-        named_blocks = _sum_terms(terms, block_shapes(plan.parameters, term_projection), losses)
+        (losses, targets), blocks = _hooked_gradients(plan, forward, term_projection, factors, finish)
     else:
-        (losses, targets), row_blocks = _single_row_gradients(plan.parameters, forward)
-        named_blocks = iter(row_blocks.items())
-
-    blocks = {}
-    for name, block in named_blocks:
-        if transform is not None:
-            block = transform(name, block)
-        blocks[name] = projection.matrices(block, name)  # This leaves a block alone if its terms were projected.
-
-    finite = losses.isfinite() & finite_rows(blocks)
-    if factors:
-        for term in terms:
-            _add_to_factors(factors[term.block], term, finite, token_masks)
-    return BatchGradients(losses.detach(), targets, blocks, finite)
+        (losses, targets), row_blocks = _single_row_gradients(plan, forward)
+        blocks = {name: finish(name, block) for name, block in row_blocks.items()}
+    return BatchGradients(losses.detach(), targets, blocks, losses.isfinite() & finite_rows(blocks))
 
 
 @torch.enable_grad()
@@ -221,95 +229,118 @@ def token_contributions(
     contributions: dict[int, Tensor] = {}
     if not plan.layers:
         return contributions
-    _, terms = _capture_terms(plan, forward, projection)
-    for block, left, right in terms:
-        if block in directions:
+
+    def add_term(_call: int, term: GradientTerm) -> None:
+        if term.block in directions:
             # This is d_t^T V a_t for all positions at once. The index 0 takes the only row of the batch.
-            by_position = ((left[0] @ directions[block][0].to(left)) * right[0]).sum(1).cpu()
+            by_position = ((term.left[0] @ directions[term.block][0].to(term.left)) * term.right[0]).sum(1)
             length = len(by_position)
             contributions[length] = contributions.get(length, 0) + by_position
-    return contributions
+
+    with _recorded_forward(plan, forward) as (recorder, losses):
+        _visit_terms(plan, recorder, losses, projection, add_term)
+    return move_together(contributions, CPU)
 
 
-def _capture_terms(plan: CapturePlan, forward: Forward, projection: Projection) -> tuple[RowLosses, list[GradientTerm]]:
-    """Run the forward and the backward pass, and return the losses and a term for each call of a hooked layer."""
+def _hooked_gradients(
+    plan: CapturePlan,
+    forward: Forward,
+    projection: Projection,
+    factors: FactorSums | None,
+    finish: Callable[[str, Tensor], Tensor],
+) -> tuple[RowLosses, dict[str, Tensor]]:
+    """Return the losses and each block's gradients, to which ``finish`` is applied as soon as they are complete."""
+    shapes = block_shapes(plan.parameters, projection)
+    sums: dict[str, Tensor] = {}
+    blocks: dict[str, Tensor] = {}
+    with _recorded_forward(plan, forward) as (recorder, losses):
+        dtype = torch.promote_types(losses.loss.dtype, torch.float32)
+        has_finite_loss = losses.loss.isfinite()
+        calls_left = Counter(call.block for call in recorder.calls)
+
+        def add_term(call: int, term: GradientTerm) -> None:
+            name, left, right = term
+            if factors is not None:
+                factors.add(call, name, (left, right), has_finite_loss)
+            product = left.mT.to(dtype) @ right.to(dtype)
+            sums[name] = sums[name] + product if name in sums else product
+            calls_left[name] -= 1
+            if not calls_left[name]:
+                blocks[name] = finish(name, sums.pop(name))
+
+        _visit_terms(plan, recorder, losses, projection, add_term)
+    for name in shapes.keys() - blocks.keys():  # The loss depends on only some calls of these layers, or on none.
+        zeros = losses.loss.new_zeros(len(losses.loss), *shapes[name], dtype=dtype)
+        blocks[name] = finish(name, sums.get(name, zeros))
+    return losses, {name: blocks[name] for name in shapes}
+
+
+@contextmanager
+def _recorded_forward(plan: CapturePlan, forward: Forward) -> Iterator[tuple[CallRecorder, RowLosses]]:
+    """Run the forward pass, and provide its record and its losses for backward passes within the context."""
     recorder = CallRecorder(plan.layers)
-    with recorder.hooked():
-        losses, calls = recorder.record(forward)
+    with checkpointing_in_evaluation(plan.checkpointed), recorder.hooked():
+        losses = recorder.record(forward)
         rows = len(losses.loss)
-        if rows > 1 and (mixing := _blocks_without_batch_axis(calls, rows)):
+        if rows > 1 and (mixing := _blocks_without_batch_axis(recorder.calls, rows)):
             raise InputError(
                 f"The layers of {listing(mixing, 2)} flattened or routed the batch axis in one batch and not in "
                 "another. Set tokens_per_batch to 1, which captures one row at a time."
             )
-        output_gradients = _differentiate(losses.loss.sum(), [call.output for call in calls])
-    terms = [
-        plan.gradient_term(call.block, call.inputs, gradient, rows, projection)
-        for call, gradient in zip(calls, output_gradients, strict=True)
-        if gradient is not None and gradient.numel()
-    ]
-    return losses, terms
+        yield recorder, losses
 
 
-def _sum_terms(
-    terms: Sequence[GradientTerm], shapes: Mapping[str, Shape], losses: Tensor
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield each block's name and its gradients. A block whose layer was never called gets zeros."""
-    dtype = torch.promote_types(losses.dtype, torch.float32)
-    terms_by_block = defaultdict(list)
-    for term in terms:
-        terms_by_block[term.block].append(term)
-    for name, shape in shapes.items():
-        block = losses.new_zeros(len(losses), *shape, dtype=dtype)
-        for _, left, right in terms_by_block[name]:
-            block.baddbmm_(left.mT.to(dtype), right.to(dtype))
-        yield name, block
+def _visit_terms(
+    plan: CapturePlan,
+    recorder: CallRecorder,
+    losses: RowLosses,
+    projection: Projection,
+    on_term: Callable[[int, GradientTerm], None],
+) -> None:
+    """Run the backward pass, and call ``on_term`` with the number and the term of each call of a hooked layer."""
+    rows = len(losses.loss)
+    scales = None
+    if plan.uses_float16:
+        scales = find_scales(losses.loss, losses.targets > 0, partial(_gradient_peaks, recorder, losses.loss))
+
+    def on_backward(call: int, inputs: Tensor, output_gradients: Tensor) -> None:
+        if scales is not None:
+            output_gradients = output_gradients.reshape(rows, -1, output_gradients.shape[-1]) / scales[:, None, None]
+        on_term(call, plan.gradient_term(recorder.calls[call].block, inputs, output_gradients, rows, projection))
+
+    recorder.backward((losses.loss if scales is None else losses.loss * scales).sum(), on_backward)
 
 
-def _single_row_gradients(parameters: Parameters, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
+def _gradient_peaks(recorder: CallRecorder, losses: Tensor, scales: Tensor) -> Tensor:
+    """Return each row's largest output gradient at any hooked layer, when its loss is multiplied by its scale."""
+    peaks = [torch.zeros_like(scales)]
+
+    def note_peaks(_call: int, _inputs: Tensor, output_gradients: Tensor) -> None:
+        peaks.append(output_gradients.reshape(len(losses), -1).abs().amax(1).float())
+
+    recorder.backward((losses * scales).sum(), note_peaks, retain_graph=True)
+    return torch.stack(peaks).amax(0)
+
+
+def _single_row_gradients(plan: CapturePlan, forward: Forward) -> tuple[RowLosses, dict[str, Tensor]]:
     """Return the loss of a batch of one row, and its gradients from autograd, each of shape ``(1, out, in)``."""
-    with requiring_grad(parameters.values()), non_reentrant_checkpointing():
+    parameters = plan.parameters
+    with (
+        requiring_grad(parameters.values()),
+        checkpointing_in_evaluation(plan.checkpointed),
+        non_reentrant_checkpointing(),
+    ):
         losses = forward()
-        gradients = _differentiate(losses.loss.squeeze(0), list(parameters.values()))
+        require_gradient(losses.loss)
+        gradients = scaled_gradients(losses.loss.squeeze(0), list(parameters.values()), plan.uses_float16)
     shapes = block_shapes(parameters)
     blocks = {}
     for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
-        dense = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        dense = torch.zeros_like(parameter) if gradient is None else gradient
         blocks[name] = dense.reshape(1, *shapes[name]).to(torch.promote_types(dense.dtype, torch.float32))
     return losses, blocks
 
 
-def _differentiate(loss: Tensor, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
-    """Return the gradient of the loss at each tensor or gradient edge, or ``None`` where the loss does not use it."""
-    if not loss.requires_grad or not inputs:
-        raise InputError(
-            "A row's loss does not depend on the parameters that are scored. Do not detach it in loss_fn, and "
-            "unfreeze the layers that it comes from."
-        )
-    return torch.autograd.grad(loss, inputs, allow_unused=True)
-
-
 def _blocks_without_batch_axis(calls: Sequence[LayerCall], rows: int) -> list[str]:
     """Return the blocks whose layer got an input that does not have one entry per row along its first axis."""
-    return [call.block for call in calls if call.inputs.ndim < 2 or len(call.inputs) != rows]
-
-
-def _blocks_with_gradient_beyond_first_row(
-    calls: Sequence[LayerCall], output_gradients: Sequence[Tensor | None]
-) -> list[str]:
-    """Return the blocks whose layer has a nonzero output gradient at any row but the first."""
-    return [
-        call.block
-        for call, gradient in zip(calls, output_gradients, strict=True)
-        if gradient is not None and (gradient[1:].abs() > 0).any()
-    ]
-
-
-def _add_to_factors(factors: Factors, term: GradientTerm, is_finite: Tensor, token_masks: Sequence[Tensor]) -> None:
-    """Add the outer products of a term's vectors to the factors, leaving out padding and non-finite rows."""
-    is_counted = is_finite[:, None].expand(term.left.shape[:2])
-    for mask in token_masks:
-        if mask.shape == is_counted.shape:
-            is_counted = is_counted & mask.bool()
-    add_lower(factors.outputs, term.left[is_counted])
-    add_lower(factors.inputs, term.right[is_counted])
+    return [call.block for call in calls if len(call.input_shape) < 2 or call.input_shape[0] != rows]

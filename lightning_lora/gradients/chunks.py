@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.gradients.blocks import Blocks
 from lightning_lora.gradients.projection import Shape
 
@@ -25,7 +26,7 @@ _MAX_ROWS = 2**14
 
 @dataclass(frozen=True)
 class RowGradients:
-    """The gradients of some rows, with the rows' ids and losses.
+    """The gradients of some rows, with the rows' ids and losses. Only ``blocks`` may be on an accelerator.
 
     Attributes:
         rows: The ids of the rows, of shape ``(rows,)``.
@@ -70,6 +71,11 @@ class RowGradients:
             blocks={name: function(block) for name, block in self.blocks.items()},
             columns={name: function(column) for name, column in self.columns.items()},
         )
+
+    def blocks_on(self, device: torch.device) -> Blocks:
+        """Return the blocks for computing on ``device``. If they come from a store, an accelerator gets one copy."""
+        # On the CPU, each block of a store stays on disk until it is used.
+        return self.blocks if device.type == "cpu" else move_together(self.blocks, device)
 
     def select(self, index: Tensor | slice) -> "RowGradients":
         """Return the rows at these positions, which are given as a slice, a mask or a tensor of indices."""

@@ -4,10 +4,12 @@ Influence estimators compare training rows with *queries*, the rows whose loss i
 are the values that are compared, usually its gradient. They come in *blocks*: named matrices, one for each parameter.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Protocol
+from operator import itemgetter
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +17,13 @@ from torch import Tensor, nn
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import Progress
 from lightning_lora.core.rows import RowLosses, Rows
-from lightning_lora.gradients.blocks import Factors, Parameters, block_shapes
+from lightning_lora.devices.capabilities import CPU
+from lightning_lora.devices.out_of_memory import halving_on_out_of_memory
+from lightning_lora.devices.transfers import move_together
+from lightning_lora.gradients.blocks import Factors, Parameters, block_shapes, has_sharded_parameters
 from lightning_lora.gradients.capture import BatchGradients, CapturePlan, batch_gradients, choose_capture_plan
 from lightning_lora.gradients.chunks import RowGradients
+from lightning_lora.gradients.factors import FactorSums
 from lightning_lora.gradients.outer_products import mirror_lower
 from lightning_lora.gradients.projection import Projection, Shape
 
@@ -26,6 +32,8 @@ Reduction = Literal["sum", "mean"]
 
 Measure = Callable[[Sequence[int], Any], Sequence[Tensor]]
 """A function of some row ids and their batch. It returns tensors whose first axis runs over the batch's rows."""
+
+T = TypeVar("T")
 
 _PROBE_ROWS = 3
 
@@ -37,8 +45,13 @@ class ModelRunner(Protocol):
     ranks: DistributedContext
     progress: Progress
 
-    def plan(self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False) -> Sequence[list[int]]:
-        """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty."""
+    def plan(
+        self, rows: Rows, ids: Sequence[int], one_at_a_time: bool = False, bytes_per_row: int = 0
+    ) -> Sequence[list[int]]:
+        """Return this rank's batches of the ids. All ranks get the same number of batches, so some may be empty.
+
+        ``bytes_per_row`` is the size of a row's result, which may limit the rows in a batch.
+        """
 
     def load(self, rows: Rows, ids: Sequence[int]) -> Any:
         """Return the batch of these ids, in the form and on the device that the model needs."""
@@ -86,24 +99,36 @@ class Features(ABC):
         """Return what the features depend on besides the weights and the rows, as entries for a manifest."""
         return {}
 
-    def batches(self, rows: Rows, ids: Sequence[int], description: str) -> Iterator[tuple[list[int], Any]]:
-        """Yield the ids and the content of each of this rank's batches, under a progress bar."""
-        plan = self.runner.plan(rows, ids, self.one_at_a_time)
-        for batch_ids in self.runner.progress(plan, description):
-            yield batch_ids, self.runner.load(rows, batch_ids)
+    def plan(self, rows: Rows, ids: Sequence[int]) -> Sequence[list[int]]:
+        """Return this rank's batches of the ids."""
+        values = sum(map(math.prod, self.shapes.values()))
+        return self.runner.plan(rows, ids, self.one_at_a_time, bytes_per_row=torch.float32.itemsize * values)
 
-    def stream(self, rows: Rows, ids: Sequence[int]) -> Iterator[RowGradients]:
-        """Yield the features of this rank's share of these training rows. Non-finite rows are left out."""
-        for batch_ids, batch in self.batches(rows, ids, f"{self.label} of training rows"):
-            yield finite_row_gradients(batch_ids, self.compute(batch))
+    def batches(
+        self,
+        rows: Rows,
+        ids: Sequence[int],
+        description: str,
+        compute: Callable[[list[int], Any], BatchGradients],
+        device: torch.device = CPU,
+    ) -> Iterator[RowGradients]:
+        """Yield the finite rows of ``compute(ids, batch)`` for each of this rank's batches, under a progress bar."""
+        plan = self.runner.progress(self.plan(rows, ids), description)
+
+        def finite_features(batch_ids: list[int], batch: Any) -> RowGradients:
+            return finite_row_gradients(batch_ids, compute(batch_ids, batch), device)
+
+        return map(itemgetter(1), map_batches(self.runner, rows, plan, finite_features))
+
+    def stream(self, rows: Rows, ids: Sequence[int], device: torch.device = CPU) -> Iterator[RowGradients]:
+        """Yield the features of this rank's share of these training rows on ``device``, without non-finite rows."""
+        return self.batches(rows, ids, f"{self.label} of training rows", lambda _, batch: self.compute(batch), device)
 
     def query_features(self, rows: Rows) -> RowGradients:
         """Return the features of all the queries on every rank, by ascending id. Non-finite queries are left out."""
-        batches = self.batches(rows, rows.ids, f"{self.label} of queries")
-        own = RowGradients.concatenate(
-            [finite_row_gradients(ids, self.compute_for_queries(batch)) for ids, batch in batches]
-        )
-        return own.all_gather(self.runner.ranks)
+        description = f"{self.label} of queries"
+        own = self.batches(rows, rows.ids, description, lambda _, batch: self.compute_for_queries(batch))
+        return RowGradients.concatenate(list(own)).all_gather(self.runner.ranks)
 
 
 class Gradients(Features):
@@ -118,16 +143,15 @@ class Gradients(Features):
         self.shapes = block_shapes(capture_plan.parameters, projection)
         self.one_at_a_time = capture_plan.obstacle is not None
 
-    def compute(self, batch: Any, factors: Mapping[str, Factors] | None = None) -> BatchGradients:
+    def compute(self, batch: Any, factors: FactorSums | None = None) -> BatchGradients:
         """Return the gradients of a batch, and add its tokens to the Kronecker ``factors`` if they are given."""
-        forward = partial(self.runner.losses, batch)
-        return batch_gradients(self.capture_plan, forward, self.projection, factors, self.runner.token_masks(batch))
+        return batch_gradients(self.capture_plan, partial(self.runner.losses, batch), self.projection, factors)
 
     def identity(self) -> dict[str, Any]:
         return {"projection": self.projection.dim}
 
     def stream_with_factors(
-        self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors]
+        self, rows: Rows, ids: Sequence[int], factors: dict[str, Factors], device: torch.device = CPU
     ) -> Iterator[RowGradients]:
         """Yield what :meth:`stream` yields, and sum the Kronecker factors of the same rows along the way.
 
@@ -138,9 +162,21 @@ class Gradients(Features):
         if self.capture_plan.is_hooked:
             for name, shape in self.shapes.items():
                 factors[name] = Factors.zeros(shape, ranks.device)
-        for batch_ids, batch in self.batches(rows, ids, "Gradients of training rows"):
+        # These are the sums that a row was added to in a batch which then ran out of memory.
+        added_by_row: dict[int, set[tuple[int, int]]] = {}
+
+        def compute(batch_ids: list[int], batch: Any) -> BatchGradients:
             # A batch with no ids only keeps this rank in step with the others, and must not be counted.
-            yield finite_row_gradients(batch_ids, self.compute(batch, factors if batch_ids else None))
+            if not batch_ids or not factors:
+                return self.compute(batch)
+            added = set(added_by_row.get(batch_ids[0], ()))
+            added_by_row.update(dict.fromkeys(batch_ids, added))
+            return self.compute(batch, FactorSums(factors, self.runner.token_masks(batch), added))
+
+        for part in self.batches(rows, ids, "Gradients of training rows", compute, device):
+            for row in part.rows.tolist():
+                added_by_row.pop(row, None)
+            yield part
         # The factors are reduced one at a time, because together they can be larger than the model.
         for name, pair in factors.items():
             factors[name] = Factors(*(mirror_lower(ranks.all_reduce(factor)) for factor in pair))
@@ -181,15 +217,29 @@ def probe_capture_plan(runner: ModelRunner, parameters: Parameters, rows: Rows) 
     return choose_capture_plan(runner.model, parameters, forward, _PROBE_ROWS)
 
 
-def finite_row_gradients(ids: Sequence[int], gradients: BatchGradients) -> RowGradients:
-    """Return the finite rows of a batch with their ids, in float32 on the CPU. If ``ids`` is empty, return no rows."""
-    chunk = RowGradients(
-        rows=torch.tensor(ids, dtype=torch.int64),
-        losses=gradients.losses.float(),
-        targets=gradients.targets,
-        blocks={name: block.float() for name, block in gradients.blocks.items()},
-    ).map(Tensor.cpu)
-    (finite_positions,) = torch.where(gradients.finite[: len(ids)].cpu())
+def map_batches(
+    runner: ModelRunner, rows: Rows, plan: Iterable[list[int]], work: Callable[[list[int], Any], T]
+) -> Iterator[tuple[list[int], T]]:
+    """Yield the ids of each batch with ``work(ids, batch)``. A batch that runs out of memory comes in several parts."""
+    can_halve = not has_sharded_parameters(runner.model)
+    return halving_on_out_of_memory(lambda ids: work(ids, runner.load(rows, ids)), plan, can_halve)
+
+
+def finite_row_gradients(ids: Sequence[int], gradients: BatchGradients, device: torch.device = CPU) -> RowGradients:
+    """Return the finite rows of a batch with their ids, in float32. If ``ids`` is empty, return no rows.
+
+    The blocks stay where they are if ``device`` is an accelerator. All the rest goes to the CPU, in one copy.
+    """
+    blocks = {name: block.float() for name, block in gradients.blocks.items()}
+    per_row = torch.stack([gradients.losses.float(), gradients.targets.float(), gradients.finite.float()])
+    for_host: dict[str | None, Tensor] = {None: per_row}  # No block has this name.
+    if device.type == "cpu":
+        for_host.update(blocks.items())
+    on_host = move_together(for_host, CPU)
+    losses, targets, is_finite = on_host[None]
+    blocks = {name: on_host.get(name, block) for name, block in blocks.items()}
+    chunk = RowGradients(torch.tensor(ids, dtype=torch.int64), losses.clone(), targets.long(), blocks)
+    (finite_positions,) = torch.where(is_finite[: len(ids)])
     return chunk if len(finite_positions) == len(gradients.finite) else chunk.select(finite_positions)
 
 
@@ -206,8 +256,9 @@ def row_values(
     own_ids = torch.tensor([row for batch_ids in plan for row in batch_ids], dtype=torch.int64)
     columns: list[Tensor] = []
     start = 0
-    for batch_ids in plan if description is None else runner.progress(plan, description):
-        results = measure(batch_ids, runner.load(rows, batch_ids))
+    batches = plan if description is None else runner.progress(plan, description)
+    for batch_ids, measured in map_batches(runner, rows, batches, measure):
+        results = move_together({index: values.float() for index, values in enumerate(measured)}, CPU).values()
         # The results go into tensors that are made once. Many small ones would fragment the memory.
         columns = columns or [torch.empty(len(own_ids), *values.shape[1:], dtype=torch.float32) for values in results]
         for column, values in zip(columns, results, strict=True):

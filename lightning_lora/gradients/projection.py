@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_lora.devices.transfers import move_together
+
 Shape = tuple[int, int]
 """The shape ``(out, in)`` of a block."""
 
@@ -56,7 +58,8 @@ class Projection:
     def _cached_signs(self, seed: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
         key = (seed, like.device, like.dtype)
         if key not in self._signs:
-            self._signs[key] = random_signs(seed, math.prod(shape)).view(shape).to(like)
+            signs = random_signs(seed, math.prod(shape)).view(shape).to(like.dtype)
+            self._signs[key] = move_together({key: signs}, like.device)[key]
         return self._signs[key]
 
 

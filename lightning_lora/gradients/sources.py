@@ -110,25 +110,28 @@ class InMemorySource(GradientSource):
 
 
 class StreamedSource(GradientSource):
-    """Features that are computed by running the model each time that they are read, and are never stored."""
+    """Features that are computed by running the model each time that they are read. They stay on the device."""
 
     def __init__(self, features: Features, rows: Rows, sample: CurvatureSample) -> None:
         self._features = features
         self._rows = rows
         self._sample = sample
+        self._device = features.runner.ranks.device
 
     def chunks(self, description: str) -> Iterator[RowGradients]:
-        return join_into_chunks(self._features.stream(self._rows, self._rows.ids))
+        return join_into_chunks(self._features.stream(self._rows, self._rows.ids, self._device))
 
     def sample(self, part: SamplePart, description: str) -> Iterator[RowGradients]:
-        return join_into_chunks(self._features.stream(self._rows, self._sample[part].tolist()))
+        return join_into_chunks(self._features.stream(self._rows, self._sample[part].tolist(), self._device))
 
     def factors(self) -> dict[str, Factors]:
         factors: dict[str, Factors] = {}
         # Only hooks on the layers see the inputs and output gradients that the factors are made of.
         if isinstance(self._features, Gradients) and self._features.capture_plan.is_hooked:
             # Running through the stream fills `factors`. The gradients themselves are not needed.
-            for _ in self._features.stream_with_factors(self._rows, self._sample["bases"].tolist(), factors):
+            for _ in self._features.stream_with_factors(
+                self._rows, self._sample["bases"].tolist(), factors, self._device
+            ):
                 pass
         return factors
 

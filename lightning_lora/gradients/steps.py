@@ -4,11 +4,10 @@ The step already computes each layer's inputs and output gradients. The only ext
 The result comes in *blocks*: for each parameter, the gradients of shape ``(rows, out, in)``.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import block_shapes, finite_rows
 from lightning_lora.gradients.capture import BatchGradients, CapturePlan
+from lightning_lora.gradients.hooks import GradientHook
 from lightning_lora.gradients.projection import Projection
 
 
@@ -34,7 +34,7 @@ class _MicroBatch:
     blocks: dict[str, Tensor] = field(default_factory=dict)
     positions: Sequence[int] | None = None
     losses: RowLosses | None = None
-    loss_scale: float = 1.0
+    loss_scale: Tensor | float = 1.0
 
 
 class StepRecorder:
@@ -54,7 +54,7 @@ class StepRecorder:
 
     def __init__(self, plan: CapturePlan, projection: Projection, advice: str) -> None:
         self.shapes = block_shapes(plan.parameters, projection)
-        self.loss_scale = 1.0
+        self.loss_scale: Tensor | float = 1.0
         self._plan = plan
         self._projection = projection
         self._advice = advice
@@ -101,7 +101,7 @@ class StepRecorder:
             name: recorded[name] if name in recorded else like.new_zeros(rows, *shape)
             for name, shape in self.shapes.items()
         }
-        if micro_batch.loss_scale != 1:
+        if isinstance(micro_batch.loss_scale, Tensor) or micro_batch.loss_scale != 1:
             for block in blocks.values():
                 block.div_(micro_batch.loss_scale)
         if micro_batch.losses is None:
@@ -115,35 +115,13 @@ class StepRecorder:
         if not output.requires_grad:
             return output
         on_backward = partial(self._on_backward, self._micro_batches[-1], block)
-        return _BackwardHook.apply(output, args[0].detach(), on_backward)
+        return GradientHook.apply(output, args[0].detach(), on_backward, None)
 
     def _on_backward(self, micro_batch: _MicroBatch, block: str, inputs: Tensor, output_gradients: Tensor) -> None:
-        with torch.autocast(output_gradients.device.type, enabled=False):
-            term = self._plan.gradient_term(block, inputs, output_gradients, len(inputs), self._projection)
-            # The two sides are the projected output gradients and inputs. Their product sums over each row's tokens.
-            gradients = term.left.mT @ term.right
+        term = self._plan.gradient_term(block, inputs, output_gradients, len(inputs), self._projection)
+        # The two sides are the projected output gradients and inputs. Their product sums over each row's tokens.
+        gradients = term.left.mT @ term.right
         if block in micro_batch.blocks:
             gradients = micro_batch.blocks[block] + gradients
         micro_batch.blocks[block] = gradients
         micro_batch.loss_scale = self.loss_scale
-
-
-class _BackwardHook(torch.autograd.Function):
-    """The identity on a layer's output, whose backward pass hands the layer's input and output gradient to a function.
-
-    The input is saved through autograd, so activation checkpointing drops and recomputes it like any other activation.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, output: Tensor, inputs: Tensor, on_backward: Callable[[Tensor, Tensor], None]) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.on_backward = on_backward
-        # Returning `output` itself would make a view, which the model could not change in place. Detaching avoids
-        # that without copying the values.
-        return output.detach()
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, output_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.on_backward(*ctx.saved_tensors, output_gradients)
-        return output_gradients, None, None

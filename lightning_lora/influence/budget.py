@@ -86,6 +86,7 @@ class Workload:
         is_whole_model: Whether the blocks are a model's own layers and not an adapter's. They are then too large to
             score without projection.
         needs_store: Whether the gradients have to be stored.
+        activation_bytes: The memory that the model's activations take for the largest batch.
     """
 
     shapes: Sequence[Shape]
@@ -96,6 +97,7 @@ class Workload:
     snapshots: int = 0
     is_whole_model: bool = False
     needs_store: bool = False
+    activation_bytes: int = 0
 
     def projected_shapes(self, projection_dim: int | None) -> list[Shape]:
         """Return the shape of each block after the projection."""
@@ -129,7 +131,7 @@ class Workload:
 
         # About three float32 copies of a chunk exist at once, on the device and on the host alike.
         chunk = 3 * 4 * largest_features * min(self.rows, rows_per_chunk(largest_features))
-        device = chunk
+        device = chunk + self.activation_bytes
         host = chunk
         for estimator in self.estimators:
             curvature_on_device, curvature_on_host = estimator.curvature_bytes(shapes, self.sample_rows)
@@ -188,10 +190,16 @@ def choose_storage_plan(
     if shortage is None:
         return smallest
     for_queries = f" for {work.queries:,} queries" if work.queries else ""
+    activations = ""
+    if work.activation_bytes and shortage.resource is (Resource.MEMORY if free.device is None else Resource.GPU_MEMORY):
+        activations = (
+            f" The model's activations take {size(work.activation_bytes)} of that. To reduce those, set "
+            "model.activation_checkpointing to true or lower data.max_length."
+        )
     raise InputError(
         f"The gradients of {counted(work.rows, 'row')}, of {work.values_per_row(smallest.projection_dim):,} values "
         f"each{for_queries}, take about {size(shortage.needed_bytes)} of {shortage.resource.value}, and "
-        f"{size(shortage.free_bytes)} is free. {advise(shortage.resource)}"
+        f"{size(shortage.free_bytes)} is free. {advise(shortage.resource)}{activations}"
     )
 
 

@@ -119,8 +119,9 @@ def _decompose(train: GradientSource, like: Blocks, ranks: DistributedContext, p
     own_rows = 0
     for chunk in train.sample("eigenvalues", "Fitting eigenvalues"):
         own_rows += len(chunk)
+        blocks = chunk.blocks_on(ranks.device)
         for name, basis in bases.items():
-            squares[name] += basis.rotate(chunk.blocks[name].to(ranks.device)).double().square_().sum(0)
+            squares[name] += basis.rotate(blocks[name]).double().square_().sum(0)
     rows = max(1, sum(ranks.all_gather_object(own_rows)))
 
     decomposition = {}
@@ -138,8 +139,9 @@ def _factors_from_gradients(train: GradientSource, like: Blocks, ranks: Distribu
     """
     sums = {name: Factors.zeros(like[name].shape[1:], ranks.device) for name in like}
     for chunk in train.sample("bases", "Summing factors"):
+        blocks = chunk.blocks_on(ranks.device)
         for name, (outputs, inputs) in sums.items():
-            block = chunk.blocks[name].to(ranks.device, torch.float64)
+            block = blocks[name].double()
             outputs += torch.einsum("noi,npi->op", block, block)
             inputs += torch.einsum("noi,noj->ij", block, block)
     return {name: Factors(*map(ranks.all_reduce, pair)) for name, pair in sums.items()}

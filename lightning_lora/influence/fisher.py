@@ -19,6 +19,8 @@ from torch import Tensor
 
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import Progress
+from lightning_lora.devices.capabilities import CPU
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import warn
 from lightning_lora.gradients.blocks import Blocks
 from lightning_lora.gradients.projection import Shape
@@ -153,10 +155,12 @@ class FisherEstimator(Estimator, ABC):
     def fit(
         self, train: GradientSource, queries: Blocks, ranks: DistributedContext, progress: Progress
     ) -> dict[str, Preconditioner]:
-        sample = [chunk.blocks for chunk in train.sample("whole", "Reading the sample")]
+        # The sample may be larger than an accelerator's memory, so it is kept on the host.
+        chunks = train.sample("whole", "Reading the sample")
+        sample = [chunk.blocks if ranks.device == CPU else move_together(chunk.blocks, CPU) for chunk in chunks]
         fitted = {}
         for name in progress(list(queries), f"Fitting {self.name}"):
-            no_rows = queries[name][:0]  # This gives the shape on a rank that has none of the sample.
+            no_rows = queries[name][:0].cpu()  # This gives the shape on a rank that has none of the sample.
             rows = ranks.concatenate(torch.cat([no_rows, *(blocks[name] for blocks in sample)]).flatten(1))
             # The mean eigenvalue of X^T X / n is the mean of the squared values of X.
             squared_norm = float(torch.linalg.vector_norm(rows, dtype=torch.float64)) ** 2

@@ -6,7 +6,8 @@ multiply it by ``P``, the inverse of the curvature. A row's *self-influence* is 
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import get_args
 
@@ -25,6 +26,8 @@ from lightning_lora.gradients.sources import GradientSource, InMemorySource
 from lightning_lora.influence.accumulator import Normalization, ScoreAccumulator, normalize_scores
 from lightning_lora.influence.estimator import DAMPING, LISSA_STEPS, LISSA_TOLERANCE, Estimator, EstimatorOptions
 from lightning_lora.influence.registry import gradient_estimators, make_estimator
+
+_COLLECTED_VALUES = 2**20
 
 
 class Scorer:
@@ -59,28 +62,22 @@ class Scorer:
         self.residual = estimator.residual(self._preconditioners, queries, ranks)
 
     @torch.no_grad()
-    def __call__(self, chunk: RowGradients, known_self_influence: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Score a chunk of training rows.
-
-        Args:
-            chunk: The features of the rows.
-            known_self_influence: The rows' self-influence, if an earlier run has computed it.
+    def __call__(self, blocks: Blocks, rows: int, with_self_influence: bool = True) -> Tensor:
+        """Score the features of some training rows, which have to be on the device already.
 
         Returns:
-            The unnormalised scores, of shape ``(queries, rows)``, and the rows' self-influence, of shape ``(rows,)``.
-            Both are in float64, on the CPU.
+            A float64 tensor of shape ``(queries + 1, rows)``, on the device. It holds the unnormalised scores, and
+            last the rows' self-influence, which is 0 if it is not asked for.
         """
-        scores = torch.zeros(len(chunk), len(self.query_self_influence), dtype=torch.float64, device=self._device)
-        self_influence = scores.new_zeros(len(chunk))
+        scores = torch.zeros(rows, len(self.query_self_influence), dtype=torch.float64, device=self._device)
+        self_influence = scores.new_zeros(rows)
         for name, preconditioner in self._preconditioners.items():
-            block = chunk.blocks[name].to(self._device)
+            block = blocks[name]
             directions = self.directions[name]
             scores += block.flatten(1).to(directions.dtype) @ directions.flatten(1).T
-            if known_self_influence is None:
+            if with_self_influence:
                 self_influence += preconditioner.self_influence(block)
-        if known_self_influence is not None:
-            return scores.T.cpu(), known_self_influence
-        return scores.T.cpu(), self_influence.cpu()
+        return torch.cat([scores.T, self_influence[None]])
 
 
 def stream_scores(
@@ -95,16 +92,49 @@ def stream_scores(
     """
     names = [f"self_influence_{fingerprint(json.dumps(scorer.estimator.settings()))}" for scorer in scorers]
     saved_self_influence = [train.load(name) for name in names]
-    for chunk in train.chunks(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}"):
-        for scorer, accumulator, saved in zip(scorers, accumulators, saved_self_influence, strict=True):
+    chunks = train.chunks(f"Scoring with {', '.join(scorer.estimator.name for scorer in scorers)}")
+    needs_self_influence = [saved is None for saved in saved_self_influence]
+    for chunk, results in _score_chunks(chunks, scorers, needs_self_influence, ranks.device):
+        for scorer, accumulator, saved, result in zip(
+            scorers, accumulators, saved_self_influence, results, strict=True
+        ):
             # The saved values are in the order of the ascending row ids, so a binary search finds the chunk's.
             known = None if saved is None else saved["values"][torch.searchsorted(saved["rows"], chunk.rows)]
-            scores, self_influence = scorer(chunk, known)
-            accumulator.add(chunk, scores, self_influence, scorer.query_self_influence)
+            accumulator.add(chunk, result[:-1], result[-1] if known is None else known, scorer.query_self_influence)
     for name, accumulator, saved in zip(names, accumulators, saved_self_influence, strict=True):
         accumulator.all_reduce(ranks)
         if saved is None:
             train.save(name, {"rows": accumulator.ids, "values": accumulator.self_influence})
+
+
+def _score_chunks(
+    chunks: Iterable[RowGradients], scorers: Sequence[Scorer], with_self_influence: Sequence[bool], device: torch.device
+) -> Iterator[tuple[RowGradients, Sequence[Tensor]]]:
+    """Yield rows without their features, together with each scorer's result for them on the CPU.
+
+    An accelerator's results are collected over several chunks, because reading them makes the host wait.
+    """
+    most_values = 0 if device.type == "cpu" else _COLLECTED_VALUES
+    heights = [len(scorer.query_self_influence) + 1 for scorer in scorers]
+    scored: list[RowGradients] = []
+    results: list[Tensor] = []
+
+    def collect() -> tuple[RowGradients, Sequence[Tensor]]:
+        collected = RowGradients.concatenate(scored), torch.cat(results, 1).cpu().split(heights)
+        scored.clear()
+        results.clear()
+        return collected
+
+    for chunk in chunks:
+        blocks = chunk.blocks_on(device)
+        wanted = zip(scorers, with_self_influence, strict=True)
+        results.append(torch.cat([scorer(blocks, len(chunk), is_wanted) for scorer, is_wanted in wanted]))
+        scored.append(replace(chunk, blocks={}))
+        del chunk, blocks  # Otherwise they would stay in memory while the next chunk is computed.
+        if sum(heights) * sum(map(len, scored)) > most_values:
+            yield collect()
+    if scored:
+        yield collect()
 
 
 def score(
@@ -160,8 +190,8 @@ def score(
     scorer = Scorer(make_estimator(estimator, options), source, queries, ranks)
     chunk_scores = []
     for chunk in source.chunks(description=""):
-        raw_scores, self_influence = scorer(chunk)
-        chunk_scores.append(normalize_scores(raw_scores, self_influence, scorer.query_self_influence, normalize))
+        result = scorer(chunk.blocks, len(chunk)).cpu()
+        chunk_scores.append(normalize_scores(result[:-1], result[-1], scorer.query_self_influence, normalize))
     scores = torch.full((len(is_finite_query), len(is_finite_row)), torch.nan, dtype=dtype)
     is_scored = is_finite_query[:, None] & is_finite_row
     scores[is_scored] = torch.cat(chunk_scores, 1).flatten().to(dtype)

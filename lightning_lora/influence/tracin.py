@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.rows import Rows
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import finite_rows
 from lightning_lora.gradients.capture import BatchGradients, batch_gradients
@@ -127,7 +128,10 @@ class TracInFeatures(Features):
         forward = partial(self.runner.losses, batch)
         plan = self._gradients.capture_plan
         blocks = {}
-        for number, snapshot in enumerate(self.snapshots):
+        device = next(iter(plan.parameters.values())).device
+        parts = ("weights/", "first/", "second/") if with_adam else ("weights/",)
+        for number, saved in enumerate(self.snapshots):
+            snapshot = saved | move_together({key: saved[key] for key in saved if key.startswith(parts)}, device)
             transform = partial(_adam_direction_at, snapshot) if with_adam else None
             with _using_weights(snapshot, self.runner.model):
                 gradients = batch_gradients(plan, forward, self._gradients.projection, transform=transform)

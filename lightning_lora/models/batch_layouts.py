@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_lora.core.rows import IGNORE_INDEX
+from lightning_lora.devices.transfers import on_host
+from lightning_lora.models.positions import Positions
 
 _Batch = Mapping[str, Tensor]
 
@@ -32,6 +34,12 @@ class BatchLayout(ABC):
     @abstractmethod
     def targets(self, batch: _Batch) -> Tensor:
         """Return the token that each position of the logits should predict, or -100, as ``(rows, positions)``."""
+
+    def target_positions(self, batch: _Batch) -> Positions:
+        """Return the positions of the logits that have a target. They are counted in the host's copy of the batch."""
+        names = batch.keys() & {"input_ids", "labels", "shift_labels"}
+        count = int((self.targets({name: on_host(batch[name]) for name in names}) != IGNORE_INDEX).sum())
+        return Positions.of(self.targets(batch) != IGNORE_INDEX, count)
 
     @abstractmethod
     def output_mask(self, batch: _Batch) -> Tensor:
@@ -71,7 +79,7 @@ class CausalLayout(BatchLayout):
         return [batch["attention_mask"]]
 
     def prompts(self, batch: _Batch) -> list[list[int]]:
-        rows = zip(batch["input_ids"].tolist(), prompt_lengths(batch).tolist(), strict=True)
+        rows = zip(on_host(batch["input_ids"]).tolist(), on_host(prompt_lengths(batch)).tolist(), strict=True)
         return [ids[:length] for ids, length in rows]
 
 
@@ -105,8 +113,19 @@ class Seq2SeqLayout(BatchLayout):
         return [batch["attention_mask"], self.output_mask(batch)]
 
     def prompts(self, batch: _Batch) -> list[list[int]]:
-        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        rows = zip(on_host(batch["input_ids"]), on_host(batch["attention_mask"]), strict=True)
         return [ids[mask.bool()].tolist() for ids, mask in rows]
+
+
+def causal_attention_mask(mask: Tensor | None) -> Tensor | None:
+    """Return the padding mask that a causal model needs, which is none if the rows are padded on the right.
+
+    No real token attends to trailing padding, and without a mask attention can use its fastest kernel.
+    """
+    if mask is None or mask.ndim != 2:
+        return mask
+    values = on_host(mask)
+    return mask if (values[:, 1:] > values[:, :-1]).any() else None
 
 
 def prompt_lengths(batch: _Batch) -> Tensor:

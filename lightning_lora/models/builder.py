@@ -4,13 +4,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora.compat.peft import keep_differentiable
+from lightning_lora.compat.transformers import enable_activation_checkpointing
 from lightning_lora.core.data_settings import ModelKind
 from lightning_lora.core.text import listing
 from lightning_lora.core.validation import chosen_options
@@ -25,13 +26,17 @@ from lightning_lora.models.adapters import (
 )
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.generation import end_tokens
+from lightning_lora.models.hub import adapter_folder, split_revision
 from lightning_lora.models.loading import BaseModelLoader, absolute_if_local, describe_kind
 from lightning_lora.models.lora_options import REQUESTED_OPTIONS, LoRAOptions, new_lora_config, requested_options
 from lightning_lora.models.option_names import MODEL_OPTIONS, OptionNames
-from lightning_lora.models.quantization import Quantization, keep_differentiable, loading_options, require_available
+from lightning_lora.models.quantization import Quantization, loading_options, require_available
 from lightning_lora.models.target_modules import head_modules, inner_poolers, is_inside
 from lightning_lora.models.tokenizer import BYTES, load_tokenizer
 from lightning_lora.models.vocabulary import TrainedTokens, grow_embeddings, train_end_token
+
+BASE_COMMIT = "base_commit"
+"""The key under which checkpoints and manifests record the commit of a base from the Hub."""
 
 _PRESET_LORA_OPTIONS = {"target_modules": "all-linear"}
 """What presets such as ``classify`` set. The user did not ask for it, so ignoring it needs no warning."""
@@ -88,9 +93,16 @@ class ModelBuilder(ABC):
 
     @abstractmethod
     def build(
-        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype, device: torch.device
+        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype | None, device: torch.device
     ) -> BuiltModel:
-        """Return the network to train. Frozen weights are in ``dtype``, and trained ones in float32 at least."""
+        """Return the network to train, on PyTorch's default device. A quantised base goes to ``device``.
+
+        Trained weights are in float32 at least. Frozen ones are in ``dtype``, or with ``None`` as they are stored.
+        """
+
+    def commit(self) -> str | None:
+        """Return the commit that the base was fetched at, if it comes from the Hub."""
+        return None
 
     def metadata(self) -> dict[str, Any]:
         """Return what this package recorded with the weights that training starts from, if anything."""
@@ -110,7 +122,7 @@ class ModelBuilder(ABC):
             return
         if not model.supports_gradient_checkpointing:
             raise InputError(f"model.activation_checkpointing is set, and {type(model).__name__} has none. Drop it.")
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        enable_activation_checkpointing(model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,18 +153,22 @@ class ScratchBuilder(ModelBuilder):
         """Do nothing: the configuration checked its sizes when it was made."""
 
     def build(
-        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype, device: torch.device
+        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype | None, device: torch.device
     ) -> BuiltModel:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.promote_types(dtype, torch.float32))
+        model = AutoModelForCausalLM.from_config(config, dtype=_trained_dtype(dtype))
         self._apply_activation_checkpointing(model)
         return BuiltModel(model)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedBuilder(ModelBuilder):
-    """Loads a pretrained model, and attaches a new or saved peft adapter unless all weights are trained."""
+    """Loads a pretrained model, and attaches a new or saved peft adapter unless all weights are trained.
+
+    ``adapter`` is always a folder. ``adapter_source`` is what the user gave, which may be a name on the Hub.
+    """
 
     base: BaseModelLoader
+    adapter_source: str | None = None
     allow_other_base: bool = False
 
     @classmethod
@@ -173,7 +189,11 @@ class PretrainedBuilder(ModelBuilder):
     ) -> Self:
         """Check a module's options, and fill in the base, revision and quantisation that a saved adapter implies."""
         name_or_path = name_or_path and os.fspath(name_or_path)
-        adapter = adapter and str(Path(adapter).expanduser())
+        if name_or_path:
+            name_or_path, named_revision = split_revision(name_or_path)
+            revision = revision or named_revision
+        adapter_source = adapter and os.path.expanduser(adapter)  # noqa: PTH111 (a name on the Hub is not a path)
+        adapter = adapter_source and adapter_folder(adapter_source, names.adapter)
         lora_options = chosen_options(lora, LoRAOptions, "model.lora")
         if adapter is not None:
             config = read_adapter_config(adapter, lora_options, names)
@@ -200,6 +220,7 @@ class PretrainedBuilder(ModelBuilder):
         return cls(
             base=BaseModelLoader(absolute_if_local(name_or_path), kind, revision, attn_implementation, names),
             adapter=adapter,
+            adapter_source=adapter_source,
             lora=lora_options,
             train_all_weights=train_all_weights,
             quantization=quantization,
@@ -219,7 +240,7 @@ class PretrainedBuilder(ModelBuilder):
         """Return the module's arguments that lead to this builder, in types that load with ``weights_only=True``."""
         return {
             "model_name_or_path": self.name_or_path,
-            "adapter": self.adapter and absolute_if_local(self.adapter),
+            "adapter": self.adapter_source and absolute_if_local(self.adapter_source),
             "lora": dict(self.lora),
             "train_all_weights": self.train_all_weights,
             "quantization": self.quantization,
@@ -246,11 +267,14 @@ class PretrainedBuilder(ModelBuilder):
         self._adapt(self.base.build_empty(config), random_weights=[], tokens=tokens)
 
     def build(
-        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype, device: torch.device
+        self, config: PreTrainedConfig, tokens: TrainedTokens, dtype: torch.dtype | None, device: torch.device
     ) -> BuiltModel:
         base, random_weights = self.load_base(config, dtype, device)
         sample = self._identify_base(base, random_weights)
         return self._adapt(base, random_weights, tokens)._replace(base_sample=sample)
+
+    def commit(self) -> str | None:
+        return self.base.commit()
 
     def build_frozen(self, base: PreTrainedModel, random_weights: list[str], tokens: TrainedTokens) -> BuiltModel:
         """Return a frozen network from what :meth:`load_base` gave, with the saved adapter if there is one."""
@@ -259,16 +283,16 @@ class PretrainedBuilder(ModelBuilder):
         return BuiltModel(model.requires_grad_(False).eval(), sample)
 
     def load_base(
-        self, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device
+        self, config: PreTrainedConfig, dtype: torch.dtype | None, device: torch.device
     ) -> tuple[PreTrainedModel, list[str]]:
         """Return the base model, and the names of the weights that are random because its files lack them."""
         options = {}
         if self.train_all_weights:
-            dtype = torch.promote_types(dtype, torch.float32)
+            dtype = _trained_dtype(dtype)
         elif self.quantization != "none":
             empty = self.base.build_empty(config)
             trained_whole = [*head_modules(empty), *inner_poolers(empty), *self.lora.get("modules_to_save", [])]
-            options = loading_options(self.quantization, dtype, device, trained_whole)
+            options = loading_options(self.quantization, dtype or torch.float32, device, trained_whole)
         base, random_weights = self.base.load(config, dtype, **options)
         keep_differentiable(base)
         return base, random_weights
@@ -326,6 +350,8 @@ class PretrainedBuilder(ModelBuilder):
         trained_on = read_adapter_config(self.adapter, {}, names).base_model_name_or_path
         # This explains in the message why the weights differ.
         cause = "its files have changed since" if trained_on == self.name_or_path else f"that was {trained_on}"
+        if commit := self.metadata().get(BASE_COMMIT):
+            cause += f"; {trained_on}@{commit} names the weights that it had"
         raise InputError(
             f"{names.adapter} is {self.adapter!r}, which was trained on a base with other weights than those of "
             f"{self.name_or_path} ({cause}). Set {names.base} to the model that it was trained on. To move the "
@@ -344,3 +370,7 @@ class PretrainedBuilder(ModelBuilder):
                 "Those weights would stay random; give a model that was saved with all of them."
             )
         return modules
+
+
+def _trained_dtype(base_dtype: torch.dtype | None) -> torch.dtype:
+    return torch.promote_types(base_dtype or torch.float32, torch.float32)

@@ -69,14 +69,16 @@ class _FusedCrossEntropy(torch.autograd.Function):
         with torch.autocast(hidden.device.type, enabled=False):
             results = [_losses_and_gradients(states, weight, bias, chosen, with_gradient) for states, chosen in chunks]
         losses, gradients = (torch.cat(parts) for parts in zip(*results, strict=True))
-        ctx.save_for_backward(gradients.to(hidden.dtype))
+        ctx.dtype = hidden.dtype
+        # In float16, a well-predicted token's gradient would underflow before the loss scale has been applied.
+        ctx.save_for_backward(gradients if hidden.dtype == torch.float16 else gradients.to(hidden.dtype))
         return losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, loss_gradients: Tensor) -> tuple[Tensor | None, ...]:
         (gradients,) = ctx.saved_tensors
-        return (gradients * loss_gradients[:, None]).to(gradients.dtype), None, None, None, None
+        return (gradients * loss_gradients[:, None]).to(ctx.dtype), None, None, None, None
 
 
 def _losses_and_gradients(

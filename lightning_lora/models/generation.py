@@ -1,16 +1,18 @@
-"""Generating answers to a batch of prompts of unequal lengths, without the model's own beams and penalties."""
+"""Generating answers to a batch of prompts of unequal lengths, without the model's own generation settings."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
+from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.rows import IGNORE_INDEX
 from lightning_lora.core.validation import require_between, require_positive
 from lightning_lora.models.padding import pad_rows
@@ -159,11 +161,7 @@ def _generate(
     settings = GenerationConfig(
         suppress_tokens=ids_beyond_vocabulary or None,
         max_new_tokens=max_new_tokens,
-        min_length=0,
-        num_beams=1,
-        num_return_sequences=1,
-        no_repeat_ngram_size=0,
-        repetition_penalty=1.0,
+        use_cache=True,
         do_sample=is_sampling,
         eos_token_id=stops,
         pad_token_id=stops[0],
@@ -172,7 +170,7 @@ def _generate(
     is_seq2seq = model.config.is_encoder_decoder
     side = "right" if is_seq2seq else "left"
     input_ids = pad_rows(prompts, stops[0], side).to(model.device)
-    with _contiguous_head_inputs(model):
+    with _without_own_settings(model), _contiguous_head_inputs(model):
         output = model.generate(
             input_ids=input_ids,
             attention_mask=pad_rows([[1] * len(prompt) for prompt in prompts], 0, side).to(model.device),
@@ -182,6 +180,20 @@ def _generate(
         )
     first_new = 1 if is_seq2seq else input_ids.shape[1]  # The output begins with a start token, or with the prompt.
     return output[:, first_new:].tolist()
+
+
+@contextmanager
+def _without_own_settings(model: Any) -> Iterator[None]:
+    """Hide the model's generation config, from which transformers would fill in every setting that a call leaves out.
+
+    Only the tokens that begin a decoder's output are kept, which in a translation model choose the language.
+    """
+    base: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+    names = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id") if base.config.is_encoder_decoder else ()
+    starts = {name: getattr(base.generation_config, name, None) for name in names}
+    with ExitStack() as changes:
+        set_temporarily(changes, base, "generation_config", GenerationConfig(**starts))
+        yield
 
 
 @contextmanager

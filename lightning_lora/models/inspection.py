@@ -8,12 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
 from peft import PeftModel
-from peft.tuners.adaption_prompt.layer import AdaptedAttention
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lightning_lora.compat.peft import AdaptedAttention, AuxiliaryTrainingWrapper
 from lightning_lora.core.data_settings import TextModel, head_classes
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import is_linear, trainable_parameters

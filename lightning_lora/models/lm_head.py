@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
+from lightning_lora.compat.peft import TrainableTokensWrapper, frozen_layer, trained_token_rows
+from lightning_lora.devices.transfers import send
 from lightning_lora.errors import warn
 from lightning_lora.models.cross_entropy import (
     at_least_float32,
@@ -80,7 +81,7 @@ class Head:
 
         if (trained := self._trained_tokens()) is not None and vocabulary is None:
             tokens, token_weights = trained
-            frozen = layer.original_module
+            frozen = frozen_layer(layer)
             return cross_entropy_with_trained_tokens(hidden, frozen.weight, frozen.bias, targets, tokens, token_weights)
 
         def losses(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -106,13 +107,11 @@ class Head:
         """
         if not isinstance(self.layer, TrainableTokensWrapper) or self.layer.disable_adapters:
             return None
-        unwrapped_head = replace(self, layer=self.layer.original_module)
+        unwrapped_head = replace(self, layer=frozen_layer(self.layer))
         if not unwrapped_head._is_plain_and_frozen:
             return None
-        adapter = self.layer.token_adapter
-        (name,) = adapter.active_adapters
-        token_weights = adapter.trainable_tokens_delta[name]  # Despite peft's name, these replace the frozen weights.
-        return torch.tensor(adapter.token_indices[name], device=token_weights.device), token_weights
+        tokens, token_weights = trained_token_rows(self.layer)
+        return send(torch.tensor(tokens), token_weights.device), token_weights
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,15 @@ import transformers
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 from transformers.utils import CONFIG_NAME, cached_file
 
 import lightning_lora.cat.models  # noqa: F401 (this registers the package's own architectures with transformers)
+from lightning_lora.compat.transformers import load_state_dict
 from lightning_lora.core.data_settings import ModelKind, head_classes
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.identity import is_unquantized, sample_tensors
+from lightning_lora.models.hub import explain_failure, split_revision
 from lightning_lora.models.option_names import MODEL_OPTIONS, OptionNames
 
 _AUTO_CLASSES: dict[ModelKind, Any] = {
@@ -88,14 +89,20 @@ class BaseModelLoader:
             ) from error
         return model
 
-    def load(self, config: PreTrainedConfig, dtype: torch.dtype, **options: Any) -> tuple[PreTrainedModel, list[str]]:
-        """Return the model, and the names of the weights that are random because its files have none that fit."""
+    def load(
+        self, config: PreTrainedConfig, dtype: torch.dtype | None, **options: Any
+    ) -> tuple[PreTrainedModel, list[str]]:
+        """Return the model, and the names of the weights that are random because its files have none that fit.
+
+        With no ``dtype``, the weights keep the type that they are stored in, and on the CPU stay mapped from the files.
+        """
         with self._explaining_errors(), _without_load_report():
             model, report = _AUTO_CLASSES[self.kind].from_pretrained(
                 self.name_or_path,
                 config=copy.deepcopy(config),
                 revision=self.revision,
-                dtype=dtype,
+                dtype=dtype or "auto",
+                use_kernels=False,  # On CUDA, transformers would otherwise fetch kernels from the Hub and run them.
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
                 **self._options(),
@@ -120,9 +127,16 @@ class BaseModelLoader:
                     weights[name] = tensor
         return sample_tensors(weights.items())
 
-    def _weight_files(self) -> list[Path]:
+    def commit(self) -> str | None:
+        """Return the commit of a model that has been fetched from the Hub, and ``None`` for a folder."""
+        return None if Path(self.name_or_path).is_dir() else self._folder().name  # The Hub's cache names it so.
+
+    def _folder(self) -> Path:
         config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
-        folder = Path(config or "").parent
+        return Path(config or "").parent
+
+    def _weight_files(self) -> list[Path]:
+        folder = self._folder()
         return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
     def _options(self) -> dict[str, Any]:
@@ -135,10 +149,10 @@ class BaseModelLoader:
             yield
         except (OSError, ValueError, SafetensorError) as error:
             revision = "" if self.revision is None else f" at model.revision {self.revision!r}"
+            fix = "Give a folder that save_pretrained wrote, or the name of a model on the Hugging Face Hub."
             raise InputError(
-                f"{self.names.base} is {self.name_or_path!r}, which could not be loaded{revision}. Give a folder that "
-                "save_pretrained wrote, or the name of a model on the Hugging Face Hub. "
-                f"transformers said: {first_line(error)}"
+                f"{self.names.base} is {self.name_or_path!r}, which could not be loaded{revision}. "
+                + explain_failure(error, self.name_or_path, fix)
             ) from error
 
 
@@ -153,7 +167,8 @@ def saved_kind(name_or_path: str) -> ModelKind:
     A model whose configuration cannot be read counts as causal. The error is reported later, when the model is loaded.
     """
     try:
-        config = AutoConfig.from_pretrained(absolute_if_local(name_or_path), trust_remote_code=False)
+        name, revision = split_revision(absolute_if_local(name_or_path))
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError):
         return "causal"
     if head_classes(config) is not None:
@@ -165,6 +180,15 @@ def base_dtype(precision: str) -> torch.dtype:
     """Return the dtype of frozen weights under the Trainer's ``precision``, whatever they were stored in."""
     types = {"bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
     return types.get(precision.partition("-")[0], torch.float32)
+
+
+def require_usable_attention(chosen: str | None, dtype: torch.dtype, precision: str) -> None:
+    """Raise ``InputError`` if the chosen attention is FlashAttention, and the Trainer's precision has over 16 bits."""
+    if chosen is not None and "flash" in chosen and dtype.itemsize > 2:
+        raise InputError(
+            f"model.attn_implementation is {chosen!r}, which needs 16 bits, and trainer.precision is {precision}. "
+            "Set that to bf16-mixed, or leave model.attn_implementation out."
+        )
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import TrainableTokensWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from lightning_lora.compat.peft import TrainableTokensWrapper
 from lightning_lora.errors import InputError
 from lightning_lora.models.adapters import peft_method
 

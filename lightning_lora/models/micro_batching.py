@@ -80,12 +80,7 @@ def _select_rows(batch: _Batch, lengths: Tensor, rows: list[int]) -> _Batch:
     """Return a batch of these rows, cut to the length of the longest of them."""
     shape = batch["labels"].shape
     width = int(lengths[rows].max())
-    part = {name: tensor[rows, :width] if tensor.shape[:2] == shape else tensor[rows] for name, tensor in batch.items()}
-    if (mask := part.get("attention_mask")) is not None:
-        # Causal attention never reads trailing padding, and it is faster and needs less memory with nothing masked.
-        is_trailing = torch.arange(mask.shape[1], device=mask.device) >= lengths[rows, None]
-        part["attention_mask"] = mask.masked_fill(is_trailing, 1)
-    return part
+    return {name: tensor[rows, :width] if tensor.shape[:2] == shape else tensor[rows] for name, tensor in batch.items()}
 
 
 def _add_gradients(totals: dict[Tensor, Tensor], loss: Tensor, parameters: Sequence[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Contexts in which a model runs: evaluation mode, and mixed precision."""
+"""Contexts in which a model runs: evaluation mode, mixed precision, and without waits for an accelerator."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from lightning_lora.compat.transformers import unread_attention_masks
 
 
 @contextmanager
@@ -26,3 +28,8 @@ def autocast_to(dtype: torch.dtype, model: Any) -> AbstractContextManager[Any]:
     An adapter's float32 weights need this beside a 16-bit base, also outside the Trainer's own autocast.
     """
     return torch.autocast(model.device.type, dtype) if dtype.itemsize == 2 else nullcontext()
+
+
+def without_waiting(model: Any) -> AbstractContextManager[Any]:
+    """Return a context in which a forward pass on an accelerator does not make the host wait to inspect a mask."""
+    return nullcontext() if model.device.type == "cpu" else unread_attention_masks()

@@ -4,7 +4,6 @@ PyTorch ships oneDNN but uses MKL for float32, which leaves part of an AMD proce
 processors MKL is faster. Setting ``torch.backends.mkldnn.enabled`` to false switches back to MKL.
 """
 
-import os
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
+
+from lightning_lora.compat.torch import cpu_name, has_onednn_linear, limit_onednn_caches, onednn_linear
 
 _FEWEST_POSITIONS = 32
 """With fewer positions, as in generation, rearranging the weight for oneDNN takes longer than the product saves."""
@@ -23,9 +24,7 @@ def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """Return ``inputs @ weight.T + bias``. Call this only where autograd is not recording."""
     if not _is_faster_with_onednn(inputs, weight):
         return linear(inputs, weight, bias)
-    # The last three arguments say that no activation function is fused. The result is detached because it is a view,
-    # which autograd would not let a model change in place.
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "").detach()
+    return onednn_linear(inputs, weight, bias)
 
 
 def use_onednn(model: nn.Module) -> None:
@@ -81,17 +80,16 @@ def _is_faster_with_onednn(inputs: Tensor, weight: Tensor) -> bool:
 
 @cache
 def _is_amd() -> bool:
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return "AMD" in cpu_name()
 
 
 @cache
 def _prepare_onednn() -> bool:
     """Limit the size of oneDNN's caches, and return whether oneDNN can be used on this machine."""
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if not (is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not (is_x86 and has_onednn_linear()):
         return False
     # By default each cache keeps the code for 1,024 shapes, half a gigabyte, and rows come in every length. A forward
-    # pass needs a dozen shapes and compiles them in milliseconds. oneDNN reads these variables at the first product.
-    for capacity in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(capacity, "64")
+    # pass needs a dozen shapes and compiles them in milliseconds.
+    limit_onednn_caches(64)
     return True

@@ -46,11 +46,3 @@ def parameter_count(model: nn.Module) -> int:
     """Return the number of parameters. A 4-bit layer, which packs two into a byte, counts by its original shape."""
     states = ((parameter, getattr(parameter, "quant_state", None)) for parameter in model.parameters())
     return sum((parameter if state is None else state).shape.numel() for parameter, state in states)
-
-
-def keep_differentiable(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking 4-bit layers on some CPUs, into a form that has no backward pass."""
-    layer: Any
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            layer.support_avx512bf16_for_cpu = False

@@ -2,30 +2,32 @@
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from lightning_lora.core.text import first_line
+from lightning_lora.compat.transformers import bytes_to_unicode
 from lightning_lora.errors import InputError
+from lightning_lora.models.hub import explain_failure, split_revision
 
 BYTES = "bytes"
 """The name of the built-in tokenizer, which has a token for each byte."""
 
 
 def load_tokenizer(name_or_path: str, option: str, revision: str | None = None) -> PreTrainedTokenizerBase:
-    """Load a tokenizer from the Hub or a folder. Errors name ``option`` as the source of ``name_or_path``."""
+    """Load a tokenizer from a folder, or from the Hub as ``NAME`` or ``NAME@REVISION``. Errors name ``option``."""
     if name_or_path == BYTES:
         return _byte_tokenizer()
     fix = "Give a model that was saved with its tokenizer, or name one in data.tokenizer."
+    name, named_revision = split_revision(name_or_path)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name_or_path, revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision or named_revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"{option} is {name_or_path!r}, whose tokenizer could not be loaded. {fix} "
-            f"transformers said: {first_line(error)}"
+            f"{option} is {name_or_path!r}, whose tokenizer could not be loaded. {explain_failure(error, name, fix)}"
         ) from error
     # From a folder with no tokenizer files, transformers may build one that knows its special tokens and no others.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{option} is {name_or_path!r}, which has no tokenizer. {fix}")
+    if named_revision is not None:
+        tokenizer.name_or_path = name_or_path  # Checkpoints and token files record this, to load the same one again.
     return tokenizer
 
 

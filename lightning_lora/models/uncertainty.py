@@ -1,11 +1,14 @@
 """Measures of a model's uncertainty about each row, computed from its logits."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lightning_lora.core.rows import RowFeatures
 from lightning_lora.gradients.projection import random_signs
+from lightning_lora.models.positions import Positions
 
 _RESIDUAL_WIDTH = 1024
 _MEASURES = 3
@@ -61,18 +64,17 @@ def collect_row_features(hidden: Tensor, pooled: Tensor, uncertainties: Tensor, 
     return RowFeatures(hidden, pooled, entropy, confidence, margin, residual=means[:, _MEASURES:])
 
 
-def sum_by_row(values: Tensor, mask: Tensor) -> Tensor:
-    """Sum ``values``, one for each true entry of ``mask``, over each row, in an order that never varies."""
-    spread = values.new_zeros(*mask.shape, *values.shape[1:])
-    spread[mask] = values
-    return spread.sum(1)
-
-
 def mean_by_row(values: Tensor, mask: Tensor) -> Tensor:
     """Average ``values``, one for each true entry of ``mask``, over each row. A row with none gets 0."""
     counts = mask.sum(1).clamp(min=1)
     trailing_axes = [1] * (values.ndim - 1)  # These let the counts broadcast over values that are vectors.
-    return sum_by_row(values, mask) / counts.view(-1, *trailing_axes)
+    return Positions.of(mask, len(values)).sum_by_row(values) / counts.view(-1, *trailing_axes)
+
+
+@lru_cache(maxsize=4)
+def _residual_signs(classes: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return random_signs("residual", classes).to(device)
 
 
 def _count_sketch(residuals: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ def _count_sketch(residuals: Tensor) -> Tensor:
     classes = residuals.shape[1]
     if classes <= _RESIDUAL_WIDTH:
         return residuals
-    signed = residuals.mul_(random_signs("residual", classes).to(residuals))
+    signed = residuals.mul_(_residual_signs(classes, residuals.device))
     missing_to_next_multiple = -classes % _RESIDUAL_WIDTH
     padded = pad(signed, (0, missing_to_next_multiple))
     return padded.unflatten(1, (-1, _RESIDUAL_WIDTH)).sum(1)

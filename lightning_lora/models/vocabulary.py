@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig
-from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora.compat.peft import check_target_module_exists
 from lightning_lora.errors import InputError
 from lightning_lora.models.target_modules import head_modules, is_named
 

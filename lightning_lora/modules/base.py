@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,24 +21,31 @@ from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.hooks import RemovableHandle
 
+from lightning_lora.compat.lightning import has_gradient_scaler
+from lightning_lora.compat.torch import multiply_all
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
 from lightning_lora.core.rows import RowFeatures, RowLosses
 from lightning_lora.core.seeds import derived_seed
 from lightning_lora.core.validation import require_between, require_positive
+from lightning_lora.devices.capabilities import CPU, forked_random_state
+from lightning_lora.devices.transfers import move_together, send
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.runtime.callbacks import ensure_callback
-from lightning_lora.runtime.compat import has_gradient_scaler
 from lightning_lora.runtime.distributed import distributed_context, require_same
 from lightning_lora.runtime.run_folder import save_metrics
+from lightning_lora.training.memory import MemoryAdvice
+from lightning_lora.training.precision import SkippedUpdates, dividing_gradients, replace_true_half_precision
 from lightning_lora.training.schedule import WarmupCosine
 from lightning_lora.training.sharding import is_sharded, sum_gradients
-from lightning_lora.training.stopping import FinalValidation, SafeStop
+from lightning_lora.training.stopping import FinalValidation, SafeStop, is_last_update
 from lightning_lora.training.update_policy import UpdatePolicy
 
 Batch = Mapping[str, Tensor]
 MicroBatchHook = Callable[[Sequence[int], RowLosses], None]
 """Receives the positions of a micro-batch's rows within their batch, and the losses of those rows."""
+
+_GRADIENT_NORM = "train/gradient_norm"
 
 
 class RowLossModule(LightningModule, ABC):
@@ -49,6 +56,7 @@ class RowLossModule(LightningModule, ABC):
     """
 
     _betas = (0.9, 0.999)
+    _logs_gradient_norm = False
 
     def __init__(self, learning_rate: float, weight_decay: float, warmup_fraction: float) -> None:
         super().__init__()
@@ -63,6 +71,8 @@ class RowLossModule(LightningModule, ABC):
         self._lr_schedule = WarmupCosine(steps=1, warmup_fraction=warmup_fraction)  # `fit` sets the real length.
         self._totals: dict[str, Tensor] = {}  # This process's running sums, by name, until they are reduced and logged.
         self._seed = 0
+        self._skipped_updates = SkippedUpdates()
+        self._backward_scale: Tensor | None = None
 
     @abstractmethod
     def row_losses(self, batch: Batch) -> RowLosses:
@@ -98,6 +108,11 @@ class RowLossModule(LightningModule, ABC):
         """Whether a training step's loss is the ``row_losses`` of its batch, and nothing else."""
         return True
 
+    @property
+    def backward_scale(self) -> Tensor | float:
+        """The factor by which :meth:`backward` multiplies the present step's loss, and then divides its gradients."""
+        return 1.0 if self._backward_scale is None else self._backward_scale
+
     def step_losses(self, batch: Batch) -> RowLosses:
         """Return ``row_losses`` for a training or evaluation step. A subclass may compute them in micro-batches."""
         return self._call_micro_batch_hooks(self.row_losses(batch))
@@ -108,8 +123,6 @@ class RowLossModule(LightningModule, ABC):
             raise InputError("trainer.limit_train_batches is 0, which leaves nothing to train. Raise it.")
         if not 0 <= steps < math.inf:
             raise InputError("The cosine schedule needs an end; set trainer.max_epochs or trainer.max_steps.")
-        if self.trainer.precision == "16-true":
-            raise InputError("trainer.precision is '16-true', in which AdamW underflows. Use 16-mixed or bf16-mixed.")
         self._lr_schedule = replace(
             self._lr_schedule, steps=int(steps), warmup_fraction=self.warmup_fraction, first_step=0
         )
@@ -130,6 +143,8 @@ class RowLossModule(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         self._seed = torch.initial_seed()
+        replace_true_half_precision(self.trainer)
+        ensure_callback(self.trainer, MemoryAdvice)
         if stage == TrainerFn.FITTING:
             ensure_callback(self.trainer, FinalValidation)
         ensure_callback(self.trainer, SafeStop).prepare(has_local_updates=self.update_policy.is_local)
@@ -142,6 +157,7 @@ class RowLossModule(LightningModule, ABC):
 
     def on_train_start(self) -> None:
         self._totals.clear()
+        self._skipped_updates = SkippedUpdates()
         require_same(self.trainer, self.global_step, "The checkpoint's step", "Give every machine the same ckpt_path.")
         # A checkpoint restores its own run's length and optimizer options. The present run's take precedence.
         if self.trainer.ckpt_path is not None:
@@ -149,12 +165,27 @@ class RowLossModule(LightningModule, ABC):
                 self._lr_schedule.steps = int(self.trainer.estimated_stepping_batches)
             self._apply_optimizer_options()
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # With the host's copy at hand, a step can count the batch's targets without waiting for the device.
+        if isinstance(batch, dict):
+            batch = {name: send(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self.update_policy.is_local:
-            return self._accumulate_losses("train", self._training_losses(batch, batch_idx))
         # Lightning does not restore random states on resuming, so dropout is seeded by the position in the run.
-        with self._seeded(self.current_epoch, batch_idx, self.global_rank):
-            return self._accumulate_losses("train", self._training_losses(batch, batch_idx))
+        position = self.current_epoch, batch_idx, self.global_rank
+        with nullcontext() if self.update_policy.is_local else self._seeded(*position):
+            losses = self._training_losses(batch, batch_idx)
+        # A gradient scaler expects a mean loss. The gradient of a sum would overflow float16 at its starting scale.
+        self._backward_scale = 1 / losses.targets.sum().clamp(min=1) if has_gradient_scaler(self.trainer) else None
+        return self._accumulate_losses("train", losses)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if self._backward_scale is None:
+            super().backward(loss, *args, **kwargs)
+            return
+        with dividing_gradients(trainable_parameters(self).values(), self._backward_scale):
+            super().backward(loss * self._backward_scale, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         ranks = self._updating_ranks
@@ -166,16 +197,27 @@ class RowLossModule(LightningModule, ABC):
             sum_gradients(parameters, ranks)
         else:
             scale = scale * ranks.world_size
-        for parameter in parameters:
-            if parameter.grad is not None:
-                parameter.grad.mul_(scale)
-        self._on_mean_gradients(parameters)
-        self._require_finite(loss, parameters)
+        multiply_all(_gradients(parameters), scale)
+        metrics = self._on_mean_gradients(parameters)
+        metrics["train/loss"] = loss / targets.clamp(min=1)
+        metrics[_GRADIENT_NORM] = nn.utils.get_total_norm(_gradients(parameters))
+        # This is the update's one wait for the device. Logging the values from there would wait for each of them.
+        metrics = move_together({name: value.to(loss.dtype) for name, value in metrics.items()}, CPU)
+        self._check_update(metrics["train/loss"], metrics[_GRADIENT_NORM])
         self.update_policy.adjust_gradients()
-        self.log("train/loss", loss / targets.clamp(min=1), prog_bar=True)
-        self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
+        if not self._logs_gradient_norm:
+            del metrics[_GRADIENT_NORM]
+        self.log("train/loss", metrics.pop("train/loss"), prog_bar=True)
+        metrics["train/learning_rate"] = torch.tensor(optimizer.param_groups[0]["lr"])
+        self.log_dict({name: value for name, value in metrics.items() if not value.isnan()})
+
+    def on_train_epoch_end(self) -> None:
+        if is_last_update(self.trainer):
+            self._skipped_updates.require_applied()
 
     def on_train_end(self) -> None:
+        self._skipped_updates.require_applied()
+        self._skipped_updates.warn_of_lost_rows()
         save_metrics(self.trainer)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
@@ -205,11 +247,12 @@ class RowLossModule(LightningModule, ABC):
         """Return the losses whose mean is logged as ``val/loss`` or ``test/loss``."""
         return self.step_losses(batch)
 
-    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Add further terms to the gradients, or log them.
+    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> dict[str, Tensor]:
+        """Add further terms to the gradients, and return further scalars to log, by name. A NaN is not logged.
 
         This is called before each update, once the gradients have been scaled to those of the mean loss per target.
         """
+        return {}
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         """Add a batch to the totals of ``split``, which is ``val`` or ``test``."""
@@ -236,19 +279,20 @@ class RowLossModule(LightningModule, ABC):
     @contextmanager
     def _seeded(self, *position: int) -> Iterator[None]:
         """Within the block, use a random state that depends only on the run's seed and on ``position``."""
-        accelerators = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(accelerators, device_type=self.device.type):
+        with forked_random_state(self.device):
             torch.manual_seed(derived_seed(self._seed, *position))
             yield
 
-    def _require_finite(self, loss: Tensor, parameters: Sequence[nn.Parameter]) -> None:
-        """Raise ``InputError`` before an update that would ruin the weights."""
-        # A gradient scaler skips such an update by itself. In federated training, where updates are local to a client,
-        # the server rejects a client's non-finite weights.
-        if self.update_policy.is_local or has_gradient_scaler(self.trainer):
-            return
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-        if not (loss + norm).isfinite():
+    def _check_update(self, loss: Tensor, gradient_norm: Tensor) -> None:
+        """Raise ``InputError`` before an update that would ruin the weights, or if float16 leaves nothing to learn."""
+        is_local = self.update_policy.is_local
+        if has_gradient_scaler(self.trainer):  # The scaler skips such an update by itself.
+            self._skipped_updates.record(bool(loss.isfinite()), bool(gradient_norm.isfinite()))
+            # One federated client's overflows must not end the other clients' training.
+            if not is_local:
+                self._skipped_updates.require_recent_finite_loss()
+        # In federated training, where updates are local to a client, the server rejects a client's non-finite weights.
+        elif not is_local and not (loss + gradient_norm).isfinite():
             raise InputError(
                 f"The loss or its gradient is not finite in update {self.global_step + 1:,}, so training has stopped "
                 f"before it. Lower model.learning_rate, {self.learning_rate}, or raise trainer.precision."
@@ -284,3 +328,7 @@ class RowLossModule(LightningModule, ABC):
     def _log_reduced(self, metrics: Mapping[str, Tensor], on_bar: bool = True) -> None:
         """Log metrics that are equal on all ranks. Without ``sync_dist``, Lightning would warn that they may not be."""
         self.log_dict({name: value.to(self.device) for name, value in metrics.items()}, prog_bar=on_bar, sync_dist=True)
+
+
+def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]

@@ -117,7 +117,7 @@ class CATLanguageModel(PretrainingModule):
         chunk_size: int | None = None,
     ) -> list[str]:
         """Continue prompts in one batch, at any ``chunk_size`` that was trained, by default the module's own."""
-        self.configure_model()
+        self._prepare_to_generate()
         with self._using_chunk_size(chunk_size):
             return super().generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
 

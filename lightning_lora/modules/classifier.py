@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.core.classification_metrics import (
     class_metrics,
     multi_label_counts,
@@ -29,7 +30,7 @@ from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
 from lightning_lora.models.cross_entropy import at_least_float32
 from lightning_lora.models.lora_options import LoRAOptions
-from lightning_lora.models.modes import evaluating
+from lightning_lora.models.modes import evaluating, without_waiting
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.models.tokenizer import padding_id
 from lightning_lora.models.uncertainty import (
@@ -40,7 +41,6 @@ from lightning_lora.models.uncertainty import (
 )
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.runtime.compat import attached_trainer
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.tensorboard import restrict_logs
 
@@ -246,7 +246,7 @@ class LoRAClassifier(TransformersModule):
     ) -> Any:
         if token_type_ids is not None:
             options["token_type_ids"] = token_type_ids
-        with self._autocast():
+        with self._autocast(), without_waiting(self.model):
             return self.model(input_ids=input_ids, attention_mask=attention_mask, **options)
 
     def _logits(self, batch: Batch) -> Tensor:

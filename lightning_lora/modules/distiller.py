@@ -15,10 +15,12 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
+from lightning_lora.compat.lightning import attached_trainer, logging_interval
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.markdown import table
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.core.validation import chosen_options, require_between
+from lightning_lora.devices.transfers import on_host, send_batch
 from lightning_lora.distillation.accumulators import AuxiliaryLoss
 from lightning_lora.distillation.collation import Sample, collate_samples, split_batch
 from lightning_lora.distillation.divergences import DivergenceName
@@ -40,7 +42,6 @@ from lightning_lora.models.modes import evaluating
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.fine_tuning import FineTuningModule
-from lightning_lora.runtime.compat import attached_trainer, logging_interval
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.tensorboard import tensorboard_writers
 from lightning_lora.training.distillation import ScheduleDriver
@@ -57,8 +58,8 @@ class Distiller(FineTuningModule):
     the teacher, then the answers that are trained on, and then the loss.
 
     Args:
-        teacher: The teacher: a name on the Hugging Face Hub, a model's folder, or an adapter's folder.
-        teacher_adapter: A peft adapter folder for the base model that teacher names.
+        teacher: The teacher: a model's folder, an adapter's folder, or NAME or NAME@REVISION on the Hugging Face Hub.
+        teacher_adapter: A peft adapter for the base model that teacher names.
         teacher_quantization: Hold the teacher's base in 8bit or 4bit. By default as its adapter's run did.
         schedule: Whose answers are trained on: dataset, sequence (the teacher's), gkd, distillm or distillm2.
         sampling: The schedule's options: temperature, top_p, student_share, from_teacher, buffer_size, tolerance,
@@ -208,11 +209,11 @@ class Distiller(FineTuningModule):
         padding_id = self.tokenizer.eos_token_id
         self._driver.sample_ahead(self.trainer, batch_idx, self._sample_for_rows)
         # A negative id stands for a row that is not in the data set, or whose id is not known.
-        rows = batch["rows"].tolist() if "rows" in batch else [-1] * len(batch["labels"])
+        rows = on_host(batch["rows"]).tolist() if "rows" in batch else [-1] * len(batch["labels"])
         if self._has_plain_loss:
             self._accumulate_plain_loss([row for row in rows if row >= 0])
 
-        prompts = split_batch(batch, padding_id).prompts
+        prompts = self._batch_layout.prompts(batch)
         step = StepContext(
             rows=[row for row, prompt in zip(rows, prompts, strict=True) if prompt],
             progress=min(1, (self.global_step + 1 - self._lr_schedule.first_step) / self._lr_schedule.steps),
@@ -220,7 +221,8 @@ class Distiller(FineTuningModule):
             sample=partial(self._sample_for_training, prompts=[prompt for prompt in prompts if prompt]),
             shard_ranks=self._shard_ranks,
         )
-        sample_batches = self._driver.choose_samples(step, has_targets=bool((batch["labels"] != IGNORE_INDEX).any()))
+        has_targets = bool((on_host(batch["labels"]) != IGNORE_INDEX).any())
+        sample_batches = self._driver.choose_samples(step, has_targets)
         if not sample_batches:  # The schedule chose the data set's own answers.
             return self.step_losses(batch)
         parts = []
@@ -232,20 +234,21 @@ class Distiller(FineTuningModule):
         # added, and its targets are counted once.
         return RowLosses(torch.stack([part.loss for part in parts]).sum(0), parts[0].targets)
 
-    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        """Add the plain loss's gradient before an update, and log that loss and the schedule's metrics."""
+    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> dict[str, Tensor]:
+        """Add the plain loss's gradient before an update, and return that loss and the schedule's metrics."""
         ranks = self._updating_ranks
+        metrics = {}
         if (loss := self._plain_loss.apply(parameters, self.plain_weight, ranks)) is not None:
-            self.log("train/plain_loss", loss)
+            metrics["train/plain_loss"] = loss
         if self._is_measuring_gaps:
             self.objective.gaps.reduce(ranks)
-        self.log_dict(self._driver.finish_update(ranks))
+        return metrics | self._driver.finish_update(ranks)
 
     def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
         """Return the cross-entropy of each token, and add the divergence to a total of its own."""
-        losses, has_target = self.objective.token_losses(self._student(), batch)
-        self._accumulate_losses("divergence", RowLosses(losses.divergence, has_target))
-        return RowLosses(losses.cross_entropy, has_target)
+        losses, positions = self.objective.token_losses(self._student(), batch)
+        self._accumulate_losses("divergence", RowLosses(losses.divergence, positions.mask))
+        return RowLosses(losses.cross_entropy, positions.mask)
 
     def _log_evaluation(self, split: str) -> None:
         if self.trainer.state.fn == TrainerFn.FITTING and not self.trainer.sanity_checking:
@@ -286,10 +289,13 @@ class Distiller(FineTuningModule):
         """Return the teacher on the student's device. Load it on first use, as export and generation do not need it."""
         if not self.teacher.is_loaded:
             self.check_teacher()
-            is_shared = self._sharding is None and self.teacher.can_share_base(self._builder)
-            self.teacher.load(self._autocast_dtype, self.model.device, self.model if is_shared else None)
-            if self._sharding is not None:
-                shard(self.teacher.base, self._sharding, distributed_context(self.trainer))
+            if self._sharding is None:
+                shared = self.model if self.teacher.can_share_base(self._builder) else None
+                self.teacher.load(self._base_dtype, self.model.device, shared)
+            else:
+                ranks = distributed_context(self.trainer)
+                shard_model = partial(shard, strategy=self._sharding, ranks=ranks, dtype=self._base_dtype)
+                self.teacher.load_sharded(self._base_dtype, shard_model)
         self.teacher.to(self.model.device)
         return self.teacher
 
@@ -306,7 +312,7 @@ class Distiller(FineTuningModule):
         )
 
     def _to_device(self, batch: Batch) -> Batch:
-        return {name: tensor.to(self.device) for name, tensor in batch.items()}
+        return send_batch(batch, self.device)
 
     def _cross_entropies(self, batch: Batch) -> RowLosses:
         return self.objective.cross_entropies(self._student(), self._to_device(batch))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lightning_lora.compat.lightning import attached_trainer, has_gradient_scaler
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import warn
 from lightning_lora.models.builder import PretrainedBuilder
@@ -12,7 +13,6 @@ from lightning_lora.models.micro_batching import losses_in_micro_batches, tokens
 from lightning_lora.models.quantization import Quantization
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import LanguageModel
-from lightning_lora.runtime.compat import attached_trainer, has_gradient_scaler
 from lightning_lora.training.sharding import is_sharded
 
 

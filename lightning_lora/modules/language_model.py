@@ -12,6 +12,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.core.answer_metrics import exact_match, rouge_l, split_reasoning
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
@@ -21,15 +22,14 @@ from lightning_lora.datamodules.formatting.conversations import TOOL_CALL
 from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.formatting.templates import Prompter, make_prompter
 from lightning_lora.errors import InputError
-from lightning_lora.models.batch_layouts import BatchLayout
+from lightning_lora.models.batch_layouts import BatchLayout, causal_attention_mask
 from lightning_lora.models.builder import ModelBuilder
 from lightning_lora.models.generation import Decoding, continue_prompts, end_tokens, generate_training_batch
 from lightning_lora.models.lm_head import Head, HeadSplit
-from lightning_lora.models.modes import evaluating
-from lightning_lora.models.uncertainty import collect_row_features, mean_by_row, sum_by_row, uncertainty
+from lightning_lora.models.modes import evaluating, without_waiting
+from lightning_lora.models.uncertainty import collect_row_features, uncertainty
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.runtime.compat import attached_trainer
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.signals import raise_if_interrupted
 
@@ -68,28 +68,29 @@ class LanguageModel(TransformersModule):
 
     def row_losses(self, batch: Batch) -> RowLosses:
         hidden = self._batch_hidden_states(batch)
-        targets = self._batch_layout.targets(batch)
-        has_target = targets != IGNORE_INDEX
-        losses = self._head.token_losses(hidden[has_target], targets[has_target])
-        return RowLosses(sum_by_row(losses, has_target), has_target.sum(1))
+        positions = self._batch_layout.target_positions(batch)
+        losses = self._head.token_losses(positions.select(hidden), positions.select(self._batch_layout.targets(batch)))
+        return RowLosses(positions.sum_by_row(losses), positions.counts)
 
     @torch.no_grad()
     def row_features(self, batch: Batch) -> RowFeatures:
         hidden = self._batch_hidden_states(batch)
-        has_target = self._batch_layout.targets(batch) != IGNORE_INDEX
+        positions = self._batch_layout.target_positions(batch)
+        has_target = positions.mask
         at_first_target = hidden[torch.arange(len(hidden), device=hidden.device), has_target.int().argmax(1)]
-        is_real = self._batch_layout.output_mask(batch)
+        is_real = self._batch_layout.output_mask(batch)[..., None]
+        pooled = hidden.where(is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
         with self._autocast():
-            per_token = self._head.reduce_logits(hidden[has_target], uncertainty)
-        return collect_row_features(at_first_target, mean_by_row(hidden[is_real], is_real), per_token, has_target)
+            per_token = self._head.reduce_logits(positions.select(hidden), uncertainty)
+        return collect_row_features(at_first_target, pooled, per_token, has_target)
 
     @torch.no_grad()
     def row_logits(self, batch: Batch) -> RowLogits:
         """Return the logits at each target, ``(targets, vocabulary)``, and the targets' mask, ``(rows, positions)``."""
         hidden = self._batch_hidden_states(batch)
-        has_target = self._batch_layout.targets(batch) != IGNORE_INDEX
+        positions = self._batch_layout.target_positions(batch)
         with self._autocast():
-            return RowLogits(self._head(hidden[has_target]), has_target)
+            return RowLogits(self._head(positions.select(hidden)), positions.mask)
 
     def token_masks(self, batch: Batch) -> Sequence[Tensor]:
         """Return a padding mask for each sequence that the layers process, such as an encoder's and a decoder's."""
@@ -129,6 +130,8 @@ class LanguageModel(TransformersModule):
     ) -> list[str]:
         """Answer prompts in one batch, through the template that the model was trained with, or continue plain texts.
 
+        The module moves to the accelerator, unless ``to`` has put it somewhere.
+
         Args:
             prompts: The prompts. Each is a text, or a conversation so far as a list of messages.
             max_new_tokens: The most tokens in an answer. By default the module's max_new_tokens.
@@ -149,13 +152,17 @@ class LanguageModel(TransformersModule):
         limit = max_tokens(self.config)
         if limit is not None and longest >= limit:
             raise InputError(f"A prompt has {longest:,} tokens, and the model has room for {limit:,}. Shorten it.")
-        self.configure_model()
+        self._prepare_to_generate()
         return self._generate_texts(encoded, decoding)
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[dict[str, Any]]:
         answers = self._answers_by_row(batch)
         # The id -1 marks a placeholder row, which only keeps the ranks in step.
         return [{"row": row, "prediction": answers.get(row)} for row in batch["rows"].tolist() if row >= 0]
+
+    def _prepare_to_generate(self) -> None:
+        self._move_to_accelerator(is_built=hasattr(self, "model"))
+        self.configure_model()
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         super()._evaluate(split, batch)
@@ -199,7 +206,9 @@ class LanguageModel(TransformersModule):
         return self._head_split.head(self.model)
 
     def _logits(self, **inputs: Tensor | None) -> Tensor:
-        with self._autocast():
+        if self._batch_layout.is_causal:
+            inputs["attention_mask"] = causal_attention_mask(inputs.get("attention_mask"))
+        with self._autocast(), without_waiting(self.model):
             return self.model(**inputs, use_cache=False).logits
 
     def _hidden_states(self, inputs: Mapping[str, Tensor]) -> Tensor:

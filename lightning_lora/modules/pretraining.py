@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.cat.config import DenseConfig
+from lightning_lora.compat.lightning import logging_interval
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.markdown import table, verbatim
 from lightning_lora.core.validation import require_between
+from lightning_lora.devices.transfers import on_host
 from lightning_lora.errors import InputError
 from lightning_lora.models.batch_layouts import CausalLayout
 from lightning_lora.models.builder import ModelBuilder, PretrainedBuilder, ScratchBuilder
@@ -25,7 +27,6 @@ from lightning_lora.models.generation import Decoding
 from lightning_lora.models.tokenizer import BYTES
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import LanguageModel
-from lightning_lora.runtime.compat import logging_interval
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import save_checkpoint
 from lightning_lora.runtime.tensorboard import tensorboard_writers
@@ -56,6 +57,7 @@ class PretrainingModule(LanguageModel):
     _batch_layout = CausalLayout()
     _config_class: ClassVar[type[DenseConfig]]
     _betas = (0.9, 0.95)
+    _logs_gradient_norm = True
     _saves_each_epoch = False
     _lr_schedule: FlooredCosine
 
@@ -149,7 +151,8 @@ class PretrainingModule(LanguageModel):
         self._batch_start_time = time.perf_counter()
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        tokens = self._batch_layout.output_mask(batch).sum().cpu()  # The copy waits for an accelerator to finish.
+        # An update waits for the accelerator once, so the host's times add up to the time that the updates took.
+        tokens = on_host(batch["attention_mask"]).sum()
         seconds = time.perf_counter() - self._batch_start_time
         self._accumulate("speed", torch.stack([tokens, torch.tensor(seconds)]))
 
@@ -166,21 +169,20 @@ class PretrainingModule(LanguageModel):
             self._require_same_sizes(self._config_class(**saved_sizes), "the checkpoint")
         super().on_load_checkpoint(checkpoint)
 
-    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        self.log("train/gradient_norm", nn.utils.get_total_norm(gradients))
+    def _on_mean_gradients(self, parameters: Sequence[nn.Parameter]) -> dict[str, Tensor]:
+        metrics: dict[str, Tensor] = {}
         step = self.global_step + 1
         is_logged_step = step == self._lr_schedule.steps or step % logging_interval(self.trainer) == 0
         if not is_logged_step:
-            return
+            return metrics
         # These are means since the last logged step. The logged steps alone might all have the same chunk size.
         if "speed" in self._totals:
             tokens, seconds = self._pop_total("speed")
-            self.log("train/tokens_per_second", tokens * self.trainer.world_size / seconds)
+            metrics["train/tokens_per_second"] = tokens * self.trainer.world_size / seconds
         for name in sorted(name for name in self._totals if name.startswith("train/")):
             loss, targets = self._pop_total(name)
-            if targets:
-                self.log(name, loss / targets)
+            metrics[name] = loss / targets
+        return metrics
 
     def _evaluate(self, split: str, batch: Batch) -> None:
         super()._evaluate(split, batch)

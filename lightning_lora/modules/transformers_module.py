@@ -6,7 +6,7 @@ does. Those weights are not the final model, so they are neither saved after an 
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.core.data_settings import DataSettings, TextModel
 from lightning_lora.core.files import back_up_existing, require_new_folder
 from lightning_lora.datamodules.row import FileDataModule
@@ -27,9 +28,9 @@ from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import model_fingerprint
 from lightning_lora.gradients.identity import BASE_SAMPLE
 from lightning_lora.models.adapters import peft_method, require_differentiable
-from lightning_lora.models.builder import ModelBuilder
+from lightning_lora.models.builder import BASE_COMMIT, ModelBuilder
 from lightning_lora.models.export import base_dtype_name, save_model
-from lightning_lora.models.loading import absolute_if_local, base_dtype, portable_attention
+from lightning_lora.models.loading import absolute_if_local, base_dtype, portable_attention, require_usable_attention
 from lightning_lora.models.lora_options import require_same_scale
 from lightning_lora.models.merging import merge_adapter
 from lightning_lora.models.modes import autocast_to
@@ -37,8 +38,8 @@ from lightning_lora.models.onednn import use_onednn
 from lightning_lora.models.tokenizer import load_tokenizer
 from lightning_lora.models.vocabulary import TrainedTokens, added_tokens, lone_token_parameters
 from lightning_lora.modules.base import RowLossModule
+from lightning_lora.modules.placement import PlacedModule
 from lightning_lora.runtime.callbacks import find_callback
-from lightning_lora.runtime.compat import attached_trainer
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
@@ -48,7 +49,7 @@ from lightning_lora.training.sharding import require_shardable, require_supporte
 from lightning_lora.training.stopping import is_last_update
 
 
-class TransformersModule(RowLossModule, TextModel):
+class TransformersModule(RowLossModule, PlacedModule, TextModel):
     """A Hugging Face model that ``builder`` makes on demand, with an adapter or with all its weights trained.
 
     The fine-tuning modules share the options below, and inherit these descriptions for their ``--help``. They pass on
@@ -56,7 +57,8 @@ class TransformersModule(RowLossModule, TextModel):
 
     Args:
         model_name_or_path: The base model: a name on the Hugging Face Hub, or a folder. By default, the adapter's base.
-        adapter: A peft adapter folder to start from, made with LoRA or another of peft's methods.
+        adapter: A peft adapter to start from: a folder, or a name on the Hub. It may be made with LoRA or another
+            of peft's methods.
         lora: Options of a new adapter, under peft's names: r (8), lora_alpha (16), lora_dropout, target_modules (by
             the architecture), exclude_modules, layers_to_transform, modules_to_save, trainable_token_indices,
             rank_pattern, alpha_pattern, use_rslora, use_dora and init_lora_weights.
@@ -93,9 +95,9 @@ class TransformersModule(RowLossModule, TextModel):
         self.data_settings = DataSettings.of(metadata)
         self.base_sample = ""
         self.best = Best(**adapter_metadata["best"]) if adapter_metadata.get("best") else None
-        self._autocast_dtype = torch.float32
         # This is the dtype that the base model had in the run that trained the loaded weights.
         self._trained_dtype: str | None = adapter_metadata.get("dtype")
+        self._base_commit: str | None = None
         self._saves_embeddings = False
         self._last_checked: object = None  # The arguments that `check_options` last accepted.
         self._built_tokens = TrainedTokens([])
@@ -160,6 +162,8 @@ class TransformersModule(RowLossModule, TextModel):
             BestWeights.follow(self.trainer)
         if not hasattr(self, "model"):
             self.check_options()
+            precision = str(self.trainer.precision)
+            require_usable_attention(self._builder.attn_implementation, base_dtype(precision), precision)
 
     def configure_model(self) -> None:
         if hasattr(self, "model"):
@@ -167,23 +171,29 @@ class TransformersModule(RowLossModule, TextModel):
         trainer = attached_trainer(self)
         if self._sharding is not None:
             require_shardable(self._builder, self.config)
-        self._autocast_dtype = base_dtype("32-true" if trainer is None else str(trainer.precision))
+        if trainer is not None:
+            self._chosen_dtype = base_dtype(str(trainer.precision))
         device = trainer.strategy.root_device if trainer else self.device
         self._built_tokens = self._tokens_to_train()
-        built = self._builder.build(self._task_config(), self._built_tokens, self._autocast_dtype, device)
+        # A model that is to be sharded stays in its files, until each process copies its own part from there.
+        dtype = self._base_dtype if self._sharding is None else None
+        # A running Trainer has made its device the default already, while `self.device` is still the CPU.
+        with nullcontext() if self.device.type == "cpu" or self._sharding is not None else self.device:
+            built = self._builder.build(self._task_config(), self._built_tokens, dtype, device)
         self.model = built.model.eval()
         self.base_sample = built.base_sample
+        self._base_commit = self._builder.commit()
         self._saves_embeddings = built.saves_embeddings
         use_onednn(self.model)
         self._prepare_weights()
+        if self._sharding is not None:
+            shard(self.model, self._sharding, distributed_context(self.trainer), self._base_dtype)
         with portable_attention(self.model, self._builder.attn_implementation):
             if self.adapter is not None and peft_method(self.model.active_peft_config) != "LORA":
                 with self._autocast(), torch.enable_grad():
                     require_differentiable(self.model, self.adapter)
             self._probe_model()
         self.model.train()  # from_pretrained gives evaluation mode, and Lightning would keep it.
-        if self._sharding is not None:
-            shard(self.model.get_base_model(), self._sharding, distributed_context(self.trainer))
         if self._sharding is not None or self._builder.is_quantized(self.config):
             checkpoints.hide_frozen(self)  # Sharded or quantised frozen weights are kept out of `state_dict()`.
 
@@ -270,6 +280,7 @@ class TransformersModule(RowLossModule, TextModel):
             back_up_existing(folder)
 
     def on_train_epoch_end(self) -> None:
+        super().on_train_epoch_end()
         # Callbacks get `on_train_end` before the module does, and a failure in one of them must not cost the weights.
         if not self.update_policy.is_local and (self._saves_each_epoch or is_last_update(self.trainer)):
             with best_weights(self.trainer):
@@ -284,6 +295,7 @@ class TransformersModule(RowLossModule, TextModel):
         self._save_in_run()
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         if stage == TrainerFn.FITTING and self.best is not None and (folder := self._output_folder()) is not None:
             print_paragraph(f"The weights in {folder} are those with {self.best}.")
 
@@ -292,7 +304,7 @@ class TransformersModule(RowLossModule, TextModel):
         return self.config
 
     def _prepare_weights(self) -> None:
-        """Change the weights of a newly built model, before it is probed and sharded."""
+        """Change the weights of a newly built model, before it is sharded and probed."""
 
     def _probe_model(self) -> None:
         """Find out what has to be known about a newly built model by running it. It is in evaluation mode."""
@@ -307,8 +319,13 @@ class TransformersModule(RowLossModule, TextModel):
         trainer = attached_trainer(self)
         return trainer.strategy if trainer and isinstance(trainer.strategy, ModelParallelStrategy) else None
 
+    @property
+    def _base_dtype(self) -> torch.dtype:
+        """The type of the frozen weights: that of the Trainer's precision, or the one that the user asked for."""
+        return self._chosen_dtype or torch.float32
+
     def _autocast(self) -> AbstractContextManager[Any]:
-        return autocast_to(self._autocast_dtype, self.model)
+        return autocast_to(self._base_dtype, self.model)
 
     def _rebuild_for_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Take over a checkpoint's settings. If they differ, prepare the rows and build the network again."""
@@ -358,6 +375,8 @@ class TransformersModule(RowLossModule, TextModel):
         metadata: dict[str, Any] = {"kind": self.kind, "quantization": self._builder.quantization}
         if (end_token := self._end_token) is not None:
             metadata["end_token"] = end_token
+        if self._base_commit is not None:
+            metadata[BASE_COMMIT] = self._base_commit
         return {**metadata, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
 
     def _load_base_tokenizer(self) -> PreTrainedTokenizerBase:

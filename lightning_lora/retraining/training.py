@@ -9,14 +9,13 @@ from torch import Tensor
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import extra_pass
 from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.compat.lightning import callbacks_of, is_spawned
 from lightning_lora.core.rows import Rows
 from lightning_lora.datamodules.batching.samplers import FunctionSampler
 from lightning_lora.datamodules.row import FileDataModule, RowDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction, row_losses
-from lightning_lora.runtime.callbacks import callbacks_of
-from lightning_lora.runtime.distributed import is_spawned
 from lightning_lora.training.best_weights import best_weights
 
 NewRun = Callable[[], tuple[Trainer, LightningModule]]

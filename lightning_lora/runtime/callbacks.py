@@ -5,14 +5,10 @@ from typing import TypeVar
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.errors import InputError
 
 C = TypeVar("C", bound=Callback)
-
-
-def callbacks_of(trainer: Trainer) -> list[Callback]:
-    """Return the Trainer's own list of callbacks, which Lightning documents but does not declare."""
-    return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def find_callback(trainer: Trainer, kind: type[C]) -> C | None:

@@ -12,12 +12,6 @@ def distributed_context(trainer: Trainer) -> DistributedContext:
     return DistributedContext(trainer.global_rank, trainer.world_size, float64_device(trainer.strategy.root_device))
 
 
-def is_spawned(trainer: Trainer) -> bool:
-    """Return whether the strategy spawns processes that end with each call, and hand back only the weights."""
-    # The class of Lightning's spawning launcher is private, so it is recognised by a method that only it has.
-    return hasattr(trainer.strategy.launcher, "get_extra_results")
-
-
 def require_same(trainer: Trainer, found: object, what: str, fix: str) -> None:
     """Raise ``InputError`` on every rank if ``found`` differs between ranks. All ranks must call this."""
     first, *others = distributed_context(trainer).all_gather_object(found)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
 from lightning.pytorch import Trainer
 
+from lightning_lora.devices.capabilities import free_memory
 from lightning_lora.runtime.distributed import distributed_context
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -27,7 +27,7 @@ def free_bytes(trainer: Trainer, folder: Path) -> FreeBytes:
     own = FreeBytes(
         disk=_free_disk(folder.absolute()),
         host=_free_host_memory() // trainer.num_devices,
-        device=_free_device_memory(trainer.strategy.root_device),
+        device=free_memory(trainer.strategy.root_device),
     )
     ranks = distributed_context(trainer).all_gather_object(own)
     return FreeBytes(
@@ -50,11 +50,3 @@ def _free_host_memory() -> int:
         limit = int((_CGROUP / "memory.max").read_text())
         free = min(free, limit - int(statistics["anon"]))  # "anon" leaves out the file cache, which can be freed.
     return free
-
-
-def _free_device_memory(device: torch.device) -> int | None:
-    """Return a GPU's free memory, including what PyTorch has reserved and is not using."""
-    if device.type != "cuda":
-        return None
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

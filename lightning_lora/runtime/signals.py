@@ -5,7 +5,7 @@ import signal
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_lora.runtime.callbacks import callbacks_of
+from lightning_lora.compat.lightning import callbacks_of
 
 SIGTERM_STATUS = 128 + signal.SIGTERM
 

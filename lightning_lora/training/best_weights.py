@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_lora.compat.lightning import begun_epochs, callbacks_of
 from lightning_lora.core.files import atomic_path, back_up_existing
 from lightning_lora.core.manifest import require_version
 from lightning_lora.gradients.blocks import learnt_names, learnt_state, restore_learnt_state, trainable_parameters
-from lightning_lora.runtime.callbacks import callbacks_of, ensure_callback, find_callback
-from lightning_lora.runtime.compat import begun_epochs
+from lightning_lora.runtime.callbacks import ensure_callback, find_callback
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 from lightning_lora.training.monitoring import Monitor, find_monitor, measured_rows, require_right_direction

@@ -15,6 +15,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
+from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import listing
@@ -22,7 +23,6 @@ from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
-from lightning_lora.runtime.compat import attached_trainer
 
 VERSION = 1
 CORRECTIONS = "base_corrections"

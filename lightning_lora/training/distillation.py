@@ -150,13 +150,13 @@ class ScheduleDriver:
         self._batch_counts.pending[_ORIGINS.index(origin)] += has_targets
         return sample_batches
 
-    def finish_update(self, ranks: DistributedContext) -> dict[str, Any]:
+    def finish_update(self, ranks: DistributedContext) -> dict[str, Tensor]:
         """Sum the batch counts over the ranks, and return the schedule's metrics. All ranks must call this."""
         self._batch_counts.reduce(ranks)
         counts = zip(_ORIGINS, self._batch_counts.total, strict=True)
-        metrics: dict[str, Any] = {f"schedule/{origin}": count for origin, count in counts}
+        metrics = {f"schedule/{origin}": count for origin, count in counts}
         if isinstance(self._schedule, DistiLLM):
-            metrics["schedule/student_share"] = self._schedule.policy.share
+            metrics["schedule/student_share"] = torch.tensor(self._schedule.policy.share)
         return metrics
 
     def state_dict(self, trainer: Trainer) -> dict[str, Any]:

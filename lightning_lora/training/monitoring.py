@@ -6,11 +6,11 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.datamodules.batching.dataset_rows import DatasetRows, has_indexed_rows
 from lightning_lora.datamodules.batching.loaders import Split, find_loaders
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError
-from lightning_lora.runtime.callbacks import callbacks_of
 
 _COUNTERS = ("step", "epoch", "global_step")
 """Names that are no metrics. Users give one to ``ModelCheckpoint`` as its monitor to keep the newest checkpoints."""

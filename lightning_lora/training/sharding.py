@@ -6,21 +6,24 @@ and gradient capture see ordinary tensors. The output head stays whole too, beca
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from peft import PeftModel
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedConfig
 
 from lightning_lora.cat.config import DenseConfig
+from lightning_lora.compat.lightning import saves_distributed_checkpoints
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.errors import InputError
 from lightning_lora.models.builder import ModelBuilder
 from lightning_lora.models.target_modules import head_modules
-from lightning_lora.runtime.compat import saves_distributed_checkpoints
 from lightning_lora.runtime.run_folder import is_shared
 
 
@@ -55,9 +58,14 @@ def require_shardable(builder: ModelBuilder, config: PreTrainedConfig) -> None:
         raise InputError(f"{option} does not work with ModelParallelStrategy. Set trainer.strategy to ddp.")
 
 
-def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: DistributedContext) -> None:
-    """Shard each transformer layer as a unit of its own, and the rest of the backbone as one more."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def shard(network: nn.Module, strategy: ModelParallelStrategy, ranks: DistributedContext, dtype: torch.dtype) -> None:
+    """Shard each transformer layer as a unit of its own, and the rest of the backbone as one more.
+
+    The frozen weights of ``network`` are still mapped from their files, in the type that they were stored in. They are
+    read and converted to ``dtype`` one unit at a time, so that no process ever has a copy of them all.
+    """
+    model: Any = network.get_base_model() if isinstance(network, PeftModel) else network
+    trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
     for parameter in trained:  # All ranks start from the same values even if their seeds differ, as under DDP.
         parameter.detach().copy_(ranks.broadcast(parameter.detach()))
     head = [parameter for path in head_modules(model) for parameter in model.get_submodule(path).parameters()]
@@ -71,10 +79,29 @@ def shard(model: PreTrainedModel, strategy: ModelParallelStrategy, ranks: Distri
     if not model.config.is_encoder_decoder:
         units.append(model.get_decoder() if model.can_generate() else model.base_model)
     mesh = strategy.device_mesh["data_parallel"]
+    for parameter in unsharded:
+        parameter.data = parameter.data.to(strategy.root_device, _held_dtype(parameter, dtype), copy=True)
     for unit in units:
+        _convert_unsharded(unit, dtype)
         # By default the outermost unit stays gathered after a forward pass. Saving the adapter on rank 0 would then
         # shard it again on that rank alone.
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=unsharded)
+    _convert_unsharded(network, dtype)
+    network.to(strategy.root_device)
+    model.config.dtype = dtype
+
+
+def _convert_unsharded(module: nn.Module, dtype: torch.dtype) -> None:
+    for parameter in module.parameters():
+        if not isinstance(parameter, DTensor):
+            parameter.data = parameter.data.to(_held_dtype(parameter, dtype))
+
+
+def _held_dtype(parameter: nn.Parameter, base_dtype: torch.dtype) -> torch.dtype:
+    """Return the type in which a parameter is held: the base's if it is frozen, and float32 at least if not."""
+    if not parameter.is_floating_point():
+        return parameter.dtype
+    return torch.promote_types(base_dtype, torch.float32) if parameter.requires_grad else base_dtype
 
 
 def sum_gradients(parameters: Sequence[nn.Parameter], ranks: DistributedContext) -> None:

@@ -13,9 +13,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_lora.compat.lightning import suspend_training_minimums
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.text import counted
-from lightning_lora.runtime.compat import suspend_training_minimums
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder, save_checkpoint
 from lightning_lora.runtime.signals import SIGTERM_STATUS

@@ -36,7 +36,7 @@ def capture(module, rows, batch_size, reduction="sum", row_losses=None, projecti
     trainer.strategy.connect(module)
     runner = LightningRunner(trainer, row_losses and (lambda _, batch: row_losses(batch).loss), reduction)
 
-    def plan(rows, ids, one_at_a_time):
+    def plan(rows, ids, one_at_a_time, bytes_per_row=0):
         size = 1 if one_at_a_time else batch_size
         return [ids[start : start + size] for start in range(0, len(ids), size)] + [[]]
 

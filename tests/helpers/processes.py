@@ -53,6 +53,12 @@ def start_process(function, *args):
     return process
 
 
+def in_new_process(function, *args):
+    """Return ``function(*args)``, run in a new process, or raise what it raises."""
+    with ProcessPoolExecutor(1, mp_context=_context()) as pool:
+        return pool.submit(function, *args).result()
+
+
 def exit_code(process, seconds=120):
     """Wait for a process to end, and return its exit code. Kill it and raise if it takes too long."""
     process.join(seconds)

@@ -215,9 +215,9 @@ def record_passes(monkeypatch):
     passes = []
     batches = Features.batches
 
-    def recording_batches(self, rows, ids, description):
+    def recording_batches(self, rows, ids, description, *others):
         passes.append((description, len(ids)))
-        return batches(self, rows, ids, description)
+        return batches(self, rows, ids, description, *others)
 
     monkeypatch.setattr(Features, "batches", recording_batches)
     return passes

@@ -1,4 +1,4 @@
-"""Settings that make a test process faster and change no result."""
+"""Settings that make a test process faster, and keep a GPU in float32."""
 
 import functools
 import gc
@@ -13,6 +13,8 @@ def tune_process():
     transformers.logging.disable_progress_bar()
     # The models are too small to gain from threads, and several processes share the cores in some tests.
     torch.set_num_threads(1)
+    if torch.cuda.is_available():  # The tests' tolerances are for float32. Those of 16 bits name their precision.
+        torch.cuda.is_bf16_supported = lambda including_emulation=True: including_emulation
     # Each time that peft saves an adapter, it compiles the same template for the model card.
     jinja2.Template.__new__ = staticmethod(functools.cache(jinja2.Template.__new__))
 

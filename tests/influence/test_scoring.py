@@ -35,7 +35,9 @@ def gradients(rows, seed=0, dtype=torch.float64):
 def streamed(train, queries, estimator, chunk_rows=None):
     """The unnormalised scores, and the rows' self-influence."""
     source = InMemorySource(train, chunk_rows)
-    scores, own = zip(*map(Scorer(make_estimator(estimator), source, queries), source.chunks("")), strict=True)
+    scorer = Scorer(make_estimator(estimator), source, queries)
+    results = [scorer(chunk.blocks, len(chunk)) for chunk in source.chunks("")]
+    scores, own = [result[:-1] for result in results], [result[-1] for result in results]
     return torch.cat(scores, 1), torch.cat(own)
 
 

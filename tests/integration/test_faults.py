@@ -21,10 +21,12 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.distributed import DistBackendError
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
 
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, InfluenceScoring
+from lightning_lora.cli.lightning_messages import plain_lightning_errors
 from lightning_lora.datamodules import PromptDataModule
 from tests.helpers import runs, tiny
 from tests.helpers.marks import soak, soak_except
@@ -246,6 +248,15 @@ def test_a_read_only_folder_is_named(tmp_path):
     done = subprocess.run(command, cwd=runs.prepare(tmp_path), capture_output=True, text=True, check=False)
     assert (done.returncode, "Traceback" in done.stderr) == (2, False)
     assert re.search(r"^error: .*lightning_logs", done.stderr, re.MULTILINE)
+
+
+def test_a_failure_of_nccl_is_shown_with_its_cause(capsys):
+    error = DistBackendError("NCCL error in: utils.cpp:94, invalid usage\nLast error:\nDuplicate GPU detected")
+    with pytest.raises(SystemExit, match="1"), plain_lightning_errors():
+        raise error
+    message = capsys.readouterr().err
+    assert "Duplicate GPU detected" in message
+    assert "died" not in message
 
 
 def test_when_a_rank_dies_the_other_stops_with_a_message(tmp_path):

@@ -134,3 +134,27 @@ def test_the_output_head_gets_a_contiguous_input(base):
     model.get_output_embeddings().register_forward_hook(lambda _, args, __: inputs.append(args[0]))
     continue_prompts(model, [[1, 2, 3], [4, 5, 6]], [0], Decoding(1))
     assert [tensor.is_contiguous() for tensor in inputs] == [True]
+
+
+@pytest.mark.parametrize("name", ["causal", "seq2seq"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_cache": False},
+        {"encoder_repetition_penalty": 9.0, "exponential_decay_length_penalty": (1, 9.0)},
+        {"stop_strings": ["a"], "return_dict_in_generate": True, "penalty_alpha": 0.5, "top_k": 4},
+        {"suppress_tokens": list(range(200)), "forced_eos_token_id": 5, "num_beams": 3, "min_new_tokens": 20},
+    ],
+)
+def test_the_bases_own_generation_settings_change_neither_the_answers_nor_their_cost(bases, name, settings):
+    kind = tiny.KINDS[name]
+    module = tiny.built_module(bases[kind.base], cls=kind.module, max_new_tokens=8)
+    tokens = []
+    layer = next(part for path, part in reversed(list(module.named_modules())) if path.endswith("lora_A.default"))
+    layer.register_forward_pre_hook(lambda _, args: tokens.append(args[0].shape[1]))
+    expected = module.generate(["klm nop?"]), sum(tokens)
+    tokens.clear()
+    own = module.model.get_base_model().generation_config
+    vars(own).update(settings)
+    assert (module.generate(["klm nop?"]), sum(tokens)) == expected
+    assert module.model.generation_config is own

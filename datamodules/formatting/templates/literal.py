@@ -14,8 +14,9 @@ from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
-from transformers import PreTrainedTokenizerBase, TokenizersBackend
+from transformers import PreTrainedTokenizerBase
 
+from lightning_lora.compat.transformers import only_wraps_backend
 from lightning_lora.datamodules.formatting.templates.framing import ChatFraming, name_pattern
 from lightning_lora.errors import InputError
 
@@ -79,7 +80,7 @@ class LiteralTokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Return each text's ids, with no special tokens added around them."""
-        if not _only_wraps_backend(self.tokenizer) or any(_ESCAPE in text for text in texts):
+        if not only_wraps_backend(self.tokenizer) or any(_ESCAPE in text for text in texts):
             return [row["input_ids"] for row in self(texts, add_special_tokens=False)]
         # The backend alone is about twice as fast, since it computes no offsets and builds no dictionaries. Calling the
         # tokenizer once first clears any truncation and padding that an earlier call has left in the backend.
@@ -162,12 +163,6 @@ def unescape(text: str) -> str:
 def escape_name(name: str) -> str:
     """Return a token's name in a form that templates do not recognise, and that is tokenised as text."""
     return "".join(character + _ESCAPE for character in name)
-
-
-def _only_wraps_backend(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Return whether a tokenizer passes texts to the ``tokenizers`` library unchanged. Code Llama's does not."""
-    methods = ("__call__", "_encode_plus")
-    return all(getattr(type(tokenizer), name, None) is getattr(TokenizersBackend, name) for name in methods)
 
 
 def _tokenize(

@@ -45,6 +45,7 @@ COMMAND = Command(
     prepare_config=_export_whole_model_if_trained_here,
     run=_export,
     reads_rows=False,
+    runs_model=False,
     base_alone="refuse",
     writes_run=False,
 )

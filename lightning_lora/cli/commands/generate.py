@@ -18,8 +18,8 @@ def _generate(session: Session) -> None:
     if not isinstance(model, LanguageModel):
         raise InputError(f"A {type(model).__name__} generates no text. Use the predict command.")
     Decoding(model.max_new_tokens, config.temperature, config.top_p)  # This checks the values before weights load.
-    load_weights(session.trainer, model, config.ckpt_path)
     model.to(session.trainer.strategy.root_device)
+    load_weights(session.trainer, model, config.ckpt_path)
     prompts = _prompts_from_standard_input() if config.prompt is None else [config.prompt]
     for prompt in prompts:
         (answer,) = model.generate([prompt], temperature=config.temperature, top_p=config.top_p)

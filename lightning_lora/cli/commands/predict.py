@@ -6,7 +6,7 @@ from lightning_lora.cli.checks import require_rows_of_text
 from lightning_lora.cli.command import Command, Session
 from lightning_lora.cli.parser import run_command
 from lightning_lora.cli.predictions import PredictionWriter
-from lightning_lora.runtime.callbacks import callbacks_of
+from lightning_lora.compat.lightning import callbacks_of
 
 
 def _predict(session: Session) -> None:

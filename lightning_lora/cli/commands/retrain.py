@@ -24,6 +24,7 @@ from lightning_lora.cli.repairs import Change, RunLabels, plan_repairs
 from lightning_lora.cli.retraining_summary import summary_json, summary_text
 from lightning_lora.cli.saved_run import SavedRun, saved_weights
 from lightning_lora.cli.usage import model_usage
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.core.files import back_up_existing, original_text, write_json
 from lightning_lora.core.manifest import reporting_damage
 from lightning_lora.core.rows import Rows
@@ -34,7 +35,6 @@ from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError, warn
 from lightning_lora.retraining.checks import repair_check, require_evaluation_rows
-from lightning_lora.runtime.callbacks import callbacks_of
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import CONFIG_FILE, run_folder
 from lightning_lora.training.monitoring import find_monitor

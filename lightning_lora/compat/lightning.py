@@ -1,13 +1,35 @@
-"""Every use of a Lightning attribute that is private or undeclared, so that an upgrade has one place to check."""
+"""The private and undeclared parts of Lightning that this package uses."""
 
 from contextlib import ExitStack
 from typing import Any, Literal
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.amp import GradScaler
 
 from lightning_lora.core.patching import set_temporarily
-from lightning_lora.runtime.callbacks import callbacks_of
+
+__all__ = ["is_overridden"]
+
+SHARDED_CHECKPOINT_METADATA = "meta.pt"
+"""The file in the folder of a sharded checkpoint that holds everything but the weights and the optimizer's state."""
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """Return the Trainer's own list of callbacks, which Lightning documents but does not declare."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def is_spawned(trainer: Trainer) -> bool:
+    """Return whether the strategy spawns processes that end with each call, and hand back only the weights."""
+    # The class of Lightning's spawning launcher is private, so it is recognised by a method that only it has.
+    return hasattr(trainer.strategy.launcher, "get_extra_results")
+
+
+def drop_schedulers(trainer: Trainer) -> None:
+    """Keep the Trainer from stepping the module's learning-rate schedulers, for the rest of this ``fit``."""
+    trainer.strategy.lr_scheduler_configs = []
 
 
 def suspend_early_stopping_at_epoch_end(changes: ExitStack, trainer: Trainer) -> None:
@@ -49,9 +71,14 @@ def logging_interval(trainer: Trainer) -> int:
     return max(1, trainer.log_every_n_steps)  # type: ignore[attr-defined]
 
 
+def gradient_scaler(trainer: Trainer) -> GradScaler | None:
+    """Return the scaler with which the precision plugin multiplies the loss, as it does for 16-mixed."""
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
 def has_gradient_scaler(trainer: Trainer) -> bool:
-    """Return whether the precision plugin scales the loss, as it does for 16-mixed."""
-    return getattr(trainer.precision_plugin, "scaler", None) is not None
+    """Return whether the precision plugin scales the loss."""
+    return gradient_scaler(trainer) is not None
 
 
 def saves_distributed_checkpoints(trainer: Trainer) -> bool:

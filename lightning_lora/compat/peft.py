@@ -1,0 +1,47 @@
+"""The undocumented parts of peft and bitsandbytes that this package uses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from peft.tuners.adaption_prompt.layer import AdaptedAttention
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
+from torch import Tensor, nn
+
+__all__ = ["AdaptedAttention", "AuxiliaryTrainingWrapper", "TrainableTokensWrapper", "check_target_module_exists"]
+
+_INDIRECT_LAYERS = ("MultiheadAttention", "ParamWrapper")
+"""The LoRA layers whose output is not the product of their input and the adapted weight."""
+
+
+def frozen_layer(layer: nn.Module) -> Any:
+    """Return the base model's own layer if peft has wrapped it, and any other layer as it is."""
+    return getattr(layer, "original_module", getattr(layer, "base_layer", layer))
+
+
+def is_plain_lora(layer: Any, adapter: str) -> bool:
+    """Return whether a LoRA layer adds ``scale * B @ A`` to a linear layer, and does nothing else."""
+    is_linear = adapter in layer.lora_A and isinstance(layer.lora_A[adapter], nn.Linear)
+    is_indirect = type(layer).__name__ in _INDIRECT_LAYERS
+    return is_linear and not (is_indirect or layer.lora_variant or layer.lora_bias[adapter])
+
+
+def trained_token_rows(layer: TrainableTokensWrapper) -> tuple[list[int], Tensor]:
+    """Return the ids of the tokens that the layer trains, and the rows that replace theirs in its weight."""
+    adapter: Any = layer.token_adapter
+    (name,) = adapter.active_adapters
+    return adapter.token_indices[name], adapter.trainable_tokens_delta[name]
+
+
+def quantization_flags(model: nn.Module) -> Mapping[str, Any]:
+    """Return the attributes from which peft learns that a model's layers are those of bitsandbytes."""
+    names = ("is_loaded_in_4bit", "is_loaded_in_8bit")
+    return {name: getattr(model, name) for name in names if hasattr(model, name)}
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit layers on some CPUs, into a form that has no backward pass."""
+    layer: Any
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False

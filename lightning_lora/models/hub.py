@@ -1,0 +1,54 @@
+"""Names on the Hugging Face Hub: their revisions, the adapters that they hold, and why access to one is refused."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+from lightning_lora.core.text import first_line
+from lightning_lora.errors import InputError
+
+_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)(?P<repository>/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
+_ADAPTER_FILES = ["adapter_model.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
+"""An adapter's weights, its settings and its tokenizer. Pickles and code are not fetched."""
+
+
+def split_revision(name_or_path: str) -> tuple[str, str | None]:
+    """Split ``NAME@REVISION``. A local path, and a name without a revision, come back whole with ``None``.
+
+    Example:
+        >>> split_revision("EleutherAI/pythia-70m@step3000")
+        ('EleutherAI/pythia-70m', 'step3000')
+    """
+    match = _NAME.fullmatch(name_or_path)
+    if match is None or Path(name_or_path).exists():
+        return name_or_path, None
+    return match["name"], match["revision"]
+
+
+def adapter_folder(name_or_path: str, option: str) -> str:
+    """Return the folder of an adapter. ``OWNER/NAME`` is downloaded, unless ``OWNER`` is a folder here."""
+    match = _NAME.fullmatch(name_or_path)
+    if match is None or not match["repository"] or Path(match["owner"]).exists():
+        return str(Path(name_or_path).expanduser())
+    try:
+        return snapshot_download(match["name"], revision=match["revision"], allow_patterns=_ADAPTER_FILES)
+    except (OSError, ValueError) as error:
+        fix = "Give a folder that peft's save_pretrained wrote, or the name of an adapter on the Hub."
+        raise InputError(
+            f"{option} is {name_or_path!r}, which is not a folder, and could not be fetched from the Hub. "
+            + explain_failure(error, match["name"], fix, library="huggingface_hub")
+        ) from error
+
+
+def explain_failure(error: BaseException, name: str, fix: str, library: str = "transformers") -> str:
+    """Return the sentences that say why ``name`` could not be loaded, and what to do. ``fix`` is the usual advice."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, GatedRepoError):
+            return f"It is gated. Ask for access at https://huggingface.co/{name}, and log in with `hf auth login`."
+        if isinstance(cause, RepositoryNotFoundError):
+            return f"The Hub shows nothing of that name. If it is private, log in with `hf auth login`. {fix}"
+        cause = cause.__cause__
+    return f"{fix} {library} said: {first_line(error)}"
