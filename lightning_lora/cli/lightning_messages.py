@@ -21,7 +21,6 @@ from lightning_lora.runtime.signals import SIGTERM_STATUS
 
 _IGNORED_LOG_LINES = {
     "lightning.pytorch.utilities.rank_zero": " Tip: ",
-    "bitsandbytes.backends.cpu.ops": "gemm_4bit_forward",
     "bitsandbytes.autograd._functions": "inputs will be cast",
 }
 """For each logger, a part of the lines that it should not print."""

@@ -1,12 +1,19 @@
 """The undocumented parts of peft and bitsandbytes that this package uses."""
 
+import logging
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from peft.tuners.adaption_prompt.layer import AdaptedAttention
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
+
+from lightning_lora.core.patching import set_temporarily
 
 __all__ = ["AdaptedAttention", "AuxiliaryTrainingWrapper", "TrainableTokensWrapper", "check_target_module_exists"]
 
@@ -37,6 +44,24 @@ def quantization_flags(model: nn.Module) -> Mapping[str, Any]:
     """Return the attributes from which peft learns that a model's layers are those of bitsandbytes."""
     names = ("is_loaded_in_4bit", "is_loaded_in_8bit")
     return {name: getattr(model, name) for name in names if hasattr(model, name)}
+
+
+def import_bitsandbytes_offline() -> None:
+    """Import bitsandbytes, if it is installed, before peft or transformers does.
+
+    On some CPUs its import fetches a kernel from the Hub, through the package ``kernels``, which is therefore hidden
+    from it. Only the repacked layers that :func:`keep_differentiable` prevents would use that kernel.
+    """
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    modules: dict[str, Any] = sys.modules
+    with ExitStack() as changes:
+        set_temporarily(changes, logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True)
+        if "kernels" in modules:
+            changes.callback(modules.update, kernels=modules["kernels"])
+        modules["kernels"] = None  # Python refuses to import a name that has this value.
+        changes.callback(modules.pop, "kernels")
+        import_module("bitsandbytes")
 
 
 def keep_differentiable(model: nn.Module) -> None:

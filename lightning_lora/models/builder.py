@@ -10,7 +10,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora.compat.peft import keep_differentiable
+from lightning_lora.compat.peft import import_bitsandbytes_offline, keep_differentiable
 from lightning_lora.compat.transformers import enable_activation_checkpointing
 from lightning_lora.core.data_settings import ModelKind
 from lightning_lora.core.text import listing
@@ -286,6 +286,7 @@ class PretrainedBuilder(ModelBuilder):
         self, config: PreTrainedConfig, dtype: torch.dtype | None, device: torch.device
     ) -> tuple[PreTrainedModel, list[str]]:
         """Return the base model, and the names of the weights that are random because its files lack them."""
+        import_bitsandbytes_offline()
         options = {}
         if self.train_all_weights:
             dtype = _trained_dtype(dtype)
@@ -310,6 +311,7 @@ class PretrainedBuilder(ModelBuilder):
         if self.train_all_weights:
             return BuiltModel(base)
 
+        import_bitsandbytes_offline()
         config: Any
         if self.adapter is None:
             config = new_lora_config(self.lora, base, self.base.kind, new_modules, tokens)

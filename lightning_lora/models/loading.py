@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
@@ -129,14 +130,14 @@ class BaseModelLoader:
 
     def commit(self) -> str | None:
         """Return the commit of a model that has been fetched from the Hub, and ``None`` for a folder."""
-        return None if Path(self.name_or_path).is_dir() else self._folder().name  # The Hub's cache names it so.
-
-    def _folder(self) -> Path:
-        config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
-        return Path(config or "").parent
+        if Path(self.name_or_path).is_dir():
+            return None
+        config = try_to_load_from_cache(self.name_or_path, CONFIG_NAME, revision=self.revision)
+        return Path(config).parent.name if isinstance(config, str) else None  # The cache has a folder for each commit.
 
     def _weight_files(self) -> list[Path]:
-        folder = self._folder()
+        config = cached_file(self.name_or_path, CONFIG_NAME, revision=self.revision, local_files_only=True)
+        folder = Path(config or "").parent
         return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
     def _options(self) -> dict[str, Any]:

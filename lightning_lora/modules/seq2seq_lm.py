@@ -15,18 +15,14 @@ class LoRASeq2SeqLM(FineTuningModule):
 
     kind = "seq2seq"
     _batch_layout = Seq2SeqLayout()
-    _has_logits_bias = False
 
     def forward(self, input_ids: Tensor, decoder_input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Return the full logits, ``(rows, decoder tokens, vocabulary)``. Training avoids holding them all at once."""
         return self._logits(input_ids=input_ids, attention_mask=attention_mask, decoder_input_ids=decoder_input_ids)
 
-    def _prepare_weights(self) -> None:
-        bias = getattr(self.model, "final_logits_bias", None)
-        self._has_logits_bias = bias is not None and bool(bias.any())
-
     @property
     def _head(self) -> Head:
         head = super()._head
         bias = getattr(self.model, "final_logits_bias", None)  # BART and its relatives keep it outside the head.
-        return head.with_bias(bias[0]) if bias is not None and self._has_logits_bias else head
+        # A bias of zeros can be left out, but finding that out on an accelerator would make the host wait.
+        return head if bias is None or (bias.is_cpu and not bias.any()) else head.with_bias(bias[0])

@@ -2,6 +2,8 @@
 
 import ast
 import json
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import datasets
@@ -137,6 +139,15 @@ def test_a_quantised_model_has_its_flag_and_its_switch_for_repacking(base):
     assert peft_compat.quantization_flags(model)["is_loaded_in_4bit"]
     peft_compat.keep_differentiable(model)
     assert model.model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu is False
+
+
+def test_bitsandbytes_is_imported_without_asking_for_a_kernel():
+    code = (
+        "import sys, types; from lightning_lora.compat.peft import import_bitsandbytes_offline;"
+        "sys.modules['kernels'] = spy = types.SimpleNamespace(get_kernel=lambda *_, **__: print('asked'));"
+        "import_bitsandbytes_offline(); assert 'bitsandbytes' in sys.modules and sys.modules['kernels'] is spy"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]) == b""
 
 
 def test_datasets_describes_its_columns_and_files_under_the_expected_keys(tmp_path):

@@ -95,7 +95,7 @@ def test_hub_names(load_dataset, source, arguments):
     check_source(source, "data.train")
     load_dataset.assert_not_called()
     assert texts(source) == ["a"]
-    load_dataset.assert_called_once_with(*arguments[:2], split=arguments[2])
+    load_dataset.assert_called_once_with(*arguments[:2], split=arguments[2], revision=None)
 
 
 def test_a_failure_of_the_hub_is_passed_on(load_dataset):
