@@ -123,7 +123,7 @@ class BaseModelLoader:
         files = self._weight_files() if quantized else []
         for path in files:
             # The tensors are memory-mapped, so only the values that are used are read.
-            for key, tensor in load_state_dict(path).items():
+            for key, tensor in load_state_dict(str(path)).items():
                 if (name := quantized.get(key.removeprefix(prefix))) is not None:
                     weights[name] = tensor
         return sample_tensors(weights.items())

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from transformers import T5Model
 
 from lightning_lora import CATLanguageModel, Distiller
 from lightning_lora.callbacks import InfluenceScoring
@@ -49,6 +50,8 @@ def _waits_by_update(backend, folder, name, bases, file, precision):
     ],
 )
 def test_an_update_of_several_batches_waits_once(tmp_path, bases, train_file, name, precision, allowed):
+    if name == "seq2seq" and not T5Model._supports_sdpa:
+        pytest.skip("In this version of transformers, T5's attention copies a constant from the host for each mask.")
     folders = {architecture: bases[architecture] for architecture in ("llama", "gpt_neox", "t5", "bert")}
     updates = on_second_device(_waits_by_update, tmp_path, name, folders, train_file, precision)
     assert [len(waits) for waits in updates] == [allowed, allowed], updates
