@@ -20,6 +20,7 @@ from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.devices.activations import activation_bytes_per_token, tokens_that_fit
 from lightning_lora.devices.capabilities import free_memory
+from lightning_lora.devices.transfers import sendable
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction, map_batches
 from lightning_lora.runtime.console import progress_bars
@@ -180,7 +181,7 @@ class LightningRunner:
         """Return the batch of these ids in the Trainer's precision, moved to the device by the batch-transfer hooks."""
         before_transfer, transfer, after_transfer = map(self._transfer_hook, TRANSFER_HOOKS)
         loader_index = rows.loader_index(ids[0]) if isinstance(rows, JoinedRows) and ids else 0
-        batch = self.trainer.precision_plugin.convert_input(rows.batch(ids))
+        batch = self.trainer.precision_plugin.convert_input(sendable(rows.batch(ids)))
         batch = before_transfer(batch, loader_index)
         batch = transfer(batch, self.trainer.strategy.root_device, loader_index)
         batch = after_transfer(batch, loader_index)

@@ -7,7 +7,7 @@ strategies that choose rows, which ``s2l.py`` and ``less.py`` describe. The *cur
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
@@ -66,6 +66,11 @@ class _Fit:
     last_checkpoint: str | None = None
 
 
+# Python caches `float | int | None` and `int | float | None` as one type. If another library has used the first, a
+# command line would read the count 4 as the share 4.0. The annotation makes this type a different one.
+Share = Annotated[float, "a share of the pool"]
+
+
 class ActiveLearning(Callback):
     """Trains on a part of the training rows, chooses more rows, and trains again. The results go to selection/.
 
@@ -116,11 +121,11 @@ class ActiveLearning(Callback):
         self,
         strategy: StrategyOption = "margin",
         rounds: int = 5,
-        initial_size: int | float | None = None,
-        query_size: int | float = 100,
+        initial_size: int | Share | None = None,
+        query_size: int | Share = 100,
         epochs_per_round: int | None = None,
         *,
-        budget: int | float | None = None,
+        budget: int | Share | None = None,
         restart: bool = True,
         max_candidates: int | None = None,
         pool: str | None = None,

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from lightning_lora.core.rows import Rows
 from lightning_lora.datamodules.batching.dataset_rows import DatasetRows
 from lightning_lora.devices.capabilities import CPU, uses_pinned_memory
+from lightning_lora.devices.transfers import sendable
 
 EpochBatches = Callable[[int], Sequence[list[int]]]
 """A function that returns this process's batches of row ids for an epoch."""
@@ -36,7 +37,7 @@ class _BatchDataset(Dataset[Any]):
         self._rows = rows
 
     def __getitem__(self, ids: Sequence[int]) -> Any:
-        return self._rows.batch(ids)
+        return sendable(self._rows.batch(ids))
 
 
 class _LookaheadLoader(DataLoader[Any]):

@@ -1,7 +1,9 @@
 """Adjusting the parsed options to what a command needs, before any object is built from them."""
 
+import re
 from pathlib import Path
 
+import torch
 from jsonargparse import Namespace
 
 from lightning_lora.cli.command import Command
@@ -25,7 +27,7 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
     if not command.writes_run:
         trainer.update(Namespace(strategy="auto", devices=1, num_nodes=1, logger=False))
     if command.loads_weights and command.runs_model and trainer.precision is None and not trainer.plugins:
-        trainer.precision = _default_precision(trainer.accelerator)
+        trainer.precision = _default_precision(trainer)
     if not command.scores_rows:
         config.update(Namespace(trajectories=None, gradients=None, influence=None))
     if not command.audits_rows:
@@ -38,11 +40,19 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
                 config.data.init_args[name] = None
 
 
-def _default_precision(accelerator: object) -> str | None:
-    """Return ``bf16-mixed`` if the Trainer will use an accelerator that is fast in it, and else Lightning's default."""
-    device = default_device()
-    is_used = accelerator in ("auto", "gpu", device.type)
-    return "bf16-mixed" if is_used and has_fast_bfloat16(device) else None
+def _default_precision(trainer: Namespace) -> str | None:
+    """Return ``bf16-mixed`` if all the Trainer's devices are fast in it, and else Lightning's default."""
+    kind = default_device().type
+    # Asking a GPU starts CUDA, which a process that is forked afterwards cannot use.
+    is_forked = re.search(r"ddp_fork|ddp_notebook|start_method='fork'", str(trainer.strategy)) is not None
+    if kind == "cpu" or trainer.accelerator not in ("auto", "gpu", kind) or is_forked:
+        return None
+    indices = list(range(torch.get_device_module(kind).device_count()))
+    if isinstance(trainer.devices, list) or "," in str(trainer.devices):
+        indices = [index for index in indices if str(index) in re.findall(r"\d+", str(trainer.devices))]
+    elif str(trainer.devices).isdigit():
+        indices = indices[: int(trainer.devices)]
+    return "bf16-mixed" if all(has_fast_bfloat16(torch.device(kind, index)) for index in indices) else None
 
 
 def set_trained_pool(config: Namespace) -> None:

@@ -8,6 +8,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import peft
+from packaging.version import Version
 from peft.tuners.adaption_prompt.layer import AdaptedAttention
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
@@ -38,6 +40,13 @@ def trained_token_rows(layer: TrainableTokensWrapper) -> tuple[list[int], Tensor
     adapter: Any = layer.token_adapter
     (name,) = adapter.active_adapters
     return adapter.token_indices[name], adapter.trainable_tokens_delta[name]
+
+
+def drops_bias_of_trained_tokens(model: nn.Module) -> bool:
+    """Return whether the model trains some tokens of a head with a bias, which peft before 0.22 then leaves out."""
+    layers = (frozen_layer(layer) for layer in model.modules() if isinstance(layer, TrainableTokensWrapper))
+    has_bias = any(getattr(layer, "bias", None) is not None for layer in layers)
+    return has_bias and Version(peft.__version__).release < (0, 22)
 
 
 def quantization_flags(model: nn.Module) -> Mapping[str, Any]:

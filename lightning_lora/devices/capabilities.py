@@ -22,6 +22,8 @@ def uses_pinned_memory(device: torch.device) -> bool:
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Return whether the device is an accelerator that computes in bfloat16 without emulating it."""
+    if device.type == "cuda" and torch.version.hip is None:  # `is_bf16_supported` asks only the current GPU.
+        return torch.cuda.get_device_capability(device) >= (8, 0)
     is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
     return is_supported is not None and is_supported(including_emulation=False)
 

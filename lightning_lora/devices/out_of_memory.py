@@ -31,24 +31,26 @@ def halving_on_out_of_memory(
 ) -> Iterator[tuple[list[int], T]]:
     """Yield each batch of row ids with ``work(batch)``. After running out of memory, halve it and all later batches.
 
-    ``can_halve`` must be false for a sharded model, whose ranks all have to make the same calls.
+    A part is only ever divided, and never joined to another. ``can_halve`` must be false for a sharded model, whose
+    ranks all have to make the same calls.
     """
     parts = 1
     for batch in batches:
-        remaining: list[int] | None = batch
-        while remaining is not None:
-            size = math.ceil(len(batch) / parts)
-            ids = remaining[:size]
-            try:
-                result = work(ids)
-            except torch.OutOfMemoryError as error:
-                if len(ids) <= 1 or not can_halve:
-                    add_advice(error, PASS_ADVICE)
-                    raise
-            else:
-                yield ids, result
-                del result  # Otherwise it would stay in memory during the next batch.
-                remaining = remaining[size:] or None
-                continue
-            parts *= 2
-            gc.collect()  # The error is gone by now, and with it the references to the failed batch's activations.
+        pending = [batch]
+        while pending:
+            ids = pending.pop()
+            if len(ids) <= math.ceil(len(batch) / parts):
+                try:
+                    result = work(ids)
+                except torch.OutOfMemoryError as error:
+                    if len(ids) <= 1 or not can_halve:
+                        add_advice(error, PASS_ADVICE)
+                        raise
+                else:
+                    yield ids, result
+                    del result  # Otherwise it would stay in memory during the next batch.
+                    continue
+                parts *= 2
+                gc.collect()  # The error is gone by now, and with it the references to the batch's activations.
+            middle = math.ceil(len(ids) / 2)
+            pending += [ids[middle:], ids[:middle]]

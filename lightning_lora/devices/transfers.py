@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,19 @@ class _Origin(NamedTuple):
 
     tensor: Tensor
     change_counts: tuple[int | None, int | None]
+
+
+class _SendableBatch(dict[Any, Tensor]):
+    """A batch with a method ``to``, which Lightning calls in place of moving each tensor by itself."""
+
+    def to(self, device: torch.device, **_options: Any) -> dict[Any, Tensor]:
+        return send_batch(self, torch.device(device))
+
+
+def sendable(batch: Any) -> Any:
+    """Return a plain dictionary of tensors as one that a Trainer moves with :func:`send`. Leave any other batch."""
+    is_plain = type(batch) is dict and all(type(value) is Tensor for value in batch.values())
+    return _SendableBatch(batch) if is_plain else batch
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

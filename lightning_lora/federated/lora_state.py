@@ -18,6 +18,7 @@ from lightning_lora.federated.arrays import Arrays, get_correction, weight_chang
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS
+from lightning_lora.models.cross_entropy import at_least_float32
 
 
 class LoRAView:
@@ -66,11 +67,9 @@ class LoRAView:
 
     def read(self) -> dict[str, Tensor]:
         """Return a copy of the trained weights on the CPU, in at least float32."""
-        copies = {
-            name: tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-            for name, tensor in self.tensors.items()
-        }
-        return move_together(copies, CPU)
+        weights = {name: at_least_float32(tensor.detach()) for name, tensor in self.tensors.items()}
+        # Each gets memory of its own, because pickling a view for another rank would send the whole buffer with it.
+        return {name: tensor.clone() for name, tensor in move_together(weights, CPU).items()}
 
     @torch.no_grad()
     def write(self, arrays: Arrays, scales: Mapping[str, float]) -> None:

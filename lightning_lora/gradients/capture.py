@@ -3,7 +3,7 @@
 With inputs ``a_t`` and output gradients ``d_t`` at token ``t``, a row's gradient of a linear layer is
 ``sum_t d_t a_t^T``. Rows do not interact, so the backward pass of the *sum* of their losses holds each row's own
 ``d_t``. Only ``torch.autograd.grad`` is used: ``.grad`` is untouched, and DDP's reducer never sees the pass. Each
-layer's ``a_t`` and ``d_t`` are multiplied as the backward pass reaches it, so none outlives what training would keep.
+layer's ``a_t`` and ``d_t`` are multiplied as the backward pass reaches it, so checkpointing can drop them both.
 
 A *row* is one example of the batch. A *block* is one parameter seen as a matrix of shape ``(out, in)``, and goes by the
 parameter's name.

@@ -117,8 +117,9 @@ class CallRecorder:
         if not torch.is_grad_enabled():
             return output
         inputs = (*args, *kwargs.values())[0].detach()  # The one input may be passed by position or by keyword.
-        if not layer.weight.requires_grad:  # Autograd does not need this input, so the model may overwrite it.
-            inputs = inputs.clone()
+        # Under autocast, the layer has read its input in the output's type. Autograd does not need the input of a
+        # frozen layer, so the model may overwrite that.
+        inputs = inputs.to(output.dtype, copy=not layer.weight.requires_grad)
         visit = partial(self._visit, len(self.calls))
         if self._is_recording:
             self.calls.append(LayerCall(block, inputs.shape, output.dtype))

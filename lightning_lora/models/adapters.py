@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.models.auto import modeling_auto
 
+from lightning_lora.compat.peft import drops_bias_of_trained_tokens
 from lightning_lora.core.data_settings import ModelKind
 from lightning_lora.core.text import first_line, listing
 from lightning_lora.errors import InputError
@@ -94,6 +95,11 @@ def attach_adapter(
     if config.is_prompt_learning:  # peft applies a prompt only if it knows the task.
         config.task_type = TASK_TYPES[kind]
     model = _get_peft_model(base, config, folder, names)
+    if drops_bias_of_trained_tokens(model):
+        raise InputError(
+            "The adapter trains some tokens of an output head that has a bias, and this version of peft would leave "
+            'the bias out. Run `pip install "peft>=0.22"`, or put the head in model.lora.modules_to_save.'
+        )
 
     if config.is_prompt_learning:
         # A saved prompt is set up in inference mode, which freezes it, so it and any head are made trainable again.

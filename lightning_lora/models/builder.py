@@ -18,6 +18,7 @@ from lightning_lora.core.validation import chosen_options
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_same_base
 from lightning_lora.models.adapters import (
+    BASE_PRESERVING_INITS,
     adapter_kind,
     attach_adapter,
     load_adapter_weights,
@@ -78,6 +79,12 @@ class ModelBuilder(ABC):
     def attn_implementation(self) -> str | None:
         """The attention implementation that the user chose, if any."""
         return None
+
+    @property
+    def changes_base(self) -> bool:
+        """Whether attaching the adapter rewrites the base's weights, as PiSSA's initialisation does."""
+        options = vars(read_adapter_config(self.adapter, {})) if self.adapter else self.lora
+        return options.get("init_lora_weights", True) not in BASE_PRESERVING_INITS
 
     @abstractmethod
     def load_config(self) -> PreTrainedConfig:

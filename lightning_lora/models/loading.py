@@ -97,10 +97,13 @@ class BaseModelLoader:
 
         With no ``dtype``, the weights keep the type that they are stored in, and on the CPU stay mapped from the files.
         """
+        config = copy.deepcopy(config)
+        if dtype is None:
+            config.dtype = None  # transformers would otherwise believe the configuration, and not the files.
         with self._explaining_errors(), _without_load_report():
             model, report = _AUTO_CLASSES[self.kind].from_pretrained(
                 self.name_or_path,
-                config=copy.deepcopy(config),
+                config=config,
                 revision=self.revision,
                 dtype=dtype or "auto",
                 use_kernels=False,  # On CUDA, transformers would otherwise fetch kernels from the Hub and run them.

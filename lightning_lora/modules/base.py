@@ -28,7 +28,7 @@ from lightning_lora.core.rows import RowFeatures, RowLosses
 from lightning_lora.core.seeds import derived_seed
 from lightning_lora.core.validation import require_between, require_positive
 from lightning_lora.devices.capabilities import CPU, forked_random_state
-from lightning_lora.devices.transfers import move_together, send
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.runtime.callbacks import ensure_callback
@@ -164,12 +164,6 @@ class RowLossModule(LightningModule, ABC):
             if self._lr_schedule.first_step == 0:  # A schedule from `restart_optimization` keeps its own length.
                 self._lr_schedule.steps = int(self.trainer.estimated_stepping_batches)
             self._apply_optimizer_options()
-
-    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        # With the host's copy at hand, a step can count the batch's targets without waiting for the device.
-        if isinstance(batch, dict):
-            batch = {name: send(value, device) if isinstance(value, Tensor) else value for name, value in batch.items()}
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         # Lightning does not restore random states on resuming, so dropout is seeded by the position in the run.

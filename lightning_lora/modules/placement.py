@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule
 
 from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.devices.capabilities import default_device, has_fast_bfloat16
+from lightning_lora.gradients.blocks import trainable_parameters
 
 
 class PlacedModule(LightningModule):
@@ -14,14 +15,24 @@ class PlacedModule(LightningModule):
 
     _has_chosen_device = False
     _chosen_dtype: torch.dtype | None = None
+    _has_automatic_dtype = False  # Whether the type was chosen for generation, and not by the user or a Trainer.
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.dtype | torch.Tensor):
                 self._chosen_dtype = value if isinstance(value, torch.dtype) else value.dtype
+                self._has_automatic_dtype = False
             if isinstance(value, str | torch.device | torch.Tensor) or type(value) is int:
                 self._has_chosen_device = True
-        return super().to(*args, **kwargs)
+        is_half = self._chosen_dtype is not None and self._chosen_dtype.itemsize < 4
+        trained = {name: weight.data for name, weight in trainable_parameters(self).items()} if is_half else {}
+        super().to(*args, **kwargs)
+        for name, values in trained.items():  # Trained weights stay in float32 beside a base of 16 bits.
+            weight = self.get_parameter(name)
+            if weight.dtype != values.dtype:
+                weight.grad = None
+                weight.data = values.to(weight.device)
+        return self
 
     def cpu(self) -> Self:
         self._has_chosen_device = True
@@ -57,4 +68,5 @@ class PlacedModule(LightningModule):
         device = default_device() if trainer is None else trainer.strategy.root_device
         if not is_built and trainer is None and self._chosen_dtype is None and has_fast_bfloat16(device):
             self._chosen_dtype = torch.bfloat16
+            self._has_automatic_dtype = True
         self.to(device)

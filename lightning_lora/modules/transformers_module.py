@@ -25,7 +25,7 @@ from lightning_lora.core.files import back_up_existing, require_new_folder
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.errors import InputError
 from lightning_lora.federated.lora_state import LoRAView
-from lightning_lora.gradients.blocks import model_fingerprint
+from lightning_lora.gradients.blocks import learnt_state, model_fingerprint, restore_learnt_state
 from lightning_lora.gradients.identity import BASE_SAMPLE
 from lightning_lora.models.adapters import peft_method, require_differentiable
 from lightning_lora.models.builder import BASE_COMMIT, ModelBuilder
@@ -166,9 +166,11 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             require_usable_attention(self._builder.attn_implementation, base_dtype(precision), precision)
 
     def configure_model(self) -> None:
+        trainer = attached_trainer(self)
+        if trainer is not None:
+            self._replace_automatic_dtype(base_dtype(str(trainer.precision)))
         if hasattr(self, "model"):
             return
-        trainer = attached_trainer(self)
         if self._sharding is not None:
             require_shardable(self._builder, self.config)
         if trainer is not None:
@@ -176,7 +178,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         device = trainer.strategy.root_device if trainer else self.device
         self._built_tokens = self._tokens_to_train()
         # A model that is to be sharded stays in its files, until each process copies its own part from there.
-        dtype = self._base_dtype if self._sharding is None else None
+        dtype = self._base_dtype if self._sharding is None or self._builder.changes_base else None
         # A running Trainer has made its device the default already, while `self.device` is still the CPU.
         with nullcontext() if self.device.type == "cpu" or self._sharding is not None else self.device:
             built = self._builder.build(self._task_config(), self._built_tokens, dtype, device)
@@ -211,6 +213,10 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         """
         self.check_export(folder, merge)
         self.configure_model()
+        if merge and self._has_automatic_dtype:
+            self.cpu()  # The base in float32 may not fit on the accelerator, to which `generate` will return.
+            self._has_chosen_device = False
+            self._replace_automatic_dtype(torch.float32)
         model = merge_adapter(self.model) if merge and isinstance(self.model, PeftModel) else self.model
         self._save(Path(folder).expanduser().resolve(), model)
 
@@ -326,6 +332,17 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
 
     def _autocast(self) -> AbstractContextManager[Any]:
         return autocast_to(self._base_dtype, self.model)
+
+    def _replace_automatic_dtype(self, dtype: torch.dtype) -> None:
+        """Load the base again in ``dtype`` if ``generate`` has chosen another type for it, and keep what is trained."""
+        needs_change = self._has_automatic_dtype and dtype != self._chosen_dtype
+        self._has_automatic_dtype = False
+        if needs_change and hasattr(self, "model"):
+            state = learnt_state(self)
+            del self.model
+            self._chosen_dtype = dtype
+            self.configure_model()
+            restore_learnt_state(self, state)
 
     def _rebuild_for_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Take over a checkpoint's settings. If they differ, prepare the rows and build the network again."""

@@ -43,7 +43,7 @@ def _rich_task(display: "RichProgress", items: Iterable[T], description: str) ->
             yield item
             display.update(task, advance=1, refresh=True)
     finally:
-        display.remove_task(task)
+        display.update(task, visible=False)  # Lightning 2.6.0 finds its bars by position, so none may be removed.
 
 
 def print_paragraph(text: str) -> None:

@@ -1,7 +1,11 @@
 from functools import wraps
+from operator import getitem
+from typing import Optional
 
 import pytest
+from jsonargparse import ArgumentParser
 
+from lightning_lora.callbacks import ActiveLearning
 from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule
 
@@ -42,3 +46,13 @@ def test_an_option_arrives_as_meant_also_by_way_of_a_saved_config(
         with pytest.raises(SystemExit):  # The recorder passes on no rows.
             main(command)
     assert given == [meant] * 2
+
+
+def test_a_count_of_rows_stays_a_whole_number_whatever_unions_python_has_cached():
+    for _ in range(200):  # This pushes every earlier union out of the cache.
+        getitem(Optional, type("Other", (), {}))
+    getitem(Optional, float | int | None)
+    parser = ArgumentParser()
+    parser.add_class_arguments(ActiveLearning)
+    options = parser.parse_args(["--initial_size=1", "--budget=1.0"])
+    assert (type(options.initial_size), type(options.budget)) == (int, float)

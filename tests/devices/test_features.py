@@ -7,8 +7,11 @@ import json
 import pytest
 import torch
 import yaml
+from jsonargparse import Namespace
 from torch.testing import assert_close
 
+from lightning_lora.cli import defaults
+from lightning_lora.devices import capabilities
 from tests.helpers import runs, tiny
 from tests.helpers.marks import soak
 from tests.helpers.second_device import on_second_device
@@ -100,6 +103,24 @@ def _fit_without_bfloat16(backend, folder):
 def test_a_device_that_only_emulates_bfloat16_stays_in_float32(tmp_path):
     on_second_device(_fit_without_bfloat16, runs.prepare(tmp_path))
     assert json.loads((tmp_path / runs.FIRST_RUN / "adapter/lightning_lora.json").read_text())["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("devices", "strategy", "expected"),
+    [
+        ("auto", "auto", None),
+        (2, "ddp", "bf16-mixed"),
+        ([2], "auto", None),
+        ("1,", "auto", "bf16-mixed"),
+        (1, "ddp_fork", None),
+    ],
+)
+def test_the_default_precision_follows_the_gpus_that_are_chosen(monkeypatch, devices, strategy, expected):
+    monkeypatch.setattr(defaults, "default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(defaults, "has_fast_bfloat16", capabilities.has_fast_bfloat16)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (8, 6), (7, 5)][device.index])
+    assert defaults._default_precision(Namespace(accelerator="auto", devices=devices, strategy=strategy)) == expected
 
 
 def test_a_question_to_a_run_in_float32_is_scored_in_float32(tmp_path):

@@ -137,27 +137,29 @@ def test_halving_covers_every_row_once_and_keeps_the_smaller_size():
         return sum(ids)
 
     results = list(halving_on_out_of_memory(work, [[0, 1, 2, 3, 4], [], [5, 6, 7, 8, 9]]))
-    assert results == [([0, 1], 1), ([2, 3], 5), ([4], 4), ([], 0), ([5, 6], 11), ([7, 8], 15), ([9], 9)]
+    assert results == [([0, 1], 1), ([2], 2), ([3, 4], 7), ([], 0), ([5, 6], 11), ([7], 7), ([8, 9], 17)]
     assert tried[:3] == [5, 3, 2]
     with pytest.raises(torch.OutOfMemoryError, match="activation_checkpointing"):
         list(halving_on_out_of_memory(work, [[0, 1, 2]], can_halve=False))
 
 
 def _limit_rows(module, most, in_backward):
-    """Have the module run out of memory at a layer in its middle, for a batch of more than ``most`` rows."""
+    """Have the module run out of memory in its last layer above ``2 * most`` rows, and in its first above ``most``."""
 
-    def fail(tensor):
-        if len(tensor) > most:
+    def fail(limit, tensor):
+        if len(tensor) > limit:
             raise torch.OutOfMemoryError(_CUDA_MESSAGE)
 
-    def hook(_layer, _args, output):
+    def hook(limit, _layer, _args, output):
         if not in_backward:
-            fail(output)
+            fail(limit, output)
         elif output.requires_grad:
-            output.register_hook(fail)
+            output.register_hook(partial(fail, limit))
 
     module.configure_model()
-    module.model.get_base_model().model.layers[1].input_layernorm.register_forward_hook(hook)
+    first, last = module.model.get_base_model().model.layers
+    first.self_attn.v_proj.register_forward_hook(partial(hook, most))
+    last.input_layernorm.register_forward_hook(partial(hook, 2 * most))
 
 
 @pytest.mark.parametrize("in_backward", [False, True])

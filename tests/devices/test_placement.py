@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
 from lightning_lora import Distiller
@@ -20,6 +21,16 @@ _CASES = {
     "moved and cast": (lambda module, device, fit: module.to(device, torch.float16), "standin", torch.float16),
     "cast": (lambda module, device, fit: module.float(), "standin", torch.float32),
     "kept on the CPU": (lambda module, device, fit: module.cpu().bfloat16(), "cpu", torch.bfloat16),
+    "cast once built": (
+        lambda module, device, fit: module.configure_model() or module.half(),
+        "standin",
+        torch.float16,
+    ),
+    "fit after generating": (
+        lambda module, device, fit: module.generate(["k"]) and fit("auto"),
+        "standin",
+        torch.float32,
+    ),
     "after fit": (lambda module, device, fit: fit("auto"), "standin", torch.float32),
     "after fit on the CPU": (lambda module, device, fit: fit("cpu"), "cpu", torch.float32),
     "moved after fit": (lambda module, device, fit: fit("auto") or module.to("cpu"), "cpu", torch.float32),
@@ -42,6 +53,20 @@ def _place_of_generation(backend, folder, base, case):
 @pytest.mark.parametrize("case", _CASES)
 def test_a_module_generates_where_it_was_put_or_else_on_the_accelerator(tmp_path, base, case):
     assert on_second_device(_place_of_generation, tmp_path, base, case) == _CASES[case][1:]
+
+
+def _generate_then_merge(_backend, folder, base):
+    module = tiny.module(base, max_new_tokens=2)
+    module.generate(["klm?"])
+    before = tiny.trained_weights(module)
+    module.export(folder, merge=True)
+    torch.testing.assert_close(tiny.trained_weights(module), before, atol=0, rtol=0)
+
+
+def test_generating_first_does_not_round_a_merged_model(tmp_path, base):
+    on_second_device(_generate_then_merge, tmp_path, base)
+    merged, original = (load_file(f"{folder}/model.safetensors")["lm_head.weight"] for folder in (tmp_path, base))
+    torch.testing.assert_close(merged, original, atol=0, rtol=0)
 
 
 def _devices_of_forward_passes(_backend, folder, base, teacher, file):

@@ -89,7 +89,7 @@ def _train_overflowing(_backend, folder, base, file, steps):
 def test_a_base_that_overflows_float16_ends_in_an_error_and_saves_no_adapter(tmp_path, train_file, steps):
     base = tiny.save_model(tmp_path / "base")
     weights = load_file(f"{base}/model.safetensors")
-    weights = {name: tensor * 3000 if "mlp" in name else tensor for name, tensor in weights.items()}
+    weights = {name: tensor * 3000 if "mlp" in name else tensor.clone() for name, tensor in weights.items()}
     save_file(weights, f"{base}/model.safetensors")
     on_second_device(_train_overflowing, tmp_path / "run", base, train_file, steps)
     assert not list(tmp_path.rglob("adapter"))
@@ -108,9 +108,12 @@ def test_a_rare_overflow_of_the_loss_is_counted_and_training_goes_on():
 def _gradients_of_sure_rows(backend, base, lora):
     """Return a classifier's gradients in float32 and in float16, where it is sure of all but the last row."""
     results = []
+    trained = {}
     for dtype in (torch.float32, torch.float16):
         module = tiny.module(base, lora, cls=LoRAClassifier, labels=["a", "b"]).to(dtype)
         module.configure_model()
+        trained = trained or tiny.trained_weights(module)
+        module.load_state_dict(trained, strict=False)
         module.to(backend.DEVICE).eval()
         module.model.classifier.modules_to_save.default.bias.data = torch.tensor([11.0, -11.0]).to(backend.DEVICE)
         ids = torch.arange(12).view(3, 4).to(backend.DEVICE)

@@ -88,6 +88,7 @@ def _client_copies(backend, base):
     view.write(arrays, view.scales)
     copies = len(backend.copies)
     torch.testing.assert_close(view.read(), arrays)
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in view.read().values())
     return copies
 
 

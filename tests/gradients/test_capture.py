@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from lightning_lora.callbacks.common.runner import LightningRunner
+from lightning_lora.compat.transformers import enable_activation_checkpointing
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
@@ -101,7 +102,7 @@ def test_the_mean_divides_by_each_rows_own_targets(base, rows, batch):
 def test_recomputation_is_not_counted_twice(base, rows, batch):
     module = tiny.built_module(base)
     expected = reference.row_gradients(module, batch)
-    module.model.activation_checkpointing_enable()
+    enable_activation_checkpointing(module.model)
     assert_near(capture(module.train(), rows, batch_size=5)[1].blocks, expected, 1e-5)
 
 

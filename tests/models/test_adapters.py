@@ -55,12 +55,24 @@ def test_the_influence_command_takes_them(base, train_file, validation_file, bat
     reference.assert_near({name: found[name][1] for name in parameters}, dict(zip(parameters, expected, strict=True)))
 
 
+_SHADOW = []
+if hasattr(peft, "ShadowConfig"):
+    _SHADOW = [(peft.ShadowConfig(target_modules=["v_proj"], task_type="CAUSAL_LM"), "SHADOW adapter, which cannot be")]
+
+
+def test_trained_tokens_in_a_head_with_a_bias_are_refused_under_an_older_peft(tmp_path, monkeypatch):
+    monkeypatch.setattr(peft, "__version__", "0.21.0")
+    base = tiny.save_model(tmp_path, "phi", tie_word_embeddings=True, **tiny.ARCHITECTURES["llama"])
+    with pytest.raises(InputError, match=r"peft>=0\.22"):
+        tiny.built_module(base, {"trainable_token_indices": [5]})
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         (peft.PolyConfig(target_modules=["v_proj"]), "a POLY adapter, which needs a task id"),
         (peft.LoraConfig(task_type="FEATURE_EXTRACTION"), "task_type is FEATURE_EXTRACTION"),
-        (peft.ShadowConfig(target_modules=["v_proj"], task_type="CAUSAL_LM"), "a SHADOW adapter, which cannot be run"),
+        *_SHADOW,
     ],
 )
 def test_the_rest_are_refused_by_name(base, tmp_path, config, message):

@@ -100,6 +100,7 @@ def test_an_added_token_goes_with_any_adapter_on_the_embeddings_or_the_head(tmp_
     plain, tokenizer = kind.auto_class.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     if head == "flan":  # It is configured as tied, and has a head of its own.
         plain.lm_head.weight = torch.nn.Parameter(torch.randn_like(plain.lm_head.weight))
+        (tmp_path / "base/model.safetensors").unlink()  # `plain` is mapped from this file, so it must not be rewritten.
         plain.save_pretrained(base)
     tokenizer.add_tokens(["brandnew"])
     query, embeddings = ("q_proj", "embed_tokens") if "tied" in head else ("q", "shared")

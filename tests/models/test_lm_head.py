@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_lora.compat.peft import drops_bias_of_trained_tokens
 from lightning_lora.models.cross_entropy import fused_cross_entropy, tile_shape
 from lightning_lora.models.lm_head import Head
 from tests.helpers import tiny
@@ -47,6 +48,9 @@ def test_trained_rows_in_a_frozen_head_equal_plain_cross_entropy(has_bias):
     torch.manual_seed(0)
     layer = nn.Linear(6, WIDTH + 5, bias=has_bias, device=DEVICE).requires_grad_(False)
     wrapper = TrainableTokensWrapper(layer, "default", [0, WIDTH + 1])
+    if drops_bias_of_trained_tokens(wrapper):
+        assert_near(wrapper(torch.zeros(1, 6, device=DEVICE)), torch.zeros(1, WIDTH + 5, device=DEVICE), 0)
+        pytest.skip("This version of peft leaves the bias out, and such an adapter is refused.")
     rows = wrapper.token_adapter.trainable_tokens_delta["default"].requires_grad_()
     rows.data.normal_()
     hidden = torch.randn(5, 6, device=DEVICE, requires_grad=True)

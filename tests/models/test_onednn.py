@@ -84,7 +84,7 @@ def test_a_model_gets_the_gradients_that_it_would_without(bases, batch, monkeypa
 @needs_x86
 @pytest.mark.parametrize(("name", "count"), [("AMD EPYC 9B14", 2), ("Intel Xeon 2.00GHz", 0)])
 def test_intels_processors_keep_mkl(monkeypatch, name, count):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
     monkeypatch.setattr(onednn, "_is_amd", IS_AMD)
     assert products(twins()[0], torch.randn(40, 6)) == count
 

@@ -38,7 +38,7 @@ COLUMNS = [
     (pa.list_(pa.float32(), 2), [(each, each) for each in ([0.0, 1.0], [1, 1])]),
     (pa.struct({"a": pa.int8(), "b": pa.bool_()}), [(each, each) for each in ({"a": 1}, {"a": 0, "b": True})]),
     (pa.map_(pa.string(), pa.int8()), [([("a", 1)], {"a": 1}), ([("b", 0)], {"b": 0})]),
-    (datasets.Json(), [('["a"]', ["a"]), ('{"b": 1}', {"b": 1})]),
+    *([(datasets.Json(), [('["a"]', ["a"]), ('{"b": 1}', {"b": 1})])] if hasattr(datasets, "Json") else []),
     (CLASSES, [(0, "no"), (1, "yes"), (2, "3")]),
     (datasets.List(CLASSES), [([0], ["no"]), ([2, 1], ["3", "yes"])]),
 ]
