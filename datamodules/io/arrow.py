@@ -32,7 +32,7 @@ def read_parquet(path: Path, context: ReadContext) -> NumberedRecords:
     with open_bytes(path) as file:
         try:
             parquet = ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
+            batches = _parquet_batches(parquet)
             yield from arrow_records(batches, _features(parquet.schema_arrow), context)
         except (pa.ArrowException, OSError) as error:
             raise ContentError(f"is not a whole Parquet file: {first_line(error)} Copy or write it again.") from error
@@ -54,7 +54,7 @@ def filter_parquet(job: FilterJob) -> None:
             use_deprecated_int96_timestamps=any(column.physical_type == "INT96" for column in columns),
             use_compliant_nested_type=not any(column.path_in_schema.endswith(".list.item") for column in columns),
         ) as writer:
-            batches = parquet.iter_batches(BATCH_ROWS, use_threads=False)
+            batches = _parquet_batches(parquet)
             edited = edited_batches(batches, job.edits, _features(parquet.schema_arrow))
             for table in kept_row_groups(edited, job.keep_mask):
                 writer.write_table(table)
@@ -186,3 +186,9 @@ def _decode(value: Any, feature: Any) -> Any:
 
 PARQUET = FileFormat(read_parquet, [filter_parquet])
 ARROW = FileFormat(read_arrow, [filter_arrow])
+
+
+def _parquet_batches(parquet: Any) -> Iterator[pa.RecordBatch]:
+    """Yield a Parquet file's batches. None spans two row groups, which older pyarrow cannot do for every type."""
+    for group in range(parquet.num_row_groups):
+        yield from parquet.iter_batches(BATCH_ROWS, row_groups=[group], use_threads=False)
