@@ -19,7 +19,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from lightning_lora.compat.lightning import attached_trainer
+from lightning_lora.compat.lightning import attached_trainer, is_spawned
 from lightning_lora.core.data_settings import DataSettings, TextModel
 from lightning_lora.core.files import back_up_existing, require_new_folder
 from lightning_lora.datamodules.row import FileDataModule
@@ -199,8 +199,18 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if self._sharding is not None or self._builder.is_quantized(self.config):
             checkpoints.hide_frozen(self)  # Sharded or quantised frozen weights are kept out of `state_dict()`.
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        # After a run, a spawned process hands only this dictionary back, to a parent that has never seen the rows.
+        trainer = attached_trainer(self)
+        if trainer is not None and trainer.state.finished and is_spawned(trainer):
+            checkpoints.add_metadata(state, self._checkpoint_entries())
+        return state
+
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        # Spawned processes send their weights back to a parent that has not built the model.
+        if checkpoints.has_metadata(state_dict):
+            self.follow_checkpoint(state_dict)
+            state_dict = checkpoints.without_metadata(state_dict)
         self.configure_model()
         return super().load_state_dict(state_dict, strict, assign)
 
@@ -252,16 +262,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        metadata = self._metadata()
-        tokenizer = self._tokenizer_if_any()
-        if tokenizer and tokenizer.name_or_path:
-            source = absolute_if_local(tokenizer.name_or_path)
-            if self.model_name_or_path is None or source != absolute_if_local(self.model_name_or_path):
-                metadata["tokenizer"] = source
-        metadata["token_layout"] = self._built_tokens.version
-        metadata["dtype"] = self._trained_dtype or base_dtype_name(self.model)
-        metadata[BASE_SAMPLE] = self.base_sample
-        checkpoints.drop_frozen(checkpoint, self, metadata)
+        checkpoints.drop_frozen(checkpoint, self, self._checkpoint_entries())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_complete(checkpoint)
@@ -386,6 +387,19 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if isinstance(model, PeftModel):
             metadata |= self._builder.lora_metadata() | {BASE_SAMPLE: self.base_sample, "dtype": self._trained_dtype}
         save_model(folder, model, self._tokenizer_if_any(), metadata, saves_embeddings=self._saves_embeddings)
+
+    def _checkpoint_entries(self) -> dict[str, Any]:
+        """Return what a checkpoint records, so that the same network can be built for its weights."""
+        metadata = self._metadata()
+        tokenizer = self._tokenizer_if_any()
+        if tokenizer and tokenizer.name_or_path:
+            source = absolute_if_local(tokenizer.name_or_path)
+            if self.model_name_or_path is None or source != absolute_if_local(self.model_name_or_path):
+                metadata["tokenizer"] = source
+        metadata["token_layout"] = self._built_tokens.version
+        metadata["dtype"] = self._trained_dtype or base_dtype_name(self.model)
+        metadata[BASE_SAMPLE] = self.base_sample
+        return metadata
 
     def _metadata(self) -> dict[str, Any]:
         """Return what both checkpoints and exported folders record."""

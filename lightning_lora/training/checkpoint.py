@@ -67,7 +67,22 @@ def drop_frozen(checkpoint: dict[str, Any], module: nn.Module, metadata: Mapping
     """Remove the frozen tensors, which the base model's files have, and record ``metadata`` in the checkpoint."""
     shapes = _trained_shapes(module)
     checkpoint["state_dict"] = {name: tensor for name, tensor in checkpoint["state_dict"].items() if name in shapes}
-    checkpoint[_KEY] = {"version": VERSION, "shapes": shapes, **metadata}
+    add_metadata(checkpoint, {"shapes": shapes, **metadata})
+
+
+def add_metadata(saved: dict[str, Any], metadata: Mapping[str, Any]) -> None:
+    """Record ``metadata`` in a checkpoint or a state dictionary, for :func:`checkpoint_metadata`."""
+    saved[_KEY] = {"version": VERSION, **metadata}
+
+
+def has_metadata(saved: Mapping[str, Any]) -> bool:
+    """Return whether :func:`add_metadata` has recorded anything in ``saved``."""
+    return _KEY in saved
+
+
+def without_metadata(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of ``saved``, except what :func:`add_metadata` has recorded."""
+    return {key: value for key, value in saved.items() if key != _KEY}
 
 
 def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

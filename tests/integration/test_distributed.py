@@ -2,9 +2,11 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from peft import get_peft_model_state_dict
@@ -148,6 +150,21 @@ def test_each_kind_trains_measures_scores_and_predicts_as_in_one_process(
 def test_tensor_parallelism_is_refused(base, train_file, tmp_path):
     with pytest.raises(InputError, match="data_parallel_size=2 and tensor_parallel_size=1"):
         on_two_ranks(fit, "tensor parallel", tmp_path, base, train_file, None)
+
+
+@pytest.mark.parametrize("task", ["classes", "chat template"])
+def test_spawned_processes_hand_back_what_they_learnt_from_the_rows(bases, train_file, tmp_path, task):
+    chat_base = tiny.save_model(tmp_path / "base", words=tiny.tokenizer(tiny.CHATML))
+    base, kind = (bases["bert"], tiny.KINDS["classifier"]) if task == "classes" else (chat_base, tiny.KINDS["causal"])
+    start_fork_server()
+    module = tiny.module(base, cls=kind.module)
+    strategy = DDPStrategy(start_method="forkserver")
+    tiny.trainer(tmp_path, accelerator="cpu", devices=2, strategy=strategy).fit(module, kind.data(train_file))
+    (adapter,) = tmp_path.rglob("adapter")
+    saved = kind.module(adapter=adapter)
+    saved.configure_model()
+    assert replace(module.data_settings, multi_label=None) == replace(saved.data_settings, multi_label=None)
+    torch.testing.assert_close(tiny.trained_weights(module), tiny.trained_weights(saved))
 
 
 @pytest.mark.parametrize("start_method", ["forkserver", soak("spawn")])
