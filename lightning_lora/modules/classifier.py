@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -158,18 +159,22 @@ class LoRAClassifier(TransformersModule):
         """Return each row's features. ``hidden`` is the output layer's input, and a regressor's uncertainty is NaN."""
         # Of the linear layers that have one output for each class, the one that runs last is the output layer.
         inputs: list[Tensor] = []
+        # The last states come from a hook, because transformers' `output_hidden_states` finds none in a sharded model.
+        outputs: list[Any] = []
+        backbone: Any = (self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model).base_model
         with ExitStack() as hooks:
+            hooks.enter_context(backbone.register_forward_hook(lambda _layer, _args, output: outputs.append(output)))
             for layer in self.model.modules():
                 if isinstance(layer, nn.Linear) and layer.out_features == self.model.config.num_labels:
                     hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: inputs.append(args[0])))
-            output = self._model_output(*_forward_arguments(batch), output_hidden_states=True)
+            output = self._model_output(*_forward_arguments(batch))
         hidden = inputs[-1]
         mask = batch["attention_mask"]
         if hidden.ndim == 3:  # A decoder scores every position, and keeps the last.
             # The index of each row's last token is negative, because prompt tuning may put positions in front.
             last_from_end = mask.sum(1) - 1 - mask.shape[1]
             hidden = hidden[torch.arange(len(hidden), device=hidden.device), last_from_end]
-        states = output["encoder_hidden_states" if self.config.is_encoder_decoder else "hidden_states"][-1]
+        states = output.encoder_last_hidden_state if self.config.is_encoder_decoder else outputs[-1][0]
         states = states[:, -mask.shape[1] :]  # Prompt tuning puts positions of its own in front.
         pooled = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         logits = at_least_float32(output.logits)
@@ -241,11 +246,8 @@ class LoRAClassifier(TransformersModule):
             metrics = regression_metrics(predicted, labels)
         self._log_reduced({f"{split}/{name}": value for name, value in metrics.items()})
 
-    def _model_output(
-        self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None, **options: Any
-    ) -> Any:
-        if token_type_ids is not None:
-            options["token_type_ids"] = token_type_ids
+    def _model_output(self, input_ids: Tensor, attention_mask: Tensor | None, token_type_ids: Tensor | None) -> Any:
+        options = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         with self._autocast(), without_waiting(self.model):
             return self.model(input_ids=input_ids, attention_mask=attention_mask, **options)
 
