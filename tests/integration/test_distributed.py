@@ -123,7 +123,7 @@ def test_scores_equal_one_process(
         *((kind, "ddp") for kind in tiny.KINDS),
         ("causal", "fsdp2"),
         soak("seq2seq", "fsdp2"),
-        soak("classifier", "fsdp2"),
+        ("classifier", "fsdp2"),
     ],
     indirect=["kind"],
 )
