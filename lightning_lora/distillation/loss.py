@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.distillation.divergences import Divergence, log_probabilities
-from lightning_lora.models.cross_entropy import at_least_float32, tile_shape
+from lightning_lora.models.cross_entropy import tile_shape
 from lightning_lora.models.lm_head import Head
 from lightning_lora.models.onednn import frozen_linear
 

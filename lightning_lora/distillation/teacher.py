@@ -109,11 +109,6 @@ class Teacher:
         """The output head, which maps :meth:`hidden_states` to logits."""
         return self._head_split.head(self.model)
 
-    @property
-    def base(self) -> Any:
-        """The transformers model, without peft's wrapper."""
-        return self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
-
     def hyperparameters(self) -> dict[str, Any]:
         """Return the arguments of ``Distiller`` that lead to this teacher."""
         return {"teacher": self._name, "teacher_adapter": self._adapter, "teacher_quantization": self._quantization}
@@ -172,7 +167,7 @@ class Teacher:
             (own.name_or_path, own.base.revision) == (student.name_or_path, student.base.revision)
             and own.quantization == student.quantization
             and not student.train_all_weights
-            and student.lora.get("init_lora_weights", True) in BASE_PRESERVING_INITS
+            and not student.changes_base
             and _preserves_base(own.adapter)
             and _preserves_base(student.adapter)
             and not self._added_tokens

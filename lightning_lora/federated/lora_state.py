@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from lightning_lora.compat.peft import is_plain_lora
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.devices.capabilities import CPU
 from lightning_lora.devices.transfers import move_together
@@ -18,7 +19,6 @@ from lightning_lora.federated.arrays import Arrays, get_correction, weight_chang
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS
-from lightning_lora.models.cross_entropy import at_least_float32
 
 
 class LoRAView:

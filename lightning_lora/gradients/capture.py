@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_lora.compat.torch import non_reentrant_checkpointing
 from lightning_lora.compat.transformers import checkpointed_layers, checkpointing_in_evaluation
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.text import listing
 from lightning_lora.devices.capabilities import CPU
@@ -337,7 +338,7 @@ def _single_row_gradients(plan: CapturePlan, forward: Forward) -> tuple[RowLosse
     blocks = {}
     for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True):
         dense = torch.zeros_like(parameter) if gradient is None else gradient
-        blocks[name] = dense.reshape(1, *shapes[name]).to(torch.promote_types(dense.dtype, torch.float32))
+        blocks[name] = at_least_float32(dense).reshape(1, *shapes[name])
     return losses, blocks
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_lora.core.dtypes import at_least_float32
+
 _AIM = 2.0**10
 """The magnitude to which a row's largest gradient value is brought."""
 _LOWEST_PEAK = 2.0**2
@@ -51,7 +53,7 @@ def scaled_gradients(loss: Tensor, inputs: Sequence[Any], uses_float16: bool) ->
 
     def differentiate(scale: Tensor, retain_graph: bool) -> list[Tensor | None]:
         gradients = torch.autograd.grad(loss * scale, inputs, allow_unused=True, retain_graph=retain_graph)
-        return [None if gradient is None else _widened(gradient.to_dense()) for gradient in gradients]
+        return [None if gradient is None else at_least_float32(gradient.to_dense()) for gradient in gradients]
 
     def peaks_at(scales: Tensor) -> Tensor:
         gradients = differentiate(scales[0], retain_graph=True)
@@ -67,7 +69,3 @@ def scaled_gradients(loss: Tensor, inputs: Sequence[Any], uses_float16: bool) ->
 def _power_of_two(values: Tensor) -> Tensor:
     """Round down to a power of 2, by which floating-point numbers are multiplied and divided exactly."""
     return values.log2().floor().exp2()
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -11,17 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.models.onednn import frozen_linear
 
 
 def tile_shape(device: torch.device) -> tuple[int, int]:
     """Return the positions and vocabulary entries per tile: few enough for a CPU's cache, or enough to fill a GPU."""
     return (256, 2048) if device.type == "cpu" else (1024, 32768)
-
-
-def at_least_float32(tensor: Tensor) -> Tensor:
-    """Return the tensor in float32, unless it is in float64."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def fused_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
 from lightning_lora.errors import InputError
-from lightning_lora.models.cross_entropy import at_least_float32
 from lightning_lora.models.hf_losses import align_labels
 from lightning_lora.models.inspection import own_linear_layers
 from lightning_lora.models.uncertainty import collect_row_features, mean_by_row, uncertainty

@@ -12,9 +12,9 @@ from peft import PeftModel
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.errors import InputError
-from lightning_lora.models.cross_entropy import at_least_float32
 from lightning_lora.models.generation import Decoding, end_tokens, generate_training_batch
 
 LOSS_FN_ADVICE = "Give the callback a loss_fn(module, batch) that returns a loss per row."

@@ -11,14 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 
 from lightning_lora.compat.peft import TrainableTokensWrapper, frozen_layer, trained_token_rows
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.devices.transfers import send
 from lightning_lora.errors import warn
-from lightning_lora.models.cross_entropy import (
-    at_least_float32,
-    cross_entropy_with_trained_tokens,
-    fused_cross_entropy,
-    tile_shape,
-)
+from lightning_lora.models.cross_entropy import cross_entropy_with_trained_tokens, fused_cross_entropy, tile_shape
 
 _ROUNDING_TOLERANCE = 0.02
 """The relative difference between two sets of logits that 16-bit rounding can explain."""

@@ -24,12 +24,12 @@ from lightning_lora.core.classification_metrics import (
     regression_metrics,
 )
 from lightning_lora.core.data_settings import DataSettings, has_multi_label_head, head_classes
+from lightning_lora.core.dtypes import at_least_float32
 from lightning_lora.core.rows import IGNORE_INDEX, RowFeatures, RowLogits, RowLosses
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.classifier_head import original_output_layer, output_layer, output_order, reorder_outputs
-from lightning_lora.models.cross_entropy import at_least_float32
 from lightning_lora.models.lora_options import LoRAOptions
 from lightning_lora.models.modes import evaluating, without_waiting
 from lightning_lora.models.quantization import Quantization
