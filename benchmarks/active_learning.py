@@ -1,28 +1,35 @@
-"""Compare active learning with random selection, for MiniLM on Banking77.
+"""Compare active learning with random selection, for MiniLM with the presets `classify` and `active-learning`.
 
-`default`: count the labels that the default strategy needs to reach random selection's accuracy at 2,000 labels.
-`strategies`: print each strategy's accuracy after each round, on 20 intents.
+`default`: print the accuracy of the default strategy and of random selection at each number of labels.
+`strategies`: print each strategy's accuracy after each round, on 20 intents of Banking77.
 
-The data is `train.csv` and `test.csv` of Casanueva et al. (github.com/PolyAI-LDN/task-specific-datasets,
-`banking_data`).
+`--data` has `train.csv` and `test.csv`. For Banking77 they are those of Casanueva et al.
+(github.com/PolyAI-LDN/task-specific-datasets, `banking_data`).
 """
 
 import argparse
 import random
 from pathlib import Path
-from statistics import mean
 
-from harness import add_scratch_argument, make_parser, print_header, print_row, read_csv, run_cli_once, write_jsonl
+from harness import (
+    add_scratch_argument,
+    make_parser,
+    mean_and_range,
+    print_header,
+    print_row,
+    read_csv,
+    run_cli_once,
+    write_jsonl,
+)
 
+from lightning_lora.callbacks.selection.options import DEFAULT_EPOCHS_PER_ROUND
 from lightning_lora.callbacks.selection.registry import SELECTORS
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 HELD_OUT_FRACTION = 0.1
 
 # The `default` task.
-RANDOM_LABELS = 2000
-LABEL_FRACTION = 0.7  # The default strategy stops at this fraction of RANDOM_LABELS.
-QUERY_SIZE = 200
+ROUNDS = 5
 
 # The `strategies` task.
 INTENTS = 20
@@ -36,7 +43,8 @@ Curve = dict[int, float]
 
 def learning_curve(arguments: argparse.Namespace, name: str, data: list[str], seed: int, **options: object) -> Curve:
     """Run active learning with the `--data` flags in `data` and the callback's `options`, and return its curve."""
-    options = {"epochs_per_round": arguments.epochs, **options}
+    if arguments.epochs:
+        options["epochs_per_round"] = arguments.epochs
     run = run_cli_once(
         arguments.scratch / f"{name}_{seed}",
         "fit",
@@ -45,42 +53,32 @@ def learning_curve(arguments: argparse.Namespace, name: str, data: list[str], se
         "--config=active-learning",
         *data,
         *(f"--active_learning.{option}={value}" for option, value in options.items()),
-        f"--model.learning_rate={arguments.learning_rate}",
+        *([f"--data.label_column={arguments.label_column}"] if arguments.label_column else []),
         f"--trainer.precision={arguments.precision}",
         f"--seed_everything={seed}",
     )
     return {int(point["labels"]): float(point["val/accuracy"]) for point in read_csv(run / "selection/curve.csv")}
 
 
-def mean_curve(curves: list[Curve]) -> Curve:
-    """Return the mean accuracy at each number of labels."""
-    return {labels: mean(curve[labels] for curve in curves) for labels in curves[0]}
-
-
 def compare_default_with_random(arguments: argparse.Namespace) -> None:
-    """Print the curves of the default strategy and of random selection, for each seed and on average."""
+    """Print the curves of the default strategy and of random selection, which also gets twice the last budget."""
     validation = HELD_OUT_FRACTION if arguments.held_out else arguments.data / "test.csv"
     data = [f"--data.train={arguments.data / 'train.csv'}", f"--data.validation={validation}"]
-    budget = round(LABEL_FRACTION * RANDOM_LABELS)
-    default_options = {"query_size": QUERY_SIZE, "rounds": budget // QUERY_SIZE}
-    # Each round trains from the initial weights, so random selection needs only the two rounds that are compared.
-    random_options = {"strategy": "random", "initial_size": budget, "query_size": RANDOM_LABELS - budget, "rounds": 2}
+    size = arguments.query_size
+    twice = {
+        "strategy": "random",
+        "rounds": 1,
+        "initial_size": 2 * ROUNDS * size,
+        "epochs_per_round": DEFAULT_EPOCHS_PER_ROUND,
+    }
+    ways = {"default": {"query_size": size}, "random": {"strategy": "random", "query_size": size}, "twice": twice}
 
-    default_curves = []
-    random_curves = []
-    for seed in arguments.seeds:
-        default_curves.append(learning_curve(arguments, "default", data, seed, **default_options))
-        random_curves.append(learning_curve(arguments, "random", data, seed, **random_options))
-    results = list(zip(arguments.seeds, default_curves, random_curves, strict=True))
-    results.append(("Mean", mean_curve(default_curves), mean_curve(random_curves)))
-
-    label_counts = sorted({*default_curves[0], *random_curves[0]})
-    print_header("Seed", "Strategy", *(f"{count:,}" for count in label_counts), "Labels to match random's last")
-    for seed, default_curve, random_curve in results:
-        enough = [count for count, accuracy in default_curve.items() if accuracy >= random_curve[RANDOM_LABELS]]
-        needed = f"{enough[0]:,}" if enough else "not reached"
-        print_row(seed, "default", *(default_curve.get(count, "") for count in label_counts), needed)
-        print_row(seed, "random", *(random_curve.get(count, "") for count in label_counts), "")
+    budgets = [*range(size, ROUNDS * size + 1, size), 2 * ROUNDS * size]
+    print_header("Strategy", *(f"{labels:,}" for labels in budgets))
+    for way in arguments.ways:
+        curves = [learning_curve(arguments, way, data, seed, **ways[way]) for seed in arguments.seeds]
+        cells = {labels: mean_and_range([curve[labels] for curve in curves]) for labels in curves[0]}
+        print_row(way, *(cells.get(labels, "") for labels in budgets))
 
 
 def compare_strategies(arguments: argparse.Namespace) -> None:
@@ -121,8 +119,11 @@ def main() -> None:
     )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="`strategies` uses only the first seed")
     parser.add_argument("--strategies", nargs="+", default=list(SELECTORS), help="the strategies to compare")
-    parser.add_argument("--epochs", type=int, default=10, help="the number of epochs in each round")
-    parser.add_argument("--learning_rate", type=float, default=0.002, help="the peak learning rate of each round")
+    ways = ["default", "random", "twice"]
+    parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="the curves that `default` measures")
+    parser.add_argument("--query_size", type=int, default=200, help="the labels that each round of `default` adds")
+    parser.add_argument("--label_column", help="the column of labels, if it is not recognised")
+    parser.add_argument("--epochs", type=int, help="the number of epochs in each round, in place of the preset's")
     parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)

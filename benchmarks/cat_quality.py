@@ -1,75 +1,80 @@
 """Compare a CAT with its dense counterpart, after training both on the same tokens.
 
-`text`: the loss on the bytes of Tiny Shakespeare (`input.txt` of github.com/karpathy/char-rnn). The first 90% of the
-text is for training, the next 5% for validation and the last 5% for the test.
+`text`: the loss on a text's bytes, after training with the presets `cat` and `dense`. The test text is the start of
+`--test_data`, or else the end of `--data`, which is then not trained on.
 `recall`: the accuracy on generated rows that list 16 keys with their values, and then ask for each in another order.
+The models are those of the presets, and they train on as many tokens.
 
-The CAT's decoder has twice the dense model's width and heads. Times are CPU time.
+`published` is the CAT with the paper's variant.
 """
 
 import argparse
-import json
-import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import make_parser, print_header, print_row, quiet_trainer
-from lightning.pytorch import Trainer, seed_everything
+from harness import (
+    add_scratch_argument,
+    load_or_compute,
+    make_parser,
+    mean_and_range,
+    print_header,
+    print_row,
+    quiet_trainer,
+    read_metrics,
+    run_cli_once,
+)
+from lightning.pytorch import seed_everything
 
 from lightning_lora import CATLanguageModel, DenseLanguageModel
-from lightning_lora.datamodules import RowDataModule, TokenDataModule
+from lightning_lora.datamodules import RowDataModule
 
-MODELS = {"dense": DenseLanguageModel, "cat": CATLanguageModel}
+PRESETS = {
+    "dense": ["--config=dense"],
+    "cat": ["--config=cat"],
+    "published": ["--config=cat", "--model.variant=published"],
+}
+MODULES = {
+    "dense": DenseLanguageModel,
+    "cat": CATLanguageModel,
+    "published": partial(CATLanguageModel, variant="published"),
+}
+CHUNK_SIZES = (4, 8, 16, 32)
+TEST_CHARACTERS = 100_000
 RECALL_KEYS = 16
 RECALL_VALUES = 16
+RECALL_BATCH_SIZE = 16
 RECALL_EVALUATION_ROWS = 500
 IGNORED_LABEL = -100
 
 
-def fit(module: Any, data: RowDataModule, arguments: argparse.Namespace) -> tuple[Trainer, int]:
-    """Train a module and validate it once at the end. Return the Trainer and the seconds that this took."""
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = quiet_trainer(
-            Path(folder),
-            precision=arguments.precision,
-            max_steps=arguments.steps,
-            check_val_every_n_epoch=None,
-            val_check_interval=arguments.steps,
-        )
-        start = time.process_time()
-        trainer.fit(module, data)
-    return trainer, round(time.process_time() - start)
+def write_texts(arguments: argparse.Namespace) -> tuple[Path, Path]:
+    """Write the training text and the test text into `--scratch`, and return their paths."""
+    train = arguments.data.read_text(encoding="utf-8")
+    if arguments.test_data is None:
+        train, test = train[:-TEST_CHARACTERS], train[-TEST_CHARACTERS:]
+    else:
+        test = arguments.test_data.read_text(encoding="utf-8")[:TEST_CHARACTERS]
+    paths = arguments.scratch / "train.txt", arguments.scratch / "test.txt"
+    for path, text in zip(paths, (train, test), strict=True):
+        path.write_text(text, encoding="utf-8")
+    return paths
 
 
-def format_parameter_count(module: Any) -> str:
-    """Return the number of a module's parameters as a table cell."""
-    return f"{module.model.parameter_counts()['total']:,}"
-
-
-def measure_text_loss(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> None:
-    """Train the model `name` on the text, and print its loss at each chunk size."""
-    text = arguments.data.read_text(encoding="utf-8")
-    validation_start = len(text) * 90 // 100
-    test_start = len(text) * 95 // 100
-    module = MODELS[name](**options)
-    data = TokenDataModule(
-        [{"text": text[:validation_start]}],
-        [{"text": text[validation_start:test_start]}],
-        [{"text": text[test_start:]}],
-        batch_size=arguments.batch_size,
-    )
-    trainer, seconds = fit(module, data, arguments)
-    metrics_by_split = {"val": dict(trainer.callback_metrics)}
+def measure_text_loss(name: str, seed: int, arguments: argparse.Namespace) -> list[float]:
+    """Train a preset on the text, and return its loss at each chunk size. The dense model's is the same at all."""
+    train, test = write_texts(arguments)
+    options = [f"--seed_everything={seed}", f"--trainer.precision={arguments.precision}"]
+    if arguments.steps:
+        options.append(f"--trainer.max_steps={arguments.steps}")
+    run = run_cli_once(arguments.scratch / f"{name}_{seed}", "fit", *PRESETS[name], f"--data.train={train}", *options)
+    split = "val" if arguments.held_out else "test"
     if not arguments.held_out:
-        (metrics_by_split["test"],) = trainer.test(module, data, verbose=False)
-
-    # The dense model has no chunks, so its one loss is shown in every column.
-    keys = ["loss" if name == "dense" else f"loss_chunk{size}" for size in arguments.chunk_sizes]
-    for split, metrics in metrics_by_split.items():
-        losses = [float(metrics[f"{split}/{key}"]) for key in keys]
-        print_row(name, split, *losses, format_parameter_count(module), seconds)
+        options = [f"--config={run / 'config.yaml'}", f"--model.model_name_or_path={run / 'model'}"]
+        run = run_cli_once(arguments.scratch / f"{name}_{seed}_test", "test", *options, f"--data.test={test}")
+    metrics = read_metrics(run)
+    return [metrics[f"{split}/loss" if name == "dense" else f"{split}/loss_chunk{size}"] for size in CHUNK_SIZES]
 
 
 def make_recall_rows(count: int, seed: int) -> dict[str, torch.Tensor]:
@@ -98,47 +103,44 @@ def recall_accuracy(module: Any, rows: dict[str, torch.Tensor], chunk_size: int)
     return float((predictions == targets)[targets != IGNORED_LABEL].float().mean())
 
 
-def measure_recall(name: str, options: dict[str, Any], arguments: argparse.Namespace) -> None:
-    """Train the model `name` on generated key-value rows, and print its accuracy at each chunk size."""
-    options = {"context": 4 * RECALL_KEYS, "layers": 2} | options
-    module = MODELS[name](**options)
-    train = torch.utils.data.StackDataset(**make_recall_rows(arguments.steps * arguments.batch_size, seed=0))
-    _, seconds = fit(module, RowDataModule(train, batch_size=arguments.batch_size), arguments)
+def measure_recall(name: str, seed: int, arguments: argparse.Namespace) -> list[float]:
+    """Train a model on generated key-value rows, and return its accuracy at each chunk size."""
+    steps = arguments.steps or 2000
 
-    splits = ["val"] if arguments.held_out else ["val", "test"]
-    for seed, split in enumerate(splits, start=1):
-        rows = make_recall_rows(RECALL_EVALUATION_ROWS, seed)
-        accuracies = [recall_accuracy(module, rows, size) for size in arguments.chunk_sizes]
-        print_row(name, split, *accuracies, format_parameter_count(module), seconds)
+    def compute() -> list[float]:
+        seed_everything(seed, verbose=False)
+        module = MODULES[name](context=4 * RECALL_KEYS)
+        # The rows' seeds 1 and 2 are kept for evaluation.
+        train = torch.utils.data.StackDataset(**make_recall_rows(steps * RECALL_BATCH_SIZE, seed=3 + seed))
+        trainer = quiet_trainer(arguments.scratch, precision=arguments.precision, max_steps=steps)
+        trainer.fit(module, RowDataModule(train, batch_size=RECALL_BATCH_SIZE))
+        rows = make_recall_rows(RECALL_EVALUATION_ROWS, seed=1 if arguments.held_out else 2)
+        return [recall_accuracy(module, rows, size) for size in CHUNK_SIZES]
 
-
-def cat_options(dense_options: dict[str, Any], chunk_sizes: list[int]) -> dict[str, Any]:
-    """Return the options of the CAT that is compared with a dense model."""
-    doubled = {name: 2 * value for name, value in dense_options.items() if name in ("width", "heads")}
-    return dense_options | doubled | {"chunk_sizes": chunk_sizes}
+    return load_or_compute(arguments.scratch / f"recall_{name}_{seed}.json", compute)
 
 
 def main() -> None:
     tasks = {"text": measure_text_loss, "recall": measure_recall}
     parser = make_parser(__doc__)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("--data", type=Path, help="the text file, which `text` needs")
-    parser.add_argument("--held_out", action="store_true", help="leave out the test, to choose settings")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="the models to train")
-    parser.add_argument("--steps", type=int, default=1000, help="the number of training steps")
-    parser.add_argument("--chunk_sizes", type=int, nargs="+", default=[4, 8, 16, 32], help="the CAT's chunk sizes")
-    parser.add_argument("--batch_size", type=int, default=8, help="the number of sequences in a step")
-    parser.add_argument("--options", type=json.loads, default={}, help="the dense model's options, as a JSON object")
-    parser.add_argument("--precision", default="32-true", help="the Trainer's precision")
+    parser.add_argument("--data", type=Path, help="the text file to train on, which `text` needs")
+    parser.add_argument("--test_data", type=Path, help="the text file to test on")
+    add_scratch_argument(parser)
+    parser.add_argument("--held_out", action="store_true", help="evaluate on validation rows, to choose settings")
+    parser.add_argument("--models", nargs="+", choices=PRESETS, default=list(PRESETS), help="the models to train")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the random seeds, one for each run")
+    parser.add_argument("--steps", type=int, help="the training steps; by default the presets', and 2,000 for `recall`")
+    parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
     if arguments.task == "text" and arguments.data is None:
         parser.error("text needs --data")
+    arguments.scratch.mkdir(parents=True, exist_ok=True)
 
-    options = {"dense": arguments.options, "cat": cat_options(arguments.options, arguments.chunk_sizes)}
-    print_header("Model", "Rows", *(f"Chunks of {size}" for size in arguments.chunk_sizes), "Parameters", "Seconds")
+    print_header("Model", *(f"Chunks of {size}" for size in CHUNK_SIZES))
     for name in arguments.models:
-        seed_everything(0, verbose=False)
-        tasks[arguments.task](name, options[name], arguments)
+        results = [tasks[arguments.task](name, seed, arguments) for seed in arguments.seeds]
+        print_row(name, *map(mean_and_range, zip(*results, strict=True)))
 
 
 if __name__ == "__main__":

@@ -54,7 +54,11 @@ def compare_generation(arguments: argparse.Namespace) -> None:
     heads = arguments.width // HEAD_WIDTH
     shared = {"context": LENGTHS[-1], "layers": arguments.layers}
     dense = DenseForCausalLM(DenseConfig(**shared, width=arguments.width, heads=heads)).to(DEVICE).eval()
-    cat = CATForCausalLM(CATConfig(**shared, width=2 * arguments.width, heads=2 * heads)).to(DEVICE).eval()
+    cat = (
+        CATForCausalLM(CATConfig(**shared, width=2 * arguments.width, heads=2 * heads, variant="improved"))
+        .to(DEVICE)
+        .eval()
+    )
     variants = [("Dense", dense, None, "black")]
     variants += [(f"CAT, chunks of {size}", cat, size, f"C{index}") for index, size in enumerate(CHUNK_SIZES)]
 

@@ -2,6 +2,7 @@
 
 The teacher is gpt2, fine-tuned on short rows of Dolly, and the student is distilgpt2. As in DistiLLM's recipe, every
 method starts from a student that was fine-tuned first, and ROUGE-L is measured on answers sampled at temperature 1.
+It is also measured on greedy answers, which are what `generate` gives by default.
 
 `--data` is a JSONL file of databricks-dolly-15k (huggingface.co/datasets/databricks/databricks-dolly-15k). Only rows
 with no context and at most 40 words are used. 300 of them are for the test, and 300 more for `--held_out`.
@@ -13,7 +14,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 from harness import (
@@ -21,6 +21,7 @@ from harness import (
     add_scratch_argument,
     load_or_compute,
     make_parser,
+    mean_and_range,
     print_header,
     print_row,
     quiet_trainer,
@@ -42,7 +43,7 @@ BATCH_SOURCES = ("dataset", "generated", "replayed")
 # The name of a distillation method -> its options for `Distiller`.
 METHODS: dict[str, dict[str, Any]] = {
     "dataset": {},
-    "dataset_forward_kl": {"divergence": "forward_kl"},
+    "divergence_only": {"divergence_weight": 1.0},
     "sequence": {"schedule": "sequence"},
     "gkd": {"schedule": "gkd"},
     "gkd_on_policy": {"schedule": "gkd", "sampling": {"student_share": 1.0}},
@@ -104,47 +105,46 @@ class Experiment:
 
         return load_or_compute(root.with_suffix(".json"), compute)
 
-    def evaluate(self, name: str, adapter: str, teacher_adapter: str) -> list[float]:
-        """Return an adapter's ROUGE-L, divergence from the teacher and cross-entropy, as means over `--samples`."""
+    def evaluate(self, name: str, adapter: str, seed: int) -> list[float]:
+        """Return an adapter's greedy and sampled ROUGE-L, and its cross-entropy on the data's answers."""
         root = self.arguments.scratch / "measured"
-        temperature = self.arguments.temperature
+
+        def test(temperature: float) -> dict[str, float]:
+            seed_everything(seed, verbose=False)
+            # A model that is its own teacher needs no second copy of the base.
+            module = Distiller(
+                teacher=adapter, adapter=adapter, max_new_tokens=MAX_NEW_TOKENS, answer_temperature=temperature
+            )
+            trainer = quiet_trainer(root, precision=self.arguments.precision)
+            (metrics,) = trainer.test(module, make_datamodule(test=self.evaluation_rows, batch_size=50), verbose=False)
+            return dict(metrics)
 
         def compute() -> list[float]:
-            results = []
-            for seed in range(1, self.arguments.samples + 1):
-                seed_everything(seed, verbose=False)
-                module = Distiller(
-                    teacher=teacher_adapter,
-                    adapter=adapter,
-                    max_new_tokens=MAX_NEW_TOKENS,
-                    answer_temperature=temperature,
-                    divergence="forward_kl",
-                )
-                trainer = quiet_trainer(root, precision=self.arguments.precision)
-                data = make_datamodule(test=self.evaluation_rows, batch_size=50)
-                results += trainer.test(module, data, verbose=False)
-            return [mean(result[f"test/{key}"] for result in results) for key in ("rouge_l", "divergence", "loss")]
+            greedy = test(temperature=0)
+            sampled = test(temperature=1)
+            return [greedy["test/rouge_l"], sampled["test/rouge_l"], greedy["test/loss"]]
 
-        return load_or_compute(root / f"{name}_{self.evaluation_split}_{temperature:g}.json", compute)
+        return load_or_compute(root / f"{name}_{self.evaluation_split}.json", compute)
 
 
 def compare_methods(arguments: argparse.Namespace) -> None:
-    """Train the teacher, the starting student and each method's student, and print their quality and cost."""
+    """Train the teacher, the starting student and each method's students, and print their quality and cost."""
     experiment = Experiment(arguments)
     print(f"{len(experiment.train_rows)} rows to train on, and {len(experiment.evaluation_rows)} to measure on.\n")
     teacher = experiment.train("teacher", partial(LoRACausalLM, TEACHER, lora=LORA), 3 * arguments.steps, seed=0)
     start = experiment.train("start", partial(LoRACausalLM, STUDENT, lora=LORA), arguments.steps, seed=0)
-    runs = {"teacher": teacher, "start": start}
+    shared_runs = {"teacher": teacher, "start": start}
 
-    print_header("Model", "ROUGE-L", "Forward KL", "Cross-entropy", "Seconds", *BATCH_SOURCES)
+    print_header("Model", "Greedy ROUGE-L", "Sampled ROUGE-L", "Cross-entropy", "Seconds", *BATCH_SOURCES)
     for method in arguments.methods:
-        if method not in runs:
-            make_module = partial(make_student, method, teacher["adapter"], start["adapter"])
-            runs[method] = experiment.train(method, make_module, arguments.steps, seed=1)
-        run = runs[method]
-        metrics = experiment.evaluate(method, run["adapter"], teacher["adapter"])
+        make_module = partial(make_student, method, teacher["adapter"], start["adapter"])
+        results = []
+        for seed in [0] if method in shared_runs else arguments.seeds:
+            name = f"{method}_{seed}"
+            run = shared_runs.get(method) or experiment.train(name, make_module, arguments.steps, seed)
+            results.append(experiment.evaluate(name, run["adapter"], seed))
         batch_counts = [run.get(f"schedule/{source}", "") for source in BATCH_SOURCES]
-        print_row(method, *metrics, round(run["seconds"]), *batch_counts)
+        print_row(method, *map(mean_and_range, zip(*results, strict=True)), round(run["seconds"]), *batch_counts)
 
 
 def main() -> None:
@@ -162,10 +162,7 @@ def main() -> None:
         help="the models to evaluate; `start` is the student that every method starts from",
     )
     parser.add_argument("--steps", type=int, default=80, help="a student's steps; the teacher gets three times as many")
-    parser.add_argument(
-        "--temperature", type=float, default=1, help="the temperature of the evaluated answers; 0 is greedy"
-    )
-    parser.add_argument("--samples", type=int, default=1, help="the number of evaluations to average")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the seeds of the students' training")
     parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     compare_methods(parser.parse_args())
 

@@ -19,7 +19,6 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 from harness import (
-    MILLION_KIB,
     call_in_new_process,
     make_parser,
     peak_resident_bytes,
@@ -95,7 +94,7 @@ def measure_fit(arguments: argparse.Namespace, federated_options: dict[str, Any]
         (end_time - start_time) / (end_step - start_step)
         for (start_time, start_step), (end_time, end_step) in pairwise(times_and_steps)
     ]
-    return FitCost(seconds_per_step, resident_gigabytes[1:], peak_resident_bytes() / MILLION_KIB)
+    return FitCost(seconds_per_step, resident_gigabytes[1:], peak_resident_bytes() / 1e9)
 
 
 def compare_step_times(arguments: argparse.Namespace) -> None:
@@ -129,7 +128,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the CSV file of rows, which `round` and `memory` need")
     parser.add_argument("--rounds", type=int, default=3, help="the number of rounds; `round` needs at least 2")
     parser.add_argument(
-        "--aggregators", nargs="+", default=["fedhft", "fedavg"], help="the aggregators; `memory` uses only the first"
+        "--aggregators",
+        nargs="+",
+        default=["clustered", "fedhft"],
+        help="the aggregators; `memory` uses only the first",
     )
     arguments = parser.parse_args()
     if arguments.task != "merge" and arguments.data is None:

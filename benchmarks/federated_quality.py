@@ -4,11 +4,14 @@
 `conflict`: check whether clustering separates clients that disagree. Every second client's labels are shifted by one.
 `shuffled`: check whether a client whose labels are shuffled among its rows gets the lowest contribution.
 
+Unless they are given here, all settings of training are those of the presets `classify` and `federated`.
+
 The data is `train.csv` and `test.csv` of Casanueva et al. (github.com/PolyAI-LDN/task-specific-datasets,
 `banking_data`).
 """
 
 import argparse
+import json
 import random
 from collections import defaultdict
 from pathlib import Path
@@ -45,7 +48,9 @@ DIRICHLET_BETA = 0.3
 # The name of a federated method -> its options for `FederatedRounds`.
 METHODS: dict[str, dict[str, Any]] = {name: {"aggregator": name} for name in AGGREGATORS}
 METHODS["fedadam"] |= {"server_learning_rate": 0.01}
-METHODS["fedhft_half"] = {"keep_ratios": 0.5}
+METHODS["fedhft_half"] = {"aggregator": "fedhft", "keep_ratios": 0.5}
+METHODS["no_momentum"] = {"aggregator": "clustered", "server_momentum": 0}
+METHODS["no_drift_correction"] = {"aggregator": "clustered", "drift_correction": False}
 
 
 class Experiment:
@@ -81,12 +86,8 @@ class Experiment:
 
         def compute() -> dict[str, Any]:
             seed_everything(seed, verbose=False)
-            module = LoRAClassifier(
-                MODEL,
-                lora={"target_modules": "all-linear"},
-                learning_rate=arguments.learning_rate if federated_options else arguments.central_learning_rate,
-                labels=self.intents,
-            )
+            lora = {"target_modules": "all-linear"}
+            module = LoRAClassifier(MODEL, lora=lora, learning_rate=arguments.learning_rate, labels=self.intents)
             data = ClassificationDataModule(train, validation, group_column="client", batch_size=16)
             trainer = quiet_trainer(
                 root,
@@ -102,14 +103,9 @@ class Experiment:
         return load_or_compute(arguments.scratch / f"{name}_{seed}.json", compute)
 
     def _make_callback(self, options: dict[str, Any]) -> FederatedRounds:
-        defaults = {
-            "rounds": ROUNDS,
-            "evaluate_every_n_rounds": ROUNDS,
-            "contribution": False,
-            "local_schedule": self.arguments.local_schedule,
-            "round_decay": self.arguments.round_decay,
-        }
-        return FederatedRounds(**(defaults | options))
+        # These two options only save time. They do not change what is trained.
+        measure_less = {"evaluate_every_n_rounds": ROUNDS, "contribution": False}
+        return FederatedRounds(rounds=ROUNDS, **measure_less | self.arguments.options | options)
 
 
 def train_by_method(experiment: Experiment, method: str, seed: int) -> list[dict[str, Any]]:
@@ -124,25 +120,25 @@ def train_by_method(experiment: Experiment, method: str, seed: int) -> list[dict
     return runs
 
 
-def summarise_rounds(folder: Path) -> tuple[int, int, float]:
-    """Return the MB that all clients sent, the MB that they received, and the mean aggregation error of a run."""
+def summarise_rounds(folder: Path) -> tuple[int, int, float, str]:
+    """Return a run's MB sent and received, its mean aggregation error, and the number of clusters that it formed."""
     rounds = read_csv(folder / "rounds.csv")
     bytes_up = sum(float(row["federated/bytes_up"]) for row in rounds)
     bytes_down = sum(float(row["federated/bytes_down"]) for row in rounds)
     error = mean(float(row["federated/aggregation_error"]) for row in rounds)
-    return round(bytes_up / 1e6), round(bytes_down / 1e6), error
+    return round(bytes_up / 1e6), round(bytes_down / 1e6), error, rounds[-1].get("federated/clusters", "")
 
 
 def compare_aggregators(experiment: Experiment) -> None:
     """Print each method's accuracy for each seed, and its traffic and aggregation error for the last seed."""
     seeds = experiment.arguments.seeds
-    print_header("Training", *(f"Seed {seed}" for seed in seeds), "Mean", "MB up", "MB down", "Error")
+    print_header("Training", *(f"Seed {seed}" for seed in seeds), "Mean", "MB up", "MB down", "Error", "Clusters")
     for method in experiment.arguments.methods:
         accuracies = []
         for seed in seeds:
             runs = train_by_method(experiment, method, seed)
             accuracies.append(mean(run["val/accuracy"] for run in runs))
-        summary = summarise_rounds(Path(runs[0]["folder"])) if method in METHODS else ("", "", "")
+        summary = summarise_rounds(Path(runs[0]["folder"])) if method in METHODS else [""] * 4
         print_row(method, *accuracies, mean(accuracies), *summary)
 
 
@@ -156,17 +152,17 @@ def split_with_conflicting_labels(rows: Rows, intents: list[str]) -> Rows:
 
 
 def measure_conflicting_clients(experiment: Experiment) -> None:
-    """Print the accuracy of FedHFT with two clusters and of FedAvg, where half of the clients have shifted labels."""
-    seed = experiment.arguments.seeds[0]
+    """Print each aggregator's accuracy for each seed, where half of the clients have shifted labels."""
     train = split_with_conflicting_labels(experiment.train_rows, experiment.intents)
     validation = split_with_conflicting_labels(experiment.evaluation_rows, experiment.intents)
 
-    print_header("Aggregator", "Personalised accuracy", "Worst client", "Each client's cluster")
-    for name, options in (("fedhft", {"clusters": 2}), ("fedavg", {"aggregator": "fedavg"})):
-        run = experiment.train(f"conflict_{name}", seed, train, validation, **options)
-        memberships = read_json(Path(run["folder"], "manifest.json"))["memberships"]
-        clusters = " ".join(map(str, np.argmax(memberships, 1))) if memberships else ""
-        print_row(name, run["personalised/accuracy"], run["personalised/accuracy_worst"], clusters)
+    print_header("Aggregator", "Seed", "Personalised accuracy", "Worst client", "Each client's cluster")
+    for method in (method for method in experiment.arguments.methods if method in METHODS):
+        for seed in experiment.arguments.seeds:
+            run = experiment.train(f"conflict_{method}", seed, train, validation, **METHODS[method])
+            memberships = read_json(Path(run["folder"], "manifest.json"))["memberships"]
+            clusters = " ".join(map(str, np.argmax(memberships, 1))) if memberships else ""
+            print_row(method, seed, run["personalised/accuracy"], run["personalised/accuracy_worst"], clusters)
 
 
 def shuffle_one_clients_labels(rows: Rows, seed: int) -> str:
@@ -216,18 +212,14 @@ def main() -> None:
     parser.add_argument(
         "--held_out", action="store_true", help="evaluate on the unused rows of train.csv, to choose settings"
     )
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the random seeds for the split and training")
     parser.add_argument(
-        "--ways", dest="methods", nargs="+", choices=methods, default=methods, help="the methods for `aggregators`"
+        "--seeds", type=int, nargs="+", default=[0, 1, 2], help="the random seeds for the split and training"
     )
-    parser.add_argument("--learning_rate", type=float, default=0.003, help="the clients' learning rate")
     parser.add_argument(
-        "--central_learning_rate", type=float, default=0.002, help="the learning rate of `central` and `alone`"
+        "--ways", dest="methods", nargs="+", choices=methods, default=methods, help="the methods to compare"
     )
-    parser.add_argument("--local_schedule", default="constant", help="a client's learning-rate schedule in a round")
-    parser.add_argument(
-        "--round_decay", type=float, default=0.85, help="the factor that multiplies the learning rate after each round"
-    )
+    parser.add_argument("--learning_rate", type=float, help="the learning rate, in place of the preset's")
+    parser.add_argument("--options", type=json.loads, default={}, help="options of FederatedRounds, as a JSON object")
     parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
     tasks[arguments.task](Experiment(arguments))

@@ -14,7 +14,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +23,6 @@ from typing import Any
 Rows = list[dict[str, str]]
 
 MEMORY_SAMPLING_SECONDS = 0.005
-MILLION_KIB = 1024 * 10**6
-"""The bytes in a "GB" of peak memory, as `federated_cost.py` and `selection_scale.py` print it."""
 
 
 def make_parser(description: str) -> argparse.ArgumentParser:
@@ -171,6 +169,12 @@ def print_row(*cells: Any) -> None:
     """Print a row of a Markdown table. Floats get three decimals."""
     texts = (f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in cells)
     print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def mean_and_range(values: Sequence[float]) -> str:
+    """Return the values of several seeds as one table cell, such as `0.912 (0.905-0.920)`."""
+    spread = f" ({min(values):.3f}-{max(values):.3f})" if len(values) > 1 else ""
+    return f"{sum(values) / len(values):.3f}{spread}"
 
 
 def print_progress(message: str) -> None:

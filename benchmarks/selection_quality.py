@@ -1,6 +1,7 @@
 """Compare S2L and LESS with random selection, on an unbalanced pool of 1,500 short rows from five public sets.
 
-`s2l`: print the loss on each source after training on S2L's selection and on three baselines.
+`s2l`: print the loss on each source after training on S2L's selection, with and without a column that names the
+sources, and on baselines. The proxy and the target model have the settings of the presets `finetune` and `s2l`.
 `less`: print the loss on a target source after training on the rows that LESS selects for it, and on random ones.
 Every model is trained for the same number of steps, except for S2L's proxy and LESS's warm-up.
 
@@ -14,6 +15,7 @@ Every model is trained for the same number of steps, except for S2L's proxy and 
 import argparse
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -24,6 +26,7 @@ from harness import (
     add_scratch_argument,
     load_or_compute,
     make_parser,
+    mean_and_range,
     print_header,
     print_row,
     quiet_trainer,
@@ -35,7 +38,7 @@ from lightning.pytorch import Trainer, seed_everything
 from lightning_lora import LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning
 from lightning_lora.datamodules import PromptDataModule
-from lightning_lora.selection import read_pool
+from lightning_lora.selection import read_pool, read_trajectories
 
 SMALL_MODEL = "EleutherAI/pythia-70m"
 POOL_ROWS = {"emotion": 650, "banking77": 500, "grammars": 200, "math": 100, "dolly": 50}
@@ -44,6 +47,8 @@ STEPS = 63
 EVALUATION_ROWS = 40  # For each source.
 LESS_TARGETS = 10  # For each source.
 MAX_DOLLY_CHARACTERS = 240
+
+S2L_WAYS = ["s2l", "s2l_published", "random", "s2l_with_sources", "equal_sources", "full_pool"]
 
 Pairs = list[tuple[str, str]]
 """Prompts with their responses."""
@@ -67,8 +72,11 @@ def read_source(data: Path, source: str) -> tuple[Pairs, Pairs]:
     return read_split("train"), read_split("test")
 
 
-def draw_rows(data: Path) -> tuple[Rows, dict[str, Rows], dict[str, Rows]]:
-    """Return the shuffled pool, each source's evaluation rows, and each source's target rows for LESS."""
+def draw_rows(data: Path, held_out: bool) -> tuple[Rows, dict[str, Rows], dict[str, Rows]]:
+    """Return the shuffled pool, each source's evaluation rows, and each source's target rows for LESS.
+
+    With `held_out`, the evaluation rows are others than the test's.
+    """
     generator = random.Random(0)
 
     def sample(pairs: Pairs, count: int, source: str) -> Rows:
@@ -84,6 +92,11 @@ def draw_rows(data: Path) -> tuple[Rows, dict[str, Rows], dict[str, Rows]]:
         pool += train[:size]
         target_rows[source] = train[size:]
         evaluation_rows[source] = sample(test_pairs, EVALUATION_ROWS, source)
+        if held_out:
+            tested = {row["prompt"] for row in evaluation_rows[source]}
+            others = [pair for pair in test_pairs if pair[0] not in tested]
+            chosen = random.Random(0).sample(others, EVALUATION_ROWS)
+            evaluation_rows[source] = [{"prompt": prompt, "response": response} for prompt, response in chosen]
     return generator.sample(pool, len(pool)), evaluation_rows, target_rows
 
 
@@ -92,7 +105,7 @@ class Experiment:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        self.pool, self.evaluation_rows, self.target_rows = draw_rows(arguments.data)
+        self.pool, self.evaluation_rows, self.target_rows = draw_rows(arguments.data, arguments.held_out)
 
     def select(self, name: str, make_selection: Callable[[], ActiveLearning], **trainer_options: Any) -> str:
         """Run a selection with the small model, and return the run folder, from which other runs can load it."""
@@ -103,12 +116,14 @@ class Experiment:
 
         return load_or_compute(self.arguments.scratch / f"{name}.json", compute)
 
-    def train_and_evaluate(self, name: str, model: str, seed: int, **selection_options: Any) -> dict[str, float]:
+    def train_and_evaluate(
+        self, name: str, model: str, seed: int, has_sources: bool = True, **selection_options: Any
+    ) -> dict[str, float]:
         """Train for `STEPS` steps on one selection, and return the loss on each source's evaluation rows."""
 
         def compute() -> dict[str, float]:
             selection = ActiveLearning(**({"rounds": 1, "initial_size": SELECTED_FRACTION} | selection_options))
-            trainer, module = self._fit(name, model, seed, selection, max_steps=STEPS)
+            trainer, module = self._fit(name, model, seed, selection, has_sources, max_steps=STEPS)
             trainer.callbacks.remove(selection)
             losses = {}
             for source, rows in self.evaluation_rows.items():
@@ -119,14 +134,21 @@ class Experiment:
         return load_or_compute(self.arguments.scratch / f"{name}.json", compute)
 
     def _fit(
-        self, name: str, model: str, seed: int, selection: ActiveLearning, **trainer_options: Any
+        self,
+        name: str,
+        model: str,
+        seed: int,
+        selection: ActiveLearning,
+        has_sources: bool = True,
+        **trainer_options: Any,
     ) -> tuple[Trainer, LoRACausalLM]:
         seed_everything(seed, verbose=False)
         module = LoRACausalLM(model)
         precision = "32-true" if model == SMALL_MODEL else self.arguments.precision
         root = self.arguments.scratch / name
         trainer = quiet_trainer(root, callbacks=[selection], precision=precision, **trainer_options)
-        trainer.fit(module, PromptDataModule(self.pool))
+        pool = self.pool if has_sources else [{key: row[key] for key in ("prompt", "response")} for row in self.pool]
+        trainer.fit(module, PromptDataModule(pool))
         return trainer, module
 
 
@@ -138,21 +160,31 @@ def format_losses(losses: list[float]) -> str:
 def measure_s2l(experiment: Experiment) -> None:
     """Print each source's loss after training on S2L's selection and on the baselines, as means over the seeds."""
     arguments = experiment.arguments
-    make_proxy = partial(ActiveLearning, "s2l", rounds=1, initial_size=SELECTED_FRACTION, proxy_epochs=2, snapshots=6)
-    s2l_options = {"strategy": "s2l", "trajectories": experiment.select("proxy", make_proxy, max_steps=1)}
-    methods = [
-        ("S2L", s2l_options, arguments.seeds),
-        ("Random", {"strategy": "random"}, arguments.seeds),
-        ("Random within equal source quotas", s2l_options | {"clusters": 1}, arguments.seeds),
-        ("The full pool", {"strategy": "random", "initial_size": 1.0}, arguments.seeds[:1]),
-    ]
+    make_proxy = partial(ActiveLearning, "s2l", rounds=1, initial_size=SELECTED_FRACTION)
+    run = experiment.select("proxy", make_proxy, max_steps=1)
+    # Without its fingerprints, one file of trajectories serves the pool both with and without the column of sources.
+    trajectories = arguments.scratch / "trajectories.safetensors"
+    replace(read_trajectories(run), fingerprint=None, content_sample=None).save(trajectories)
+    s2l = {"strategy": "s2l", "trajectories": str(trajectories)}
+    ways = {
+        "s2l": s2l | {"has_sources": False},
+        "s2l_published": s2l | {"has_sources": False, "clusters": 100},
+        "random": {"strategy": "random"},
+        "s2l_with_sources": s2l,
+        "equal_sources": s2l | {"clusters": 1},
+        "full_pool": {"strategy": "random", "initial_size": 1.0},
+    }
 
-    print_header("Rows", *POOL_ROWS, "Mean", "Each draw's mean")
-    for method, options, seeds in methods:
-        runs = [experiment.train_and_evaluate(f"{method} {seed}", arguments.target, seed, **options) for seed in seeds]
+    print_header("Rows", *POOL_ROWS, "Mean", "Worst")
+    for way in arguments.ways:
+        runs = [
+            experiment.train_and_evaluate(f"{way} {seed}", arguments.target, seed, **ways[way])
+            for seed in arguments.seeds
+        ]
         source_means = [mean(losses[source] for losses in runs) for source in POOL_ROWS]
-        run_means = [mean(losses.values()) for losses in runs]
-        print_row(method, *source_means, mean(run_means), format_losses(run_means))
+        means = [mean(losses.values()) for losses in runs]
+        worst = [max(losses.values()) for losses in runs]
+        print_row(way, *source_means, mean_and_range(means), mean_and_range(worst))
 
 
 def measure_less(experiment: Experiment) -> None:
@@ -197,6 +229,8 @@ def main() -> None:
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--data", type=Path, required=True, help="the folder with the five data sets")
     add_scratch_argument(parser)
+    parser.add_argument("--held_out", action="store_true", help="evaluate on other rows, to choose settings")
+    parser.add_argument("--ways", nargs="+", choices=S2L_WAYS, default=S2L_WAYS, help="the selections of `s2l`")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the random seeds, one for each run")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M", help="the model that `s2l` selects rows for")
     parser.add_argument("--precision", default="bf16-mixed", help="the precision in which `--target` is trained")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from harness import MILLION_KIB, call_in_new_process, make_parser, peak_resident_bytes, print_header, print_row
+from harness import call_in_new_process, make_parser, peak_resident_bytes, print_header, print_row
 
 from lightning_lora.selection import acquisition, select_s2l
 
@@ -75,7 +75,7 @@ def measure(prepare: Callable[[int], Work], rows: int) -> tuple[float, float]:
     work = prepare(rows)
     start = time.perf_counter()
     work()
-    return time.perf_counter() - start, peak_resident_bytes() / MILLION_KIB
+    return time.perf_counter() - start, peak_resident_bytes() / 1e9
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ trainer:
 model:
   class_path: lightning_lora.CATLanguageModel
   init_args:
+    variant: published
     context: 4096
     layers: 12
     width: 2048

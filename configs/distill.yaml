@@ -1,4 +1,4 @@
-# Distil a frozen teacher into a causal language model with the same tokenizer.
+# Distil a frozen teacher into a causal language model. A teacher with another tokenizer teaches by its answers.
 # Add --model.teacher, --model.model_name_or_path and --data.train.
 # --model.schedule chooses whose answers are trained on, and --model.divergence chooses the loss.
 seed_everything: 0

@@ -13,8 +13,6 @@ from lightning_lora.errors import InputError
 class Role(Enum):
     """Something that a callback does during ``fit``, and that another callback may be unable to work with."""
 
-    SCORES_ROWS = auto()
-    """The callback runs the module on the training rows, and expects one model on all processes."""
     FOLLOWS_ONE_TRAINING = auto()
     """The callback records a single training from its first step to its last."""
     RECORDS_TRAJECTORIES = auto()
@@ -41,12 +39,9 @@ class HasRoles(Protocol):
         """
 
 
-_NOT_WITH_CLIENTS = (
-    "{first} cannot be used with federated rounds. Remove it from this run. The influence command can score the "
-    "adapter afterwards."
-)
+_NOT_WITH_CLIENTS = "{first} cannot be used with federated rounds. Remove it from this run."
 _CONFLICTS = {
-    (Role.SCORES_ROWS, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
+    (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
     (Role.SELECTS_ROWS, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
     (Role.RECORDS_TRAJECTORIES, Role.TRAINS_A_PROXY): (
         "{first} would write over the trajectories of the S2L proxy. Remove it and set active_learning.snapshots, or "
@@ -58,12 +53,18 @@ _CONFLICTS = {
 }
 
 
-def require_compatible_callbacks(trainer: Trainer) -> None:
-    """Raise ``InputError`` if two of the Trainer's callbacks have roles that conflict."""
+def callback_roles(trainer: Trainer) -> dict[Role, str]:
+    """Return the roles of all the Trainer's callbacks, each with the words that stand for it in a message."""
     names: dict[Role, str] = {}
     for callback in callbacks_of(trainer):
         if isinstance(callback, HasRoles):
             names |= callback.roles()
+    return names
+
+
+def require_compatible_callbacks(trainer: Trainer) -> None:
+    """Raise ``InputError`` if two of the Trainer's callbacks have roles that conflict."""
+    names = callback_roles(trainer)
     for (first, second), message in _CONFLICTS.items():
         if first in names and second in names:
             raise InputError(message.format(first=names[first], second=names[second]))

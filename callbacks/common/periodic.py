@@ -14,7 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from lightning_lora.callbacks.common.compatibility import Role
+from lightning_lora.callbacks.common.compatibility import Role, callback_roles
 from lightning_lora.callbacks.common.module_adapters import adapt_module
 from lightning_lora.compat.lightning import ending_epoch
 from lightning_lora.core.validation import require_positive
@@ -62,7 +62,7 @@ class PeriodicCallback(Callback, ABC):
 
     def roles(self) -> dict[Role, str]:
         """Return what this callback does, for the check that the Trainer's callbacks are compatible."""
-        return {Role.SCORES_ROWS: type(self).__name__}
+        return {}
 
     @abstractmethod
     def _prepare(self, trainer: Trainer) -> None:
@@ -80,7 +80,8 @@ class PeriodicCallback(Callback, ABC):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_only(trainer, self, "Keep one; influence.estimator takes a list.")
-        if stage == TrainerFn.FITTING:
+        # Federated rounds keep track of the best model themselves.
+        if stage == TrainerFn.FITTING and Role.TRAINS_CLIENTS not in callback_roles(trainer):
             BestWeights.follow(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -25,7 +25,8 @@ class RoundSchedule:
         group: The prefix of the callback's options, for error messages.
         count: The number of rounds.
         epochs: The epochs in each round. A single round may leave this to the Trainer by giving ``None``.
-        needs_whole_rounds: Whether even a single round must not be cut short by ``max_steps`` or the like.
+        trains_clients: Whether the rounds are federated. Even a single round is then kept whole, but ``max_steps`` may
+            be set, because the clients' sampler fits the last round into it.
 
     Attributes:
         epochs: The epochs in each round, or ``None`` for a single round that only ``max_steps`` or a callback ends.
@@ -39,19 +40,22 @@ class RoundSchedule:
         group: str,
         count: int,
         epochs: int | None,
-        needs_whole_rounds: bool = False,
+        trains_clients: bool = False,
     ) -> None:
         self.count = count
         self._trainer = trainer
         self._changes = changes
         self._early_stopping_pause = changes.enter_context(ExitStack())
-        if count > 1 or needs_whole_rounds:
-            _require_whole_rounds(trainer, group)
+        if count > 1 or trains_clients:
+            _require_whole_rounds(trainer, group, allows_max_steps=trains_clients)
             set_temporarily(changes, trainer, "reload_dataloaders_every_n_epochs", 1)
+        self.epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs > 0 else None
         if epochs is not None:
-            set_max_epochs(changes, trainer, count * epochs)
-        elif trainer.max_epochs is not None and trainer.max_epochs > 0:
-            epochs = trainer.max_epochs
+            self.set_epochs(epochs)
+
+    def set_epochs(self, epochs: int) -> None:
+        """Set the number of epochs in each round, for the rest of this ``fit``."""
+        set_max_epochs(self._changes, self._trainer, self.count * epochs)
         self.epochs = epochs
 
     def validate_every_n_epochs(self, epochs: int | None) -> None:
@@ -131,10 +135,10 @@ def seed_all(*parts: int) -> None:
     torch.manual_seed(seed)
 
 
-def _require_whole_rounds(trainer: Trainer, group: str) -> None:
+def _require_whole_rounds(trainer: Trainer, group: str, allows_max_steps: bool) -> None:
     interval = getattr(trainer, "val_check_interval", 1.0)
     is_set = {
-        "max_steps": trainer.max_steps != -1,
+        "max_steps": trainer.max_steps != -1 and not allows_max_steps,
         "min_steps": bool(trainer.min_steps),
         "min_epochs": bool(trainer.min_epochs),
         # The float 1.0 means once an epoch, while the integer 1 means after every batch.

@@ -52,7 +52,6 @@ def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None
 
 def require_resumable(state: Mapping[str, Any], rounds: int) -> None:
     """Raise ``InputError`` unless the state was saved between rounds, before all ``rounds`` had finished."""
-    require_readable(state)
     if not state["is_between_rounds"]:
         raise InputError(
             f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST_CHECKPOINT}."

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, ValidationMetrics
@@ -21,7 +22,7 @@ from lightning_lora.callbacks.federated.evaluation import ClientEvaluator
 from lightning_lora.callbacks.federated.exchange import UploadExchange
 from lightning_lora.callbacks.federated.local_training import LocalTraining
 from lightning_lora.callbacks.federated.options import EvaluationOptions, TrainingOptions
-from lightning_lora.callbacks.federated.outputs import FederatedOutputs
+from lightning_lora.callbacks.federated.outputs import BEST_CHECKPOINT, FederatedOutputs
 from lightning_lora.callbacks.federated.sampler import ClientSampler
 from lightning_lora.core.rows import DATA_SAMPLE, Rows
 from lightning_lora.datamodules.row import RowDataModule
@@ -30,7 +31,7 @@ from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.registry import aggregator_name
 from lightning_lora.federated.round_state import BestRound, RoundState
-from lightning_lora.federated.server import restore_server, set_up_aggregator
+from lightning_lora.federated.server import cluster_memberships, restore_server, set_up_aggregator
 from lightning_lora.gradients.sources import identity_samples
 from lightning_lora.modules.base import RowLossModule
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero
@@ -59,6 +60,23 @@ class Components:
     identity: dict[str, str]
     samples: dict[str, str | None]
     training_changes: ExitStack
+    aggregator: Aggregator
+    evaluation: EvaluationOptions
+
+    def is_evaluated(self, trainer: Trainer) -> bool:
+        """Return whether the models are evaluated in the current round."""
+        is_due = (trainer.current_epoch + 1) % self.evaluation.every_n_rounds == 0
+        return is_due or self.sampler.is_last_round(trainer.current_epoch)
+
+    def record_round(self, trainer: Trainer, validation: Mapping[str, float]) -> None:
+        """Record the round that has been aggregated, with the global model's ``validation`` metrics."""
+        metrics = self.state.finish_round(validation, self.sampler.load_partition())
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
+        if self.is_evaluated(trainer):
+            number = len(self.state.rounds)
+            path = self.outputs.folder / BEST_CHECKPOINT
+            self.state.best.update({**metrics, **validation}, number, trainer.global_step, path, self.aggregator.state)
+        self.outputs.save_rounds(self.state, cluster_memberships(self.aggregator))
 
 
 def build_components(
@@ -135,6 +153,8 @@ def build_components(
         identity=identity,
         samples=samples,
         training_changes=training_changes,
+        aggregator=aggregator,
+        evaluation=evaluation,
     )
 
 

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from lightning_lora.callbacks.federated.options import TrainingOptions
 from lightning_lora.callbacks.federated.sampler import BatchPosition
+from lightning_lora.devices.transfers import move_together
 from lightning_lora.federated.aggregator import Aggregator
-from lightning_lora.federated.arrays import Arrays
+from lightning_lora.federated.arrays import Arrays, leading_block
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.models.modes import evaluating
 from lightning_lora.training.update_policy import UpdatePolicy
@@ -44,6 +45,8 @@ class LocalTraining(LocalUpdates):
         self._peak_rates = [_peak_learning_rate(group) for group in self._parameter_groups()]
         # For FedProx's penalty, this pairs each trained tensor with a copy of its value at the client's start.
         self._proximal_anchors: Sequence[tuple[Tensor, Tensor]] = ()
+        # This pairs each trained tensor, cut to the client's rank, with the drift to subtract from it in this round.
+        self._drifts: Sequence[tuple[Tensor, Tensor]] = ()
         self._batch_changes = ExitStack()
         self.holds_client_weights = False
         self.is_padding_batch = False
@@ -58,6 +61,9 @@ class LocalTraining(LocalUpdates):
         if self._aggregator.proximal:
             trained = [tensor for tensor in self._view.tensors.values() if tensor.requires_grad]
             self._proximal_anchors = [(tensor, tensor.detach().clone()) for tensor in trained]
+        drifts = move_together(self._aggregator.drift(client), self._trainer.lightning_module.device)
+        tensors = self._view.tensors
+        self._drifts = [(tensors[name].detach()[leading_block(drift)], drift) for name, drift in drifts.items()]
 
     def set_learning_rate(self, position: BatchPosition) -> None:
         """Set the learning rate for a batch, from the round's number and the client's progress within it."""
@@ -92,6 +98,13 @@ class LocalTraining(LocalUpdates):
         if self._aggregator.frozen_factor:
             for layer in self._view.layers:
                 self._view.tensors[f"{layer}/{self._aggregator.frozen_factor}"].grad = None
+
+    def cancel_drift(self, position: BatchPosition) -> None:
+        """Subtract one step's part of the client's drift from its weights, if this batch has ended with a step."""
+        accumulation = self._trainer.accumulate_grad_batches
+        if (position.offset + 1) % accumulation == 0:
+            for tensor, drift in self._drifts:
+                tensor.sub_(drift, alpha=accumulation / position.total)
 
     def finish_client(self, index: int) -> Arrays:
         """Return what the client that has just trained sends to the server."""

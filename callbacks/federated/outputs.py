@@ -87,7 +87,7 @@ class FederatedOutputs:
         }
         write_json(self.folder / "manifest.json", manifest)
 
-    def summary(self, state: RoundState) -> str:
+    def summary(self, state: RoundState, clusters: int) -> str:
         """Return the summary that is printed at the end of a run. It is empty if no round has finished."""
         if not state.rounds:
             return ""
@@ -96,6 +96,11 @@ class FederatedOutputs:
             f"{self._metadata['aggregator']}: {counted(len(state.rounds), 'round')} with "
             f"{counted(len(self._partition.names), 'client')}, who sent {megabytes:,.1f} MB."
         ]
+        if clusters > 1:
+            lines.append(
+                f"The clients form {clusters} clusters, whose models are in {self.folder / 'cluster_<number>'}. "
+                "The global model is their mean, and may suit none of them."
+            )
 
         last = state.rounds[-1]
         metric = "accuracy" if any(f"{model}/accuracy" in last for model in _MODELS) else "loss"

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction
+from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
 from lightning_lora.callbacks.federated.checks import require_readable, require_same_base, require_suitable_trainer
 from lightning_lora.callbacks.federated.components import Components, build_components
@@ -30,11 +30,11 @@ from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.arrays import corrections_in
 from lightning_lora.federated.clients import PartitionMethod, PartitionOptions
 from lightning_lora.federated.lora_state import LoRAView
-from lightning_lora.federated.registry import AGGREGATORS, aggregator_name, make_aggregator
+from lightning_lora.federated.registry import AGGREGATORS, AggregatorChoice
 from lightning_lora.federated.round_state import Phase
-from lightning_lora.federated.server import cluster_memberships, model_arrays, restore_server, server_state
+from lightning_lora.federated.server import cluster_count, model_arrays, restore_server, server_state
 from lightning_lora.modules.base import RowLossModule
-from lightning_lora.runtime.callbacks import require_only
+from lightning_lora.runtime.callbacks import move_before, require_only
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint, save_metrics
@@ -58,9 +58,10 @@ class FederatedRounds(Callback):
     options choose the clients, their local training, the aggregator's settings and the evaluation, in that order.
 
     Args:
-        aggregator: Rule by which the server combines the clients' adapters: fedhft, fedavg, ffa_lora, fedex_lora,
-            flora, flexlora, hetlora, fedprox or fedadam. Case, hyphens and the suffix _lora do not matter. It may also
-            be the import path of an Aggregator subclass or, from Python, an instance of one.
+        aggregator: Rule by which the server combines the clients' adapters: clustered, fedhft, fedavg, ffa_lora,
+            fedex_lora, flora, flexlora, hetlora, fedprox or fedadam. auto is clustered, unless a resumed checkpoint
+            or an option below belongs to another. Case, hyphens and the suffix _lora do not matter. It may also be the
+            import path of an Aggregator subclass or, from Python, an instance of one.
         num_clients: Number of clients. By default it is 10, or as many as the column or the files name.
         rounds: Number of rounds. This replaces the Trainer's max_epochs.
         partition: How rows are assigned to clients: iid, at random; dirichlet, skewed by class; column, by
@@ -77,6 +78,9 @@ class FederatedRounds(Callback):
         round_decay: Factor by which the learning rate is multiplied after each round.
         weighting: How much each client counts in the mean: rows, in proportion to its training rows, or equal. By
             default it is equal for fedhft, and rows for the others.
+        server_momentum: Share of the last round's step by which clustered starts its clients ahead. By default 0.6.
+        drift_correction: Whether the clients of clustered cancel their last round's drift. By default they do.
+        max_clusters: Highest number of clusters that clustered forms of clients who conflict. By default it is 8.
         clusters: Number of client clusters in fedhft, each with its own update. By default there is 1.
         warmup_rounds: Number of rounds before fedhft first clusters the clients. By default it is 5.
         keep_ratios: Share of the rows of each B matrix that a fedhft client sends. Give one number for all clients,
@@ -100,7 +104,7 @@ class FederatedRounds(Callback):
 
     def __init__(
         self,
-        aggregator: AggregatorOption = "fedhft",
+        aggregator: AggregatorOption = "auto",
         num_clients: int | None = None,
         rounds: int = 10,
         *,
@@ -113,6 +117,9 @@ class FederatedRounds(Callback):
         local_schedule: LocalSchedule = "constant",
         round_decay: float = 1.0,
         weighting: Weighting | None = None,
+        server_momentum: float | None = None,
+        drift_correction: bool | None = None,
+        max_clusters: int | None = None,
         clusters: int | None = None,
         warmup_rounds: int | None = None,
         keep_ratios: float | list[float] | dict[str, float] | None = None,
@@ -148,6 +155,9 @@ class FederatedRounds(Callback):
         )
         aggregator_options = {
             "weighting": weighting,
+            "server_momentum": server_momentum,
+            "drift_correction": drift_correction,
+            "max_clusters": max_clusters,
             "clusters": clusters,
             "warmup_rounds": warmup_rounds,
             "mu": mu,
@@ -156,8 +166,7 @@ class FederatedRounds(Callback):
             "keep_ratios": keep_ratios,
             "level_shares": level_shares,
         }
-        self._aggregator = make_aggregator(aggregator, aggregator_options)
-        self._aggregator_options = aggregator_options if isinstance(aggregator, str) else None
+        self._choice = AggregatorChoice(aggregator, aggregator_options)
 
         self._cleanup = ExitStack()  # Undoes every change to the Trainer, the module and the datamodule.
         self._planned: tuple[RoundSchedule, ClientSampler] | None = None  # This is set from `setup` to the fit's end.
@@ -188,7 +197,7 @@ class FederatedRounds(Callback):
         name = state["identity"]["aggregator"]
         if callback is None and name in AGGREGATORS and state["options"] is not None:
             callback = cls(name, **state["options"])
-        if callback is None or aggregator_name(callback._aggregator) != name:
+        if callback is None or not callback._choice.follow(name):
             raise InputError(f"The checkpoint's aggregator is {name}. Give it as its run did, as config.yaml does.")
         callback._final_state = state
         return callback
@@ -227,8 +236,9 @@ class FederatedRounds(Callback):
             return
         require_suitable_trainer(trainer, pl_module)
         data = datamodule_for_rounds(trainer, self)
+        move_before(trainer, self, PeriodicCallback)  # Those callbacks score the model that this one leaves.
         schedule = RoundSchedule(
-            trainer, self._cleanup, group="federated", count=self._training.rounds, epochs=1, needs_whole_rounds=True
+            trainer, self._cleanup, group="federated", count=self._training.rounds, epochs=1, trains_clients=True
         )
         schedule.validate_every_n_epochs(self._evaluation.every_n_rounds)
         sampler = ClientSampler(trainer, data, self._partition_options, self._training)
@@ -257,7 +267,7 @@ class FederatedRounds(Callback):
             return
         run.state.start_round()
         drop_schedulers(trainer)  # The learning rate follows each client's own steps instead.
-        if trainer.current_epoch + 1 == self._training.rounds:
+        if run.sampler.is_last_round(trainer.current_epoch):
             run.schedule.validate_every_n_epochs(1)
         run.sampler.seed_client_starting_at(0)
 
@@ -289,14 +299,16 @@ class FederatedRounds(Callback):
             return
         run.local.end_batch()
         position = run.sampler.schedule(trainer.current_epoch).position(batch_idx)
+        if position is not None:
+            run.local.cancel_drift(position)
         if position is not None and position.is_last:
             run.exchange.submit(position.client, run.local.finish_client(position.client))
-            if self._is_evaluated(trainer):
+            if run.is_evaluated(trainer):
                 run.evaluator.evaluate_local_model(position.client)
         run.sampler.seed_client_starting_at(batch_idx + 1)
         if trainer.is_last_batch:  # The end of the epoch would be too late, because validation comes before it.
             metrics = run.exchange.aggregate(run.sampler.participants(trainer.current_epoch))
-            if self._is_evaluated(trainer):
+            if run.is_evaluated(trainer):
                 run.evaluator.evaluate_round(self._aggregator, metrics, distributed_context(trainer))
             run.local.load_global_model()
             run.state.finish_aggregation(metrics)
@@ -311,16 +323,16 @@ class FederatedRounds(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The round is recorded here, so that a checkpoint which is saved after this validation can be resumed.
         if self._run is not None and self._run.state.phase is Phase.AGGREGATED:
-            self._record_round(trainer, self._run, self._run.validation.collect(trainer))
+            self._run.record_round(trainer, self._run.validation.collect(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (run := self._run) is None:
             return
         run.local.discard_client_weights()
         if run.state.phase is Phase.AGGREGATED:
-            self._record_round(trainer, run, validation={})
+            run.record_round(trainer, validation={})
         run.schedule.resume_early_stopping()
-        if not self._is_evaluated(trainer):
+        if not run.is_evaluated(trainer):
             run.schedule.pause_early_stopping()
         if run.state.phase is Phase.BETWEEN_ROUNDS:
             if run.state.best.is_round(len(run.state.rounds)):
@@ -339,7 +351,7 @@ class FederatedRounds(Callback):
         finish_module(trainer, self._aggregator, run.state, run.outputs.folder)
         save_metrics(trainer)
         self._final_state = self.state_dict()
-        self._summary = run.outputs.summary(run.state)
+        self._summary = run.outputs.summary(run.state, cluster_count(self._aggregator))
         self._run = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -368,26 +380,18 @@ class FederatedRounds(Callback):
             **self._run.samples,
             "server": server_state(self._aggregator),
             **self._run.state.state_dict(),
-            "options": self._aggregator_options,
+            "options": self._choice.options,
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._planned is not None:
+            require_readable(state_dict)
+            self._choice.follow(state_dict["identity"]["aggregator"])
             self._resumed_state = state_dict
 
-    def _is_evaluated(self, trainer: Trainer) -> bool:
-        """Return whether the models are evaluated in the current round."""
-        number = trainer.current_epoch + 1
-        return number % self._evaluation.every_n_rounds == 0 or number == self._training.rounds
-
-    def _record_round(self, trainer: Trainer, run: Components, validation: Mapping[str, float]) -> None:
-        metrics = run.state.finish_round(validation, run.sampler.load_partition())
-        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
-        if self._is_evaluated(trainer):
-            number = len(run.state.rounds)
-            path = run.outputs.folder / BEST_CHECKPOINT
-            run.state.best.update({**metrics, **validation}, number, trainer.global_step, path, self._aggregator.state)
-        run.outputs.save_rounds(run.state, cluster_memberships(self._aggregator))
+    @property
+    def _aggregator(self) -> Aggregator:
+        return self._choice.aggregator
 
     def _release(self) -> None:
         self._cleanup.close()

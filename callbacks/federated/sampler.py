@@ -3,9 +3,10 @@
 A *client* is a party with training rows of its own. A batch is a list of row ids.
 """
 
+import sys
 from bisect import bisect_right
-from collections.abc import Mapping
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
@@ -71,6 +72,28 @@ class ClientSchedule:
         return BatchPosition(self._clients[turn], batch_index - start, end - start)
 
 
+class _PlannedRound(NamedTuple):
+    """A round's index, its clients with their ranks, this process's batches, and whether it reaches ``max_steps``."""
+
+    index: int
+    participants: dict[int, int]
+    schedule: ClientSchedule
+    uses_up_steps: bool
+
+
+def share_steps(steps: Sequence[int], limit: int) -> list[int]:
+    """Cut the clients' numbers of steps down in proportion, so that they add up to at most ``limit``.
+
+    Example:
+        >>> share_steps([8, 4, 1, 7], 10)
+        [4, 2, 0, 4]
+    """
+    if sum(steps) <= limit:
+        return list(steps)
+    ends = [done * limit // sum(steps) for done in accumulate(steps, initial=0)]
+    return [end - start for start, end in pairwise(ends)]
+
+
 class ClientSampler(EpochSampler):
     """A sampler that fills each epoch with the batches of one round. All ranks must make the same calls."""
 
@@ -83,7 +106,7 @@ class ClientSampler(EpochSampler):
         self._partition_options = partition_options
         self._options = options
         self._partition: ClientPartition | None = None
-        self._schedules: dict[int, ClientSchedule] = {}
+        self._planned: _PlannedRound | None = None
 
     def load_partition(self) -> ClientPartition:
         """Return the clients' rows, and divide the rows among the clients on the first call.
@@ -96,18 +119,15 @@ class ClientSampler(EpochSampler):
 
     def participants(self, round_: int) -> dict[int, int]:
         """Return the clients that take part in a round, in ascending order, each with the rank that trains it."""
-        partition = self.load_partition()
-        clients = sample_participants(len(partition.names), self._options.sample_rate, self.data.seed, round_)
-        return partition.assign_processes(clients, self._ranks.world_size)
+        return self._planned_round(round_).participants
 
     def schedule(self, round_: int) -> ClientSchedule:
-        """Return this process's batches in a round. The first call for each round communicates with all ranks."""
-        if round_ not in self._schedules:
-            own_clients = [client for client, rank in self.participants(round_).items() if rank == self._ranks.rank]
-            batches = {client: self._client_batches(client, round_) for client in own_clients}
-            lengths = self._ranks.all_gather_object(sum(map(len, batches.values())))
-            self._schedules = {round_: ClientSchedule(batches, max(lengths))}
-        return self._schedules[round_]
+        """Return this process's batches in a round."""
+        return self._planned_round(round_).schedule
+
+    def is_last_round(self, round_: int) -> bool:
+        """Return whether training ends with this round, by the number of rounds or by the Trainer's ``max_steps``."""
+        return round_ + 1 == self._options.rounds or self._planned_round(round_).uses_up_steps
 
     def plan(self, epoch: int) -> Plan:
         """Return a plan in which only this process's batches are filled in, since it may not know the others' rows."""
@@ -124,6 +144,34 @@ class ClientSampler(EpochSampler):
         position = self.schedule(round_).position(batch_index)
         if position is not None and position.is_first:
             seed_all(self.data.seed, round_, position.client)
+
+    def _planned_round(self, round_: int) -> _PlannedRound:
+        """Return the plan of a round, and make it on the first call, which communicates with all ranks."""
+        if self._planned is None or self._planned.index != round_:
+            self._planned = self._plan_round(round_)
+        return self._planned
+
+    def _plan_round(self, round_: int) -> _PlannedRound:
+        partition = self.load_partition()
+        drawn = sample_participants(len(partition.names), self._options.sample_rate, self.data.seed, round_)
+        ranks = partition.assign_processes(drawn, self._ranks.world_size)
+        own_clients = [client for client, rank in ranks.items() if rank == self._ranks.rank]
+        batches = {client: self._client_batches(client, round_) for client in own_clients}
+
+        # If the round does not fit in `max_steps`, all clients train less, and not only the last ones.
+        trainer = self._trainer
+        accumulation = trainer.accumulate_grad_batches
+        steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else sys.maxsize
+        steps = share_steps([len(own) // accumulation for own in batches.values()], max(steps_left, 0))
+        own_counts = {client: count * accumulation for client, count in zip(batches, steps, strict=True) if count}
+        batches = {client: batches[client][:count] for client, count in own_counts.items()}
+
+        counts_by_rank = self._ranks.all_gather_object(own_counts)
+        length = max(sum(counts.values()) for counts in counts_by_rank)
+        participants = {client: rank for client, rank in ranks.items() if client in counts_by_rank[rank]}
+        return _PlannedRound(
+            round_, participants, ClientSchedule(batches, length), length // accumulation >= steps_left
+        )
 
     def _client_batches(self, client: int, round_: int) -> list[list[int]]:
         """Return a client's batches. Empty ones pad each local epoch to a whole number of optimizer steps."""

@@ -79,14 +79,14 @@ class ActiveLearning(Callback):
     set the rounds, the labels, the strategies s2l and less, and scoring, in that order.
 
     Args:
-        strategy: How rows are chosen. margin, least_confidence, entropy, bald, badge, k_center and random need no
-            labels. loss, less (also called influence) and s2l read the candidates' labels. Case and hyphens do not
-            matter. It may also be a function of (candidates, count), or the import path of one.
+        strategy: How rows are chosen. diverse_margin, margin, least_confidence, entropy, bald, badge, k_center and
+            random need no labels. loss, less (also called influence) and s2l read the candidates' labels. Case and
+            hyphens do not matter. It may also be a function of (candidates, count), or the import path of one.
         rounds: Number of trainings, including the first. This replaces the Trainer's max_epochs.
-        initial_size: Number of rows in the first round, which are drawn at random or by s2l. By default these are the
-            rows that have a label if others lack one, and otherwise as many as query_size.
+        initial_size: Number of rows in the first round, which are random unless the strategy is diverse_margin or s2l.
+            By default these are the rows that have a label if others lack one, and otherwise as many as query_size.
         query_size: Number of rows that each later round adds.
-        epochs_per_round: Number of epochs in each round. By default it is 5, or for a single round the Trainer's.
+        epochs_per_round: Number of epochs in each round. By default it is 10, or for a single round the Trainer's.
         budget: Largest number of rows that all the rounds together may use.
         restart: Whether each round starts again from the initial weights. If not, it continues from the last round's.
         max_candidates: Size of a random sample of the pool that is scored in each round. By default all rows are.
@@ -119,7 +119,7 @@ class ActiveLearning(Callback):
 
     def __init__(
         self,
-        strategy: StrategyOption = "margin",
+        strategy: StrategyOption = "diverse_margin",
         rounds: int = 5,
         initial_size: int | Share | None = None,
         query_size: int | Share = 100,
@@ -201,8 +201,7 @@ class ActiveLearning(Callback):
         data = datamodule_for_rounds(trainer, self)
         count, epochs = (1, None) if is_dry_run(trainer) else self._options.rounds_and_epochs()
         schedule = RoundSchedule(trainer, self._cleanup, group="active_learning", count=count, epochs=epochs)
-        if count > 1 and "validation" in data.splits and trainer.enable_validation:
-            schedule.validate_every_n_epochs(schedule.epochs)
+        _validate_once_a_round(trainer, data, schedule)
         self._current_fit = _Fit(trainer, data, schedule)
         self._cleanup.enter_context(data.use_sampler(FunctionSampler(self._training_rows)))
 
@@ -336,6 +335,9 @@ class ActiveLearning(Callback):
             return
         fit.resumed_state = state_dict
         fit.pool = None
+        if self._options.epochs_per_round is None and fit.schedule.count > 1 and state_dict.get("epochs_per_round"):
+            fit.schedule.set_epochs(state_dict["epochs_per_round"])
+            _validate_once_a_round(fit.trainer, fit.data, fit.schedule)
         if fit.trainer.strategy.restore_checkpoint_after_setup:
             # A sharding strategy loads the checkpoint after the fit has started, so the start is made again.
             fit.trainer.should_stop = False
@@ -399,3 +401,8 @@ class ActiveLearning(Callback):
         self._cleanup.close()
         self._final_state = self.state_dict()  # A checkpoint that is saved after the fit still gets the state.
         self._current_fit = None
+
+
+def _validate_once_a_round(trainer: Trainer, data: RowDataModule, schedule: RoundSchedule) -> None:
+    if schedule.count > 1 and "validation" in data.splits and trainer.enable_validation:
+        schedule.validate_every_n_epochs(schedule.epochs)

@@ -60,7 +60,7 @@ class LossTrajectories(Callback):
 
     def roles(self) -> dict[Role, str]:
         """Return what this callback does that may conflict with another, and what messages call it."""
-        roles = [Role.SCORES_ROWS, Role.FOLLOWS_ONE_TRAINING]
+        roles = [Role.FOLLOWS_ONE_TRAINING]
         if self.output is None:
             roles.append(Role.RECORDS_TRAJECTORIES)
         return dict.fromkeys(roles, "LossTrajectories")

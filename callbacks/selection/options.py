@@ -15,7 +15,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.modules.base import RowLossModule
 from lightning_lora.selection.files import FOLDER, VERSION
 
-_DEFAULT_EPOCHS_PER_ROUND = 5
+DEFAULT_EPOCHS_PER_ROUND = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class RoundOptions:
         The epochs are ``None`` if there is a single round, whose length the Trainer's own settings decide.
         """
         if self.epochs_per_round is None and self.rounds > 1:
-            return self.rounds, _DEFAULT_EPOCHS_PER_ROUND
+            return self.rounds, DEFAULT_EPOCHS_PER_ROUND
         return self.rounds, self.epochs_per_round
 
     def require_resumable(self, state: Mapping[str, Any], schedule: RoundSchedule, module: LightningModule) -> None:

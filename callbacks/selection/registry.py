@@ -6,6 +6,7 @@ from lightning_lora.callbacks.selection.selectors import Selector, SelectorOptio
 from lightning_lora.callbacks.selection.strategies import (
     BADGESelector,
     BALDSelector,
+    DiverseMarginSelector,
     EntropySelector,
     FunctionSelector,
     KCenterSelector,
@@ -20,6 +21,7 @@ from lightning_lora.core.validation import import_object, is_import_path, requir
 from lightning_lora.errors import InputError
 
 SELECTORS: dict[str, type[Selector]] = {
+    "diverse_margin": DiverseMarginSelector,
     "margin": MarginSelector,
     "least_confidence": LeastConfidenceSelector,
     "entropy": EntropySelector,

@@ -6,7 +6,7 @@ uncertainty about it.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +44,8 @@ class ModelScorer:
         self._dropout_passes = dropout_passes
         self._seed = seed
 
-    def features(self, ids: Ids, names: Sequence[Feature]) -> list[Tensor]:
-        """Return the named features of these rows. A language model's ``hidden`` is the mean over its tokens."""
+    def features(self, ids: Ids, names: Sequence[Feature | Literal["pooled"]]) -> list[Tensor]:
+        """Return the named features of these rows. ``pooled`` and a language model's ``hidden`` are token means."""
         runner = self.runner
         fields = ["pooled" if name == "hidden" and runner.is_language_model else name for name in names]
 

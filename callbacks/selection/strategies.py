@@ -5,16 +5,22 @@ so turns the positions that the functions in ``acquisition`` return into ids.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from lightning_lora.callbacks.common.periodic import extra_pass
 from lightning_lora.callbacks.selection.scoring import ModelScorer
 from lightning_lora.callbacks.selection.selectors import ModelSelector, SelectionRequest, Selector, SelectorOptions
 from lightning_lora.errors import InputError
+from lightning_lora.runtime.run_folder import is_dry_run
 from lightning_lora.selection import acquisition
 from lightning_lora.selection.candidates import Candidates
 from lightning_lora.selection.pool import Ids
+
+_FIRST_CANDIDATES_PER_CHOSEN = 50
 
 StrategyFunction = Callable[[Candidates, int], Iterable[Any]]
 """A user's own strategy. It takes the candidates and a count, and returns the ids of that many."""
@@ -46,6 +52,27 @@ class MarginSelector(UncertaintySelector):
     def choose(self, candidates: Candidates, count: int) -> Tensor:
         (margin,) = candidates.features("margin")
         return candidates.highest(-margin, count)
+
+
+class DiverseMarginSelector(UncertaintySelector):
+    """Chooses rows that are typical of those with small margins. The first round's are typical of the whole pool."""
+
+    chooses_first_round = True
+
+    def select(self, request: SelectionRequest) -> Iterable[Any]:
+        if request.pool.rounds or is_dry_run(request.trainer):
+            return super().select(request)
+        # The head is not trained yet, so only the base model's hidden states say anything about the rows.
+        sample = request.random.permutation(request.candidates)[: _FIRST_CANDIDATES_PER_CHOSEN * request.count]
+        candidates, scorer = self.make_candidates(replace(request, candidates=np.sort(sample)))
+        with extra_pass(request.trainer.lightning_module):
+            self.check_scorer(scorer)
+            (pooled,) = scorer.features(candidates.rows.numpy(), ["pooled"])
+        return candidates.rows[acquisition.typical(pooled, request.count, request.random)]
+
+    def choose(self, candidates: Candidates, count: int) -> Tensor:
+        margins, hidden = candidates.features("margin", "hidden")
+        return candidates.rows[acquisition.diverse_margin(margins, hidden, count, candidates.random)]
 
 
 class LeastConfidenceSelector(UncertaintySelector):

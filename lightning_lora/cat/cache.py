@@ -90,13 +90,15 @@ class CompressedCache:
     a chunk is finished, its summary replaces its tokens.
     """
 
-    def __init__(self, compressor: Compressor, decoder: ChunkDecoder, layout: ChunkLayout, tokens: int) -> None:
+    def __init__(
+        self, compressor: Compressor, decoder: ChunkDecoder, layout: ChunkLayout, tokens: int, is_improved: bool
+    ) -> None:
         self._compressor = compressor
         self._decoder = decoder
         self._layout = layout
+        self._is_improved = is_improved
         size = layout.chunk_size
-        self._projection = compressor.projection_for(size)
-        self._positions = torch.arange(layout.stride, device=self._projection.device)
+        self._projection = compressor.projection_for(size, is_improved)
         # The cache is fullest at the end, or just before the last chunk is finished.
         fullest_at = (tokens, max(0, tokens // size * size - 1))
         # After `count` tokens, it holds a prefix for each finished block, and the open block's markers and tokens.
@@ -112,18 +114,19 @@ class CompressedCache:
         whole, rest = ids.tensor_split([ids.shape[1] // size * size], 1)
         if whole.numel():
             prefixes = torch.cat([prefixes, self._compress(whole)], 1)
-        return self._open_block(prefixes, rest)
+        return self._open_block(prefixes, whole[:, -1:], rest)
 
     def step(self, ids: Tensor) -> Tensor:
         self._open_tokens.append(ids)
         if len(self._open_tokens) < self._layout.chunk_size:
-            position = self._layout.markers + len(self._open_tokens) - 1
-            return self.entries.feed(self._decoder.token_embedding(ids[:, None]), self._positions[position, None])
+            position = self._finished_chunks * self._layout.advance + self._layout.markers + len(self._open_tokens) - 1
+            positions = torch.arange(position, position + 1, device=ids.device)
+            return self.entries.feed(self._decoder.token_embedding(ids[:, None]), positions)
         chunk = torch.stack(self._open_tokens, 1)
         summary = self._compress(chunk)
         self.entries.length = self._finished_chunks  # Keep the prefixes so far, and drop the rest of the block.
         no_tokens = chunk[:, :0]
-        return self._open_block(summary, no_tokens)
+        return self._open_block(summary, chunk[:, -1:], no_tokens)
 
     def _compress(self, ids: Tensor) -> Tensor:
         summaries = self._compressor(
@@ -132,10 +135,16 @@ class CompressedCache:
         self._finished_chunks += summaries.shape[1]
         return summaries
 
-    def _open_block(self, prefixes: Tensor, ids: Tensor) -> Tensor:
-        """Feed the prefixes and the first tokens of the last prefix's block, and return the next token's logits."""
+    def _open_block(self, prefixes: Tensor, previous_ids: Tensor, ids: Tensor) -> Tensor:
+        """Feed the prefixes and the first tokens of the last prefix's block, and return the next token's logits.
+
+        ``previous_ids`` has one column with the token before that block, or no column if it is the first block.
+        """
         self._open_tokens = list(ids.unbind(1))
-        x = self._decoder.embed_block(prefixes, ids)
-        # Each prefix starts a block and so has position 0. The slots after the last prefix count on from 1.
-        positions = (torch.arange(x.shape[1], device=x.device) - prefixes.shape[1] + 1).clamp(min=0)
-        return self.entries.feed(x, positions)
+        embed = self._decoder.token_embedding
+        previous = embed(previous_ids).sum(1, keepdim=True) if self._is_improved else None  # No column gives zeros.
+        x = self._decoder.join_block(prefixes, embed(ids), previous)
+        # The distance from the last prefix counts blocks before that prefix, and slots of its block after it.
+        distances = torch.arange(x.shape[1], device=x.device) - prefixes.shape[1] + 1
+        blocks = self._finished_chunks + distances.clamp(max=0)
+        return self.entries.feed(x, blocks * self._layout.advance + distances.clamp(min=0))

@@ -6,6 +6,18 @@ from torch.nn.functional import linear
 
 from lightning_lora.cat.blocks import Stack, StackShape, attention
 
+_SUMMARY_DAMPING = 4
+"""Sets the scale of the improved variant's summaries. It was chosen by the loss on held-out text."""
+
+
+def slice_projection(projection: Tensor, chunk_size: int, width: int) -> Tensor:
+    """Return the projection's columns for the last ``chunk_size`` token slots, each of ``width`` channels.
+
+    The result is scaled down. Adam changes every weight by about as much in a step, so a summary would otherwise grow
+    with the chunk size, and drown the token embeddings that the decoder adds to it.
+    """
+    return projection[:, -chunk_size * width :] / (_SUMMARY_DAMPING * chunk_size)
+
 
 def resize_projection(projection: Tensor, ratio: int) -> Tensor:
     """Return the projection with ``1 / ratio`` of its columns, by linear interpolation.
@@ -44,8 +56,10 @@ class Compressor(Stack):
         self.size_indicator = None if is_fixed else shape.random_parameter(largest.bit_length(), shape.width)
         self.projection = shape.random_parameter(outputs, largest * shape.width)
 
-    def projection_for(self, chunk_size: int) -> Tensor:
-        """Return the matrix that maps the states of a chunk of this size to its summary."""
+    def projection_for(self, chunk_size: int, is_improved: bool = False) -> Tensor:
+        """Return the matrix that maps the states of a chunk of this size to its summary, in one of the variants."""
+        if is_improved:
+            return slice_projection(self.projection, chunk_size, self.shape.width)
         return resize_projection(self.projection, self.largest // chunk_size)
 
     def forward(self, chunks: Tensor, projection: Tensor, first: int = 0, is_compiled: bool = False) -> Tensor:

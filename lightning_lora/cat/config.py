@@ -3,15 +3,18 @@
 CAT stands for Compress and Attend Transformer. The *dense* model is an ordinary causal transformer.
 """
 
-from typing import Any
+from typing import Any, Literal, get_args
 
 from transformers import PreTrainedConfig
 
 from lightning_lora.cat.blocks import StackShape, default_mlp_width
 from lightning_lora.cat.layout import ChunkLayout
 from lightning_lora.core.text import listing
-from lightning_lora.core.validation import require_positive
+from lightning_lora.core.validation import require_choice, require_positive
 from lightning_lora.errors import InputError
+
+Variant = Literal["improved", "published"]
+"""How a CAT passes a finished chunk on to its decoder. :mod:`lightning_lora.cat` has the differences."""
 
 
 class DenseConfig(PreTrainedConfig):
@@ -52,7 +55,10 @@ class DenseConfig(PreTrainedConfig):
 
 
 class CATConfig(DenseConfig):
-    """The sizes of a CAT. The fields have the meanings of ``CATLanguageModel``'s options."""
+    """The sizes of a CAT. The fields have the meanings of ``CATLanguageModel``'s options.
+
+    ``variant`` is ``published`` by default here, because that is the variant of a ``config.json`` that names none.
+    """
 
     model_type = "lightning_lora_cat"
 
@@ -60,6 +66,7 @@ class CATConfig(DenseConfig):
     heads: int = 4
     chunk_sizes: list[int] | tuple[int, ...] = (4, 8, 16, 32)
     chunk_size: int | None = None
+    variant: Variant = "published"
     fixed_size: bool = False
     compressor_layers: int | None = None
     compressor_width: int | None = None
@@ -73,7 +80,15 @@ class CATConfig(DenseConfig):
             raise InputError(f"model.chunk_sizes is {sizes}; give powers of 2 up to the context, {self.context}.")
         if self.fixed_size and len(sizes) > 1:
             raise InputError(f"model.fixed_size is set, and model.chunk_sizes is {sizes}. Give one size.")
+        require_choice("model.variant", self.variant, get_args(Variant))
+        if self.fixed_size and self.is_improved:
+            raise InputError("model.fixed_size is set, which needs model.variant published. Leave the variant out.")
         _ = self.layout(), self.compressor_shape  # Both raise an error for bad values.
+
+    @property
+    def is_improved(self) -> bool:
+        """Whether the variant is ``improved``. Both variants have the same parameters."""
+        return self.variant == "improved"
 
     @property
     def compressor_shape(self) -> StackShape:
@@ -94,7 +109,7 @@ class CATConfig(DenseConfig):
         if size not in self.chunk_sizes:
             trained = listing(self.chunk_sizes, 12)
             raise InputError(f"model.chunk_size is {size}, and the model is trained at {trained}. Give one of those.")
-        return ChunkLayout(size, markers=1 if self.fixed_size else 2)
+        return ChunkLayout(size, markers=1 if self.fixed_size else 2, advance=1 if self.is_improved else 0)
 
 
 def _checked_shape(

@@ -39,8 +39,19 @@ class ChunkDecoder(Decoder):
         index = 0 if self.separator is None else chunk_size.bit_length() - 1  # The chunk size 2**i has the vector i.
         return self.start[index].expand(rows, 1, -1)
 
-    def embed_block(self, prefixes: Tensor, tokens: Tensor) -> Tensor:
-        """Concatenate the prefixes, ``(..., count, width)``, the separator, and the embedded ids, ``(..., tokens)``."""
-        embedded = self.token_embedding(tokens)
-        separators = [] if self.separator is None else [self.separator.expand(*prefixes.shape[:-2], 1, -1)]
-        return torch.cat([prefixes.to(embedded.dtype), *separators, embedded], -2)
+    def join_block(self, prefixes: Tensor, embedded: Tensor, previous: Tensor | None = None) -> Tensor:
+        """Concatenate the prefixes, the separator and the tokens of a block.
+
+        Args:
+            prefixes: The prefixes, ``(..., count, width)``, of which the last is the block's own.
+            embedded: The embeddings of the block's tokens, ``(..., tokens, width)``.
+            previous: The embedding of the token before the block, ``(..., 1, width)``, or zeros in the first block. If
+                it is given, as in the improved variant, then it and the block's prefix are added to the separator.
+        """
+        prefixes = prefixes.to(embedded.dtype)
+        if self.separator is None:
+            return torch.cat([prefixes, embedded], -2)
+        separator = self.separator.expand(*prefixes.shape[:-2], 1, -1)
+        if previous is not None:
+            separator = separator + prefixes[..., -1:, :] + previous
+        return torch.cat([prefixes, separator, embedded], -2)

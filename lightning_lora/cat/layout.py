@@ -9,6 +9,9 @@ the block's *markers*. Each vector takes one *slot*, and attends to the prefixes
 last whole chunk one more block opens, with whatever tokens are left. With chunks of 2, five tokens become::
 
     start sep t0 t1 | summary(t0 t1) sep t2 t3 | summary(t2 t3) sep t4
+
+Their rotary positions are ``0 1 2 3 | 1 2 3 4 | 2 3 4``. In the published variant they are
+``0 1 2 3 | 0 1 2 3 | 0 1 2``, so that the decoder can tell the newest summary from the others only by its content.
 """
 
 from dataclasses import dataclass
@@ -27,10 +30,12 @@ class ChunkLayout:
     Attributes:
         chunk_size: The number of tokens in a chunk.
         markers: The number of slots before a block's tokens: 2, or 1 in the variant with no separator.
+        advance: How much further on each block's rotary positions start than the previous block's.
     """
 
     chunk_size: int
     markers: int = 2
+    advance: int = 0
 
     @property
     def stride(self) -> int:
@@ -42,8 +47,9 @@ class ChunkLayout:
         return tokens // self.chunk_size * self.stride + self.markers + tokens % self.chunk_size
 
     def positions(self, slots: int, device: torch.device) -> Tensor:
-        """Return each slot's rotary position, which starts from 0 in every block."""
-        return torch.arange(slots, device=device) % self.stride
+        """Return each slot's rotary position."""
+        slot = torch.arange(slots, device=device)
+        return slot // self.stride * self.advance + slot % self.stride
 
     def readout(self, tokens: int, device: torch.device) -> Tensor:
         """Return, for each token, the slot that predicts the token after it."""

@@ -174,7 +174,8 @@ class CATForCausalLM(ScratchModel):
         self.post_init()
 
     def new_cache(self, tokens: int, chunk_size: int | None = None) -> Cache:
-        return CompressedCache(self.compressor, self.decoder, self.config.layout(chunk_size), tokens)
+        layout = self.config.layout(chunk_size)
+        return CompressedCache(self.compressor, self.decoder, layout, tokens, self.config.is_improved)
 
     def token_masks(self, mask: Tensor) -> list[Tensor]:
         """Return the padding masks of the decoder's layers, the compressor's layers and the head.
@@ -231,11 +232,15 @@ class CATForCausalLM(ScratchModel):
         # One more chunk always follows the whole ones, with any tokens that are left and then padding.
         chunks = pad(ids, (0, size - tokens % size)).unflatten(1, (-1, size))
         # At least one chunk is compressed, so that every parameter takes part, as DDP demands.
-        projection = self.compressor.projection_for(size)
+        projection = self.compressor.projection_for(size, self.config.is_improved)
         summaries = self.compressor(chunks[:, : max(whole_chunks, 1)], projection, is_compiled=is_compiled)
         prefixes = torch.cat([self.decoder.first_prefix(rows, size), summaries[:, :whole_chunks]], 1)
         slots = int(layout.slots(torch.tensor(tokens)))
-        x = self.decoder.embed_block(prefixes[:, :, None], chunks).flatten(1, 2)[:, :slots]
+        embedded = self.decoder.token_embedding(chunks)
+        previous = None
+        if self.config.is_improved:  # Each block gets the last token of the block before it, and the first gets zeros.
+            previous = pad(embedded[:, :-1, -1:], (0, 0, 0, 0, 1, 0))
+        x = self.decoder.join_block(prefixes[:, :, None], embedded, previous).flatten(1, 2)[:, :slots]
         x = self.decoder.apply_blocks(x, layout.positions(slots, ids.device), layout.attend, is_compiled)
         return x.index_select(1, layout.readout(tokens, ids.device))
 

@@ -69,7 +69,8 @@ class DistillationObjective:
         divergence: The name of the divergence between the two models' next-token distributions.
         mix: The divergence's mixing weight, if it is not the default.
         temperature: Divides both models' logits in the divergence.
-        divergence_weight: The divergence's share of the loss.
+        divergence_weight: The divergence's share of the loss, if it is not the schedule's default.
+        shares_vocabulary: Whether the two models have the same tokens. If not, the loss is the cross-entropy alone.
 
     Attributes:
         has_skew_curriculum: Whether each answer of a weighted sample batch gets its own skew, as in DistiLLM-2.
@@ -84,8 +85,11 @@ class DistillationObjective:
         divergence: DivergenceName | None,
         mix: float | None,
         temperature: float,
-        divergence_weight: float,
+        divergence_weight: float | None,
+        shares_vocabulary: bool = True,
     ) -> None:
+        if divergence_weight is None:
+            divergence_weight = schedule.divergence_weight
         require_between("model.divergence_weight", divergence_weight, 0, 1)
         if divergence is not None and isinstance(schedule, DistiLLM2):
             raise InputError(f"model.divergence is {divergence}, and distillm2 has its own two. Unset it.")
@@ -94,6 +98,7 @@ class DistillationObjective:
                 f"model.divergence_weight is 0, so {schedule.name} would learn nothing from samples. Raise it."
             )
         self.teacher = teacher
+        self.shares_vocabulary = shares_vocabulary
         self.divergence = Divergence.from_options(divergence or schedule.divergence, mix, temperature)
         self.divergence_weight = divergence_weight
         self.has_skew_curriculum: bool = schedule.options.get("skew_curriculum", False)
@@ -151,6 +156,11 @@ class DistillationObjective:
     ) -> tuple[TokenLosses, Positions]:
         """Return the losses at each target, and the targets' positions. ``divergence.mix`` may have a value per row."""
         inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
+        if not self.shares_vocabulary:
+            states = positions.select(student.hidden_states(inputs))
+            with student.autocast():
+                losses = student.head.token_losses(states, targets, student.vocabulary)
+            return TokenLosses(losses, torch.zeros_like(losses), losses.detach()), positions
         target_rows = positions.rows
         loss = DistillationLoss(
             student=student.head,

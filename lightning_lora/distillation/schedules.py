@@ -96,6 +96,7 @@ class DistillationSchedule:
     Attributes:
         name: The value of ``model.schedule`` that selects it.
         divergence: The default divergence.
+        divergence_weight: The divergence's default share of the loss. The cross-entropy has the rest.
         defaults: The sampling options that it takes, with their defaults.
         sampled_ahead: The models that answer each row before an epoch starts.
         is_sampling: Whether it trains on any sampled answers.
@@ -106,6 +107,7 @@ class DistillationSchedule:
 
     name: ClassVar[ScheduleName] = "dataset"
     divergence: ClassVar[DivergenceName] = "skew_reverse_kl"
+    divergence_weight: ClassVar[float] = 0.5
     defaults: ClassVar[Mapping[str, Any]] = {}
     sampled_ahead: ClassVar[Sequence[SampleSource]] = ()
     is_sampling: ClassVar[bool] = False
@@ -148,6 +150,7 @@ class GKD(DistillationSchedule):
 
     name = "gkd"
     divergence = "jsd"
+    divergence_weight = 1.0
     defaults: ClassVar = {"temperature": 0.9, "top_p": 1.0, "student_share": 0.5, "from_teacher": False}
     is_sampling = True
     is_on_policy = True
@@ -165,6 +168,7 @@ class DistiLLM(DistillationSchedule):
     """The student's answers are kept and replayed, more often as its validation loss rises (Ko et al.)."""
 
     name = "distillm"
+    divergence_weight = 1.0
     defaults: ClassVar = {
         "temperature": 1.0,
         "top_p": 1.0,
@@ -225,6 +229,7 @@ class SequenceLevel(DistillationSchedule):
 
     name: ClassVar[ScheduleName] = "sequence"
     divergence: ClassVar[DivergenceName] = "forward_kl"
+    divergence_weight = 1.0
     defaults: ClassVar[Mapping[str, Any]] = {"temperature": 0.9, "top_p": 1.0, "batch_size": 32}
     sampled_ahead: ClassVar[Sequence[SampleSource]] = ("teacher",)
     is_sampling = True

@@ -132,23 +132,26 @@ class Teacher:
         source = self._adapter or self._name
         return DataSettings.of(read_metadata(source) if source else {})
 
-    def check(self, tokenizer: PreTrainedTokenizerBase, max_length: int | None, is_sharded: bool) -> None:
+    def vocabulary_difference(self, tokenizer: PreTrainedTokenizerBase) -> str | None:
+        """Return a clause on how the teacher's tokens differ from those of ``tokenizer``, or ``None`` if they agree."""
+        student_ids, teacher_ids = tokenizer.get_vocab(), self.tokenizer.get_vocab()
+        if student_ids == teacher_ids:
+            return None
+        tokens = student_ids | teacher_ids
+        differing = sorted(token for token in tokens if student_ids.get(token) != teacher_ids.get(token))
+        return (
+            f"model.teacher is {self.builder.adapter or self.builder.name_or_path!r}, whose tokenizer has "
+            f"{len(teacher_ids):,} tokens to the student's {len(student_ids):,}, and differs in "
+            f"{listing(map(repr, differing), 3)}"
+        )
+
+    def check(self, max_length: int | None, is_sharded: bool) -> None:
         """Raise ``InputError`` if the teacher cannot be built or does not suit the run. This loads no weights.
 
         Args:
-            tokenizer: The student's tokenizer, whose ids have to mean the same tokens to the teacher.
-            max_length: The most tokens in a row, if that is known.
+            max_length: The most tokens in a row that the teacher has to read, if that is known.
             is_sharded: Whether the teacher will be sharded.
         """
-        student_ids, teacher_ids = tokenizer.get_vocab(), self.tokenizer.get_vocab()
-        if student_ids != teacher_ids:
-            tokens = student_ids | teacher_ids
-            differing = sorted(token for token in tokens if student_ids.get(token) != teacher_ids.get(token))
-            raise InputError(
-                f"model.teacher is {self.builder.adapter or self.builder.name_or_path!r}, whose tokenizer has "
-                f"{len(teacher_ids):,} tokens to the student's {len(student_ids):,}, and differs in "
-                f"{listing(map(repr, differing), 3)}. Choose a teacher and a student with one tokenizer."
-            )
         if self.builder.adapter is not None:
             with torch.random.fork_rng(devices=[]):  # The check must not change the run's random numbers.
                 self.builder.check(self.config, TrainedTokens(self._added_tokens))

@@ -9,12 +9,14 @@ result, their *upload*, to the *server*. The server's *aggregator* combines the 
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Client, Upload
 from lightning_lora.federated.averaging import FedAdam, FedAvg, FedExLoRA, FedProx, FFALoRA, HetLoRA
+from lightning_lora.federated.clustered import Clustered
 from lightning_lora.federated.fedhft import FedHFT
 from lightning_lora.federated.stacking import FlexLoRA, FLoRA
 
 __all__ = [
     "Aggregator",
     "Client",
+    "Clustered",
     "FFALoRA",
     "FLoRA",
     "FedAdam",

@@ -87,6 +87,10 @@ class Aggregator(ABC):
         """
         return self.start(client, round)
 
+    def drift(self, client: Client) -> Arrays:
+        """Return arrays that a client subtracts from its weights in a round, an equal part after each step."""
+        return {}
+
     def upload(self, client: Client, trained: Arrays) -> Arrays:
         """Return the part of its trained arrays that a client sends to the server. This runs on the client."""
         return trained
@@ -137,6 +141,17 @@ class Aggregator(ABC):
         """Return each client's weight in a mean over these clients. The weights sum to 1."""
         sizes = [client.rows if self.weighting == "rows" else 1 for client in clients]
         return [size / sum(sizes) for size in sizes]
+
+    def memberships(self, client: Client) -> list[float]:
+        """Return a client's share in each cluster, if ``state`` has ``memberships``, ``(clients, clusters)``.
+
+        The global model has the clients' weighted mean.
+        """
+        memberships = self.state["memberships"]
+        if client.index is not None:
+            return memberships[client.index].tolist()
+        weights = torch.tensor(self.weights(self.clients), dtype=memberships.dtype)
+        return (weights @ memberships).tolist()
 
     def mean(
         self, uploads: Sequence[Upload], names: Iterable[str] | None = None, weights: Sequence[float] | None = None
@@ -210,7 +225,8 @@ class Aggregator(ABC):
                 if client.ranks[layer] != rank:
                     raise InputError(
                         f"{type(self).__name__} needs equal ranks, and client {client.name} has {client.ranks[layer]} "
-                        f"in {layer}, where the adapter has {rank}. Choose fedhft, flora, flexlora or hetlora."
+                        f"in {layer}, where the adapter has {rank}. Choose clustered, fedhft, flora, flexlora or "
+                        "hetlora."
                     )
 
 

@@ -61,6 +61,16 @@ def full_parameter_names(names: Iterable[str]) -> list[str]:
     return [name for name in names if "/" not in name]
 
 
+def is_running_statistic(name: str) -> bool:
+    """Return whether an array is measured and not trained, as the mean and variance of batch normalisation are."""
+    return name.endswith((".running_mean", ".running_var"))
+
+
+def leading_block(array: Tensor) -> tuple[slice, ...]:
+    """Return the index of the place that a LoRA factor of a lower rank has within that of the adapter's own rank."""
+    return tuple(slice(size) for size in array.shape)
+
+
 def byte_count(arrays: Arrays) -> int:
     """Return the total size of the arrays in bytes."""
     return sum(array.nbytes for array in arrays.values())

@@ -91,7 +91,7 @@ class FedHFT(Aggregator):
 
     def model(self, client: Client) -> Arrays:
         """Return the client's mixture of the clusters as an adapter, with which it is evaluated and exported."""
-        return self._mixed_model(client, self._memberships(client))
+        return self._mixed_model(client, self.memberships(client))
 
     def cluster_model(self, cluster: int) -> Arrays:
         """Return the model of one cluster, at the adapter's own ranks and scales."""
@@ -108,7 +108,7 @@ class FedHFT(Aggregator):
 
     def download(self, client: Client, round: int) -> Arrays:
         """Return what the server sends a client: its mixture of the clusters, as corrections and a head."""
-        memberships = self._memberships(client)
+        memberships = self.memberships(client)
         arrays = self._mixed_parameters(memberships)
         for layer, rank in client.ranks.items():
             arrays |= correction_arrays(layer, self._mixed_update(layer, memberships, rank))
@@ -204,7 +204,7 @@ class FedHFT(Aggregator):
         for layer in self.everyone.ranks:
             changes = []
             for upload in uploads:
-                start = self._mixed_update(layer, self._memberships(upload.client), upload.client.ranks[layer])
+                start = self._mixed_update(layer, self.memberships(upload.client), upload.client.ranks[layer])
                 changes.append(stack([start, self._sent_update(upload, layer)]))
             stacked = stack(changes)
             left = stacked.left.double()
@@ -213,14 +213,6 @@ class FedHFT(Aggregator):
             owners = torch.block_diag(*(torch.ones(change.rank, 1, dtype=torch.float64) for change in changes))
             gram += owners.T @ ((left.T @ left) * (right @ right.T)) @ owners
         return gram
-
-    def _memberships(self, client: Client) -> list[float]:
-        """Return a client's share in each cluster. The global model has the clients' weighted mean."""
-        memberships = self.state["memberships"]
-        if client.index is not None:
-            return memberships[client.index].tolist()
-        weights = torch.tensor(self.weights(self.clients), dtype=memberships.dtype)
-        return (weights @ memberships).tolist()
 
     def _mixed_update(self, layer: str, memberships: Sequence[float], rank: int) -> LowRank:
         """Mix the clusters' accumulated updates of a layer, and truncate the mixture to ``rank``."""

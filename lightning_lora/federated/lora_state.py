@@ -15,7 +15,7 @@ from lightning_lora.core.patching import set_temporarily
 from lightning_lora.devices.capabilities import CPU
 from lightning_lora.devices.transfers import move_together
 from lightning_lora.errors import InputError
-from lightning_lora.federated.arrays import Arrays, get_correction, weight_change
+from lightning_lora.federated.arrays import Arrays, get_correction, leading_block, weight_change
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS
@@ -80,9 +80,8 @@ class LoRAView:
         self._correction_hooks.close()
         arrays = move_together(arrays, next(iter(self.tensors.values())).device)
         for name, tensor in self.tensors.items():
-            leading_block = tuple(slice(size) for size in arrays[name].shape)
             tensor.zero_()
-            tensor[leading_block].copy_(arrays[name])
+            tensor[leading_block(arrays[name])].copy_(arrays[name])
         for name, layer in self.layers.items():
             layer.scaling[self._adapter] = scales[name]
             correction = get_correction(arrays, name)

@@ -17,6 +17,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload, byte_count
 from lightning_lora.federated.clients import ClientPartition
+from lightning_lora.federated.clustered import Clustered
 from lightning_lora.federated.fedhft import FedHFT
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.round_state import Metrics, RoundMetrics
@@ -110,19 +111,15 @@ def restore_server(aggregator: Aggregator, state: Mapping[str, Any], module_arra
 
 def has_same_clients(aggregator: Aggregator, state: Mapping[str, Any]) -> bool:
     """Return whether a saved state has the clients of ``aggregator``, and as many clusters."""
-    current = server_state(aggregator)
-    if state["clients"] != current["clients"]:
+    if state["clients"] != server_state(aggregator)["clients"]:
         return False
-    return _memberships_shape(state["arrays"]) == _memberships_shape(current["arrays"])
-
-
-def _memberships_shape(arrays: Arrays) -> tuple[int, ...] | None:
-    return tuple(arrays["memberships"].shape) if "memberships" in arrays else None
+    # FedHFT's number of clusters is an option, while the default aggregator's grows during a run.
+    return not isinstance(aggregator, FedHFT) or state["arrays"]["memberships"].shape[1] == aggregator.clusters
 
 
 def cluster_count(aggregator: Aggregator) -> int:
     """Return the number of clusters that have a model of their own. It is 0 for an aggregator without clusters."""
-    return aggregator.clusters if isinstance(aggregator, FedHFT) else 0
+    return aggregator.clusters if isinstance(aggregator, Clustered | FedHFT) else 0
 
 
 def cluster_memberships(aggregator: Aggregator) -> Tensor | None:
@@ -138,7 +135,7 @@ def model_arrays(
     if client is not None and cluster is not None:
         raise InputError("Both a client and a cluster are named. Export one at a time.")
     if cluster is not None:
-        if not isinstance(aggregator, FedHFT) or not 0 <= cluster < aggregator.clusters:
+        if not isinstance(aggregator, Clustered | FedHFT) or not 0 <= cluster < aggregator.clusters:
             raise InputError(
                 f"The cluster is {cluster}, and the run has {cluster_count(aggregator)}, which are numbered from 0."
             )

@@ -1,17 +1,19 @@
 """Pre-training of the CAT (Compress and Attend Transformer) at several chunk sizes. See :mod:`lightning_lora.cat`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import get_args
+from typing import Any, get_args
 
 from lightning_lora.cat.chunk_order import ChunkOrder, chunk_size_at
-from lightning_lora.cat.config import CATConfig
+from lightning_lora.cat.config import CATConfig, Variant
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.validation import require_choice
+from lightning_lora.errors import InputError
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import Prompt
 from lightning_lora.modules.pretraining import PretrainingModule
+from lightning_lora.training.checkpoint import checkpoint_metadata
 
 
 class CATLanguageModel(PretrainingModule):
@@ -37,9 +39,13 @@ class CATLanguageModel(PretrainingModule):
             rounded up to a multiple of 256.
         chunk_sizes: Chunk sizes to train at, in tokens. Each is a power of 2. By default 4, 8, 16 and 32.
         chunk_size: Chunk size for generation, for val/loss and for each row's loss. By default the smallest trained.
-        chunk_order: Whether training batches take the chunk sizes in turn (cycle) or at random.
-        fixed_size: Use the paper's variant for a single chunk size. It omits the learnt vector that otherwise stands
-            between a summary and the next chunk's tokens.
+        chunk_order: How training batches take the chunk sizes: in turn (cycle), at random, or in turn after a first
+            quarter of the training at the smallest size (smallest_first). By default smallest_first for a new model of
+            the improved variant, and otherwise cycle.
+        variant: The architecture: improved, in which the decoder finds the most recent text more easily, or published,
+            which is the paper's. By default a saved model or checkpoint keeps its own, and a new model is improved.
+        fixed_size: Use the paper's architecture for a single chunk size, which implies the published variant. It omits
+            the learnt vector that otherwise stands between a summary and the next chunk's tokens.
     """
 
     _config_class = CATConfig
@@ -61,7 +67,8 @@ class CATLanguageModel(PretrainingModule):
         compressor_mlp_width: int | None = None,
         chunk_sizes: list[int] | None = None,
         chunk_size: int | None = None,
-        chunk_order: ChunkOrder = "cycle",
+        chunk_order: ChunkOrder | None = None,
+        variant: Variant | None = None,
         fixed_size: bool | None = None,
         learning_rate: float = 0.004,
         weight_decay: float = 0.1,
@@ -71,7 +78,9 @@ class CATLanguageModel(PretrainingModule):
         activation_checkpointing: bool = False,
         max_new_tokens: int = 256,
     ) -> None:
-        require_choice("model.chunk_order", chunk_order, get_args(ChunkOrder))
+        require_choice("model.chunk_order", chunk_order or "cycle", get_args(ChunkOrder))
+        # A checkpoint may yet replace this default, since both variants have the same parameters.
+        self._default_variant: Variant = "published" if fixed_size else "improved"
         sizes = {
             "context": context,
             "layers": layers,
@@ -80,6 +89,7 @@ class CATLanguageModel(PretrainingModule):
             "kv_heads": kv_heads,
             "mlp_width": mlp_width,
             "qk_norm": qk_norm,
+            "variant": variant,
             "fixed_size": fixed_size,
             "compressor_layers": compressor_layers,
             "compressor_width": compressor_width,
@@ -121,11 +131,44 @@ class CATLanguageModel(PretrainingModule):
         with self._using_chunk_size(chunk_size):
             return super().generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
 
+    def follow_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        self._follow_variant(checkpoint)
+        super().follow_checkpoint(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._follow_variant(checkpoint)
+        super().on_load_checkpoint(checkpoint)
+
+    def _follow_variant(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take over the variant that a checkpoint's weights were trained in, unless the options demand the other."""
+        saved = checkpoint_metadata(checkpoint).get("variant", "published")
+        is_settled = "variant" in self._sizes or self.model_name_or_path is not None
+        if is_settled and saved != self.config.variant:
+            raise InputError(
+                f"model.variant is {self.config.variant}, and the checkpoint was made with {saved}. "
+                "Leave it out: a checkpoint keeps its variant."
+            )
+        self._default_variant = self.config.variant = saved
+        if hasattr(self, "model"):
+            self.model.config.variant = saved
+
+    def _make_config(self) -> Any:
+        config = super()._make_config()
+        if self.model_name_or_path is None and "variant" not in self._sizes:
+            config.variant = self._default_variant
+        return config
+
+    def _metadata(self) -> dict[str, Any]:
+        return super()._metadata() | {"variant": self.config.variant}
+
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         accumulation = self.trainer.accumulate_grad_batches
         # The batch's number in the whole run, which a resumed run counts in the same way.
         index = self.global_step * accumulation + batch_idx % accumulation
-        return self._losses_at(chunk_size_at(index, self.config.chunk_sizes, self.chunk_order), "train", batch)
+        is_new = self.config.is_improved and self.model_name_or_path is None
+        order = self.chunk_order or ("smallest_first" if is_new else "cycle")
+        size = chunk_size_at(index, self._lr_schedule.steps * accumulation, self.config.chunk_sizes, order)
+        return self._losses_at(size, "train", batch)
 
     def _evaluation_losses(self, split: str, batch: Batch) -> RowLosses:
         by_size = {size: self._losses_at(size, split, batch) for size in self.config.chunk_sizes}

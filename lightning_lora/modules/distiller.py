@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_lora.compat.lightning import attached_trainer, logging_interval
@@ -20,6 +21,7 @@ from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.markdown import table
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.core.validation import chosen_options, require_between
+from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.devices.transfers import on_host, send_batch
 from lightning_lora.distillation.accumulators import AuxiliaryLoss
 from lightning_lora.distillation.collation import Sample, collate_samples, split_batch
@@ -46,13 +48,19 @@ from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.tensorboard import tensorboard_writers
 from lightning_lora.training.distillation import ScheduleDriver
 from lightning_lora.training.sharding import shard
+from lightning_lora.training.text_teacher import (
+    TextTeacher,
+    require_no_comparison,
+    require_prompt_texts,
+    student_sample,
+)
 
 _EXAMPLE_ROWS = 4
 _EXAMPLE_CHARACTERS = 1000
 
 
 class Distiller(FineTuningModule):
-    """A student, with a LoRA adapter or all its weights trained, and a frozen teacher with the same tokenizer.
+    """A student, with a LoRA adapter or all its weights trained, and a frozen teacher.
 
     The student's options are those of ``LoRACausalLM``, which can open what this module saves. The options below choose
     the teacher, then the answers that are trained on, and then the loss.
@@ -61,7 +69,8 @@ class Distiller(FineTuningModule):
         teacher: The teacher: a model's folder, an adapter's folder, or NAME or NAME@REVISION on the Hugging Face Hub.
         teacher_adapter: A peft adapter for the base model that teacher names.
         teacher_quantization: Hold the teacher's base in 8bit or 4bit. By default as its adapter's run did.
-        schedule: Whose answers are trained on: dataset, sequence (the teacher's), gkd, distillm or distillm2.
+        schedule: Whose answers are trained on: dataset, sequence (the teacher's), gkd, distillm or distillm2. By
+            default dataset. A teacher with another tokenizer takes sequence, and teaches by its answers' text alone.
         sampling: The schedule's options: temperature, top_p, student_share, from_teacher, buffer_size, tolerance,
             increment, freshness, balance_curriculum, skew_curriculum and batch_size.
         divergence: Divergence between the teacher's and the student's next-token distributions. By default
@@ -69,7 +78,8 @@ class Distiller(FineTuningModule):
         mix: Mixing weight of the divergence: the reverse term's weight in symmetric_kl (by default 0.9), the teacher's
             weight in jsd (0.5), or the skew in skew_kl and skew_reverse_kl (0.1).
         temperature: Divides both models' logits in the divergence. The divergence is not multiplied by its square.
-        divergence_weight: Weight of the divergence in the loss, from 0 to 1. The cross-entropy has 1 minus this.
+        divergence_weight: Weight of the divergence in the loss, from 0 to 1. The cross-entropy has 1 minus this. By
+            default 0.5 for the schedule dataset, and 1 for the others.
         plain_weight: Weight of the student's cross-entropy on the texts of data.plain, if those are given.
         answer_temperature: Sampling temperature of the answers that validation scores. 0 takes the likeliest token.
     """
@@ -89,12 +99,12 @@ class Distiller(FineTuningModule):
         *,
         teacher_adapter: str | None = None,
         teacher_quantization: Quantization | None = None,
-        schedule: ScheduleName = "dataset",
+        schedule: ScheduleName | None = None,
         sampling: SamplingOptions | Mapping[str, Any] | None = None,
         divergence: DivergenceName | None = None,
         mix: float | None = None,
         temperature: float = 1.0,
-        divergence_weight: float = 1.0,
+        divergence_weight: float | None = None,
         plain_weight: float = 1.0,
         train_all_weights: bool = False,
         quantization: Quantization | None = None,
@@ -129,24 +139,24 @@ class Distiller(FineTuningModule):
         self.teacher = Teacher(
             teacher, adapter=teacher_adapter, quantization=teacher_quantization, allow_other_base=allow_other_base
         )
-        if self.data_settings.template is None:
+        if self.data_settings.template is None and self._can_use_teachers_template():
             self.data_settings = self.data_settings.with_prompts_of(self.teacher.data_settings())
-        sampling = chosen_options(sampling, SamplingOptions, "model.sampling")
-        self.schedule = create_schedule(schedule, sampling)
-        loss_options: dict[str, Any] = {
+        self._given_schedule = schedule
+        self._sampling = chosen_options(sampling, SamplingOptions, "model.sampling")
+        self._loss_options: dict[str, Any] = {
             "divergence": divergence,
             "mix": mix,
             "temperature": temperature,
             "divergence_weight": divergence_weight,
         }
-        self.objective = DistillationObjective(self.teacher, self.schedule, **loss_options)
-        self._driver = ScheduleDriver(self.schedule)
+        self._use_schedule(schedule or "dataset", self._sampling)
+        self._text_teacher: TextTeacher | None = None  # This is set once the teacher's tokenizer proves to be another.
         self._plain_loss = AuxiliaryLoss()
         self._examples: list[tuple[int, list[int], str]] = []  # Row ids, prompts and the student's answers to show.
         self.save_hyperparameters(
             self.teacher.hyperparameters()
-            | {"schedule": schedule, "sampling": sampling}
-            | loss_options
+            | {"schedule": schedule, "sampling": self._sampling}
+            | self._loss_options
             | {"plain_weight": plain_weight, "answer_temperature": answer_temperature}
         )
 
@@ -172,13 +182,19 @@ class Distiller(FineTuningModule):
 
     def check_teacher(self) -> None:
         """Raise ``InputError`` if the teacher does not suit the student or the rows. This loads no weights."""
-        self.teacher.check(self.tokenizer, self.data_settings.max_length, is_sharded=self._sharding is not None)
+        difference = self.teacher.vocabulary_difference(self.tokenizer)
+        if difference is not None and self._text_teacher is None:
+            self._learn_from_text(difference)
+        max_length = self.data_settings.max_length if difference is None else None
+        self.teacher.check(max_length, is_sharded=self._sharding is not None)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
         if stage != TrainerFn.PREDICTING and not self.teacher.is_loaded:
             self.check_teacher()
         if stage == TrainerFn.FITTING:
+            if self._text_teacher is not None:
+                require_prompt_texts(self.trainer, self._continues_texts)
             self._driver.check(self.trainer, self._continues_texts, self.update_policy.is_local)
 
     def on_train_start(self) -> None:
@@ -203,6 +219,10 @@ class Distiller(FineTuningModule):
         if (state := checkpoint.get("distillation")) is None:
             raise InputError("The checkpoint is not from distillation. Give its run's adapter/ as model.adapter.")
         self._driver.load_state_dict(trainer, state)
+        saved_weight = checkpoint["hyper_parameters"].get("divergence_weight")
+        if self._loss_options["divergence_weight"] is None and saved_weight is not None:
+            self.objective.divergence_weight = saved_weight
+            self.hparams["divergence_weight"] = saved_weight
         self.objective.gaps.total = state["gaps"].cpu()
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
@@ -256,7 +276,7 @@ class Distiller(FineTuningModule):
         has_answers = "answers" in self._totals
         super()._log_evaluation(split)
         divergence, targets = self._pop_total("divergence")
-        if targets:
+        if targets and self._text_teacher is None:
             self._log_reduced({f"{split}/divergence": divergence / targets})
         if has_answers:
             self._log_examples(split)
@@ -269,10 +289,33 @@ class Distiller(FineTuningModule):
             self._examples = sorted(self._examples + examples)[:_EXAMPLE_ROWS]
         return answers
 
+    def _can_use_teachers_template(self) -> bool:
+        """Return whether the teacher was tuned with a template here, and knows all of the student's tokens."""
+        if self.teacher.data_settings().template is None:
+            return False
+        return self.tokenizer.get_vocab().items() <= self.teacher.tokenizer.get_vocab().items()
+
+    def _use_schedule(self, name: ScheduleName, sampling: Mapping[str, Any], shares_vocabulary: bool = True) -> None:
+        self.schedule = create_schedule(name, sampling)
+        self.objective = DistillationObjective(
+            self.teacher, self.schedule, **self._loss_options, shares_vocabulary=shares_vocabulary
+        )
+        self._driver = ScheduleDriver(self.schedule)
+
+    def _learn_from_text(self, difference: str) -> None:
+        """Train on the text of the teacher's greedy answers. ``difference`` says how its tokenizer differs."""
+        require_no_comparison(difference, self._given_schedule, self._loss_options)
+        rank_zero_info(f"{difference}. The student is therefore trained on the text of the teacher's answers.")
+        self._use_schedule("sequence", {"temperature": 0.0} | self._sampling, shares_vocabulary=False)
+        self._text_teacher = TextTeacher(self.teacher)
+
     @property
     def _has_plain_loss(self) -> bool:
-        data = getattr(self.trainer, "datamodule", None)
-        return getattr(data, "plain", None) is not None and self.plain_weight > 0
+        return getattr(self._datamodule, "plain", None) is not None and self.plain_weight > 0
+
+    @property
+    def _datamodule(self) -> Any:
+        return getattr(self.trainer, "datamodule", None)
 
     @property
     def _is_measuring_gaps(self) -> bool:
@@ -282,7 +325,9 @@ class Distiller(FineTuningModule):
     @property
     def _common_vocabulary(self) -> int:
         """The number of ids that the tokenizer and the heads all have. A head may be padded, or lack the last ids."""
-        models = [self.model, self.teacher.model] if self.teacher.is_loaded else [self.model]
+        models = (
+            [self.model, self.teacher.model] if self.teacher.is_loaded and self._text_teacher is None else [self.model]
+        )
         return min(len(self.tokenizer), *(model.config.get_text_config().vocab_size for model in models))
 
     def _load_teacher(self) -> Teacher:
@@ -319,8 +364,7 @@ class Distiller(FineTuningModule):
 
     def _accumulate_plain_loss(self, rows: list[int]) -> None:
         """Differentiate the student's cross-entropy on the plain texts that go with these training rows."""
-        data: Any = getattr(self.trainer, "datamodule", None)
-        batch = self._to_device(data.plain_batch(rows, self.current_epoch))
+        batch = self._to_device(self._datamodule.plain_batch(rows, self.current_epoch))
         losses = self._in_micro_batches(partial(self.objective.cross_entropies, self._student()), batch)
         self._plain_loss.add(losses, list(trainable_parameters(self).values()))
 
@@ -343,7 +387,29 @@ class Distiller(FineTuningModule):
     def _sample_for_rows(self, source: SampleSource, batch: Batch, position: Sequence[int]) -> list[Sample]:
         """Answer the prompts of a batch, under a random state that depends on ``position``."""
         with self._seeded(*position):
-            return self._sample_for_training(source, split_batch(batch, self.tokenizer.eos_token_id).prompts)
+            if self._text_teacher is None:
+                return self._sample_for_training(source, split_batch(batch, self.tokenizer.eos_token_id).prompts)
+            ids = [row for row in batch["rows"].tolist() if row >= 0]
+            rows = self._datamodule.rows("train", self.current_epoch)
+            options = self.schedule.options
+            decoding = Decoding(self.max_new_tokens, options["temperature"], options["top_p"])
+            with self._autocast():
+                answers = self._text_teacher.answers(rows, ids, decoding, self._shard_ranks)
+        end_id = self._prompter().stop_ids[0]
+        return [student_sample(rows, row, answer, end_id) for row, answer in zip(ids, answers, strict=True)]
+
+    def _teacher_answers(self, split: str, ids: Sequence[int], prompts: Sequence[list[int]]) -> list[str]:
+        """Return the teacher's greedy answers to some rows of ``val`` or ``test``, given their ids and prompts."""
+        if self._text_teacher is None:
+            stops = self._prompter().stop_ids
+            samples = self._sample("teacher", prompts, temperature=0, top_p=1)
+            return self._decode([[token for token in answer if token not in stops] for _, answer in samples])
+        rows = self._datamodule.splits["validation" if split == "val" else split]
+        if not isinstance(rows, TokenizedRows):  # Token files have no text for the teacher to read.
+            return [""] * len(ids)
+        with self._autocast():
+            answers = self._text_teacher.answers(rows, ids, Decoding(self.max_new_tokens), self._shard_ranks)
+        return [answer.text for answer in answers]
 
     def _log_examples(self, split: str) -> None:
         """Write the first rows' prompts to TensorBoard, with the teacher's greedy answers and the student's."""
@@ -353,9 +419,7 @@ class Distiller(FineTuningModule):
         if not examples:
             return
         rows, prompts, student_answers = zip(*examples, strict=True)
-        stops = self._prompter().stop_ids
-        samples = self._sample("teacher", prompts, temperature=0, top_p=1)
-        teacher_answers = self._decode([[token for token in answer if token not in stops] for _, answer in samples])
+        teacher_answers = self._teacher_answers(split, rows, prompts)
         prompt_texts = map(self._prompter().decode, prompts)
         lines = zip(map(str, rows), prompt_texts, teacher_answers, student_answers, strict=True)
         text = table(["row", "prompt", "teacher", "student"], lines, _EXAMPLE_CHARACTERS)

@@ -27,6 +27,15 @@ def ensure_callback(trainer: Trainer, kind: type[C]) -> C:
     return callback
 
 
+def move_before(trainer: Trainer, callback: Callback, kind: type[Callback]) -> None:
+    """Have the Trainer call ``callback`` before all its callbacks of this class."""
+    callbacks = callbacks_of(trainer)
+    place = callbacks.index(callback)
+    earlier = [index for index, other in enumerate(callbacks[:place]) if isinstance(other, kind)]
+    if earlier:
+        callbacks.insert(earlier[0], callbacks.pop(place))
+
+
 def require_only(trainer: Trainer, callback: Callback, fix: str = "Keep one.") -> None:
     """Raise ``InputError`` if the Trainer has another callback of the same class as ``callback``."""
     if sum(isinstance(other, type(callback)) for other in callbacks_of(trainer)) > 1:

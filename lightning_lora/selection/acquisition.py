@@ -6,13 +6,19 @@ the order of choice. Ties are broken with ``random``, and a candidate with a val
 A *candidate* is a row that may be chosen.
 """
 
+import math
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 _ROWS_AT_ONCE = 2048
+_CLUSTERS_AT_ONCE = 1000
+_K_MEANS_ITERATIONS = 30
+_UNSURE_PER_CHOSEN = 10
 
 
 def highest(scores: Tensor, count: int, random: np.random.Generator) -> Tensor:
@@ -72,6 +78,52 @@ def _squared_distance_to_nearest(points: Tensor, centers: Tensor) -> Tensor:
             distances = torch.cdist(some_points, some_centers).amin(1).square()
             torch.minimum(their_nearest, distances, out=their_nearest)
     return nearest
+
+
+def diverse_margin(margins: Tensor, hidden: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """Choose typical candidates among ten times as many with the smallest margins (Zhdanov, arXiv 1901.05954).
+
+    ``margins``, of shape ``(candidates,)``, is the lead of the highest probability over the second highest.
+    """
+    unsure = highest(-margins, _UNSURE_PER_CHOSEN * count, random)
+    weights = (1 - margins[unsure]).clamp(min=1e-6)  # k-means needs weights above 0.
+    return unsure[typical(hidden[unsure], count, random, weights)]
+
+
+def typical(hidden: Tensor, count: int, random: np.random.Generator, weights: Tensor | None = None) -> Tensor:
+    """Cluster the directions of the hidden states by k-means, and choose the candidate nearest to each centre.
+
+    ``hidden`` has the shape ``(candidates, width)``, and ``weights`` says how much each candidate pulls on its centre.
+    """
+    order = _shuffled_finite_positions(random, hidden)
+    if count >= len(order):
+        return order
+    if weights is None:
+        weights = torch.ones(len(hidden))
+    # The time of k-means grows with candidates times clusters, so many clusters are found in random parts.
+    parts = math.ceil(count / _CLUSTERS_AT_ONCE)
+    chosen = []
+    for part, slots in zip(order.tensor_split(parts), torch.arange(count).tensor_split(parts), strict=True):
+        points = torch.nn.functional.normalize(hidden[part].float())
+        chosen.append(part[_nearest_to_centers(points, weights[part], len(slots), random)])
+    return torch.cat(chosen)
+
+
+def _nearest_to_centers(points: Tensor, weights: Tensor, count: int, random: np.random.Generator) -> Tensor:
+    """Return the positions of ``count`` points: for each k-means centre in turn, the nearest one that is still free."""
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+
+    k_means = KMeans(count, n_init=1, max_iter=_K_MEANS_ITERATIONS, random_state=int(random.integers(2**32)))
+    # Several threads would add up the centres in an order that varies between runs. scikit-learn warns if there are
+    # fewer distinct points than clusters, which is harmless here.
+    with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        distances = torch.from_numpy(k_means.fit_transform(points.numpy(), sample_weight=weights.float().numpy()))
+    chosen = []
+    for to_center in distances.T:
+        chosen.append(int(to_center.argmin()))
+        distances[chosen[-1]] = torch.inf
+    return torch.tensor(chosen)
 
 
 def badge(residuals: Tensor, hidden: Tensor, count: int, random: np.random.Generator) -> Tensor:

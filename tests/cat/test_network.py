@@ -1,6 +1,7 @@
 """The reference_*.json files hold values from the published code of CAT, on invented weights and inputs."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,10 +22,11 @@ from tests.helpers.tiny import DEVICE
 SIZES = {"vocab_size": 11, "context": 40, "layers": 2, "width": 16, "heads": 4, "mlp_width": 16}
 CONFIGS = {
     "cat": CATConfig(**SIZES, chunk_sizes=[1, 2, 4, 8], compressor_mlp_width=8),
+    "improved": CATConfig(**SIZES, chunk_sizes=[1, 2, 4, 8], compressor_mlp_width=8, variant="improved"),
     "fixed": CATConfig(**SIZES, chunk_sizes=[4], fixed_size=True, kv_heads=2, qk_norm=False),
     "dense": DenseConfig(**SIZES, kv_heads=1),
 }
-CASES = [("cat", 1), ("cat", 2), ("cat", 4), ("cat", 8), ("fixed", 4), ("dense", 4)]
+CASES = [*((name, size) for name in ("cat", "improved") for size in (1, 2, 4, 8)), ("fixed", 4), ("dense", 4)]
 IDS = torch.randint(11, (3, 33), generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
@@ -124,8 +126,30 @@ def test_a_finished_chunk_is_seen_through_its_summary_alone():
     assert [not a.allclose(b) for a, b in zip(before, after, strict=True)] == [4 <= t < 7 for t in range(18)]
 
 
-def test_every_tensor_has_a_gradient_and_only_its_own_row_of_those_by_size():
-    model = made("cat")
+@pytest.mark.parametrize("size", [1, 4, 8])
+@torch.no_grad()
+def test_the_improved_variant_equals_a_loop_over_its_blocks(size):
+    model, ids = made("improved"), IDS[0, :19]
+    decoder, width = model.decoder, model.config.compressor_shape.width
+    projection = model.compressor.projection.unflatten(1, (8, width))[:, 8 - size :].flatten(1) / (4 * size)
+    prefix, previous, inputs, positions = decoder.start[size.bit_length() - 1], 0, [], []
+    for block in range(19 // size + 1):
+        chunk = ids[block * size : (block + 1) * size]
+        embedded = decoder.token_embedding(chunk)
+        inputs += [prefix, decoder.separator[0] + prefix + previous, *embedded]
+        positions += range(block, block + 2 + len(chunk))
+        if len(chunk) == size:
+            prefix, previous = model.compressor(chunk[None, None], projection, block)[0, 0], embedded[-1]
+    layout = ChunkLayout(size)
+    attend = partial(scaled_dot_product_attention, attn_mask=layout.mask(len(inputs), DEVICE))
+    states = decoder.apply_blocks(torch.stack(inputs)[None], torch.tensor(positions, device=DEVICE), attend)
+    expected = decoder.logits(states[0, layout.readout(19, DEVICE)])
+    assert_close(model(ids[None], chunk_size=size).logits[0], expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["cat", "improved"])
+def test_every_tensor_has_a_gradient_and_only_its_own_row_of_those_by_size(variant):
+    model = made(variant)
     for tokens in (3, 20):  # DDP needs the compressor to take part in a batch that is shorter than a chunk.
         loss = model(IDS[:, :tokens], labels=IDS[:, :tokens], chunk_size=4).loss
         found = dict(zip(dict(model.named_parameters()), torch.autograd.grad(loss, model.parameters()), strict=True))
@@ -150,7 +174,7 @@ def test_the_cache_gives_the_parallel_logits_and_has_the_stated_length(name, siz
     assert cache.entries.nbytes <= bytes_per_entry * (32 if name == "dense" else 32 // size + max(size, 2))
 
 
-@pytest.mark.parametrize(("name", "size"), [("cat", 4), ("dense", None)])
+@pytest.mark.parametrize(("name", "size"), [("cat", 4), ("improved", 4), ("dense", None)])
 @pytest.mark.parametrize("stop", [None, 3, 6])
 def test_a_batch_of_unequal_prompts_continues_each_as_a_loop_does(name, size, stop):
     model, lengths = made(name), [5, 1, 20, 3]

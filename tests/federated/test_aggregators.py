@@ -53,7 +53,7 @@ def mean(weights, values):
     return sum(weight * value for weight, value in zip(weights, values, strict=True)) / sum(weights)
 
 
-@pytest.mark.parametrize("name", [name for name in AGGREGATORS if name != "fedhft"])
+@pytest.mark.parametrize("name", [name for name in AGGREGATORS if name not in ("clustered", "fedhft")])
 def test_three_rounds_equal_the_dense_reference(name):
     ranks = (3, 1, 2, 3) if AGGREGATORS[name].mixes_ranks else (3,) * 4
     clients = [client(i, n, ranks[i], 2 if name == "hetlora" else None) for i, n in enumerate((9, 2, 5, 4))]
@@ -240,6 +240,8 @@ def test_bad_uploads_are_rejected_by_name_and_the_others_count_in_any_order(name
     [
         ("fedavg", {}, "client c1 has 2 in square"),
         ("fedavg", {"mu": 1}, "It is for fedprox"),
+        ("auto", {"mu": 1, "clusters": 2}, "It is for fedprox"),
+        ("auto", {"server_momentum": 1}, "server_momentum is 1"),
         ("flor", {}, "'flora'"),
         ("fedadam", {"betas": (0.9, 99)}, "betas is 99"),
     ],

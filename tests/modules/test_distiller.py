@@ -1,3 +1,5 @@
+import string
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -5,9 +7,10 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from peft import PeftModel
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import Tokenizer, decoders, models
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from lightning_lora import Distiller, LoRACausalLM
 from lightning_lora.callbacks import ActiveLearning, GradientCapture, InfluenceScoring
@@ -92,7 +95,7 @@ def test_a_teacher_with_a_padded_head_or_unknown_logits_is_followed(bases, train
     monkeypatch.setattr(Head, "from_config", lambda layer, config: Head(layer))
     model, batch = built((bases["llama"], tmp_path), rows(train_file), max_new_tokens=16)
     with pytest.warns(InputWarning, match="granite changes its logits"):
-        assert_losses(model, wide, batch, "skew_reverse_kl", 0.1)
+        assert_losses(model, wide, batch, "skew_reverse_kl", 0.1, 0.5)
     assert max(max(sample.answer) for sample in model._sample("teacher", [[1]] * 20, 5, 1)) < 261
 
 
@@ -101,11 +104,11 @@ def test_adapters_on_one_base_share_it(base, train_file, tmp_path, quantization)
     lora = {"r": 2, "target_modules": "all-linear"}
     (taught := tiny.built_module(base, lora, quantization=quantization)).export(tmp_path / "teacher")
     model, batch = built((base, tmp_path / "teacher"), rows(train_file), quantization=quantization)
-    assert_losses(model, taught.model, batch, "skew_reverse_kl", 0.1)
+    assert_losses(model, taught.model, batch, "skew_reverse_kl", 0.1, 0.5)
     assert {name for name, p in model.teacher.model.named_parameters() if p not in set(model.parameters())} == {
         name for name, p in taught.model.named_parameters() if p.requires_grad
     }
-    same = Distiller(teacher=tmp_path / "teacher", adapter=tmp_path / "teacher")
+    same = Distiller(teacher=tmp_path / "teacher", adapter=tmp_path / "teacher", divergence_weight=1)
     same.configure_model()
     assert same.to(tiny.DEVICE).row_losses(batch).loss.abs().max() < 1e-9
 
@@ -194,6 +197,56 @@ def test_a_head_may_lack_the_tokenizers_last_token_and_the_template_is_the_teach
     assert model.row_losses(batch).loss.min() > 0
 
 
+@pytest.fixture(scope="module")
+def stranger(tmp_path_factory):
+    """An adapter for a model with a tokenizer of letters and a chat template. It has learnt to answer ``yes sir``."""
+    letters = {letter: index for index, letter in enumerate(string.ascii_lowercase + " \n")}
+    folder, backend = tmp_path_factory.mktemp("stranger"), Tokenizer(models.BPE(letters, []))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(["<|start|>", "<|turn|>"])
+    words = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|turn|>", chat_template=tiny.CHATML)
+    teacher = tiny.module(
+        tiny.save_model(folder / "base", words=words),
+        {"r": 16, "target_modules": "all-linear", "init_lora_weights": True},
+        learning_rate=0.02,
+    )
+    records = [{"prompt": "go", "response": "yes sir"}, {"prompt": "stop", "response": "no"}]
+    tiny.trainer(folder, max_epochs=120).fit(teacher, rows(records, max_length=64))
+    assert teacher.generate(["go", "stop"]) == ["yes sir", "no"]
+    return folder / "version_0/adapter"
+
+
+@pytest.mark.parametrize("max_new_tokens", [9, 4])
+def test_a_teacher_with_another_tokenizer_teaches_as_fine_tuning_on_its_answers(
+    base, stranger, tmp_path, max_new_tokens
+):
+    records = [{"prompt": prompt, "response": "unused"} for prompt in ("go", "stop")]
+    model = tiny.module(base, cls=Distiller, teacher=stranger, max_new_tokens=max_new_tokens, answer_metrics=True)
+    trainer = tiny.trainer(tmp_path, max_epochs=3, logger=TensorBoardLogger(tmp_path), log_every_n_steps=1)
+    trainer.fit(model, rows(records, records, max_length=128))
+    assert "val/divergence" not in trainer.callback_metrics
+    assert "yes" in str(EventAccumulator(trainer.logger.log_dir).Reload().Tensors("val/answers/text_summary"))
+
+    answered = rows(
+        [row | {"response": answer} for row, answer in zip(records, ["yes sir", "no"], strict=True)], max_length=128
+    )
+    tiny.trainer(tmp_path, max_epochs=3).fit(tuned := tiny.module(base), answered)
+    if max_new_tokens > 4:
+        assert_close(tiny.trained_weights(model), tiny.trained_weights(tuned))
+    else:  # The first answer was cut before its end token, and so the student is not taught one.
+        ends = [
+            sample.answer[-1] == model.tokenizer.eos_token_id for sample in model.schedule.samples["teacher"].values()
+        ]
+        assert ends == [False, True]
+
+
+def test_a_teacher_with_another_tokenizer_needs_the_prompts_text(base, stranger, train_file, plain_file, tmp_path):
+    rows(train_file, tokenizer=base).write_tokens(tmp_path / "tokens")
+    for source in (plain_file, tmp_path / "tokens"):
+        with pytest.raises(InputError, match="teaches by answering the text"):
+            tiny.trainer(tmp_path).fit(Distiller(base, stranger), DistillationDataModule(source))
+
+
 def test_distillm_starts_from_the_loss_before_training_and_ignores_the_sanity_check(pair, train_file, tmp_path):
     options = {"limit_val_batches": 2, "num_sanity_val_steps": 1}
     (before,) = tiny.trainer(tmp_path, **options).validate(student(pair), rows(train_file, train_file), verbose=False)
@@ -248,7 +301,7 @@ def test_two_ranks_agree_with_each_other_and_with_one(pair, train_file, validati
 
 
 def test_validation_gives_token_means_and_both_models_answers(pair, train_file, validation_file, tmp_path):
-    model, batch = built(pair, rows(validation_file), answer_metrics=True)
+    model, batch = built(pair, rows(validation_file), answer_metrics=True, divergence_weight=1)
     divergence, targets = model.row_losses(batch)
     entropy = model.model(**{name: batch[name] for name in ("input_ids", "attention_mask", "labels")}).loss
     trainer = tiny.trainer(tmp_path, logger=TensorBoardLogger(tmp_path))
@@ -295,12 +348,13 @@ def test_influence_and_selection_work_on_it(pair, train_file, validation_file, t
         ({"teacher": "/nowhere"}, [], "model.teacher is '/nowhere'"),
         ({"teacher_adapter": "/model.adapter"}, [], "model.teacher_adapter is '/model.adapter'"),
         ({"teacher_quantization": "3bit"}, [], "model.teacher_quantization is '3bit'"),
-        ({"teacher": "other"}, [], "differs in 'new'"),
+        ({"teacher": "other", "schedule": "gkd"}, [], "differs in 'new'.* model.schedule is gkd"),
+        ({"teacher": "other", "divergence": "jsd"}, [], "differs in 'new'.* model.divergence is jsd"),
     ],
 )
 def test_bad_options_are_refused_before_training(pair, train_file, tmp_path, options, callbacks, message):
     if options.get("teacher") == "other":
-        options = {"teacher": tiny.save_model(tmp_path / "other")}
+        options = options | {"teacher": tiny.save_model(tmp_path / "other")}
         (words := tiny.tokenizer()).add_tokens(["new"])
         words.save_pretrained(options["teacher"])
     trainer = tiny.trainer(tmp_path, callbacks=callbacks)

@@ -82,8 +82,8 @@ def test_a_long_text_is_tokenised_as_a_whole(base, text, monkeypatch):
 def test_the_schedules_of_rates_and_of_chunk_sizes():
     schedule = FlooredCosine(28610, 0.01747, floor=0.1)
     assert [schedule(step) for step in (0, 250, 500, 14555, 28610, 30000)] == pytest.approx([0, 0.5, 1, 0.55, 0.1, 0.1])
-    assert [chunk_size_at(index, [4, 8, 16], "cycle") for index in range(4)] == [4, 8, 16, 4]
-    assert 120 < [chunk_size_at(index, [4, 8], "random") for index in range(300)].count(4) < 180
+    assert [chunk_size_at(index, 4, [4, 8, 16], "cycle") for index in range(4)] == [4, 8, 16, 4]
+    assert 120 < [chunk_size_at(index, 300, [4, 8], "random") for index in range(300)].count(4) < 180
 
 
 def test_training_equals_a_plain_loop(text, tmp_path):
@@ -94,7 +94,8 @@ def test_training_equals_a_plain_loop(text, tmp_path):
     batches = [data.rows("train").batch(ids) for ids in data.plan(0)[0]]
     for step, share in enumerate([0, 1, 0.775, 0.325]):
         optimizer.param_groups[0]["lr"], pair = 0.004 * share, batches[2 * step : 2 * step + 2]
-        logits = [plain.model(b["input_ids"], chunk_size=size).logits for b, size in zip(pair, (2, 8), strict=False)]
+        sizes = (2, 8) if step else (2, 2)  # The first quarter of the run takes the smallest size.
+        logits = [plain.model(b["input_ids"], chunk_size=size).logits for b, size in zip(pair, sizes, strict=False)]
         targets = torch.cat([batch["shift_labels"].flatten() for batch in pair])
         cross_entropy(torch.cat([part.flatten(0, 1) for part in logits]), targets).backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
@@ -117,6 +118,28 @@ def test_a_resumed_run_ends_as_an_unbroken_one_whatever_saves_memory_or_time(bas
         assert_close(fit(path, compile=True), whole)
     assert_close(fit(path, activation_checkpointing=True), whole)
     assert CATLanguageModel.load_from_checkpoint(path, weights_only=True).model.config.vocab_size == 261
+
+
+@pytest.mark.parametrize(("given", "variant"), [({}, "improved"), ({"variant": "published"}, "published")])
+def test_a_model_and_a_checkpoint_keep_their_variant(text, tmp_path, given, variant):
+    trainer, data = steps(tmp_path, 2), TokenDataModule(text, 0.2)
+    trainer.fit(model := new(**given), data)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    folder, (expected,) = tmp_path / "version_0/model", trainer.validate(model, data, verbose=False)
+    assert AutoModelForCausalLM.from_pretrained(folder).config.variant == variant
+    for later, checkpoint in ((new(), path), (CATLanguageModel(folder), None)):
+        assert steps(tmp_path, 2).validate(later, data, checkpoint, verbose=False) == [pytest.approx(expected)]
+    other = "published" if variant == "improved" else "improved"
+    with pytest.raises(InputError, match=f"variant is {other}, and the checkpoint was made with {variant}"):
+        steps(tmp_path, 2).validate(new(variant=other), data, path, verbose=False)
+    with pytest.raises(InputError, match=f"variant is {other}, and .* was made with {variant}"):
+        CATLanguageModel(folder, variant=other).check_options()
+
+
+def test_the_fixed_size_architecture_is_the_published_one():
+    assert new(chunk_sizes=[4], fixed_size=True).config.variant == "published"
+    with pytest.raises(InputError, match=r"needs model\.variant published"):
+        new(chunk_sizes=[4], fixed_size=True, variant="improved")
 
 
 def _fit(folder, text, devices):

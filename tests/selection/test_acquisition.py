@@ -81,3 +81,31 @@ def test_no_matrix_of_all_pairs_is_formed(name):
 @pytest.mark.parametrize(("values", "side"), [(1, 1), (49, 6), (480, 60), (1120, None)])
 def test_the_projection_for_less_is_the_mildest_that_fits(values, side):
     assert projection_to(values, [(4, 200), (80, 4)]).dim == side
+
+
+def blobs():
+    """Return 30 points in each of four directions, of which the first lies at the centre of its group."""
+    offsets = 0.05 * normal(4, 30, 4)
+    offsets[:, 0] = 0
+    offsets[:, 1:] -= offsets[:, 1:].mean(1, keepdim=True)
+    return (torch.eye(4)[:, None] + offsets).flatten(0, 1)
+
+
+def test_typical_rows_are_the_centres_of_their_groups_whatever_their_lengths():
+    points = blobs() * normal(120, 1).exp()
+    assert sorted(acquisition.typical(points, 4, rng(0)).tolist()) == [0, 30, 60, 90]
+
+
+def test_diverse_margin_takes_one_row_from_each_unsure_group():
+    margins = torch.tensor([0.1, 0.9, 0.2, 0.9]).repeat_interleave(30)
+    margins[10:30] = margins[70:90] = 0.8
+    chosen = acquisition.diverse_margin(margins, blobs(), 2, rng(0))
+    assert sorted(margins[chosen].tolist()) == pytest.approx([0.1, 0.2])
+
+
+@pytest.mark.parametrize("count", [1, 7, 11, 12])
+def test_typical_rows_are_distinct_and_finite_among_duplicates_and_in_parts(monkeypatch, count):
+    monkeypatch.setattr(acquisition, "_CLUSTERS_AT_ONCE", 3)
+    points = torch.cat([torch.full((1, 2), torch.nan), torch.eye(2).repeat(6, 1)])
+    chosen = acquisition.typical(points, count, rng(count)).tolist()
+    assert len(chosen) == len(set(chosen) - {0}) == count

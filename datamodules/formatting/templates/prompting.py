@@ -49,17 +49,17 @@ class Prompter:
     def prompt_ids(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """Return the ids that precede the reply to a text, or to a list of messages."""
         try:
-            example = escape_special_tokens(_prompt_example(prompt), self._literal, self._ends)
-            if self.kind == "causal":
-                ids, _, text = self.template.dialogues([example])[0]
-            else:
-                text = self.template.source(example)
-                ids = self._literal([text])[0]["input_ids"]
+            example, ids, text = self._lay_out(_prompt_example(prompt))
         except InputError as error:
             raise InputError(f"In the prompt, {error}") from error
         _warn_about_prompt(
             [*template_warnings(example, text), *self._check.find_changes(example.texts(), ids, is_target=False)]
         )
+        return ids
+
+    def example_ids(self, example: Example) -> list[int]:
+        """Return the ids that precede the reply to a row that has none."""
+        _, ids, _ = self._lay_out(example)
         return ids
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -86,6 +86,15 @@ class Prompter:
     def reference(self, response: str) -> str:
         """Return a row's response as a model that has learnt it would answer, which is without an end token."""
         return strip_written_end_token(response, self._literal, self._ends)
+
+    def _lay_out(self, example: Example) -> tuple[Example, list[int], str]:
+        """Return the example with its special tokens escaped, its prompt's ids, and the text that gave those."""
+        example = escape_special_tokens(example, self._literal, self._ends)
+        if self.kind == "causal":
+            ids, _, text = self.template.dialogues([example])[0]
+            return example, ids, text
+        text = self.template.source(example)
+        return example, self._literal([text])[0]["input_ids"], text
 
     @property
     def _ends(self) -> tuple[str, str]:

@@ -12,10 +12,11 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
 from transformers import AutoModelForCausalLM
 
 from lightning_lora import LoRACausalLM, LoRAClassifier
-from lightning_lora.callbacks import FederatedRounds, InfluenceScoring
+from lightning_lora.callbacks import DataAudit, FederatedRounds, InfluenceScoring, LossTrajectories
 from lightning_lora.cli import main
 from lightning_lora.datamodules import PromptDataModule, RowDataModule
 from lightning_lora.datamodules.batching.plans import training_plan
@@ -28,7 +29,7 @@ from lightning_lora.federated.registry import AGGREGATORS
 from tests.helpers import tiny
 from tests.helpers.external import PeftClassifier, loss_fn
 from tests.helpers.marks import soak_except
-from tests.helpers.outputs import read_adapter, read_csv, read_metrics
+from tests.helpers.outputs import read_adapter, read_csv, read_metrics, read_scores
 from tests.helpers.processes import cpu_options, on_two_ranks
 from tests.helpers.reference import assert_near
 
@@ -47,6 +48,10 @@ def whole_runs(folder, base, sites, devices):
         rounds = FederatedRounds("fedprox", rounds=3, mu=3, partition=name, **local)
         module = tiny.module(base, {"lora_dropout": 0.2}, learning_rate=0.02)
         tiny.trainer(folder / name, callbacks=[rounds], **cpu_options(devices), **options).fit(module, data)
+
+    rounds, module = FederatedRounds(rounds=3, **local), tiny.module(base, learning_rate=0.02)
+    data, scoring = PromptDataModule(RECORDS, RECORDS[:3], group_column="site", seed=0), InfluenceScoring("dot")
+    tiny.trainer(folder / "default", callbacks=[scoring, rounds], **cpu_options(devices), **options).fit(module, data)
 
     opened, digest = [], formats.file_digest
     formats.file_digest = lambda path: opened.append(path.stem) or digest(path)
@@ -98,6 +103,8 @@ def test_a_run_equals_a_plain_loop_in_one_process_and_in_two(base, tmp_path):
     expected = plain_loop(base)
     for run in tmp_path.glob("[12]/[cf][oi]*/version_0"):
         assert_near(read_adapter(run), expected, 1e-3)
+    for read in (read_adapter, read_scores):
+        assert_near(*(read(tmp_path / ranks / "default/version_0") for ranks in "12"), 1e-4)
     one, two = (tmp_path / ranks / "fedhft/version_0" for ranks in "12")
     assert_near(read_adapter(one), read_adapter(two), 1e-5)
     assert read_csv(one / "federated/clients.csv") == read_csv(two / "federated/clients.csv")
@@ -232,9 +239,9 @@ def test_the_best_round_is_kept_in_either_direction_and_checkpoints_within_a_rou
         ({"partition": "iid", "beta": 1.0}, "Drop one"),
         ({"client_ranks": [3]}, "the adapter's 2"),
         ({"sample_rate": 0}, "sample_rate is 0"),
-        ({"trainer": {"max_steps": 3}}, "max_steps is set"),
         ({"trainer": {"limit_train_batches": 3}}, "limit_train_batches is set"),
-        ({"callbacks": [InfluenceScoring()]}, "InfluenceScoring cannot be used with federated"),
+        ({"callbacks": [InfluenceScoring("tracin")]}, "tracin, in influence.estimator, cannot be used with federated"),
+        ({"callbacks": [LossTrajectories()]}, "LossTrajectories cannot be used with federated"),
     ],
 )
 def test_bad_settings_are_refused_before_training(tmp_path, options, message):
@@ -323,6 +330,82 @@ def test_a_stop_within_a_round_leaves_the_round_before_and_our_checkpoints_resum
     with pytest.raises(InputError, match=r"Raise federated\.rounds"):
         run(1, checkpoint=folder / "round.ckpt")
     assert_near(*(tiny.trained_weights(run(2, checkpoint=c)[1]) for c in (None, folder / "round.ckpt")), 0)
+
+
+def test_the_default_aggregator_equals_a_plain_loop(tmp_path):
+    owners, sizes = [0] * 25 + [1] * 12 + [2] * 5, [25, 12, 5]
+    _, found, _ = fit(tmp_path, rounds=3, partition=owners, trainer={"accumulate_grad_batches": 2})
+    module = PeftClassifier()
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    model = previous = nn.utils.parameters_to_vector(trained).detach()
+    drifts = [0 * model] * 3
+    for round_ in range(3):
+        start, updates = model + 0.6 * (model - previous), []
+        for client, drift in enumerate(drifts):
+            ids = [row for row, owner in enumerate(owners) if owner == client]
+            seed = int(np.random.SeedSequence([0, client]).generate_state(1)[0])
+            (plan,) = training_plan(ids, None, batch_size=5, processes=1, accumulation=2, seed=seed, epoch=round_)
+            steps = [list(plan[first : first + 2]) for first in range(0, len(plan), 2)]
+            nn.utils.vector_to_parameters(start.clone(), trained)
+            (optimizer,), _ = module.configure_optimizers()
+            torch.manual_seed(int(np.random.SeedSequence([0, round_, client]).generate_state(1)[0]))
+            for batches in steps:
+                optimizer.zero_grad()
+                for batch in batches:
+                    (loss_fn(module, default_collate([ROWS[row] for row in batch])).mean() / 2).backward()
+                optimizer.step()
+                end = nn.utils.parameters_to_vector(trained).detach() - drift / len(steps)
+                nn.utils.vector_to_parameters(end.clone(), trained)
+            updates.append(end + drift - start)
+        mean = sum(size * update for size, update in zip(sizes, updates, strict=True)) / 42
+        drifts = [(update - mean).bfloat16().float() for update in updates]
+        model, previous = start + mean, model
+    nn.utils.vector_to_parameters(model, trained)
+    assert_near(found.network(INPUTS), module.eval().network(INPUTS), 1e-3)
+
+
+@pytest.mark.parametrize(("max_steps", "expected"), [(4, [[2, 1, 1]]), (9, [[5, 3, 1]]), (11, [[5, 3, 1], [1, 0, 1]])])
+def test_max_steps_is_shared_among_the_clients_of_a_last_whole_round(tmp_path, max_steps, expected):
+    owners, steps = [0] * 25 + [1] * 12 + [2] * 5, np.zeros((10, 3), dtype=int)
+    owner_of_input = {float(inputs[0]): owner for (inputs, _), owner in zip(ROWS, owners, strict=False)}
+
+    def count(trainer, _module, batch, _index):
+        steps[trainer.current_epoch, owner_of_input[float(batch[0][0, 0])]] += 1
+
+    options = {"callbacks": [LambdaCallback(on_train_batch_start=count)], "trainer": {"max_steps": max_steps}}
+    _, _, folder = fit(tmp_path, partition=owners, evaluate_every_n_rounds=5, **options)
+    assert steps[steps.any(1)].tolist() == expected
+    rounds = read_csv(folder / "rounds.csv")
+    assert [bool(line["global/loss"]) for line in rounds] == [False] * (len(expected) - 1) + [True]
+    assert len(torch.load(folder / "round.ckpt", weights_only=True)["callbacks"]["FederatedRounds"]["rounds"]) == len(
+        rounds
+    )
+
+
+@pytest.mark.parametrize("name", ["clustered", "flora"])
+@pytest.mark.parametrize("scorer", [InfluenceScoring, DataAudit])
+def test_rows_are_scored_and_audited_with_the_model_that_the_run_saves(bases, train_file, tmp_path, name, scorer):
+    module = tiny.module(bases["bert"], cls=LoRAClassifier, learning_rate=0.02)
+    rounds = FederatedRounds(name, 2, 3, monitor="global/loss", mode="max")  # The best round is not the last.
+    callbacks = [scorer(), rounds, ModelCheckpoint(monitor="val/accuracy", mode="max")]
+    data = tiny.classification_data(train_file, tiny.records(6, seed=1))
+    tiny.trainer(tmp_path, callbacks=callbacks, enable_checkpointing=True).fit(module, data)
+    assert module.best.epoch < 3
+    saved = LoRAClassifier(adapter=tmp_path / "version_0/adapter")
+    tiny.trainer(tmp_path, callbacks=[scorer()]).validate(saved, data, verbose=False)
+    during, after = tmp_path / "version_0", tmp_path / "version_1"
+    if scorer is InfluenceScoring:
+        assert_near(read_scores(during), read_scores(after), 1e-3)
+    assert_near(
+        *([float(line["suspicion"]) for line in read_csv(run / "audit/rows.csv")] for run in (during, after)), 1e-3
+    )
+
+
+def test_a_run_that_names_no_aggregator_resumes_with_its_checkpoints(tmp_path):
+    _, whole, _ = fit(tmp_path, "fedhft", 2, 2)
+    half = fit(tmp_path, "fedhft", 2, 1)[2]
+    _, resumed, _ = fit(tmp_path, num_clients=2, rounds=2, checkpoint=half / "round.ckpt")
+    assert_near(tiny.trained_weights(resumed), tiny.trained_weights(whole), 0)
 
 
 def test_only_what_validation_logs_is_global(tmp_path):
