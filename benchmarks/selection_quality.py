@@ -48,7 +48,7 @@ EVALUATION_ROWS = 40  # For each source.
 LESS_TARGETS = 10  # For each source.
 MAX_DOLLY_CHARACTERS = 240
 
-S2L_WAYS = ["s2l", "s2l_published", "random", "s2l_with_sources", "equal_sources", "full_pool"]
+S2L_WAYS = ["s2l", "s2l_published", "random", "equal_found_sources", "s2l_with_sources", "equal_sources", "full_pool"]
 
 Pairs = list[tuple[str, str]]
 """Prompts with their responses."""
@@ -168,8 +168,9 @@ def measure_s2l(experiment: Experiment) -> None:
     s2l = {"strategy": "s2l", "trajectories": str(trajectories)}
     ways = {
         "s2l": s2l | {"has_sources": False},
-        "s2l_published": s2l | {"has_sources": False, "clusters": 100},
+        "s2l_published": s2l | {"has_sources": False, "find_sources": False},
         "random": {"strategy": "random"},
+        "equal_found_sources": s2l | {"has_sources": False, "clusters": 1},
         "s2l_with_sources": s2l,
         "equal_sources": s2l | {"clusters": 1},
         "full_pool": {"strategy": "random", "initial_size": 1.0},

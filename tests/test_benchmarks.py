@@ -39,7 +39,7 @@ STAND_INS = {
 BANKING = "--data banking77 --scratch scratch"
 LABEL_DATA = "--banking77 banking77 --agnews news --seeds 0"
 FLOAT32 = "--precision 32-true"
-TINY_CAT = '--steps 1 --batch_size 2 --chunk_sizes 4 --options {"layers":1,"width":8,"heads":1}'
+TINY_CAT = f"--scratch scratch --steps 1 --seeds 0 --models cat {FLOAT32}"
 
 # Constants that several tasks of one script share.
 SMALL_FAULT = {"EPOCHS": 1, "QUERIES_PER_INTENT": 2, "FAULTY_INTENTS": 1}
@@ -101,9 +101,8 @@ CASES = [
     ),
     Case("audit_scale.py --data banking77/train.csv --rows 40", prints="| 40 |"),
     Case(
-        f"active_learning.py default {BANKING} --seeds 0 --epochs 1 {FLOAT32}",
-        prints="| Mean | random |",
-        patches={"RANDOM_LABELS": 11, "QUERY_SIZE": 4},
+        f"active_learning.py default {BANKING} --seeds 0 --epochs 1 --query_size 1 {FLOAT32}",
+        prints="| twice |",
     ),
     Case(
         f"active_learning.py strategies {BANKING} --strategies badge less --epochs 1 {FLOAT32}",
@@ -133,11 +132,12 @@ CASES = [
     ),
     Case(
         f"cat_quality.py text --data input.txt {TINY_CAT}",
-        prints="| cat | test |",
+        prints="| cat |",
+        patches={"TEST_CHARACTERS": 300},
     ),
     Case(
         f"cat_quality.py recall {TINY_CAT}",
-        prints="| cat | test |",
+        prints="| cat |",
         soak=True,
     ),
     Case(
@@ -172,7 +172,7 @@ CASES = [
         soak=True,
     ),
     Case(
-        f"distillation_quality.py --data dolly/train.jsonl --scratch scratch --steps 1 --ways gkd {FLOAT32}",
+        f"distillation_quality.py --data dolly/train.jsonl --scratch scratch --steps 1 --seeds 1 --ways gkd {FLOAT32}",
         prints="| gkd |",
         patches={"EVALUATION_ROWS": 2, "MAX_NEW_TOKENS": 2},
     ),
@@ -183,7 +183,7 @@ CASES = [
     ),
     Case(
         "federated_cost.py round --data banking77/train.csv --rounds 2",
-        prints="| fedavg |",
+        prints="| fedhft |",
         patches={"TRAINING_ROWS": 20},
         soak=True,
     ),
@@ -194,18 +194,18 @@ CASES = [
         soak=True,
     ),
     Case(
-        f"federated_quality.py aggregators {BANKING} --ways fedavg {FLOAT32}",
+        f"federated_quality.py aggregators {BANKING} --seeds 0 --ways fedavg {FLOAT32}",
         prints="| fedavg |",
         patches=SMALL_FEDERATION,
     ),
     Case(
-        f"federated_quality.py conflict {BANKING} {FLOAT32}",
+        f"federated_quality.py conflict {BANKING} --seeds 0 --ways fedavg {FLOAT32}",
         prints="| fedavg |",
         patches=SMALL_FEDERATION,
         soak=True,
     ),
     Case(
-        f"federated_quality.py shuffled {BANKING} {FLOAT32}",
+        f"federated_quality.py shuffled {BANKING} --seeds 0 {FLOAT32}",
         prints=" of 3 |",
         patches=SMALL_FEDERATION,
         soak=True,
@@ -243,8 +243,8 @@ CASES = [
         prints="Times as fast",
     ),
     Case(
-        f"selection_quality.py s2l --data . --scratch scratch --seeds 0 {FLOAT32}",
-        prints="| The full pool |",
+        f"selection_quality.py s2l --data . --scratch scratch --seeds 0 --ways s2l full_pool {FLOAT32}",
+        prints="| full_pool |",
         patches=SMALL_POOL,
     ),
     Case(

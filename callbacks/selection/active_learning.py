@@ -101,6 +101,7 @@ class ActiveLearning(Callback):
         proxy_epochs: Number of epochs for which s2l trains its proxy. By default it is 3.
         trajectories: Loss trajectories for s2l to use instead of training a proxy. Give a run that recorded them, or a
             folder of checkpoint-<step>/losses.pt.
+        find_sources: Whether s2l groups the rows into sources by their words, if no column names any. By default true.
         clusters: Number of clusters that s2l makes in each source, such as each data set that the pool mixes. By
             default it is 100, or the number of rows to take from that source if that is less.
         min_cluster_size: Clusters with fewer rows are used by s2l only when the others run out. By default it is 3.
@@ -136,6 +137,7 @@ class ActiveLearning(Callback):
         proxy_options: dict[str, Any] | None = None,
         proxy_epochs: int | None = None,
         trajectories: str | None = None,
+        find_sources: bool | None = None,
         clusters: int | None = None,
         min_cluster_size: int | None = None,
         snapshots: int | None = None,
@@ -163,6 +165,7 @@ class ActiveLearning(Callback):
             proxy_options=proxy_options,
             proxy_epochs=proxy_epochs,
             trajectories=trajectories,
+            find_sources=find_sources,
             clusters=clusters,
             min_cluster_size=min_cluster_size,
             targets=targets,

@@ -6,7 +6,8 @@ then trained on the chosen rows.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.callbacks.selection.loss_trajectories import LossTrajectories
 from lightning_lora.callbacks.selection.selectors import SelectionRequest, Selector, SelectorOptions
-from lightning_lora.core.rows import is_same_content
+from lightning_lora.core.rows import RowText, is_same_content
 from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.datamodules.text import TextDataModule
@@ -33,12 +34,23 @@ from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.run_folder import is_dry_run
 from lightning_lora.selection.pool import Ids
 from lightning_lora.selection.s2l import DEFAULT_MIN_CLUSTER_SIZE, Selection, select_s2l
+from lightning_lora.selection.sources import find_sources
 from lightning_lora.selection.trajectories import DEFAULT_SNAPSHOTS, FILE, Trajectories, read_trajectories
 from lightning_lora.training.sharding import is_sharded
 
 _DEFAULT_PROXY_EPOCHS = 3
+_SOURCE_CHARACTERS = 500
 _PROXY_CLASSES = {cls.kind: cls for cls in (LoRACausalLM, LoRASeq2SeqLM, LoRAClassifier)}
-_OWN_OPTIONS = {"proxy", "proxy_options", "proxy_epochs", "trajectories", "clusters", "min_cluster_size", "snapshots"}
+_OWN_OPTIONS = {
+    "proxy",
+    "proxy_options",
+    "proxy_epochs",
+    "trajectories",
+    "find_sources",
+    "clusters",
+    "min_cluster_size",
+    "snapshots",
+}
 
 
 class S2LSelector(Selector):
@@ -92,7 +104,7 @@ class S2LSelector(Selector):
             losses.numpy(),
             request.count,
             rows=ids,
-            sources=[request.rows.source(row) for row in ids.tolist()],
+            sources=self._sources(request),
             clusters=self.options.clusters,
             min_cluster_size=self.options.min_cluster_size or DEFAULT_MIN_CLUSTER_SIZE,
             seed=request.random,
@@ -107,6 +119,19 @@ class S2LSelector(Selector):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["trajectories"] is not None:
             self._trajectories = Trajectories(**state["trajectories"])
+
+    def _sources(self, request: SelectionRequest) -> Sequence[str | None]:
+        """Return each candidate's source. If no column names any, they are found from the candidates' inputs."""
+        ids = request.candidates.tolist()
+        named = [request.rows.source(row) for row in ids]
+        if any(named) or self.options.find_sources is False:
+            return named
+        found = find_sources([_input_text(request.rows.answered.describe(row)) for row in ids], request.random)
+        if found is None:
+            return named
+        sizes = "; ".join(f"{name}, with {counted(size, 'row')}" for name, size in sorted(Counter(found).items()))
+        rank_zero_info(f"No column names the rows' sources. By their words, S2L takes these as the sources: {sizes}.")
+        return found
 
     def _train_proxy(self, trainer: Trainer, rows: PoolRows, seed: int, folder: Path) -> Trajectories:
         """Train the proxy on the whole pool in a Trainer of its own, and return its loss trajectories on every rank."""
@@ -166,6 +191,12 @@ class S2LSelector(Selector):
             for name in ("labels", "regression", "multi_label"):
                 defaults[name] = getattr(target.data_settings, name)
         return cls(self.options.proxy or target.model_name_or_path, **defaults | given)
+
+
+def _input_text(row: RowText) -> str:
+    """Return the start of a row's input, which is enough to tell its source."""
+    inputs = " ".join(text for name, text in row.fields.items() if name != row.answer_field)
+    return inputs[:_SOURCE_CHARACTERS]
 
 
 @contextmanager

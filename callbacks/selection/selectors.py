@@ -36,6 +36,7 @@ class SelectorOptions:
     proxy_options: Mapping[str, Any] | None = None
     proxy_epochs: int | None = None
     trajectories: str | None = None
+    find_sources: bool | None = None
     clusters: int | None = None
     min_cluster_size: int | None = None
     targets: Any = None

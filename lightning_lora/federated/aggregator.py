@@ -122,7 +122,7 @@ class Aggregator(ABC):
         A valid upload is finite, and has the names, shapes and types that :meth:`upload` gives.
         """
         # An upload of zeros from this client shows which names, shapes and types to expect.
-        zeros = {name: torch.zeros_like(array, device="cpu") for name, array in self._meta_arrays.items()}
+        zeros = {name: torch.zeros(array.shape, dtype=array.dtype) for name, array in self._meta_arrays.items()}
         expected = self.upload(upload.client, self.slice_to_ranks(zeros, upload.client))
         if missing := expected.keys() - upload.arrays.keys():
             return f"it lacks {listing(sorted(missing), 3)}"

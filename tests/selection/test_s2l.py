@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lightning_lora.errors import InputError
 from lightning_lora.selection import select_s2l
 from lightning_lora.selection.s2l import allocate
+from lightning_lora.selection.sources import find_sources
 
 
 def blobs(*sizes):
@@ -73,3 +74,13 @@ def test_there_are_no_more_clusters_than_distinct_rows():
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message):
         select_s2l(blobs(5)[0], 2, **options)
+
+
+def test_sources_are_found_in_a_mixture_and_not_in_texts_of_one_kind():
+    random = np.random.default_rng(0)
+    texts = [" ".join(f"w{word}" for word in random.integers(60, size=8)) for _ in range(400)]
+    assert find_sources(texts, random) is None
+    assert find_sources([""] * 400, random) is find_sources(["the same"] * 400, random) is None
+    openings = ["Name the topic of this :"] * 300 + ["Is it true ? Say why ."] * 70 + ["# Write code in C ;"] * 30
+    found = find_sources([f"{opening} {text}" for opening, text in zip(openings, texts, strict=True)], random)
+    assert len(set(zip(openings, found, strict=True))) == len(set(found)) == 3

@@ -212,7 +212,7 @@ def test_two_ranks_choose_as_one_does(base, train_file, validation_file, tmp_pat
         ({"rounds": 1, "query_size": 3, "budget": 9}, {}, "come to only 3 rows"),
         ({"rounds": 0}, {}, "rounds is 0"),
         ({"strategy": "s2l", "clusters": -1}, {}, "clusters is -1"),
-        ({"proxy": "small"}, {}, r"proxy is set.* margin does not use it.*: s2l\."),
+        ({"proxy": "small"}, {}, r"proxy is set.* diverse_margin does not use it.*: s2l\."),
         ({"gradient_values": 64}, {}, r"gradient_values is set.*: less\."),
         ({"snapshots": 2}, {}, r"snapshots is set.*: less, s2l\."),
         ({"dropout_passes": 2}, {}, r"dropout_passes is set.*: bald\."),

@@ -159,3 +159,13 @@ def test_published_losses_with_every_published_layout(base, tmp_path, record, gr
     assert 2 not in read_pool(folder).labeled
     assert json.loads((folder / "labeled.json").read_text()) == [record] * 3
     assert json.loads((folder / "manifest.json").read_text())["sources"] == [{source: 3} if source else {}]
+
+
+@pytest.mark.parametrize(("options", "is_even"), [({}, True), ({"find_sources": False}, False)])
+def test_sources_that_no_column_names_get_equal_shares(base, tmp_path, options, is_even):
+    prompts = ["Add up the sum of"] * 180 + ["Translate this into French:"] * 20
+    records = [{"prompt": f"{prompt} {row}", "response": "a"} for row, prompt in enumerate(prompts)]
+    write_published_losses(tmp_path, 1, torch.ones(200))
+    learning = ActiveLearning("s2l", 1, 20, trajectories=tmp_path, **options)
+    tiny.trainer(tmp_path, callbacks=[learning], max_steps=1).fit(tiny.module(base), PromptDataModule(records))
+    assert ((read_pool(tmp_path / "version_0").labeled >= 180).sum() == 10) == is_even
