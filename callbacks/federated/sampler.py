@@ -75,7 +75,7 @@ class ClientSchedule:
 class _PlannedRound(NamedTuple):
     """A round's index, its clients with their ranks, this process's batches, and whether it reaches ``max_steps``."""
 
-    index: int
+    round: int
     participants: dict[int, int]
     schedule: ClientSchedule
     uses_up_steps: bool
@@ -147,7 +147,7 @@ class ClientSampler(EpochSampler):
 
     def _planned_round(self, round_: int) -> _PlannedRound:
         """Return the plan of a round, and make it on the first call, which communicates with all ranks."""
-        if self._planned is None or self._planned.index != round_:
+        if self._planned is None or self._planned.round != round_:
             self._planned = self._plan_round(round_)
         return self._planned
 

@@ -6,7 +6,6 @@ strategies that choose rows, which ``s2l.py`` and ``less.py`` describe. The *cur
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,8 +16,9 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role, require_compatible_callbacks
 from lightning_lora.callbacks.common.module_adapters import LossFunction
-from lightning_lora.callbacks.common.round_schedule import RoundSchedule, ValidationMetrics, datamodule_for_rounds
+from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
 from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
+from lightning_lora.callbacks.selection.fit import Fit
 from lightning_lora.callbacks.selection.growth import GrowingPool, open_pool
 from lightning_lora.callbacks.selection.labels import serve_trained_rows
 from lightning_lora.callbacks.selection.options import RoundOptions
@@ -31,7 +31,6 @@ from lightning_lora.core.text import counted
 from lightning_lora.datamodules.annotation.files import LabelFormat
 from lightning_lora.datamodules.batching.samplers import FunctionSampler
 from lightning_lora.datamodules.requirements import DataRequirements
-from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import learnt_state, restore_learnt_state
 from lightning_lora.modules.transformers_module import TransformersModule
@@ -40,7 +39,6 @@ from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import is_dry_run, save_checkpoint
 from lightning_lora.selection.budget import LabelBudget
 from lightning_lora.selection.files import VERSION
-from lightning_lora.selection.round_state import SelectionState
 from lightning_lora.training.best_weights import BestWeights, best_in_place
 
 if TYPE_CHECKING:
@@ -50,20 +48,6 @@ if TYPE_CHECKING:
     TargetsOption: TypeAlias = DataSource | DataLoader[Any]
 else:  # The command line reads these annotations, and can only give text.
     StrategyOption = TargetsOption = str
-
-
-@dataclass
-class _Fit:
-    """What the hooks share during one ``fit``."""
-
-    trainer: Trainer
-    data: RowDataModule
-    schedule: RoundSchedule
-    state: SelectionState = field(default_factory=SelectionState)
-    validation: ValidationMetrics = field(default_factory=ValidationMetrics)
-    pool: GrowingPool | None = None
-    resumed_state: dict[str, Any] | None = None
-    last_checkpoint: str | None = None
 
 
 # Python caches `float | int | None` and `int | float | None` as one type. If another library has used the first, a
@@ -181,7 +165,7 @@ class ActiveLearning(Callback):
         self._selector = make_selector(strategy, selector_options)
 
         self._cleanup = ExitStack()  # Undoes every change to the Trainer and the datamodule.
-        self._current_fit: _Fit | None = None
+        self._current_fit: Fit | None = None
         self._final_state: dict[str, Any] = {}
 
     def data_requirements(self) -> DataRequirements:
@@ -204,8 +188,8 @@ class ActiveLearning(Callback):
         data = datamodule_for_rounds(trainer, self)
         count, epochs = (1, None) if is_dry_run(trainer) else self._options.rounds_and_epochs()
         schedule = RoundSchedule(trainer, self._cleanup, group="active_learning", count=count, epochs=epochs)
-        _validate_once_a_round(trainer, data, schedule)
-        self._current_fit = _Fit(trainer, data, schedule)
+        self._current_fit = Fit(trainer, data, schedule)
+        self._current_fit.validate_once_a_round()
         self._cleanup.enter_context(data.use_sampler(FunctionSampler(self._training_rows)))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -338,16 +322,15 @@ class ActiveLearning(Callback):
             return
         fit.resumed_state = state_dict
         fit.pool = None
-        if self._options.epochs_per_round is None and fit.schedule.count > 1 and state_dict.get("epochs_per_round"):
-            fit.schedule.set_epochs(state_dict["epochs_per_round"])
-            _validate_once_a_round(fit.trainer, fit.data, fit.schedule)
+        if self._options.epochs_per_round is None:
+            fit.follow_saved_epochs(state_dict.get("epochs_per_round"))
         if fit.trainer.strategy.restore_checkpoint_after_setup:
             # A sharding strategy loads the checkpoint after the fit has started, so the start is made again.
             fit.trainer.should_stop = False
             self.on_fit_start(fit.trainer, fit.trainer.lightning_module)
 
     @property
-    def _fit(self) -> _Fit:
+    def _fit(self) -> Fit:
         if self._current_fit is None:
             raise RuntimeError("ActiveLearning was not set up for fit.")
         return self._current_fit
@@ -404,8 +387,3 @@ class ActiveLearning(Callback):
         self._cleanup.close()
         self._final_state = self.state_dict()  # A checkpoint that is saved after the fit still gets the state.
         self._current_fit = None
-
-
-def _validate_once_a_round(trainer: Trainer, data: RowDataModule, schedule: RoundSchedule) -> None:
-    if schedule.count > 1 and "validation" in data.splits and trainer.enable_validation:
-        schedule.validate_every_n_epochs(schedule.epochs)

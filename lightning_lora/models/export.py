@@ -13,6 +13,8 @@ from lightning_lora.gradients.identity import is_unquantized
 from lightning_lora.models.model_card import adapter_card
 
 VERSION = 1
+IMPROVED_CAT_VERSION = 2
+"""The newest version of models and checkpoints. Only an improved CAT has it, which older code would run wrongly."""
 _MANIFEST = "lightning_lora.json"
 
 
@@ -56,4 +58,4 @@ def read_metadata(folder: str) -> dict[str, Any]:
     path = Path(folder) / _MANIFEST
     if not path.is_file():
         return {}
-    return read_manifest(path, newest_version=VERSION, repair="Copy or export it again.")
+    return read_manifest(path, newest_version=IMPROVED_CAT_VERSION, repair="Copy or export it again.")

@@ -10,6 +10,7 @@ from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.rows import RowLosses
 from lightning_lora.core.validation import require_choice
 from lightning_lora.errors import InputError
+from lightning_lora.models.export import IMPROVED_CAT_VERSION
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.language_model import Prompt
 from lightning_lora.modules.pretraining import PretrainingModule
@@ -39,9 +40,9 @@ class CATLanguageModel(PretrainingModule):
             rounded up to a multiple of 256.
         chunk_sizes: Chunk sizes to train at, in tokens. Each is a power of 2. By default 4, 8, 16 and 32.
         chunk_size: Chunk size for generation, for val/loss and for each row's loss. By default the smallest trained.
-        chunk_order: How training batches take the chunk sizes: in turn (cycle), at random, or in turn after a first
-            quarter of the training at the smallest size (smallest_first). By default smallest_first for a new model of
-            the improved variant, and otherwise cycle.
+        chunk_order: How training batches take the chunk sizes: cycle (in turn), random, or mostly_smallest, which takes
+            the smallest for the first quarter of the run and for every second batch after. By default mostly_smallest
+            for a new model of the improved variant, and otherwise cycle.
         variant: The architecture: improved, in which the decoder finds the most recent text more easily, or published,
             which is the paper's. By default a saved model or checkpoint keeps its own, and a new model is improved.
         fixed_size: Use the paper's architecture for a single chunk size, which implies the published variant. It omits
@@ -159,14 +160,15 @@ class CATLanguageModel(PretrainingModule):
         return config
 
     def _metadata(self) -> dict[str, Any]:
-        return super()._metadata() | {"variant": self.config.variant}
+        metadata = super()._metadata() | {"variant": self.config.variant}
+        return metadata | {"version": IMPROVED_CAT_VERSION} if self.config.is_improved else metadata
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         accumulation = self.trainer.accumulate_grad_batches
         # The batch's number in the whole run, which a resumed run counts in the same way.
         index = self.global_step * accumulation + batch_idx % accumulation
         is_new = self.config.is_improved and self.model_name_or_path is None
-        order = self.chunk_order or ("smallest_first" if is_new else "cycle")
+        order = self.chunk_order or ("mostly_smallest" if is_new else "cycle")
         size = chunk_size_at(index, self._lr_schedule.steps * accumulation, self.config.chunk_sizes, order)
         return self._losses_at(size, "train", batch)
 

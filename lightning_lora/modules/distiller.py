@@ -18,10 +18,8 @@ from torch import Tensor, nn
 
 from lightning_lora.compat.lightning import attached_trainer, logging_interval
 from lightning_lora.core.data_settings import max_tokens
-from lightning_lora.core.markdown import table
 from lightning_lora.core.rows import IGNORE_INDEX, RowLosses
 from lightning_lora.core.validation import chosen_options, require_between
-from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.devices.transfers import on_host, send_batch
 from lightning_lora.distillation.accumulators import AuxiliaryLoss
 from lightning_lora.distillation.collation import Sample, collate_samples, split_batch
@@ -45,18 +43,14 @@ from lightning_lora.models.quantization import Quantization
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.fine_tuning import FineTuningModule
 from lightning_lora.runtime.distributed import distributed_context
-from lightning_lora.runtime.tensorboard import tensorboard_writers
+from lightning_lora.training.answer_examples import AnswerExample, AnswerExamples, log_examples
 from lightning_lora.training.distillation import ScheduleDriver
 from lightning_lora.training.sharding import shard
 from lightning_lora.training.text_teacher import (
     TextTeacher,
     require_no_comparison,
     require_prompt_texts,
-    student_sample,
 )
-
-_EXAMPLE_ROWS = 4
-_EXAMPLE_CHARACTERS = 1000
 
 
 class Distiller(FineTuningModule):
@@ -152,7 +146,7 @@ class Distiller(FineTuningModule):
         self._use_schedule(schedule or "dataset", self._sampling)
         self._text_teacher: TextTeacher | None = None  # This is set once the teacher's tokenizer proves to be another.
         self._plain_loss = AuxiliaryLoss()
-        self._examples: list[tuple[int, list[int], str]] = []  # Row ids, prompts and the student's answers to show.
+        self._examples = AnswerExamples()
         self.save_hyperparameters(
             self.teacher.hyperparameters()
             | {"schedule": schedule, "sampling": self._sampling}
@@ -285,8 +279,7 @@ class Distiller(FineTuningModule):
         answers = super()._answers_by_row(batch)
         if not self.trainer.predicting:
             prompts = dict(zip(batch["rows"].tolist(), self._batch_layout.prompts(batch), strict=True))
-            examples = [(row, prompts[row], answer) for row, answer in answers.items()]
-            self._examples = sorted(self._examples + examples)[:_EXAMPLE_ROWS]
+            self._examples.add(AnswerExample(row, prompts[row], answer) for row, answer in answers.items())
         return answers
 
     def _can_use_teachers_template(self) -> bool:
@@ -389,14 +382,12 @@ class Distiller(FineTuningModule):
         with self._seeded(*position):
             if self._text_teacher is None:
                 return self._sample_for_training(source, split_batch(batch, self.tokenizer.eos_token_id).prompts)
-            ids = [row for row in batch["rows"].tolist() if row >= 0]
             rows = self._datamodule.rows("train", self.current_epoch)
+            ids = [row for row in batch["rows"].tolist() if row >= 0]
             options = self.schedule.options
             decoding = Decoding(self.max_new_tokens, options["temperature"], options["top_p"])
             with self._autocast():
-                answers = self._text_teacher.answers(rows, ids, decoding, self._shard_ranks)
-        end_id = self._prompter().stop_ids[0]
-        return [student_sample(rows, row, answer, end_id) for row, answer in zip(ids, answers, strict=True)]
+                return self._text_teacher.samples(rows, ids, decoding, self._shard_ranks, self._prompter().stop_ids[0])
 
     def _teacher_answers(self, split: str, ids: Sequence[int], prompts: Sequence[list[int]]) -> list[str]:
         """Return the teacher's greedy answers to some rows of ``val`` or ``test``, given their ids and prompts."""
@@ -405,23 +396,13 @@ class Distiller(FineTuningModule):
             samples = self._sample("teacher", prompts, temperature=0, top_p=1)
             return self._decode([[token for token in answer if token not in stops] for _, answer in samples])
         rows = self._datamodule.splits["validation" if split == "val" else split]
-        if not isinstance(rows, TokenizedRows):  # Token files have no text for the teacher to read.
-            return [""] * len(ids)
         with self._autocast():
-            answers = self._text_teacher.answers(rows, ids, Decoding(self.max_new_tokens), self._shard_ranks)
-        return [answer.text for answer in answers]
+            return self._text_teacher.texts(rows, ids, Decoding(self.max_new_tokens), self._shard_ranks)
 
     def _log_examples(self, split: str) -> None:
         """Write the first rows' prompts to TensorBoard, with the teacher's greedy answers and the student's."""
-        by_rank = distributed_context(self.trainer).all_gather_object(self._examples)
-        self._examples = []
-        examples = sorted(example for part in by_rank for example in part)[:_EXAMPLE_ROWS]
-        if not examples:
-            return
-        rows, prompts, student_answers = zip(*examples, strict=True)
-        teacher_answers = self._teacher_answers(split, rows, prompts)
-        prompt_texts = map(self._prompter().decode, prompts)
-        lines = zip(map(str, rows), prompt_texts, teacher_answers, student_answers, strict=True)
-        text = table(["row", "prompt", "teacher", "student"], lines, _EXAMPLE_CHARACTERS)
-        for writer in tensorboard_writers(self.trainer):
-            writer.add_text(f"{split}/answers", text, self.trainer.global_step)
+        examples = self._examples.pop_first(distributed_context(self.trainer))
+        if examples:
+            rows, prompts, _ = zip(*examples, strict=True)
+            teacher_answers = self._teacher_answers(split, rows, prompts)
+            log_examples(self.trainer, f"{split}/answers", examples, teacher_answers, self._prompter().decode)

@@ -23,6 +23,7 @@ from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.identity import BASE_SAMPLE, is_base_of
+from lightning_lora.models.export import IMPROVED_CAT_VERSION
 
 VERSION = 1
 CORRECTIONS = "base_corrections"
@@ -89,7 +90,7 @@ def checkpoint_metadata(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     """Return what :func:`drop_frozen` recorded. Raise ``InputError`` for a checkpoint from elsewhere."""
     if _KEY not in checkpoint:
         raise InputError("ckpt_path is not a checkpoint of lightning_lora. For a peft folder, use model.adapter.")
-    require_version("The checkpoint", checkpoint[_KEY]["version"], VERSION)
+    require_version("The checkpoint", checkpoint[_KEY]["version"], IMPROVED_CAT_VERSION)
     return checkpoint[_KEY]
 
 

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightning_lora.core.data_settings import max_tokens
 from lightning_lora.core.distributed import DistributedContext
+from lightning_lora.core.rows import Rows
 from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply
 from lightning_lora.datamodules.formatting.example import Example
 from lightning_lora.datamodules.formatting.templates import make_prompter
@@ -19,7 +20,7 @@ from lightning_lora.errors import InputError
 from lightning_lora.models.generation import Decoding, continue_prompts
 
 
-class TextAnswer(NamedTuple):
+class _TextAnswer(NamedTuple):
     """The text of a teacher's answer, and whether generation stopped at its length limit before the answer ended."""
 
     text: str
@@ -34,9 +35,22 @@ class TextTeacher:
         self._teacher = teacher
         self._prompter = make_prompter(teacher.tokenizer, settings.template, "causal", settings)
 
-    def answers(
+    def samples(
+        self, rows: TokenizedRows, ids: Sequence[int], decoding: Decoding, shard_ranks: DistributedContext, end_id: int
+    ) -> list[Sample]:
+        """Return these rows' prompts with the teacher's answers, in the student's tokens. ``end_id`` ends a reply."""
+        answers = self._answers(rows, ids, decoding, shard_ranks)
+        return [_student_sample(rows, row, answer, end_id) for row, answer in zip(ids, answers, strict=True)]
+
+    def texts(self, rows: Rows, ids: Sequence[int], decoding: Decoding, shard_ranks: DistributedContext) -> list[str]:
+        """Return the teacher's answers to these rows. They are empty for token files, which it cannot read."""
+        if not isinstance(rows, TokenizedRows):
+            return [""] * len(ids)
+        return [answer.text for answer in self._answers(rows, ids, decoding, shard_ranks)]
+
+    def _answers(
         self, rows: TokenizedRows, ids: Sequence[int], decoding: Decoding, shard_ranks: DistributedContext
-    ) -> list[TextAnswer]:
+    ) -> list[_TextAnswer]:
         """Return the loaded teacher's answer to the last prompt of each of these rows."""
         prompts = [self._prompt_ids(_example(rows, row), decoding.max_new_tokens) for row in ids]
         stops = self._prompter.stop_ids
@@ -45,7 +59,7 @@ class TextTeacher:
         answers = []
         for tokens in continue_prompts(self._teacher.model, prompts, stops, decoding, shard_ranks):
             is_cut = not tokens or tokens[-1] not in stops
-            answers.append(TextAnswer(self._prompter.answer(tokens if is_cut else tokens[:-1], is_cut), is_cut))
+            answers.append(_TextAnswer(self._prompter.answer(tokens if is_cut else tokens[:-1], is_cut), is_cut))
         return answers
 
     def _prompt_ids(self, example: Example, max_new_tokens: int) -> list[int]:
@@ -82,7 +96,7 @@ def require_prompt_texts(trainer: Trainer, has_plain_texts: bool) -> None:
         )
 
 
-def student_sample(rows: TokenizedRows, row: int, answer: TextAnswer, end_id: int) -> Sample:
+def _student_sample(rows: TokenizedRows, row: int, answer: _TextAnswer, end_id: int) -> Sample:
     """Return a row's prompt with a teacher's answer in the student's tokens, of which ``end_id`` ends a reply."""
     own = rows.tokens[row]
     prompt = list(own.ids[: own.prompt_length])

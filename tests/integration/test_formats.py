@@ -44,6 +44,12 @@ def supplement(request, tmp_path, monkeypatch):
     return Path(shutil.copytree(request.param, "sample"))
 
 
+@pytest.fixture(params=sorted(SAMPLES.glob("defaults_v*")), ids=lambda path: path.name)
+def defaults(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "inputs", tmp_path / "inputs"))
+    return Path(shutil.copytree(request.param, "sample"))
+
+
 def data():
     return PromptDataModule("train.jsonl", "validation.jsonl", batch_size=2)
 
@@ -89,6 +95,19 @@ def test_pretraining_resumes_to_the_stored_model(sample, cls):
     tiny.trainer(".").fit(module, TokenDataModule("train.jsonl", 0, batch_size=1), ckpt_path=path, weights_only=True)
     stored.configure_model()
     assert_near(tiny.trained_weights(module), tiny.trained_weights(stored))
+
+
+def test_an_improved_cat_and_the_default_aggregator_resume_to_their_stored_ends(defaults):
+    path, stored = defaults / "cat/mid_epoch.ckpt", CATLanguageModel(defaults / "cat")
+    module = CATLanguageModel.load_from_checkpoint(path, weights_only=True)
+    tiny.trainer("cat").fit(module, TokenDataModule("train.jsonl", 0, batch_size=1), ckpt_path=path, weights_only=True)
+    stored.configure_model()
+    assert_near(tiny.trained_weights(module), tiny.trained_weights(stored))
+    assert stored.config.variant == "improved"
+
+    trainer = tiny.trainer(".", callbacks=[FederatedRounds(num_clients=2, rounds=2)])
+    trainer.fit(tiny.module("base", {"r": 2}), PromptDataModule("train.jsonl"), ckpt_path=defaults / "round.ckpt")
+    assert_near(read_adapter(Path("version_0")), load_file(defaults / "adapter_model.safetensors"), 1e-3)
 
 
 def test_the_store_answers_queries(sample):

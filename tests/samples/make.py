@@ -1,6 +1,6 @@
 """Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are.
 
-A sample has three folders: `NAME`, `supplement_NAME` and `audit_NAME`. Whichever is missing is made.
+A sample has the folders `NAME`, `supplement_NAME`, `audit_NAME` and `defaults_NAME`. Whichever is missing is made.
 """
 
 import contextlib
@@ -202,8 +202,30 @@ def make_audit(name):
             shutil.copy(file, SAMPLES / name)
 
 
+def make_defaults(name):
+    """A CAT of the improved variant, and a round of the default aggregator, each with the end of its run."""
+    with among_inputs():
+        module = CATLanguageModel(
+            context=16, layers=1, width=4, heads=1, mlp_width=4, chunk_sizes=[2, 4], compressor_mlp_width=4
+        )
+        trainer = tiny.trainer("cat", accelerator="cpu", callbacks=[LambdaCallback(on_train_batch_end=save_once)])
+        trainer.fit(module, TokenDataModule("train.jsonl", 0, batch_size=1))
+        module.export(SAMPLES / name / "cat")
+        shutil.copy("mid_epoch.ckpt", SAMPLES / name / "cat")
+        for rounds in (1, 2):
+            trainer = tiny.trainer("rounds", accelerator="cpu", callbacks=[FederatedRounds("clustered", 2, rounds)])
+            trainer.fit(tiny.module("base", {"r": 2}), PromptDataModule("train.jsonl"))
+        shutil.copy("rounds/version_0/federated/round.ckpt", SAMPLES / name)
+        shutil.copy("rounds/version_1/adapter/adapter_model.safetensors", SAMPLES / name)
+
+
 if __name__ == "__main__":
-    for prefix, maker in (("", make), ("supplement_", make_supplement), ("audit_", make_audit)):
+    for prefix, maker in (
+        ("", make),
+        ("supplement_", make_supplement),
+        ("audit_", make_audit),
+        ("defaults_", make_defaults),
+    ):
         folder_name = prefix + sys.argv[1]
         if not (SAMPLES / folder_name).exists():
             maker(folder_name)
