@@ -53,7 +53,6 @@ def learning_curve(arguments: argparse.Namespace, name: str, data: list[str], se
         "--config=active-learning",
         *data,
         *(f"--active_learning.{option}={value}" for option, value in options.items()),
-        *([f"--data.label_column={arguments.label_column}"] if arguments.label_column else []),
         f"--trainer.precision={arguments.precision}",
         f"--seed_everything={seed}",
     )
@@ -122,7 +121,6 @@ def main() -> None:
     ways = ["default", "random", "twice"]
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="the curves that `default` measures")
     parser.add_argument("--query_size", type=int, default=200, help="the labels that each round of `default` adds")
-    parser.add_argument("--label_column", help="the column of labels, if it is not recognised")
     parser.add_argument("--epochs", type=int, help="the number of epochs in each round, in place of the preset's")
     parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
