@@ -73,10 +73,18 @@ class Components:
         metrics = self.state.finish_round(validation, self.sampler.load_partition())
         trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in metrics.items()})
         if self.is_evaluated(trainer):
-            number = len(self.state.rounds)
-            path = self.outputs.folder / BEST_CHECKPOINT
-            self.state.best.update({**metrics, **validation}, number, trainer.global_step, path, self.aggregator.state)
+            self._update_best_round(trainer, {**metrics, **validation})
         self.outputs.save_rounds(self.state, cluster_memberships(self.aggregator))
+
+    def _update_best_round(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        best = self.state.best
+        # Once conflicting clients have split, the Trainer's validation measures a mean of models that disagree.
+        if metrics.get("federated/clusters", 1) > 1 and not best.is_required:
+            metrics = {name: value for name, value in metrics.items() if name.startswith("personalised/")}
+            best.server_arrays = None
+        # No training goes on from the best round's copy, so it needs no drifts.
+        arrays = {name: array for name, array in self.aggregator.state.items() if not name.startswith("drift/")}
+        best.update(metrics, len(self.state.rounds), trainer.global_step, self.outputs.folder / BEST_CHECKPOINT, arrays)
 
 
 def build_components(

@@ -23,7 +23,7 @@ from lightning_lora.callbacks.federated.local_training import LocalUpdates
 from lightning_lora.callbacks.federated.options import EvaluationOptions, LocalSchedule, TrainingOptions
 from lightning_lora.callbacks.federated.outputs import BEST_CHECKPOINT, LAST_CHECKPOINT, VERSION
 from lightning_lora.callbacks.federated.sampler import ClientSampler
-from lightning_lora.compat.lightning import drop_schedulers
+from lightning_lora.compat.lightning import callbacks_of, drop_schedulers
 from lightning_lora.datamodules.requirements import DataRequirements
 from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
@@ -80,7 +80,8 @@ class FederatedRounds(Callback):
             default it is equal for fedhft, and rows for the others.
         server_momentum: Share of the last round's step by which clustered starts its clients ahead. By default 0.6.
         drift_correction: Whether the clients of clustered cancel their last round's drift. By default they do.
-        max_clusters: Highest number of clusters that clustered forms of clients who conflict. By default it is 8.
+        max_clusters: Highest number of clusters that clustered forms of clients who conflict. By default it is 8 if
+            the model has a trained head with biases, and otherwise 1.
         clusters: Number of client clusters in fedhft, each with its own update. By default there is 1.
         warmup_rounds: Number of rounds before fedhft first clusters the clients. By default it is 5.
         keep_ratios: Share of the rows of each B matrix that a fedhft client sends. Give one number for all clients,
@@ -349,6 +350,9 @@ class FederatedRounds(Callback):
             warn(f"Training was stopped within round {finished + 1}. The model is that of the {finished} before it.")
         run.training_changes.close()
         finish_module(trainer, self._aggregator, run.state, run.outputs.folder)
+        is_scored = any(isinstance(callback, PeriodicCallback) for callback in callbacks_of(trainer))
+        if is_scored and cluster_count(self._aggregator) > 1:
+            warn("The rows are scored with the mean of the clusters' models. Score each federated/cluster_<k> instead.")
         save_metrics(trainer)
         self._final_state = self.state_dict()
         self._summary = run.outputs.summary(run.state, cluster_count(self._aggregator))

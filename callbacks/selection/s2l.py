@@ -5,6 +5,7 @@ row's *trajectory*. The trajectories may also come from an earlier run. The *tar
 then trained on the chosen rows.
 """
 
+import copy
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -126,7 +127,8 @@ class S2LSelector(Selector):
         named = [request.rows.source(row) for row in ids]
         if any(named) or self.options.find_sources is False:
             return named
-        found = find_sources([_input_text(request.rows.answered.describe(row)) for row in ids], request.random)
+        texts = [_input_text(request.rows.answered.describe(row)) for row in ids]
+        found = find_sources(texts, copy.deepcopy(request.random))  # The copy leaves the later draws as they are.
         if found is None:
             return named
         sizes = "; ".join(f"{name}, with {counted(size, 'row')}" for name, size in sorted(Counter(found).items()))

@@ -66,7 +66,6 @@ class DiverseMarginSelector(UncertaintySelector):
         sample = request.random.permutation(request.candidates)[: _FIRST_CANDIDATES_PER_CHOSEN * request.count]
         candidates, scorer = self.make_candidates(replace(request, candidates=np.sort(sample)))
         with extra_pass(request.trainer.lightning_module):
-            self.check_scorer(scorer)
             (pooled,) = scorer.features(candidates.rows.numpy(), ["pooled"])
         return candidates.rows[acquisition.typical(pooled, request.count, request.random)]
 

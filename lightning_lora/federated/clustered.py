@@ -23,6 +23,8 @@ from lightning_lora.federated.aggregator import Aggregator, Weighting
 from lightning_lora.federated.arrays import Arrays, Client, Upload, is_running_statistic, leading_block
 from lightning_lora.federated.conflicts import is_label_skew, opposed_group
 
+_DEFAULT_MAX_CLUSTERS = 8
+
 
 class Clustered(Aggregator):
     """Averages the updates of clients who agree, and gives groups of clients who conflict a model each.
@@ -35,7 +37,8 @@ class Clustered(Aggregator):
         server_momentum: Share of a cluster's last step by which its clients start ahead of its model.
         drift_correction: Whether clients cancel their drift. The server then keeps half an adapter's bytes for each
             client of a round.
-        max_clusters: Highest number of clusters. With 1, all clients share one model whatever their updates.
+        max_clusters: Highest number of clusters. By default it is 8 if the model has a trained head with biases.
+            Otherwise it is 1, because a conflict could not be told from a mere difference in the clients' classes.
     """
 
     mixes_ranks = True  # Clients may have lower ranks than the adapter.
@@ -45,7 +48,7 @@ class Clustered(Aggregator):
         self,
         server_momentum: float = 0.6,
         drift_correction: bool = True,
-        max_clusters: int = 8,
+        max_clusters: int | None = None,
         weighting: Weighting = "rows",
     ) -> None:
         super().__init__(weighting)
@@ -54,13 +57,16 @@ class Clustered(Aggregator):
         require_positive("federated.max_clusters", max_clusters)
         self._momentum = server_momentum
         self._corrects_drift = drift_correction
-        self._max_clusters = max_clusters
+        self._given_max_clusters = max_clusters
 
     def setup(self, initial: Arrays, clients: Sequence[Client], everyone: Client, seed: int = 0) -> None:
         super().setup(initial, clients, everyone, seed)
         self._names = list(initial)
         # Running statistics are only averaged, since a step beyond the mean could make a variance negative.
         self._trained_names = [name for name in initial if not is_running_statistic(name)]
+        head = self.full_parameters
+        has_biases = any(name.endswith("bias") for name in head) and any(initial[name].ndim > 1 for name in head)
+        self._max_clusters = self._given_max_clusters or (_DEFAULT_MAX_CLUSTERS if has_biases else 1)
         self.state = {"memberships": torch.ones(len(clients), 1, dtype=torch.float64)}
         self.state |= {f"model/0/{name}": array for name, array in initial.items()}
         self.state |= {f"step/0/{name}": torch.zeros_like(initial[name]) for name in self._trained_names}

@@ -33,7 +33,7 @@ from lightning_lora.distillation.schedules import (
     create_schedule,
 )
 from lightning_lora.distillation.teacher import Teacher
-from lightning_lora.errors import InputError
+from lightning_lora.errors import InputError, warn
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.models.batch_layouts import CausalLayout
 from lightning_lora.models.generation import Decoding, continue_prompts
@@ -49,7 +49,7 @@ from lightning_lora.training.sharding import shard
 from lightning_lora.training.text_teacher import (
     TextTeacher,
     require_no_comparison,
-    require_prompt_texts,
+    require_suitable_fit,
 )
 
 
@@ -133,7 +133,11 @@ class Distiller(FineTuningModule):
         self.teacher = Teacher(
             teacher, adapter=teacher_adapter, quantization=teacher_quantization, allow_other_base=allow_other_base
         )
-        if self.data_settings.template is None and self._can_use_teachers_template():
+        if (
+            self.data_settings.template is None
+            and self.teacher.data_settings().template
+            and self._teacher_knows_all_tokens()
+        ):
             self.data_settings = self.data_settings.with_prompts_of(self.teacher.data_settings())
         self._given_schedule = schedule
         self._sampling = chosen_options(sampling, SamplingOptions, "model.sampling")
@@ -143,7 +147,8 @@ class Distiller(FineTuningModule):
             "temperature": temperature,
             "divergence_weight": divergence_weight,
         }
-        self._use_schedule(schedule or "dataset", self._sampling)
+        # With no schedule named, the teacher's tokenizer will decide which one the sampling options are for.
+        self._use_schedule(schedule or "dataset", self._sampling if schedule else {})
         self._text_teacher: TextTeacher | None = None  # This is set once the teacher's tokenizer proves to be another.
         self._plain_loss = AuxiliaryLoss()
         self._examples = AnswerExamples()
@@ -164,7 +169,8 @@ class Distiller(FineTuningModule):
 
     def row_losses(self, batch: Batch) -> RowLosses:
         """Return each row's summed distillation loss on the data set's own answer, and its number of targets."""
-        return self.objective.row_losses(self._student(), batch)
+        student = self._student()  # This comes first, since it may replace the objective.
+        return self.objective.row_losses(student, batch)
 
     def row_answers(self, batch: Batch) -> list[str]:
         """Return the student's answer to each row's prompt, sampled at ``answer_temperature``."""
@@ -179,6 +185,8 @@ class Distiller(FineTuningModule):
         difference = self.teacher.vocabulary_difference(self.tokenizer)
         if difference is not None and self._text_teacher is None:
             self._learn_from_text(difference)
+        if difference is None and self._given_schedule is None:
+            create_schedule("dataset", self._sampling)  # This raises if any sampling option is set.
         max_length = self.data_settings.max_length if difference is None else None
         self.teacher.check(max_length, is_sharded=self._sharding is not None)
 
@@ -188,7 +196,7 @@ class Distiller(FineTuningModule):
             self.check_teacher()
         if stage == TrainerFn.FITTING:
             if self._text_teacher is not None:
-                require_prompt_texts(self.trainer, self._continues_texts)
+                require_suitable_fit(self.trainer, self._continues_texts, self.update_policy.is_local)
             self._driver.check(self.trainer, self._continues_texts, self.update_policy.is_local)
 
     def on_train_start(self) -> None:
@@ -282,10 +290,8 @@ class Distiller(FineTuningModule):
             self._examples.add(AnswerExample(row, prompts[row], answer) for row, answer in answers.items())
         return answers
 
-    def _can_use_teachers_template(self) -> bool:
-        """Return whether the teacher was tuned with a template here, and knows all of the student's tokens."""
-        if self.teacher.data_settings().template is None:
-            return False
+    def _teacher_knows_all_tokens(self) -> bool:
+        """Return whether the teacher's tokenizer is the student's, perhaps with more tokens added."""
         return self.tokenizer.get_vocab().items() <= self.teacher.tokenizer.get_vocab().items()
 
     def _use_schedule(self, name: ScheduleName, sampling: Mapping[str, Any], shares_vocabulary: bool = True) -> None:
@@ -298,7 +304,11 @@ class Distiller(FineTuningModule):
     def _learn_from_text(self, difference: str) -> None:
         """Train on the text of the teacher's greedy answers. ``difference`` says how its tokenizer differs."""
         require_no_comparison(difference, self._given_schedule, self._loss_options)
-        rank_zero_info(f"{difference}. The student is therefore trained on the text of the teacher's answers.")
+        message = f"{difference}. The student is therefore trained on the text of the teacher's answers."
+        if self._teacher_knows_all_tokens():
+            warn(f"{message} To learn from its distributions, give the teacher's tokenizer as data.tokenizer.")
+        else:
+            rank_zero_info(message)
         self._use_schedule("sequence", {"temperature": 0.0} | self._sampling, shares_vocabulary=False)
         self._text_teacher = TextTeacher(self.teacher)
 

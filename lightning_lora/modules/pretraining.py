@@ -166,6 +166,8 @@ class PretrainingModule(LanguageModel):
         if self.model_name_or_path is None:
             saved = checkpoint["hyper_parameters"]
             saved_sizes = {name: saved[name] for name in self._fixed_sizes if saved.get(name) is not None}
+            if "variant" in self._sizes:  # The checkpoint's own may not have been an option. The CAT compares them.
+                saved_sizes["variant"] = self._sizes["variant"]
             self._require_same_sizes(self._config_class(**saved_sizes), "the checkpoint")
         super().on_load_checkpoint(checkpoint)
 

@@ -86,8 +86,13 @@ def require_no_comparison(difference: str, schedule: str | None, loss_options: M
             )
 
 
-def require_prompt_texts(trainer: Trainer, has_plain_texts: bool) -> None:
-    """Raise ``InputError`` unless the training rows are prompts whose text is known, as it is not in token files."""
+def require_suitable_fit(trainer: Trainer, has_plain_texts: bool, is_federated: bool) -> None:
+    """Raise ``InputError`` in federated rounds, or unless the training rows are prompts whose text is known."""
+    if is_federated:
+        raise InputError(
+            "model.teacher has another tokenizer than the student, which does not work in federated rounds. Choose a "
+            "teacher and a student with one tokenizer."
+        )
     rows = getattr(getattr(trainer, "datamodule", None), "splits", {}).get("train")
     if has_plain_texts or not isinstance(rows, TokenizedRows):
         raise InputError(

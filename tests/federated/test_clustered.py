@@ -79,7 +79,7 @@ def test_a_variance_is_averaged_and_never_overshot():
 @pytest.mark.parametrize("has_head", [True, False])
 def test_opposed_groups_get_a_model_each_and_absent_clients_join_theirs(has_head):
     shapes = HEAD | FACTORS if has_head else FACTORS
-    aggregator = ready([client(index) for index in range(8)], shapes)
+    aggregator = ready([client(index) for index in range(8)], shapes, max_clusters=None if has_head else 2)
     direction = {name: array for name, array in noise(shapes).items() if name != "head.bias"}
     before = aggregator.model(client(None))
     run_round(aggregator, updates := pulls(range(6), direction))
@@ -98,6 +98,13 @@ def test_groups_stay_together_if_they_differ_in_their_biases_or_no_cluster_is_le
         aggregator = ready([client(index) for index in range(6)], **options)
         run_round(aggregator, pulls(range(6), direction | {"head.bias": bias_scale * direction["head.bias"]}))
         assert aggregator.clusters == count
+
+
+@pytest.mark.parametrize("shapes", [FACTORS, FACTORS | {"score.weight": (2, 20)}], ids=["no head", "no biases"])
+def test_clients_stay_together_by_default_where_skew_looks_like_a_conflict(shapes):
+    aggregator = ready([client(index) for index in range(6)], shapes)
+    run_round(aggregator, pulls(range(6), noise(shapes)))
+    assert aggregator.clusters == 1
 
 
 @pytest.mark.parametrize("clients", [1, 2, 3, 4, 5, 10])

@@ -240,6 +240,13 @@ def test_a_teacher_with_another_tokenizer_teaches_as_fine_tuning_on_its_answers(
         assert ends == [False, True]
 
 
+def test_a_rows_loss_beside_such_a_teacher_is_its_cross_entropy_from_the_first_call(base, stranger, train_file):
+    model, batch = tiny.module_and_batch(
+        rows(train_file), base, cls=Distiller, teacher=stranger, sampling={"top_p": 0.5}
+    )
+    assert_close(model.row_losses(batch).loss, tiny.built_module(base).row_losses(batch).loss)
+
+
 def test_a_teacher_with_another_tokenizer_needs_the_prompts_text(base, stranger, train_file, plain_file, tmp_path):
     rows(train_file, tokenizer=base).write_tokens(tmp_path / "tokens")
     for source in (plain_file, tmp_path / "tokens"):

@@ -127,7 +127,7 @@ def test_a_model_and_a_checkpoint_keep_their_variant(text, tmp_path, given, vari
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     folder, (expected,) = tmp_path / "version_0/model", trainer.validate(model, data, verbose=False)
     assert AutoModelForCausalLM.from_pretrained(folder).config.variant == variant
-    for later, checkpoint in ((new(), path), (CATLanguageModel(folder), None)):
+    for later, checkpoint in ((new(), path), (new(variant=variant), path), (CATLanguageModel(folder), None)):
         assert steps(tmp_path, 2).validate(later, data, checkpoint, verbose=False) == [pytest.approx(expected)]
     other = "published" if variant == "improved" else "improved"
     with pytest.raises(InputError, match=f"variant is {other}, and the checkpoint was made with {variant}"):

@@ -430,3 +430,23 @@ def test_validation_files_go_to_their_own_clients(tmp_path):
     for validation in ("v[12]", ["v1", "v2", "v3"]):
         with pytest.raises(InputError, match="not clear which"):
             pairs("t/*", validation)
+
+
+@pytest.mark.usefixtures("quick_plots")
+def test_conflicting_clients_end_on_their_own_last_models_whatever_the_global_loss(tmp_path):
+    halves = 3 * torch.randn(50, 4, 4, generator=torch.Generator().manual_seed(0))
+    inputs = torch.stack([halves, -halves], 1).flatten(0, 2)  # Each client has as many rows of both classes.
+    rows = [(row, (row[0] > 0).long() ^ index % 2) for index, row in enumerate(inputs)]
+    owners = {"train": [0, 1, 2, 3] * 80, "validation": [0, 1, 2, 3] * 20}
+    callbacks = [
+        FederatedRounds(rounds=6, partition=owners, local_epochs=4, loss_fn=loss_fn),
+        ModelCheckpoint(monitor="val/loss"),
+    ]
+    trainer = tiny.trainer(tmp_path, callbacks=callbacks, enable_checkpointing=True)
+    trainer.fit(PeftClassifier(0.2), RowDataModule(rows[:320], rows[320:], batch_size=80, seed=0))
+    folder = tmp_path / "version_0/federated"
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["memberships"], manifest["best"]["monitor"]) == ([[1, 0], [0, 1]] * 2, "personalised/loss")
+    for cluster in (0, 1):
+        own = PeftModel.from_pretrained(PeftClassifier.base_network(), folder / f"cluster_{cluster}")
+        assert (own(inputs).argmax(1) == (inputs[:, 0] > 0).long() ^ cluster).float().mean() > 0.8

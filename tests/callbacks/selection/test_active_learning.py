@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from lightning_lora import LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, InfluenceScoring, LossTrajectories
-from lightning_lora.datamodules import PromptDataModule
+from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.selection import read_pool
 from tests.helpers import tiny
@@ -256,3 +256,22 @@ def test_a_round_that_is_cut_short_is_named_and_resumes_where_checkpoints_load_l
     with pytest.warns(InputWarning, match=r"stopped within round 3.*round\.ckpt"):
         fit(stop)
     assert fit(checkpoint=tmp_path / "version_0/selection/round.ckpt", strategy=LoadsLate()) == fit()
+
+
+def test_a_regressor_can_train_on_one_round_of_typical_rows(bases, tmp_path):
+    records = [{"text": record["prompt"], "label": row / 7} for row, record in enumerate(tiny.records(12))]
+    trainer = tiny.trainer(tmp_path, callbacks=[ActiveLearning(rounds=1, query_size=5)])
+    trainer.fit(LoRAClassifier(bases["bert"]), ClassificationDataModule(records))
+    assert len(read_pool(tmp_path / "version_0").labeled) == 5
+
+
+def test_a_resumed_run_keeps_the_epochs_of_its_checkpoint(base, train_file, tmp_path):
+    def fit(rounds, epochs, checkpoint=None):
+        trainer = tiny.trainer(
+            tmp_path, callbacks=[ActiveLearning(rounds=rounds, query_size=3, epochs_per_round=epochs)]
+        )
+        trainer.fit(module := tiny.module(base, max_new_tokens=2), PromptDataModule(train_file), ckpt_path=checkpoint)
+        return tiny.trained_weights(module)
+
+    fit(2, 2)
+    assert_near(fit(3, None, tmp_path / "version_0/selection/round.ckpt"), fit(3, 2), 0)
