@@ -53,6 +53,7 @@ def learning_curve(arguments: argparse.Namespace, name: str, data: list[str], se
         "--config=active-learning",
         *data,
         *(f"--active_learning.{option}={value}" for option, value in options.items()),
+        *([f"--model.learning_rate={arguments.learning_rate}"] if arguments.learning_rate else []),
         f"--trainer.precision={arguments.precision}",
         f"--seed_everything={seed}",
     )
@@ -122,6 +123,7 @@ def main() -> None:
     parser.add_argument("--ways", nargs="+", choices=ways, default=ways, help="the curves that `default` measures")
     parser.add_argument("--query_size", type=int, default=200, help="the labels that each round of `default` adds")
     parser.add_argument("--epochs", type=int, help="the number of epochs in each round, in place of the preset's")
+    parser.add_argument("--learning_rate", type=float, help="the peak learning rate, in place of the preset's")
     parser.add_argument("--precision", default="bf16-mixed", help="the Trainer's precision")
     arguments = parser.parse_args()
     arguments.scratch.mkdir(parents=True, exist_ok=True)

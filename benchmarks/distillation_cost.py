@@ -100,7 +100,9 @@ def measure_our_step(folder: Path) -> Measurement:
 
     from lightning_lora import Distiller
 
-    module = Distiller(teacher=TEACHER, adapter=folder / "adapter", learning_rate=LEARNING_RATE, divergence="jsd")
+    module = Distiller(
+        teacher=TEACHER, adapter=folder / "adapter", learning_rate=LEARNING_RATE, divergence="jsd", divergence_weight=1
+    )
     times = []
     losses = []
 
