@@ -139,12 +139,16 @@ class DistillationObjective:
 
     def cross_entropies(self, student: Student, batch: Batch, source: SampleSource = "student") -> RowLosses:
         """Return each row's summed cross-entropy under one of the two models, over the ids that they have in common."""
+        losses, positions = self._token_cross_entropies(student, batch, source)
+        return RowLosses(positions.sum_by_row(losses), positions.counts)
+
+    def _token_cross_entropies(self, student: Student, batch: Batch, source: SampleSource) -> tuple[Tensor, Positions]:
+        """Return one model's cross-entropy at each target, and the targets' positions."""
         inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
         model = student if source == "student" else self.teacher
         hidden = model.hidden_states(inputs)
         with student.autocast():
-            losses = model.head.token_losses(positions.select(hidden), targets, student.vocabulary)
-        return RowLosses(positions.sum_by_row(losses), positions.counts)
+            return model.head.token_losses(positions.select(hidden), targets, student.vocabulary), positions
 
     def _token_losses(
         self,
@@ -155,12 +159,10 @@ class DistillationObjective:
         row_weights: Tensor | None = None,
     ) -> tuple[TokenLosses, Positions]:
         """Return the losses at each target, and the targets' positions. ``divergence.mix`` may have a value per row."""
-        inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
         if not self.shares_vocabulary:
-            states = positions.select(student.hidden_states(inputs))
-            with student.autocast():
-                losses = student.head.token_losses(states, targets, student.vocabulary)
+            losses, positions = self._token_cross_entropies(student, batch, "student")
             return TokenLosses(losses, torch.zeros_like(losses), losses.detach()), positions
+        inputs, targets, positions = _inputs_and_targets(batch, student.padding_id)
         target_rows = positions.rows
         loss = DistillationLoss(
             student=student.head,

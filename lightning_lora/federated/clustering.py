@@ -13,6 +13,11 @@ _VARIANCE_FLOOR = 1e-3
 _RESTARTS = 3
 
 
+def centered_gram(gram: Tensor) -> Tensor:
+    """Return the inner products that the vectors behind ``gram`` would have with their mean subtracted."""
+    return gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
+
+
 def fit_memberships(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
     """Fit a Gaussian mixture to the clients' principal components, and return each client's posterior.
 
@@ -31,9 +36,7 @@ def fit_memberships(gram: Tensor, memberships: Tensor, seed: int) -> Tensor:
 
     clients, clusters = memberships.shape
     gram = gram.double()
-    # These are the inner products that the feature vectors would have with their mean subtracted.
-    centered = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
-    eigenvalues, eigenvectors = torch.linalg.eigh(centered)
+    eigenvalues, eigenvectors = torch.linalg.eigh(centered_gram(gram))
     are_all_alike = eigenvalues[-1] <= 1e-12 * gram.trace()  # The largest variance is only rounding error.
     if clients <= clusters or are_all_alike:
         return memberships

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from lightning_lora.federated.clustering import centered_gram
+
 _MAX_COSINE_BETWEEN_GROUPS = -0.5
 _MIN_COSINE_WITHIN_GROUP = 0.25
 """Near an optimum the updates cancel out, so that any few clients seem opposed. A true group also agrees within."""
@@ -31,8 +33,9 @@ def opposed_group(gram: Tensor) -> Tensor | None:
     """
     norms = gram.diag().sqrt().clamp(min=torch.finfo(gram.dtype).tiny ** 0.5)
     cosines = gram / norms / norms[:, None]
-    centered = cosines - cosines.mean(0) - cosines.mean(1, keepdim=True) + cosines.mean()
-    side = torch.linalg.eigh(centered).eigenvectors[:, -1] > 0  # The sign of the first principal component.
+    side = (
+        torch.linalg.eigh(centered_gram(cosines)).eigenvectors[:, -1] > 0
+    )  # The sign of the first principal component.
     group = side != side[0]
     for members in (group, ~group):
         count = int(members.sum())

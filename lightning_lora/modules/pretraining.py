@@ -30,6 +30,7 @@ from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import save_checkpoint
 from lightning_lora.runtime.tensorboard import tensorboard_writers
+from lightning_lora.training.checkpoint import checkpoint_metadata
 from lightning_lora.training.schedule import FlooredCosine
 
 _SAMPLE_PROMPT_TOKENS = 32
@@ -164,10 +165,9 @@ class PretrainingModule(LanguageModel):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self.model_name_or_path is None:
-            saved = checkpoint["hyper_parameters"]
+            # The metadata has what the run settled on where an option was left out, such as a CAT's variant.
+            saved = {**checkpoint["hyper_parameters"], **checkpoint_metadata(checkpoint)}
             saved_sizes = {name: saved[name] for name in self._fixed_sizes if saved.get(name) is not None}
-            if "variant" in self._sizes:  # The checkpoint's own may not have been an option. The CAT compares them.
-                saved_sizes["variant"] = self._sizes["variant"]
             self._require_same_sizes(self._config_class(**saved_sizes), "the checkpoint")
         super().on_load_checkpoint(checkpoint)
 
