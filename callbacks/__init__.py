@@ -8,7 +8,16 @@ from lightning_lora.callbacks.audit.data_audit import DataAudit
 from lightning_lora.callbacks.federated.rounds import FederatedRounds
 from lightning_lora.callbacks.gradients.capture import GradientCapture
 from lightning_lora.callbacks.influence.scoring import InfluenceScoring
+from lightning_lora.callbacks.privacy.differential_privacy import DifferentialPrivacy
 from lightning_lora.callbacks.selection.active_learning import ActiveLearning
 from lightning_lora.callbacks.selection.loss_trajectories import LossTrajectories
 
-__all__ = ["ActiveLearning", "DataAudit", "FederatedRounds", "GradientCapture", "InfluenceScoring", "LossTrajectories"]
+__all__ = [
+    "ActiveLearning",
+    "DataAudit",
+    "DifferentialPrivacy",
+    "FederatedRounds",
+    "GradientCapture",
+    "InfluenceScoring",
+    "LossTrajectories",
+]

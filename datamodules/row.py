@@ -36,6 +36,7 @@ from lightning_lora.datamodules.batching.plan_loader import plan_loader
 from lightning_lora.datamodules.batching.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.datamodules.batching.resuming import ExactResuming
 from lightning_lora.datamodules.batching.samplers import EpochSampler, SubsetSampler
+from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.devices.capabilities import CPU
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import ensure_callback
@@ -111,6 +112,8 @@ class RowDataModule(LightningDataModule):
         """Return the entries with which a result records the data that made it."""
         if "train" not in self.splits:
             return {}
+        if (privacy := data_requirements(self.trainer).privacy) is not None:
+            return {"privacy": dict(privacy())}
         return {"data_fingerprint": self.rows("train").fingerprint, **self._content_sample_entry}
 
     def use_sampler(self, sampler: EpochSampler) -> RemovableHandle:
@@ -146,6 +149,9 @@ class RowDataModule(LightningDataModule):
 
     def plan_rows(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan:
         """Return training batches of any ``rows`` for each process, with the datamodule's batch size or token limit."""
+        for sampler in reversed(self._samplers.values()):
+            if (plan := sampler.plan_rows(rows, seed, epoch, processes)) is not None:
+                return plan
         if self.tokens_per_batch and rows.lengths is not None:
             return budget_plan(
                 rows.ids,

@@ -61,6 +61,11 @@ class TextDataModule(FileDataModule):
         self._splits_before_holdout: dict[str, TokenizedRows] = {}
         self._queries: dict[Hashable, QueryTable] = {}
 
+    @property
+    def validation_fraction(self) -> float | None:
+        """The fraction of the training rows that is held out for validation, if any is."""
+        return self._options.validation_fraction
+
     def check_sources(self, needed: str) -> None:
         given = self._given_splits()
         # `predict` falls back on the test rows.

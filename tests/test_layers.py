@@ -8,16 +8,17 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    "__main__",
+    "__main__ flower_app",
     "cli",
-    "retraining",
+    "flower",
+    "retraining sites",
     "callbacks",
     "__init__ modules",
     "training",
     "datamodules",
     "runtime",
     "selection",
-    "distillation federated influence",
+    "distillation federated influence privacy",
     "audit",
     "pages",
     "models",

@@ -25,6 +25,8 @@ class Role(Enum):
     """The callback trains a small proxy model, whose loss trajectories go into the run's own folder."""
     TRAINS_CLIENTS = auto()
     """The callback trains different weights in each process: those of a federated client."""
+    TRAINS_PRIVATELY = auto()
+    """The callback allows no use of the training rows but its own noisy updates."""
 
 
 @runtime_checkable
@@ -40,7 +42,10 @@ class HasRoles(Protocol):
 
 
 _NOT_WITH_CLIENTS = "{first} cannot be used with federated rounds. Remove it from this run."
+_NOT_PRIVATE = "{first} measures the training rows without noise, so a private run cannot have it. Remove it."
 _CONFLICTS = {
+    (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_PRIVATELY): _NOT_PRIVATE,
+    (Role.SELECTS_ROWS, Role.TRAINS_PRIVATELY): _NOT_PRIVATE,
     (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
     (Role.SELECTS_ROWS, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,
     (Role.RECORDS_TRAJECTORIES, Role.TRAINS_A_PROXY): (

@@ -111,7 +111,8 @@ def build_components(
     training_changes.callback(view.release)
 
     partition = sampler.load_partition()
-    set_up_aggregator(aggregator, partition, view, training.client_ranks, data.seed)
+    sizes = dict(zip(partition.names, partition.sizes, strict=True))
+    set_up_aggregator(aggregator, sizes, view, training.client_ranks, data.seed)
     identity = {"aggregator": aggregator_name(aggregator), "partition_fingerprint": partition.fingerprint}
     samples = identity_samples(module, data.rows("train"))
     outputs = FederatedOutputs(trainer, partition, {**identity, **samples})
@@ -138,7 +139,7 @@ def build_components(
     training_changes.callback(exchange.clear)
 
     local = LocalTraining(trainer, view, aggregator, training)
-    training_changes.callback(local.end_batch)
+    training_changes.callback(local.end_padding_batch)
     if isinstance(module, RowLossModule):
         cleanup.enter_context(module.use_update_policy(local))
     no_sync = getattr(trainer.model, "no_sync", None)

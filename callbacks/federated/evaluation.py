@@ -61,10 +61,7 @@ class ClientEvaluator:
 
     def metric_sums(self, rows: Rows, ids: Sequence[int]) -> MetricSums:
         """Evaluate the module's current weights on some rows."""
-        runner = self._runner
-        with extra_pass(runner.module), torch.no_grad():
-            results = map_batches(runner, rows, runner.plan(rows, ids), lambda _, batch: self._batch_sums(batch))
-            return add_sums(sums for _, sums in results)
+        return metric_sums(self._runner, rows, ids, self._has_loss_fn)
 
     def evaluate_local_model(self, client: int) -> None:
         """Evaluate the weights that a client has just trained, and keep the result for :meth:`evaluate_round`."""
@@ -79,7 +76,7 @@ class ClientEvaluator:
         # A client whose upload the server rejected is left out.
         local = {client: sums for client, sums in self._local_sums.items() if not metrics.clients[client]["rejected"]}
         self._local_sums = {}
-        _add_metrics(metrics, "local", ranks.all_gather_dict(local))
+        add_metrics(metrics, "local", ranks.all_gather_dict(local))
 
         processes = self._partition.assign_processes(range(len(self._partition.names)), ranks.world_size)
         own_clients = [client for client, rank in processes.items() if rank == ranks.rank]
@@ -88,13 +85,13 @@ class ClientEvaluator:
         for client in own_clients:
             self._load_model(aggregator, aggregator.clients[client])
             personalised[client] = self._client_sums(client)
-        _add_metrics(metrics, "personalised", ranks.all_gather_dict(personalised))
+        add_metrics(metrics, "personalised", ranks.all_gather_dict(personalised))
 
         # The Trainer's own validation measures the global model, unless each process has only its own clients' rows.
         if "validation" in self._data.per_process_splits:
             self._load_model(aggregator, aggregator.everyone)
             global_sums = {client: self._client_sums(client) for client in own_clients}
-            _add_metrics(metrics, "global", ranks.all_gather_dict(global_sums))
+            add_metrics(metrics, "global", ranks.all_gather_dict(global_sums))
 
     def _load_model(self, aggregator: Aggregator, client: Client) -> None:
         self._view.write(aggregator.model(client), client.scales)
@@ -102,28 +99,36 @@ class ClientEvaluator:
     def _client_sums(self, client: int) -> MetricSums:
         return self.metric_sums(self._data.splits["validation"], self._partition.validation[client])
 
-    def _batch_sums(self, batch: Any) -> MetricSums:
-        """Return the sums from which a batch's metrics follow.
 
-        For a classifier or a regressor they cover its predictions too. For any other model they cover only the loss.
-        """
-        runner = self._runner
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if self._has_loss_fn or not isinstance(labels, Tensor):
-            return loss_sums(*runner.losses(batch))
-        if labels.ndim == 1 and not runner.generates:
-            # A missing label is NaN for a regressor, and negative for a classifier.
-            is_labeled = labels.isfinite() if labels.is_floating_point() else labels >= 0
-            return prediction_sums(runner.logits(batch).logits[is_labeled], labels[is_labeled])
-        if isinstance(runner.module, LoRAClassifier):
-            # A multi-label classifier gives a pair of logits for each class: (absent, present).
-            logits = runner.logits(batch).logits[:, 1].view_as(labels)
-            is_labeled = labels[:, 0].isfinite()
-            return multi_label_sums(logits[is_labeled], labels[is_labeled])
+def metric_sums(runner: LightningRunner, rows: Rows, ids: Sequence[int], has_loss_fn: bool = False) -> MetricSums:
+    """Evaluate the module's current weights on some rows. With a user's ``loss_fn``, only the loss is measured."""
+    with extra_pass(runner.module), torch.no_grad():
+        plan = runner.plan(rows, ids)
+        results = map_batches(runner, rows, plan, lambda _, batch: _batch_sums(runner, batch, has_loss_fn))
+        return add_sums(sums for _, sums in results)
+
+
+def _batch_sums(runner: LightningRunner, batch: Any, has_loss_fn: bool) -> MetricSums:
+    """Return the sums from which a batch's metrics follow.
+
+    For a classifier or a regressor they cover its predictions too. For any other model they cover only the loss.
+    """
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if has_loss_fn or not isinstance(labels, Tensor):
         return loss_sums(*runner.losses(batch))
+    if labels.ndim == 1 and not runner.generates:
+        # A missing label is NaN for a regressor, and negative for a classifier.
+        is_labeled = labels.isfinite() if labels.is_floating_point() else labels >= 0
+        return prediction_sums(runner.logits(batch).logits[is_labeled], labels[is_labeled])
+    if isinstance(runner.module, LoRAClassifier):
+        # A multi-label classifier gives a pair of logits for each class: (absent, present).
+        logits = runner.logits(batch).logits[:, 1].view_as(labels)
+        is_labeled = labels[:, 0].isfinite()
+        return multi_label_sums(logits[is_labeled], labels[is_labeled])
+    return loss_sums(*runner.losses(batch))
 
 
-def _add_metrics(metrics: RoundMetrics, prefix: str, client_sums: Mapping[int, MetricSums]) -> None:
+def add_metrics(metrics: RoundMetrics, prefix: str, client_sums: Mapping[int, MetricSums]) -> None:
     """Add each client's metrics, and those of all clients' rows together, under ``<prefix>/<name>``."""
     client_metrics = {client: compute_metrics(sums) for client, sums in client_sums.items()}
     for name, value in pooled_metrics(client_sums, client_metrics).items():

@@ -33,6 +33,10 @@ class TrainingOptions:
         require_positive("federated.round_decay", self.round_decay)
         require_between("federated.round_decay", self.round_decay, 0, 1)
 
+    def epochs_of(self, round_: int) -> range:
+        """Return the numbers of a client's epochs in a round, counted over the whole run."""
+        return range(round_ * self.local_epochs, (round_ + 1) * self.local_epochs)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions:

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role
@@ -19,19 +18,21 @@ from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamo
 from lightning_lora.callbacks.federated.checks import require_readable, require_same_base, require_suitable_trainer
 from lightning_lora.callbacks.federated.components import Components, build_components
 from lightning_lora.callbacks.federated.export import export_model, finish_module
-from lightning_lora.callbacks.federated.local_training import LocalUpdates
+from lightning_lora.callbacks.federated.local_training import ClientCallback, LocalUpdates
 from lightning_lora.callbacks.federated.options import EvaluationOptions, LocalSchedule, TrainingOptions
 from lightning_lora.callbacks.federated.outputs import BEST_CHECKPOINT, LAST_CHECKPOINT, VERSION
+from lightning_lora.callbacks.federated.partition import make_partition
 from lightning_lora.callbacks.federated.sampler import ClientSampler
-from lightning_lora.compat.lightning import callbacks_of, drop_schedulers
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.datamodules.requirements import DataRequirements
+from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.aggregator import Aggregator, StateRank, Weighting
 from lightning_lora.federated.arrays import corrections_in
 from lightning_lora.federated.clients import PartitionMethod, PartitionOptions
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.registry import AGGREGATORS, AggregatorChoice
-from lightning_lora.federated.round_state import Phase
+from lightning_lora.federated.round_state import Phase, RoundMetrics
 from lightning_lora.federated.server import cluster_count, model_arrays, restore_server, server_state
 from lightning_lora.modules.base import RowLossModule
 from lightning_lora.runtime.callbacks import move_before, require_only
@@ -51,7 +52,7 @@ else:  # The command line reads these annotations, and can only give text.
     PartitionOption = PartitionMethod
 
 
-class FederatedRounds(Callback):
+class FederatedRounds(ClientCallback):
     """Trains one LoRA adapter across clients who keep their rows, and writes the results to federated/.
 
     In each round, every client trains on the shared base model, and the server then aggregates their adapters. The
@@ -138,7 +139,7 @@ class FederatedRounds(Callback):
         self._partition_options = PartitionOptions(
             partition=partition, num_clients=num_clients, beta=beta, min_client_rows=min_client_rows
         )
-        self._training = TrainingOptions(
+        self.training = TrainingOptions(
             rounds=rounds,
             sample_rate=sample_rate,
             client_ranks=client_ranks,
@@ -227,8 +228,8 @@ class FederatedRounds(Callback):
             raise InputError("There is no round to export. Fit first, or use FederatedRounds.from_checkpoint.")
         module.configure_model()
         require_same_base(self._final_state, module)
-        restore_server(self._aggregator, self._final_state["server"], LoRAView(module).read())
-        arrays, scales = model_arrays(self._aggregator, client=client, cluster=cluster)
+        restore_server(self.aggregator, self._final_state["server"], LoRAView(module).read())
+        arrays, scales = model_arrays(self.aggregator, client=client, cluster=cluster)
         export_model(module, arrays, scales, Path(folder).expanduser().resolve(), merge)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -239,10 +240,10 @@ class FederatedRounds(Callback):
         data = datamodule_for_rounds(trainer, self)
         move_before(trainer, self, PeriodicCallback)  # Those callbacks score the model that this one leaves.
         schedule = RoundSchedule(
-            trainer, self._cleanup, group="federated", count=self._training.rounds, epochs=1, trains_clients=True
+            trainer, self._cleanup, group="federated", count=self.training.rounds, epochs=1, trains_clients=True
         )
         schedule.validate_every_n_epochs(self._evaluation.every_n_rounds)
-        sampler = ClientSampler(trainer, data, self._partition_options, self._training)
+        sampler = self._make_sampler(trainer, data)
         self._cleanup.enter_context(data.use_sampler(sampler))
         if isinstance(pl_module, RowLossModule):
             self._cleanup.enter_context(pl_module.use_update_policy(LocalUpdates()))
@@ -257,60 +258,33 @@ class FederatedRounds(Callback):
             self._cleanup,
             schedule=schedule,
             sampler=sampler,
-            aggregator=self._aggregator,
-            training=self._training,
+            aggregator=self.aggregator,
+            training=self.training,
             evaluation=self._evaluation,
             saved=self._resumed_state,
         )
+        self._local = self._run.local
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if (run := self._run) is None:
             return
         run.state.start_round()
-        drop_schedulers(trainer)  # The learning rate follows each client's own steps instead.
         if run.sampler.is_last_round(trainer.current_epoch):
             run.schedule.validate_every_n_epochs(1)
-        run.sampler.seed_client_starting_at(0)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if (run := self._run) is None:
-            return
-        schedule = run.sampler.schedule(trainer.current_epoch)
-        position = schedule.position(batch_idx)
-        if position is not None:
-            if position.is_first:
-                run.local.start_client(position.client)
-            run.local.set_learning_rate(position)
-        if not schedule.batches[batch_idx]:
-            run.local.start_padding_batch()
-
-    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
-        if self._run is not None and self._run.local.is_padding_batch:
-            loss.register_hook(lambda gradient: 0 * gradient)  # A padding batch may hold a real row. Do not learn it.
-
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        # This package's modules call their update policy themselves, after they have normalised the gradients.
-        if self._run is not None and not isinstance(pl_module, RowLossModule):
-            self._run.local.adjust_gradients()
+        run.local.start_round(trainer.current_epoch, run.sampler.schedule(trainer.current_epoch), self.aggregator.start)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if (run := self._run) is None:
             return
-        run.local.end_batch()
-        position = run.sampler.schedule(trainer.current_epoch).position(batch_idx)
-        if position is not None:
-            run.local.cancel_drift(position)
-        if position is not None and position.is_last:
-            run.exchange.submit(position.client, run.local.finish_client(position.client))
+        if (client := run.local.end_batch(batch_idx)) is not None:
+            run.exchange.submit(client, run.local.finish_client(client))
             if run.is_evaluated(trainer):
-                run.evaluator.evaluate_local_model(position.client)
-        run.sampler.seed_client_starting_at(batch_idx + 1)
+                run.evaluator.evaluate_local_model(client)
+        run.local.seed_client_starting_at(batch_idx + 1)
         if trainer.is_last_batch:  # The end of the epoch would be too late, because validation comes before it.
-            metrics = run.exchange.aggregate(run.sampler.participants(trainer.current_epoch))
-            if run.is_evaluated(trainer):
-                run.evaluator.evaluate_round(self._aggregator, metrics, distributed_context(trainer))
+            metrics = self._aggregate_round(trainer, run)
             run.local.load_global_model()
             run.state.finish_aggregation(metrics)
 
@@ -349,14 +323,14 @@ class FederatedRounds(Callback):
             finished = len(run.state.rounds)
             warn(f"Training was stopped within round {finished + 1}. The model is that of the {finished} before it.")
         run.training_changes.close()
-        finish_module(trainer, self._aggregator, run.state, run.outputs.folder)
+        finish_module(trainer, self.aggregator, run.state, run.outputs.folder)
         is_scored = any(isinstance(callback, PeriodicCallback) for callback in callbacks_of(trainer))
-        if is_scored and cluster_count(self._aggregator) > 1:
+        if is_scored and cluster_count(self.aggregator) > 1:
             warn("The rows are scored with the mean of the clusters' models. Score each federated/cluster_<k> instead.")
         save_metrics(trainer)
         self._final_state = self.state_dict()
-        self._summary = run.outputs.summary(run.state, cluster_count(self._aggregator))
-        self._run = None
+        self._summary = run.outputs.summary(run.state, cluster_count(self.aggregator))
+        self._run = self._local = None
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._release()
@@ -372,7 +346,7 @@ class FederatedRounds(Callback):
             return
         if self._run.local.holds_client_weights:
             checkpoint[WITHIN_ROUND] = True
-        elif corrections := corrections_in(self._aggregator.model(self._aggregator.everyone)):
+        elif corrections := corrections_in(self.aggregator.model(self.aggregator.everyone)):
             checkpoint[CORRECTIONS] = corrections
 
     def state_dict(self) -> dict[str, Any]:
@@ -382,7 +356,7 @@ class FederatedRounds(Callback):
             "version": VERSION,
             "identity": self._run.identity,
             **self._run.samples,
-            "server": server_state(self._aggregator),
+            "server": server_state(self.aggregator),
             **self._run.state.state_dict(),
             "options": self._choice.options,
         }
@@ -394,10 +368,21 @@ class FederatedRounds(Callback):
             self._resumed_state = state_dict
 
     @property
-    def _aggregator(self) -> Aggregator:
+    def aggregator(self) -> Aggregator:
         return self._choice.aggregator
+
+    def _make_sampler(self, trainer: Trainer, data: RowDataModule) -> ClientSampler:
+        partition = partial(make_partition, self._partition_options, data, distributed_context(trainer))
+        return ClientSampler(trainer, data, partition, self.training)
+
+    def _aggregate_round(self, trainer: Trainer, run: Components) -> RoundMetrics:
+        """Aggregate the uploads of the round whose last batch has ended, and measure the clients' models."""
+        metrics = run.exchange.aggregate(run.sampler.participants(trainer.current_epoch))
+        if run.is_evaluated(trainer):
+            run.evaluator.evaluate_round(self.aggregator, metrics, distributed_context(trainer))
+        return metrics
 
     def _release(self) -> None:
         self._cleanup.close()
-        self._planned = self._run = self._resumed_state = None
+        self._planned = self._run = self._local = self._resumed_state = None
         self._summary = ""

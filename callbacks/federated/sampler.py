@@ -5,20 +5,19 @@ A *client* is a party with training rows of its own. A batch is a list of row id
 
 import sys
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
-from lightning_lora.callbacks.common.round_schedule import seed_all
 from lightning_lora.callbacks.federated.options import TrainingOptions
-from lightning_lora.callbacks.federated.partition import make_partition
+from lightning_lora.core.rows import Rows
 from lightning_lora.core.seeds import derived_seed
 from lightning_lora.datamodules.batching.plans import Plan
 from lightning_lora.datamodules.batching.samplers import EpochSampler
 from lightning_lora.datamodules.row import RowDataModule
-from lightning_lora.federated.clients import ClientPartition, PartitionOptions
+from lightning_lora.federated.clients import ClientPartition
 from lightning_lora.federated.partition import sample_participants
 from lightning_lora.runtime.distributed import distributed_context
 
@@ -72,7 +71,7 @@ class ClientSchedule:
         return BatchPosition(self._clients[turn], batch_index - start, end - start)
 
 
-class _PlannedRound(NamedTuple):
+class PlannedRound(NamedTuple):
     """A round's index, its clients with their ranks, this process's batches, and whether it reaches ``max_steps``."""
 
     round: int
@@ -94,19 +93,40 @@ def share_steps(steps: Sequence[int], limit: int) -> list[int]:
     return [end - start for start, end in pairwise(ends)]
 
 
+def client_batches(
+    trainer: Trainer, data: RowDataModule, rows: Rows, client: int, epochs: range, spans_processes: bool = False
+) -> list[list[int]]:
+    """Return this process's batches of a client's rows. Empty ones pad each epoch to a whole number of steps.
+
+    ``spans_processes`` says whether all the Trainer's processes train the client together.
+    """
+    processes, rank = (trainer.world_size, trainer.global_rank) if spans_processes else (1, 0)
+    batches: list[list[int]] = []
+    for epoch in epochs:
+        batches += data.plan_rows(rows, derived_seed(data.seed, client), epoch, processes)[rank]
+        # This is the number of batches up to the next multiple of `accumulate_grad_batches`.
+        padding = -len(batches) % trainer.accumulate_grad_batches
+        batches += [[] for _ in range(padding)]
+    return batches
+
+
 class ClientSampler(EpochSampler):
     """A sampler that fills each epoch with the batches of one round. All ranks must make the same calls."""
 
     def __init__(
-        self, trainer: Trainer, data: RowDataModule, partition_options: PartitionOptions, options: TrainingOptions
+        self,
+        trainer: Trainer,
+        data: RowDataModule,
+        make_partition: Callable[[], ClientPartition],
+        options: TrainingOptions,
     ) -> None:
         self.data = data
         self._trainer = trainer
         self._ranks = distributed_context(trainer)
-        self._partition_options = partition_options
+        self._make_partition = make_partition
         self._options = options
         self._partition: ClientPartition | None = None
-        self._planned: _PlannedRound | None = None
+        self._planned: PlannedRound | None = None
 
     def load_partition(self) -> ClientPartition:
         """Return the clients' rows, and divide the rows among the clients on the first call.
@@ -114,7 +134,7 @@ class ClientSampler(EpochSampler):
         The division waits until now because it depends on the seed, which a checkpoint may restore.
         """
         if self._partition is None:
-            self._partition = make_partition(self._partition_options, self.data, self._ranks)
+            self._partition = self._make_partition()
         return self._partition
 
     def participants(self, round_: int) -> dict[int, int]:
@@ -135,23 +155,13 @@ class ClientSampler(EpochSampler):
         plan[self._ranks.rank] = self.schedule(epoch).batches
         return plan
 
-    def seed_client_starting_at(self, batch_index: int) -> None:
-        """Give a client its own global random state, if its first batch of the current round has this index.
-
-        Call this before that batch is loaded, since collating it may draw random numbers.
-        """
-        round_ = self._trainer.current_epoch
-        position = self.schedule(round_).position(batch_index)
-        if position is not None and position.is_first:
-            seed_all(self.data.seed, round_, position.client)
-
-    def _planned_round(self, round_: int) -> _PlannedRound:
+    def _planned_round(self, round_: int) -> PlannedRound:
         """Return the plan of a round, and make it on the first call, which communicates with all ranks."""
         if self._planned is None or self._planned.round != round_:
             self._planned = self._plan_round(round_)
         return self._planned
 
-    def _plan_round(self, round_: int) -> _PlannedRound:
+    def _plan_round(self, round_: int) -> PlannedRound:
         partition = self.load_partition()
         drawn = sample_participants(len(partition.names), self._options.sample_rate, self.data.seed, round_)
         ranks = partition.assign_processes(drawn, self._ranks.world_size)
@@ -169,19 +179,8 @@ class ClientSampler(EpochSampler):
         counts_by_rank = self._ranks.all_gather_object(own_counts)
         length = max(sum(counts.values()) for counts in counts_by_rank)
         participants = {client: rank for client, rank in ranks.items() if client in counts_by_rank[rank]}
-        return _PlannedRound(
-            round_, participants, ClientSchedule(batches, length), length // accumulation >= steps_left
-        )
+        return PlannedRound(round_, participants, ClientSchedule(batches, length), length // accumulation >= steps_left)
 
     def _client_batches(self, client: int, round_: int) -> list[list[int]]:
-        """Return a client's batches. Empty ones pad each local epoch to a whole number of optimizer steps."""
         rows = self.data.splits["train"].subset(self.load_partition().train[client])
-        seed = derived_seed(self.data.seed, client)
-        first_epoch = round_ * self._options.local_epochs
-        batches: list[list[int]] = []
-        for epoch in range(first_epoch, first_epoch + self._options.local_epochs):
-            batches += self.data.plan_rows(rows, seed, epoch, processes=1)[0]
-            # This is the number of batches up to the next multiple of `accumulate_grad_batches`.
-            padding = -len(batches) % self._trainer.accumulate_grad_batches
-            batches += [[] for _ in range(padding)]
-        return batches
+        return client_batches(self._trainer, self.data, rows, client, self._options.epochs_of(round_))

@@ -10,7 +10,7 @@ from lightning_lora.datamodules.batching.plans import Plan
 class EpochSampler:
     """Chooses each epoch's training rows or batches. ``RowDataModule.use_sampler`` installs it.
 
-    This base class changes nothing. A subclass overrides either method, or both.
+    This base class changes nothing. A subclass overrides any of its methods.
     """
 
     def select_rows(self, rows: Rows, epoch: int | None) -> Rows:
@@ -22,6 +22,10 @@ class EpochSampler:
 
     def plan(self, epoch: int) -> Plan | None:
         """Return each process's batches for an epoch, or ``None`` to let the datamodule batch the rows."""
+        return None
+
+    def plan_rows(self, rows: Rows, seed: int, epoch: int, processes: int) -> Plan | None:
+        """Return each process's batches of any ``rows``, such as a federated client's, or ``None`` for the usual."""
         return None
 
 

@@ -16,7 +16,7 @@ from lightning_lora.errors import InputError
 INFLUENCE_CLASS = "lightning_lora.callbacks.InfluenceScoring"
 CONFIG_FLAGS = ("--config", "-c")
 
-_LISTS_OF_NAMES = ("--model.labels", "--data.special_tokens")
+_LISTS_OF_NAMES = ("--model.labels", "--data.special_tokens", "--sites")
 # This matches the flags whose value is free text, such as --data.template and --influence.prompt.
 _TEXT_OPTION = re.compile(
     r"--(?P<group>data|influence)\.(?:init_args\.)?(?P<name>template|\w+_column|prompt|response|correction)"

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_lora.callbacks import DataAudit, InfluenceScoring
+from lightning_lora.callbacks import DataAudit, DifferentialPrivacy, InfluenceScoring
 from lightning_lora.cli.command import Command, Session
 from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.datamodules.row import FileDataModule
@@ -40,6 +40,8 @@ def check_inputs(command: Command, session: Session, checkpoint: dict[str, Any] 
     if isinstance(data, FileDataModule):
         data.trainer = session.trainer
         data.load_for(model)
+    if command.trains and (privacy := find_callback(session.trainer, DifferentialPrivacy)) is not None:
+        privacy.check(session.trainer, model, data)
     if command.scores_rows:
         _check_queries(session)
     if (audit := find_callback(session.trainer, DataAudit)) is not None and isinstance(data, TextDataModule):

@@ -15,6 +15,7 @@ class Session:
     Attributes:
         config: The parsed options, including the command's own.
         rebuild: Builds all the objects again from the same options.
+        config_text: Returns the options as a ``config.yaml``.
     """
 
     trainer: Trainer
@@ -22,6 +23,7 @@ class Session:
     data: LightningDataModule | None
     config: Namespace
     rebuild: Callable[[], "Session"]
+    config_text: Callable[[], str]
 
     def loop_arguments(self) -> dict[str, Any]:
         """Return the arguments that ``Trainer.fit``, ``validate``, ``test`` and ``predict`` have in common."""

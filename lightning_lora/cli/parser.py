@@ -15,6 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_lora.callbacks import (
     ActiveLearning,
     DataAudit,
+    DifferentialPrivacy,
     FederatedRounds,
     GradientCapture,
     InfluenceScoring,
@@ -36,6 +37,7 @@ from lightning_lora.runtime.plugins import AtomicCheckpoints, NumberedLogger
 
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {
     "active_learning": ActiveLearning,
+    "privacy": DifferentialPrivacy,
     "federated": FederatedRounds,
     "trajectories": LossTrajectories,
     "gradients": GradientCapture,
@@ -90,7 +92,7 @@ class _CLI(LightningCLI):
         )
 
     def session(self) -> Session:
-        return Session(self.trainer, self.model, self.datamodule, self.config, self._rebuild)
+        return Session(self.trainer, self.model, self.datamodule, self.config, self._rebuild, self._config_text)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for name, cls in _CALLBACK_GROUPS.items():

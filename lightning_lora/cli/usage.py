@@ -44,10 +44,12 @@ class ModelUsage(Usage):
     Attributes:
         options: The command's own options, which a config file may hold too.
         run_options: For a command that starts with the folder ``RUN`` of an earlier run, its options about that run.
+        folder_help: For a command that starts with a ``FOLDER`` of a federation, what that folder is.
     """
 
     options: tuple[Option, ...] = ()
     run_options: tuple[Option, ...] | None = None
+    folder_help: str = ""
 
     def run_parser(self, **settings: Any) -> ArgumentParser:
         """Return a parser for ``RUN`` and the ``run_options``. Its ``parse_known_args`` leaves the shared options."""
@@ -60,7 +62,11 @@ class ModelUsage(Usage):
     def help_parser(self) -> ArgumentParser:
         """Return a parser that serves only to print the command's help."""
         positional = "" if self.run_options is None else "RUN "
+        if self.folder_help:
+            positional = "FOLDER "
         parser = self.run_parser(usage=f"%(prog)s {positional}[OPTIONS]", epilog=_EPILOG)
+        if self.folder_help:
+            parser.add_argument("folder", metavar="FOLDER", help=self.folder_help)
         add_options(parser, self.options)
         add_options(parser.add_argument_group("options of every command that uses a model"), _SHARED_OPTIONS)
         return parser
@@ -103,6 +109,7 @@ _SHARED_OPTIONS = (
     Option("--trajectories.OPTION", "Record each training row's loss over time, with this option.", metavar="VALUE"),
     Option("--active_learning.OPTION", "Train on selected rows in rounds, with this option.", metavar="VALUE"),
     Option("--federated.OPTION", "Train across clients in federated rounds, with this option.", metavar="VALUE"),
+    Option("--privacy.OPTION", "Train with differential privacy for each row, with this option.", metavar="VALUE"),
     CHECKPOINT,
     Option("--seed_everything", "Random seed. By default it is 0.", metavar="SEED"),
     Option("--print_config", "Print every option with its value, and exit.", bool),
@@ -193,6 +200,41 @@ _COMMANDS = (
             Option("--seeds", "Number of seeds, each of which takes three trainings. By default it is 3.", int, 3, "N"),
             Option("--count", COUNT_HELP, int | None, metavar="N"),
         ),
+    ),
+    ModelUsage(
+        "deploy",
+        "Write the folders of a coordinator and its sites, from the options of a simulated federated run.",
+        (
+            Option("--output", "New folder to write to. This is required.", is_required=True),
+            Option(
+                "--sites",
+                "Names of the sites, such as [paris,oslo,rome]. With --federated.partition files they are by default "
+                "those of the files.",
+                list[str] | None,
+            ),
+            Option(
+                "--address",
+                "Host and port at which the sites reach the coordinator. The default, 127.0.0.1:9092, serves only "
+                "this machine.",
+                str,
+                "127.0.0.1:9092",
+            ),
+            Option("--min_sites", "Fewest updates with which a round counts. By default, a majority.", int | None),
+            Option("--round_timeout", "Seconds to wait for a round's updates. By default it is 3600.", float, 3600.0),
+            Option(
+                "--secure_aggregation", "Mask the updates, so that the coordinator sees only their sum.", bool, False
+            ),
+        ),
+    ),
+    ModelUsage(
+        "coordinate",
+        "Run the rounds of a federation, or go on from its last finished round.",
+        folder_help="Give the folder coordinator/ that deploy wrote.",
+    ),
+    ModelUsage(
+        "join",
+        "Take part in a federation as a site, with the rows of --data.train.",
+        folder_help="Give this site's folder, which deploy wrote into sites/.",
     ),
     Usage("presets", "List, show or copy the presets of --config."),
     Usage("cache", "Show or clear the cache of parsed and tokenised rows."),

@@ -42,12 +42,15 @@ class Aggregator(ABC):
         shares_scale: Whether a client of lower rank keeps the adapter's scale, and not its own ``lora_alpha / r``.
         frozen_factor: The LoRA factor that clients must not train: ``"A"``, ``"B"`` or ``None``.
         proximal: The weight of FedProx's penalty. Each client adds ``proximal / 2 * |w - w_start|^2`` to its loss.
+        needs_only_mean: Whether one upload that holds the clients' mean gives the same result as all their uploads.
+            Secure aggregation needs this.
     """
 
     mixes_ranks = False
     shares_scale = False
     frozen_factor: str | None = None
     proximal = 0.0
+    needs_only_mean = False
 
     def __init__(self, weighting: Weighting = "rows") -> None:
         require_choice("federated.weighting", weighting, get_args(Weighting))
@@ -95,6 +98,15 @@ class Aggregator(ABC):
         """Return the part of its trained arrays that a client sends to the server. This runs on the client."""
         return trained
 
+    def client_state(self, client: Client) -> Arrays:
+        """Return the part of ``state`` that :meth:`drift` and :meth:`upload` read. A real site has no other part."""
+        return {}
+
+    def expected_upload(self, client: Client) -> Arrays:
+        """Return an upload of zeros from a client, which shows the names, shapes and types of a valid one."""
+        zeros = {name: torch.zeros(array.shape, dtype=array.dtype) for name, array in self._meta_arrays.items()}
+        return self.upload(client, self.slice_to_ranks(zeros, client))
+
     def receive(self, uploads: Iterable[Upload], round: int) -> dict[str, str]:
         """Check a round's uploads, and aggregate the valid ones.
 
@@ -121,9 +133,7 @@ class Aggregator(ABC):
 
         A valid upload is finite, and has the names, shapes and types that :meth:`upload` gives.
         """
-        # An upload of zeros from this client shows which names, shapes and types to expect.
-        zeros = {name: torch.zeros(array.shape, dtype=array.dtype) for name, array in self._meta_arrays.items()}
-        expected = self.upload(upload.client, self.slice_to_ranks(zeros, upload.client))
+        expected = self.expected_upload(upload.client)
         if missing := expected.keys() - upload.arrays.keys():
             return f"it lacks {listing(sorted(missing), 3)}"
         if unexpected := upload.arrays.keys() - expected.keys():

@@ -23,6 +23,8 @@ from lightning_lora.federated.lowrank import LowRank, exact_sum
 class FedAvg(Aggregator):
     """Averages every array. This is inexact for LoRA, since ``mean(B) @ mean(A)`` differs from ``mean(B @ A)``."""
 
+    needs_only_mean = True
+
     def aggregate(self, uploads: Sequence[Upload], round: int) -> None:
         self.state |= self.mean(uploads)
 
@@ -128,6 +130,8 @@ class FedAdam(Aggregator):
         betas: Decay rates of the first and second moments.
         tau: Constant that is added to the square root of the second moment, like Adam's epsilon.
     """
+
+    needs_only_mean = True
 
     def __init__(
         self,

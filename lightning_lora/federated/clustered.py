@@ -58,6 +58,7 @@ class Clustered(Aggregator):
         self._momentum = server_momentum
         self._corrects_drift = drift_correction
         self._given_max_clusters = max_clusters
+        self.needs_only_mean = max_clusters == 1 and not drift_correction
 
     def setup(self, initial: Arrays, clients: Sequence[Client], everyone: Client, seed: int = 0) -> None:
         super().setup(initial, clients, everyone, seed)
@@ -90,6 +91,9 @@ class Clustered(Aggregator):
     def drift(self, client: Client) -> Arrays:
         names = {name: f"drift/{client.index}/{name}" for name in self._trained_names}
         return {name: self.state[key] for name, key in names.items() if key in self.state}
+
+    def client_state(self, client: Client) -> Arrays:
+        return {f"drift/{client.index}/{name}": array for name, array in self.drift(client).items()}
 
     def download(self, client: Client, round: int) -> Arrays:
         drift = {f"drift/{name}": array for name, array in self.drift(client).items()}

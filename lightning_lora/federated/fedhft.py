@@ -129,6 +129,9 @@ class FedHFT(Aggregator):
             arrays[f"{layer}/rows"] = rows.to(index_type)
         return arrays
 
+    def client_state(self, client: Client) -> Arrays:
+        return {"keep_ratios": self.state["keep_ratios"]}
+
     def rejection_reason(self, upload: Upload) -> str | None:
         if reason := super().rejection_reason(upload):
             return reason

@@ -89,8 +89,12 @@ def assign_levels(clients: int, shares: Sequence[float], seed: int) -> Integers:
     return np.random.default_rng([seed, _LEVELS]).permutation(levels)
 
 
+def participant_count(clients: int, rate: float) -> int:
+    """Return the number of clients that is drawn in each round."""
+    return max(1, math.floor(round(rate * clients, 9)))  # Rounding keeps 0.29 * 100 from counting as less than 29.
+
+
 def sample_participants(clients: int, rate: float, seed: int, round_: int) -> list[int]:
     """Sample the clients that take part in a round, and return their indices in ascending order."""
-    count = max(1, math.floor(round(rate * clients, 9)))  # Rounding keeps 0.29 * 100 from counting as less than 29.
     order = np.random.default_rng([seed, _PARTICIPANTS, round_]).permutation(clients)
-    return sorted(order[:count].tolist())
+    return sorted(order[: participant_count(clients, rate)].tolist())

@@ -7,7 +7,7 @@ the client's *contribution* is that gain divided by the update's norm.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from torch import Tensor
@@ -16,7 +16,6 @@ from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload, byte_count
-from lightning_lora.federated.clients import ClientPartition
 from lightning_lora.federated.clustered import Clustered
 from lightning_lora.federated.fedhft import FedHFT
 from lightning_lora.federated.lora_state import LoRAView
@@ -29,27 +28,34 @@ GainFunction = Callable[[Arrays, Sequence[Arrays]], list[float]]
 
 
 def set_up_aggregator(
-    aggregator: Aggregator, partition: ClientPartition, view: LoRAView, client_ranks: Sequence[int] | None, seed: int
+    aggregator: Aggregator, sizes: Mapping[str, int], view: LoRAView, client_ranks: Sequence[int] | None, seed: int
 ) -> None:
     """Introduce the clients to an aggregator, and start it from the module's current weights.
 
-    ``client_ranks`` is repeated over the clients. By default they all have the adapter's rank.
+    ``sizes`` has each client's number of rows, by its name. ``client_ranks`` is repeated over the clients. By default
+    they all have the adapter's rank.
     """
     adapter_rank = max(view.ranks.values())
     client_ranks = client_ranks or [adapter_rank]
-    if min(client_ranks) <= 0 or max(client_ranks) > adapter_rank or len(client_ranks) > len(partition.names):
+    if min(client_ranks) <= 0 or max(client_ranks) > adapter_rank or len(client_ranks) > len(sizes):
         raise InputError(
             f"federated.client_ranks is {client_ranks}; give ranks from 1 to the adapter's {adapter_rank} "
-            f"(model.lora.r), for at most the {len(partition.names)} clients."
+            f"(model.lora.r), for at most the {len(sizes)} clients."
         )
     clients = []
-    for index, name in enumerate(partition.names):
+    for index, (name, rows) in enumerate(sizes.items()):
         client_rank = client_ranks[index % len(client_ranks)]
         ranks = {layer: min(rank, client_rank) for layer, rank in view.ranks.items()}
         scales = view.scales if aggregator.shares_scale else view.scales_at(ranks)
-        clients.append(Client(index, name, partition.sizes[index], ranks, scales))
-    everyone = Client(None, "global", sum(partition.sizes), view.ranks, view.scales)
+        clients.append(Client(index, name, rows, ranks, scales))
+    everyone = Client(None, "global", sum(sizes.values()), view.ranks, view.scales)
     aggregator.setup(view.read(), clients, everyone, seed)
+
+
+def set_client_rows(aggregator: Aggregator, sizes: Mapping[str, int]) -> None:
+    """Change the numbers of rows by which the named clients are weighted. A real site may join late, or gain rows."""
+    aggregator.clients = [replace(client, rows=sizes.get(client.name, client.rows)) for client in aggregator.clients]
+    aggregator.everyone = replace(aggregator.everyone, rows=sum(client.rows for client in aggregator.clients))
 
 
 def aggregate_round(
@@ -110,8 +116,9 @@ def restore_server(aggregator: Aggregator, state: Mapping[str, Any], module_arra
 
 
 def has_same_clients(aggregator: Aggregator, state: Mapping[str, Any]) -> bool:
-    """Return whether a saved state has the clients of ``aggregator``, and as many clusters."""
-    if state["clients"] != server_state(aggregator)["clients"]:
+    """Return whether a saved state has the clients of ``aggregator``, whatever their sizes, and as many clusters."""
+    saved, own = ([client | {"rows": 0} for client in each["clients"]] for each in (state, server_state(aggregator)))
+    if saved != own:
         return False
     # FedHFT's number of clusters is an option, while the default aggregator's grows during a run.
     return not isinstance(aggregator, FedHFT) or state["arrays"]["memberships"].shape[1] == aggregator.clusters

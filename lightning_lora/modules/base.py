@@ -1,7 +1,7 @@
 """Training and evaluation of any model that gives a loss per row.
 
 A *row* is one example of the data. Its *targets* are the tokens or labels that its loss is computed on. An *update* is
-one optimizer step. Updates are *local* if each process trains weights of its own, as a federated client does.
+one optimizer step. Updates are *local* if they train a federated client's weights, and not the final model.
 """
 
 import math
@@ -182,6 +182,9 @@ class RowLossModule(LightningModule, ABC):
             super().backward(loss * self._backward_scale, *args, **kwargs)
 
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        if "train" not in self._totals:  # A callback has replaced the training step, and sets the gradients itself.
+            self.update_policy.adjust_gradients()
+            return
         ranks = self._updating_ranks
         loss, targets = ranks.all_reduce(self._totals.pop("train"))
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -268,7 +271,7 @@ class RowLossModule(LightningModule, ABC):
     @property
     def _updating_ranks(self) -> DistributedContext:
         """The processes whose rows make up one update."""
-        return SINGLE_PROCESS if self.update_policy.is_local else distributed_context(self.trainer)
+        return distributed_context(self.trainer) if self.update_policy.spans_processes else SINGLE_PROCESS
 
     @contextmanager
     def _seeded(self, *position: int) -> Iterator[None]:

@@ -113,7 +113,16 @@ class LoRAClassifier(TransformersModule):
             self._set_task(replace(self.data_settings, labels=names, regression=bool(regression)))
         elif regression is not None:
             self.data_settings = replace(self.data_settings, regression=False)
+        self._given_settings = self.data_settings
         self._save_task_hyperparameters()
+
+    @property
+    def has_given_task(self) -> bool:
+        """Whether the module's options or its adapter have settled the task, and left nothing to the rows."""
+        given = self._given_settings
+        if self.data_settings.regression:
+            return bool(given.regression)
+        return given.labels is not None and bool(given.multi_label) == bool(self.data_settings.multi_label)
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         self._set_task(settings)

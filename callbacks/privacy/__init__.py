@@ -1,0 +1,1 @@
+"""The callback that trains with differential privacy, and its parts."""

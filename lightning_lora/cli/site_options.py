@@ -1,0 +1,36 @@
+"""What the commands ``deploy``, ``coordinate`` and ``join`` need of their options."""
+
+from pathlib import Path
+
+from lightning_lora.callbacks import FederatedRounds
+from lightning_lora.cli.command import Session
+from lightning_lora.cli.usage import model_usage
+from lightning_lora.datamodules.text import TextDataModule
+from lightning_lora.errors import InputError
+from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.callbacks import find_callback
+from lightning_lora.runtime.run_folder import CONFIG_FILE
+
+
+def folder_and_options(command: str, args: list[str]) -> tuple[Path, list[str]]:
+    """Split a command's arguments into the folder that they start with, and the rest."""
+    if not args or args[0].startswith("-"):
+        raise InputError(f"{command} needs a folder before its options. {model_usage(command).folder_help}")
+    return Path(args[0]).expanduser(), args[1:]
+
+
+def with_config_of(folder: Path, options: list[str]) -> list[str]:
+    """Return the arguments for the folder's ``config.yaml``, followed by the user's own ``options``."""
+    return ["--config", str(folder / CONFIG_FILE), *options]
+
+
+def parts_of(session: Session) -> tuple[TransformersModule, TextDataModule, FederatedRounds]:
+    """Return the module, the datamodule and the rounds, or raise ``InputError`` if sites cannot use them."""
+    if not isinstance(session.model, TransformersModule) or not isinstance(session.data, TextDataModule):
+        raise InputError(
+            f"Sites cannot train a {type(session.model).__name__} on a {type(session.data).__name__}. Use the classes "
+            "of --config finetune, classify or seq2seq, or subclasses of them."
+        )
+    if (rounds := find_callback(session.trainer, FederatedRounds)) is None:
+        raise InputError("The options have no federated rounds. Add --config federated.")
+    return session.model, session.data, rounds

@@ -1,0 +1,30 @@
+"""Putting a payload's bytes into Flower's messages."""
+
+from flwr.app import Array, ArrayRecord, Message, MessageType, RecordDict
+
+from lightning_lora.sites.payloads import Request
+
+MESSAGE_TYPES = {
+    Request.DESCRIBE: MessageType.QUERY,
+    Request.TRAIN: MessageType.TRAIN,
+    Request.EVALUATE: MessageType.EVALUATE,
+    Request.FINISH: f"{MessageType.QUERY}.finish",
+}
+_KEY = "payload"
+
+
+def payload_record(data: bytes) -> RecordDict:
+    """Return a message's content. It holds an array, since Flower sends only arrays in pieces."""
+    array = Array(dtype="uint8", shape=(len(data),), stype="safetensors", data=data)
+    return RecordDict({_KEY: ArrayRecord({_KEY: array})})
+
+
+def payload_bytes(message: Message) -> bytes:
+    """Return the payload in a message. Without one the bytes are empty, which its receiver refuses as malformed."""
+    record = message.content.array_records.get(_KEY)
+    return record[_KEY].data if record is not None and _KEY in record else b""
+
+
+def content_bytes(content: RecordDict) -> int:
+    """Return the size of a message's content."""
+    return sum(record.count_bytes() for record in content.values())
