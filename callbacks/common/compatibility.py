@@ -25,6 +25,8 @@ class Role(Enum):
     """The callback trains a small proxy model, whose loss trajectories go into the run's own folder."""
     TRAINS_CLIENTS = auto()
     """The callback trains different weights in each process: those of a federated client."""
+    DIVIDES_BY_CLASS = auto()
+    """The callback assigns the rows to clients by their classes, so that one row's class moves other rows."""
     TRAINS_PRIVATELY = auto()
     """The callback allows no use of the training rows but its own noisy updates."""
 
@@ -44,6 +46,10 @@ class HasRoles(Protocol):
 _NOT_WITH_CLIENTS = "{first} cannot be used with federated rounds. Remove it from this run."
 _NOT_PRIVATE = "{first} measures the training rows without noise, so a private run cannot have it. Remove it."
 _CONFLICTS = {
+    (Role.DIVIDES_BY_CLASS, Role.TRAINS_PRIVATELY): (
+        "{first} depends on the rows' classes without noise, so a private run cannot have it. Divide the rows at "
+        "random, by a column, or by files."
+    ),
     (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_PRIVATELY): _NOT_PRIVATE,
     (Role.SELECTS_ROWS, Role.TRAINS_PRIVATELY): _NOT_PRIVATE,
     (Role.FOLLOWS_ONE_TRAINING, Role.TRAINS_CLIENTS): _NOT_WITH_CLIENTS,

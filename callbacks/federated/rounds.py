@@ -181,7 +181,10 @@ class FederatedRounds(ClientCallback):
         return DataRequirements(one_client_per_file=self._partition_options.method == "files")
 
     def roles(self) -> dict[Role, str]:
-        return {Role.TRAINS_CLIENTS: "FederatedRounds"}
+        roles = {Role.TRAINS_CLIENTS: "FederatedRounds"}
+        if self._partition_options.method == "dirichlet" or self._partition_options.beta is not None:
+            roles[Role.DIVIDES_BY_CLASS] = "A Dirichlet split"
+        return roles
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Mapping[str, Any], *, callback: Self | None = None) -> Self:

@@ -11,6 +11,7 @@ MESSAGE_TYPES = {
     Request.FINISH: f"{MessageType.QUERY}.finish",
 }
 _KEY = "payload"
+_NUMBER_BYTES = 8
 
 
 def payload_record(data: bytes) -> RecordDict:
@@ -27,4 +28,9 @@ def payload_bytes(message: Message) -> bytes:
 
 def content_bytes(content: RecordDict) -> int:
     """Return the size of a message's content."""
-    return sum(record.count_bytes() for record in content.values())
+    # Flower's own count of a config record raises an error for an empty string.
+    records = (*content.config_records.values(), *content.metric_records.values())
+    entries = (entry for record in records for entry in record.values())
+    values = (value for entry in entries for value in (entry if isinstance(entry, list) else [entry]))
+    value_bytes = sum(len(value) if isinstance(value, str | bytes) else _NUMBER_BYTES for value in values)
+    return value_bytes + sum(record.count_bytes() for record in content.array_records.values())

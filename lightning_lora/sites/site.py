@@ -1,13 +1,13 @@
 """A site: what it answers the coordinator, and what it keeps in its folder between requests."""
 
+import gc
 import sys
 import traceback
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from lightning_lora.core.files import atomic_path
+from lightning_lora.core.files import atomic_path, remove_path
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.console import print_safely
@@ -76,11 +76,16 @@ class Site:
         return reply
 
     def _run(self, request: Request, data: bytes) -> Payload:
-        with TemporaryDirectory(prefix=".job.", suffix=".part", dir=self._folder) as name:
-            job = Path(name)
+        job = self._folder / ".job.part"
+        remove_path(job)  # A site that was killed has left this behind.
+        job.mkdir(0o700)
+        try:
             (job / REQUEST_FILE).write_bytes(data)
             self._run_job(request, job)
             return Payload.decode((job / REPLY_FILE).read_bytes())
+        finally:
+            remove_path(job)
+            gc.collect()  # A Trainer and its module refer to each other, and would keep the model in memory.
 
 
 def report_failure(error: Exception) -> Payload:

@@ -1,0 +1,264 @@
+"""Whole federations, with Flower's apps but without its transport."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.flower.records import payload_bytes, payload_record
+from lightning_lora.sites.payloads import Payload
+from tests.helpers import federations, runs, tiny
+from tests.helpers.federations import FIRST_RUN, MARKER, SITES, LocalGrid, assert_no_marker, deploy, simulate
+from tests.helpers.marks import soak
+from tests.helpers.outputs import read_csv
+from tests.helpers.privacy import history_of, opacus_epsilon
+
+pytestmark = pytest.mark.usefixtures("command_line", "quick_plots", "_rows_and_base")
+
+
+@pytest.fixture
+def _rows_and_base(tmp_path):
+    federations.prepare(tmp_path)
+
+
+def assert_same_adapter(found, expected, tolerance=1e-6):
+    assert_close(runs.read_results(Path(found)), runs.read_results(expected), atol=tolerance, rtol=0)
+
+
+def is_training(message):
+    return message.metadata.message_type == "train"
+
+
+def changed(reply, change):
+    """Return a reply whose payload has gone through ``change``, which may also return bytes."""
+    result = change(Payload.decode(payload_bytes(reply)))
+    reply.content = payload_record(result if isinstance(result, bytes) else result.encode())
+    return reply
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--data.validation=0.25 --federated.client_ranks=[8,4] --trainer.accumulate_grad_batches=2",
+        soak("--federated.aggregator=fedhft --federated.keep_ratios=[0.5,1,0.25] --federated.local_epochs=2"),
+        soak("--federated.aggregator=flora --data.validation=0.25 --federated.round_decay=0.5"),
+        soak("--federated.aggregator=fedprox --federated.mu=1 --federated.sample_rate=0.7"),
+        *(soak(f"--federated.aggregator={name}") for name in ("ffa", "fedex", "flexlora", "hetlora", "fedadam")),
+    ],
+)
+def test_sites_end_on_the_adapter_and_the_metrics_of_the_simulation(options):
+    simulated = simulate(*options.split())
+    deploy(*options.split())
+    grid = LocalGrid()
+    grid.coordinate()
+    assert_same_adapter(FIRST_RUN, simulated)
+    for found, expected in zip(
+        *(read_csv(run / "federated/rounds.csv") for run in (FIRST_RUN, simulated)), strict=True
+    ):
+        metrics = {name: float(value) for name, value in expected.items() if "bytes" not in name}
+        assert {name: float(found[name]) for name in metrics} == pytest.approx(metrics, abs=1e-5)
+    assert_no_marker(grid.reply_bytes())
+
+    runs.command("export", f"--ckpt_path={FIRST_RUN}/federated/round.ckpt", "--client=oslo", "--output=oslo/adapter")
+    assert_same_adapter("federation/sites/oslo", Path("oslo"))
+    assert all(site.has_finished for site in grid.sites.values())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--federated.aggregator=fedavg",
+        soak("--federated.aggregator=ffa --federated.weighting=equal"),
+        soak("--federated.max_clusters=1 --federated.drift_correction=false --data.validation=0.25"),
+    ],
+)
+def test_secure_aggregation_gives_the_same_adapter_and_shows_no_update(options):
+    simulated = simulate(*options.split())
+    deploy(*options.split(), "--secure_aggregation")
+    grid = LocalGrid()
+    grid.coordinate()
+    assert_same_adapter(FIRST_RUN, simulated, tolerance=2e-6)
+    masked = [content for _, content in grid.replies if "masked_params" in content.get("secaggplus_configs", {})]
+    assert len(masked) == 2 * len(SITES)
+    assert not any(len(record) for content in masked for record in content.array_records.values())
+
+
+def test_a_site_that_requires_secure_aggregation_sends_no_open_update(capsys):
+    deploy("--federated.aggregator=fedavg", "--secure_aggregation")
+    rules = Path("federation/coordinator/federation.json")
+    rules.write_text(json.dumps(json.loads(rules.read_text()) | {"secure_aggregation": False}))
+    with pytest.raises(InputError, match="has 0 after 3 attempts"), pytest.warns(InputWarning, match="met an error"):
+        LocalGrid().coordinate()
+    assert not list(Path("federation/sites").glob("*/last_update.safetensors"))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("stage", ["setup", "share_keys", "collect_masked_vectors", "unmask"])
+def test_secure_aggregation_goes_on_when_a_site_dies_in_any_stage(stage):
+    deploy("--federated.aggregator=fedavg", "--federated.rounds=1", "--secure_aggregation")
+    grid = LocalGrid()
+
+    def die(site, message, answer):
+        if site == "rome" and is_training(message) and message.content["secaggplus_configs"]["stage"] == stage:
+            return grid.connected.discard(site)
+        return answer()
+
+    grid.intercept = die
+    with pytest.warns(InputWarning, match="rome"):
+        grid.coordinate()
+    if stage != "unmask":  # By then its update is in the sum.
+        Path("rows/rome.jsonl").unlink()
+    assert_same_adapter(FIRST_RUN, simulate("--federated.aggregator=fedavg", "--federated.rounds=1"))
+
+
+def test_bad_replies_are_rejected_by_name_and_a_late_site_joins(capsys):
+    faults = {
+        "it cannot be read": lambda _: b"not a payload",
+        "its reply has 2.0 MB, and may have 1.1 MB": lambda _: bytes(2_000_000),
+        "is not finite": lambda sent: Payload(sent.values, {k: v / 0 for k, v in sent.arrays.items()}),
+        "its rows is not a whole number": lambda sent: Payload({**sent.values, "rows": -5}, sent.arrays),
+        "its metrics are not those": lambda sent: Payload(sent.values, {**sent.arrays, "local/x": torch.ones(1)}),
+    }
+    deploy(
+        "--federated.aggregator=fedavg", f"--federated.rounds={len(faults) + 1}", "--min_sites=1", "--round_timeout=1"
+    )
+    grid = LocalGrid()
+    grid.connected = {"lyon"}
+    upcoming = iter(faults.values())
+    honest = {}
+
+    def corrupt(site, message, answer):
+        if not is_training(message):
+            return answer()
+        grid.connected |= {"oslo"}
+        if site not in honest:
+            honest[site] = answer()
+        reply = copy.deepcopy(honest[site])
+        return changed(reply, next(upcoming)) if site == "oslo" else reply
+
+    grid.intercept = corrupt
+    with pytest.warns(InputWarning, match="site oslo|Site rome did not get"):
+        grid.coordinate()
+    lines = read_csv(FIRST_RUN / "federated/clients.csv")
+    reasons = [line["rejected"] for line in lines if line["client"] == "oslo"]
+    assert all(words in reason for words, reason in zip(faults, reasons, strict=True))
+    sent = Payload.decode(payload_bytes(honest["lyon"])).group("upload")
+    saved = torch.load(FIRST_RUN / "federated/round.ckpt")["callbacks"]["FederatedRounds"]["server"]["arrays"]
+    assert_close(saved, sent)
+
+
+def test_sites_that_differ_are_refused_by_name_before_training():
+    tiny.save_model(Path("other"), num_hidden_layers=1)
+    weights = load_file("other/model.safetensors")
+    save_file({name: 1.1 * value for name, value in weights.items()}, "other/model.safetensors")
+    deploy("--round_timeout=0.1")
+    grid = LocalGrid({"oslo": ["--model.model_name_or_path=other"], "rome": ["--data.template=Q: {prompt} A: "]})
+    with pytest.raises(InputError, match="needs 1 more site"), pytest.warns(InputWarning) as warnings:
+        grid.coordinate()
+    assert [str(warning.message) for warning in warnings if warning.category is InputWarning] == [
+        "Site oslo is refused, because it differs from the coordinator in its base model.",
+        "Site rome is refused, because it differs from the coordinator in its template.",
+    ]
+    assert "differs from it in its template" in str(grid.sites["rome"].refusal)
+    assert len(grid.replies) == len(SITES)
+
+
+@pytest.mark.soak
+def test_a_classifier_keeps_its_classes_at_a_site_that_lacks_one():
+    shutil.rmtree("base")
+    tiny.save_model(Path("base"), "bert")
+    for index, site in enumerate(SITES):
+        rows = [{"text": row["prompt"], "label": row["kind"]} for row in tiny.records(20, seed=index)]
+        tiny.write_jsonl(Path(f"rows/{site}.jsonl"), [row for row in rows if row["label"] != "abc"[index]])
+    options = ["--config=classify", "--data.validation=0.25"]
+    simulated = simulate(*options)
+    deploy(*options)
+    LocalGrid().coordinate()
+    assert_same_adapter(FIRST_RUN, simulated)
+    found, expected = (read_csv(run / "federated/rounds.csv")[-1] for run in (FIRST_RUN, simulated))
+    assert found["personalised/accuracy"] == expected["personalised/accuracy"]
+
+    shutil.rmtree(FIRST_RUN.parent)
+    with pytest.warns(InputWarning, match="rome") as warnings:
+        LocalGrid({"rome": ["--model.labels=[b,a,c]"]}).coordinate()
+    assert "Site rome is refused, because it differs from the coordinator in its classes." in str(warnings[0].message)
+
+
+def test_a_restart_loses_no_round_and_a_private_site_spends_its_budget_once(capsys):
+    deploy("--config=private", "--data.batch_size=4", "--min_sites=3")
+    grid = LocalGrid()
+
+    def stop_in_round_two(site, message, answer):
+        reply = answer()
+        if is_training(message) and site == "oslo" and Payload.decode(payload_bytes(message)).values["round"] == 1:
+            raise ConnectionError
+        return reply
+
+    grid.intercept = stop_in_round_two
+    with pytest.raises(ConnectionError):
+        grid.coordinate()
+    grid.intercept = lambda site, message, answer: answer()
+    grid.coordinate()
+    assert capsys.readouterr().out.count("gets the same update") == 2
+    rounds = read_csv(FIRST_RUN.with_name("version_1") / "federated/rounds.csv")
+    assert rounds[:1] == read_csv(FIRST_RUN / "federated/rounds.csv")
+    assert float(rounds[0]["privacy/epsilon"]) < 2.99 <= float(rounds[1]["privacy/epsilon"]) <= 3
+    for site, updates in zip(SITES, (2, 3, 4), strict=True):
+        ledger = json.loads(Path(f"federation/sites/{site}/privacy.json").read_text())["ledgers"][site]
+        assert [entry[1:] for entry in history_of(ledger)] == [(1 / updates, 2 * updates)]
+        assert opacus_epsilon(history_of(ledger)) <= 3
+
+    # A coordinator that starts all over gets nothing more out of the sites.
+    shutil.rmtree(FIRST_RUN.parent)
+    with pytest.raises(InputError, match="has 0 after 3 attempts"), pytest.warns(InputWarning, match="met an error"):
+        grid.coordinate()
+    assert "is spent already" in capsys.readouterr().err
+
+
+def test_the_text_of_a_sites_error_stays_at_the_site(capsys):
+    deploy("--federated.rounds=1")
+    grid = LocalGrid()
+    Path("rows/rome.jsonl").write_text(json.dumps({MARKER: "a", f"{MARKER} too": "b"}))
+    with pytest.warns(InputWarning, match="rome") as warnings:
+        grid.coordinate()
+    assert MARKER in capsys.readouterr().err
+    assert_no_marker([*(str(each.message).encode() for each in warnings), *grid.reply_bytes()])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--secure_aggregation", "The aggregator clustered needs each site's own update"),
+        soak("--secure_aggregation --federated.aggregator=fedhft", "The aggregator fedhft needs"),
+        soak("--secure_aggregation --federated.aggregator=fedavg --min_sites=1", "give a number from 2 to 3"),
+        ("--sites=[a,../b]", "A site's name is '../b'"),
+        soak("--sites=[a,A]", "each once"),
+        soak("--address=nowhere", "--address is 'nowhere'"),
+        soak("--federated.sample_rate=0.4 --min_sites=2", "draws 1 of the sites"),
+        ("--config=influence", "influence is set"),
+        soak("--config=private --data.validation=0.2", "private rows would be measured"),
+    ],
+)
+def test_deploy_refuses_what_sites_cannot_do(options, message, capsys):
+    with pytest.raises(SystemExit):
+        deploy(*options.split())
+    assert message in capsys.readouterr().err
+    assert not Path("federation").exists()
+
+
+def test_each_folder_has_only_its_own_secrets_and_no_rows(capsys):
+    deploy()
+    keys = {path.relative_to("federation").as_posix(): path for path in Path("federation").rglob("*.key")}
+    assert keys.keys() == {"coordinator/coordinator.key", *(f"sites/{site}/site.key" for site in SITES)}
+    assert {path.stat().st_mode & 0o777 for path in keys.values()} == {0o600}
+    assert len({path.read_bytes() for path in keys.values()}) == len(keys)
+    texts = [path.read_text() for path in Path("federation").rglob("*") if path.is_file()]
+    assert not any(MARKER in text or "rows/" in text for text in texts)
+    runs.command("preview", "--config=federation/sites/oslo/config.yaml", "--data.train=rows/oslo.jsonl")
+    assert "[[cccc</s>]]" in capsys.readouterr().out
