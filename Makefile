@@ -5,13 +5,16 @@ LOWEST_VENV ?= .venv-lowest
 BIN := $(VENV)/bin
 SHAPE := build/installed
 
-.PHONY: install demo test test-lowest soak gpu lint format benchmarks-install
+.PHONY: install demo sites test test-lowest soak gpu lint format benchmarks-install
 
 install: $(VENV)/installed
 
 demo: install
 	$(BIN)/lightning-lora fit --config demo
 	run=$$(ls -dt lightning_logs/version_* | head -n 1) && $(BIN)/lightning-lora repair $$run --output $$run/repaired.jsonl
+
+sites: install
+	PATH="$(abspath $(BIN)):$$PATH" examples/three_sites.sh
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

@@ -18,7 +18,7 @@ METHODS = {
     "FederatedRounds": ("export", "from_checkpoint"),
     "Candidates": ("features", "disagreement", "losses", "highest"),
     "Top1": ("update",),
-    "Aggregator": ("aggregate", "model", "start", "download", "upload", "setup", "receive"),
+    "Aggregator": ("aggregate", "model", "start", "download", "upload", "client_state", "setup", "receive"),
 }
 _ONLY_GIVEN = ("Candidates",)
 """Classes that users are handed, and do not make."""

@@ -254,6 +254,30 @@ CASES = [
         soak=True,
     ),
     Case(
+        f"private_training.py accuracy {BANKING} --seeds 0 --epsilons 8 --epochs 1",
+        prints="| 8 |",
+        patches={"INTENTS": 3},
+    ),
+    Case(
+        f"private_training.py speed {BANKING} --updates 1 --repeats 1 --modes hooks ghost --accumulations 2",
+        prints="| Opacus `ghost`, 32 rows a pass |",
+        patches={"INTENTS": 3},
+        soak=True,
+    ),
+    Case(
+        f"private_training.py secret {BANKING} --seeds 0 --epsilons 8 --epochs 1",
+        prints="| Epsilon 8 |",
+        patches={"INTENTS": 3, "OTHER_SECRETS": 3},
+        soak=True,
+    ),
+    Case("site_rounds.py estimate", prints="| secure | 160 | 80 | 24 |", patches={"MASK_VALUES": 100}),
+    Case(
+        "site_rounds.py measure --data banking77 --scratch scratch --rounds 1 --federations fedavg",
+        prints="| fedavg |",
+        patches={"INTENTS": 3},
+        soak=True,
+    ),
+    Case(
         "selection_scale.py",
         prints="| k_center |",
         patches={"BASE_ROWS": 60, "QUERY_SIZE": 3},

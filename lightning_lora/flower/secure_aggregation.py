@@ -102,14 +102,17 @@ class _Round:
 
     def send_and_receive(self, messages: Iterable[Message], timeout: float | None) -> list[Message]:
         contents = {self._sites[message.metadata.dst_node_id]: message.content for message in messages}
+        stage = next(iter(contents.values())).config_records[RECORD_KEY_CONFIGS][Key.STAGE]
         accepted = []
         for site, reply in self._exchange(contents, _MASKED_VALUE_BYTES * self._size + SPARE_BYTES).items():
-            stage = contents[site].config_records[RECORD_KEY_CONFIGS][Key.STAGE]
             checked = reply if isinstance(reply, Failure) else self._checked(site, reply, stage)
             if isinstance(checked, Failure):
                 self.failures[site] = checked
             else:
                 accepted.append(checked)
+        # Flower would later ask the others for the key shares of a site that has never sent any, and they would fail.
+        if len(accepted) < len(contents) and stage in (Stage.SETUP, Stage.SHARE_KEYS):
+            return []
         return accepted
 
     def _checked(self, site: str, reply: Message, stage: Any) -> Message | Failure:

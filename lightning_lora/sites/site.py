@@ -28,7 +28,7 @@ class Site:
     Args:
         folder: The site's folder.
         run_job: Does the work of a request, with the site's own options.
-        identity: A text that changes when those options or the site's rows do.
+        identity: A text that changes when the site's rows do, or whether they are trained on privately.
 
     Attributes:
         federation: The site's copy of the federation's rules.

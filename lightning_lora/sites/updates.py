@@ -73,6 +73,10 @@ class UpdateCollector:
         mean: dict[str, Arrays] = {}
 
         def attempt(sites: list[str]) -> None:
+            # A site that fails before it has shared its keys ends the attempt for all, so it gets only one chance.
+            reliable = [site for site in sites if site not in self.outcome.failures]
+            if len(reliable) >= self._min_sites:
+                sites = reliable
             weights = {site: self._roster.rows[site] if aggregator.weighting == "rows" else 1 for site in sites}
             payloads = {site: self._roster.encode(self._request(site, weight=weights[site])) for site in sites}
             network = self._roster.network

@@ -19,6 +19,8 @@ from lightning_lora.cli.commands.coordinate import coordinate
 from lightning_lora.cli.commands.join import open_site
 from lightning_lora.flower.client import make_client_app
 from lightning_lora.flower.credentials import read_public_key
+from lightning_lora.flower.records import payload_bytes
+from lightning_lora.sites.payloads import Payload
 from tests.helpers import runs, tiny
 from tests.helpers.processes import start_process
 
@@ -118,6 +120,18 @@ class LocalGrid:
 
     def pull_messages(self, message_ids):
         return [self._waiting[each] for each in message_ids if self._waiting[each] is not None]
+
+
+def stopping_after(last_site, round_):
+    """Return an ``intercept`` that raises ``ConnectionError`` once a site has trained a round, counted from 0."""
+
+    def intercept(site, message, answer):
+        reply = answer()
+        if site == last_site and Payload.decode(payload_bytes(message)).values.get("round") == round_:
+            raise ConnectionError
+        return reply
+
+    return intercept
 
 
 def start_command(log, *arguments):

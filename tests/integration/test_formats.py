@@ -25,7 +25,7 @@ from lightning_lora.datamodules.io import store
 from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
 from lightning_lora.selection import read_pool, read_trajectories
-from tests.helpers import ROOT, runs, tiny
+from tests.helpers import ROOT, federations, runs, tiny
 from tests.helpers.outputs import read_adapter, read_csv, read_store
 from tests.helpers.reference import assert_near
 
@@ -293,3 +293,16 @@ def test_newer_results_pools_and_schedules_are_refused(sample, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["filter", str(sample), "--output", "kept.jsonl"])
     assert "format version 99" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("command_line", "quick_plots")
+@pytest.mark.parametrize("stored", sorted(SAMPLES.glob("sites_v*")), ids=lambda path: path.name)
+def test_a_stored_federation_finishes_its_rounds_within_its_budget(stored):
+    for folder in (SAMPLES / "inputs", stored):
+        shutil.copytree(folder, ".", dirs_exist_ok=True)
+    federations.LocalGrid().coordinate()
+    rounds = read_csv(federations.FIRST_RUN.with_name("version_1") / "federated/rounds.csv")
+    assert [line["federated/sites"] for line in rounds] == ["3", "3"]
+    for site in federations.SITES:
+        ledger = json.loads(Path(f"federation/sites/{site}/privacy.json").read_text())
+        assert [entry["steps"] for entry in ledger["ledgers"][site]["history"]] == [2]

@@ -1,6 +1,7 @@
 """Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are.
 
-A sample has the folders `NAME`, `supplement_NAME`, `audit_NAME` and `defaults_NAME`. Whichever is missing is made.
+A sample has the folders `NAME`, `supplement_NAME`, `audit_NAME`, `defaults_NAME` and `sites_NAME`. Whichever is missing
+is made.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
-from tests.helpers import runs, tiny
+from tests.helpers import federations, runs, tiny
 from tests.helpers.audited_runs import write_review
 from tests.helpers.generated_rows import labelled_records
 
@@ -219,12 +220,30 @@ def make_defaults(name):
         shutil.copy("rounds/version_1/adapter/adapter_model.safetensors", SAMPLES / name)
 
 
+def make_sites(name):
+    """A private federation, without its private keys, whose coordinator stopped at the start of round 2."""
+    with among_inputs(), mock.patch("lightning_lora.sites.configs._absolute", lambda path: path):
+        Path("rows").mkdir()
+        for site in federations.SITES:
+            shutil.copy("train.jsonl", f"rows/{site}.jsonl")
+        federations.deploy("--config=private", "--model.lora.r=2")
+        grid = federations.LocalGrid()
+        stop = federations.stopping_after("lyon", round_=1)
+        grid.intercept = lambda site, message, answer: stop(site, message, lambda: None) or answer()
+        with contextlib.suppress(ConnectionError):
+            grid.coordinate()
+        unwanted = shutil.ignore_patterns("*.key", "*.md", "*.png", "events.*", "hparams.yaml", "checkpoints")
+        for folder in ("federation", "rows"):
+            shutil.copytree(folder, SAMPLES / name / folder, ignore=unwanted)
+
+
 if __name__ == "__main__":
     for prefix, maker in (
         ("", make),
         ("supplement_", make_supplement),
         ("audit_", make_audit),
         ("defaults_", make_defaults),
+        ("sites_", make_sites),
     ):
         folder_name = prefix + sys.argv[1]
         if not (SAMPLES / folder_name).exists():

@@ -193,14 +193,7 @@ def test_a_classifier_keeps_its_classes_at_a_site_that_lacks_one():
 def test_a_restart_loses_no_round_and_a_private_site_spends_its_budget_once(capsys):
     deploy("--config=private", "--data.batch_size=4", "--min_sites=3")
     grid = LocalGrid()
-
-    def stop_in_round_two(site, message, answer):
-        reply = answer()
-        if is_training(message) and site == "oslo" and Payload.decode(payload_bytes(message)).values["round"] == 1:
-            raise ConnectionError
-        return reply
-
-    grid.intercept = stop_in_round_two
+    grid.intercept = federations.stopping_after("oslo", round_=1)
     with pytest.raises(ConnectionError):
         grid.coordinate()
     grid.intercept = lambda site, message, answer: answer()

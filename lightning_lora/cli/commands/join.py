@@ -1,6 +1,5 @@
 """The ``join`` command, which runs one site of a federation that ``deploy`` has written."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -39,7 +38,8 @@ def open_site(folder: Path, options: list[str]) -> Site:
     run_command(command, with_config_of(folder, options))
     (session,) = sessions
     _, data, _ = parts_of(session)
-    if "validation" in data.splits and find_callback(session.trainer, DifferentialPrivacy) is not None:
+    is_private = find_callback(session.trainer, DifferentialPrivacy) is not None
+    if is_private and "validation" in data.splits:
         raise InputError("data.validation is set, and its metrics would leave a private site without noise. Unset it.")
     has_several_processes = session.trainer.world_size > 1
 
@@ -51,7 +51,7 @@ def open_site(folder: Path, options: list[str]) -> Site:
         elif subprocess.run([sys.executable, "-P", "-m", site_job.__name__, *arguments], check=False).returncode:
             raise InputError("The site's training processes have failed, as the lines above say.")
 
-    return Site(folder, run_job, identity=json.dumps([session.config_text(), data.rows("train").fingerprint]))
+    return Site(folder, run_job, identity=f"{data.rows('train').fingerprint} {is_private}")
 
 
 def main(args: list[str]) -> None:

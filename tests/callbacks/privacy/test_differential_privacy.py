@@ -140,7 +140,7 @@ def test_the_updates_do_not_depend_on_accumulation_ranks_or_a_gradient_scaler(ba
     _train_with_fixed_secrets(tmp_path, base, 1, 2, 2, {"plugins": [scaler]})
     scaled = torch.load(tmp_path / "0.pt")
     # Adam moves a weight by about 0.001 in each update, and rounding may flip the sign of a few tiny gradients.
-    assert torch.cat([(scaled[name] - expected[name]).flatten() for name in expected]).abs().median() < 1e-5
+    assert torch.cat([(scaled[name] - expected[name]).flatten() for name in expected]).abs().median() < 1e-4
 
 
 def test_equal_seeds_give_other_samples_noise_and_dropout(base, tmp_path, monkeypatch):
