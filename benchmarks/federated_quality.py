@@ -22,6 +22,7 @@ import numpy as np
 from harness import (
     Rows,
     add_scratch_argument,
+    banking_intents,
     load_or_compute,
     make_parser,
     print_header,
@@ -58,12 +59,7 @@ class Experiment:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        generator = random.Random(0)
-        rows = read_csv(arguments.data / "train.csv")
-        self.intents = sorted(generator.sample(sorted({row["category"] for row in rows}), INTENTS))
-        rows = [row for row in rows if row["category"] in self.intents]
-        test_rows = [row for row in read_csv(arguments.data / "test.csv") if row["category"] in self.intents]
-        generator.shuffle(rows)
+        self.intents, rows, test_rows = banking_intents(arguments.data, INTENTS)
         self.train_rows = rows[:TRAINING_ROWS]
         self.held_out_rows = rows[TRAINING_ROWS:]
         self.evaluation_rows = self.held_out_rows if arguments.held_out else test_rows

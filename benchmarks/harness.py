@@ -8,6 +8,7 @@ import argparse
 import csv
 import json
 import multiprocessing
+import random
 import re
 import resource
 import shutil
@@ -145,6 +146,16 @@ def read_csv(path: Path) -> Rows:
     """Return the rows of a CSV file that has a header."""
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def banking_intents(folder: Path, count: int) -> tuple[list[str], Rows, Rows]:
+    """Return a fixed sample of Banking77's intents, their training rows in a fixed random order, and their test rows."""
+    generator = random.Random(0)
+    rows = read_csv(folder / "train.csv")
+    intents = sorted(generator.sample(sorted({row["category"] for row in rows}), count))
+    rows = [row for row in rows if row["category"] in intents]
+    generator.shuffle(rows)
+    return intents, rows, [row for row in read_csv(folder / "test.csv") if row["category"] in intents]
 
 
 def read_jsonl(path: Path) -> Rows:

@@ -25,6 +25,7 @@ import yaml
 from harness import (
     Rows,
     add_scratch_argument,
+    banking_intents,
     load_or_compute,
     make_parser,
     mean_and_range,
@@ -32,7 +33,6 @@ from harness import (
     print_progress,
     print_row,
     quiet_trainer,
-    read_csv,
     read_metrics,
     run_cli_once,
     write_jsonl,
@@ -67,12 +67,7 @@ class Task:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
-        generator = random.Random(0)
-        rows = read_csv(arguments.data / "train.csv")
-        self.intents = sorted(generator.sample(sorted({row["category"] for row in rows}), INTENTS))
-        rows = [row for row in rows if row["category"] in self.intents]
-        generator.shuffle(rows)
-        test_rows = [row for row in read_csv(arguments.data / "test.csv") if row["category"] in self.intents]
+        self.intents, rows, test_rows = banking_intents(arguments.data, INTENTS)
         self.train = rows[:TRAINING_ROWS]
         self.evaluation = rows[TRAINING_ROWS:] if arguments.held_out else test_rows
 

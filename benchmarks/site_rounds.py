@@ -10,7 +10,6 @@ The data is `train.csv` and `test.csv` of Casanueva et al. (github.com/PolyAI-LD
 
 import argparse
 import os
-import random
 import socket
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from statistics import mean
 
 from harness import (
     add_scratch_argument,
+    banking_intents,
     make_parser,
     print_header,
     print_row,
@@ -46,15 +46,10 @@ MASK_VALUES = 10**7
 
 def write_rows(data: Path, scratch: Path) -> list[str]:
     """Deal the training rows out to the sites, and return the options of a simulated run on them."""
-    generator = random.Random(0)
-    rows = read_csv(data / "train.csv")
-    intents = generator.sample(sorted({row["category"] for row in rows}), INTENTS)
-    rows = [row for row in rows if row["category"] in intents]
-    generator.shuffle(rows)
+    _, rows, test_rows = banking_intents(data, INTENTS)
     (scratch / "rows").mkdir(parents=True, exist_ok=True)
     for index, site in enumerate(SITES):
         write_jsonl(scratch / f"rows/{site}.jsonl", rows[index : TRAINING_ROWS : len(SITES)])
-    test_rows = [row for row in read_csv(data / "test.csv") if row["category"] in intents]
     return [
         "--config=classify",
         "--config=federated",

@@ -1,6 +1,5 @@
 """How a callback tells a datamodule to read its files differently."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -16,13 +15,10 @@ class DataRequirements:
     Attributes:
         keep_unlabeled_rows: Whether training rows without a label are kept, so that they can be selected and labelled.
         one_client_per_file: Whether each training file is a federated client, so that a process reads only its own.
-        privacy: If the rows are trained on privately, a function that returns the ``epsilon`` and ``delta`` so far.
-            Saved weights record those in place of a digest of the rows, by which a guess at a row could be tested.
     """
 
     keep_unlabeled_rows: bool = False
     one_client_per_file: bool = False
-    privacy: Callable[[], Mapping[str, float]] | None = None
 
 
 @runtime_checkable
@@ -40,5 +36,4 @@ def data_requirements(trainer: Trainer | None) -> DataRequirements:
     return DataRequirements(
         keep_unlabeled_rows=any(each.keep_unlabeled_rows for each in declared),
         one_client_per_file=any(each.one_client_per_file for each in declared),
-        privacy=next((each.privacy for each in declared if each.privacy is not None), None),
     )

@@ -36,7 +36,6 @@ from lightning_lora.datamodules.batching.plan_loader import plan_loader
 from lightning_lora.datamodules.batching.plans import Plan, budget_plan, evaluation_plan, training_plan
 from lightning_lora.datamodules.batching.resuming import ExactResuming
 from lightning_lora.datamodules.batching.samplers import EpochSampler, SubsetSampler
-from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.devices.capabilities import CPU
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.callbacks import ensure_callback
@@ -112,8 +111,6 @@ class RowDataModule(LightningDataModule):
         """Return the entries with which a result records the data that made it."""
         if "train" not in self.splits:
             return {}
-        if (privacy := data_requirements(self.trainer).privacy) is not None:
-            return {"privacy": dict(privacy())}
         return {"data_fingerprint": self.rows("train").fingerprint, **self._content_sample_entry}
 
     def use_sampler(self, sampler: EpochSampler) -> RemovableHandle:

@@ -19,14 +19,15 @@ from lightning_lora.callbacks.federated.local_training import ClientCallback, Tu
 from lightning_lora.callbacks.privacy import checks
 from lightning_lora.callbacks.privacy.gradients import PrivateGradients
 from lightning_lora.callbacks.privacy.sampler import PoissonSampler
+from lightning_lora.compat.lightning import logging_interval
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
 from lightning_lora.core.files import write_json
 from lightning_lora.core.manifest import read_manifest, reporting_damage, require_version
 from lightning_lora.core.text import counted
 from lightning_lora.core.validation import require_between, require_positive
-from lightning_lora.datamodules.requirements import DataRequirements
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
+from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.privacy.accounting import Ledger, Updates, choose_noise_multiplier, default_delta
 from lightning_lora.privacy.mechanism import secret_seed
 from lightning_lora.runtime.callbacks import find_callback, move_before, require_only
@@ -41,7 +42,7 @@ LEDGER_FILE = "privacy.json"
 _ALL_ROWS = "train"
 """The name of the ledger of a run that has no clients."""
 _POINTS_ON_CURVE = 20
-"""How often epsilon is logged during a run. The accountant takes up to a second each time."""
+"""How often at most epsilon is logged within the epochs of a run. The accountant takes up to a second each time."""
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,6 @@ class DifferentialPrivacy(Callback):
             "delta": max((ledger.delta for ledger in ledgers), default=0.0),
         }
 
-    def data_requirements(self) -> DataRequirements:
-        return DataRequirements(privacy=lambda: self.spent)
-
     def roles(self) -> dict[Role, str]:
         return {Role.TRAINS_PRIVATELY: "DifferentialPrivacy"}
 
@@ -173,12 +171,20 @@ class DifferentialPrivacy(Callback):
     ) -> None:
         if self._run is None or (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
-        if find_callback(trainer, ClientCallback) is not None:
-            if trainer.is_last_batch:
-                self._share_ledgers(trainer)
+        if find_callback(trainer, ClientCallback) is None:
+            interval = max(logging_interval(trainer), math.ceil(trainer.estimated_stepping_batches / _POINTS_ON_CURVE))
+            if trainer.global_step % interval == 0:
                 self._log(trainer)
-        elif trainer.global_step % math.ceil(trainer.estimated_stepping_batches / _POINTS_ON_CURVE) == 0:
+        elif trainer.is_last_batch:
+            self._share_ledgers(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None:
             self._log(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._run is not None:
+            self._tell_module(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is None or self._run.gradients is None:
@@ -262,7 +268,13 @@ class DifferentialPrivacy(Callback):
         entries = [entry for ledgers in gathered for entry in ledgers.items()]
         self._ledgers = dict(sorted(entries, key=lambda entry: entry[1].steps))
 
+    def _tell_module(self, module: LightningModule) -> None:
+        """Have one of this package's modules record what has been spent with the weights that it saves."""
+        if isinstance(module, TransformersModule):
+            module.privacy = self.spent
+
     def _log(self, trainer: Trainer) -> None:
+        self._tell_module(trainer.lightning_module)
         spent = self.spent
         trainer.callback_metrics["privacy/epsilon"] = torch.tensor(spent["epsilon"], dtype=torch.float64)
         if is_dry_run(trainer):

@@ -29,8 +29,8 @@ def payload_bytes(message: Message) -> bytes:
 def content_bytes(content: RecordDict) -> int:
     """Return the size of a message's content."""
     # Flower's own count of a config record raises an error for an empty string.
-    records = (*content.config_records.values(), *content.metric_records.values())
-    entries = (entry for record in records for entry in record.values())
+    entries: list[object] = [entry for record in content.config_records.values() for entry in record.values()]
     values = (value for entry in entries for value in (entry if isinstance(entry, list) else [entry]))
     value_bytes = sum(len(value) if isinstance(value, str | bytes) else _NUMBER_BYTES for value in values)
-    return value_bytes + sum(record.count_bytes() for record in content.array_records.values())
+    array_bytes = sum(record.count_bytes() for record in content.array_records.values())
+    return value_bytes + array_bytes + sum(record.count_bytes() for record in content.metric_records.values())

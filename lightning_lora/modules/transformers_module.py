@@ -76,6 +76,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         model: The ``PeftModel``, or a ``PreTrainedModel`` if all weights are trained. ``configure_model`` makes it.
         base_sample: A sample of the frozen weights that identifies them, once they are loaded.
         best: When the present weights were reached, if they are those at which a monitored metric was best.
+        privacy: The ``epsilon`` and ``delta`` that their training has spent, if it was private.
     """
 
     model: Any
@@ -95,6 +96,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         self.data_settings = DataSettings.of(metadata)
         self.base_sample = ""
         self.best = Best(**adapter_metadata["best"]) if adapter_metadata.get("best") else None
+        self.privacy: dict[str, float] | None = adapter_metadata.get("privacy")
         # This is the dtype that the base model had in the run that trained the loaded weights.
         self._trained_dtype: str | None = adapter_metadata.get("dtype")
         self._base_commit: str | None = None
@@ -270,6 +272,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             self._undo_lora_state.close()
         self.best = None
         self._trained_dtype = checkpoints.checkpoint_metadata(checkpoint).get("dtype")
+        self.privacy = checkpoints.checkpoint_metadata(checkpoint).get("privacy")
         self._rebuild_for_checkpoint(checkpoint)
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._builder.lora)
@@ -281,7 +284,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.best = None
+        self.best = self.privacy = None
         self._trained_dtype = None
         if (folder := self._output_folder()) is not None:
             back_up_existing(folder)
@@ -380,7 +383,9 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         """Write ``model`` with the tokenizer, and with metadata on its data, its base and when it was best."""
         trainer = attached_trainer(self)
         data: Any = getattr(trainer, "datamodule", None)
-        metadata = (data.provenance() if hasattr(data, "provenance") else {}) | self._metadata()
+        # Private weights get no digest of their rows, because a guess at a row could be tested against it.
+        records_rows = hasattr(data, "provenance") and self.privacy is None
+        metadata = (data.provenance() if records_rows else {}) | self._metadata()
         best = self.best or (trainer and best_in_place(trainer))
         if best:
             metadata["best"] = asdict(best)
@@ -406,6 +411,8 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         metadata: dict[str, Any] = {"kind": self.kind, "quantization": self._builder.quantization}
         if (end_token := self._end_token) is not None:
             metadata["end_token"] = end_token
+        if self.privacy is not None:
+            metadata["privacy"] = self.privacy
         if self._base_commit is not None:
             metadata[BASE_COMMIT] = self._base_commit
         return {**metadata, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}

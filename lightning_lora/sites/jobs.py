@@ -114,6 +114,8 @@ class Job:
         return sums
 
     def _save(self, _view: LoRAView) -> Arrays:
+        if (privacy := find_callback(self.trainer, DifferentialPrivacy)) is not None:
+            self.module.privacy = privacy.spent
         back_up_existing(self.folder / "adapter")
         export_model(self.module, self.payload.group("model"), self.client.scales, self.folder / "adapter")
         return {}

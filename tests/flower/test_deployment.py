@@ -159,7 +159,7 @@ def test_an_unknown_key_and_an_unknown_certificate_are_refused(started, tmp_path
     assert "does not have the certificate" in Path("rome.log").read_text()
     assert Path("coordinator.log").read_text().count("has joined") == 1
     started[0].terminate()
-    assert exit_code(started[0], 20) == 128 + signal.SIGTERM
+    assert exit_code(started[0], 20) == -signal.SIGTERM
 
 
 @pytest.mark.soak

@@ -177,6 +177,22 @@ def test_the_covered_files_depend_on_the_rows_only_through_the_noisy_updates(bas
     assert json.loads(contents[0]["lightning_lora.json"])["privacy"]["epsilon"] == pytest.approx(3, abs=0.01)
 
 
+def test_private_weights_keep_their_epsilon_and_get_no_digest_until_they_are_trained_plainly(base, tmp_path):
+    def exported(module, name):
+        module.export(tmp_path / name)
+        return json.loads((tmp_path / name / "lightning_lora.json").read_text())
+
+    module, data = tiny.module(base), PromptDataModule(ROWS)
+    fit(tmp_path, module, data).save_checkpoint(tmp_path / "last.ckpt")
+    tiny.trainer(tmp_path).validate(module, data, verbose=False)
+    reloaded = LoRACausalLM.load_from_checkpoint(tmp_path / "last.ckpt")
+    for manifest in (exported(module, "later"), exported(reloaded, "reloaded")):
+        assert manifest["privacy"]["epsilon"] == read_ledger(tmp_path)["epsilon"]
+        assert "data_fingerprint" not in manifest
+    tiny.trainer(tmp_path).fit(module, data)
+    assert {"privacy", "data_fingerprint"} & exported(module, "plain").keys() == {"data_fingerprint"}
+
+
 def test_the_budget_survives_resuming_within_an_epoch_and_cannot_be_spent_twice(base, tmp_path):
     def train(*callbacks, epsilon=2, **options):
         privacy = DifferentialPrivacy(epsilon)
