@@ -149,7 +149,7 @@ def read_csv(path: Path) -> Rows:
 
 
 def banking_intents(folder: Path, count: int) -> tuple[list[str], Rows, Rows]:
-    """Return a fixed sample of Banking77's intents, their training rows in a fixed random order, and their test rows."""
+    """Return a fixed sample of Banking77's intents, their training rows in a fixed shuffle, and their test rows."""
     generator = random.Random(0)
     rows = read_csv(folder / "train.csv")
     intents = sorted(generator.sample(sorted({row["category"] for row in rows}), count))
