@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from lightning_lora.core.data_settings import DataSettings
-from lightning_lora.datamodules.formatting.chat_settings import infer_chat_settings
+from lightning_lora.datamodules.formatting.chat_settings import chat_settings_for_any_rows, infer_chat_settings
 from lightning_lora.datamodules.formatting.column_detection import detect_prompt_layout
 from lightning_lora.datamodules.formatting.layouts import ColumnLayout
 from lightning_lora.datamodules.formatting.templates import Template, check_template, choose_template, default_template
@@ -42,6 +42,9 @@ class PromptDataModule(TextDataModule):
             template; else plain.
         template_arguments: Variables to pass to the chat template, such as {enable_thinking: false}. By default the
             adapter's; else enable_thinking is turned on if the rows have reasoning and the template would drop it.
+        preserve_thinking: Whether a conversation's earlier replies keep their reasoning, where the chat template would
+            drop it. By default they do if the rows train such replies. If this is set, the rows also do not change
+            template_arguments.
         special_tokens: Names of special tokens, such as [SEP], that are read as those tokens where a row contains them.
             Other names stay text, except those of tokens that you added to the tokenizer. By default the adapter's.
         train_on_prompts: Whether the loss covers every token, and not only the replies. By default as the adapter was
@@ -72,6 +75,7 @@ class PromptDataModule(TextDataModule):
         text_unit: TextUnit = "line",
         template: str = "auto",  # If None were allowed, jsonargparse would read "### {prompt}" as a comment.
         template_arguments: dict[str, Any] | None = None,
+        preserve_thinking: bool | None = None,
         special_tokens: list[str] | None = None,
         train_on_prompts: bool | None = None,
         max_length: int | None = None,
@@ -89,6 +93,7 @@ class PromptDataModule(TextDataModule):
             group_column=group_column,
             template=None if template == "auto" else template,
             template_arguments=template_arguments,
+            preserve_thinking=preserve_thinking,
             train_on_prompts=train_on_prompts,
         )
         splits = {"train": train, "validation": validation, "test": test, "predict": predict}
@@ -123,6 +128,7 @@ class PromptColumnsFormat(RowFormat):
     group_column: str | None
     template: str | None
     template_arguments: dict[str, Any] | None
+    preserve_thinking: bool | None = None
 
     def __post_init__(self) -> None:
         roles = [role for role in self.named_columns if role != "group"]
@@ -160,13 +166,17 @@ class PromptColumnsFormat(RowFormat):
         is_chat = name == "chat"
         saved_arguments = saved.template_arguments if is_chat else None
         arguments = resolve_option("template_arguments", self.template_arguments, saved_arguments, {})
+        preserves = resolve_option("preserve_thinking", self.preserve_thinking, saved.preserve_thinking, False)
         settings = DataSettings(
             template=name,
             template_arguments=arguments or None,
             special_tokens=model.special_tokens,
-            preserve_thinking=saved.preserve_thinking if is_chat else None,
+            preserve_thinking=(is_chat and preserves) or None,  # A setting of `None` is left out of what is saved.
         )
-        if is_chat and "train" in loader.options.sources:
+        infers_settings = is_chat and "train" in loader.options.sources and self.preserve_thinking is None
+        if infers_settings and loader.has_private_rows:
+            settings = chat_settings_for_any_rows(model.tokenizer, settings)
+        elif infers_settings:
             settings = infer_chat_settings(loader.table("train"), loader.layout("train"), model.tokenizer, settings)
         return settings, choose_template(model.tokenizer, settings)
 

@@ -15,10 +15,12 @@ class DataRequirements:
     Attributes:
         keep_unlabeled_rows: Whether training rows without a label are kept, so that they can be selected and labelled.
         one_client_per_file: Whether each training file is a federated client, so that a process reads only its own.
+        is_private: Whether the rows are trained on privately, so that no setting may be inferred from their text.
     """
 
     keep_unlabeled_rows: bool = False
     one_client_per_file: bool = False
+    is_private: bool = False
 
 
 @runtime_checkable
@@ -36,4 +38,5 @@ def data_requirements(trainer: Trainer | None) -> DataRequirements:
     return DataRequirements(
         keep_unlabeled_rows=any(each.keep_unlabeled_rows for each in declared),
         one_client_per_file=any(each.one_client_per_file for each in declared),
+        is_private=any(each.is_private for each in declared),
     )

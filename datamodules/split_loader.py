@@ -212,6 +212,11 @@ class SplitLoader:
         return data_requirements(self.trainer).keep_unlabeled_rows
 
     @property
+    def has_private_rows(self) -> bool:
+        """Whether the training rows are private, so that no setting may be inferred from their text."""
+        return data_requirements(self.trainer).is_private
+
+    @property
     def reads_own_files_only(self) -> bool:
         """Whether other processes have training files that this one does not read."""
         return bool(self.per_process_splits) and self.trainer is not None and self.trainer.world_size > 1

@@ -50,12 +50,16 @@ def require_same_base(state: Mapping[str, Any], module: LightningModule) -> None
         )
 
 
-def require_resumable(state: Mapping[str, Any], rounds: int) -> None:
-    """Raise ``InputError`` unless the state was saved between rounds, before all ``rounds`` had finished."""
+def require_resumable(state: Mapping[str, Any]) -> None:
+    """Raise ``InputError`` unless the state was saved between rounds."""
     if not state["is_between_rounds"]:
         raise InputError(
             f"The checkpoint is from within a round, with one client's weights. Give {FOLDER}/{LAST_CHECKPOINT}."
         )
+
+
+def require_rounds_left(state: Mapping[str, Any], rounds: int) -> None:
+    """Raise ``InputError`` if the saved state has finished all ``rounds``."""
     if len(state["rounds"]) >= rounds:
         raise InputError(
             f"The checkpoint has finished {len(state['rounds'])} rounds already. Raise federated.rounds, or export it."

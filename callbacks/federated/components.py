@@ -119,7 +119,7 @@ def build_components(
 
     state = RoundState(_best_round(trainer, evaluation))
     if saved is not None:
-        require_resumable(saved, training.rounds)
+        require_resumable(saved)
         require_same_base(saved, module)
         require_same_run(saved, aggregator, identity, samples[DATA_SAMPLE])
         restore_server(aggregator, saved["server"], view.read())

@@ -15,7 +15,12 @@ from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
-from lightning_lora.callbacks.federated.checks import require_readable, require_same_base, require_suitable_trainer
+from lightning_lora.callbacks.federated.checks import (
+    require_readable,
+    require_rounds_left,
+    require_same_base,
+    require_suitable_trainer,
+)
 from lightning_lora.callbacks.federated.components import Components, build_components
 from lightning_lora.callbacks.federated.export import export_model, finish_module
 from lightning_lora.callbacks.federated.local_training import ClientCallback, LocalUpdates
@@ -255,6 +260,8 @@ class FederatedRounds(ClientCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._planned is None:
             return
+        if self._resumed_state is not None:
+            self._require_rounds_left(self._resumed_state)
         schedule, sampler = self._planned
         self._run = build_components(
             trainer,
@@ -373,6 +380,9 @@ class FederatedRounds(ClientCallback):
     @property
     def aggregator(self) -> Aggregator:
         return self._choice.aggregator
+
+    def _require_rounds_left(self, saved: Mapping[str, Any]) -> None:
+        require_rounds_left(saved, self.training.rounds)
 
     def _make_sampler(self, trainer: Trainer, data: RowDataModule) -> ClientSampler:
         partition = partial(make_partition, self._partition_options, data, distributed_context(trainer))

@@ -69,6 +69,12 @@ def require_private_data(data: object) -> RowDataModule:
             f"data.validation is {data.validation_fraction}, so private rows would be measured without noise. Give a "
             "file of rows that need no protection, or unset it."
         )
+    validation = data.splits.get("validation") if isinstance(data, TextDataModule) else None
+    if validation is not None and validation.input_fingerprint == data.rows("train").input_fingerprint:
+        raise InputError(
+            "data.validation has the rows of data.train, which would then be measured without noise. Give a file of "
+            "rows that need no protection, or unset it."
+        )
     return data
 
 

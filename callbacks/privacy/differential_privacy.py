@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,25 +20,21 @@ from lightning_lora.callbacks.privacy.gradients import PrivateGradients
 from lightning_lora.callbacks.privacy.sampler import PoissonSampler
 from lightning_lora.compat.lightning import logging_interval
 from lightning_lora.core.distributed import SINGLE_PROCESS, DistributedContext
-from lightning_lora.core.files import write_json
-from lightning_lora.core.manifest import read_manifest, reporting_damage, require_version
 from lightning_lora.core.text import counted
 from lightning_lora.core.validation import require_between, require_positive
+from lightning_lora.datamodules.requirements import DataRequirements
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, warn
 from lightning_lora.modules.transformers_module import TransformersModule
-from lightning_lora.privacy.accounting import Ledger, Updates, choose_noise_multiplier, default_delta
+from lightning_lora.privacy.accounting import Ledger, Updates, choose_noise_multiplier, default_delta, highest_spending
+from lightning_lora.privacy.ledger_files import LEDGER_FILE, ledgers_as_json, ledgers_from_json, write_ledgers
 from lightning_lora.privacy.mechanism import secret_seed
 from lightning_lora.runtime.callbacks import find_callback, move_before, require_only
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 
-FORMAT = "lightning_lora.privacy"
-VERSION = 1
-LEDGER_FILE = "privacy.json"
-
-_ALL_ROWS = "train"
+_ALL_ROWS = "all rows"
 """The name of the ledger of a run that has no clients."""
 _POINTS_ON_CURVE = 20
 """How often at most epsilon is logged within the epochs of a run. The accountant takes up to a second each time."""
@@ -87,6 +82,9 @@ class DifferentialPrivacy(Callback):
             of rows if that is lower.
         max_grad_norm: Norm to which the gradient of each row's mean loss is clipped.
         loss_fn: Function (module, batch) that returns one loss per row, for a module with no row_losses method.
+
+    Attributes:
+        spent: The ``epsilon`` that has been spent so far, and its ``delta``. Of several clients, these are the highest.
     """
 
     def __init__(
@@ -105,18 +103,16 @@ class DifferentialPrivacy(Callback):
         self._delta = delta
         self._max_grad_norm = max_grad_norm
         self._loss_fn = loss_fn
-        self._ledgers: dict[str, Ledger] = {}
+        self.ledgers: dict[str, Ledger] = {}
         self._cleanup = ExitStack()
         self._run: _Run | None = None
 
     @property
     def spent(self) -> dict[str, float]:
-        """The ``epsilon`` that has been spent so far, and its ``delta``. Of several clients, these are the highest."""
-        ledgers = self._ledgers.values()
-        return {
-            "epsilon": max((ledger.epsilon for ledger in ledgers), default=0.0),
-            "delta": max((ledger.delta for ledger in ledgers), default=0.0),
-        }
+        return highest_spending(self.ledgers.values())
+
+    def data_requirements(self) -> DataRequirements:
+        return DataRequirements(is_private=True)
 
     def roles(self) -> dict[Role, str]:
         return {Role.TRAINS_PRIVATELY: "DifferentialPrivacy"}
@@ -163,7 +159,7 @@ class DifferentialPrivacy(Callback):
         if run is None or run.gradients is None or (mechanism := run.mechanism) is None:
             return
         run.gradients.finish_update(mechanism.update.noise_multiplier, mechanism.expected_rows, mechanism.ranks)
-        self._ledgers[mechanism.owner] = self._ledgers[mechanism.owner].after(mechanism.update)
+        self.ledgers[mechanism.owner] = self.ledgers[mechanism.owner].after(mechanism.update)
         pl_module.log("train/learning_rate", optimizer.param_groups[0]["lr"])
 
     def on_train_batch_end(
@@ -203,28 +199,10 @@ class DifferentialPrivacy(Callback):
         self._release()
 
     def state_dict(self) -> dict[str, Any]:
-        ledgers = {
-            owner: {"delta": ledger.delta, "history": [updates._asdict() for updates in ledger.history]}
-            for owner, ledger in self._ledgers.items()
-        }
-        return {"format": FORMAT, "version": VERSION, "ledgers": ledgers}
+        return ledgers_as_json(self.ledgers)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        require_version("The privacy ledger", state_dict["version"], VERSION)
-        self._ledgers = {
-            owner: Ledger(saved["delta"], tuple(Updates(**updates) for updates in saved["history"]))
-            for owner, saved in state_dict["ledgers"].items()
-        }
-
-    def save_ledger(self, path: Path) -> None:
-        """Write what has been spent to a JSON file."""
-        write_json(path, self.spent | self.state_dict())
-
-    def load_ledger(self, path: Path) -> None:
-        """Count the updates in a file of :meth:`save_ledger` as spent, so that a later ``fit`` gets only the rest."""
-        repair = "Restore it from a copy. Without it, the privacy that has been spent is not known."
-        with reporting_damage(path, repair):
-            self.load_state_dict(read_manifest(path, newest_version=VERSION, repair=repair, formats=[FORMAT]))
+        self.ledgers = ledgers_from_json(state_dict)
 
     def _add_batch(self, batch_index: int) -> None:
         """Take the place of the module's training step, and add the batch's rows to the update."""
@@ -250,23 +228,28 @@ class DifferentialPrivacy(Callback):
 
     def _plan(self, run: _Run, owner: str, rows: int, steps: int, ranks: DistributedContext) -> _Mechanism:
         """Return the mechanism with which ``steps`` more updates on an owner's ``rows`` use up its budget."""
+        if any((other == _ALL_ROWS) != (owner == _ALL_ROWS) for other in self.ledgers):
+            raise InputError(
+                "The privacy that is spent already cannot be added up with this run's, because only one of the two is "
+                "federated. Resume the run with its own config.yaml."
+            )
         delta = self._delta or default_delta(rows)
         if delta * rows >= 1:
             raise InputError(
                 f"privacy.delta is {delta:g}, which would allow one of the {rows:,} rows to be published whole. Give "
                 f"a value well below {1 / rows:.2g}, or unset it."
             )
-        ledger = replace(self._ledgers.get(owner, Ledger(delta)), delta=delta)
-        self._ledgers[owner] = ledger
+        ledger = replace(self.ledgers.get(owner, Ledger(delta)), delta=delta)
+        self.ledgers[owner] = ledger
         sample_rate = 1 / run.sampler.updates_per_epoch(rows, ranks.world_size)
         noise_multiplier = choose_noise_multiplier(ledger, sample_rate, steps, self._epsilon)
         return _Mechanism(owner, Updates(noise_multiplier, sample_rate, 1), sample_rate * rows, ranks)
 
     def _share_ledgers(self, trainer: Trainer) -> None:
         """Give every process each client's longest ledger, since another process may train it in the next round."""
-        gathered = distributed_context(trainer).all_gather_object(self._ledgers)
+        gathered = distributed_context(trainer).all_gather_object(self.ledgers)
         entries = [entry for ledgers in gathered for entry in ledgers.items()]
-        self._ledgers = dict(sorted(entries, key=lambda entry: entry[1].steps))
+        self.ledgers = dict(sorted(entries, key=lambda entry: entry[1].steps))
 
     def _tell_module(self, module: LightningModule) -> None:
         """Have one of this package's modules record what has been spent with the weights that it saves."""
@@ -281,7 +264,7 @@ class DifferentialPrivacy(Callback):
             return
         path = run_folder(trainer) / LEDGER_FILE
         if trainer.is_global_zero:
-            self.save_ledger(path)
+            write_ledgers(path, self.ledgers)
             for logger in trainer.loggers:
                 logger.log_metrics({"privacy/epsilon": spent["epsilon"]}, trainer.global_step)
 

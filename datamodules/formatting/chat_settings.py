@@ -38,3 +38,10 @@ def infer_chat_settings(
         if not template.keeps_earlier_replies(with_reasoning) and trains_earlier_replies(table, layout, with_reasoning):
             return replace(settings, preserve_thinking=True)
     return settings
+
+
+def chat_settings_for_any_rows(tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> DataSettings:
+    """Return ``settings`` with a ``preserve_thinking`` that suits any conversation, for rows that must not be read."""
+    template = ChatTemplate(LiteralTokenizer(tokenizer), settings.template_arguments or {})
+    keeps_replies = all(template.keeps_earlier_replies(with_reasoning) for with_reasoning in (False, True))
+    return settings if keeps_replies else replace(settings, preserve_thinking=True)

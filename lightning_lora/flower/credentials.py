@@ -1,7 +1,9 @@
 """The TLS certificate by which the sites know the coordinator, and the keys by which it knows them."""
 
 import ipaddress
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from cryptography import x509
@@ -13,9 +15,11 @@ from cryptography.hazmat.primitives.serialization import (
     NoEncryption,
     PrivateFormat,
     PublicFormat,
+    load_ssh_private_key,
     load_ssh_public_key,
 )
 
+from lightning_lora.core.manifest import reporting_damage
 from lightning_lora.errors import InputError
 
 CERTIFICATE = "coordinator.crt"
@@ -55,6 +59,28 @@ def write_site_key(site_folder: Path, coordinator_folder: Path, site: str) -> No
     path = _public_key_path(coordinator_folder, site)
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n")
+
+
+def require_site_credentials(folder: Path) -> None:
+    """Raise ``InputError`` or ``OSError`` unless a site's key and its copy of the certificate can be read."""
+    readers: dict[str, Callable[[bytes], object]] = {
+        SITE_KEY: partial(load_ssh_private_key, password=None),
+        CERTIFICATE: x509.load_pem_x509_certificate,
+    }
+    for name, read in readers.items():
+        with reporting_damage(folder / name, "Copy it again from the folder that lightning-lora deploy wrote."):
+            read((folder / name).read_bytes())
+
+
+def read_public_keys(coordinator_folder: Path, sites: Sequence[str]) -> dict[bytes, str]:
+    """Return each site's name by its public key. Raise ``InputError`` if two have the same key."""
+    site_of_key: dict[bytes, str] = {}
+    for site in sites:
+        if (other := site_of_key.setdefault(read_public_key(coordinator_folder, site), site)) != site:
+            raise InputError(
+                f"{_public_key_path(coordinator_folder, site)} is also the key of {other}. Give each its own."
+            )
+    return site_of_key
 
 
 def read_public_key(coordinator_folder: Path, site: str) -> bytes:

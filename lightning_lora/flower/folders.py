@@ -14,7 +14,7 @@ from lightning_lora.core.files import atomic_path, write_text
 from lightning_lora.flower.credentials import CERTIFICATE, write_certificate, write_site_key
 from lightning_lora.flower.superlink import APP_FOLDER
 from lightning_lora.runtime.run_folder import CONFIG_FILE
-from lightning_lora.sites.configs import coordinator_config, site_config
+from lightning_lora.sites.configs import MODEL_FOLDER_OPTIONS, coordinator_config, site_config
 from lightning_lora.sites.federation import Federation
 
 _TEMPLATES = Environment(
@@ -32,6 +32,7 @@ def write_folders(output: Path, federation: Federation, config: Mapping[str, Any
         "federation": federation,
         "version": version("lightning-lora"),
         "privacy": (config["privacy"] or {}).get("init_args"),
+        "local_options": _local_options(own_config),
         "holds_out_rows": own_config["data"]["init_args"].get("validation") is not None,
     }
     with atomic_path(output) as root:
@@ -53,3 +54,9 @@ def write_folders(output: Path, federation: Federation, config: Mapping[str, Any
 def _write_party(folder: Path, federation: Federation, config: Mapping[str, Any]) -> None:
     federation.write(folder)
     write_text(folder / CONFIG_FILE, yaml.safe_dump(config, allow_unicode=True, sort_keys=False))
+
+
+def _local_options(config: Mapping[str, Any]) -> list[str]:
+    """Return the options that name a folder on this machine, which a site has to get a copy of."""
+    values = {f"{group}.{name}": config[group]["init_args"].get(name) for group, name in MODEL_FOLDER_OPTIONS}
+    return [option for option, value in values.items() if value and Path(value).is_absolute()]

@@ -1,6 +1,7 @@
 """The coordinator's connection to the sites, through a Flower ``Grid``."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
@@ -8,12 +9,15 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from lightning_lora.core.text import size as size_text
-from lightning_lora.flower.credentials import read_public_key
+from lightning_lora.flower.credentials import read_public_keys
 from lightning_lora.flower.records import MESSAGE_TYPES, content_bytes, payload_bytes, payload_record
 from lightning_lora.flower.secure_aggregation import secure_mean
 from lightning_lora.sites.federation import Federation
 from lightning_lora.sites.network import Failure, SecureMean, TimeLimit, Traffic
 from lightning_lora.sites.payloads import Request
+
+Connection = AbstractContextManager[tuple[Grid, Context]]
+"""A context within which a run is open on a SuperLink."""
 
 _DISCONNECTED = Failure("it lost its connection")
 _EXPIRED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
@@ -26,8 +30,7 @@ class GridNetwork:
         self.traffic: dict[str, Traffic] = {}
         self._grid = grid
         self._context = context
-        sites = Federation.read(folder, is_site=False).sites
-        self._site_of_key = {read_public_key(folder, site): site for site in sites}
+        self._site_of_key = read_public_keys(folder, Federation.read(folder, is_site=False).sites)
         self._node_ids: dict[str, int] = {}
 
     def online(self) -> dict[str, str]:

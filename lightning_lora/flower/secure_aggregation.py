@@ -18,9 +18,10 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
 from flwr.server.workflow.constant import Key as WorkflowKey
 
+from lightning_lora.errors import InputError
 from lightning_lora.flower.records import payload_bytes, payload_record
 from lightning_lora.sites.network import Failure, SecureMean
-from lightning_lora.sites.payloads import MalformedError, Payload, Request
+from lightning_lora.sites.payloads import Payload, Request, UnusableError
 from lightning_lora.sites.roster import SPARE_BYTES, decode_reply
 from lightning_lora.sites.secure import LARGEST_CHANGE, update_vector
 from lightning_lora.sites.site import Site
@@ -126,7 +127,7 @@ class _Round:
             forms = [(array.shape, array.dtype.name) for array in map(bytes_to_ndarray, masked)]
             values = cast(bytes, recorddict_to_fitres(reply.content, keep_input=True).metrics[_REPLY])
             if forms != [((1,), "int64"), ((self._size,), "int64")]:  # These are the site's weight and its update.
-                raise MalformedError
+                raise UnusableError
             self.replies[site] = Payload.decode(values)
         except (KeyError, ValueError, TypeError, EOFError, MemoryError):
             return Failure("its masked update is malformed")
@@ -155,6 +156,13 @@ def masked_reply(site: Site, message: Message, context: Context) -> Message:
         )
         return Message(fitres_to_recorddict(result, keep_input=False), reply_to=message)
 
+    settings = message.content.config_records.get(RECORD_KEY_CONFIGS, ConfigRecord())
+    threshold = cast(int, settings.get(Key.THRESHOLD, 0))
+    if not settings or (settings.get(Key.STAGE) == Stage.SETUP and threshold < site.federation.min_sites):
+        raise InputError(
+            f"The coordinator has asked for an update that is not hidden among those of {site.federation.min_sites} "
+            "sites, as this site's federation.json requires. Agree on min_sites and secure_aggregation."
+        )
     try:
         return secaggplus_mod(message, context, train)
     except _NoUpdateError as error:

@@ -32,8 +32,9 @@ from flwr.superlink.grid import HttpGrid
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lightning_lora.core.manifest import reporting_damage
 from lightning_lora.errors import InputError
-from lightning_lora.flower.credentials import CERTIFICATE, COORDINATOR_KEY, LOOPBACK, read_public_key
+from lightning_lora.flower.credentials import CERTIFICATE, COORDINATOR_KEY, LOOPBACK, read_public_keys
 from lightning_lora.flower.processes import child_process, stop_with_parent, wait_until_listening
 from lightning_lora.sites.federation import Federation
 
@@ -69,7 +70,9 @@ def running_superlink(folder: Path) -> Iterator[tuple[Grid, Context]]:
     The SuperLink keeps nothing on disk. After a restart, the sites connect anew.
     """
     federation = Federation.read(folder, is_site=False)
-    keys = {site: read_public_key(folder, site) for site in federation.sites}
+    keys = read_public_keys(folder, federation.sites)
+    with reporting_damage(folder / APP_FOLDER, "Copy it again from the folder that lightning-lora deploy wrote."):
+        bundle = build_fab_from_disk(folder / APP_FOLDER)
     certificate = (folder / CERTIFICATE).read_bytes()
     host = LOOPBACK if federation.host in (LOOPBACK, "localhost") else "0.0.0.0"
     _require_free_port(host, federation.port)
@@ -89,7 +92,7 @@ def running_superlink(folder: Path) -> Iterator[tuple[Grid, Context]]:
         if not wait_until_listening(process, federation.port):
             raise stopped
         try:
-            token = _start_run(address, certificate, keys, folder / APP_FOLDER)
+            token = _start_run(address, certificate, keys, bundle)
             with _grid_of_task(address, certificate, token) as grid_and_context:
                 yield grid_and_context
         except httpx.HTTPError:
@@ -106,12 +109,11 @@ def _require_free_port(host: str, port: int) -> None:
         ) from error
 
 
-def _start_run(address: str, certificate: bytes, keys: dict[str, bytes], app: Path) -> str:
-    """Register the sites' keys, start a run of the app, and return the token of the run's server task."""
+def _start_run(address: str, certificate: bytes, keys: dict[bytes, str], bundle: bytes) -> str:
+    """Register the sites' keys, start a run of the app's ``bundle``, and return the token of the run's server task."""
     with ControlHttpClient.from_server_address(address, False, certificate, []) as control:
-        for site, key in keys.items():
+        for key, site in keys.items():
             control.RegisterNode(RegisterNodeRequest(public_key=key, name=site))
-        bundle = build_fab_from_disk(app)
         control.StartRun(StartRunRequest(fab=fab_to_proto(Fab(sha256(bundle).hexdigest(), bundle, {}))))
     with RuntimeHttpClient.from_server_address(address, False, certificate, []) as runtime:
         return runtime.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])).token

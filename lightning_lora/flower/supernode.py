@@ -11,6 +11,7 @@ import secrets
 import socket
 import subprocess
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from lightning_lora.errors import InputError, warn
-from lightning_lora.flower.credentials import CERTIFICATE, LOOPBACK, SITE_KEY
+from lightning_lora.flower.credentials import CERTIFICATE, LOOPBACK, SITE_KEY, require_site_credentials
 from lightning_lora.flower.processes import child_process, stop_with_parent, wait_until_listening
 
 _LOG = "supernode.log"
@@ -43,6 +44,7 @@ _SECONDS_TO_DELIVER = 3
 
 def serve_site(folder: Path, address: str, app: ClientApp, is_done: Callable[[], bool]) -> None:
     """Answer the coordinator's messages until ``is_done``, and connect again whenever the connection ends."""
+    require_site_credentials(folder)
     logging.getLogger("flwr").setLevel(logging.CRITICAL)
     last_code = None
     first_seen = time.monotonic()
@@ -63,7 +65,7 @@ def _explain(code: int, folder: Path, address: str, is_new: bool, seconds: float
             "this site's folder from the coordinator that runs there."
         )
     if code == _BAD_SETTINGS:
-        raise InputError(f"Flower's SuperNode cannot start with this site's key or certificate. See {folder / _LOG}")
+        raise InputError(f"Flower's SuperNode cannot start. {folder / _LOG} says why.")
     if code == _REFUSED and seconds >= _SECONDS_OF_REFUSALS:
         raise InputError(
             f"The coordinator at {address} refuses the key {folder / SITE_KEY}. It does not know that key, or another "
@@ -146,6 +148,9 @@ def _connect() -> None:
     except SystemExit as error:
         if error.code:
             code = _exit_code(error)
+    except Exception:
+        traceback.print_exc()
+        code = _BAD_SETTINGS
     finally:
         os._exit(code)  # The SuperNode leaves a thread running, which would keep the process alive.
 

@@ -76,7 +76,8 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         model: The ``PeftModel``, or a ``PreTrainedModel`` if all weights are trained. ``configure_model`` makes it.
         base_sample: A sample of the frozen weights that identifies them, once they are loaded.
         best: When the present weights were reached, if they are those at which a monitored metric was best.
-        privacy: The ``epsilon`` and ``delta`` that their training has spent, if it was private.
+        privacy: The ``epsilon`` and ``delta`` that their training has spent, if it was private. It is empty if the
+            module's own rows were private, and others that shaped the weights may not have been.
     """
 
     model: Any
@@ -273,6 +274,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         self.best = None
         self._trained_dtype = checkpoints.checkpoint_metadata(checkpoint).get("dtype")
         self.privacy = checkpoints.checkpoint_metadata(checkpoint).get("privacy")
+        checkpoints.require_private_resuming(checkpoint, attached_trainer(self))
         self._rebuild_for_checkpoint(checkpoint)
         if self.adapter is None:
             require_same_scale(checkpoint["hyper_parameters"].get("lora", {}), self._builder.lora)
@@ -411,7 +413,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         metadata: dict[str, Any] = {"kind": self.kind, "quantization": self._builder.quantization}
         if (end_token := self._end_token) is not None:
             metadata["end_token"] = end_token
-        if self.privacy is not None:
+        if self.privacy:
             metadata["privacy"] = self.privacy
         if self._base_commit is not None:
             metadata[BASE_COMMIT] = self._base_commit

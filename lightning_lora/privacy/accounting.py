@@ -5,6 +5,7 @@ deviation of the noise, divided by the norm to which each row's gradient is clip
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, Self
@@ -58,6 +59,14 @@ class Ledger:
 @lru_cache(maxsize=1024)
 def _epsilon(ledger: Ledger) -> float:
     return prv_epsilon(ledger.history, ledger.delta) if ledger.history else 0.0
+
+
+def highest_spending(ledgers: Collection[Ledger]) -> dict[str, float]:
+    """Return the ``epsilon`` and ``delta`` that hold for every row, if each row is in only one of the ledgers."""
+    return {
+        "epsilon": max((ledger.epsilon for ledger in ledgers), default=0.0),
+        "delta": max((ledger.delta for ledger in ledgers), default=0.0),
+    }
 
 
 def default_delta(rows: int) -> float:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+MODEL_FOLDER_OPTIONS = (("model", "model_name_or_path"), ("model", "adapter"), ("data", "tokenizer"))
+"""The group and the name of each option that may name a local folder, or else a model on the Hub."""
 _PARTITION_OPTIONS = ("partition", "num_clients", "beta", "min_client_rows")
 _SPLITS = ("train", "validation", "test", "predict")
 _UPDATE_OPTIONS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
@@ -47,10 +49,13 @@ def _shared_config(
             model["init_args"][name] = data_settings.get(name, None if name == "labels" else False)
     if "template" in data["init_args"]:
         data["init_args"]["template"] = data_settings.get("template")
-    for options, name in ((model, "model_name_or_path"), (model, "adapter"), (data, "tokenizer")):
-        options["init_args"][name] = _absolute(options["init_args"].get(name))
+        data["init_args"]["template_arguments"] = data_settings.get("template_arguments")
+    if "preserve_thinking" in data["init_args"] and data_settings.get("template") == "chat":
+        data["init_args"]["preserve_thinking"] = data_settings.get("preserve_thinking", False)
     trainer = {name: config["trainer"][name] for name in trainer_options}
     groups = {"trainer": trainer, "model": model, "data": data, "federated": federated}
+    for group, name in MODEL_FOLDER_OPTIONS:
+        groups[group]["init_args"][name] = _absolute(groups[group]["init_args"].get(name))
     return {"seed_everything": config["seed_everything"], **_without_nulls(groups)}
 
 

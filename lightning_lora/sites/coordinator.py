@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_lora.callbacks.common.steps import replace_training_step
-from lightning_lora.callbacks.federated.checks import require_resumable
 from lightning_lora.callbacks.federated.components import Components
 from lightning_lora.callbacks.federated.evaluation import add_metrics
 from lightning_lora.callbacks.federated.rounds import FederatedRounds
@@ -28,21 +27,23 @@ from lightning_lora.federated.clients import ClientPartition
 from lightning_lora.federated.metrics import MetricSums
 from lightning_lora.federated.partition import sample_participants
 from lightning_lora.federated.round_state import RoundMetrics
-from lightning_lora.federated.server import set_client_rows
+from lightning_lora.federated.server import cluster_memberships, set_client_rows
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.console import print_safely
+from lightning_lora.runtime.run_folder import run_folder
 from lightning_lora.runtime.signals import raise_if_interrupted
 from lightning_lora.sites.agreement import describe
 from lightning_lora.sites.federation import Federation
 from lightning_lora.sites.metric_sums import unpack_sums
 from lightning_lora.sites.network import Failure, Network, TimeLimit
-from lightning_lora.sites.payloads import MalformedError, Payload, Request, under
+from lightning_lora.sites.payloads import Payload, Request, UnusableError, under
 from lightning_lora.sites.roster import Roster, checked
 from lightning_lora.sites.secure import require_summable
 from lightning_lora.sites.updates import Outcome, UpdateCollector
 
 _SECONDS_TO_RECONNECT = 60
 """How long a restarted coordinator waits for all sites, once it has enough. They try again every 20 seconds or less."""
+_HOW_TO_SEND = "If it lacks that, start its join, and this command again."
 _METRICS_IN_PROGRESS = ("global/loss", "global/accuracy", "privacy/epsilon")
 
 
@@ -71,13 +72,15 @@ class CoordinatedRounds(FederatedRounds):
         if federation.secure_aggregation:
             require_summable(self.aggregator, bool(self.training.client_ranks))
         patience = federation.round_timeout
+        needed = federation.min_sites
         if self._resumed_state is not None:
-            require_resumable(self._resumed_state, self.training.rounds)
             patience = _SECONDS_TO_RECONNECT
+            if len(self._resumed_state["rounds"]) >= self.training.rounds:
+                needed = 0
         description = describe(cast(TransformersModule, pl_module), self.aggregator, self.training)
         limit = TimeLimit(federation.round_timeout, lambda: raise_if_interrupted(trainer))
         self._roster = Roster(self._network, description, limit)
-        self._roster.wait_for(federation.sites, federation.min_sites, patience)
+        self._roster.wait_for(federation.sites, needed, patience)
         self._partition.sizes[:] = [self._roster.rows.get(site, 0) for site in federation.sites]
         super().on_fit_start(trainer, pl_module)
         replace_training_step(self._cleanup, pl_module, lambda _batch_index: None)
@@ -93,6 +96,10 @@ class CoordinatedRounds(FederatedRounds):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Send each site its final model. This waits until now, so that the coordinator's own is saved first."""
+        if self._run is not None:  # No round was left, so Lightning has not called the hooks that end a training.
+            self._run.outputs.save_rounds(self._run.state, cluster_memberships(self.aggregator))
+            self.on_train_end(trainer, pl_module)
+            cast(TransformersModule, pl_module).export(run_folder(trainer) / "adapter")
         aggregator = self.aggregator
         sites = self._roster.wait_for(self._federation.sites, needed=0)
         clients = [client for client in aggregator.clients if client.name in sites]
@@ -100,7 +107,10 @@ class CoordinatedRounds(FederatedRounds):
         replies = dict(self._roster.ask(Request.FINISH, payloads))
         for site in self._federation.sites:
             if isinstance(reply := replies.get(site, Failure("it is not connected")), Failure):
-                warn(f"Site {site} did not get the final model, because {reply.reason}. Send it the run's adapter/.")
+                warn(f"Site {site} did not get the final model, because {reply.reason}. {_HOW_TO_SEND}")
+
+    def _require_rounds_left(self, saved: Mapping[str, Any]) -> None:
+        """Accept a run whose rounds have all finished, since its final model may not have been saved and sent."""
 
     def _make_sampler(self, trainer: Trainer, data: RowDataModule) -> ClientSampler:
         data.splits["train"] = _NoRows()
@@ -163,7 +173,7 @@ class CoordinatedRounds(FederatedRounds):
                 personalised = unpack_sums(checked(reply).group("personalised"), settings)
                 is_different = bool(payloads[site].group("global"))
                 global_sums = unpack_sums(checked(reply).group("global"), settings) if is_different else personalised
-            except MalformedError as error:
+            except UnusableError as error:
                 warn(f"The round's metrics leave out site {site}, because {error}.")
                 continue
             sums["personalised"][site] = personalised
@@ -177,7 +187,7 @@ class CoordinatedRounds(FederatedRounds):
         traffic = self._network.traffic
         for site, own in traffic.items():
             line = metrics.clients.setdefault(index_of(site), {})
-            line.update(vars(own), rejected=outcome.failures.get(site))
+            line.update(vars(own), rejected=outcome.failures.get(site), is_counted=site in outcome.senders)
         for site, epsilon in outcome.epsilons.items():
             metrics.clients[index_of(site)]["privacy/epsilon"] = epsilon
         overall = metrics.overall
@@ -185,9 +195,14 @@ class CoordinatedRounds(FederatedRounds):
         overall["federated/bytes_down"] = sum(own.bytes_down for own in traffic.values())
         overall["federated/rejected"] = len(outcome.failures)
         overall["federated/sites"] = len(outcome.senders)
-        if outcome.epsilons.keys() == set(outcome.senders):  # One site without privacy would make the figure false.
-            earlier = [line.get("privacy/epsilon", 0) for line in self._run.state.client_lines] if self._run else []
-            overall["privacy/epsilon"] = max(*outcome.epsilons.values(), *earlier, 0)
+        earlier_lines = self._run.state.client_lines if self._run else []
+        counted_lines = [line for line in earlier_lines if line.get("is_counted")]
+        epsilons = [line.get("privacy/epsilon") for line in counted_lines] + list(
+            map(outcome.epsilons.get, outcome.senders)
+        )
+        known = [epsilon for epsilon in epsilons if epsilon is not None]
+        if len(known) == len(epsilons):  # One update without privacy would make the figure false.
+            overall["privacy/epsilon"] = max(known)
 
 
 class _NoRows(Rows):

@@ -14,7 +14,7 @@ from lightning_lora.callbacks.federated.export import export_model
 from lightning_lora.callbacks.federated.local_training import ClientCallback, LocalTraining, LocalUpdates
 from lightning_lora.callbacks.federated.rounds import FederatedRounds
 from lightning_lora.callbacks.federated.sampler import ClientSchedule, client_batches
-from lightning_lora.callbacks.privacy.differential_privacy import LEDGER_FILE, DifferentialPrivacy
+from lightning_lora.callbacks.privacy.differential_privacy import DifferentialPrivacy
 from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.core.files import back_up_existing
 from lightning_lora.datamodules.batching.plans import Plan
@@ -24,6 +24,7 @@ from lightning_lora.federated.arrays import Arrays, Client
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.federated.server import set_up_aggregator
 from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.privacy.ledger_files import LEDGER_FILE, read_ledgers, write_ledgers
 from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.sites.agreement import describe, differences
 from lightning_lora.sites.federation import Federation
@@ -59,7 +60,7 @@ class Job:
         privacy = find_callback(self.trainer, DifferentialPrivacy)
         ledger = self.folder / LEDGER_FILE
         if privacy is not None and ledger.exists():
-            privacy.load_ledger(ledger)
+            privacy.ledgers = read_ledgers(ledger)
         try:
             if request is Request.TRAIN:
                 training = _SiteTraining(self)
@@ -78,7 +79,7 @@ class Job:
         if privacy is None or request is not Request.TRAIN:
             return Payload(counts, arrays)
         if self.trainer.is_global_zero:
-            privacy.save_ledger(ledger)  # The budget is recorded as spent before the update can leave.
+            write_ledgers(ledger, privacy.ledgers)  # The budget is recorded as spent before the update can leave.
         return Payload({**counts, "epsilon": privacy.spent["epsilon"]}, arrays)
 
     @property
@@ -114,8 +115,8 @@ class Job:
         return sums
 
     def _save(self, _view: LoRAView) -> Arrays:
-        if (privacy := find_callback(self.trainer, DifferentialPrivacy)) is not None:
-            self.module.privacy = privacy.spent
+        if find_callback(self.trainer, DifferentialPrivacy) is not None:
+            self.module.privacy = {}  # This site cannot vouch for the privacy of the others' rows.
         back_up_existing(self.folder / "adapter")
         export_model(self.module, self.payload.group("model"), self.client.scales, self.folder / "adapter")
         return {}
@@ -135,26 +136,36 @@ class _WithModel(Callback):
             self.arrays = self._work(view)
 
 
-class _SiteTraining(ClientCallback, EpochSampler):
+class _SiteSampler(EpochSampler):
+    """Fills the Trainer's one epoch with a site's batches of a round."""
+
+    def __init__(self, job: Job, client: int, round_: int) -> None:
+        self._job = job
+        self._client = client
+        self._epochs = job.rounds.training.epochs_of(round_)
+
+    def own_batches(self) -> list[list[int]]:
+        """Return this process's batches."""
+        trainer, data = self._job.trainer, self._job.data
+        return client_batches(trainer, data, data.rows("train"), self._client, self._epochs, spans_processes=True)
+
+    def plan(self, epoch: int) -> Plan:
+        return [self.own_batches()] * self._job.trainer.world_size  # Each process reads only its own entry.
+
+
+class _SiteTraining(ClientCallback):
     """Makes the Trainer's one epoch the site's turn in a round, on all of the site's devices together."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._round = job.payload.number("round", 0, job.rounds.training.rounds - 1)
         self._index = job.federation.sites.index(job.federation.site)
+        self._sampler = _SiteSampler(job, self._index, self._round)
         self.arrays: Arrays = {}
-
-    def plan(self, epoch: int) -> Plan:
-        job = self._job
-        epochs = job.rounds.training.epochs_of(self._round)
-        batches = client_batches(
-            job.trainer, job.data, job.data.rows("train"), self._index, epochs, spans_processes=True
-        )
-        return [batches] * job.trainer.world_size  # Each process reads only its own entry.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_suitable_trainer(trainer, pl_module)
-        self._job.data.use_sampler(self)
+        self._job.data.use_sampler(self._sampler)
         self._job.module.use_update_policy(LocalUpdates(spans_processes=True))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -165,7 +176,7 @@ class _SiteTraining(ClientCallback, EpochSampler):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._local is not None:
-            batches = list(self.plan(0)[0])
+            batches = self._sampler.own_batches()
             schedule = ClientSchedule({self._index: batches}, len(batches))
             self._local.start_round(self._round, schedule, lambda *_: self._job.payload.group("start"))
 

@@ -5,7 +5,7 @@ import torch
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.federated.arrays import Arrays
 from lightning_lora.federated.metrics import MetricSums, loss_sums, multi_label_sums, prediction_sums
-from lightning_lora.sites.payloads import MalformedError
+from lightning_lora.sites.payloads import UnusableError
 
 _MAX_CLASSIFIED_ROWS = 10**7
 """Computing the metrics of a confusion matrix takes memory for each row that it counts."""
@@ -20,13 +20,13 @@ def pack_sums(sums: MetricSums) -> Arrays:
 
 
 def unpack_sums(arrays: Arrays, settings: DataSettings) -> MetricSums:
-    """Undo :func:`pack_sums`. Raise ``MalformedError`` unless the sums are those of a model with these settings."""
+    """Undo :func:`pack_sums`. Raise ``UnusableError`` unless the sums are those of a model with these settings."""
     expected = _sums_of_one_row(settings)
     sums = dict(arrays)
     if "confusion" in sums and settings.labels:
         sums["confusion"] = _confusion_matrix(sums["confusion"], len(settings.labels))
     if _forms(sums) != _forms(expected):
-        raise MalformedError("its metrics are not those of this model")
+        raise UnusableError("its metrics are not those of this model")
     return sums
 
 
@@ -34,7 +34,7 @@ def _confusion_matrix(cells: torch.Tensor, classes: int) -> torch.Tensor:
     has_form = cells.dtype == torch.int64 and cells.ndim == 2 and len(cells) == 3
     is_in_range = has_form and (cells >= 0).all() and (cells[:2] < classes).all()
     if not is_in_range or not 0 < cells[2].double().sum() <= _MAX_CLASSIFIED_ROWS:
-        raise MalformedError(f"its confusion matrix does not count from 1 to {_MAX_CLASSIFIED_ROWS:,} rows by class")
+        raise UnusableError(f"its confusion matrix does not count from 1 to {_MAX_CLASSIFIED_ROWS:,} rows by class")
     return torch.sparse_coo_tensor(cells[:2], cells[2], (classes, classes), check_invariants=True)
 
 

@@ -36,8 +36,8 @@ class Request(StrEnum):
     FINISH = auto()
 
 
-class MalformedError(ValueError):
-    """A payload is not what its receiver can use. The message says why, as a clause that starts with "it"."""
+class UnusableError(ValueError):
+    """A payload has not come, or is not what its receiver can use. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ class Payload:
         return {name.removeprefix(start): array for name, array in self.arrays.items() if name.startswith(start)}
 
     def number(self, name: str, low: int, high: int) -> int:
-        """Return a value, or raise ``MalformedError`` unless it is a whole number from ``low`` to ``high``."""
+        """Return a value, or raise ``UnusableError`` unless it is a whole number from ``low`` to ``high``."""
         value = self.values.get(name)
         if type(value) is not int or not low <= value <= high:
-            raise MalformedError(f"its {name} is not a whole number from {low:,} to {high:,}")
+            raise UnusableError(f"its {name} is not a whole number from {low:,} to {high:,}")
         return value
 
     def encode(self) -> bytes:
@@ -74,15 +74,15 @@ class Payload:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        """Read what :meth:`encode` gave. Raise ``MalformedError`` for anything else."""
+        """Read what :meth:`encode` gave. Raise ``UnusableError`` for anything else."""
         try:
             arrays = safetensors.torch.load(data)
             values = json.loads(arrays.pop(_VALUES).numpy().tobytes())
             version = values["version"]
         except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            raise MalformedError("it cannot be read") from error
+            raise UnusableError("it cannot be read") from error
         if version != VERSION:
-            raise MalformedError("it is from another version of lightning_lora")
+            raise UnusableError("it is from another version of lightning_lora")
         return cls(values, arrays)
 
 

@@ -1,5 +1,7 @@
 """The coordinator's knowledge of the sites: who is there, who has been accepted, and how many rows each has."""
 
+import math
+import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -8,11 +10,12 @@ from lightning_lora.errors import InputError, warn
 from lightning_lora.runtime.console import print_safely
 from lightning_lora.sites.agreement import ASPECTS
 from lightning_lora.sites.network import Failure, Network, TimeLimit
-from lightning_lora.sites.payloads import MalformedError, Payload, Request
+from lightning_lora.sites.payloads import Payload, Request, UnusableError
 
 SPARE_BYTES = 2**20
 """The room in a reply for all but its weights: its counts and its metric sums."""
 _MAX_ROWS = 10**9
+_SECONDS_BETWEEN_ENROLMENTS = 30
 
 
 class Roster:
@@ -35,7 +38,7 @@ class Roster:
         self.validating: set[str] = set()
         self._description = description
         self._enrolled: dict[str, str] = {}  # Each site's connection, when it was last asked to describe itself.
-        self._refused: set[str] = set()
+        self._refused: dict[str, float] = {}  # The time at which each refused site may be asked again.
 
     def wait_for(self, wanted: Collection[str], needed: int, patience: float = 0) -> list[str]:
         """Return those of the ``wanted`` sites that are connected and accepted.
@@ -57,8 +60,8 @@ class Roster:
         if len(ready) < needed:
             raise InputError(
                 f"The round needs {counted(needed - len(ready), 'more site')}, and has waited {self.limit.seconds:g} "
-                f"seconds for {listing([site for site in wanted if site not in ready], 10)}. Start those sites, and "
-                "then this command again, which goes on from the last finished round."
+                f"seconds for {listing([site for site in wanted if site not in ready], 10)}. Start or mend those "
+                "sites, and run this command again, which goes on from the last finished round."
             )
         return ready
 
@@ -75,7 +78,7 @@ class Roster:
             yield site, reply if isinstance(reply, Failure) else decode_reply(reply)
 
     def note_counts(self, site: str, reply: Payload) -> None:
-        """Take over the numbers of rows in a site's reply, or raise ``MalformedError``."""
+        """Take over the numbers of rows in a site's reply, or raise ``UnusableError``."""
         has_validation_rows = reply.number("validation_rows", 0, _MAX_ROWS) > 0
         self.rows[site] = reply.number("rows", 1, _MAX_ROWS)
         self.validating.discard(site)
@@ -83,24 +86,31 @@ class Roster:
             self.validating.add(site)
 
     def _enrol(self, connections: Mapping[str, str]) -> None:
-        """Ask the sites that have connected anew to compare their models with the coordinator's."""
-        new = {site: connection for site, connection in connections.items() if self._enrolled.get(site) != connection}
+        """Ask the sites that have connected anew to compare their models with the coordinator's.
+
+        A refused site is also asked again after a while, since it may only have been slow to load its model.
+        """
+        new = {
+            site: connection
+            for site, connection in connections.items()
+            if self._enrolled.get(site) != connection or self._refused.get(site, math.inf) <= time.monotonic()
+        }
         self._enrolled |= new
         for site, reply in self.ask(Request.DESCRIBE, ((site, Payload()) for site in new)):
             try:
                 self.note_counts(site, checked(reply))
-            except MalformedError as error:
-                self._refused.add(site)
+            except UnusableError as error:
+                self._refused[site] = time.monotonic() + _SECONDS_BETWEEN_ENROLMENTS
                 warn(f"Site {site} is refused, because {error}.")
             else:
-                self._refused.discard(site)
+                self._refused.pop(site, None)
                 print_safely(f"Site {site} has joined, with {counted(self.rows[site], 'training row')}.")
 
 
 def checked(reply: Payload | Failure) -> Payload:
-    """Return a reply's payload, or raise ``MalformedError`` with the reason why there is none."""
+    """Return a reply's payload, or raise ``UnusableError`` with the reason why there is none."""
     if isinstance(reply, Failure):
-        raise MalformedError(reply.reason)
+        raise UnusableError(reply.reason)
     return reply
 
 
@@ -108,7 +118,7 @@ def decode_reply(data: bytes) -> Payload | Failure:
     """Read a site's reply. If that reports a failure, the words for it are the coordinator's, and never the site's."""
     try:
         reply = Payload.decode(data)
-    except MalformedError as error:
+    except UnusableError as error:
         return Failure(str(error))
     named = reply.values.get("differences")
     if isinstance(named, list) and (aspects := [aspect for aspect in ASPECTS if aspect in named]):

@@ -4,15 +4,19 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+
+from filelock import FileLock
 
 from lightning_lora.core.files import atomic_path, remove_path
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
+from lightning_lora.privacy.ledger_files import LEDGER_FILE, read_ledgers
 from lightning_lora.runtime.console import print_safely
 from lightning_lora.sites.federation import Federation
-from lightning_lora.sites.payloads import Payload, Request
+from lightning_lora.sites.payloads import Payload, Request, UnusableError
 
 REQUEST_FILE = "request.safetensors"
 REPLY_FILE = "reply.safetensors"
@@ -28,7 +32,8 @@ class Site:
     Args:
         folder: The site's folder.
         run_job: Does the work of a request, with the site's own options.
-        identity: A text that changes when the site's rows do, or whether they are trained on privately.
+        identity: A text that changes when the site's rows do, or the options that shape its update.
+        is_private: Whether the site trains privately. That must not change between its rounds.
 
     Attributes:
         federation: The site's copy of the federation's rules.
@@ -36,17 +41,19 @@ class Site:
         refusal: The error with which the site has to stop, if its model is not the coordinator's.
     """
 
-    def __init__(self, folder: Path, run_job: JobRunner, identity: str) -> None:
+    def __init__(self, folder: Path, run_job: JobRunner, identity: str, is_private: bool) -> None:
         self.federation = Federation.read(folder, is_site=True)
         self.has_finished = False
         self.refusal: InputError | None = None
         self._folder = folder
         self._run_job = run_job
         self._identity = identity
+        self._require_same_privacy(is_private)
 
     def answer(self, request: Request, data: bytes) -> Payload:
         """Return the reply to a request's payload."""
-        reply = self._train(data) if request is Request.TRAIN else self._run(request, data)
+        with FileLock(self._folder / ".lock"):  # Two programs at once could each spend the whole privacy budget.
+            reply = self._train(data) if request is Request.TRAIN else self._run(request, data)
         if aspects := reply.values.get("differences"):
             self.refusal = InputError(
                 f"The coordinator has refused this site, which differs from it in its {listing(aspects, 10)}. Use the "
@@ -59,11 +66,27 @@ class Site:
             print_safely(f"The rounds are over. This site's adapter is in {self._folder / 'adapter'}")
         return reply
 
+    def _require_same_privacy(self, is_private: bool) -> None:
+        """Raise ``InputError`` if the site's earlier updates were private and these would not be, or the reverse."""
+        ledger = self._folder / LEDGER_FILE
+        if ledger.exists() and not is_private:
+            raise InputError(
+                f"This site has trained privately, as {ledger} shows, and would now send updates without noise. Give "
+                "the same options of privacy as before, such as --config private."
+            )
+        if ledger.exists() and (owners := list(read_ledgers(ledger))) != [self.federation.site]:
+            raise InputError(f"{ledger} is the ledger of {listing(owners)}, and this site is {self.federation.site}.")
+        if is_private and not ledger.exists() and (self._folder / _LAST_REPLY).exists():
+            raise InputError(
+                f"This site has sent updates that no {LEDGER_FILE} accounts for, so no budget would cover its rows. "
+                "Restore that file if it is lost. Otherwise go on without privacy, or start a new federation."
+            )
+
     def _train(self, data: bytes) -> Payload:
         """Train, unless the last round is asked for again. Repeating its update spends neither time nor privacy."""
         digest = sha256(self._identity.encode() + data).hexdigest()
         path = self._folder / _LAST_REPLY
-        if path.exists():
+        with suppress(FileNotFoundError, UnusableError):
             last = Payload.decode(path.read_bytes())
             if last.values["digest"] == digest:
                 print_safely("The coordinator has asked for the last round again, and gets the same update.")

@@ -11,7 +11,7 @@ from lightning_lora.federated.aggregator import Aggregator
 from lightning_lora.federated.arrays import Arrays, Client, Upload, byte_count
 from lightning_lora.federated.metrics import MetricSums
 from lightning_lora.sites.metric_sums import unpack_sums
-from lightning_lora.sites.payloads import MalformedError, Payload, Request, under
+from lightning_lora.sites.payloads import Payload, Request, UnusableError, under
 from lightning_lora.sites.roster import Roster, checked
 from lightning_lora.sites.secure import apply_update
 
@@ -57,7 +57,7 @@ class UpdateCollector:
             for site, reply in self._roster.ask(Request.TRAIN, payloads, weight_bytes):
                 try:
                     upload = self._accept(site, checked(reply), settings)
-                except MalformedError as error:
+                except UnusableError as error:
                     self._note_failure(site, str(error))
                 else:
                     submit(self._client(site).index or 0, upload)
@@ -113,10 +113,10 @@ class UpdateCollector:
         return Payload({"round": self._round, **values}, start | under("state", self._aggregator.client_state(client)))
 
     def _accept(self, site: str, reply: Payload, settings: DataSettings) -> Arrays:
-        """Record a site's reply and return its upload, or raise ``MalformedError``."""
+        """Record a site's reply and return its upload, or raise ``UnusableError``."""
         upload = reply.group("upload")
         if reason := self._aggregator.rejection_reason(Upload(self._client(site), upload)):
-            raise MalformedError(one_line(reason, 200))  # The reason may quote a name that the site has chosen.
+            raise UnusableError(one_line(reason, 200))  # The reason may quote a name that the site has chosen.
         local_sums = unpack_sums(reply.group("local"), settings) if reply.group("local") else None
         self._roster.note_counts(site, reply)
         self._note_success(site, reply)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor, nn
 
@@ -19,6 +19,7 @@ from lightning_lora.compat.lightning import attached_trainer
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.core.manifest import require_version
 from lightning_lora.core.text import listing
+from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.errors import InputError, warn
 from lightning_lora.federated.lora_state import LoRAView
 from lightning_lora.gradients.blocks import trainable_parameters
@@ -154,6 +155,16 @@ def require_complete(checkpoint: Mapping[str, Any]) -> None:
     """Refuse a checkpoint from within a federated round, whose weights are only one client's."""
     if WITHIN_ROUND in checkpoint:
         raise InputError("The checkpoint is from within a round, with one client's weights. Give federated/round.ckpt.")
+
+
+def require_private_resuming(checkpoint: Mapping[str, Any], trainer: Trainer | None) -> None:
+    """Refuse to go on without privacy from a checkpoint of a private run."""
+    is_resuming = trainer is not None and trainer.state.fn == TrainerFn.FITTING
+    if is_resuming and "privacy" in checkpoint_metadata(checkpoint) and not data_requirements(trainer).is_private:
+        raise InputError(
+            "The checkpoint is from a private run, and this run is not private. Give that run's config.yaml, or add "
+            "DifferentialPrivacy. To go on without privacy on purpose, give the run's adapter/ as model.adapter."
+        )
 
 
 def load_corrections(

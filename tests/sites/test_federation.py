@@ -1,19 +1,23 @@
 """Whole federations, with Flower's apps but without its transport."""
 
 import copy
+import io
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+from lightning_lora.cli.commands.join import open_site
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.flower.records import payload_bytes, payload_record
+from lightning_lora.sites import roster
 from lightning_lora.sites.payloads import Payload
-from tests.helpers import federations, runs, tiny
+from tests.helpers import chat_templates, federations, runs, tiny
 from tests.helpers.federations import FIRST_RUN, MARKER, SITES, LocalGrid, assert_no_marker, deploy, simulate
 from tests.helpers.marks import soak
 from tests.helpers.outputs import read_csv
@@ -87,14 +91,19 @@ def test_secure_aggregation_gives_the_same_adapter_and_shows_no_update(options):
     masked = [content for _, content in grid.replies if "masked_params" in content.get("secaggplus_configs", {})]
     assert len(masked) == 2 * len(SITES)
     assert not any(len(record) for content in masked for record in content.array_records.values())
+    for content in masked:  # A quantised update is below 2**29, and a masked one is spread evenly up to 2**32.
+        vector = np.load(io.BytesIO(content["secaggplus_configs"]["masked_params"][1]))
+        assert (vector.mean() / 2**32, vector.std() / 2**32) == pytest.approx((0.5, 12**-0.5), abs=0.08)
 
 
-def test_a_site_that_requires_secure_aggregation_sends_no_open_update(capsys):
-    deploy("--federated.aggregator=fedavg", "--secure_aggregation")
+@pytest.mark.parametrize("weaker", [{"secure_aggregation": False}, {"min_sites": 2}], ids=str)
+def test_a_site_holds_the_coordinator_to_its_own_rules_of_secure_aggregation(weaker, capsys):
+    deploy("--federated.aggregator=fedavg", "--secure_aggregation", "--min_sites=3")
     rules = Path("federation/coordinator/federation.json")
-    rules.write_text(json.dumps(json.loads(rules.read_text()) | {"secure_aggregation": False}))
+    rules.write_text(json.dumps(json.loads(rules.read_text()) | weaker))
     with pytest.raises(InputError, match="has 0 after 3 attempts"), pytest.warns(InputWarning, match="met an error"):
         LocalGrid().coordinate()
+    assert "not hidden among those of 3 sites" in capsys.readouterr().err
     assert not list(Path("federation/sites").glob("*/last_update.safetensors"))
 
 
@@ -207,11 +216,100 @@ def test_a_restart_loses_no_round_and_a_private_site_spends_its_budget_once(caps
         assert [entry[1:] for entry in history_of(ledger)] == [(1 / updates, 2 * updates)]
         assert opacus_epsilon(history_of(ledger)) <= 3
 
+    with pytest.raises(InputError, match="would now send updates without noise"):
+        open_site(Path("federation/sites/oslo"), federations.site_options("oslo", "--privacy=null"))
+
     # A coordinator that starts all over gets nothing more out of the sites.
     shutil.rmtree(FIRST_RUN.parent)
     with pytest.raises(InputError, match="has 0 after 3 attempts"), pytest.warns(InputWarning, match="met an error"):
         grid.coordinate()
     assert "is spent already" in capsys.readouterr().err
+
+
+def test_a_coordinator_that_died_after_its_last_round_still_saves_and_sends_the_model():
+    deploy("--federated.aggregator=flora", "--federated.rounds=1")
+    grid = LocalGrid()
+    grid.coordinate()
+    site = Path("federation/sites/oslo")
+    expected = [runs.read_results(folder) for folder in (FIRST_RUN, site)]
+    for folder in (FIRST_RUN, site):
+        shutil.rmtree(folder / "adapter")
+    grid.coordinate()
+    assert_close([runs.read_results(folder) for folder in (FIRST_RUN.with_name("version_1"), site)], expected)
+    assert read_csv(FIRST_RUN.with_name("version_1") / "federated/rounds.csv") == read_csv(
+        FIRST_RUN / "federated/rounds.csv"
+    )
+
+
+@pytest.mark.soak
+def test_no_epsilon_is_claimed_once_any_update_was_not_private():
+    deploy("--min_sites=2")
+    grid = LocalGrid({"lyon": ["--config=private"], "oslo": ["--config=private"]})
+
+    def leave_after_training(site, message, answer):
+        if site == "rome" and is_training(message):
+            grid.connected.discard(site)
+        return answer()
+
+    grid.intercept = leave_after_training
+    with pytest.warns(InputWarning, match="rome did not get"):
+        grid.coordinate()
+    rounds = read_csv(FIRST_RUN / "federated/rounds.csv")
+    assert [(line["federated/sites"], line.get("privacy/epsilon")) for line in rounds] == [("3", None), ("2", None)]
+    manifest = json.loads(Path("federation/sites/lyon/adapter/lightning_lora.json").read_text())
+    assert not {"privacy", "data_fingerprint"} & manifest.keys()
+    with pytest.raises(InputError, match="no budget would cover its rows"):
+        open_site(Path("federation/sites/rome"), federations.site_options("rome", "--config=private"))
+
+
+@pytest.mark.soak
+def test_a_site_recovers_from_a_failed_enrolment_a_damaged_update_and_a_high_learning_rate(monkeypatch):
+    monkeypatch.setattr(roster, "_SECONDS_BETWEEN_ENROLMENTS", 0)
+    deploy("--federated.aggregator=fedavg", "--federated.rounds=1", "--secure_aggregation", "--min_sites=3")
+    with pytest.raises(InputError, match="after 3 attempts"), pytest.warns(InputWarning, match="rome"):
+        LocalGrid({"rome": ["--model.learning_rate=20"]}).coordinate()
+    Path("federation/sites/lyon/last_update.safetensors").write_text("damaged")
+    grid = LocalGrid()
+    grid.intercept = lambda site, message, answer: answer() if grid.replies else changed(answer(), lambda _: b"")
+    with pytest.warns(InputWarning, match="lyon is refused"):
+        grid.coordinate()
+    assert all(site.has_finished for site in grid.sites.values())
+
+
+@pytest.mark.soak
+@pytest.mark.filterwarnings("ignore::lightning_lora.errors.InputWarning")
+def test_a_sites_own_conversations_do_not_change_the_agreed_chat_settings():
+    shutil.rmtree("base")
+    tiny.save_model(Path("base"), words=chat_templates.tokenizer("prompt closes reasoning by default"))
+    deploy("--federated.rounds=1", "--min_sites=3", "--round_timeout=1")
+    turns = [{"role": "user", "content": "k?"}, {"role": "assistant", "content": "<think>\nhm\n</think>\n\nb"}]
+    tiny.write_jsonl(Path("rows/rome.jsonl"), [{"messages": 2 * turns}])
+    grid = LocalGrid()
+    grid.coordinate()
+    assert all(site.has_finished for site in grid.sites.values())
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("sites/lyon/site.key", "site.key is damaged"),
+        soak("sites/lyon/coordinator.crt", "coordinator.crt is damaged"),
+        soak("sites/lyon/federation.json", "federation.json is damaged"),
+        soak("coordinator/keys/oslo.pub", "oslo.pub is not an ECDSA public key"),
+        soak("coordinator/app/pyproject.toml", "app is damaged"),
+        soak("coordinator/coordinator.key", "SuperLink has stopped"),
+        soak("coordinator/lightning_logs/version_0/federated/round.ckpt", "is damaged"),
+    ],
+)
+def test_a_damaged_file_ends_the_command_with_its_name(file, message, capsys):
+    deploy()
+    path = Path("federation", file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("junk")
+    site = ["join", "federation/sites/lyon", *federations.site_options("lyon")]
+    with pytest.raises(SystemExit):
+        runs.command(*(site if file.startswith("sites") else ["coordinate", "federation/coordinator"]))
+    assert message in capsys.readouterr().err
 
 
 def test_the_text_of_a_sites_error_stays_at_the_site(capsys):
@@ -235,6 +333,7 @@ def test_the_text_of_a_sites_error_stays_at_the_site(capsys):
         soak("--address=nowhere", "--address is 'nowhere'"),
         soak("--federated.sample_rate=0.4 --min_sites=2", "draws 1 of the sites"),
         ("--config=influence", "influence is set"),
+        soak("--trainer.callbacks=EarlyStopping --trainer.callbacks.monitor=val/loss", "Monitor global/loss"),
         soak("--config=private --data.validation=0.2", "private rows would be measured"),
     ],
 )

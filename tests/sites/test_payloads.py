@@ -11,7 +11,7 @@ from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.errors import InputError
 from lightning_lora.federated.metrics import compute_metrics, multi_label_sums, prediction_sums
 from lightning_lora.sites.metric_sums import pack_sums, unpack_sums
-from lightning_lora.sites.payloads import MalformedError, Payload
+from lightning_lora.sites.payloads import Payload, UnusableError
 from lightning_lora.sites.secure import update_vector
 
 PAYLOAD = Payload({"rows": 3}, {"empty": torch.ones(2, 0), "half": torch.ones(2, 3).bfloat16().T})
@@ -28,7 +28,7 @@ def test_a_payload_keeps_its_values_and_arrays():
 @given(st.integers(0, len(PAYLOAD.encode())), st.binary(max_size=3), st.integers(0, 3))
 def test_damaged_bytes_are_either_read_or_reported_as_malformed(position, inserted, removed):
     data = PAYLOAD.encode()
-    with contextlib.suppress(MalformedError):
+    with contextlib.suppress(UnusableError):
         assert Payload.decode(data[:position] + inserted + data[position + removed :]).values["version"] == 1
 
 
@@ -47,7 +47,7 @@ def test_metric_sums_give_the_same_metrics_after_their_journey():
 @pytest.mark.parametrize("cell", [[3, 0, 1], [0, -1, 1], [0, 0, 10**15], [0, 0, 0]])
 def test_an_impossible_confusion_matrix_is_refused(cell):
     sums = dict(pack_sums(prediction_sums(torch.ones(1, 3), torch.tensor([0]))))
-    with pytest.raises(MalformedError, match="confusion matrix"):
+    with pytest.raises(UnusableError, match="confusion matrix"):
         unpack_sums(sums | {"confusion": torch.tensor(cell)[:, None]}, CLASSES)
 
 

@@ -13,8 +13,7 @@ from lightning_lora.cli.site_options import folder_and_options, parts_of, with_c
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.datamodules.io.paths import natural_sort_key
 from lightning_lora.errors import InputError
-from lightning_lora.flower.network import GridNetwork
-from lightning_lora.flower.server import Connection
+from lightning_lora.flower.network import Connection, GridNetwork
 from lightning_lora.flower.superlink import running_superlink
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import run_folder
@@ -47,6 +46,8 @@ def coordinate(folder: Path, options: list[str], connection: Connection) -> None
         saves_config=False,
         uses_pretrained_model_as_base=True,
     )
+    if (checkpoint := _last_round(folder)) is not None:
+        options = ["--ckpt_path", str(checkpoint), *options]
     run_command(command, with_config_of(folder, options))
 
 
@@ -61,9 +62,6 @@ def _prepare_config(folder: Path, config: Namespace) -> None:
         config.federated.class_path = f"{CoordinatedRounds.__module__}.{CoordinatedRounds.__qualname__}"
     config.trainer.update(Namespace(default_root_dir=str(folder), devices=1, enable_progress_bar=False))
     config.trainer.update(Namespace(accumulate_grad_batches=1, log_every_n_steps=1))  # A round is one idle step.
-    if config.ckpt_path is None and (checkpoint := _last_round(folder)) is not None:
-        print_paragraph(f"The coordinator goes on from {checkpoint}")
-        config.ckpt_path = str(checkpoint)
 
 
 def _last_round(folder: Path) -> Path | None:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import yaml
 from jsonargparse import Namespace
+from lightning.pytorch import Trainer
 
 from lightning_lora.callbacks import DifferentialPrivacy, FederatedRounds
 from lightning_lora.cli.command import Command, Session
 from lightning_lora.cli.parser import run_command
-from lightning_lora.cli.site_options import parts_of
+from lightning_lora.cli.site_options import parts_of, require_site_options
+from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.core.files import require_new_folder
 from lightning_lora.datamodules.client_files import client_names
 from lightning_lora.errors import InputError
@@ -20,25 +22,12 @@ from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.sites.federation import Federation
 from lightning_lora.sites.secure import require_summable
 
-_GROUPS_THAT_READ_ROWS = ("influence", "gradients", "audit", "trajectories", "active_learning")
-
 
 def _require_deployable(config: Namespace) -> None:
     require_new_folder(config.output)
     if config.federated is None:
         raise InputError("deploy takes the options of a simulated federated run. Add --config federated.")
-    for group in _GROUPS_THAT_READ_ROWS:
-        if config[group] is not None:
-            raise InputError(
-                f"{group} is set, and needs all the rows in one place. Set --{group} null. Each site can run it on "
-                "its own rows and the final adapter."
-            )
-    if config.trainer.max_steps != -1:
-        raise InputError("trainer.max_steps is set, and sites train whole rounds. Unset it, and set federated.rounds.")
-    if config.ckpt_path is not None:
-        raise InputError("--ckpt_path is set, and a federation starts anew. Give its run's adapter/ as model.adapter.")
-    if config.get("model.init_args.train_all_weights"):
-        raise InputError("model.train_all_weights is set, and sites exchange only a LoRA adapter. Unset it.")
+    require_site_options(config)
 
 
 def _deploy(session: Session) -> None:
@@ -68,6 +57,7 @@ def _deploy(session: Session) -> None:
     options = yaml.safe_load(session.config_text())
     if "validation" in files:  # Those files are the clients' own.
         options["data"]["init_args"]["validation"] = None
+    _require_measurable(session.trainer, has_rows=isinstance(options["data"]["init_args"]["validation"], str))
     output = Path(config.output).expanduser()
     write_folders(output, federation, options)
     command = shlex.join(["lightning-lora", "coordinate", str(output / "coordinator")])
@@ -75,6 +65,17 @@ def _deploy(session: Session) -> None:
         f"Wrote {output}. Give each site its folder from {output / 'sites'}. Every folder's README.md has the steps. "
         f"To start the coordinator:\n\n  {command}"
     )
+
+
+def _require_measurable(trainer: Trainer, has_rows: bool) -> None:
+    """Refuse a callback whose metric the coordinator will lack. ``has_rows`` says whether it has validation rows."""
+    for callback in callbacks_of(trainer):
+        metric = str(getattr(callback, "monitor", ""))
+        if metric.startswith("train/") or (metric.startswith("val/") and not has_rows):
+            raise InputError(
+                f"{type(callback).__name__} monitors {metric}, and the coordinator has no rows to measure that on. "
+                f"Monitor global/{metric.partition('/')[2]}, which the sites measure on their validation rows."
+            )
 
 
 COMMAND = Command(

@@ -1,6 +1,7 @@
 """Private training in a Trainer: its updates, its budget, its secrets, and what it refuses."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from lightning_lora.callbacks import (
 from lightning_lora.callbacks.privacy import differential_privacy, gradients
 from lightning_lora.datamodules import ClassificationDataModule, PromptDataModule, RowDataModule
 from lightning_lora.errors import InputError, InputWarning
-from tests.helpers import external, runs, tiny
+from tests.helpers import chat_templates, external, runs, tiny
 from tests.helpers.marks import soak
 from tests.helpers.privacy import history_of, opacus_epsilon
 from tests.helpers.processes import cpu_options, on_two_ranks
@@ -77,7 +78,7 @@ def test_a_clipped_update_and_its_noise_equal_those_of_opacus(bases, tmp_path, m
     module, data, updates = classifier(), ClassificationDataModule(LABELLED, batch_size=10), Updates()
     privacy = DifferentialPrivacy(max_grad_norm=0.97)
     fit(tmp_path, module, data, updates, privacy=privacy, accelerator="cpu")
-    ((noise_multiplier, sample_rate, steps),) = history_of(read_ledger(tmp_path)["ledgers"]["train"])
+    ((noise_multiplier, sample_rate, steps),) = history_of(read_ledger(tmp_path)["ledgers"]["all rows"])
     assert (sample_rate, steps) == (1 / 3, 3)
     assert {len(ids) for ids in updates.ids[:steps]} != {8}  # The divisor is 8 all the same.
 
@@ -150,7 +151,7 @@ def test_equal_seeds_give_other_samples_noise_and_dropout(base, tmp_path, monkey
         return updates.ids, torch.cat([part.flatten() for part in updates.gradients[0].values()])
 
     (ids, noisy), (other_ids, other_noisy) = first_update(), first_update()
-    noise_multiplier = read_ledger(tmp_path)["ledgers"]["train"]["history"][0]["noise_multiplier"]
+    noise_multiplier = read_ledger(tmp_path)["ledgers"]["all rows"]["history"][0]["noise_multiplier"]
     assert ids != other_ids
     assert (noisy - other_noisy).std() == pytest.approx(2**0.5 * noise_multiplier / 12, rel=0.25)
     fix_secrets(monkeypatch)
@@ -177,6 +178,36 @@ def test_the_covered_files_depend_on_the_rows_only_through_the_noisy_updates(bas
     assert json.loads(contents[0]["lightning_lora.json"])["privacy"]["epsilon"] == pytest.approx(3, abs=0.01)
 
 
+def test_no_private_row_changes_the_settings_of_a_chat_template(tmp_path):
+    words = chat_templates.tokenizer("prompt closes reasoning by default")
+    base = tiny.save_model(tmp_path / "base", words=words)
+
+    def settings(replies, *callbacks):
+        def row(replies):
+            turns = [({"role": "user", "content": "k?"}, {"role": "assistant", "content": reply}) for reply in replies]
+            return {"messages": [message for turn in turns for message in turn]}
+
+        module, data = LoRACausalLM(base), PromptDataModule([row(["a"]), row(replies)])
+        data.trainer = tiny.trainer(tmp_path, callbacks=list(callbacks))
+        with warnings.catch_warnings(action="ignore"):
+            data.load_for(module)
+        return module.data_settings
+
+    cases = [["b"], ["b", "c"], ["<think>\nhm\n</think>\n\nb"]]
+    assert len({repr(settings(replies)) for replies in cases}) == len(cases)
+    assert len({repr(settings(replies, DifferentialPrivacy())) for replies in cases}) == 1
+
+
+@pytest.mark.usefixtures("quick_plots")
+def test_a_private_checkpoint_resumes_only_under_the_same_kind_of_budget(base, tmp_path):
+    fit(tmp_path, tiny.module(base), PromptDataModule(ROWS), FederatedRounds("fedavg", 2, 1))
+    checkpoint = tmp_path / "version_0/federated/round.ckpt"
+    with pytest.raises(InputError, match="only one of the two is federated"):
+        fit(tmp_path, tiny.module(base), PromptDataModule(ROWS), max_epochs=3, ckpt_path=checkpoint)
+    with pytest.raises(InputError, match="from a private run, and this run is not private"):
+        tiny.trainer(tmp_path, max_epochs=3).fit(tiny.module(base), PromptDataModule(ROWS), ckpt_path=checkpoint)
+
+
 def test_private_weights_keep_their_epsilon_and_get_no_digest_until_they_are_trained_plainly(base, tmp_path):
     def exported(module, name):
         module.export(tmp_path / name)
@@ -201,14 +232,14 @@ def test_the_budget_survives_resuming_within_an_epoch_and_cannot_be_spent_twice(
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
     train(saving, max_epochs=2, enable_checkpointing=True)
     whole = read_ledger(tmp_path)
-    assert whole["epsilon"] == opacus_epsilon(history_of(whole["ledgers"]["train"])) == pytest.approx(2, abs=0.01)
+    assert whole["epsilon"] == opacus_epsilon(history_of(whole["ledgers"]["all rows"])) == pytest.approx(2, abs=0.01)
     train(max_epochs=2, ckpt_path=tmp_path / "step=4.ckpt")
     assert read_ledger(tmp_path) == whole
 
     with pytest.raises(InputError, match=r"privacy\.epsilon is 2, of which .* is spent already"):
         train(max_epochs=3, ckpt_path=tmp_path / "step=6.ckpt")
     trainer = train(max_epochs=3, epsilon=4, ckpt_path=tmp_path / "step=6.ckpt")
-    history = history_of(read_ledger(tmp_path)["ledgers"]["train"])
+    history = history_of(read_ledger(tmp_path)["ledgers"]["all rows"])
     assert [steps for _, _, steps in history] == [6, 3]
     assert 3.99 <= trainer.callback_metrics["privacy/epsilon"] == opacus_epsilon(history) <= 4
 
@@ -256,6 +287,7 @@ def test_a_users_own_module_learns_and_gets_its_step_back(tmp_path):
         (lambda: GradientAccumulationScheduler({0: 2}), {}, {}, "changes the size of the updates"),
         (lambda: FederatedRounds(beta=1.0, num_clients=2), {"group_column": "kind"}, {}, "Dirichlet"),
         (Callback, {"validation": 0.2}, {}, r"data\.validation is 0\.2"),
+        (Callback, {"validation": ROWS}, {}, "has the rows of data.train"),
         (Callback, {"tokens_per_batch": 99}, {}, r"data\.tokens_per_batch is 99"),
         (Callback, {}, {"limit_train_batches": 1}, "limit_train_batches"),
     ],
