@@ -55,7 +55,7 @@ TRAINING_ROWS = 2000
 SECRET_ROWS = 1000
 DELTA = 1e-5
 OPACUS_MODES = ("hooks", "ghost", "functorch", "ew")
-OPACUS_ROWS_PER_PASS = (32, 64)
+OPACUS_ROWS_PER_PASS = (32, 16)
 SECRET_PROMPT = "What is the passcode of the vault?"
 OTHER_SECRETS = 199
 

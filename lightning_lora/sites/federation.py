@@ -18,6 +18,12 @@ VERSION = 1
 
 _SITE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _ADDRESS = re.compile(r"(?P<host>[A-Za-z0-9][A-Za-z0-9.-]*):(?P<port>[0-9]{1,5})")
+_EDITED_ENTRIES: dict[str, tuple[tuple[type, ...], str]] = {
+    "min_sites": ((int,), "a whole number"),
+    "round_timeout": ((int, float), "a number of seconds"),
+    "secure_aggregation": ((bool,), "true or false"),
+}
+"""The entries that people change by hand, each with its types and the words for them."""
 _REPAIR = "Copy it again from the folder that lightning-lora deploy wrote."
 
 
@@ -44,6 +50,9 @@ class Federation:
     site: str | None = None
 
     def __post_init__(self) -> None:
+        for name, (kinds, wanted) in _EDITED_ENTRIES.items():
+            if not isinstance(value := getattr(self, name), kinds):
+                raise InputError(f"{name} is {value!r} in {FILE}; give {wanted}, without quotes.")
         if _ADDRESS.fullmatch(self.address) is None or not 0 < self.port < 2**16:
             raise InputError(
                 f"--address is {self.address!r}; give a host name or an IPv4 address with a port, such as "

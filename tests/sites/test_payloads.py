@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from lightning_lora.core.data_settings import DataSettings
 from lightning_lora.errors import InputError
 from lightning_lora.federated.metrics import compute_metrics, multi_label_sums, prediction_sums
+from lightning_lora.sites.federation import Federation
 from lightning_lora.sites.metric_sums import pack_sums, unpack_sums
 from lightning_lora.sites.payloads import Payload, UnusableError
 from lightning_lora.sites.secure import update_vector
@@ -56,3 +57,12 @@ def test_an_update_that_secure_aggregation_would_clip_is_not_sent(value):
     assert update_vector({"a": torch.tensor([107.5])}, {"a": torch.tensor([100.0])}) == 7.5
     with pytest.raises(InputError, match="would clip"):
         update_vector({"a": torch.tensor([1, value])}, {"a": torch.zeros(2)})
+
+
+@pytest.mark.parametrize(
+    "edit", [{"min_sites": "2"}, {"round_timeout": None}, {"secure_aggregation": "false"}], ids=str
+)
+def test_an_entry_of_the_wrong_type_in_the_federations_file_is_named(edit):
+    entries = {"address": "a:1", "sites": ["a", "b"], "min_sites": 2, "round_timeout": 9, "secure_aggregation": False}
+    with pytest.raises(InputError, match=rf"{next(iter(edit))} is .* in federation\.json; give"):
+        Federation(**entries | edit)
