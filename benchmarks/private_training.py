@@ -16,6 +16,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -114,8 +115,8 @@ class OpacusTraining:
         )
         self.criterion: Callable[..., Any] = criterion[0] if criterion else cross_entropy
 
-    def updates(self) -> Iterator[None]:
-        """Train, and yield after each update."""
+    def updates(self) -> Iterator[int]:
+        """Train, and yield the number of tokens of each update when it is done."""
         lengths = dict(zip(self.rows.ids, self.rows.lengths, strict=True))
         schedule = WarmupCosine(self.epochs * len(self.loader), self.module.warmup_fraction)
         batches = (ids.tolist() for _ in range(self.epochs) for (ids,) in self.loader)
@@ -125,7 +126,7 @@ class OpacusTraining:
             for start in range(0, len(ids), self.rows_per_pass):
                 self.optimizer.signal_skip_step(start + self.rows_per_pass < len(ids))
                 self._train_on(self.rows.batch(ids[start : start + self.rows_per_pass]))
-            yield
+            yield sum(map(lengths.__getitem__, ids))
 
     def accuracy(self) -> float:
         """Return the accuracy on the evaluation rows."""
@@ -147,23 +148,29 @@ class OpacusTraining:
 
 
 class UpdateTimer(Callback):
-    """Records the time at which each update ends."""
+    """Measures the updates after the first, which warms up. It counts their tokens, since samples differ in size."""
 
     def __init__(self) -> None:
-        self.ends: list[float] = []
+        self._ends: list[float] = []
+        self._tokens = 0
+
+    def record(self, tokens: int, ends_update: bool = True) -> None:
+        """Note that a batch with this many tokens, padding aside, has been trained."""
+        if self._ends:
+            self._tokens += tokens
+        if ends_update:
+            self._ends.append(time.perf_counter())
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step > len(self.ends):
-            self.ends.append(time.perf_counter())
+        self.record(int(batch["attention_mask"].sum()), ends_update=trainer.global_step > len(self._ends))
+
+    def tokens_per_second(self) -> float:
+        """Return the speed of the measured updates."""
+        return self._tokens / (self._ends[-1] - self._ends[0])
 
 
-def seconds_per_update(ends: list[float]) -> float:
-    """Return the mean time of the updates after the first, which warms up."""
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
-
-
-def time_ours(task: Task, is_private: bool, accumulation: int = 1) -> float:
-    """Return the seconds of an update in a Trainer, with or without privacy."""
+def our_speed(task: Task, is_private: bool, accumulation: int = 1) -> float:
+    """Return the tokens a second of a Trainer, with or without privacy."""
     arguments = task.arguments
     timer = UpdateTimer()
     trainer = quiet_trainer(
@@ -175,38 +182,39 @@ def time_ours(task: Task, is_private: bool, accumulation: int = 1) -> float:
         precision=arguments.precision,
     )
     trainer.fit(*task.build(0, arguments.batch_size // accumulation))
-    return seconds_per_update(timer.ends)
+    return timer.tokens_per_second()
 
 
-def time_opacus(task: Task, mode: str, rows_per_pass: int) -> float:
-    """Return the seconds of an update under Opacus."""
-    updates = OpacusTraining(task, 0, 3, mode, rows_per_pass).updates()
-    return seconds_per_update(
-        [time.perf_counter() for _ in zip(range(task.arguments.updates + 1), updates, strict=False)]
-    )
+def opacus_speed(task: Task, mode: str, rows_per_pass: int) -> float:
+    """Return the tokens a second of Opacus."""
+    timer = UpdateTimer()
+    for tokens in islice(OpacusTraining(task, 0, 3, mode, rows_per_pass).updates(), task.arguments.updates + 1):
+        timer.record(tokens)
+    return timer.tokens_per_second()
 
 
 def compare_speed(task: Task) -> None:
-    """Print the median time of each kind of update. The kinds take turns, so that a busy machine slows all alike."""
-    contenders = {"Private": partial(time_ours, task, True)}
+    """Print the median speed of each kind of update. The kinds take turns, so that a busy machine slows all alike."""
+    contenders = {"Private": partial(our_speed, task, True)}
     for accumulation in task.arguments.accumulations:
-        contenders[f"Plain, {accumulation} passes"] = partial(time_ours, task, False, accumulation)
+        contenders[f"Plain, {accumulation} passes"] = partial(our_speed, task, False, accumulation)
     for mode in task.arguments.modes:
         for rows in OPACUS_ROWS_PER_PASS:
-            contenders[f"Opacus `{mode}`, {rows} rows a pass"] = partial(time_opacus, task, mode, rows)
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+            contenders[f"Opacus `{mode}`, {rows} rows a pass"] = partial(opacus_speed, task, mode, rows)
+    speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(task.arguments.repeats):
-        for name in list(times):
+        for name in list(speeds):
             try:
-                times[name].append(contenders[name]())
+                speeds[name].append(contenders[name]())
             except (RuntimeError, ValueError, TypeError) as error:
                 if not name.startswith("Opacus"):
                     raise
                 print_progress(f"{name} cannot run this model: {str(error)[:200]}")
-                del times[name]
-    print_header("Update", "Seconds", "Private / this")
-    for name, seconds in times.items():
-        print_row(name, median(seconds), median(times["Private"]) / median(seconds))
+                del speeds[name]
+    print_header("Update", "Tokens a second", "Time of private / time of this")
+    for name, own in speeds.items():
+        cell = f"{median(own):.0f} ({min(own):.0f}-{max(own):.0f})"
+        print_row(name, cell, f"{median(own) / median(speeds['Private']):.2f}")
 
 
 def our_accuracy(task: Task, seed: int, epsilon: float | None) -> float:

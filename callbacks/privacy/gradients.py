@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.rows import Rows
+from lightning_lora.core.token_budget import cheapest_batch_sizes
 from lightning_lora.devices.capabilities import forked_random_state
 from lightning_lora.gradients.blocks import trainable_parameters
 from lightning_lora.gradients.capture import batch_gradients
@@ -19,6 +21,8 @@ from lightning_lora.gradients.collection import map_batches, probe_capture_plan
 from lightning_lora.privacy.mechanism import clipped_sum, secret_noise, secret_seed
 
 _TOKENS_PER_PASS_ON_CPU = 1024
+_OVERHEAD_OF_A_PASS = 100
+"""On a CPU, starting one more pass takes about as long as this many tokens of padding."""
 
 
 class PrivateGradients:
@@ -36,8 +40,7 @@ class PrivateGradients:
 
     def __init__(self, trainer: Trainer, rows: Rows, max_norm: float, loss_fn: LossFunction | None) -> None:
         self._device = trainer.strategy.root_device
-        tokens = _TOKENS_PER_PASS_ON_CPU if self._device.type == "cpu" else None
-        self._runner = LightningRunner(trainer, loss_fn, "mean", tokens, on_this_rank_only=True)
+        self._runner = LightningRunner(trainer, loss_fn, "mean", on_this_rank_only=True)
         self._rows = rows
         self._max_norm = max_norm
         self._parameters = trainable_parameters(self._runner.module)
@@ -53,7 +56,7 @@ class PrivateGradients:
         """Add the clipped gradients of these rows, in as many passes as their memory needs."""
         if not ids:
             return
-        passes = self._runner.plan(self._rows, ids, self._one_at_a_time, bytes_per_row=self._total.nbytes)
+        passes = self._plan_passes(ids)
         # Lightning calls a step under autocast, which the backward passes and the clipping must not use.
         with forked_random_state(self._device), torch.autocast(self._device.type, enabled=False):
             # Under a known seed, one row's presence would shift the dropout of all the others in a known way.
@@ -74,6 +77,16 @@ class PrivateGradients:
         for name, parameter in self._parameters.items():
             parameter.grad = self._sums[name].view_as(parameter).to(parameter.dtype, copy=True)
         self._total.zero_()
+
+    def _plan_passes(self, ids: Sequence[int]) -> Sequence[list[int]]:
+        """Divide the rows into passes: on an accelerator as few as fit in memory, and on a CPU with little padding."""
+        ids, lengths = self._rows.ids_and_lengths(ids)
+        if self._device.type != "cpu" or self._one_at_a_time or lengths is None:
+            return self._runner.plan(self._rows, ids, self._one_at_a_time, bytes_per_row=self._total.nbytes)
+        lengths, ids = zip(*sorted(zip(lengths, ids, strict=True), reverse=True), strict=True)
+        sizes = cheapest_batch_sizes(lengths, max_tokens=_TOKENS_PER_PASS_ON_CPU, overhead=_OVERHEAD_OF_A_PASS)
+        remaining = iter(ids)
+        return [list(islice(remaining, size)) for size in sizes]
 
     def _clipped_sum(self, _ids: list[int], batch: Any) -> tuple[dict[str, torch.Tensor], int]:
         gradients = batch_gradients(self._plan, partial(self._runner.losses, batch))

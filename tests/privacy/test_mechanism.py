@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from itertools import accumulate, combinations, pairwise
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_lora.core.token_budget import cheapest_batch_sizes
 from lightning_lora.errors import InputError
 from lightning_lora.privacy.accounting import Ledger, Updates, choose_noise_multiplier
 from lightning_lora.privacy.mechanism import clipped_sum, poisson_sample, secret_noise
@@ -73,3 +75,18 @@ def test_accounting_leaves_the_root_logger_alone():
     )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert (output.stdout, output.stderr) == (f"{logging.WARNING} []\n", "")
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=7), st.integers(1, 80), st.integers(0, 20))
+def test_no_division_into_passes_is_cheaper_than_the_chosen_one(lengths, max_tokens, overhead):
+    lengths.sort(reverse=True)
+
+    def cost(bounds):
+        tokens = [(lengths[start] * (end - start), end - start) for start, end in pairwise(bounds)]
+        return sum(overhead + count if count <= max_tokens or rows == 1 else np.inf for count, rows in tokens)
+
+    sizes = cheapest_batch_sizes(lengths, max_tokens=max_tokens, overhead=overhead)
+    cuts = (cut for count in range(len(lengths)) for cut in combinations(range(1, len(lengths)), count))
+    assert sum(sizes) == len(lengths)
+    assert cost(accumulate(sizes, initial=0)) == min(cost([0, *cut, len(lengths)]) for cut in cuts)
