@@ -56,7 +56,6 @@ TRAINING_ROWS = 2000
 SECRET_ROWS = 1000
 DELTA = 1e-5
 OPACUS_MODES = ("hooks", "ghost", "functorch", "ew")
-OPACUS_ROWS_PER_PASS = (32, 16)
 SECRET_PROMPT = "What is the passcode of the vault?"
 OTHER_SECRETS = 199
 
@@ -199,7 +198,7 @@ def compare_speed(task: Task) -> None:
     for accumulation in task.arguments.accumulations:
         contenders[f"Plain, {accumulation} passes"] = partial(our_speed, task, False, accumulation)
     for mode in task.arguments.modes:
-        for rows in OPACUS_ROWS_PER_PASS:
+        for rows in task.arguments.rows_per_pass:
             contenders[f"Opacus `{mode}`, {rows} rows a pass"] = partial(opacus_speed, task, mode, rows)
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(task.arguments.repeats):
@@ -248,7 +247,7 @@ def opacus_accuracy(task: Task, seed: int, epsilon: float) -> float:
     """Return the accuracy after Opacus's training at the same settings."""
 
     def compute() -> float:
-        training = OpacusTraining(task, seed, epsilon, "hooks", OPACUS_ROWS_PER_PASS[0])
+        training = OpacusTraining(task, seed, epsilon, "hooks", task.arguments.rows_per_pass[0])
         for _ in training.updates():
             pass
         return training.accuracy()
@@ -329,6 +328,7 @@ def main() -> None:
     parser.add_argument(
         "--accumulations", type=int, nargs="+", default=[8, 16], help="passes of a plain update to time"
     )
+    parser.add_argument("--rows_per_pass", type=int, nargs="+", default=[32, 16], help="rows in a pass of Opacus")
     parser.add_argument("--updates", type=int, default=8, help="the number of timed updates")
     parser.add_argument("--repeats", type=int, default=3, help="how often each kind of update is timed")
     arguments = parser.parse_args()
