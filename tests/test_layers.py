@@ -50,6 +50,6 @@ def test_no_import_points_up_and_no_method_imports_lightning(folder):
             is_up = package == "lightning_lora" and own not in (part, "__init__") and DEPTHS.get(part, 0) <= DEPTHS[own]
             may_use_lightning = DEPTHS[own] <= DEPTHS["runtime"] or path.match("compat/lightning.py")
             uses_lightning = package in LIGHTNING or (part, *rest[:1]) == ("compat", "lightning")
-            if is_up or (uses_lightning and not may_use_lightning):
+            if is_up or (package == "flwr" and own != "flower") or (uses_lightning and not may_use_lightning):
                 faults.append(f"{path.relative_to(ROOT)} imports {package}.{part}")
     assert not faults

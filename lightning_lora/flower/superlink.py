@@ -2,7 +2,7 @@
 
 The SuperLink serves three APIs on one port, and authenticates only the sites' one. Anyone who could reach that port
 could register a key of their own, and start a run with code of their own. Here the other two APIs answer only under
-a secret path, and no process waits to execute a run's code. This needs Flower's private API.
+a secret path, and no process waits to execute a run's code. This needs Flower's internal modules.
 """
 
 import logging
@@ -12,6 +12,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
+from importlib import import_module
 from pathlib import Path
 
 import httpx
@@ -32,6 +33,7 @@ from flwr.superlink.grid import HttpGrid
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lightning_lora.compat.flower import limit_retries, parse_superlink_arguments, runtime_client
 from lightning_lora.core.manifest import reporting_damage
 from lightning_lora.errors import InputError
 from lightning_lora.flower.credentials import CERTIFICATE, COORDINATOR_KEY, LOOPBACK, read_public_keys
@@ -122,18 +124,18 @@ def _start_run(address: str, certificate: bytes, keys: dict[bytes, str], bundle:
 @contextmanager
 def _grid_of_task(address: str, certificate: bytes, token: str) -> Iterator[tuple[Grid, Context]]:
     grid = HttpGrid(address, root_certificates=certificate, token=token)
-    grid._retry_invoker.max_time = _SECONDS_TO_RETRY  # By default it would wait for ever for a SuperLink that is gone.
-    heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(grid._runtime_client))
+    limit_retries(grid, _SECONDS_TO_RETRY)
+    heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(runtime_client(grid)))
     heartbeat.start()
     try:
-        task = grid._runtime_client.PullTaskInput(PullTaskInputRequest())
+        task = runtime_client(grid).PullTaskInput(PullTaskInputRequest())
         TaskIdentity.task_id = task.task_id
         TaskIdentity.run_id = task.run.run_id
         TaskIdentity.node_id = task.context.node_id
         grid.set_run(run_from_proto(task.run))
         yield grid, context_from_proto(task.context)
     finally:
-        grid._retry_invoker.max_tries = 1
+        limit_retries(grid, 0)
         if heartbeat.is_running:
             heartbeat.stop()
         grid.close()
@@ -141,13 +143,13 @@ def _grid_of_task(address: str, certificate: bytes, token: str) -> Iterator[tupl
 
 def _serve() -> None:
     """Be ``flower-superlink``, with its arguments, behind :class:`SitesOnly`."""
-    from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
     from flwr.superlink.main import create_app
 
     stop_with_parent()
-    config = _parse_superlink_lifespan_config()
+    command = import_module("flwr.superlink.cli.flower_superlink")  # Its package has a function of the same name.
+    config = parse_superlink_arguments(command)
     uvicorn.run(
-        SitesOnly(create_app(config, SuperLinkLifespan), os.environ[_SECRET]),
+        SitesOnly(create_app(config, command.SuperLinkLifespan), os.environ[_SECRET]),
         host=config.host,
         port=config.port,
         ssl_certfile=config.ssl_certfile,

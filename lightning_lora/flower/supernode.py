@@ -2,11 +2,10 @@
 
 Left to itself, a SuperNode downloads the run's code from the server and executes it, in a new process for each
 message. Here the messages go to the ``ClientApp`` that is installed at the site, and the server's code is never
-unpacked. This needs Flower's private API.
+unpacked. This needs Flower's internal modules.
 """
 
 import logging
-import os
 import secrets
 import socket
 import subprocess
@@ -27,6 +26,7 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAu
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
+from lightning_lora.compat.flower import end_supernode_process
 from lightning_lora.errors import InputError, warn
 from lightning_lora.flower.credentials import CERTIFICATE, LOOPBACK, SITE_KEY, require_site_credentials
 from lightning_lora.flower.processes import child_process, stop_with_parent, wait_until_listening
@@ -152,7 +152,7 @@ def _connect() -> None:
         traceback.print_exc()
         code = _BAD_SETTINGS
     finally:
-        os._exit(code)  # The SuperNode leaves a thread running, which would keep the process alive.
+        end_supernode_process(code)
 
 
 if __name__ == "__main__":

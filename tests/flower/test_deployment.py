@@ -107,6 +107,17 @@ def test_the_superlinks_port_serves_only_the_sites_api_and_only_over_tls():
 
 
 @pytest.mark.soak
+def test_a_coordinator_whose_superlink_dies_stops_with_a_message(started):
+    deploy()
+    started.append(start_coordinator())
+    wait_for_text("coordinator.log", "Waiting for")
+    (superlink,) = psutil.Process(started[0].pid).children()
+    superlink.kill()
+    assert exit_code(started[0], 90) == 2
+    assert "SuperLink has stopped" in Path("coordinator.log").read_text()
+
+
+@pytest.mark.soak
 def test_a_killed_site_and_then_a_killed_coordinator_lose_no_round(started):
     deploy("--federated.rounds=5", "--round_timeout=600")
     coordinator = start_coordinator()
