@@ -6,15 +6,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lightning_lora.datamodules.classification import ClassificationDataModule
     from lightning_lora.datamodules.distillation import DistillationDataModule
+    from lightning_lora.datamodules.preference import PreferenceDataModule
     from lightning_lora.datamodules.prompt import PromptDataModule
     from lightning_lora.datamodules.row import RowDataModule
     from lightning_lora.datamodules.tokens import TokenDataModule
 
-__all__ = ["ClassificationDataModule", "DistillationDataModule", "PromptDataModule", "RowDataModule", "TokenDataModule"]
+__all__ = [
+    "ClassificationDataModule",
+    "DistillationDataModule",
+    "PreferenceDataModule",
+    "PromptDataModule",
+    "RowDataModule",
+    "TokenDataModule",
+]
 
 _MODULE_OF_CLASS = {
     "ClassificationDataModule": "classification",
     "DistillationDataModule": "distillation",
+    "PreferenceDataModule": "preference",
     "PromptDataModule": "prompt",
     "RowDataModule": "row",
     "TokenDataModule": "tokens",

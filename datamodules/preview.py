@@ -1,6 +1,7 @@
 """Showing what a datamodule made of the user's rows, before any training."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import counted, listing
 from lightning_lora.datamodules.row import RowDataModule
+from lightning_lora.datamodules.tokenization.encoders import Encoded
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 
@@ -146,10 +148,10 @@ def _segments(rows: TokenizedRows, row: int) -> list[_Segment]:
     """Return a row's decoded input, divided where training starts and stops, followed by any label or target."""
     encoded = rows.tokens[row]
     settings = rows.settings
+    if encoded.bounds and encoded.second:
+        return _pair_segments(rows, encoded)
     if encoded.bounds:
-        # The bounds alternate between the starts and the stops of trained spans, so every second part is trained.
-        parts = (encoded.ids[start:stop] for start, stop in pairwise([0, *encoded.bounds, len(encoded.ids)]))
-        return [_Segment(_decode(rows, ids), index % 2 == 1) for index, ids in enumerate(parts) if ids]
+        return _trained_segments(rows, encoded.ids, encoded.bounds, range(len(encoded.ids)))
     source = _Segment(_decode(rows, encoded.ids), False)
     if settings.labels and settings.multi_label and not math.isnan(encoded.label):
         classes = [_Segment(settings.labels[index], True) for index in encoded.classes] or [_Segment("no class", False)]
@@ -163,6 +165,26 @@ def _segments(rows: TokenizedRows, row: int) -> list[_Segment]:
         # `second` holds a decoder's target ids. For a classifier, which has no template, it holds token type ids.
         target = _decode(rows, list(encoded.second)) if settings.template else ""
     return [source, _Segment("\n-> ", False), _Segment(target, True)] if target else [source]
+
+
+def _pair_segments(rows: TokenizedRows, pair: Encoded) -> list[_Segment]:
+    """Return a pair's prompt, and then each reply on a new line after its name."""
+    ids = [*pair.ids, *pair.second]
+    return [
+        _Segment(_decode(rows, ids[: pair.prompt_length]).removesuffix("\n"), False),
+        _Segment("\n-> chosen:   ", False),
+        *_trained_segments(rows, ids, pair.bounds, range(pair.prompt_length, len(pair.ids))),
+        _Segment("\n-> rejected: ", False),
+        *_trained_segments(rows, ids, pair.bounds, range(len(pair.ids), len(ids))),
+    ]
+
+
+def _trained_segments(rows: TokenizedRows, ids: list[int], bounds: Sequence[int], shown: range) -> list[_Segment]:
+    """Return the ``shown`` part of ``ids``, divided at the ``bounds`` of the trained spans."""
+    edges = (min(max(bound, shown.start), shown.stop) for bound in (0, *bounds, len(ids)))
+    # The bounds alternate between the starts and the stops of trained spans, so every second part is trained.
+    parts = (ids[start:stop] for start, stop in pairwise(edges))
+    return [_Segment(_decode(rows, part), index % 2 == 1) for index, part in enumerate(parts) if part]
 
 
 def _decode(rows: TokenizedRows, ids: list[int]) -> str:

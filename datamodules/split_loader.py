@@ -39,7 +39,8 @@ from lightning_lora.models.tokenizer import load_tokenizer
 T = TypeVar("T")
 
 DEFAULT_MAX_LENGTH = 1024
-_DATAMODULE_ADVICE: dict[ModelKind, str] = {
+_DATAMODULE_ADVICE: dict[str, str] = {
+    "pairs": "for preference tuning, and takes PreferenceDataModule, as in --config preference",
     "causal": "a causal language model, which takes PromptDataModule, as in --config finetune",
     "seq2seq": "a sequence-to-sequence model, which takes PromptDataModule, as in --config seq2seq",
     "classifier": "a classifier, which takes ClassificationDataModule, as in --config classify",
@@ -151,12 +152,14 @@ class RowFormat(ABC):
         model_kinds: The kinds of model that can take the rows. The first is assumed for an unknown model.
         presets: The ``--config`` options that go with the datamodule, for error messages.
         typed_query_layout: The layout of a query that is typed on the command line.
+        has_pairs: Whether each row has a chosen and a rejected reply.
     """
 
     datamodule_name: str
     model_kinds: Sequence[ModelKind]
     presets: str
     typed_query_layout: ColumnLayout
+    has_pairs = False
 
     @property
     @abstractmethod
@@ -166,6 +169,10 @@ class RowFormat(ABC):
     @abstractmethod
     def detect_layout(self, table: Table, optional: Sequence[str]) -> ColumnLayout:
         """Return the role of each of a table's columns. The table may lack the columns of the ``optional`` roles."""
+
+    def detect_query_layout(self, table: Table, optional: Sequence[str]) -> ColumnLayout:
+        """Return the layout of a table of queries. By default they have the columns of the training rows."""
+        return self.detect_layout(table, optional)
 
     @abstractmethod
     def adapt_layout(self, layout: ColumnLayout, trained_on: str | None, split: str) -> ColumnLayout:
@@ -345,15 +352,18 @@ class SplitLoader:
         kinds = self.row_format.model_kinds
         if not isinstance(module, TextModel):
             return "seq2seq" if "seq2seq" in kinds and config and config.is_encoder_decoder else kinds[0]
-        if module.kind not in kinds:
+        if module.kind not in kinds or module.takes_pairs != self.row_format.has_pairs:
+            advice = _DATAMODULE_ADVICE["pairs" if module.takes_pairs else module.kind]
             raise InputError(
-                f"{type(module).__name__} is {_DATAMODULE_ADVICE[module.kind]}. The data is a "
+                f"{type(module).__name__} is {advice}. The data is a "
                 f"{self.row_format.datamodule_name}, which goes with {self.row_format.presets}."
             )
         return module.kind
 
     def _pool_layout(self, table: Table) -> ColumnLayout:
         """Return the layout of a pool, which may have no answers. A misspelt or unclear answer column is refused."""
+        if self.row_format.has_pairs:  # Annotators are not asked for pairs.
+            return self.row_format.detect_layout(table, optional=())
         layout = self.row_format.detect_layout(table, optional=("response", "label"))
         for role in {"response", "label"} - layout.columns.keys():
             name = self.row_format.named_columns.get(role)

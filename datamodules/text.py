@@ -127,7 +127,7 @@ class TextDataModule(FileDataModule):
         if key not in self._queries:
             loader = self._split_loader()
             table = loader.read(source, option)
-            layout = detect_query_layout(table, loader.row_format.detect_layout)
+            layout = detect_query_layout(table, loader.row_format.detect_query_layout)
             self._queries[key] = loader.tokenize_queries(table, layout, self._current_encoding(), is_unwanted)
         return self._queries[key]
 

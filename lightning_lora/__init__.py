@@ -10,10 +10,19 @@ if TYPE_CHECKING:
         Distiller,
         LoRACausalLM,
         LoRAClassifier,
+        LoRAPreferenceLM,
         LoRASeq2SeqLM,
     )
 
-__all__ = ["CATLanguageModel", "DenseLanguageModel", "Distiller", "LoRACausalLM", "LoRAClassifier", "LoRASeq2SeqLM"]
+__all__ = [
+    "CATLanguageModel",
+    "DenseLanguageModel",
+    "Distiller",
+    "LoRACausalLM",
+    "LoRAClassifier",
+    "LoRAPreferenceLM",
+    "LoRASeq2SeqLM",
+]
 
 
 def __getattr__(name: str) -> Any:

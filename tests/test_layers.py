@@ -17,7 +17,7 @@ LAYERS = [
     "training",
     "datamodules",
     "runtime",
-    "selection",
+    "preference selection",
     "distillation federated influence privacy",
     "audit",
     "pages",

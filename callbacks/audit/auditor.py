@@ -21,13 +21,14 @@ from lightning_lora.audit.review import Decision, is_review, read_review
 from lightning_lora.audit.rows import AuditedRows
 from lightning_lora.audit.trusted import OPTION, match_checked_rows, reviewed_rows
 from lightning_lora.audit.writer import save_audit
-from lightning_lora.callbacks.audit.embeddings import embed
+from lightning_lora.callbacks.audit.embeddings import embed, embed_reply_differences
 from lightning_lora.callbacks.audit.reading import make_reader, rows_to_audit
 from lightning_lora.callbacks.audit.replies import GainMeter
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import counted
+from lightning_lora.datamodules.formatting.pairs import PairColumns
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
@@ -101,8 +102,8 @@ class Auditor:
         self._caveats: list[str] = []
         if self._trusted.unused:
             self._caveats.append(
-                f"The audit could not use {counted(self._trusted.unused, 'trusted row')} whose input no training row "
-                "has. Check rows of the training data itself."
+                f"The audit could not use {counted(self._trusted.unused, 'trusted row')} that no training row "
+                "matches. Check rows of the training data itself."
             )
 
     @property
@@ -165,6 +166,10 @@ class Auditor:
             if measured and self._runner.is_language_model and self._options.loss_fn is None:
                 meter = GainMeter(self._runner, self._source, rows.ids, measured)
                 self._gains[model] = meter.measure(f"Auditing replies with {model}")
+        elif rows.task == "pairs":
+            if not self._embeddings:  # A trained model has learnt the reversed pairs too, so it only stands in.
+                description = f"Embedding replies with {model}"
+                self._embeddings[model] = embed_reply_differences(self._runner, self._source, rows.ids, description)
         elif rows.task != "unlabeled":
             parts = [(self._source, rows.ids), *self._trusted.outside]
             self._embeddings[model] = embed(self._runner, parts, f"Embedding rows with {model}")
@@ -203,13 +208,15 @@ def describe_run(runner: LightningRunner, options: AuditOptions) -> AuditedRun:
     """Return what the reports need to know of a run in order to name the next commands."""
     data = runner.datamodule
     train = runner.train
+    layout = train.layout if isinstance(train, TokenizedRows) else None
     config = saved_config(runner.trainer)
     record = find_callback(runner.trainer, CommandLineRun)
     return AuditedRun(
         folder=_shortest_name(run_folder(runner.trainer)),
         config=None if config is None else _shortest_name(config),
         source=data.training_source()["source"] if isinstance(data, TextDataModule) else None,
-        label_column=train.layout.columns.get("label") if isinstance(train, TokenizedRows) else None,
+        label_column=None if layout is None else layout.columns.get("label"),
+        swapped_columns=layout.swapped_columns if isinstance(layout, PairColumns) else (),
         trusted=[os.fspath(given) for given in options.trusted if isinstance(given, str | os.PathLike)],
         has_evaluation_rows=isinstance(data, RowDataModule) and bool(data.splits.keys() & {"validation", "test"}),
         can_retrain=record is not None and runner.trainer.is_global_zero and record.can_retrain(runner.trainer),

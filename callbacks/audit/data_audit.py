@@ -37,7 +37,8 @@ class DataAudit(PeriodicCallback):
     """Finds the training rows that are wrong, and writes them to the run's audit/ folder with a repair for each.
 
     It needs no trusted rows and no gradients. It judges labels and replies by the frozen model, and after a fit by the
-    trained model too. It also finds repeats, and validation and test rows that leak from the training rows.
+    trained model too. Of preference pairs it finds those that are the wrong way round. It also finds repeats, and
+    validation and test rows that leak from the training rows.
 
     Args:
         trusted: Rows that a person has checked: a file with the same columns as the training data and the right

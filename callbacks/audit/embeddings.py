@@ -1,4 +1,4 @@
-"""Embedding the rows of a classifier with the Trainer's module."""
+"""Embedding the rows of a classifier, or pairs' replies, with the Trainer's module."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,7 @@ from lightning_lora.datamodules.tokenization.queries import QueryRows
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import row_values
+from lightning_lora.modules import LoRAPreferenceLM
 
 _PAIR_FIELDS = ("text", "text_pair")
 
@@ -40,6 +41,20 @@ def embed(runner: LightningRunner, parts: Sequence[tuple[Rows, Sequence[int]]], 
         for name in _PAIR_FIELDS
     )
     return pair_embeddings(together, first, second)
+
+
+def embed_reply_differences(runner: LightningRunner, rows: Rows, ids: Sequence[int], description: str) -> Tensor:
+    """Return the embedding of each pair's chosen reply minus that of its rejected one, on every rank."""
+    module = runner.module
+    if not isinstance(module, LoRAPreferenceLM):
+        raise InputError(f"The audit of pairs needs a LoRAPreferenceLM, and the module is a {type(module).__name__}.")
+
+    def measure(_ids: Sequence[int], batch: Any) -> list[Tensor]:
+        with runner.trainer.precision_plugin.forward_context():
+            chosen, rejected = normalize(module.reply_embeddings(batch), dim=2).unbind(1)
+        return [chosen - rejected]
+
+    return row_values(runner, rows, ids, measure, description)[0].nan_to_num_()
 
 
 def has_tokens(batch: Any) -> bool:

@@ -18,7 +18,8 @@ from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import IGNORE_INDEX, Rows, RowText
 from lightning_lora.datamodules.batching.dataset_rows import JoinedRows
 from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply
-from lightning_lora.datamodules.formatting.example import Example, conversation_texts
+from lightning_lora.datamodules.formatting.example import Example, Pair, Turn, conversation_texts
+from lightning_lora.datamodules.formatting.pairs import PAIRS
 from lightning_lora.datamodules.requirements import data_requirements
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenization.queries import QueryRows
@@ -60,7 +61,7 @@ class RowReader(ABC):
     def read(self, source: Rows) -> AuditedRows:
         """Return the texts and labels of some rows. A row without a known label is not among the audited ones."""
         texts = self._texts(source)
-        if self.task in ("replies", "unlabeled"):
+        if self.task in ("replies", "pairs", "unlabeled"):
             return AuditedRows(self.task, texts, list(source.ids), source.input_fingerprint)
         labels = self._labels(source)
         has_label = labels.isfinite().view(len(labels), -1).all(1)
@@ -110,6 +111,8 @@ class _FileReader(RowReader):
             self.classes = settings.labels
         elif settings.regression:
             self.task = "scores"
+        elif train.layout.name == PAIRS:
+            self.task = "pairs"
         elif train.layout.name != "text":
             self.task = "replies"
 
@@ -119,7 +122,7 @@ class _FileReader(RowReader):
         for row in ids:
             with suppress(InputError):  # A row beyond data.max_rows has never been checked, and may be malformed.
                 texts[row] = source.describe(row)
-                if self.task == "replies" and isinstance(source, TokenizedRows | QueryRows):
+                if self.task in ("replies", "pairs") and isinstance(source, TokenizedRows | QueryRows):
                     texts[row] = _with_whole_dialogue(texts[row], source.example(row))
         return texts
 
@@ -213,14 +216,23 @@ class _BatchReader(RowReader):
 
 def _with_whole_dialogue(text: RowText, example: Example) -> FullRowText:
     """Return a row's text together with all that the model is given of it, such as a system prompt and tools."""
+    if isinstance(example, Pair):
+        chosen, rejected = ("\n".join(conversation_texts(reply)) for reply in (example.chosen, example.rejected))
+        inputs = _dialogue_inputs(example.prompt.turns, example.prompt)
+        return FullRowText(**vars(text), inputs=inputs, reply=chosen, rejected=rejected)
     example = trim_to_last_trained_reply(example)
     asked = example.without_answer().turns
+    reply = conversation_texts(example.turns[len(asked) :])
+    return FullRowText(**vars(text), inputs=_dialogue_inputs(asked, example), reply="\n".join(reply))
+
+
+def _dialogue_inputs(asked: Sequence[Turn], example: Example) -> tuple[str, str]:
+    """Return the text of the turns before a reply, and that of the system prompt, the tools and the arguments."""
     messages = conversation_texts(turn for turn in asked if turn["role"] != "system")
     context = conversation_texts((turn for turn in asked if turn["role"] == "system"), example.tools)
     if example.template_arguments:
         context.append(json.dumps(example.template_arguments, sort_keys=True))
-    reply = conversation_texts(example.turns[len(asked) :])
-    return FullRowText(**vars(text), inputs=("\n".join(messages), "\n".join(context)), reply="\n".join(reply))
+    return "\n".join(messages), "\n".join(context)
 
 
 def _labels_in(batch: Any) -> Tensor | None:

@@ -51,6 +51,7 @@ from lightning_lora.influence.result import Attribution, InfluenceResult
 from lightning_lora.influence.tokens import attribute_to_tokens
 from lightning_lora.influence.writer import save_result
 from lightning_lora.models.inspection import Layers
+from lightning_lora.modules import LoRAPreferenceLM
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, save_metrics
 from lightning_lora.training.best_weights import best_in_place
@@ -350,6 +351,8 @@ def _make_token_attributor(runner: LightningRunner) -> AttributeToTokens | None:
     def attribute(batch: Any, contributions: Mapping[int, Tensor], score: float) -> Attribution:
         if map_to_tokens is not None:
             contributions = map_to_tokens(contributions, batch["input_ids"].shape[1])
+        if isinstance(runner.module, LoRAPreferenceLM):
+            contributions = runner.module.contributions_by_position(batch, contributions)
         return attribute_to_tokens(
             batch, contributions, score, decode, adapter.is_encoder_decoder, adapter.generates, special_ids
         )

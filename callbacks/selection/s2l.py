@@ -30,7 +30,7 @@ from lightning_lora.datamodules.annotation.pool import PoolRows
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.devices.capabilities import forked_random_state
 from lightning_lora.errors import InputError, warn
-from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRASeq2SeqLM
+from lightning_lora.modules import LoRACausalLM, LoRAClassifier, LoRAPreferenceLM, LoRASeq2SeqLM
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.run_folder import is_dry_run
 from lightning_lora.selection.pool import Ids
@@ -176,7 +176,7 @@ class S2LSelector(Selector):
 
     def _build_proxy(self, target: TransformersModule) -> TransformersModule:
         """Return a module of the target's kind. If no proxy is named, it loads the target's base in the same way."""
-        cls = _PROXY_CLASSES[target.kind]
+        cls = LoRAPreferenceLM if target.takes_pairs else _PROXY_CLASSES[target.kind]
         given = dict(self.options.proxy_options or {})
         parser = ArgumentParser(exit_on_error=False)
         parser.add_class_arguments(cls, skip={"model_name_or_path"})
@@ -192,13 +192,14 @@ class S2LSelector(Selector):
         if isinstance(target, LoRAClassifier):
             for name in ("labels", "regression", "multi_label"):
                 defaults[name] = getattr(target.data_settings, name)
+        if isinstance(target, LoRAPreferenceLM) and "loss" not in given:
+            defaults |= target.loss.options()
         return cls(self.options.proxy or target.model_name_or_path, **defaults | given)
 
 
 def _input_text(row: RowText) -> str:
     """Return the start of a row's input, which is enough to tell its source."""
-    inputs = " ".join(text for name, text in row.fields.items() if name != row.answer_field)
-    return inputs[:_SOURCE_CHARACTERS]
+    return " ".join(row.input_fields)[:_SOURCE_CHARACTERS]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 from lightning_lora.core.rows import Rows
 from lightning_lora.datamodules.formatting.example import Example
 from lightning_lora.datamodules.formatting.messages import read_turns
+from lightning_lora.datamodules.formatting.pairs import PAIRS
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenization.encoders import Encoded
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
@@ -82,6 +83,8 @@ class TextPoolRows(PoolRows):
         self._layout = answered.layout
         unanswered_count = answered.unanswered  # Tokenising left these rows out, and counted them.
         has_many_unanswered = unanswered_count > _MAX_ACCIDENTALLY_UNLABELED * (unanswered_count + len(answered))
+        if annotate and self._layout.name == PAIRS:
+            raise InputError("active_learning.annotate is set, and annotators cannot be asked for pairs. Unset it.")
         self.is_annotated = has_many_unanswered if annotate is None else annotate
         usable_count = unanswered_count if self.is_annotated else len(answered)
         if not usable_count:

@@ -12,6 +12,7 @@ from lightning_lora.core.text import listing, suggestion
 from lightning_lora.datamodules.formatting.layouts import ColumnLayout
 from lightning_lora.datamodules.formatting.loss_masks import find_mask_columns
 from lightning_lora.datamodules.formatting.messages import holds_messages, read_turns
+from lightning_lora.datamodules.formatting.pairs import PAIRS, PairColumns
 from lightning_lora.datamodules.io import Table, column_key
 from lightning_lora.errors import InputError
 
@@ -20,6 +21,12 @@ _RESPONSES = ("response", "responses", "completion", "answer", "output", "target
 _INPUTS = ("input", "context", "note")
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SYSTEMS = ("system", "system_prompt")
+_REPLY_PAIRS = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+)
 _MEDIA = {
     "Images": ("image", "images", "image_url", "image_path"),
     "Videos": ("videos",),
@@ -69,13 +76,11 @@ def detect_prompt_layout(table: Table, named: Mapping[str, str], optional: Seque
         InputError: If it is not clear which column has a role. The message names the option that settles it.
     """
     columns = _ColumnFinder(table, named, optional)
+    if columns.is_automatic:
+        columns.refuse_pairs()
     if "text" in columns.named:
         return columns.layout("text", text=[columns.named["text"]])
-    extras = {
-        "system": columns.candidates("system", _SYSTEMS),
-        "tools": columns.candidates("tools", ("tools",)) or columns.list_candidates("tools", ("functions",)),
-        "template_arguments": columns.candidates("template_arguments", ("chat_template_kwargs",)),
-    }
+    extras = _dialogue_extras(columns)
     responses = columns.candidates("response", _RESPONSES)
     conversations = columns.candidates("messages", _CONVERSATIONS)
     if conversations and not columns.named.keys() & {"prompt", "response"}:
@@ -89,13 +94,7 @@ def detect_prompt_layout(table: Table, named: Mapping[str, str], optional: Seque
         return columns.layout("prompt_response", prompt=conversations, response=responses, **extras)
 
     extras["history"] = columns.list_candidates("history", ("history",))
-    prompts = columns.candidates("prompt", _PROMPTS)
-    inputs = columns.candidates("input", _INPUTS)
-    # A column such as `input` or `context` is appended to the prompt, as in Alpaca's data. That happens only if there
-    # is exactly one other candidate for the prompt, and all the candidates' names are in `_PROMPTS`.
-    if len(set(prompts) - set(inputs)) != 1 or not set(prompts) <= set(_PROMPTS):
-        inputs = []
-    prompts = [name for name in prompts if name not in inputs]
+    prompts, inputs = _prompts_and_inputs(columns)
     if len(prompts) == 1 and (len(responses) == 1 or (not responses and "response" in optional)):
         name = "instruction" if inputs else "prompt_response"
         return columns.layout(name, prompt=prompts, input=inputs, response=responses, **extras)
@@ -112,9 +111,40 @@ def detect_prompt_layout(table: Table, named: Mapping[str, str], optional: Seque
     raise columns.ambiguity_error(unclear, alternatives)
 
 
+def has_pairs(table: Table) -> bool:
+    """Return whether a table has the usual columns of a chosen and a rejected reply."""
+    return any(set(names) <= set(table.columns) for names in _REPLY_PAIRS)
+
+
+def detect_pair_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]) -> PairColumns:
+    """Return the layout of a table of prompts with two replies each. See :func:`detect_prompt_layout`."""
+    columns = _ColumnFinder(table, named, optional)
+    usual_chosen, usual_rejected = columns.find_pair(_REPLY_PAIRS) or _REPLY_PAIRS[0]
+    sides = {
+        "chosen": columns.candidates("chosen", [usual_chosen]),
+        "rejected": columns.candidates("rejected", [usual_rejected]),
+    }
+    if unclear := [role for role, names in sides.items() if not names]:
+        if len(unclear) == 2 and (ratings := columns.present(("label", "kto_tag"))):
+            raise InputError(
+                f"{table.name} has one reply in each row, which {ratings[0]!r} rates. Such rows, as KTO takes them, "
+                "are not pairs. To train on the good replies, use --config finetune."
+            )
+        raise columns.ambiguity_error(unclear, ". For rows with one reply, use --config finetune")
+    prompts, inputs = _prompts_and_inputs(columns)
+    prompts = prompts or columns.candidates("prompt", _CONVERSATIONS)
+    if len(prompts) > 1:
+        raise columns.ambiguity_error(["prompt"])
+    history = columns.list_candidates("history", ("history",))
+    layout = columns.layout(PAIRS, prompt=prompts, input=inputs, **sides, **_dialogue_extras(columns), history=history)
+    return PairColumns(**vars(layout))
+
+
 def detect_label_layout(table: Table, named: Mapping[str, str], optional: Sequence[str]) -> ColumnLayout:
     """Return the layout of a table of texts, or pairs of texts, with labels. See :func:`detect_prompt_layout`."""
     columns = _ColumnFinder(table, named, optional)
+    if columns.is_automatic:
+        columns.refuse_pairs()
     texts = columns.candidates("text", *_TEXTS)
     second_texts = columns.candidates("text_pair")
     labels = columns.candidates("label", *_LABELS)
@@ -141,6 +171,26 @@ def detect_label_layout(table: Table, named: Mapping[str, str], optional: Sequen
     return columns.layout(name, text=texts, text_pair=second_texts, label=labels)
 
 
+def _dialogue_extras(columns: "_ColumnFinder") -> dict[str, list[str]]:
+    """Return the candidates for the roles that go with any prompt."""
+    return {
+        "system": columns.candidates("system", _SYSTEMS),
+        "tools": columns.candidates("tools", ("tools",)) or columns.list_candidates("tools", ("functions",)),
+        "template_arguments": columns.candidates("template_arguments", ("chat_template_kwargs",)),
+    }
+
+
+def _prompts_and_inputs(columns: "_ColumnFinder") -> tuple[list[str], list[str]]:
+    """Return the candidates for the prompt, and those for the input that follows it."""
+    prompts = columns.candidates("prompt", _PROMPTS)
+    inputs = columns.candidates("input", _INPUTS)
+    # A column such as `input` or `context` is appended to the prompt, as in Alpaca's data. That happens only if there
+    # is exactly one other candidate for the prompt, and all the candidates' names are in `_PROMPTS`.
+    if len(set(prompts) - set(inputs)) != 1 or not set(prompts) <= set(_PROMPTS):
+        inputs = []
+    return [name for name in prompts if name not in inputs], inputs
+
+
 class _ColumnFinder:
     """Looks for the columns of each role, after checking that those which the user named exist.
 
@@ -162,7 +212,7 @@ class _ColumnFinder:
                 raise InputError(f"data.{role}_column is {name!r}, but {self._description}. {fix}")
         self.is_automatic = self.named.keys() <= {"group"}
         if self.is_automatic:
-            self._refuse_unsupported_data()
+            self._refuse_media()
 
     def present(self, names: Iterable[str]) -> list[str]:
         """Return those of ``names`` that are columns of the table."""
@@ -219,12 +269,18 @@ class _ColumnFinder:
         unused = [column for column in others if column not in masks]
         return ColumnLayout(name, columns, unused, masks)
 
+    def refuse_pairs(self) -> None:
+        """Raise ``InputError`` if the table has preference pairs."""
+        if has_pairs(self._table):
+            raise InputError(
+                f"{self._description}, which are preference pairs. To train on them, use --config preference. To train "
+                "on one reply of each, name its column and that of the prompts."
+            )
+
     def _first_cells(self, column: str) -> list[Any]:
         return [record.get(column) for record in islice(self._table.records(), _SAMPLED_ROWS)]
 
-    def _refuse_unsupported_data(self) -> None:
-        if {"chosen", "rejected"} <= set(self._table.columns):
-            raise InputError(f"{self._description}. Preference pairs are not supported; name the columns to train on.")
+    def _refuse_media(self) -> None:
         for medium, names in _MEDIA.items():
             if media_columns := self.present(names):
                 raise InputError(

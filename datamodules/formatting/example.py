@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from lightning_lora.core.pairs import SWAP
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError
 
@@ -98,6 +99,51 @@ class Example:
         return replace(
             self, turns=_map_strings(self.turns, change), tools=_map_strings(self.tools, change), parts=parts
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pair(Example):
+    """A prompt with two replies. Its ``fields`` are ``prompt``, ``chosen`` and ``rejected``, and it has no ``turns``.
+
+    Attributes:
+        prompt: The prompt alone.
+        chosen: The turns of the preferred reply. There are several if it calls tools, or if the conversation goes on.
+        rejected: The turns of the other reply.
+    """
+
+    prompt: Example
+    chosen: Sequence[Turn]
+    rejected: Sequence[Turn]
+
+    @property
+    def has_same_replies(self) -> bool:
+        """Whether the replies differ at most in the white space around them."""
+        chosen, rejected = (list(map(str.strip, conversation_texts(reply))) for reply in (self.chosen, self.rejected))
+        return chosen == rejected
+
+    def sides(self) -> list[Example]:
+        """Return the prompt with the chosen reply, and the prompt with the rejected one."""
+        return [
+            replace(
+                self.prompt,
+                fields={"prompt": self.fields["prompt"], "response": self.fields[name]},
+                turns=[*self.prompt.turns, *reply],
+            )
+            for name, reply in (("chosen", self.chosen), ("rejected", self.rejected))
+        ]
+
+    def with_answer(self, answer: str) -> "Pair":
+        """Return a copy in which the replies have changed places. ``answer`` has to be ``SWAP``."""
+        if answer != SWAP:
+            raise InputError(f"a pair has two replies, and cannot take {answer!r:.60}. Give a prompt and a response.")
+        fields = {**self.fields, "chosen": self.fields["rejected"], "rejected": self.fields["chosen"]}
+        return replace(self, fields=fields, chosen=self.rejected, rejected=self.chosen)
+
+    def without_answer(self) -> Example:
+        return self.prompt
+
+    def texts(self) -> list[str]:
+        return [*self.prompt.texts(), *conversation_texts([*self.chosen, *self.rejected])]
 
 
 def is_target(turn: Turn) -> bool:

@@ -33,7 +33,8 @@ class ColumnLayout:
     """The role of each of a table's columns, by which its records become examples.
 
     Attributes:
-        name: ``prompt_response``, ``instruction``, ``conversation``, ``text``, ``text_label`` or ``pair_label``.
+        name: ``prompt_response``, ``instruction``, ``conversation``, ``text``, ``text_label`` or ``pair_label``, or
+            ``pairs`` for the subclass that reads a chosen and a rejected reply.
         columns: Maps each role, such as ``prompt`` or ``group``, to the column that has it.
         unused: The table's other columns.
         mask_columns: The columns that say whether a row is trained.
@@ -98,14 +99,14 @@ class ColumnLayout:
                 turns.append({"role": "assistant", "content": answer})
             fields = None if history else {"prompt": question, "response": answer}
 
-        turns = _with_system(history + turns, self._system(record))
+        turns = with_system(history + turns, self._system(record))
         return Example(
             fields=fields or conversation_example(turns).fields,
             turns=turns,
             tools=self._read(record, "tools", read_tools) or (),
             parts=instruction_and_input,
             template_arguments=self._read(record, "template_arguments", read_arguments) or {},
-            warnings=_unknown_key_warnings(turns),
+            warnings=unknown_key_warnings(turns),
         )
 
     def _prompt_and_completion(self, record: Mapping[str, Any]) -> list[Turn]:
@@ -151,7 +152,7 @@ class ColumnLayout:
         return reader(self._cell(record, role), self.columns[role]) if role in self.columns else None
 
 
-def _with_system(turns: list[Turn], system: str) -> list[Turn]:
+def with_system(turns: list[Turn], system: str) -> list[Turn]:
     """Put the text of a system column first. A conversation's own system turn follows it, unless it says the same."""
     if not system.strip():
         return turns
@@ -163,7 +164,8 @@ def _with_system(turns: list[Turn], system: str) -> list[Turn]:
     return [turns[0] | {"content": join_paragraphs(system, own_text)}, *turns[1:]]
 
 
-def _unknown_key_warnings(turns: Sequence[Turn]) -> list[RowWarning]:
+def unknown_key_warnings(turns: Sequence[Turn]) -> list[RowWarning]:
+    """Return a warning if any of the turns came from a message with keys that no known layout defines."""
     keys = [key for turn in turns for key in turn.get(UNKNOWN_KEYS, ())]
     # The braces are filled in later, with the number of rows that have this warning.
     return [RowWarning("left out unknown keys of the messages in {}", keys)] if keys else []

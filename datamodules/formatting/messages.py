@@ -101,6 +101,14 @@ def read_arguments(cell: Any, column: str) -> dict[str, Any]:
     raise InputError(f'the column {column!r} has {str(cell)[:60]!r}. Give an object, as {{"enable_thinking": false}}.')
 
 
+def read_object(cell: Any) -> dict[str, Any]:
+    """Return the object in a cell, which may be written as text. Any other cell gives an empty one."""
+    if isinstance(cell, str) and cell.lstrip().startswith("{"):
+        with suppress(InputError):
+            cell = _parse_json(cell)
+    return _normalize_keys(cell) if isinstance(cell, dict) else {}
+
+
 def _read_list(cell: Any, column: str, what: str) -> list[Any]:
     """Return the list in a cell, which may be written as text. ``what`` names its items in error messages."""
     try:

@@ -27,6 +27,8 @@ class DropReason(StrEnum):
     """A loss mask says that the row is not to be trained."""
     TOO_LONG = auto()
     """What matters in the row lies beyond ``data.max_length``."""
+    NO_PREFERENCE = auto()
+    """The row's two replies are the same, or answer different prompts."""
 
 
 class RowWarning(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from lightning_lora.cache import lock_for_writing
 from lightning_lora.core.answer_metrics import split_reasoning
 from lightning_lora.core.files import write_json
-from lightning_lora.datamodules.formatting.example import REASONING, Turn, error_in_row
+from lightning_lora.datamodules.formatting.example import REASONING, Example, Pair, Turn, error_in_row
 from lightning_lora.datamodules.formatting.labels import label_text
 from lightning_lora.datamodules.formatting.layouts import ColumnLayout
 from lightning_lora.datamodules.io import Table
@@ -80,6 +80,13 @@ def shared_arguments(table: Table, layout: ColumnLayout) -> dict[str, Any]:
 
 def _trained_replies(layout: ColumnLayout, record: Mapping[str, Any]) -> list[Turn]:
     example = layout.example(record)
+    if isinstance(example, Pair):  # The side with more reasoning, or else with more replies, needs more of a template.
+        sides = [_replies_of(side) for side in example.sides()]
+        return max(sides, key=lambda replies: (sum(map(_has_reasoning, replies)), len(replies)))
+    return _replies_of(example)
+
+
+def _replies_of(example: Example) -> list[Turn]:
     return [example.turns[index] for index in example.trained_replies if example.is_trained]
 
 

@@ -15,22 +15,27 @@ from lightning_lora.datamodules.io.records import column_key
 
 
 def edited_batches(
-    batches: Iterable[pa.RecordBatch], edits: CellEdits, features: dict[str, Any]
-) -> Iterator[pa.RecordBatch]:
-    """Yield each batch with its new cells.
+    batches: Iterable[pa.RecordBatch], edits: Iterable[CellEdits], features: dict[str, Any]
+) -> Iterable[pa.RecordBatch]:
+    """Return each batch with its new cells.
 
     Args:
         batches: All the rows of a file or a data set.
-        edits: The new cells, by the position of their row.
+        edits: The new cells of each column, by the position of their row.
         features: The description of the columns that ``datasets.Features.to_dict`` gives. It may be empty.
 
     Raises:
         ContentError: If the column's type cannot hold a new value. The column is not widened, since it would then
             differ from that of the data set's other files and splits.
     """
-    if not edits.values:
-        yield from batches
-        return
+    for column_edits in edits:
+        batches = _with_edited_column(batches, column_edits, features)
+    return batches
+
+
+def _with_edited_column(
+    batches: Iterable[pa.RecordBatch], edits: CellEdits, features: dict[str, Any]
+) -> Iterator[pa.RecordBatch]:
     dictionaries: dict[int, dict[Any, int]] = {}
     start = 0
     for batch in batches:

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from lightning_lora.datamodules.io import limits
 from lightning_lora.datamodules.io.delimited_edits import Dialect, edited_lines
-from lightning_lora.datamodules.io.edits import cell_text
+from lightning_lora.datamodules.io.edits import cell_text, cells_of_row
 from lightning_lora.datamodules.io.grids import GridRow, column_indices, grid_records, most_common_width, take_sample
 from lightning_lora.datamodules.io.parts import ContentError, FileFormat, FilterJob, NumberedRecords, ReadContext
 from lightning_lora.datamodules.io.plain_text import copy_kept_lines, line_range
@@ -40,7 +40,7 @@ def read_delimited(path: Path, context: ReadContext, default_delimiter: str) -> 
 def filter_delimited(job: FilterJob, default_delimiter: str) -> None:
     """Copy a CSV or TSV file without the lines of the unwanted rows, and with the new cells."""
     new_lines = {}
-    if job.edits.values:
+    if job.edits:
         with _open_grid(job.source, job.context, default_delimiter) as (grid, dialect):
             new_lines = edited_lines(job, _with_text(job.source, _data_rows(grid, job.context)), dialect)
     with _open_grid(job.source, job.context, default_delimiter) as (grid, _):
@@ -59,16 +59,19 @@ def filter_delimited_with_quotes(job: FilterJob, default_delimiter: str) -> None
         rows = _data_rows(grid, job.context, with_header=True)
         # The extra byte in front of the mask keeps the header.
         for position, (_, cells) in compress(enumerate(rows, start=-1), b"\1" + job.keep_mask):
-            writer.writerow(_with_new_cell(job, position, cells) if position in job.edits.values else cells)
+            writer.writerow(_with_new_cells(job, position, cells))
     job.warnings.append(
         "every cell was put in quotes, and any title left out, because the remaining rows would otherwise be misread"
     )
 
 
-def _with_new_cell(job: FilterJob, position: int, cells: Sequence[str]) -> list[str]:
-    indices = column_indices(job.context, job.edits.column)
-    padded = [*cells, *[""] * (indices[-1] + 1 - len(cells))]
-    return [cell_text(job.edits.values[position]) if index in indices else cell for index, cell in enumerate(padded)]
+def _with_new_cells(job: FilterJob, position: int, cells: Sequence[str]) -> list[str]:
+    cells = list(cells)
+    for column, value in cells_of_row(job.edits, position).items():
+        for index in column_indices(job.context, column):
+            cells += [""] * (index + 1 - len(cells))
+            cells[index] = cell_text(value)
+    return cells
 
 
 def _with_text(path: Path, rows: Iterable[GridRow]) -> Iterator[tuple[range, Sequence[str], str]]:

@@ -1,11 +1,12 @@
-"""Changing one cell in the text of a row of a CSV or TSV file, and leaving every other character as it is."""
+"""Changing cells in the text of a row of a CSV or TSV file, and leaving every other character as it is."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
-from lightning_lora.datamodules.io.edits import cell_text
+from lightning_lora.datamodules.io.edits import cell_text, cells_of_row
 from lightning_lora.datamodules.io.grids import column_indices
 from lightning_lora.datamodules.io.parts import FilterJob
 from lightning_lora.datamodules.io.streams import BOM
@@ -57,15 +58,14 @@ def edited_lines(job: FilterJob, rows: Iterable[tuple[range, Sequence[str], str]
         rows: The line numbers, the cells and the text of each row of the file.
         dialect: The file's dialect.
     """
-    new_cells = {position: cell_text(value) for position, value in job.edits.values.items()}
-    wanted = set(new_cells.values())
+    wanted = {cell_text(value) for edits in job.edits for value in edits.values.values()}
     text_of_cell: dict[str, str] = {}
-    is_always_quoted = None  # The column's first cell that needs no quotes shows this.
+    is_always_quoted = None  # The first cell of those columns that needs no quotes shows this.
     rows_to_edit = []
-    indices: list[int] = []
+    indices: dict[str, list[int]] = {}
     for position, (lines, cells, text) in enumerate(rows):
-        indices = indices or column_indices(job.context, job.edits.column)
-        for index in indices:
+        indices = indices or {edits.column: column_indices(job.context, edits.column) for edits in job.edits}
+        for index in chain.from_iterable(indices.values()):
             cell = cells[index] if index < len(cells) else ""
             shows_quoting = is_always_quoted is None and not dialect.needs_quotes(cell)
             if cell and (cell in wanted or shows_quoting):
@@ -74,15 +74,16 @@ def edited_lines(job: FilterJob, rows: Iterable[tuple[range, Sequence[str], str]
                 _, text_of_cell[cell] = dialect.split(row)[index]
                 if shows_quoting:
                     is_always_quoted = text_of_cell[cell] != cell
-        if position in new_cells:
-            rows_to_edit.append((lines, text, new_cells[position]))
+        if new_cells := cells_of_row(job.edits, position).items():
+            by_index = {index: cell_text(value) for column, value in new_cells for index in indices[column]}
+            rows_to_edit.append((lines, text, by_index))
 
     new_lines: dict[int, str] = {}
-    for lines, text, cell in rows_to_edit:
+    for lines, text, by_index in rows_to_edit:
         before, row, after = _strip(text)
         pieces = dialect.split(row)
-        pieces += [(" " if dialect.has_space_after_delimiter else "", "")] * (indices[-1] + 1 - len(pieces))
-        for index in indices:
+        pieces += [(" " if dialect.has_space_after_delimiter else "", "")] * (max(by_index) + 1 - len(pieces))
+        for index, cell in by_index.items():
             spaces, _ = pieces[index]
             pieces[index] = spaces, text_of_cell.get(cell) or dialect.quote(cell, always=bool(is_always_quoted))
         new_lines |= dict.fromkeys(lines, "")

@@ -3,10 +3,11 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from lightning_lora.datamodules.io.parts import ContentError
+from lightning_lora.datamodules.io.parts import CellEdits, ContentError
 from lightning_lora.datamodules.io.records import DisplayedText, stored_value
 
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -23,6 +24,11 @@ def cell_text(cell: Any) -> str:
     if cell is None:
         return ""
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
+
+def cells_of_row(edits: Iterable[CellEdits], position: int) -> dict[str, Any]:
+    """Return the new cells of the row at ``position``, by column."""
+    return {each.column: each.values[position] for each in edits if position in each.values}
 
 
 def plain_number(cell: Any) -> float | None:
@@ -46,6 +52,8 @@ def holds_value(cell: Any, value: Any) -> bool:
     if isinstance(value, str) and isinstance(cell, list | dict):
         with suppress(ValueError):
             return cell == json.loads(value)
+    if isinstance(cell, dict) and isinstance(value, dict):  # Arrow fills the keys that a value lacks with nulls.
+        return all(holds_value(cell.get(key), value.get(key)) for key in cell.keys() | value.keys())
     if isinstance(cell, list) and isinstance(value, list):
         return len(cell) == len(value) and all(map(holds_value, cell, value))
     actual = plain_number(cell.number if isinstance(cell, DisplayedText) else cell_text(cell))

@@ -13,7 +13,7 @@ import os
 import re
 import shutil
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress, count, zip_longest
@@ -23,7 +23,7 @@ from typing import Any, BinaryIO, cast
 
 from lightning_lora.core.permissions import restrict
 from lightning_lora.core.text import counted, first_line, listing
-from lightning_lora.datamodules.io.edits import holds_value, plain_number
+from lightning_lora.datamodules.io.edits import cells_of_row, holds_value, plain_number
 from lightning_lora.datamodules.io.formats import FORMAT_OF_SUFFIX, detect_format, file_part, format_suffix
 from lightning_lora.datamodules.io.hf_datasets import filter_dataset_to_parquet, filter_saved_dataset, is_saved_dataset
 from lightning_lora.datamodules.io.objects import is_in_memory
@@ -72,7 +72,7 @@ class _Changes:
     """What to change in one part: its keep mask, and the new cells of rows that stay, by their position in the part."""
 
     keep_mask: bytes
-    edits: CellEdits
+    edits: Sequence[CellEdits]
 
 
 def require_unused(output: Path) -> None:
@@ -82,7 +82,11 @@ def require_unused(output: Path) -> None:
 
 
 def write_rows(
-    source: Any, keep: Callable[[int], bool], output: Path, text_unit: TextUnit = "line", edits: CellEdits | None = None
+    source: Any,
+    keep: Callable[[int], bool],
+    output: Path,
+    text_unit: TextUnit = "line",
+    edits: Sequence[CellEdits] = (),
 ) -> FilterResult:
     """Write ``source`` to ``output``, in its own format, with only some of its rows and with some cells changed.
 
@@ -91,7 +95,7 @@ def write_rows(
         keep: Returns whether the row with an id stays. The ids are those that ``read_table`` gives for ``data.train``.
         output: A path that does not exist. Afterwards it is either complete or still absent.
         text_unit: How much of a plain text file makes one row.
-        edits: New values for cells of one column. Those of rows that do not stay are ignored.
+        edits: New values for cells, with one item for each column. Those of rows that do not stay are ignored.
     """
     require_unused(output)
     if is_in_memory(source):
@@ -103,7 +107,8 @@ def write_rows(
     kept = sum(map(sum, keep_masks))
     if not kept:
         raise InputError(f"None of the {counted(len(table), 'row')} of {table.name} would be left. Keep at least one.")
-    edits_of_parts = _split_edits(edits or CellEdits("", {}), table, keep_masks)
+    by_column = [_split_edits(column_edits, table, keep_masks) for column_edits in edits]
+    edits_of_parts = [[each[part] for each in by_column if each[part].values] for part in range(len(keep_masks))]
 
     warnings = []
     written_names = []
@@ -254,9 +259,10 @@ def _write_verified(part: Part, changes: _Changes, path: Path, text_unit: TextUn
         if problem is None:
             return warnings
         problems.append(problem)
-    if changes.edits.values:
+    if changes.edits:
+        columns = listing(repr(edits.column) for edits in changes.edits)
         raise ContentError(
-            f"cannot be written with these rows and their new values of {changes.edits.column!r}: {problems[0]} "
+            f"cannot be written with these rows and their new values of {columns}: {problems[0]} "
             "Nothing was written. Save the data as JSONL, and use that file."
         )
     raise ContentError(
@@ -281,7 +287,7 @@ def _try_each_writer(part: Part, changes: _Changes, path: Path, text_unit: TextU
         # The output is compressed as the source is, unless its name adds or drops the suffix.
         changes_suffix = _has_gzip_suffix(path) != _has_gzip_suffix(source)
         is_compressed = _has_gzip_suffix(path) if changes_suffix else is_gzip(source)
-        is_unchanged = all(keep_mask) and not edits.values
+        is_unchanged = all(keep_mask) and not edits
         writers = [_copy_whole] if is_unchanged else detect_format(source, text_unit).writers
         for writer in writers:
             with _create_file(path, is_compressed) as output:
@@ -314,14 +320,14 @@ def _find_difference(part: Part, changes: _Changes, path: Path, text_unit: TextU
     return None
 
 
-def _is_as_asked(new: Record, old: Record, position: int, edits: CellEdits) -> bool:
-    """Return whether ``new`` is the record ``old``, with the cell that ``edits`` has for its position, if any."""
-    if position in edits.values:
-        if not holds_value(new.get(edits.column), edits.values[position]):
+def _is_as_asked(new: Record, old: Record, position: int, edits: Sequence[CellEdits]) -> bool:
+    """Return whether ``new`` is the record ``old``, with any cells that ``edits`` has for its position."""
+    for column, value in cells_of_row(edits, position).items():
+        if not holds_value(new.get(column), value):
             return False
-        old = old | {edits.column: new.get(edits.column)}
+        old = old | {column: new.get(column)}
     # A row that was too short to have the edited column has got blank cells before it.
-    return new == old or (bool(edits.values) and _filled_cells(new) == _filled_cells(old))
+    return new == old or (bool(edits) and _filled_cells(new) == _filled_cells(old))
 
 
 def _filled_cells(record: Record) -> Record:

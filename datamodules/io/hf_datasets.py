@@ -7,7 +7,7 @@ byte for each row, which is 0 if the row is to be left out.
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -79,7 +79,7 @@ def dataset_part(dataset: Any, name: str) -> Part:
     return Part(name, digest.hexdigest(), partial(_read_dataset, dataset), dataset)
 
 
-def filter_dataset_to_parquet(dataset: Any, keep_mask: bytes, edits: CellEdits, output: BinaryIO) -> None:
+def filter_dataset_to_parquet(dataset: Any, keep_mask: bytes, edits: Sequence[CellEdits], output: BinaryIO) -> None:
     """Write the kept rows of a ``datasets.Dataset`` as Parquet, with the features that name its class labels."""
     from pyarrow.parquet import ParquetWriter
 
@@ -105,12 +105,12 @@ def saved_dataset_part(folder: Path) -> Part:
     return Part(str(folder), digest, partial(_read_saved_dataset, folder), folder)
 
 
-def filter_saved_dataset(folder: Path, keep_mask: bytes, edits: CellEdits, output: Path) -> None:
+def filter_saved_dataset(folder: Path, keep_mask: bytes, edits: Sequence[CellEdits], output: Path) -> None:
     """Save the kept rows of a ``save_to_disk`` folder as another such folder."""
     from datasets import Dataset
 
     dataset = Dataset.load_from_disk(str(folder.absolute()))
-    if edits.values:
+    if edits:
         # The other columns stay on disk, as they would not with `Dataset.map`.
         batches = edited_batches(dataset.data.to_batches(BATCH_ROWS), edits, dataset.features.to_dict())
         # `datasets` caches what it computes from a data set under this value, so it must change with the cells.

@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -30,9 +30,12 @@ class JsonEditor:
         edits: The new cells, by the position of their row in the file.
         rows: The record and the text of each row of the file.
         encoding: The file's encoding.
+        columns: All the columns that are edited. A value that moves from one to another keeps its text.
     """
 
-    def __init__(self, edits: CellEdits, rows: Iterable[tuple[Record, str]], encoding: str) -> None:
+    def __init__(
+        self, edits: CellEdits, rows: Iterable[tuple[Record, str]], encoding: str, columns: Sequence[str]
+    ) -> None:
         self._edits = edits
         self._encoding = encoding
         self._name = edits.column  # The column's name as the file spells it.
@@ -44,38 +47,32 @@ class JsonEditor:
         wanted = set(map(json.dumps, edits.values.values()))
         for record, row in rows:
             self._is_ascii &= row.isascii()
-            if (cell := record.get(edits.column)) is None:
-                continue
-            key = json.dumps(cell)
-            shows_layout = self._list_layout is None and isinstance(cell, list) and cell
-            if key in wanted or self._first_cell is None or shows_layout:
-                # If a row has the column twice, one of the two may be blank.
-                members = list(self._column_members(row))
-                member = next((each for each in members if _decode(row, each) not in (None, "")), members[0])
-                text = row[member.start : member.end]
-                if key in wanted:
+            for column in columns:
+                if (key := json.dumps(record.get(column))) in wanted and record.get(column) is not None:
                     wanted.remove(key)
-                    self._text_of_value[key] = text
+                    member = _filled_member(row, column)
+                    self._text_of_value[key] = row[member.start : member.end]
+            cell = record.get(edits.column)
+            shows_layout = self._list_layout is None and isinstance(cell, list) and cell
+            if cell is not None and (self._first_cell is None or shows_layout):
+                member = _filled_member(row, edits.column)
                 if self._first_cell is None:
                     self._name = member.name
                     self._first_cell = _decode(row, member)
-                self._list_layout = self._list_layout or _FILLED_LIST.fullmatch(text)
+                self._list_layout = self._list_layout or _FILLED_LIST.fullmatch(row[member.start : member.end])
 
     def edit(self, position: int, row: str) -> str:
         """Return the text of the row at ``position`` with its new cell, if it has one."""
         if position not in self._edits.values:
             return row
         value = self._edits.values[position]
-        members = list(self._column_members(row))
+        members = _column_members(row, self._edits.column)
         if not members:
             return self._with_added_cell(row, value)
         for member in reversed(members):
             space = " " if row[member.start - 1].isspace() else ""
             row = row[: member.start] + self._encode(value, _decode(row, member), space) + row[member.end :]
         return row
-
-    def _column_members(self, row: str) -> Iterator[_Member]:
-        return (member for member in _members(row) if column_key(member.name) == self._edits.column)
 
     def _with_added_cell(self, row: str, value: Any) -> str:
         """Add the column after the last key of a row that lacks it."""
@@ -117,6 +114,16 @@ def _members(row: str) -> Iterator[_Member]:
         start = scanner.offset
         scanner.read_value()
         yield _Member(name, start, scanner.offset)
+
+
+def _column_members(row: str, column: str) -> list[_Member]:
+    return [member for member in _members(row) if column_key(member.name) == column]
+
+
+def _filled_member(row: str, column: str) -> _Member:
+    """Return a column's member. If a row has the column twice, one of the two may be blank."""
+    members = _column_members(row, column)
+    return next((member for member in members if _decode(row, member) not in (None, "")), members[0])
 
 
 def _decode(row: str, member: _Member) -> Any:

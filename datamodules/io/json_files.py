@@ -208,7 +208,8 @@ def _convert_nested(value: Any, depth: int, line: int) -> Any:
 
 def _copy_kept_rows(job: FilterJob, original: TextIO, output: TextIO) -> None:
     """Copy what precedes the first row, the kept rows with one separator between each two, and what follows."""
-    editor = JsonEditor(job.edits, _records_with_text(job) if job.edits.values else [], original.encoding)
+    columns = [edits.column for edits in job.edits]
+    editors = [JsonEditor(edits, _records_with_text(job), original.encoding, columns) for edits in job.edits]
     offset = 0
     has_written_row = False
     separator = ""
@@ -221,7 +222,9 @@ def _copy_kept_rows(job: FilterJob, original: TextIO, output: TextIO) -> None:
             # Among the separators between two kept rows, the first one with a line break is used.
             if "\n" not in separator and "\r" not in separator:
                 separator = between
-        row = editor.edit(position, original.read(end - start))
+        row = original.read(end - start)
+        for editor in editors:
+            row = editor.edit(position, row)
         offset = end
         if is_kept:
             output.write(separator + row if has_written_row else row)

@@ -68,7 +68,7 @@ class FilterJob:
         source: The file to copy.
         output: The open file to write to.
         keep_mask: One byte for each row of the source, which is 1 if the row stays and 0 if not.
-        edits: The new cells of rows that stay, by each row's position in the source.
+        edits: For each column that changes, the new cells of rows that stay, by each row's position in the source.
         context: The options for reading the source.
         warnings: The writer's clauses on how the output differs from the source, apart from what was asked for.
     """
@@ -76,7 +76,7 @@ class FilterJob:
     source: Path
     output: BinaryIO
     keep_mask: bytes
-    edits: CellEdits
+    edits: Sequence[CellEdits]
     context: ReadContext
     warnings: list[str] = field(default_factory=list)
 

@@ -22,8 +22,9 @@ def read_text(path: Path, context: ReadContext) -> Iterator[tuple[int, Record]]:
 
 def filter_text(job: FilterJob) -> None:
     """Copy a text file without the lines of the unwanted rows."""
-    if job.edits.values:
-        raise ContentError(f"is plain text, in which {job.edits.column!r} cannot be changed. Save it as JSONL or CSV.")
+    if job.edits:
+        column = job.edits[0].column
+        raise ContentError(f"is plain text, in which {column!r} cannot be changed. Save it as JSONL or CSV.")
     records = read_text(job.source, job.context)
     copy_kept_lines(job, (line_range(line, [record["text"]]) for line, record in records), new_lines={})
 

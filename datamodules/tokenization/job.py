@@ -100,7 +100,7 @@ class TokenizationJob:
                 if encoded is not None:
                     kept.append((row, self.encoder.length(encoded), encoded))
                     digest.update(_fingerprint_bytes(row, encoded))
-                    # `second` holds a decoder's target ids, or a classifier's token type ids.
+                    # `second` holds a decoder's target ids, a rejected reply, or a classifier's token type ids.
                     largest_token = max(largest_token, *encoded.ids, *encoded.second)
             if kept:
                 append(to_record_batch(kept))
@@ -139,8 +139,10 @@ class TokenizationJob:
 
 def _fingerprint_bytes(row: int, encoded: Encoded) -> bytes:
     """Return what a row adds to the fingerprint. Checkpoints and adapters record that, so this must not change."""
-    # A causal model's targets are the bounds of its trained spans. Other models have a label or decoder ids.
-    targets: Sequence[object] = encoded.bounds or [encoded.label, list(encoded.second), *encoded.classes]
+    # A causal model's targets are its trained spans and any rejected reply. Other models have a label or decoder ids.
+    targets: Sequence[object] = [encoded.label, list(encoded.second), *encoded.classes]
+    if encoded.bounds:
+        targets = [*encoded.bounds, *encoded.second]
     data = " ".join(map(str, [row, *targets, encoded.ids])).encode()
     return len(data).to_bytes(8, "little") + data
 

@@ -176,7 +176,7 @@ class QueryTable:
                 example = trim_to_last_trained_reply(example)
         text = RowText(*self.table.origin(row), layout.group(record), example.fields)
         if correction and text.answer_field is None:
-            raise InputError("there is a correction, and a plain text has no answer. Give a prompt and a response.")
+            raise InputError("there is a correction, and the row has no single answer. Give a prompt and a response.")
         self._examples[row] = example
         self._texts[row] = replace(text, fields={**text.fields, CORRECTION: correction}) if correction else text
 

@@ -14,15 +14,18 @@ from lightning_lora.audit.duplicates import first_equal
 from lightning_lora.audit.findings import Finding
 from lightning_lora.audit.harm import HarmEvidence, check_harm
 from lightning_lora.audit.label_checks import check_classes, check_label_sets, check_scores
+from lightning_lora.audit.pair_checks import check_pairs
 from lightning_lora.audit.repeats import find_repeats
 from lightning_lora.audit.replies import PromptGains
 from lightning_lora.audit.reply_checks import ReplyChecks
-from lightning_lora.audit.result import FLAGGING_THRESHOLD, AuditResult, RowFinding, Suggestion
+from lightning_lora.audit.result import FLAGGING_THRESHOLD, AuditResult, RowFinding, Suggestion, Task
 from lightning_lora.audit.review import Decision
-from lightning_lora.audit.rows import AuditedRows
+from lightning_lora.audit.rows import AuditedRows, pair_replies
 from lightning_lora.audit.verdicts import Verdict, caveats_on_checked_rows
+from lightning_lora.core.pairs import LengthBias, find_length_bias
 from lightning_lora.core.text import counted
 
+_BIASED_SHARE = 0.65
 _NO_ANSWERS = "The rows have no labels or replies that the audit can read, so it cannot judge their answers."
 
 
@@ -32,7 +35,8 @@ class Evidence:
 
     Attributes:
         embeddings: For a task with labels, the rows' embeddings under each model, such as ``the frozen model``. Those
-            of the ``outside_labels`` follow those of the audited rows.
+            of the ``outside_labels`` follow those of the audited rows. For pairs, these are the differences between
+            the embeddings of the two replies, under one model.
         gains: For replies, how much the prompts help each model to predict them.
         harm: The rows' influence on trusted queries, if that was scored.
         decisions: What a person has decided about some audited rows, by id.
@@ -95,7 +99,7 @@ class RowAnalyzer:
         suggestions = {}
         for index in dict.fromkeys((*flagged, *to_review)):
             if index in decisions:
-                finding, suggestion = _explain_decision(decisions[index])
+                finding, suggestion = _explain_decision(decisions[index], rows.task)
             else:
                 # The first check that flags the row names its fault, and otherwise the one that came closest.
                 verdict = verdicts[int(by_check[:, index].clamp(max=FLAGGING_THRESHOLD).argmax())]
@@ -117,6 +121,7 @@ class RowAnalyzer:
             redundant=self._repeats.redundant,
             classes=rows.classes,
             confusions=[confusion for verdict in verdicts for confusion in verdict.confusions],
+            length_bias=self._length_bias(),
             leaks=self._repeats.leaks,
             held_out=rows.held_out,
             trusted=set(evidence.decisions),
@@ -137,13 +142,21 @@ class RowAnalyzer:
             verdicts.append(check_harm(self.rows, evidence.harm))
         return verdicts
 
+    def _length_bias(self) -> LengthBias | None:
+        if self.rows.task != "pairs":
+            return None
+        replies = (pair_replies(self.rows.texts[row]) for row in self.rows.ids)
+        return find_length_bias(((len(chosen), len(rejected)) for chosen, rejected in replies), _BIASED_SHARE)
+
     def _check_labels(self, evidence: Evidence, decisions: Mapping[int, Decision]) -> Verdict:
         rows = self.rows
         embeddings = list(evidence.embeddings.values())
         # Rows that differ slightly may rightly have different labels, so only those with the same label are grouped.
-        labels = map(str, rows.labels.tolist())
+        labels = map(rows.answer, range(len(rows))) if rows.task == "pairs" else map(str, rows.labels.tolist())
         groups = torch.tensor(first_equal(zip(self._repeats.similar_inputs, labels, strict=True)))
         harm = torch.zeros(len(rows)) if evidence.harm is None else evidence.harm.label_log_odds()
+        if rows.task == "pairs":
+            return check_pairs([pair_replies(rows.texts[row]) for row in rows.ids], embeddings[0], groups, harm)
         if rows.task != "classes":
             verdict = (check_scores if rows.task == "scores" else check_label_sets)(rows, embeddings, groups)
             return verdict._replace(suspicion=(verdict.suspicion.logit() + harm).sigmoid())
@@ -167,15 +180,23 @@ def _rows_outside_audit(rows: AuditedRows) -> tuple[dict[int, RowFinding], NDArr
         if blank == ["response"] and not rows.may_lack_answers:
             findings[row] = RowFinding(Finding.EMPTY_REPLY, "The row has no reply.")
             suspicion[row] = 1
+        elif text.is_pair and not blank and len(set(pair_replies(text))) == 1:
+            findings[row] = RowFinding(
+                Finding.IDENTICAL_REPLIES, "The two replies are the same, so the pair teaches nothing."
+            )
+            suspicion[row] = 1
         else:
             cause = f"it has no {blank[0].replace('_', ' ')}" if blank else "the run does not train on it"
+            if blank[:1] in (["chosen"], ["rejected"]):
+                cause += " reply"
             findings[row] = RowFinding(Finding.SKIPPED, f"The row was not audited, because {cause}.")
     return findings, suspicion
 
 
-def _explain_decision(decision: Decision) -> tuple[RowFinding, Suggestion | None]:
+def _explain_decision(decision: Decision, task: Task) -> tuple[RowFinding, Suggestion | None]:
     if decision.label is None:
         return RowFinding(Finding.CHECKED_WRONG, "The row was checked, and is wrong."), None
-    return RowFinding(Finding.WRONG_LABEL, "The row was checked, and has another label."), Suggestion(
-        decision.label, True
-    )
+    finding = RowFinding(Finding.WRONG_LABEL, "The row was checked, and has another label.")
+    if task == "pairs":
+        finding = RowFinding(Finding.REVERSED_PAIR, "The pair was checked, and is the wrong way round.")
+    return finding, Suggestion(decision.label, is_sure=True)

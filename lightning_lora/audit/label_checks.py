@@ -18,7 +18,13 @@ from lightning_lora.audit.result import FLAGGING_THRESHOLD, Confusion, RowFindin
 from lightning_lora.audit.ridge import LeaveOneOutRidge, first_of_groups, kernel_features
 from lightning_lora.audit.rows import AuditedRows
 from lightning_lora.audit.scores import audit_scores
-from lightning_lora.audit.verdicts import Verdict, blend_suspicions, caveats_on_checked_rows, evidence_weights
+from lightning_lora.audit.verdicts import (
+    SURE_PROBABILITY,
+    Verdict,
+    blend_suspicions,
+    caveats_on_checked_rows,
+    evidence_weights,
+)
 from lightning_lora.core.text import counted, listing
 
 MIN_CLASS_ROWS = 10
@@ -29,8 +35,6 @@ _MIN_SCORED_ROWS = 30
 _MIN_KEPT_SHARE = 0.2
 """A label is not judged if a smaller share of its rows would keep it, since its class would all but vanish."""
 _HIGHEST_UNFLAGGED_SUSPICION = 0.49
-_SURE_PROBABILITY = 0.8
-"""A suggested label is written into the data only if it is at least this likely."""
 _WEAK_MODEL = (
     "The model tells these classes apart poorly, so few rows are flagged. The order of the rows is still of use. Try a "
     "model that suits the texts better, audit within a fit, or review some rows."
@@ -135,7 +139,7 @@ def check_label_sets(rows: AuditedRows, embeddings: Sequence[Tensor], groups: Te
         changed = to_change(index)
         probability = torch.where(changed, is_wrong[index], 1 - is_wrong[index]).prod()
         label = torch.where(changed, 1 - rows.labels[index], rows.labels[index])
-        return Suggestion(rows.label_text(label), bool(probability > _SURE_PROBABILITY))
+        return Suggestion(rows.label_text(label), bool(probability > SURE_PROBABILITY))
 
     unjudged = [name for name, judged in zip(rows.classes, is_judged.tolist(), strict=True) if not judged]
     return Verdict(is_wrong.amax(1), explain, suggest, caveats=[_too_few_rows(unjudged)] if unjudged else [])
@@ -238,7 +242,7 @@ def _class_verdict(rows: AuditedRows, posterior: Tensor, given: Tensor, is_small
         if not suspicion[index]:
             return None
         has_enough_rows = not (is_small_class[rows.labels[index]] or is_small_class[likeliest[index]])
-        is_sure = has_enough_rows and bool(probabilities[index] > _SURE_PROBABILITY)
+        is_sure = has_enough_rows and bool(probabilities[index] > SURE_PROBABILITY)
         return Suggestion(rows.classes[int(likeliest[index])], is_sure)
 
     confusions = [

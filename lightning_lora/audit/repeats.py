@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lightning_lora.audit.duplicates import first_equal, first_similar
 from lightning_lora.audit.findings import Finding
 from lightning_lora.audit.result import Leak, RowFinding
-from lightning_lora.audit.rows import AuditedRows, input_key, input_texts, reply_key
+from lightning_lora.audit.rows import AuditedRows, input_key, input_texts, pair_replies, reply_key
 
 
 class Repeats(NamedTuple):
@@ -52,7 +52,7 @@ def find_repeats(rows: AuditedRows) -> Repeats:
         reply = reply_key(texts[position])
         for index in members.get(similar[position], ()):
             # Prompts often share a long passage and ask different things about it.
-            if same[index] == same[position] or rows.task != "replies" or reply == rows.answer(index):
+            if same[index] == same[position] or rows.task not in ("replies", "pairs") or reply == rows.answer(index):
                 yield index
 
     held_out = [(rows.indices[row], "validation", row) for row in sorted(rows.held_out)]
@@ -80,6 +80,11 @@ def _comparable_rows(rows: AuditedRows, indices: list[int], same: list[int]) -> 
     """Return the sets of two or more rows, among some with similar inputs, whose answers are to be compared."""
     if len(indices) < 2:
         return []
+    if rows.task == "pairs":  # A prompt may have many pairs. Only the same two replies can repeat or conflict.
+        by_replies = defaultdict(list)
+        for index in indices:
+            by_replies[frozenset(pair_replies(rows.texts[rows.ids[index]]))].append(index)
+        return [part for part in by_replies.values() if len(part) > 1]
     if rows.task != "replies":
         return [indices]
     # A slightly different prompt, as with another number in it, rightly has another reply. So only the same prompts can

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_lora.audit.findings import Finding
+from lightning_lora.core.pairs import LengthBias
 from lightning_lora.core.rows import RowText
 
 FLAGGING_THRESHOLD = 0.5
 """A row is flagged if its suspicion is above this."""
 
-Task = Literal["classes", "multi_label", "scores", "replies", "unlabeled"]
+Task = Literal["classes", "multi_label", "scores", "replies", "pairs", "unlabeled"]
 """What the rows' answers are. ``unlabeled`` stands for plain texts, and for a user's batches with no known labels."""
 
 
@@ -28,7 +29,7 @@ class Suggestion(NamedTuple):
     """The likeliest label for a row, if its own is wrong.
 
     Attributes:
-        label: A class name, a JSON list of class names for a multi-label row, or a number.
+        label: A class name, a JSON list of class names for a multi-label row, a number, or ``swap`` for a pair.
         is_sure: Whether the label is likely enough to be written into the data without a review.
     """
 
@@ -76,6 +77,7 @@ class AuditResult:
             those that leak into the validation or test rows.
         classes: The names of the classes, if the task has classes.
         confusions: The pairs of classes that are confused as a whole.
+        length_bias: The side of the pairs that is usually the longer, if one is.
         leaks: The validation and test rows that are also among the training rows.
         held_out: The rows that were split off the training file for validation.
         trusted: The rows that a person has checked. Their suspicion is 0 or 1.
@@ -96,6 +98,7 @@ class AuditResult:
     redundant: Set[int] = frozenset()
     classes: Sequence[str] = ()
     confusions: Sequence[Confusion] = ()
+    length_bias: LengthBias | None = None
     leaks: Sequence[Leak] = ()
     held_out: Set[int] = frozenset()
     trusted: Set[int] = frozenset()
@@ -128,6 +131,7 @@ class AuditedRun:
         source: The manifest entry that names the training files, with the keys ``train``, ``text_unit`` and
             ``fingerprint``. It is ``None``, or its ``train`` is, if the rows came from Python.
         label_column: The key of the column that has the labels, if there is one.
+        swapped_columns: For pairs, the keys of the columns that exchange their cells when a pair is swapped.
         trusted: The files that were given as ``audit.trusted``.
         has_evaluation_rows: Whether the run has validation or test rows, on which ``retrain`` can measure models.
         can_retrain: Whether ``retrain`` can repeat the training, given a ``config``. It cannot after rounds, or for
@@ -138,6 +142,7 @@ class AuditedRun:
     config: str | None = None
     source: Mapping[str, Any] | None = None
     label_column: str | None = None
+    swapped_columns: Sequence[tuple[str, str]] = ()
     trusted: Sequence[str] = ()
     has_evaluation_rows: bool = False
     can_retrain: bool = True

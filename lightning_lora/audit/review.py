@@ -26,7 +26,7 @@ class Decision(NamedTuple):
 
     Attributes:
         action: ``keep`` if the row is right, ``relabel`` if it needs another label, or ``drop`` if it is to go.
-        label: The new label, which is a class name, a JSON list of class names, or a number.
+        label: The new label, which is a class name, a JSON list of class names, a number, or ``swap`` for a pair.
     """
 
     action: Action

@@ -1,7 +1,7 @@
 """The rows that an audit is given.
 
-A row's *answer* is its label or its reply, and its *input* is all its other texts. A row's *index* is its position
-among the audited rows, and differs from its id if the source has rows that are not trained on.
+A row's *answer* is its label, its reply or its two replies, and its *input* is all its other texts. A row's *index* is
+its position among the audited rows, and differs from its id if the source has rows that are not trained on.
 """
 
 import json
@@ -24,11 +24,13 @@ class FullRowText(RowText):
     Attributes:
         inputs: The texts by which the row is compared with others, such as its prompt, and its system prompt and tools.
             There are none if the model's input is not known as text.
-        reply: The whole of its last reply, with any reasoning and tool calls.
+        reply: The whole of its last reply, with any reasoning and tool calls. For a pair, that of the chosen reply.
+        rejected: The whole of a pair's rejected reply.
     """
 
     inputs: Sequence[str] = ()
     reply: str = ""
+    rejected: str = ""
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def input_texts(text: RowText) -> list[str]:
     """Return the texts of a row other than its answer."""
     if isinstance(text, FullRowText):
         return list(text.inputs)
-    return [value for name, value in text.fields.items() if name != text.answer_field]
+    return text.input_fields
 
 
 def input_key(text: RowText) -> tuple[str, ...]:
@@ -110,4 +112,15 @@ def input_key(text: RowText) -> tuple[str, ...]:
 
 def reply_key(text: RowText) -> str:
     """Return a key that is equal for rows whose replies are the same. It is empty if the row has no reply."""
+    if text.is_pair:
+        return json.dumps(pair_replies(text))
     return canonical(text.reply if isinstance(text, FullRowText) else text.fields.get("response", ""))
+
+
+def pair_replies(text: RowText) -> tuple[str, str]:
+    """Return a pair's chosen and rejected reply. Case and spacing are kept, since they may be all that differs."""
+    replies = (
+        (text.reply, text.rejected) if isinstance(text, FullRowText) else map(text.fields.get, ("chosen", "rejected"))
+    )
+    chosen, rejected = ((reply or "").strip() for reply in replies)
+    return chosen, rejected

@@ -12,8 +12,10 @@ from pathlib import Path
 import torch
 
 from lightning_lora.audit.review import Decision, read_review
-from lightning_lora.audit.rows import AuditedRows, input_key
+from lightning_lora.audit.rows import AuditedRows, input_key, pair_replies
 from lightning_lora.core.class_names import class_key
+from lightning_lora.core.pairs import SWAP
+from lightning_lora.core.rows import RowText
 from lightning_lora.core.text import listing
 from lightning_lora.errors import InputError
 
@@ -34,8 +36,14 @@ def match_checked_rows(rows: AuditedRows, checked: AuditedRows) -> tuple[dict[in
         else:
             unmatched.append(index)
 
-    decisions = {}
+    decisions: dict[int, Decision] = {}
     for key, indices in checked_by_input.items():
+        if rows.task == "pairs":
+            for index in indices:
+                found = _decide_pairs(rows, by_input[key], checked.texts[checked.ids[index]])
+                decisions |= found
+                unmatched += [] if found else [index]
+            continue
         answers = [checked.answer(index) for index in indices]
         correction = Decision("relabel", answers[-1]) if len(rows.labels) else Decision("drop")
         if rows.task == "scores":  # The audit's own form of a score is rounded.
@@ -43,6 +51,18 @@ def match_checked_rows(rows: AuditedRows, checked: AuditedRows) -> tuple[dict[in
         for index in by_input[key]:
             decisions[rows.ids[index]] = Decision("keep") if rows.answer(index) in answers else correction
     return decisions, unmatched
+
+
+def _decide_pairs(rows: AuditedRows, indices: list[int], checked: RowText) -> dict[int, Decision]:
+    """Return decisions about those of some pairs that have the checked pair's replies, in either order."""
+    if not checked.is_pair:
+        raise InputError(
+            f"{OPTION} has rows with one reply, and the data has pairs. Give pairs that are the right way round."
+        )
+    chosen, rejected = pair_replies(checked)
+    decision_for = {(chosen, rejected): Decision("keep"), (rejected, chosen): Decision("relabel", SWAP)}
+    replies = {rows.ids[index]: pair_replies(rows.texts[rows.ids[index]]) for index in indices}
+    return {row: decision_for[pair] for row, pair in replies.items() if pair in decision_for}
 
 
 def reviewed_rows(rows: AuditedRows, path: Path) -> dict[int, Decision]:
@@ -67,6 +87,8 @@ def reviewed_rows(rows: AuditedRows, path: Path) -> dict[int, Decision]:
 
 
 def _spell_label(rows: AuditedRows, label: str) -> str:
+    if rows.task == "pairs":
+        return _class_named([SWAP], label)
     if rows.task == "scores":
         return repr(float(label)).removesuffix(".0")
     if rows.task != "multi_label":

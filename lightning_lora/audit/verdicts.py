@@ -10,6 +10,9 @@ from lightning_lora.audit.calibration import MIN_SAMPLE_ROWS
 from lightning_lora.audit.result import FLAGGING_THRESHOLD, Confusion, RowFinding, Suggestion
 from lightning_lora.core.text import counted
 
+SURE_PROBABILITY = 0.8
+"""A suggestion is written into the data only if it is at least this likely."""
+
 _TINY = 1e-7
 
 

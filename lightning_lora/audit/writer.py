@@ -43,6 +43,9 @@ def save_audit(folder: Path, result: AuditResult, run: AuditedRun) -> None:
         "duplicate_of": {int(row): int(first) for row, first in sorted(result.duplicate_of.items())},
         "redundant_rows": sorted(result.redundant),
     }
+    if result.task == "pairs":
+        manifest["swapped_columns"] = run.swapped_columns
+        manifest["length_bias"] = result.length_bias and result.length_bias._asdict()
     write_json(folder / MANIFEST_FILE, manifest)
 
 

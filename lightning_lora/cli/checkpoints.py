@@ -19,11 +19,12 @@ MODEL_CLASSES = {
     "causal": "lightning_lora.LoRACausalLM",
     "seq2seq": "lightning_lora.LoRASeq2SeqLM",
     "classifier": "lightning_lora.LoRAClassifier",
+    "preference": "lightning_lora.LoRAPreferenceLM",
     "distill": "lightning_lora.Distiller",
     "cat": "lightning_lora.CATLanguageModel",
     "dense": "lightning_lora.DenseLanguageModel",
 }
-"""The LightningModule of each kind of run. The last three kinds are also the names of their presets.
+"""The LightningModule of each kind of run. The last four kinds are also the names of their presets.
 
 ``cat`` pre-trains a Compress and Attend Transformer (CAT), and ``dense`` an ordinary transformer.
 """
@@ -102,7 +103,9 @@ def load_weights(trainer: Trainer, model: TransformersModule, ckpt_path: str | N
 
 
 def _special_preset(checkpoint: dict[str, Any]) -> str | None:
-    """Return the preset of a checkpoint's run if that was distillation or pre-training, and else ``None``."""
+    """Return the preset of a checkpoint's run, unless that was supervised fine-tuning."""
+    if "sft_weight" in checkpoint["hyper_parameters"]:
+        return "preference"
     if "teacher" in checkpoint["hyper_parameters"]:
         return "distill"
     return PRETRAINING_KINDS.get(checkpoint_metadata(checkpoint).get("architecture"))
@@ -113,6 +116,11 @@ def _require_same_kind(checkpoint: dict[str, Any], path: str, model_class: type[
     if kind != model_class.kind:
         raise InputError(f"--ckpt_path is {path!r}, which is from {describe_kind(kind)}.")
     preset = _special_preset(checkpoint)
+    if model_class.takes_pairs and preset != "preference":
+        raise InputError(
+            f"--ckpt_path is {path!r}, which is not from preference tuning. To start from its weights, give its run's "
+            "adapter/ as --model.adapter."
+        )
     if preset is None:
         fits = not issubclass(model_class, PretrainingModule)
     else:

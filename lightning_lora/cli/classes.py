@@ -21,6 +21,7 @@ from lightning_lora.models.adapters import adapter_kind, read_adapter_config
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.hub import adapter_folder
 from lightning_lora.models.loading import saved_kind
+from lightning_lora.training.reference import METADATA_KEY
 
 _PROMPTS = "lightning_lora.datamodules.PromptDataModule"
 _PROMPTS_OR_TOKEN_FILES = "lightning_lora.datamodules.DistillationDataModule"
@@ -29,6 +30,7 @@ _DATA_CLASSES = {
     "causal": _PROMPTS,
     "seq2seq": _PROMPTS,
     "classifier": "lightning_lora.datamodules.ClassificationDataModule",
+    "preference": "lightning_lora.datamodules.PreferenceDataModule",
     "distill": _PROMPTS_OR_TOKEN_FILES,
     "cat": _WINDOWS,
     "dense": _WINDOWS,
@@ -78,12 +80,16 @@ def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
         return {"model": MODEL_CLASSES["causal"], "data": _PROMPTS_OR_TOKEN_FILES}
     if "--model.adapter" in given:
         folder = adapter_folder(given["--model.adapter"], "model.adapter")
+        if METADATA_KEY in read_metadata(folder):
+            return _classes_of_kind("preference")
         return _classes_of_kind(adapter_kind(read_adapter_config(folder, {})) or "causal")
     if "--model.model_name_or_path" not in given:
         return _classes_of_kind("causal")
 
     base = given["--model.model_name_or_path"]
     metadata = read_metadata(base)
+    if METADATA_KEY in metadata:
+        return _classes_of_kind("preference")
     pretraining_kind = PRETRAINING_KINDS.get(metadata.get("architecture"))
     # A model that this package pre-trained goes back to its own module, unless it was since tuned on prompts.
     if pretraining_kind and metadata.get("layout") == "text" and not command.uses_pretrained_model_as_base:

@@ -1,4 +1,4 @@
-"""Deciding which rows to relabel and which to drop, from a run's flags, from reviews, and from its duplicates.
+"""Deciding which rows to relabel or swap and which to drop, from a run's flags, from reviews, and from its duplicates.
 
 ``repair`` writes these changes into the data, and ``retrain`` trains with them. This module does not import torch.
 """
@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 from lightning_lora.audit.review import read_review
 from lightning_lora.cli.flags import Audit, FlaggedRows
 from lightning_lora.cli.row_table import FALSE_WORDS, TRUE_WORDS
+from lightning_lora.core.pairs import SWAP
 from lightning_lora.core.text import counted, listing, suggestion
 from lightning_lora.datamodules.formatting.label_cells import LabelColumn, LabelReader
 from lightning_lora.datamodules.formatting.labels import parse_number
@@ -23,7 +24,7 @@ class Change(NamedTuple):
     """What happens to one row.
 
     Attributes:
-        label: The row's new label, or ``None`` if the row is dropped.
+        label: The row's new label, ``SWAP`` for a pair that is turned round, or ``None`` if the row is dropped.
         decided_by: Whether the change is the audit's own, or comes from the table as it is now, or from a review.
     """
 
@@ -41,6 +42,7 @@ class RunLabels:
     Attributes:
         reader: The reader of the run's labels.
         column: The data's column of labels. It is ``None`` if the rows cannot be relabelled.
+        swapped_columns: For pairs, the columns that exchange their cells when a pair is swapped.
         listed: The text of each row's label or reply in the run's table, by the row's id.
     """
 
@@ -52,12 +54,13 @@ class RunLabels:
             self.reader = LabelReader(manifest.get("classes") or [], manifest.get("task") == "multi_label")
         name = manifest.get("label_column")
         self.column = None if data is None or name is None else LabelColumn(data, name, self.reader)
+        self.swapped_columns: list[list[str]] = manifest.get("swapped_columns") or []
         self._table = flags.table
         self._read = cache(self.reader.read)
 
     @cached_property
     def listed(self) -> dict[int, str]:
-        column = next((name for name in ("label", "response") if name in self._table.columns), None)
+        column = next((name for name in ("label", "response", "chosen") if name in self._table.columns), None)
         return {} if column is None else self._table.cells(column)
 
     def text(self, row: int) -> str:
@@ -66,7 +69,7 @@ class RunLabels:
 
     def label(self, row: int) -> str | None:
         """Return a row's label, or ``None`` if it has none."""
-        return self._read(self.text(row))
+        return None if self.swapped_columns else self._read(self.text(row))
 
     def parse(self, text: str, subject: str, original: str | None = None) -> str:
         """Return the label that a person's text stands for, or raise ``InputError``.
@@ -76,6 +79,12 @@ class RunLabels:
             subject: The start of an error's sentence, which says where the text is.
             original: The label that the audit wrote in that place, if any.
         """
+        if self.swapped_columns:
+            if text.casefold() != SWAP:
+                raise InputError(
+                    f"{subject}, and a pair can only be turned round. Write {SWAP}, or nothing to drop it."
+                )
+            return SWAP
         if self.column is None:
             raise InputError(f"{subject}, and these rows have no column of labels to change. Keep or drop the row.")
         names = self.reader.classes.names
@@ -153,7 +162,9 @@ def _table_changes(flags: FlaggedRows, labels: RunLabels, skipped: set[int]) -> 
         if text := suggested.get(row):
             subject = f"{table.location(row)} has {text!r} in the column suggested_label"
             label = labels.parse(text, subject, original.get(row))
-        audits_label = original.get(row) and labels.reader.read(original[row] or "")
+        audits_label = original.get(row)
+        if audits_label and not labels.swapped_columns:
+            audits_label = labels.reader.read(audits_label)
         changes[row] = Change(label, "audit" if row in original and label == audits_label else "table")
 
     unchanged = suggested.keys() - changes.keys() - skipped

@@ -190,7 +190,7 @@ _COMMANDS = (
             Option("--unwanted", "Treat the responses as unwanted behaviour, and not as right answers.", bool),
         ),
     ),
-    Usage("repair", "Write a run's training data again, in its own format, with flagged rows relabelled or dropped."),
+    Usage("repair", "Write a run's training data again, in its own format, with flagged rows corrected or dropped."),
     Usage("filter", "Write a run's training data again, in its own format, without the flagged rows."),
     ModelUsage(
         "retrain",

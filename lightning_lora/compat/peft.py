@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import peft
 from packaging.version import Version
 from peft.tuners.adaption_prompt.layer import AdaptedAttention
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils.other import AuxiliaryTrainingWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
@@ -26,6 +26,19 @@ _INDIRECT_LAYERS = ("MultiheadAttention", "ParamWrapper")
 def frozen_layer(layer: nn.Module) -> Any:
     """Return the base model's own layer if peft has wrapped it, and any other layer as it is."""
     return getattr(layer, "original_module", getattr(layer, "base_layer", layer))
+
+
+@contextmanager
+def adapters_switched(model: nn.Module, on: bool) -> Iterator[None]:
+    """Switch the adapted layers on or off within the block.
+
+    peft's own methods also change which parameters require a gradient, which must not happen in the middle of a step.
+    """
+    with ExitStack() as changes:
+        for layer in model.modules():
+            if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+                set_temporarily(changes, layer, "_disable_adapters", not on)
+        yield
 
 
 def is_plain_lora(layer: Any, adapter: str) -> bool:

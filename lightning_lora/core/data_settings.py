@@ -57,12 +57,14 @@ class TextModel:
 
     Attributes:
         data_settings: The settings that its weights were trained with, until :meth:`set_data_settings` replaces them.
+        takes_pairs: Whether its rows are pairs of a chosen and a rejected reply.
     """
 
     kind: ModelKind
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     data_settings: DataSettings
+    takes_pairs = False
 
     def set_data_settings(self, tokenizer: PreTrainedTokenizerBase, settings: DataSettings) -> None:
         """Record how the rows were made. Raise ``InputError`` if the model cannot take such rows."""

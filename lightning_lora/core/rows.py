@@ -70,7 +70,7 @@ class RowText:
     """A row as the user knows it: its file, its line, its group and its text.
 
     ``fields`` holds ``prompt`` and ``response`` for a conversation, and ``text`` for plain text. For a classifier it
-    holds ``text``, ``label`` and perhaps ``text_pair``.
+    holds ``text``, ``label`` and perhaps ``text_pair``. A pair holds ``prompt``, ``chosen`` and ``rejected``.
     """
 
     file: str | None = None
@@ -82,6 +82,17 @@ class RowText:
     def answer_field(self) -> str | None:
         """The name of the field that a model has to predict, if the row has one."""
         return next((name for name in ("response", "label") if name in self.fields), None)
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether the row has a chosen and a rejected reply."""
+        return self.fields.keys() >= {"chosen", "rejected"}
+
+    @property
+    def input_fields(self) -> list[str]:
+        """The texts other than the row's answer, or than its two replies."""
+        answers = ("chosen", "rejected") if self.is_pair else (self.answer_field,)
+        return [text for name, text in self.fields.items() if name not in answers]
 
 
 class Rows(ABC):

@@ -1,7 +1,8 @@
 """Reading and writing any module's LoRA adapter and other trained weights as the named arrays of ``arrays.py``."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,8 @@ from lightning_lora.federated.arrays import Arrays, get_correction, leading_bloc
 from lightning_lora.federated.lowrank import LowRank
 from lightning_lora.gradients.blocks import running_statistics, trainable_parameters
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS
+
+_applies_corrections = ContextVar("applies_corrections", default=True)
 
 
 class LoRAView:
@@ -164,8 +167,20 @@ class LoRAView:
         return getattr(self.layers[layer], f"lora_{side}")[self._adapter]
 
 
+@contextmanager
+def without_corrections() -> Iterator[None]:
+    """Leave out all corrections within the block, so that the frozen layers compute what they did before any round."""
+    token = _applies_corrections.set(False)
+    try:
+        yield
+    finally:
+        _applies_corrections.reset(token)
+
+
 def add_low_rank_output(matrix: LowRank, _layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """Add ``input @ matrix.T`` to a layer's output. With ``matrix`` bound, this is a forward hook."""
+    if not _applies_corrections.get():
+        return output
     projected = nn.functional.linear(args[0].to(matrix.right.dtype), matrix.right).to(output.dtype)
     flat_output = output.reshape(-1, output.shape[-1])
     total = flat_output.addmm(projected.reshape(-1, matrix.rank), matrix.left.T.to(output.dtype))

@@ -76,7 +76,12 @@ def attribute_to_tokens(
         # A position that predicts a target passes its score on to the next position, which holds that target.
         receivers = torch.arange(len(ids)) + predicts_target
         scores = torch.zeros_like(scores).index_add_(0, receivers, scores)
-        encoded = list(_split_into_turns(ids[is_real], scores[is_real], is_target[is_real]))
+        if rejected_start := int(batch.get("rejected_starts", 0)):
+            starts = [int(batch["prompt_lengths"]), rejected_start]
+            parts = (values[is_real].tensor_split(starts) for values in (ids, scores))
+            encoded = list(map(_EncodedSpan, ("prompt", "chosen", "rejected"), *parts))
+        else:
+            encoded = list(_split_into_turns(ids[is_real], scores[is_real], is_target[is_real]))
 
     spans = [_decode_span(span, decode) for span in encoded]
     return Attribution(spans, remainder=score - sum(sum(span.scores) for span in spans))

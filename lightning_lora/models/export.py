@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.core.files import atomic_path, write_json, write_text
@@ -15,6 +17,8 @@ from lightning_lora.models.model_card import adapter_card
 VERSION = 1
 IMPROVED_CAT_VERSION = 2
 """The newest version of models and checkpoints. Only an improved CAT has it, which older code would run wrongly."""
+REFERENCE_FILE = "reference.safetensors"
+"""The file in which a preference-tuned adapter keeps the adapter that its training started from."""
 _MANIFEST = "lightning_lora.json"
 
 
@@ -25,11 +29,13 @@ def save_model(
     metadata: Mapping[str, Any],
     *,
     saves_embeddings: bool = False,
+    tensor_files: Mapping[str, Mapping[str, Tensor]] | None = None,
 ) -> None:
     """Write an adapter or a whole model to ``folder`` atomically, replacing what was there.
 
     The manifest gets ``metadata``, and the dtype in which the model has to be loaded. With ``saves_embeddings``, an
-    adapter is saved together with the model's embeddings.
+    adapter is saved together with the model's embeddings. ``tensor_files`` holds the tensors of further files by
+    their names, and one without tensors is not written.
     """
     dtype = metadata.get("dtype") or base_dtype_name(model)
     with atomic_path(folder) as temporary:
@@ -42,6 +48,9 @@ def save_model(
             model.save_pretrained(temporary)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
+        for name, tensors in (tensor_files or {}).items():
+            if tensors:
+                save_file(dict(tensors), temporary / name)
         write_json(temporary / _MANIFEST, {"format": format_name, "version": VERSION, **metadata, "dtype": dtype})
 
 

@@ -8,9 +8,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
+from lightning_lora.models.export import REFERENCE_FILE
 
 _NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)(?P<repository>/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
-_ADAPTER_FILES = ["adapter_model.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]
+_ADAPTER_FILES = ["adapter_model.safetensors", REFERENCE_FILE, "*.json", "*.jinja", "*.txt", "*.model"]
 """An adapter's weights, its settings and its tokenizer. Pickles and code are not fetched."""
 
 

@@ -86,16 +86,22 @@ class FineTuningModule(LanguageModel):
         is_chat = self._batch_layout.is_causal and self.data_settings.template == "chat"
         return self._prompter().stop_ids[0] if is_chat else None  # The template's own end token comes first.
 
-    def _in_micro_batches(self, row_losses: Callable[[Batch], RowLosses], batch: Batch) -> RowLosses:
-        """Return ``row_losses(batch)``, computed in micro-batches where that is possible and saves memory."""
+    def _in_micro_batches(
+        self, row_losses: Callable[[Batch], RowLosses], batch: Batch, *, is_step: bool = True
+    ) -> RowLosses:
+        """Return ``row_losses(batch)``, computed in micro-batches where that is possible and saves memory.
+
+        The micro-batch hooks are called only if the pass ``is_step`` of training or evaluation.
+        """
+
+        def micro_batch_losses(micro_batch: Batch, positions: list[int] | None = None) -> RowLosses:
+            losses = row_losses(micro_batch)
+            return self._call_micro_batch_hooks(losses, positions) if is_step else losses
+
         tokens = tokens_per_micro_batch(self.device)
         trainer = attached_trainer(self)
         # Sharded ranks must make equally many passes, and a gradient scaler must see the loss before any backward pass.
         needs_whole_batch = trainer is not None and (is_sharded(trainer) or has_gradient_scaler(trainer))
         if tokens is None or needs_whole_batch or not self._batch_layout.is_causal:
-            return self._call_micro_batch_hooks(row_losses(batch))
-
-        def micro_batch_losses(micro_batch: Batch, positions: list[int]) -> RowLosses:
-            return self._call_micro_batch_hooks(row_losses(micro_batch), positions)
-
+            return micro_batch_losses(batch)
         return losses_in_micro_batches(micro_batch_losses, batch, self.parameters(), tokens)

@@ -27,6 +27,7 @@ from lightning_lora.models.builder import ModelBuilder
 from lightning_lora.models.generation import Decoding, continue_prompts, end_tokens, generate_training_batch
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.modes import evaluating, without_waiting
+from lightning_lora.models.positions import Positions
 from lightning_lora.models.uncertainty import collect_row_features, uncertainty
 from lightning_lora.modules.base import Batch
 from lightning_lora.modules.transformers_module import TransformersModule
@@ -67,9 +68,7 @@ class LanguageModel(TransformersModule):
         self.save_hyperparameters({"max_new_tokens": max_new_tokens})
 
     def row_losses(self, batch: Batch) -> RowLosses:
-        hidden = self._batch_hidden_states(batch)
-        positions = self._batch_layout.target_positions(batch)
-        losses = self._head.token_losses(positions.select(hidden), positions.select(self._batch_layout.targets(batch)))
+        positions, losses = self._token_losses(batch)
         return RowLosses(positions.sum_by_row(losses), positions.counts)
 
     @torch.no_grad()
@@ -217,6 +216,13 @@ class LanguageModel(TransformersModule):
 
     def _batch_hidden_states(self, batch: Batch) -> Tensor:
         return self._hidden_states(self._batch_layout.model_inputs(batch, self.model))
+
+    def _token_losses(self, batch: Batch) -> tuple[Positions, Tensor]:
+        """Return the positions that have a target, and the cross-entropy at each of them."""
+        hidden = self._batch_hidden_states(batch)
+        positions = self._batch_layout.target_positions(batch)
+        targets = positions.select(self._batch_layout.targets(batch))
+        return positions, self._head.token_losses(positions.select(hidden), targets)
 
     def _answers_by_row(self, batch: Batch) -> dict[int, str]:
         """Return the answers by row id.

@@ -250,6 +250,9 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         """
         self._undo_lora_state = LoRAView(self).merge_corrections(arrays, scales)
 
+    def mark_training_start(self) -> None:
+        """Record that the present weights are those that training starts from, where that is not a ``fit``'s start."""
+
     def record_best(self, best: Best) -> None:
         """Record that the module's present weights are those at which the monitored metric was best."""
         self.best = best
@@ -393,7 +396,19 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             metadata["best"] = asdict(best)
         if isinstance(model, PeftModel):
             metadata |= self._builder.lora_metadata() | {BASE_SAMPLE: self.base_sample, "dtype": self._trained_dtype}
-        save_model(folder, model, self._tokenizer_if_any(), metadata, saves_embeddings=self._saves_embeddings)
+        entries, tensor_files = self._folder_contents(model)
+        save_model(
+            folder,
+            model,
+            self._tokenizer_if_any(),
+            metadata | entries,
+            saves_embeddings=self._saves_embeddings,
+            tensor_files=tensor_files,
+        )
+
+    def _folder_contents(self, model: PeftModel | PreTrainedModel) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return further entries for the manifest of a saved model, and the tensors of further files by their names."""
+        return {}, {}
 
     def _checkpoint_entries(self) -> dict[str, Any]:
         """Return what a checkpoint records, so that the same network can be built for its weights."""

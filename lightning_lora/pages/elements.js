@@ -57,13 +57,18 @@ function placeOf(table, index) {
 /** Return a row's texts as pairs of a name and a text. */
 const fieldsOf = (table, index) => decode(table.names, index).map((name, field) => [name, table.texts[index][field]]);
 
+const sideClass = (name) => (["chosen", "rejected"].includes(name) ? name : "");
+
 /** Create the list of some texts under their names, in which the matches of a search pattern are highlighted. */
 function fieldList(fields, pattern = null) {
-  const items = fields.flatMap(([name, text]) => [
+  const entries = fields.map(([name, text]) => [
     element("dt", {}, isolated(capitalize(name).replaceAll("_", " "))),
     element("dd", { dir: "auto" }, ...(text === "" ? [] : highlight(text, pattern))),
   ]);
-  return element("dl", { className: "fields" }, ...items);
+  const isPair = ["chosen", "rejected"].every((side) => fields.some(([name]) => name === side));
+  if (!isPair) return element("dl", { className: "fields" }, ...entries.flat());
+  const groups = entries.map((entry, index) => element("div", { className: sideClass(fields[index][0]) }, ...entry));
+  return element("dl", { className: "fields pair" }, ...groups);
 }
 
 /** A bar with the buttons that turn pages. It stays in view, so the focus is seen wherever the page has scrolled to. */

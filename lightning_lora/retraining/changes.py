@@ -4,9 +4,11 @@ import random
 from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
+from lightning_lora.core.pairs import SWAP
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import listing
 from lightning_lora.datamodules.formatting.example import error_in_row
+from lightning_lora.datamodules.formatting.pairs import PAIRS
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 
@@ -39,9 +41,10 @@ class RowChanges(NamedTuple):
 def random_controls(rows: Rows, repair: RowChanges, seeds: Iterable[int]) -> list[RowChanges]:
     """Return for each seed the changes that drop as many random rows as the repair does, and relabel as many.
 
-    A relabelled row gets one of the other labels that the rows have, each of which is as likely.
+    A relabelled row gets one of the other labels that the rows have, each of which is as likely. A pair is swapped.
     """
-    label_of_row = _targets(_labelled_rows(rows)) if repair.labels else {}
+    has_pairs = isinstance(rows, TokenizedRows) and rows.layout.name == PAIRS
+    label_of_row = _targets(_labelled_rows(rows)) if repair.labels and not has_pairs else {}
     example_of_label = {label: row for row, label in label_of_row.items()}
     if len(example_of_label) == 1:
         raise InputError("All training rows have one label, so the control has no other to give. Add more rows.")
@@ -52,6 +55,9 @@ def random_controls(rows: Rows, repair: RowChanges, seeds: Iterable[int]) -> lis
         examples = list(example_of_label.values())
         labels = {}
         for row in chosen[len(repair.dropped) :]:
+            if has_pairs:
+                labels[row] = SWAP
+                continue
             # Of two rows with different labels, at least one differs from this row.
             other = next(other for other in generator.sample(examples, 2) if label_of_row[other] != label_of_row[row])
             labels[row] = rows.describe(other).fields["label"]
@@ -60,8 +66,10 @@ def random_controls(rows: Rows, repair: RowChanges, seeds: Iterable[int]) -> lis
 
 
 def _labelled_rows(rows: Rows) -> TokenizedRows:
-    if not isinstance(rows, TokenizedRows) or "label" not in rows.layout.columns:
-        raise InputError("Only the rows of a ClassificationDataModule can be relabelled. Drop these rows instead.")
+    if not isinstance(rows, TokenizedRows) or rows.layout.columns.keys().isdisjoint({"label", "chosen"}):
+        raise InputError(
+            "Only the rows of a ClassificationDataModule, and pairs, can be relabelled. Drop these rows instead."
+        )
     return rows
 
 

@@ -89,6 +89,7 @@ def repair_check(
         datamodule: The datamodule with the training rows, and with test or validation rows.
         dropped: The ids of the training rows to leave out.
         labels: The new label of each row to relabel, by its id: a class name, a JSON list of class names, or a number.
+            A pair takes ``"swap"``.
             This needs a ``ClassificationDataModule``.
         seeds: The number of seeds. Each gives the module other starting weights, the rows another order, and the
             control other rows.

@@ -89,6 +89,7 @@ class Job:
 
     def open_model(self) -> LoRAView:
         """Check the built model against the coordinator's, set the aggregator up, and return a view of the weights."""
+        self.module.mark_training_start()  # The coordinator's weights are about to replace these.
         aggregator = self.rounds.aggregator
         options = self.rounds.training
         if aspects := differences(describe(self.module, aggregator, options), self.payload.values["description"]):

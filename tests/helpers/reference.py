@@ -17,6 +17,34 @@ def row_loss(module, batch, row):
     return cross_entropy(module.model(input_ids=ids).logits[0, :-1], labels[1:length], reduction="sum")
 
 
+def reply_log_probs(model, rows):
+    """Return the summed log-probabilities and the lengths of each pair's replies, from a sequence for each reply."""
+    sums, lengths = [], []
+    for row in rows.ids:
+        pair = rows.tokens[row]
+        prompt = pair.ids[: pair.prompt_length]
+        for reply in (pair.ids[pair.prompt_length :], pair.second):
+            ids = torch.tensor([*prompt, *reply], device=model.device)
+            logits = model(input_ids=ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            sums.append(-cross_entropy(logits, ids[len(prompt) :], reduction="sum"))
+            lengths.append(len(reply))
+    return torch.stack(sums).view(-1, 2), torch.tensor(lengths, device=model.device).view(-1, 2)
+
+
+def pair_losses(policy, start, lengths, loss="dpo", beta=None, label_smoothing=0, gamma=1, sft_weight=0):
+    """Return each pair's loss by its paper's formula, given the results of ``reply_log_probs``."""
+    beta = beta or (2 if loss == "simpo" else 0.1)
+    gains = {"dpo": policy - start, "ipo": (policy - start) / lengths, "simpo": policy / lengths}[loss]
+    margin = gains[:, 0] - gains[:, 1]
+    chance = torch.sigmoid(beta * margin)
+    losses = {
+        "dpo": -(1 - label_smoothing) * chance.log() - label_smoothing * (1 - chance).log(),
+        "ipo": (margin - 1 / (2 * beta)) ** 2,
+        "simpo": -torch.sigmoid(beta * margin - gamma).log(),
+    }
+    return losses[loss] - sft_weight * policy[:, 0] / lengths[:, 0]
+
+
 def row_gradients(module, batch):
     """Return each trained parameter's gradients, with shape ``(rows, out, in)``, by a backward pass for each row."""
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}

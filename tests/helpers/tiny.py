@@ -151,6 +151,19 @@ def records(count, seed=0):
     ]
 
 
+def pairs(count, seed=0):
+    """Return pairs of unequal lengths. A chosen reply is made of the letters a to c, and a rejected one of x to z."""
+    draw = random.Random(seed)
+    return [
+        {
+            "prompt": "".join(draw.choices("klmnop ", k=draw.randint(3, 12))) + "?",
+            "chosen": "".join(draw.choices("abc", k=draw.randint(2, 8))),
+            "rejected": "".join(draw.choices("xyz", k=draw.randint(2, 8))),
+        }
+        for _ in range(count)
+    ]
+
+
 def write_jsonl(path, rows):
     """Write the rows to a JSONL file, and return its path as a string."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")

@@ -14,7 +14,7 @@ from lightning_lora.datamodules.io.edits import cell_text, plain_number
 from lightning_lora.datamodules.io.excel.number_formats import format_cell
 from lightning_lora.datamodules.io.excel.sheet_xml import FORMULA, ROW_START
 from lightning_lora.datamodules.io.grids import column_indices
-from lightning_lora.datamodules.io.parts import ContentError, FilterJob
+from lightning_lora.datamodules.io.parts import CellEdits, ContentError, ReadContext
 
 _CELL = re.compile(r"<((?:\w+:)?c)(?=[\s/>])(?P<attributes>[^>]*?)(?:/>|>(?P<content>.*?)</\1>)", re.DOTALL)
 _ATTRIBUTE = re.compile(r"""\s([rst])=["']([^"']*)""")
@@ -44,7 +44,8 @@ class ColumnEditor:
     A range of merged cells in which a row gets a new value is split up. Its other rows then store the old value.
 
     Args:
-        job: The edits, and the context that reading the sheet has filled in.
+        edits: The new values.
+        context: The context that reading the sheet has filled in.
         displayed: The number of each of the sheet's rows of data, and what the row displays in the edited column.
         merged_ranges: The sheet's merged ranges, such as ``B2:B5``.
         number_format: Returns the number format of a style.
@@ -56,21 +57,22 @@ class ColumnEditor:
 
     def __init__(
         self,
-        job: FilterJob,
+        edits: CellEdits,
+        context: ReadContext,
         displayed: list[tuple[int, str | None]],
         merged_ranges: Iterable[str],
         number_format: Callable[[int], str],
     ) -> None:
         self._number_format = number_format
-        self._indices = column_indices(job.context, job.edits.column) if job.edits.values else []
-        self._values = {displayed[position][0]: value for position, value in job.edits.values.items()}
+        self._indices = column_indices(context, edits.column)
+        self._values = {displayed[position][0]: value for position, value in edits.values.items()}
         self._displayed = dict(displayed)
         self._wanted = set(map(_as_displayed, self._values.values()))
         self._cell_of_text: dict[str, _Cell] = {}  # For each new value that a row already has, that row's cell.
         self._first_cell: _Cell | None = None  # It shows the column's type.
         self._top_rows: dict[tuple[int, int], int] = {}  # The top row for each lower cell of a range that is split.
         self._top_cells: dict[tuple[int, int], _Cell] = {}
-        self.split_ranges = {area for area in merged_ranges if self._split_if_edited(area, job.context.header_line)}
+        self.split_ranges = {area for area in merged_ranges if self._split_if_edited(area, context.header_line)}
         self.may_hold_formulas = False
 
     def study(self, rows: Iterable[tuple[int | None, str]]) -> None:

@@ -10,7 +10,7 @@ import io
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from typing import IO
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -51,8 +51,12 @@ def filter_workbook_without_titles(job: FilterJob) -> None:
 
 
 def _copy_workbook(job: FilterJob, keeps_titles: bool) -> None:
-    displayed = [(number, record.get(job.edits.column)) for number, record in read_workbook(job.source, job.context)]
-    deleted = [number for (number, _), is_kept in zip(displayed, job.keep_mask, strict=True) if not is_kept]
+    edited = [edits.column for edits in job.edits]
+    rows = [
+        (number, {name: record.get(name) for name in edited})
+        for number, record in read_workbook(job.source, job.context)
+    ]
+    deleted = [number for (number, _), is_kept in zip(rows, job.keep_mask, strict=True) if not is_kept]
     if not keeps_titles:
         deleted += range(1, job.context.header_line)
     sheet = job.context.rows_key or ""  # The name of the sheet that the rows were read from.
@@ -65,22 +69,25 @@ def _copy_workbook(job: FilterJob, keeps_titles: bool) -> None:
     ):
         members = sheet_members(file)
         ranges = merged_ranges(file, sheet)
-        column = ColumnEditor(job, displayed, ranges, number_format)
-        if job.edits.values:
+        columns = []
+        for edits in job.edits:
+            displayed = [(number, cells[edits.column]) for number, cells in rows]
+            columns.append(ColumnEditor(edits, job.context, displayed, ranges, number_format))
             with original.open(members[sheet]) as member:
-                column.study(read_rows(member))
+                columns[-1].study(read_rows(member))
         # A formula's result must change neither with the deleted rows, nor with a label that it copies from another.
-        keeps_formulas = not deleted and not column.may_hold_formulas
-        merged_cells = _MergedCells(ranges - column.split_ranges)
-        editor = _WorkbookEditor(original, RowDeletion(sheet, deleted), merged_cells, column, keeps_formulas)
+        keeps_formulas = not deleted and not any(column.may_hold_formulas for column in columns)
+        split_ranges = {area for column in columns for area in column.split_ranges}
+        merged_cells = _MergedCells(ranges - split_ranges)
+        editor = _WorkbookEditor(original, RowDeletion(sheet, deleted), merged_cells, columns, keeps_formulas)
         editor.write(output, members, sheet)
     job.output.write(buffer.getbuffer())
     if editor.replaced_formulas:
         formulas = counted(editor.replaced_formulas, "formula")
         job.warnings.append(f"replaced {formulas} in the sheet {sheet!r} by the saved results")
-    if column.split_ranges:
-        areas = listing(sorted(column.split_ranges))
-        job.warnings.append(f"unmerged {counted(len(column.split_ranges), 'range')} with a new value: {areas}")
+    if split_ranges:
+        areas = listing(sorted(split_ranges))
+        job.warnings.append(f"unmerged {counted(len(split_ranges), 'range')} with a new value: {areas}")
 
 
 class _MergedCells:
@@ -126,13 +133,13 @@ class _WorkbookEditor:
         original: ZipFile,
         deletion: RowDeletion,
         merged_cells: _MergedCells,
-        column: ColumnEditor,
+        columns: Sequence[ColumnEditor],
         keeps_formulas: bool,
     ) -> None:
         self._original = original
         self._deletion = deletion
         self._merged_cells = merged_cells
-        self._column = column
+        self._columns = columns
         self._keeps_formulas = keeps_formulas
         self._used_strings: set[int] = set()
         self.replaced_formulas = 0
@@ -178,12 +185,17 @@ class _WorkbookEditor:
     def _edited_rows(self, member: IO[bytes]) -> Iterator[str]:
         for number, xml in read_rows(member):
             if number is None:
-                yield self._deletion.update_sheet_xml(self._column.without_split_ranges(xml)) if xml.strip() else xml
+                rest = xml
+                for column in self._columns:
+                    rest = column.without_split_ranges(rest)
+                yield self._deletion.update_sheet_xml(rest) if xml.strip() else xml
             elif (new_number := self._deletion.new_row_number(number)) is None:
                 self._merged_cells.delete(number, xml)
             else:
                 row_xml = self._without_formulas(self._merged_cells.keep(number, xml))
-                yield _renumber(self._column.edit(number, row_xml), new_number)
+                for column in self._columns:
+                    row_xml = column.edit(number, row_xml)
+                yield _renumber(row_xml, new_number)
 
     def _without_formulas(self, row_xml: str) -> str:
         """Leave only the saved results of a row's formulas, unless the formulas are kept."""

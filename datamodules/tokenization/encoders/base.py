@@ -23,7 +23,8 @@ class Encoded(NamedTuple):
         ids: The input's token ids.
         bounds: The start and the stop of each trained span of ``ids``, as ``[start, stop, start, stop, ...]``.
         prompt_length: The number of tokens before the last reply, or 0 if truncation removed that reply.
-        second: The target ids for a decoder, or the token type ids for a classifier.
+        second: The target ids for a decoder, the token type ids for a classifier, or the ids of a pair's rejected
+            reply. The ``bounds`` of a pair count on through those, as if they followed ``ids``.
         label: A class's index, or a number to predict, or NaN for no label. For a multi-label row it is the lowest
             index, or -1 if the row is labelled as having no class.
         classes: The indices of all the classes of a multi-label row.

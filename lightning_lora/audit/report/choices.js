@@ -2,10 +2,16 @@
 
 const labelChip = (label) => element("bdi", { className: "label" }, label === "" ? "(none)" : label);
 
+const SWAP = { action: "relabel", label: "swap" };
+
 /** Return what can be decided about a row: each choice's `key`, its `name`, and its `decision` unless it has to ask. */
 function choicesFor(row) {
   const keep = { key: "r", name: row.isFlagged ? "Reject, keep it" : "It is right", decision: { action: "keep" } };
   const drop = { key: "d", name: "Drop", decision: { action: "drop" } };
+  if (hasPairs && row.finding !== "identical_replies" && row.finding !== "skipped") {
+    const swap = { key: "a", name: row.isFlagged ? "Accept, swap them" : "Swap them", decision: SWAP };
+    return row.isFlagged ? [swap, keep, drop] : [keep, swap, drop];
+  }
   const change = hasLabels && { key: "c", name: "Change…" };
   const relabel = row.suggestion !== null && { key: "a", decision: { action: "relabel", label: row.suggestion } };
   if (!row.isFlagged) return [keep, relabel && { ...relabel, name: "Use that label" }, change, drop].filter(Boolean);
@@ -16,7 +22,7 @@ function choicesFor(row) {
 
 /** Return the words for a decision, as a list of strings and elements. */
 function describeDecision({ action, label }) {
-  if (action === "relabel") return ["Relabelled as ", labelChip(label)];
+  if (action === "relabel") return hasPairs ? ["Swapped"] : ["Relabelled as ", labelChip(label)];
   return [action === "keep" ? "Kept as it is" : "Dropped"];
 }
 
@@ -61,7 +67,7 @@ function choiceButtons(row, onDecided = () => {}) {
 
 /** Create the line with a row's label and the suggested one, or return null if it has neither. */
 function labelChange(row) {
-  if (row.label === null && row.suggestion === null) return null;
+  if (hasPairs || (row.label === null && row.suggestion === null)) return null;
   const caption = (text) => element("span", { className: "muted small" }, text);
   const suggested = row.suggestion !== null && [
     caption(row.isFlagged ? (row.isSure ? "→ suggested" : "→ best guess") : "next likeliest"),

@@ -51,8 +51,11 @@ def audit_steps(result: AuditResult, run: AuditedRun, review: str | None = None)
     if review:
         explanation += " Your decisions come before the audit's."
     if result.is_flagged.any():
-        has_labels = result.task in ("classes", "multi_label", "scores")
-        fate = "relabelled if the audit is sure of their label, and dropped if not" if has_labels else "dropped"
+        fate = "relabelled if the audit is sure of their label, and dropped if not"
+        if result.task == "pairs":
+            fate = "swapped if the audit is sure that they are reversed, and dropped if not"
+        elif result.task in ("replies", "unlabeled"):
+            fate = "dropped"
         explanation += f" {'The other flagged' if review else 'Flagged'} rows are {fate}."
     if result.redundant:
         options.append("--deduplicate")

@@ -5,6 +5,7 @@ const positions = new Map(data.rows.id.map((id, index) => [id, index]));
 const trustedRows = new Set(audit.trusted);
 const heldOutRows = new Set(audit.heldOut);
 const hasLabels = ["classes", "multi_label", "scores"].includes(audit.task);
+const hasPairs = audit.task === "pairs";
 
 /** Return, for each row in some pairs, the ascending ids of all the rows that the pairs link it to, and its own. */
 function linkedGroups(pairs) {
@@ -36,7 +37,7 @@ function auditedRow(id) {
     fields,
     texts: fields.filter(([name]) => name !== "label"),
     label: named("label"),
-    answer: named("label") ?? named("response"),
+    answer: named("label") ?? named("response") ?? named("chosen"),
     suspicion: audit.suspicion[index],
     isFlagged: data.rows.flagged[index] === 1,
     finding: decode(audit.finding, index),

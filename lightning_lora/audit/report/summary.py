@@ -41,6 +41,8 @@ def _finding_lines(result: AuditResult) -> list[str]:
         lines.append(one_line(sentence, _WHOLE))
     if others := result.confusions[_CONFUSIONS:]:
         lines.append(f"The report lists {counted(len(others), 'more confused pair')}.")
+    if result.length_bias:
+        lines.append(f"Length bias: {result.length_bias}")
     if result.leaks:
         lines.append(wording.leak_sentence(result))
     return lines

@@ -37,6 +37,8 @@ FINDINGS = {
     Finding.BOILERPLATE: FindingWording("Boilerplate", "Many unrelated prompts have the same reply."),
     Finding.MISMATCHED_REPLY: FindingWording("Mismatched reply", "The reply belongs to another prompt."),
     Finding.CUT_REPLY: FindingWording("Cut reply", "The reply stops before its end."),
+    Finding.REVERSED_PAIR: FindingWording("Reversed pair", "The other pairs favour replies like the rejected one."),
+    Finding.IDENTICAL_REPLIES: FindingWording("Identical replies", "The chosen and the rejected reply are the same."),
     Finding.HARMFUL: FindingWording("Harmful", "Training on the row works against trusted answers."),
     Finding.CHECKED_WRONG: FindingWording("Checked as wrong", "A person has found the row to be wrong."),
     Finding.LEAK: FindingWording("Leak", "The input is among both the training and the validation or test rows."),
@@ -88,7 +90,9 @@ def top_suspects(result: AuditResult, count: int, describe: Callable[[int], RowT
         if text.line is not None:
             place = f"{text.file}:{text.line}" if has_several_files else f"line {text.line}"
         finding = FINDINGS[result.findings[row].kind].name.lower() if row in result.findings else "flagged"
-        suggestion = result.suggestions[row].label if row in result.suggestions else None
+        suggestion = result.suggestions[row].label if row in result.suggestions and not text.is_pair else None
         texts = [value for name, value in text.fields.items() if name != "label"]
+        if text.is_pair:
+            texts = [value if name == "prompt" else f"{name}: {value}" for name, value in text.fields.items()]
         suspects.append(Suspect(place, texts, text.fields.get("label"), suggestion, finding))
     return suspects

@@ -18,8 +18,8 @@ from lightning_lora.cli.command import Command, Session
 from lightning_lora.cli.parser import run_command
 from lightning_lora.configs import presets
 from lightning_lora.core.text import listing
-from lightning_lora.datamodules.formatting.column_detection import detect_label_layout, detect_prompt_layout
-from lightning_lora.datamodules.io import read_table
+from lightning_lora.datamodules.formatting.column_detection import detect_label_layout, detect_prompt_layout, has_pairs
+from lightning_lora.datamodules.io import Table, read_table
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.models.loading import saved_kind
@@ -31,6 +31,9 @@ _DEFAULT_MODELS = {
 }
 _LABEL_OPTIONS = {"label_column", "text_pair_column", "regression", "multi_label"}
 _REPLY_OPTIONS = {"prompt_column", "response_column", "messages_column", "template"}
+_PAIR_OPTIONS = {"chosen_column", "rejected_column"}
+_OTHER_OPTIONS = _LABEL_OPTIONS | {"response_column", "messages_column", "text_column"}
+"""The options which say that a table's pairs are not what is to be audited."""
 
 
 def main(args: list[str]) -> None:
@@ -49,18 +52,24 @@ def _choose_preset(args: list[str]) -> str | None:
         return None
     if not isinstance(data.get("train"), str | list):
         return None
+    if data.keys() & _PAIR_OPTIONS or (data.keys().isdisjoint(_OTHER_OPTIONS) and has_pairs(_training_table(data))):
+        return "preference"
     if _has_labels(data):
         return "classify"
     base = model.get("model_name_or_path")
     return "seq2seq" if base and saved_kind(str(base)) == "seq2seq" else "finetune"
 
 
+def _training_table(data: Mapping[str, Any]) -> Table:
+    with warnings.catch_warnings(action="ignore", category=InputWarning):  # The datamodule repeats these.
+        return read_table(data["train"], "data.train", data.get("text_unit", "line"))
+
+
 def _has_labels(data: Mapping[str, Any]) -> bool:
     """Return whether the training rows have labels, and not replies or only text, given the options of the data."""
     if data.keys() & (_LABEL_OPTIONS | _REPLY_OPTIONS):
         return not data.keys().isdisjoint(_LABEL_OPTIONS)
-    with warnings.catch_warnings(action="ignore", category=InputWarning):  # The datamodule repeats these.
-        table = read_table(data["train"], "data.train", data.get("text_unit", "line"))
+    table = _training_table(data)
     named = {role: str(data[f"{role}_column"]) for role in ("text", "group") if f"{role}_column" in data}
     is_plain_text = False
     with suppress(InputError):

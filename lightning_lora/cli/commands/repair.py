@@ -5,7 +5,7 @@ import os
 import shlex
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,15 @@ def main(args: list[str]) -> None:
     labels = RunLabels(flags, data)
     changes = plan_repairs(flags, labels, options.review, options.deduplicate)
 
+    new_labels = {row: label for row, (label, _) in changes.items() if label is not None}
     cells = {}
+    edits = _swaps(data, labels.swapped_columns, new_labels)
     if labels.column is not None:
-        cells = {row: labels.column.cell(row, label) for row, (label, _) in changes.items() if label is not None}
+        cells = {row: labels.column.cell(row, label) for row, label in new_labels.items()}
+        edits = [CellEdits(flags.manifest["label_column"], cells)]
     lines = list(_change_table(flags, data, labels, changes, cells))
-    edits = CellEdits(flags.manifest["label_column"], cells) if cells else None
     text_unit = flags.manifest["source"]["text_unit"]
-    written = write_rows(source, lambda row: row not in changes or row in cells, output, text_unit, edits=edits)
+    written = write_rows(source, lambda row: row not in changes or row in new_labels, output, text_unit, edits)
     try:
         write_csv_rows(changes_path, lines)
     except BaseException:
@@ -53,12 +55,22 @@ def main(args: list[str]) -> None:
 
     if changes:
         print(f"Wrote {output} with {written.kept:,} of {counted(len(data), 'row')}.")
-        _print_counts("Relabelled", [change for change in changes.values() if change.label is not None])
+        _print_counts("Swapped" if labels.swapped_columns else "Relabelled", [changes[row] for row in new_labels])
         _print_counts("Dropped", [change for change in changes.values() if change.label is None])
         print(f"The changes are listed in {changes_path}.")
     else:
         print(f"There is nothing to change. Wrote {output} with all {counted(written.kept, 'row')} as they are.")
     _print_next_steps(options, flags, written, has_changes=bool(changes))
+
+
+def _swaps(data: Table, columns: Sequence[Sequence[str]], rows: Collection[int]) -> list[CellEdits]:
+    """Return the edits by which each two of the ``columns`` exchange their cells in these rows."""
+    directions = [direction for first, second in columns for direction in ((first, second), (second, first))]
+    edits = []
+    for source, destination in directions:
+        exact = data.with_exact_numbers(source)
+        edits.append(CellEdits(destination, {row: exact.record(row).get(source) for row in rows}))
+    return edits
 
 
 def _changes_path(output: Path) -> Path:
@@ -79,12 +91,13 @@ def _change_table(
     # A user's data set may have a column with the name of one of these, such as "action".
     yield [*_COLUMNS, *(f"text_{name}" if name in _COLUMNS else name for name in fields)]
     findings = flags.table.cells("finding") if flags.audit is not None and "finding" in flags.table.columns else {}
+    change_name = "swap" if labels.swapped_columns else "relabel"
     for row, change in changes.items():
         record = data.record(row)
         yield [
             row,
             *data.origin(row),
-            "relabel" if row in cells else "drop",
+            "drop" if change.label is None else change_name,
             None if labels.column is None else labels.text(row),
             label_text({"label": cells.get(row)}, "label"),
             findings.get(row),

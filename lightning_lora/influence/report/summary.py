@@ -73,6 +73,7 @@ def _query_lines(result: InfluenceResult, query: int) -> list[str]:
 
 def _row_line(train: ScoredRows, index: int, value: str) -> str:
     """Return a line such as ``row 2 (line 3), harm 3: prompt -> response``."""
-    fields = train.text(index).fields
-    text = " -> ".join(one_line(text, 300 if name == "label" else 52) for name, text in fields.items())
+    row = train.text(index)
+    texts = [one_line(text, 300 if name == "label" else 52) for name, text in row.fields.items()]
+    text = "{} -> {} (not: {})".format(*texts) if row.is_pair else " -> ".join(texts)
     return f"  {one_line(train.place(index), 300)}, {value}: {text}".removesuffix(": ")

@@ -119,9 +119,10 @@ def card_heading(queries: Queries, index: int) -> Heading:
 
 def contributors_caption(queries: Queries, index: int) -> str:
     """Return the heading for the training rows that do the most harm on a query."""
+    subject = "preference" if queries.rows.text(index).is_pair else "answer"
     if queries.roles[index] in WANTED_ROLES:
-        return "The rows that work most against this answer"
-    return "The rows that most taught this answer"
+        return f"The rows that work most against this {subject}"
+    return f"The rows that most taught this {subject}"
 
 
 def base_model_note(queries: Queries, index: int) -> str:
@@ -129,7 +130,8 @@ def base_model_note(queries: Queries, index: int) -> str:
 
     The fault may then come from the base model, and not from the training data.
     """
-    if queries.base_losses is None:
+    # A pair's loss is measured against a reference, and says nothing about what the base model prefers.
+    if queries.base_losses is None or queries.rows.text(index).is_pair:
         return ""
     loss = float(queries.rows.losses[index])
     base_loss = float(queries.base_losses[index])

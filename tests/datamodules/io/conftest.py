@@ -46,7 +46,7 @@ def rewritten(tmp_path_factory):
     def rewritten(name, content, dropped, text_unit="line", labels=None, column="label"):
         folder = tmp_path_factory.mktemp("rows")
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        edits = CellEdits(column, labels) if labels else None
+        edits = [CellEdits(column, labels)] if labels else []
         write_rows(folder / name, lambda row: row not in dropped, folder / "new" / name, text_unit, edits)
         return (folder / "new" / name).read_bytes()
 

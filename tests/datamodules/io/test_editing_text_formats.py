@@ -108,7 +108,7 @@ def test_each_of_several_files_keeps_its_own_types(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     edits = CellEdits("label", {1: "3", 2: "1", 3: "1", 4: "2"})
-    write_rows([tmp_path / name for name in files], lambda row: row != 2, tmp_path / "new", edits=edits)
+    write_rows([tmp_path / name for name in files], lambda row: row != 2, tmp_path / "new", edits=[edits])
     written = [(tmp_path / "new" / name).read_text() for name in files]
     assert written == ['{"label": 1}\n{"label": 3}\n', "t,label\ny,1\n", '{"label": "2"}\n']
 
@@ -127,7 +127,7 @@ def test_each_of_several_files_keeps_its_own_types(tmp_path):
 def test_a_refused_edit_writes_nothing(write, name, content, edits, message):
     path = write(name, content)
     with pytest.raises(InputError, match=message):
-        write_rows(path, lambda _: True, path.with_stem("new"), edits=edits)
+        write_rows(path, lambda _: True, path.with_stem("new"), edits=[edits])
     assert list(path.parent.iterdir()) == [path]
 
 

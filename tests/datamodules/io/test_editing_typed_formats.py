@@ -123,7 +123,9 @@ def splits():
 @pytest.mark.parametrize(("dropped", "expected"), [([], [0, 1, 0]), ([1], [0, 0])])
 def test_a_saved_folder_gets_new_labels_in_its_training_split(tmp_path, splits, dropped, expected):
     splits.with_format("numpy", columns=["Label"]).save_to_disk(tmp_path / "old")
-    write_rows(tmp_path / "old", lambda row: row not in dropped, tmp_path / "new", edits=CellEdits("label", {2: "no"}))
+    write_rows(
+        tmp_path / "old", lambda row: row not in dropped, tmp_path / "new", edits=[CellEdits("label", {2: "no"})]
+    )
     old, new = (datasets.load_from_disk(tmp_path / name) for name in ("old", "new"))
     assert {name: split.data["Label"].to_pylist() for name, split in new.items()} == {"train": expected, "test": [1]}
     assert (new["train"].features, new["train"].format) == (old["train"].features, old["train"].format)
@@ -133,7 +135,7 @@ def test_a_saved_folder_gets_new_labels_in_its_training_split(tmp_path, splits, 
 def test_a_hub_data_set_gets_new_labels(tmp_path, splits, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: splits)
     with pytest.warns(InputWarning, match="written as Parquet"):
-        write_rows("hf:owner/name", bool, tmp_path / "new.parquet", edits=CellEdits("label", {2: "3"}))
+        write_rows("hf:owner/name", bool, tmp_path / "new.parquet", edits=[CellEdits("label", {2: "3"})])
     assert pq.read_table(tmp_path / "new.parquet").to_pydict() == {"id": [1, 2], "Label": [1, 2]}
 
 
