@@ -44,16 +44,16 @@ CONTENDERS: dict[str, tuple[Callable[[Job], Any], dict[str, Any]]] = {
     "trl-8-grouped": (train_trl, GROUPED),
     "trl-4-precomputed": (train_trl, {"per_device_train_batch_size": 4, "precompute_ref_log_probs": True} | GROUPED),
 }
-PRESET_EPOCHS = 3
+PRESET_EPOCHS = 1
 FIRST_UPDATES = 6
-LONG_PROMPT_WORDS = 3.3
+LONG_PROMPT_WORDS = 3.7
 """With the template, this many words for each word of a reply make four tokens for each of its tokens."""
 
 
-def train(arguments: argparse.Namespace, contender: str, folder: Path, epochs: int, seed: int = 0) -> Any:
+def train(arguments: argparse.Namespace, contender: str, folder: Path, epochs: int, seed: int = 0, **extra: Any) -> Any:
     """Train with one contender in a new process, unless that was done, and return its result."""
     function, settings = CONTENDERS[contender]
-    job = Job(folder, folder / contender, arguments.precision, epochs, seed, settings)
+    job = Job(folder, folder / contender, arguments.precision, epochs, seed, settings | extra)
     result = load_or_compute(folder / f"{contender}.json", lambda: call_in_new_process(function, job))
     print_progress(f"{folder.name} {contender}: {result['pairs_per_second']:.2f} pairs/s")
     return result
@@ -70,8 +70,9 @@ def prepare_once(arguments: argparse.Namespace, name: str, pairs: Rows, seed: in
 def compare_losses(arguments: argparse.Namespace, splits: dict[str, Rows]) -> None:
     folder, _ = prepare_once(arguments, "losses", splits["train"][:PAIRS_PER_UPDATE])
     print_header("Library", *(f"Update {number + 1}" for number in range(FIRST_UPDATES)))
-    for contender in ("ours", "trl-8-grouped"):
-        losses = train(arguments, contender, folder, FIRST_UPDATES)["losses"]
+    # The libraries' warm-ups are one step apart, so there is none.
+    for contender, no_warmup in {"ours": {"warmup_fraction": 0}, "trl-1": {"warmup_steps": 0}}.items():
+        losses = train(arguments, contender, folder, FIRST_UPDATES, **no_warmup)["losses"]
         print_row(contender.partition("-")[0], *(f"{loss:.5f}" for loss in losses))
 
 
@@ -121,13 +122,13 @@ def main() -> None:
     parser.add_argument("part", choices=parts, help="what to compare")
     add_arguments(parser)
     add_scratch_argument(parser)
-    parser.add_argument("--rows", type=int, default=192, help="the number of pairs to time")
+    parser.add_argument("--rows", type=int, default=96, help="the number of pairs to time")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="the seeds of the quality runs")
     parser.add_argument(
         "--contenders",
         nargs="+",
         choices=[*CONTENDERS, "all"],
-        default=["ours", "trl-4-grouped"],
+        default=["ours", "trl-1"],
         help="the contenders to run",
     )
     arguments = parser.parse_args()

@@ -37,7 +37,7 @@ class Job:
 
 
 def prepare(folder: Path, model: str, pairs: Rows, seed: int) -> float:
-    """Write the pairs, their text under the template, and an untrained adapter. Return prompt tokens per reply token."""
+    """Write the pairs, their tokens and an untrained adapter. Return the prompts' length over the replies'."""
     from lightning.pytorch import seed_everything
 
     from lightning_lora import LoRAPreferenceLM

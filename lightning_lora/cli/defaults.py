@@ -1,5 +1,6 @@
 """Adjusting the parsed options to what a command needs, before any object is built from them."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from lightning_lora.devices.capabilities import default_device, has_fast_bfloat1
 from lightning_lora.errors import InputError
 
 _DEFAULT_EPOCHS = 3
+_DEFAULT_PREFERENCE_EPOCHS = 1
 _ROW_OPTIONS = ("train", "validation", "test", "predict", "plain")  # `data.plain` is the plain text of distillation.
 
 
@@ -21,7 +23,8 @@ def apply_command_defaults(command: Command, config: Namespace) -> None:
     """
     trainer = config.trainer
     if command.trains and trainer.max_epochs is None and trainer.max_steps == -1:
-        trainer.max_epochs = _DEFAULT_EPOCHS
+        takes_pairs = getattr(pkgutil.resolve_name(config.model.class_path), "takes_pairs", False)
+        trainer.max_epochs = _DEFAULT_PREFERENCE_EPOCHS if takes_pairs else _DEFAULT_EPOCHS
     if trainer.enable_model_summary is None:  # `fit` prints the counts itself, which are right for 4-bit weights too.
         trainer.enable_model_summary = False
     if not command.writes_run:
