@@ -6,12 +6,13 @@ The libraries that the benchmarks compare with are not installed here, so lightn
 import csv
 import importlib.util
 import io
+import json
 import runpy
 import subprocess
 import sys
 from collections import namedtuple
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -28,6 +29,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 # The name of a real model -> the architecture of the tiny model that stands in for it.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": "llama",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
     "openai-community/gpt2": "llama",
     "distilbert/distilgpt2": "llama",
@@ -38,6 +40,7 @@ STAND_INS = {
 # Flags that several commands share.
 BANKING = "--data banking77 --scratch scratch"
 LABEL_DATA = "--banking77 banking77 --agnews news --seeds 0"
+PAIRS = "--data pairs.json --scratch scratch"
 FLOAT32 = "--precision 32-true"
 TINY_CAT = f"--scratch scratch --steps 1 --seeds 0 --models cat {FLOAT32}"
 
@@ -60,6 +63,13 @@ TINY_SIZES = {
     "num_attention_heads": 2,
 }
 TINY_LLAMA = LlamaConfig(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+
+
+def _train_pairs(job):
+    return sys.modules["trainers"].train_ours(replace(job, settings={}))
+
+
+OURS_FOR_TRL = {"CONTENDERS": dict.fromkeys(["ours", "trl-1"], (_train_pairs, {}))}
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,12 @@ CASES = [
         prints="| 32-true | Scoring, ekfac |",
         patches={"SIZES": TINY_SIZES, "MEDIAN_WORDS": 4},
     ),
+    Case(f"preference/run.py losses {PAIRS}", prints="| trl | 0.69315 |", patches=OURS_FOR_TRL | {"FIRST_UPDATES": 2}),
+    Case(f"preference/run.py speed {PAIRS}", prints="| long prompts |", patches=OURS_FOR_TRL, soak=True),
+    Case(f"preference/run.py quality {PAIRS} --seeds 0", prints="| `trl-1` |", patches=OURS_FOR_TRL, soak=True),
+    Case(f"preference/faults.py audit {PAIRS} --seeds 0", prints="| AUC |"),
+    Case(f"preference/faults.py repair {PAIRS} --seeds 0", prints="| repaired |", soak=True),
+    Case(f"preference/faults.py habit {PAIRS} --seeds 0", prints="| pairs, by the margin |", soak=True),
     Case("audit_scale.py --data banking77/train.csv --rows 40", prints="| 40 |"),
     Case(
         f"active_learning.py default {BANKING} --seeds 0 --epochs 1 --query_size 1 {FLOAT32}",
@@ -331,6 +347,8 @@ def benchmark_inputs(bases, tmp_path, monkeypatch):
     news = [f"story {number},{'ab'[number % 2]},{'ab'[number % 2 or number % 3 == 0]}" for number in range(60)]
     for split in ("train", "test"):
         Path(f"news/{split}.csv").write_text("\n".join(["text,label,original_label", *news]))
+    pairs = [pair | {"instruction": pair["prompt"], "input": ""} for pair in tiny.pairs(24)]
+    Path("pairs.json").write_text(json.dumps(pairs))
     Path("input.txt").write_text("ROMEO: some words.\n" * 40)
     base = AutoModelForCausalLM.from_pretrained(bases["gpt_neox"])
     get_peft_model(base, LoraConfig(r=2, init_lora_weights=False)).save_pretrained("job/adapter")
@@ -413,5 +431,6 @@ def test_a_benchmark_runs_to_its_last_line(case, monkeypatch, capsys):
 
 
 def test_no_benchmark_is_left_out():
-    scripts = {str(path.relative_to(BENCHMARKS)) for path in (*BENCHMARKS.glob("*.py"), *BENCHMARKS.glob("*/run.py"))}
+    paths = (path for pattern in ("*.py", "*/run.py", "*/faults.py") for path in BENCHMARKS.glob(pattern))
+    scripts = {str(path.relative_to(BENCHMARKS)) for path in paths}
     assert scripts - {"harness.py", "label_faults.py"} == {case.command.split()[0] for case in CASES if not case.soak}

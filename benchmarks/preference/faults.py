@@ -34,6 +34,7 @@ from harness import (
 )
 from pairs import add_arguments, split_pairs
 from sklearn.metrics import roc_auc_score
+from torch import Tensor
 from trainers import evaluate
 
 REVERSED_SHARE = 0.1
@@ -42,7 +43,7 @@ HABIT = " Stay hydrated, friend!"
 QUERIES = 8
 
 
-def negative_margin(module: Any, batch: Any) -> Any:
+def negative_margin(module: Any, batch: Any) -> Tensor:
     """Return what takes the place of each pair's loss, when the gradient of the margin is scored."""
     return -module.row_margins(batch)
 

@@ -38,7 +38,7 @@ from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.training import checkpoint as checkpoints
 from lightning_lora.training.reference import METADATA_KEY, ReferenceKeeper
 
-_DEFAULT_ADAPTER_RATE = 2e-4
+_DEFAULT_ADAPTER_RATE = 4e-4
 _DEFAULT_FULL_RATE = 1e-6
 _METRICS = ("accuracy", "margin", "chosen_log_prob", "rejected_log_prob")
 _STATE_KEY = "preference_reference"
@@ -51,7 +51,7 @@ class LoRAPreferenceLM(FineTuningModule):
     open what this module saves.
 
     Args:
-        learning_rate: AdamW's peak learning rate. By default 0.0002 for an adapter, and 0.000001 for all weights.
+        learning_rate: AdamW's peak learning rate. By default 0.0004 for an adapter, and 0.000001 for all weights.
         loss: The loss: dpo, ipo or simpo. By default the one that the adapter was trained with, else dpo. The adapter's
             loss also brings its values of the four options below.
         beta: The loss's scale. A higher value keeps the model nearer its reference. By default 0.1, and 2 for simpo.

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lightning_lora.compat.peft import adapters_switched
+from lightning_lora.core.manifest import require_version
 from lightning_lora.core.patching import set_temporarily
 from lightning_lora.core.text import first_line, listing
 from lightning_lora.errors import InputError
@@ -27,6 +28,7 @@ from lightning_lora.models.builder import PretrainedBuilder
 from lightning_lora.models.export import REFERENCE_FILE
 from lightning_lora.models.vocabulary import grow_embeddings
 
+_VERSION = 1
 _SCALE = ".scaling"
 
 
@@ -41,7 +43,7 @@ class Reference(ABC):
 
     def record(self) -> dict[str, Any]:
         """Return the description of the reference in a manifest."""
-        return {"kind": self.kind}
+        return {"version": _VERSION, "kind": self.kind}
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -70,7 +72,8 @@ class AdapterReference(Reference):
     kind = "adapter"
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors = dict(tensors)
+        with torch.inference_mode(False):
+            self._tensors = {name: tensor.clone() for name, tensor in tensors.items()}
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -78,9 +81,9 @@ class AdapterReference(Reference):
 
     @contextmanager
     def applied(self, model: Any) -> Iterator[Any]:
-        with ExitStack() as changes:
-            with torch.inference_mode(False):  # A parameter cannot take a tensor that was made in inference mode.
-                self._put_in_place(model, changes)
+        # In inference mode, the parameters would be left unable to have gradients.
+        with torch.inference_mode(False), torch.no_grad(), ExitStack() as changes:
+            self._put_in_place(model, changes)
             # Autocast keeps its converted copy of each trained parameter, which must not outlast either set of values.
             torch.clear_autocast_cache()
             changes.callback(torch.clear_autocast_cache)
@@ -120,7 +123,7 @@ class ModelReference(Reference):
     _model: Any = field(default=None, repr=False)
 
     def record(self) -> dict[str, Any]:
-        return {"kind": self.kind, "name_or_path": self.name_or_path, "revision": self.revision, "sample": self.sample}
+        return super().record() | {"name_or_path": self.name_or_path, "revision": self.revision, "sample": self.sample}
 
     def applied(self, model: Any) -> AbstractContextManager[Any]:
         if self._model is None:
@@ -163,6 +166,7 @@ def present_adapter(model: nn.Module, changes_base: bool) -> Reference:
 
 def restore_reference(record: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Reference:
     """Return the reference that had this record and these tensors."""
+    require_version("The reference of preference tuning", record["version"], _VERSION)
     if record["kind"] == ModelReference.kind:
         return ModelReference(record["name_or_path"], record["revision"], record["sample"])
     return AdapterReference(tensors) if record["kind"] == AdapterReference.kind else BaseReference()

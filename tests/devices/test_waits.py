@@ -8,9 +8,15 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from transformers import T5Model
 
-from lightning_lora import CATLanguageModel, Distiller
+from lightning_lora import CATLanguageModel, Distiller, LoRAPreferenceLM
 from lightning_lora.callbacks import InfluenceScoring
-from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, RowDataModule, TokenDataModule
+from lightning_lora.datamodules import (
+    DistillationDataModule,
+    PreferenceDataModule,
+    PromptDataModule,
+    RowDataModule,
+    TokenDataModule,
+)
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.devices.transfers import move_together, on_host, send
 from lightning_lora.federated.lora_state import LoRAView
@@ -23,6 +29,8 @@ def _module_and_data(name, bases, file):
     if name == "distillation":
         module = tiny.module(bases["llama"], cls=Distiller, teacher=bases["gpt_neox"])
         return module, DistillationDataModule(file, batch_size=2)
+    if name == "preference":
+        return tiny.module(bases["llama"], cls=LoRAPreferenceLM), PreferenceDataModule(tiny.pairs(21), batch_size=2)
     if name == "cat":
         module = CATLanguageModel(context=16, layers=1, width=16, mlp_width=16, chunk_sizes=[2, 4])
         return module, TokenDataModule(file, batch_size=2)
@@ -45,7 +53,7 @@ def _waits_by_update(backend, folder, name, bases, file, precision):
 @pytest.mark.parametrize(
     ("name", "precision", "allowed"),
     [
-        *((name, "bf16-mixed", 1) for name in [*tiny.KINDS, "distillation", "cat"]),
+        *((name, "bf16-mixed", 1) for name in [*tiny.KINDS, "preference", "distillation", "cat"]),
         ("causal", "16-mixed", 2),  # The second is the gradient scaler's own.
     ],
 )

@@ -152,16 +152,26 @@ def records(count, seed=0):
 
 
 def pairs(count, seed=0):
-    """Return pairs of unequal lengths. A chosen reply is made of the letters a to c, and a rejected one of x to z."""
+    """Return pairs of unequal lengths. A chosen reply is made of the words a to c, and a rejected one of v to x."""
     draw = random.Random(seed)
     return [
         {
             "prompt": "".join(draw.choices("klmnop ", k=draw.randint(3, 12))) + "?",
-            "chosen": "".join(draw.choices("abc", k=draw.randint(2, 8))),
-            "rejected": "".join(draw.choices("xyz", k=draw.randint(2, 8))),
+            "chosen": " ".join(draw.choices("abc", k=draw.randint(3, 6))),
+            "rejected": " ".join(draw.choices("vwx", k=draw.randint(3, 6))),
         }
         for _ in range(count)
     ]
+
+
+def graded_pairs(count):
+    """Return pairs whose preference is more or less clear, as in real data. Each reply has up to 12 random words."""
+    draw = random.Random(0)
+    graded = []
+    for pair in pairs(count):
+        filler = [" ".join(draw.choices("defghij", k=length)) for length in [draw.randint(0, 12)] * 2]
+        graded.append(pair | {name: f"{pair[name]} {filler.pop()}".strip() for name in ("chosen", "rejected")})
+    return graded
 
 
 def write_jsonl(path, rows):

@@ -17,10 +17,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRACausalLM, LoRAClassifier
+from lightning_lora import (
+    CATLanguageModel,
+    DenseLanguageModel,
+    Distiller,
+    LoRACausalLM,
+    LoRAClassifier,
+    LoRAPreferenceLM,
+)
 from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
 from lightning_lora.cli import main
-from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
+from lightning_lora.datamodules import DistillationDataModule, PreferenceDataModule, PromptDataModule, TokenDataModule
 from lightning_lora.datamodules.io import store
 from lightning_lora.errors import InputError
 from lightning_lora.gradients import read_gradients
@@ -306,3 +313,22 @@ def test_a_stored_federation_finishes_its_rounds_within_its_budget(stored):
     for site in federations.SITES:
         ledger = json.loads(Path(f"federation/sites/{site}/privacy.json").read_text())
         assert [entry["steps"] for entry in ledger["ledgers"][site]["history"]] == [2]
+
+
+@pytest.mark.usefixtures("command_line")
+@pytest.mark.parametrize("stored", sorted(SAMPLES.glob("preference_v*")), ids=lambda path: path.name)
+def test_stored_preference_tuning_keeps_its_reference_and_its_audit(stored):
+    for folder in (SAMPLES / "inputs", stored):
+        shutil.copytree(folder, ".", dirs_exist_ok=True)
+    saved = json.loads(Path("run/metrics.json").read_text())
+    expected = pytest.approx({name: value for name, value in saved.items() if name.startswith("val/")}, abs=1e-3)
+
+    def pairs():
+        return PreferenceDataModule("pairs.jsonl", 0.1, batch_size=16)
+
+    assert tiny.trainer(".").validate(LoRAPreferenceLM(adapter="run/adapter"), pairs())[0] == expected
+    trainer = tiny.trainer(".")
+    trainer.fit(LoRAPreferenceLM.load_from_checkpoint("mid_epoch.ckpt"), pairs(), ckpt_path="mid_epoch.ckpt")
+    assert {name: float(value) for name, value in trainer.callback_metrics.items() if "val/" in name} == expected
+    main(["repair", "run", "--output", "repaired.jsonl"])
+    assert list(map(json.loads, Path("repaired.jsonl").read_text().splitlines())) == tiny.graded_pairs(40)

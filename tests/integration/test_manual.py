@@ -24,6 +24,7 @@ PAGES_WITH_EXAMPLES = [page for page, text in PAGES.items() if EXAMPLE_BLOCK.sea
 
 # The architecture of the tiny model that stands in for each model that the manual names.
 STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "llama",
     "HuggingFaceTB/SmolLM2-135M": "llama",
     "EleutherAI/pythia-70m": "gpt_neox",
     "openai-community/gpt2": "gpt2",
@@ -54,6 +55,7 @@ def write_example_data():
     """Write the files that the examples read into the working folder."""
     for name, rows in (("train", 12), ("validation", 3), ("test", 4), ("unwanted", 2)):
         tiny.write_jsonl(Path(f"{name}.jsonl"), tiny.records(rows, seed=rows))
+    tiny.write_jsonl(Path("pairs.jsonl"), tiny.pairs(12))
     Path("labelled.csv").write_text("text,label\n" + "good,yes\nbad,no\n" * 5)
     Path("checked.csv").write_text("text,label\ngood,yes\nfine,yes\n")
     Path("input.txt").write_text("ROMEO: some words.\n" * 20)

@@ -1,7 +1,7 @@
 """Adds a sample of today's stored formats: `python -m tests.samples.make NAME`. Old samples stay as they are.
 
-A sample has the folders `NAME`, `supplement_NAME`, `audit_NAME`, `defaults_NAME` and `sites_NAME`. Whichever is missing
-is made.
+A sample has the folders `NAME`, `supplement_NAME`, `audit_NAME`, `defaults_NAME`, `sites_NAME` and `preference_NAME`.
+Whichever is missing is made.
 """
 
 import contextlib
@@ -16,9 +16,9 @@ from unittest import mock
 import openpyxl
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier
-from lightning_lora.callbacks import ActiveLearning, FederatedRounds, GradientCapture, InfluenceScoring
-from lightning_lora.datamodules import DistillationDataModule, PromptDataModule, TokenDataModule
+from lightning_lora import CATLanguageModel, DenseLanguageModel, Distiller, LoRAClassifier, LoRAPreferenceLM
+from lightning_lora.callbacks import ActiveLearning, DataAudit, FederatedRounds, GradientCapture, InfluenceScoring
+from lightning_lora.datamodules import DistillationDataModule, PreferenceDataModule, PromptDataModule, TokenDataModule
 from tests.helpers import federations, runs, tiny
 from tests.helpers.audited_runs import write_review
 from tests.helpers.generated_rows import labelled_records
@@ -37,7 +37,8 @@ def among_inputs():
     # A module makes its base's path absolute, and a sample must hold no machine's path.
     relative = mock.patch("lightning_lora.models.builder.absolute_if_local", str)
     teachers = mock.patch("lightning_lora.distillation.teacher.absolute_if_local", str)
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative, teachers:
+    tokenizers = mock.patch("lightning_lora.modules.transformers_module.absolute_if_local", str)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), relative, teachers, tokenizers:
         shutil.copytree(SAMPLES / "inputs", ".", dirs_exist_ok=True)
         yield
 
@@ -136,8 +137,7 @@ def save_added_token_run(folder):
     module = tiny.module("tied", {"r": 2, "modules_to_save": ["embed_tokens"]})
     trainer = tiny.trainer("added_token", accelerator="cpu")
     trainer.fit(module, PromptDataModule("train.jsonl", "validation.jsonl", tokenizer="tied_tokenizer"))
-    with mock.patch("lightning_lora.modules.transformers_module.absolute_if_local", str):
-        trainer.save_checkpoint(folder / "last.ckpt")
+    trainer.save_checkpoint(folder / "last.ckpt")
     shutil.copy("added_token/version_0/metrics.json", folder)
     for name in ("tied", "tied_tokenizer"):
         shutil.copytree(name, folder / name)
@@ -237,6 +237,24 @@ def make_sites(name):
             shutil.copytree(folder, SAMPLES / name / folder, ignore=unwanted)
 
 
+def make_preference(name):
+    """Preference tuning that starts from an adapter, with a checkpoint from its middle and an audit of its pairs."""
+    with among_inputs():
+        tiny.built_module("base", {"r": 2}).export("start")
+        pairs = tiny.graded_pairs(40)
+        pairs[3] |= {"chosen": pairs[3]["rejected"], "rejected": pairs[3]["chosen"]}
+        tiny.write_jsonl(Path("pairs.jsonl"), pairs)
+        callbacks = [LambdaCallback(on_train_batch_end=save_once), DataAudit()]
+        module = LoRAPreferenceLM(adapter="start", learning_rate=0.01, beta=0.3)
+        trainer = tiny.trainer(".", accelerator="cpu", callbacks=callbacks)
+        trainer.fit(module, PreferenceDataModule("pairs.jsonl", 0.1, batch_size=16))
+        unwanted = shutil.ignore_patterns("*.html", "tokenizer*")
+        shutil.copytree("version_0", SAMPLES / name / "run", ignore=unwanted)
+        shutil.copytree("start", SAMPLES / name / "start", ignore=unwanted)
+        for file in ("pairs.jsonl", "mid_epoch.ckpt"):
+            shutil.copy(file, SAMPLES / name)
+
+
 if __name__ == "__main__":
     for prefix, maker in (
         ("", make),
@@ -244,6 +262,7 @@ if __name__ == "__main__":
         ("audit_", make_audit),
         ("defaults_", make_defaults),
         ("sites_", make_sites),
+        ("preference_", make_preference),
     ):
         folder_name = prefix + sys.argv[1]
         if not (SAMPLES / folder_name).exists():

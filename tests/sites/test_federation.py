@@ -354,3 +354,16 @@ def test_each_folder_has_only_its_own_secrets_and_no_rows(capsys):
     assert not any(MARKER in text or "rows/" in text for text in texts)
     runs.command("preview", "--config=federation/sites/oslo/config.yaml", "--data.train=rows/oslo.jsonl")
     assert "[[cccc</s>]]" in capsys.readouterr().out
+
+
+def test_sites_measure_pairs_against_the_adapter_that_they_start_from():
+    for index, site in enumerate(SITES):
+        tiny.write_jsonl(Path(f"rows/{site}.jsonl"), tiny.pairs(8, seed=index))
+    tiny.built_module("base").export("start")
+    options = ["--config=preference", "--model.adapter=start", "--model.learning_rate=0.02", "--data.validation=0.25"]
+    simulated = simulate(*options)
+    deploy(*options)
+    LocalGrid().coordinate()
+    assert_close(*(load_file(run / "adapter/adapter_model.safetensors") for run in (FIRST_RUN, simulated)))
+    found, expected = (read_csv(run / "federated/rounds.csv")[-1]["global/loss"] for run in (FIRST_RUN, simulated))
+    assert float(found) == pytest.approx(float(expected), abs=1e-5)

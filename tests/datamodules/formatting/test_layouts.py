@@ -83,7 +83,7 @@ def test_conversations_that_lack_something():
         ({"x": "a", "y": "b"}, {}, "columns 'x', 'y'.*data.prompt_column and data.response_column"),
         ({"prompt": "a", "answer": "b", "output": "c"}, {}, "Set data.response_column"),
         ({"text": "a", "answer": "b"}, {}, "Set data.prompt_column"),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, {}, "Preference pairs are not supported"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, {}, "which are preference pairs"),
         ({"messages": conversation("q", "a"), "images": ["a.png"]}, {}, "Images .* are not supported"),
         (
             {"messages": conversation([{"type": "image_url"}], "a")},
