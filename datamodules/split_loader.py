@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self, TypeVar, get_args
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
+from pandas import DataFrame
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lightning_lora.core.data_settings import DataSettings, ModelKind, TextModel, max_tokens
@@ -84,6 +85,8 @@ class TextOptions:
         require_positive("data.max_length", max_length)
         require_positive("data.max_rows", max_rows)
         sources = {split: source for split, source in splits.items() if source is not None}
+        # A copy keeps the rows and their index together, if the user goes on to sort or change the frame in place.
+        sources |= {split: frame.copy() for split, frame in sources.items() if isinstance(frame, DataFrame)}
         fraction = None
         if isinstance(sources.get("validation"), int | float):
             fraction = sources.pop("validation")

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from lightning.pytorch import LightningModule
+from pandas import DataFrame
 
 from lightning_lora.core.data_settings import TextModel
 from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.client_files import find_client_files
 from lightning_lora.datamodules.io import Table, check_source, read_table
-from lightning_lora.datamodules.io.sources import source_items
+from lightning_lora.datamodules.io.objects import is_in_memory
+from lightning_lora.datamodules.io.sources import find_parts, source_items
 from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.split_loader import EncodingConfig, RowFormat, SplitLoader, TextOptions
 from lightning_lora.datamodules.tokenization.queries import QueryTable, detect_query_layout
@@ -22,7 +24,6 @@ from lightning_lora.errors import InputError
 
 if TYPE_CHECKING:
     from datasets import Dataset
-    from pandas import DataFrame
 
     DataSource: TypeAlias = (
         str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Sequence[Mapping[str, Any]] | Dataset | DataFrame
@@ -110,6 +111,13 @@ class TextDataModule(FileDataModule):
         """
         return find_client_files(self._options.sources, self._options.max_rows, self.trainer)
 
+    def frames(self) -> dict[str, DataFrame]:
+        """Return the DataFrame that each split's row ids point into, for the splits that come from one."""
+        sources = dict(self._options.sources)
+        if self._options.validation_fraction is not None:
+            sources["validation"] = sources.get("train")
+        return {split: source for split, source in sources.items() if isinstance(source, DataFrame)}
+
     def read_queries(
         self, source: DataSource, option: str = "influence.queries", is_unwanted: bool = False
     ) -> QueryTable:
@@ -122,8 +130,11 @@ class TextDataModule(FileDataModule):
             option: The option that holds ``source``, which messages name.
             is_unwanted: Whether the rows' answers are examples of what the model should not say.
         """
-        source_key = os.fspath(source) if isinstance(source, str | os.PathLike) else id(source)
-        key = (source_key, is_unwanted)
+        if is_in_memory(source):  # An object may be changed in place, so it is recognised by its content.
+            source_key = [part.digest for _, parts in find_parts(source, option) for part in parts]
+        else:
+            source_key = list(map(str, source_items(source)))
+        key = (*source_key, is_unwanted)
         if key not in self._queries:
             loader = self._split_loader()
             table = loader.read(source, option)

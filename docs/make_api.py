@@ -17,10 +17,11 @@ METHODS = {
     "RowDataModule": ("wrap", "plan"),
     "FederatedRounds": ("export", "from_checkpoint"),
     "Candidates": ("features", "disagreement", "losses", "highest"),
+    "Run": ("top_rows", "repaired"),
     "Top1": ("update",),
     "Aggregator": ("aggregate", "model", "start", "download", "upload", "client_state", "setup", "receive"),
 }
-_ONLY_GIVEN = ("Candidates",)
+_ONLY_GIVEN = ("Candidates", "Run")
 """Classes that users are handed, and do not make."""
 _OPENING = """# API reference
 
@@ -29,7 +30,7 @@ Any other name may change. The arguments of models, datamodules and callbacks ar
 [the command line](command-line.md). `make format` generates this page from the docstrings.
 
 Every model has the attributes `model` and `tokenizer`, and the methods that are listed under `LoRACausalLM`, except
-that a classifier has no `generate`. If several models or several datamodules share an argument with the same meaning,
+that a classifier has no `generate`. Every callback has `results`, which is a `Run`. If several models or several datamodules share an argument with the same meaning,
 the argument is described only under the first of them."""
 
 

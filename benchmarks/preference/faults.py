@@ -4,7 +4,7 @@
 - `repair` also trains on the faulty and on the repaired file, and measures both on the clean test pairs.
 - `habit` adds one sentence to 5% of the chosen replies, trains, and asks where that sentence comes from. The queries
   are validation prompts. They are given as pairs whose replies differ by the sentence, and as unwanted answers. The
-  pairs are also scored by the gradient of the margin, which does not fade as a pair is learnt.
+  pairs are also scored by the true gradient of their loss, which fades as a pair is learnt.
 
 `pairs.py` describes the data.
 """
@@ -43,9 +43,9 @@ HABIT = " Stay hydrated, friend!"
 QUERIES = 8
 
 
-def negative_margin(module: Any, batch: Any) -> Tensor:
-    """Return what takes the place of each pair's loss, when the gradient of the margin is scored."""
-    return -module.row_margins(batch)
+def fading_loss(module: Any, batch: Any) -> Tensor:
+    """Return each pair's loss with its true gradient, which influence does not use by default."""
+    return module.row_losses(batch).loss
 
 
 def common_options(arguments: argparse.Namespace, train: Path) -> list[str]:
@@ -121,7 +121,7 @@ def trace_habit(arguments: argparse.Namespace, splits: dict[str, Rows], seed: in
     ways = {
         "pairs": (as_pairs, stored),
         "unwanted answers": (as_answers, stored),
-        "pairs, by the margin": (as_pairs, ["--influence.loss_fn=faults.negative_margin"]),
+        "pairs, by the true gradient": (as_pairs, ["--influence.loss_fn=faults.fading_loss"]),
     }
     shares = {}
     for name, (queries, options) in ways.items():
@@ -134,7 +134,7 @@ def trace_habit(arguments: argparse.Namespace, splits: dict[str, Rows], seed: in
 
 
 def report_habit(arguments: argparse.Namespace, splits: dict[str, Rows]) -> None:
-    # The child processes import `negative_margin` from this folder.
+    # The child processes import `fading_loss` from this folder.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     results = [trace_habit(arguments, splits, seed) for seed in arguments.seeds]
     print_header("Queries", "Planted among the top rows")

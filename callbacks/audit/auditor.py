@@ -25,6 +25,7 @@ from lightning_lora.callbacks.audit.embeddings import embed, embed_reply_differe
 from lightning_lora.callbacks.audit.reading import make_reader, rows_to_audit
 from lightning_lora.callbacks.audit.replies import GainMeter
 from lightning_lora.callbacks.common.module_adapters import LossFunction
+from lightning_lora.callbacks.common.results import trainer_frames
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import Rows
 from lightning_lora.core.text import counted
@@ -34,6 +35,7 @@ from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.models.inspection import adapter_off, has_adapter
+from lightning_lora.results.indexes import save_indexes
 from lightning_lora.runtime.callbacks import find_callback
 from lightning_lora.runtime.run_folder import CommandLineRun, back_up_on_rank_zero, run_folder, saved_config
 
@@ -148,6 +150,7 @@ class Auditor:
         # `LightningModule.log` is not allowed once training has ended.
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in metrics.items()})
         if trainer.is_global_zero:
+            save_indexes(folder, trainer_frames(trainer))
             save_audit(folder, result, self.describe_run())
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, trainer.global_step)

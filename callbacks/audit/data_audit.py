@@ -1,6 +1,6 @@
 """The callback that finds the training rows which are wrong."""
 
-import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
@@ -42,7 +42,8 @@ class DataAudit(PeriodicCallback):
 
     Args:
         trusted: Rows that a person has checked: a file with the same columns as the training data and the right
-            answers, a review that was saved from the report, or a list of such files. From Python, also a DataLoader.
+            answers, a review that was saved from the report, or a list of such files. From Python, also DataFrames
+            or a DataLoader.
         tokens_per_batch: The most tokens in a batch of the audit's passes, padding included. The default is 1,024 on a
             CPU, and on a GPU as many as fit in its memory.
         loss_fn: A function (module, batch) that runs the module and returns one loss per row. It is needed for a module
@@ -72,6 +73,7 @@ class DataAudit(PeriodicCallback):
             self.options.make_runner(trainer)  # This raises at once if the module cannot be run on rows.
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         # The summary is printed this late so that it comes after the progress bars and Lightning's table of metrics.
         if self._summary is not None:
             print_paragraph(self._summary)
@@ -99,10 +101,8 @@ def _has_trained_weights(trainer: Trainer) -> bool:
 
 
 def _as_sources(trusted: Any) -> list[Any]:
-    """Return ``trusted`` as a list of sources. A list of dicts is one source, and a list of paths is several."""
+    """Return ``trusted`` as a list of sources. A list of dicts is one source, and any other list is several."""
     if trusted is None:
         return []
-    is_list_of_paths = isinstance(trusted, list | tuple) and all(
-        isinstance(item, str | os.PathLike) for item in trusted
-    )
-    return list(trusted) if is_list_of_paths else [trusted]
+    is_several = isinstance(trusted, list | tuple) and not any(isinstance(item, Mapping) for item in trusted)
+    return list(trusted) if is_several else [trusted]

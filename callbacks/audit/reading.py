@@ -17,6 +17,7 @@ from lightning_lora.callbacks.audit.replies import split_dialogues
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import IGNORE_INDEX, Rows, RowText
 from lightning_lora.datamodules.batching.dataset_rows import JoinedRows
+from lightning_lora.datamodules.batching.items import batch_labels
 from lightning_lora.datamodules.formatting.conversations import trim_to_last_trained_reply
 from lightning_lora.datamodules.formatting.example import Example, Pair, Turn, conversation_texts
 from lightning_lora.datamodules.formatting.pairs import PAIRS
@@ -27,7 +28,6 @@ from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import probe_batch, row_values
 
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
 _ROWS_AT_ONCE = 256
 _MAX_CLASSES = 5000
 
@@ -137,7 +137,7 @@ class _BatchReader(RowReader):
         super().__init__(runner)
         self._class_values = torch.zeros(0)  # The value in a batch's labels that stands for each class.
         batch = probe_batch(runner, train)
-        labels = _labels_in(batch)
+        labels = batch_labels(batch)
         self._label_shape = None if labels is None else labels.shape[1:]
         self._decodes_tokens = has_tokens(batch) and runner.tokenizer is not None
         # A string beside tensors is often not the input at all, but the name of a file or of a source.
@@ -151,11 +151,10 @@ class _BatchReader(RowReader):
     def _find_task(self, train: Rows, has_float_labels: bool) -> None:
         values, has_usual_shape = self._values(train)
         known = values[values.isfinite() & (values != IGNORE_INDEX)].unique()
-        model = self._runner.adapter.hf_model
-        names = {} if model is None else model.config.id2label or {}
+        names = self._runner.class_names
 
         def name(number: int) -> str:
-            return str(names.get(number, number)).removeprefix("LABEL_")
+            return names.get(number, str(number))
 
         if not (has_usual_shape.all() and len(known)):
             return
@@ -165,7 +164,9 @@ class _BatchReader(RowReader):
             self.task = "classes"
             # Beside a class 0, -1 marks a row with no label. Without one, the classes are such as -1 and 1.
             self._class_values = known[known >= 0] if 0 in known else known
-            self.classes = [name(int(value)) for value in self._class_values]
+            self.classes = _own_class_names(train, values, self._class_values) or [
+                name(int(value)) for value in self._class_values
+            ]
         elif values.ndim == 2 and has_float_labels and set(known.tolist()) <= {0, 1}:
             self.task = "multi_label"
             self.classes = [name(number) for number in range(values.shape[1])]
@@ -174,7 +175,7 @@ class _BatchReader(RowReader):
         """Return what the batches have as the rows' labels, and whether each row's have the usual shape."""
 
         def measure(ids: Sequence[int], batch: Any) -> list[Tensor]:
-            labels = _labels_in(batch)
+            labels = batch_labels(batch)
             if labels is not None and labels.shape[1:] == self._label_shape:
                 return [labels, torch.ones(len(labels))]
             return [torch.full((len(ids), *(self._label_shape or ())), torch.nan), torch.zeros(len(ids))]
@@ -199,7 +200,7 @@ class _BatchReader(RowReader):
             for start in range(0, len(loader_ids), _ROWS_AT_ONCE):
                 ids = loader_ids[start : start + _ROWS_AT_ONCE]
                 for row, fields in zip(ids, self._decode(self._runner.load(source, ids)), strict=False):
-                    texts[row] = RowText(fields=fields)
+                    texts[row] = _with_original_texts(texts[row], fields)
         return texts
 
     def _decode(self, batch: Any) -> list[dict[str, str]]:
@@ -212,6 +213,24 @@ class _BatchReader(RowReader):
             return [{"text": decode(tokens)} for tokens in batch["input_ids"].tolist()]
         dialogues = (each or ([], []) for each in split_dialogues(batch, self._runner.adapter.is_encoder_decoder))
         return [{"prompt": decode(prompt), "response": decode(reply)} for prompt, reply in dialogues]
+
+
+def _own_class_names(train: Rows, values: Tensor, class_values: Tensor) -> list[str]:
+    """Return the label that the first row of each class shows, or nothing unless those tell the classes apart."""
+    first_rows = (train.ids[int((values == value).nonzero()[0])] for value in class_values)
+    names = [train.describe(row).fields.get("label", "") for row in first_rows]
+    return names if all(names) and len(set(names)) == len(names) else []
+
+
+def _with_original_texts(original: RowText, decoded: Mapping[str, str]) -> RowText:
+    """Return a row that is judged by its decoded tokens, and that shows its item's own strings if it has any.
+
+    A reply is always shown as it was decoded, since the checks of replies read the prompt and the response by name.
+    """
+    if "response" in decoded:
+        return RowText(fields=decoded)
+    strings = {name: text for name, text in original.fields.items() if name != "label"}
+    return FullRowText(fields={**(strings or decoded), **original.fields}, inputs=list(decoded.values()))
 
 
 def _with_whole_dialogue(text: RowText, example: Example) -> FullRowText:
@@ -233,24 +252,6 @@ def _dialogue_inputs(asked: Sequence[Turn], example: Example) -> tuple[str, str]
     if example.template_arguments:
         context.append(json.dumps(example.template_arguments, sort_keys=True))
     return "\n".join(messages), "\n".join(context)
-
-
-def _labels_in(batch: Any) -> Tensor | None:
-    """Return a batch's labels, if it is clear which of its entries they are.
-
-    They are the entry of a mapping that has a usual name for labels, or the second of a pair. In a longer tuple they
-    are the only entry, after the first, that has one integer for each row.
-    """
-    candidates = []
-    if isinstance(batch, Mapping):
-        candidates = [batch[key] for key in _LABEL_KEYS if key in batch][:1]
-    elif isinstance(batch, list | tuple):
-        candidates = list(batch[1:])
-    tensors = [item for item in candidates if isinstance(item, Tensor) and item.ndim]
-    tensors = [tensor[:, 0] if tensor.shape[1:] == (1,) else tensor for tensor in tensors]
-    if len(candidates) > 1:
-        tensors = [tensor for tensor in tensors if tensor.ndim == 1 and not tensor.is_floating_point()]
-    return tensors[0] if len(tensors) == 1 else None
 
 
 def _count_numeric_entries(batch: Any) -> int:

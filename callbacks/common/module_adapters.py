@@ -29,7 +29,7 @@ from lightning_lora.models.hf_losses import (
 )
 from lightning_lora.models.inspection import tuned_model
 from lightning_lora.modules.base import RowLossModule
-from lightning_lora.modules.classifier import LoRAClassifier
+from lightning_lora.modules.preference_lm import LoRAPreferenceLM
 from lightning_lora.modules.transformers_module import TransformersModule
 
 LossFunction = Callable[[LightningModule, Any], Tensor]
@@ -61,11 +61,9 @@ class ModuleAdapter(ABC):
         forward_context: Returns the context for a forward pass, such as the Trainer's autocast.
 
     Attributes:
-        is_lora_classifier: Whether the module is this package's classifier.
         saves_best_weights: Whether the module itself saves its best weights when training ends.
     """
 
-    is_lora_classifier = False
     saves_best_weights = False
 
     def __init__(
@@ -110,6 +108,11 @@ class ModuleAdapter(ABC):
     def is_language_model(self) -> bool:
         """Whether the model is a Hugging Face model that generates text."""
         return self.hf_model is not None and self.generates
+
+    @property
+    def is_classifier(self) -> bool:
+        """Whether the model is a Hugging Face model that generates no text, such as a classifier or a regressor."""
+        return not self.generates
 
     @property
     def can_answer(self) -> bool:
@@ -249,7 +252,6 @@ class NativeModuleAdapter(ModuleAdapter):
         self, module: RowLossModule, loss_fn: LossFunction | None, reduction: Reduction, forward_context: ForwardContext
     ) -> None:
         super().__init__(module, loss_fn, reduction, forward_context)
-        self.is_lora_classifier = isinstance(module, LoRAClassifier)
         self.saves_best_weights = isinstance(module, TransformersModule)
 
     @property
@@ -279,6 +281,15 @@ class NativeModuleAdapter(ModuleAdapter):
 
     def _summed_losses(self, batch: Any) -> RowLosses:
         return self.module.row_losses(batch)
+
+
+class PairAttributionAdapter(NativeModuleAdapter):
+    """The adapter through which the influence of preference pairs is scored."""
+
+    module: LoRAPreferenceLM
+
+    def _summed_losses(self, batch: Any) -> RowLosses:
+        return self.module.attribution_losses(batch)
 
 
 class ExternalModuleAdapter(ModuleAdapter):
@@ -334,8 +345,14 @@ def adapt_module(
     loss_fn: LossFunction | None = None,
     reduction: Reduction = "sum",
     forward_context: ForwardContext = nullcontext,
+    for_attribution: bool = False,
 ) -> ModuleAdapter:
-    """Return the adapter for a module. The arguments are those of :class:`ModuleAdapter`."""
+    """Return the adapter for a module. The first arguments are those of :class:`ModuleAdapter`.
+
+    ``for_attribution`` says that the gradients are to tell what each row has taught, and not what it would teach next.
+    """
+    if for_attribution and isinstance(module, LoRAPreferenceLM):
+        return PairAttributionAdapter(module, loss_fn, reduction, forward_context)
     if isinstance(module, RowLossModule):
         return NativeModuleAdapter(module, loss_fn, reduction, forward_context)
     return ExternalModuleAdapter(module, loss_fn, reduction, forward_context)

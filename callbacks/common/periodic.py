@@ -10,12 +10,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_lora.callbacks.common.compatibility import Role, callback_roles
 from lightning_lora.callbacks.common.module_adapters import adapt_module
+from lightning_lora.callbacks.common.results import ResultsCallback
 from lightning_lora.compat.lightning import ending_epoch
 from lightning_lora.core.validation import require_positive
 from lightning_lora.devices.capabilities import forked_random_state
@@ -41,7 +42,7 @@ def extra_pass(module: LightningModule) -> Iterator[None]:
         yield
 
 
-class PeriodicCallback(Callback, ABC):
+class PeriodicCallback(ResultsCallback, ABC):
     """A callback that makes a pass over the rows when training ends, and after ``Trainer.validate`` and ``test``.
 
     It can also make a pass after every few epochs. If a metric is monitored, the pass at the end of training sees the

@@ -13,7 +13,7 @@ from lightning_lora.compat.lightning import is_overridden
 from lightning_lora.core.distributed import DistributedContext
 from lightning_lora.core.progress import silent
 from lightning_lora.core.rows import RowFeatures, RowLogits, RowLosses, Rows
-from lightning_lora.datamodules.batching.dataset_rows import JoinedRows
+from lightning_lora.datamodules.batching.dataset_rows import DatasetRows, JoinedRows
 from lightning_lora.datamodules.batching.loaders import Split, find_loaders, loader_rows
 from lightning_lora.datamodules.batching.plans import evaluation_plan
 from lightning_lora.datamodules.row import TRANSFER_HOOKS, RowDataModule
@@ -23,6 +23,7 @@ from lightning_lora.devices.capabilities import free_memory
 from lightning_lora.devices.transfers import sendable
 from lightning_lora.errors import InputError
 from lightning_lora.gradients.collection import Reduction, map_batches
+from lightning_lora.models.inspection import tuned_model
 from lightning_lora.runtime.console import progress_bars
 from lightning_lora.runtime.distributed import distributed_context
 
@@ -49,6 +50,7 @@ class LightningRunner:
             accelerator as many as fit in its memory.
         on_this_rank_only: Whether this process works alone, on all the rows that it is given and with no progress bar.
             By default the ranks divide the rows among them, and must all make the same calls.
+        for_attribution: Whether the rows' gradients are for scoring influence.
 
     Attributes:
         adapter: The interface to the module, which is the same for this package's modules and for others. It has
@@ -65,6 +67,7 @@ class LightningRunner:
         tokens_per_batch: int | None = None,
         *,
         on_this_rank_only: bool = False,
+        for_attribution: bool = False,
     ) -> None:
         self.trainer = trainer
         self.ranks = distributed_context(trainer)
@@ -76,7 +79,9 @@ class LightningRunner:
         self.model: nn.Module = self.module
         self.datamodule: LightningDataModule | None = getattr(trainer, "datamodule", None)
         # The plugin is looked up for each pass, because the module may still replace it when it is set up.
-        self.adapter = adapt_module(self.module, loss_fn, reduction, lambda: trainer.precision_plugin.forward_context())
+        self.adapter = adapt_module(
+            self.module, loss_fn, reduction, lambda: trainer.precision_plugin.forward_context(), for_attribution
+        )
         self._chosen_tokens_per_batch = tokens_per_batch
         # Callbacks are set up before the module is, so a model that is built in a hook can only be checked later.
         if not any(is_overridden(hook, self.module) for hook in ("setup", "configure_model")):
@@ -100,7 +105,7 @@ class LightningRunner:
                 raise InputError(
                     "Each process has only its own clients' files, and not all rows. Set trainer.devices to 1."
                 )
-            return self.datamodule.rows("train")
+            return self._with_class_names(self.datamodule.rows("train"))
         rows = self._rows_of_loaders("train")
         if rows is None:
             raise InputError(
@@ -113,7 +118,8 @@ class LightningRunner:
     def validation(self) -> Rows | None:
         """The validation rows, from the datamodule or else from the Trainer's validation loaders, if there are any."""
         if isinstance(self.datamodule, RowDataModule):
-            return self.datamodule.splits.get("validation")
+            rows = self.datamodule.splits.get("validation")
+            return None if rows is None else self._with_class_names(rows)
         return self._rows_of_loaders("validation")
 
     @cached_property
@@ -123,6 +129,17 @@ class LightningRunner:
         tokenizers = (getattr(owner, "tokenizer", None) for owner in (train, self.module, self.datamodule))
         return next((tokenizer for tokenizer in tokenizers if tokenizer is not None), None)
 
+    @property
+    def class_names(self) -> dict[float, str]:
+        """The names that a Hugging Face classifier has for its classes, by their numbers."""
+        model = tuned_model(self.module)  # The adapter would remember that a model which is not built yet is missing.
+        names = {} if model is None or model.config.num_labels < 2 else model.config.id2label or {}
+        return {number: str(name).removeprefix("LABEL_") for number, name in names.items()}
+
+    def rows_of_loader(self, loader: Any, option: str) -> Rows:
+        """Return the rows of a ``DataLoader`` that the user gave as this option."""
+        return self._with_class_names(loader_rows(loader, option, self.tokenizer, self.ranks))
+
     def answered_rows(self, given: Any, option: str) -> Rows:
         """Read rows that are not part of the datamodule's splits, and require each of them to have an answer.
 
@@ -131,9 +148,12 @@ class LightningRunner:
             option: The name of the option that ``given`` came from, for error messages.
         """
         if isinstance(given, DataLoader):
-            return loader_rows(given, option, self.tokenizer, self.ranks)
+            return self.rows_of_loader(given, option)
         if not isinstance(self.datamodule, TextDataModule):
-            raise InputError(f"{option} is a file, and the Trainer's datamodule cannot read files. Give a DataLoader.")
+            raise InputError(
+                f"{option} is not a DataLoader, and the Trainer has no lightning_lora datamodule that reads files or "
+                "tables. Give a DataLoader."
+            )
         queries = self.datamodule.read_queries(given, option)
         queries.require_answers()
         return queries.completed({})  # The argument would hold the model's answers to unanswered rows.
@@ -267,4 +287,11 @@ class LightningRunner:
                 "its own. Score in a Trainer that has one of them as its training loader."
             )
         tokenizer = getattr(self.module, "tokenizer", None) or getattr(self.datamodule, "tokenizer", None)
-        return loader_rows(loaders, f"The {split} loader", tokenizer, self.ranks)
+        return self._with_class_names(loader_rows(loaders, f"The {split} loader", tokenizer, self.ranks))
+
+    def _with_class_names(self, rows: Rows) -> Rows:
+        """Let the rows of a user's own data set show their labels by the names that the model has for them."""
+        for part in rows.parts if isinstance(rows, JoinedRows) else [rows]:
+            if isinstance(part, DatasetRows):
+                part.class_names = self.class_names
+        return rows

@@ -90,7 +90,10 @@ class _ExternalWeights:
         statistics = running_statistics(self._module)
         tensors = {name: tensor.detach().cpu() for name, tensor in {**others, **statistics}.items()}
         with atomic_path(folder) as temporary:
-            save_model(temporary, model, None, {BASE_SAMPLE: frozen_sample(model.get_base_model())})
+            metadata = {BASE_SAMPLE: frozen_sample(model.get_base_model())}
+            config = model.active_peft_config
+            base = config.base_model_name_or_path or None
+            save_model(temporary, model, None, metadata, base=base, revision=config.revision)
             if tensors:
                 save_file(tensors, temporary / "other_weights.safetensors")
 

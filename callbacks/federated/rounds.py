@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
+from lightning_lora.callbacks.common.results import ResultsCallback
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
 from lightning_lora.callbacks.federated.checks import (
     require_readable,
@@ -57,7 +58,7 @@ else:  # The command line reads these annotations, and can only give text.
     PartitionOption = PartitionMethod
 
 
-class FederatedRounds(ClientCallback):
+class FederatedRounds(ClientCallback, ResultsCallback):
     """Trains one LoRA adapter across clients who keep their rows, and writes the results to federated/.
 
     In each round, every client trains on the shared base model, and the server then aggregates their adapters. The
@@ -346,6 +347,7 @@ class FederatedRounds(ClientCallback):
         self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         if self._summary and trainer.is_global_zero:
             print_paragraph(self._summary)
         self._release()

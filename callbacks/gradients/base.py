@@ -65,6 +65,7 @@ class CapturingCallback(PeriodicCallback):
             _shared_options(trainer).make_runner(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         self._session = None
 
 

@@ -109,7 +109,7 @@ class GradientCapture(CapturingCallback):
         if len(session_callbacks(runner.trainer)) > 1:
             return CaptureRequirements(estimators=[], needs_store=True)
         # No callback names an estimator, so the store gets what a later query with the default one will need.
-        estimator = make_estimator(default_estimator(runner.adapter.is_lora_classifier))
+        estimator = make_estimator(default_estimator(runner.adapter.is_classifier))
         return CaptureRequirements([estimator], needs_store=True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -78,7 +78,7 @@ class CaptureOptions:
 
     def make_runner(self, trainer: Trainer) -> LightningRunner:
         """Return a runner for the Trainer's module, with this loss and batch size."""
-        return LightningRunner(trainer, self.loss_fn, self.reduction, self.tokens_per_batch)
+        return LightningRunner(trainer, self.loss_fn, self.reduction, self.tokens_per_batch, for_attribution=True)
 
     def choose_plan(self, work: Workload, free: MemoryBudget) -> StoragePlan:
         """Return the most precise projection and storage that the options allow and that fit in ``free``.

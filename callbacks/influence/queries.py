@@ -12,13 +12,13 @@ from typing import Any, Literal, get_args
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
+from pandas import DataFrame
 from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import Rows, RowText
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_choice
-from lightning_lora.datamodules.batching.loaders import loader_rows
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokenization.queries import QueryTable
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
@@ -72,7 +72,8 @@ class QuerySource:
         if isinstance(self.given, DataLoader) or self.is_validation:
             return None
         if not isinstance(datamodule, TextDataModule):
-            setting = "influence.prompt is set" if self.typed else f"influence.queries is {self.given!r:.80}"
+            given = "a DataFrame" if isinstance(self.given, DataFrame) else f"{self.given!r:.80}"
+            setting = "influence.prompt is set" if self.typed else f"influence.queries is {given}"
             raise InputError(
                 f"{setting}, but the Trainer has no lightning_lora datamodule that reads text. Give the queries as "
                 "the validation rows, or as a DataLoader."
@@ -80,6 +81,12 @@ class QuerySource:
         if self.typed:
             return datamodule.typed_query(self.typed)
         return datamodule.read_queries(self.given, is_unwanted=self.kind == "unwanted")
+
+    def frames(self, splits: Mapping[str, DataFrame]) -> dict[str, DataFrame]:
+        """Return the DataFrames of the training rows and of the queries, given those of the datamodule's splits."""
+        queries = splits.get("validation") if self.is_validation else self.given
+        frames = {"train": splits.get("train"), "queries": queries}
+        return {role: frame for role, frame in frames.items() if isinstance(frame, DataFrame)}
 
     def count(self, runner: LightningRunner) -> int:
         """Return the number of queries. Raise ``InputError`` if one has no answer and the module cannot give one."""
@@ -167,7 +174,7 @@ class QuerySource:
         """Return the queries that need no reading: the validation rows, or those of the user's ``DataLoader``."""
         if self.given is None:
             return runner.validation
-        return loader_rows(self.given, "influence.queries", runner.tokenizer, runner.ranks)
+        return runner.rows_of_loader(self.given, "influence.queries")
 
 
 class ModelAnswers:

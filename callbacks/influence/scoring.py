@@ -18,7 +18,8 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.audit.auditor import describe_run
 from lightning_lora.callbacks.common.compatibility import Role
-from lightning_lora.callbacks.common.module_adapters import LossFunction, adapt_module
+from lightning_lora.callbacks.common.module_adapters import LossFunction
+from lightning_lora.callbacks.common.results import trainer_frames
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.callbacks.gradients.base import CapturingCallback, session_callbacks
 from lightning_lora.callbacks.gradients.options import CaptureOptions
@@ -52,6 +53,7 @@ from lightning_lora.influence.tokens import attribute_to_tokens
 from lightning_lora.influence.writer import save_result
 from lightning_lora.models.inspection import Layers
 from lightning_lora.modules import LoRAPreferenceLM
+from lightning_lora.results.indexes import save_indexes
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, run_folder, save_metrics
 from lightning_lora.training.best_weights import best_in_place
@@ -78,7 +80,7 @@ class InfluenceScoring(CapturingCallback):
     Args:
         estimator: The influence estimator, or a list of several: ekfac, dot, datainf, exact, lissa, tracin,
             tracin_adam, repsim or lexical. The first one's result goes to influence/, and each other's to
-            influence/<estimator>/. auto is dot for a LoRAClassifier, and ekfac for any other module.
+            influence/<estimator>/. auto is dot for a Hugging Face classifier, and ekfac for any other model.
         normalize: How scores are scaled. none leaves them as they are. train divides by the square root of the row's
             self-influence, which is its score for itself. cosine also divides by the square root of the query's.
         reduction: Whether a row's loss is the sum or the mean over its target tokens.
@@ -91,9 +93,9 @@ class InfluenceScoring(CapturingCallback):
             is 4,096.
         lissa_steps: The largest number of iterations that the estimator lissa may take.
         lissa_tolerance: The relative residual at which the estimator lissa has converged.
-        queries: A file of queries with the same columns as the training data, or from Python also a DataLoader. The
-            default is the validation rows. A query with no response is scored on the model's own answer. A column
-            'correction' may give the answer that the model should have given.
+        queries: A file of queries with the same columns as the training data, or from Python also a DataFrame or a
+            DataLoader. The default is the validation rows. A query with no response is scored on the model's own
+            answer. A column 'correction' may give the answer that the model should have given.
         query_kind: Whether the queries show right answers (trusted) or answers that the model should not give
             (unwanted).
         prompt: The prompt of a single query, or its text for a classifier, to use instead of a file of queries.
@@ -171,7 +173,7 @@ class InfluenceScoring(CapturingCallback):
         self._estimator_options = EstimatorOptions(
             damping=damping, lissa_steps=lissa_steps, lissa_tolerance=lissa_tolerance, prefix="influence."
         )
-        self._estimators = self._make_estimators(is_classifier=False)  # `setup` repeats this once the module is known.
+        self._estimators = self._make_estimators(is_classifier=False)  # This is repeated once the model is known.
 
         require_choice("influence.normalize", normalize, get_args(Normalization))
         require_positive("influence.top_k", top_k)
@@ -200,6 +202,7 @@ class InfluenceScoring(CapturingCallback):
         return self._wants_audit and not self.queries.asks_about_behaviour(getattr(trainer, "datamodule", None))
 
     def capture_requirements(self, runner: LightningRunner) -> CaptureRequirements:
+        self._estimators = self._make_estimators(runner.adapter.is_classifier)
         return CaptureRequirements(
             estimators=self._estimators,
             queries=self.queries.count(runner),
@@ -208,7 +211,6 @@ class InfluenceScoring(CapturingCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        self._estimators = self._make_estimators(adapt_module(pl_module).is_lora_classifier)
         self.queries.read_table(getattr(trainer, "datamodule", None))  # A bad file is refused before the model loads.
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -249,6 +251,7 @@ class InfluenceScoring(CapturingCallback):
         if trainer.state.fn == TrainerFn.FITTING and trainer.global_step == 0:
             self._snapshots.reset()
         session = self.capture_session(trainer)
+        self._estimators = self._make_estimators(session.runner.adapter.is_classifier)
         for estimator in self._estimators:
             estimator.check(session.gradients, session.runner.train)
         if caveat := self.queries.caveat(session.runner):
@@ -267,6 +270,9 @@ class InfluenceScoring(CapturingCallback):
         query_set = self.queries.prepare(runner)
         answers = ModelAnswers(query_set, runner)
         query_caveat = self.queries.caveat(runner)
+
+        if trainer.is_global_zero:
+            save_indexes(folder, self.queries.frames(trainer_frames(trainer)))
 
         summary = ""
         for result in self._score(session, query_set, subfolder):

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch.optim import Optimizer
 
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction
+from lightning_lora.callbacks.common.results import ResultsCallback
 from lightning_lora.callbacks.common.steps import replace_training_step
 from lightning_lora.callbacks.federated.local_training import ClientCallback, Turn
 from lightning_lora.callbacks.privacy import checks
@@ -70,7 +71,7 @@ class _Run:
     planned_epoch: int | None = None
 
 
-class DifferentialPrivacy(Callback):
+class DifferentialPrivacy(ResultsCallback):
     """Trains by DP-SGD, so that the weights reveal little about any single training row, and writes privacy.json.
 
     Each update samples every row independently, clips each row's gradient, and adds noise. The noise is chosen so
@@ -196,6 +197,7 @@ class DifferentialPrivacy(Callback):
         self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         self._release()
 
     def state_dict(self) -> dict[str, Any]:

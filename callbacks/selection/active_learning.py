@@ -8,7 +8,7 @@ import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_lora.callbacks.common.compatibility import Role, require_compatible_callbacks
 from lightning_lora.callbacks.common.module_adapters import LossFunction
+from lightning_lora.callbacks.common.results import ResultsCallback
 from lightning_lora.callbacks.common.round_schedule import RoundSchedule, datamodule_for_rounds
 from lightning_lora.callbacks.influence.tracin import SnapshotRecorder
 from lightning_lora.callbacks.selection.fit import Fit
@@ -55,7 +56,7 @@ else:  # The command line reads these annotations, and can only give text.
 Share = Annotated[float, "a share of the pool"]
 
 
-class ActiveLearning(Callback):
+class ActiveLearning(ResultsCallback):
     """Trains on a part of the training rows, chooses more rows, and trains again. The results go to selection/.
 
     If the chosen rows have no labels, it writes them to a file for annotators and stops. Each training is a round, and
@@ -289,6 +290,7 @@ class ActiveLearning(Callback):
         self._release()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         # The summary is printed only now, or progress bars would come after it.
         if stage == TrainerFn.FITTING and trainer.is_global_zero and self._fit.pool is not None:
             if self._fit.state.curve and not is_dry_run(trainer):

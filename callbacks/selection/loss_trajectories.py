@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from lightning_lora.callbacks.common.compatibility import Role
 from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import extra_pass, is_snapshot_due
+from lightning_lora.callbacks.common.results import ResultsCallback
 from lightning_lora.callbacks.common.runner import LightningRunner
 from lightning_lora.core.rows import DATA_SAMPLE, is_same_content
 from lightning_lora.core.text import counted, listing
@@ -24,7 +25,7 @@ from lightning_lora.selection.files import FOLDER
 from lightning_lora.selection.trajectories import DEFAULT_SNAPSHOTS, FILE, Trajectories
 
 
-class LossTrajectories(Callback):
+class LossTrajectories(ResultsCallback):
     """Records every training row's loss at even intervals of training, into selection/trajectories.safetensors.
 
     The losses are measured in extra passes without dropout. A row's series of losses is its trajectory, by which the
@@ -122,6 +123,7 @@ class LossTrajectories(Callback):
             )
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().teardown(trainer, pl_module, stage)
         self._runner = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,11 +13,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from lightning_lora.callbacks.common.results import trainer_frames
 from lightning_lora.core.files import back_up_existing, write_csv
 from lightning_lora.core.text import counted, one_line
 from lightning_lora.datamodules.annotation.files import LabelFormat, write_rows_to_label
 from lightning_lora.datamodules.annotation.pool import PoolRows, TextPoolRows
 from lightning_lora.errors import InputError
+from lightning_lora.results.indexes import save_indexes
 from lightning_lora.runtime.run_folder import back_up_on_rank_zero, is_dry_run, run_folder, saved_config
 from lightning_lora.runtime.tensorboard import log_image, log_scalars
 from lightning_lora.selection.files import FOLDER, read_pool, save_pool
@@ -66,6 +68,7 @@ class SelectionOutputs:
         if isinstance(self._rows, TextPoolRows) and self._rows.labels:
             write_rows_to_label(self.folder / LABELS, self._rows, sorted(self._rows.labels))
         sources = [self._source_counts(ids) for ids in self._pool.rounds]
+        save_indexes(self.folder, trainer_frames(self._trainer))
         save_pool(self.folder, self._pool, self._rows.record, {**self._metadata, "sources": sources})
 
     def save_weights_round(self, number: int) -> None:

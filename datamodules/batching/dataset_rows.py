@@ -21,6 +21,7 @@ from torch.utils.data import (
 
 from lightning_lora.core.fingerprints import fingerprint
 from lightning_lora.core.rows import Rows, RowText
+from lightning_lora.datamodules.batching.items import StoredTexts, batch_labels, item_label, item_texts
 from lightning_lora.errors import InputError
 
 Collate = Callable[[list[Any]], Any]
@@ -40,6 +41,7 @@ class DatasetRows(Rows):
     Attributes:
         batch_size: The batch size of the ``DataLoader`` that the data set came from, if it came from one.
         tokenizer: The tokenizer that was given, else that of the collate function, else ``None``.
+        class_names: The name of each number that is a label, as far as the model has names.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class DatasetRows(Rows):
         self.ids = ids or range(len(dataset))
         self.lengths = None
         self.batch_size = batch_size
+        self.class_names: Mapping[float, str] = {}
         chosen = [torch.tensor(ids)] if ids else []
         self.fingerprint = fingerprint(type(dataset).__name__, str(len(dataset)), *chosen)
 
@@ -98,16 +101,28 @@ class DatasetRows(Rows):
         return self._collate([self._dataset[row] for row in ids or self.ids[:1]])
 
     def describe(self, row: int) -> RowText:
-        """Return the strings in an item, or else its ``input_ids``, decoded."""
+        """Return the strings in an item, or else its ``input_ids``, decoded, together with its label."""
         item = self._dataset[row]
-        if isinstance(item, tuple | list):
-            # Only the start is looked at, since the item may be a long list, such as one of token ids.
-            item = {f"item_{index}": value for index, value in enumerate(item[:8])}
-        entries = item if isinstance(item, Mapping) else {"text": item}
-        fields = {str(name): value for name, value in entries.items() if isinstance(value, str)}
-        if not fields and hasattr(self.tokenizer, "decode") and "input_ids" in entries:
-            fields = {"text": self.tokenizer.decode(entries["input_ids"], skip_special_tokens=True)}
+        fields = self._stored_texts.of_row(row) | item_texts(item)
+        has_tokens = isinstance(item, Mapping) and "input_ids" in item and hasattr(self.tokenizer, "decode")
+        if has_tokens and fields.keys() <= {"label"}:
+            fields = {"text": self.tokenizer.decode(item["input_ids"], skip_special_tokens=True), **fields}
+        if "label" not in fields and (label := item_label(item)) is not None and self._batches_keep_labels:
+            fields["label"] = self.class_names.get(label, f"{label:.7g}")
         return RowText(fields=fields)
+
+    @cached_property
+    def _stored_texts(self) -> StoredTexts:
+        return StoredTexts(self._dataset)
+
+    @cached_property
+    def _batches_keep_labels(self) -> bool:
+        """Whether the collate function passes an item's label on as it is, judging by the first row."""
+        with _fixed_seeds():
+            item = self._dataset[self.ids[0]]
+            label = item_label(item)
+            labels = batch_labels(self._collate([item]))
+        return label is not None and labels is not None and labels.shape == (1,) and np.isclose(labels.item(), label)
 
     def record(self, row: int) -> dict[str, Any]:
         """Return the item itself if it is a mapping that JSON can hold, and otherwise its id and its texts."""
@@ -156,7 +171,7 @@ class JoinedRows(Rows):
     """
 
     def __init__(self, parts: Sequence[DatasetRows]) -> None:
-        self._parts = parts
+        self.parts = parts
         self._starts = list(accumulate((part.span for part in parts[:-1]), initial=0))
         self.ids = [start + row for start, part in zip(self._starts, parts, strict=True) for row in part.ids]
         self.lengths = None
@@ -173,8 +188,8 @@ class JoinedRows(Rows):
 
     def batch(self, ids: Sequence[int]) -> Any:
         index = self.loader_index(ids[0]) if ids else 0
-        return self._parts[index].batch([row - self._starts[index] for row in ids])
+        return self.parts[index].batch([row - self._starts[index] for row in ids])
 
     def describe(self, row: int) -> RowText:
         index = self.loader_index(row)
-        return self._parts[index].describe(row - self._starts[index])
+        return self.parts[index].describe(row - self._starts[index])

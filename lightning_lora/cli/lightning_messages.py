@@ -1,12 +1,10 @@
-"""Turning the errors of Lightning and torch into plain sentences, and hiding their warnings that do not apply."""
+"""Turning the errors of Lightning and torch into plain sentences."""
 
-import logging
 import re
 import threading
 import traceback
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -18,21 +16,6 @@ from lightning_lora.core.text import first_line
 from lightning_lora.devices.out_of_memory import PASS_ADVICE, add_advice
 from lightning_lora.errors import InputError
 from lightning_lora.runtime.signals import SIGTERM_STATUS
-
-_IGNORED_LOG_LINES = {
-    "lightning.pytorch.utilities.rank_zero": " Tip: ",
-    "bitsandbytes.autograd._functions": "inputs will be cast",
-}
-"""For each logger, a part of the lines that it should not print."""
-
-_IGNORED_WARNINGS = (
-    ".*does not have many workers",  # The rows are tokenised already, so loading them is cheap.
-    ".*isinstance.treespec, LeafSpec",  # Lightning uses a deprecated part of torch.
-    "Total length of `list` across ranks is zero",  # There are no validation rows.
-    "Total length of `(Data|Combined)Loader` across",  # No row has a label yet.
-    ".*resuming from a checkpoint that ended before",  # The datamodules resume exactly, also within an epoch.
-    "The dirpath has changed",  # Each run has a folder of its own.
-)
 
 
 @contextmanager
@@ -74,22 +57,6 @@ def plain_lightning_errors() -> Iterator[None]:
             message = f"Another process has died or does not answer ({first_line(error)}). See its output."
             fail(message + resume_advice(error), status=1)
         raise
-
-
-@contextmanager
-def quiet_libraries() -> Iterator[None]:
-    """Hide the warnings and log lines of other libraries that do not apply to this command."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return _IGNORED_LOG_LINES[record.name] not in record.getMessage()
-
-    with warnings.catch_warnings(), ExitStack() as filters:
-        for pattern in _IGNORED_WARNINGS:
-            warnings.filterwarnings("ignore", pattern)
-        for logger in map(logging.getLogger, _IGNORED_LOG_LINES):
-            logger.addFilter(is_wanted)
-            filters.callback(logger.removeFilter, is_wanted)
-        yield
 
 
 def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:

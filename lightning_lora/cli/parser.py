@@ -27,12 +27,13 @@ from lightning_lora.cli.checks import check_inputs
 from lightning_lora.cli.classes import default_classes
 from lightning_lora.cli.command import Command, Session
 from lightning_lora.cli.defaults import apply_command_defaults
-from lightning_lora.cli.lightning_messages import plain_lightning_errors, quiet_libraries
+from lightning_lora.cli.lightning_messages import plain_lightning_errors
 from lightning_lora.cli.recording import RunRecord
 from lightning_lora.cli.saved_run import checkpoint_comment
 from lightning_lora.cli.usage import CHECKPOINT, model_usage
 from lightning_lora.errors import InputError
 from lightning_lora.modules.transformers_module import TransformersModule
+from lightning_lora.runtime.library_messages import quiet_libraries
 from lightning_lora.runtime.plugins import AtomicCheckpoints, NumberedLogger
 
 _CALLBACK_GROUPS: dict[str, type[Callback]] = {

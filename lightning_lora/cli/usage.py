@@ -152,9 +152,17 @@ _COMMANDS = (
     ),
     ModelUsage(
         "export",
-        "Write an adapter for plain peft, or a merged model for plain transformers.",
+        "Write an adapter for plain peft, or a merged model for plain transformers or Ollama, or upload it to the Hub.",
         (
-            Option("--output", "New folder to write to. This is required.", is_required=True),
+            Option("--output", "New folder to write to. This is required, unless --push_to_hub is set."),
+            Option(
+                "--format",
+                "huggingface, the default, or ollama for a merged model with a Modelfile.",
+                str,
+                "huggingface",
+            ),
+            Option("--push_to_hub", "Upload to this private repository on the Hugging Face Hub.", metavar="NAME"),
+            Option("--public", "Make the repository of --push_to_hub public.", bool, False),
             Option("--merge", "Merge the adapter into its base, in the type of --trainer.precision.", bool, False),
             Option("--client", "Export this client's model from a federated checkpoint, and not the global one."),
             Option("--cluster", "Export this cluster's model from a federated checkpoint, counted from 0.", int | None),

@@ -33,7 +33,7 @@ def make_estimator(name: str, options: EstimatorOptions | None = None) -> Estima
 def default_estimator(is_classifier: bool) -> str:
     """Return the name of the estimator that ``auto`` stands for.
 
-    On this package's classifiers, plain dot products find wrong labels and predict the effect of retraining better
+    On Hugging Face classifiers, plain dot products find wrong labels and predict the effect of retraining better
     than EK-FAC does.
     """
     return "dot" if is_classifier else "ekfac"

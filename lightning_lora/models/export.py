@@ -12,14 +12,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lightning_lora.core.files import atomic_path, write_json, write_text
 from lightning_lora.core.manifest import read_manifest
 from lightning_lora.gradients.identity import is_unquantized
-from lightning_lora.models.model_card import adapter_card
+from lightning_lora.models.card_snippet import PromptFrame, snippet
+from lightning_lora.models.model_card import CARD_FILE, model_card
 
 VERSION = 1
 IMPROVED_CAT_VERSION = 2
 """The newest version of models and checkpoints. Only an improved CAT has it, which older code would run wrongly."""
 REFERENCE_FILE = "reference.safetensors"
 """The file in which a preference-tuned adapter keeps the adapter that its training started from."""
-_MANIFEST = "lightning_lora.json"
+MANIFEST_FILE = "lightning_lora.json"
 
 
 def save_model(
@@ -30,28 +31,33 @@ def save_model(
     *,
     saves_embeddings: bool = False,
     tensor_files: Mapping[str, Mapping[str, Tensor]] | None = None,
+    base: str | None = None,
+    revision: str | None = None,
+    prompt_frame: PromptFrame | None = None,
 ) -> None:
     """Write an adapter or a whole model to ``folder`` atomically, replacing what was there.
 
     The manifest gets ``metadata``, and the dtype in which the model has to be loaded. With ``saves_embeddings``, an
     adapter is saved together with the model's embeddings. ``tensor_files`` holds the tensors of further files by
-    their names, and one without tensors is not written.
+    their names, and one without tensors is not written. The model card names the ``base`` and its ``revision``,
+    and its snippet uses the ``prompt_frame``.
     """
-    dtype = metadata.get("dtype") or base_dtype_name(model)
+    metadata = {**metadata, "dtype": metadata.get("dtype") or base_dtype_name(model)}
+    card = model_card(model, metadata, base, revision, snippet(model, metadata, tokenizer is not None, prompt_frame))
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             format_name = "lightning_lora.adapter"
             model.save_pretrained(str(temporary), save_embedding_layers=saves_embeddings)
-            write_text(temporary / "README.md", adapter_card(model, dtype, metadata.get("quantization")))
         else:
             format_name = "lightning_lora.model"
             model.save_pretrained(temporary)
+        write_text(temporary / CARD_FILE, card)
         if tokenizer is not None:
             tokenizer.save_pretrained(temporary)
         for name, tensors in (tensor_files or {}).items():
             if tensors:
                 save_file(dict(tensors), temporary / name)
-        write_json(temporary / _MANIFEST, {"format": format_name, "version": VERSION, **metadata, "dtype": dtype})
+        write_json(temporary / MANIFEST_FILE, {"format": format_name, "version": VERSION, **metadata})
 
 
 def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
@@ -64,7 +70,7 @@ def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
 
 def read_metadata(folder: str) -> dict[str, Any]:
     """Return what :func:`save_model` recorded. A folder from elsewhere, or a name on the Hub, gives an empty dict."""
-    path = Path(folder) / _MANIFEST
+    path = Path(folder) / MANIFEST_FILE
     if not path.is_file():
         return {}
     return read_manifest(path, newest_version=IMPROVED_CAT_VERSION, repair="Copy or export it again.")

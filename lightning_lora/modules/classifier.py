@@ -313,6 +313,14 @@ class LoRAClassifier(TransformersModule):
         if (layer := output_layer(self.model, outputs)) is not None:
             reorder_outputs(layer, order)  # Without an order, this sets the layer to zero.
 
+    def _tokenizer_to_save(self) -> PreTrainedTokenizerBase | None:
+        """Return a tokenizer that pads as training did, so that other programs can classify a batch with it."""
+        tokenizer = self._tokenizer_if_any()
+        if tokenizer is not None and tokenizer.pad_token is None:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.pad_token = tokenizer.eos_token
+        return tokenizer
+
     def _save_task_hyperparameters(self) -> None:
         """Save the task with the hyperparameters, so that loading a checkpoint builds a head of the right size."""
         task = ("labels", "regression", "multi_label")

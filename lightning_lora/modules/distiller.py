@@ -381,7 +381,7 @@ class Distiller(FineTuningModule):
         model = self.model if source == "student" else self._load_teacher().model
         decoding = Decoding(max_new_tokens, temperature, top_p, self._common_vocabulary, keeps_stop=True)
         with evaluating(self), self._autocast():
-            answers = continue_prompts(model, prompts, self._prompter().stop_ids, decoding, self._shard_ranks)
+            answers = continue_prompts(model, prompts, self.prompter().stop_ids, decoding, self._shard_ranks)
         return [Sample(prompt, answer[: limit - len(prompt)]) for prompt, answer in zip(prompts, answers, strict=True)]
 
     def _sample_for_training(self, source: SampleSource, prompts: Sequence[list[int]]) -> list[Sample]:
@@ -397,12 +397,12 @@ class Distiller(FineTuningModule):
             options = self.schedule.options
             decoding = Decoding(self.max_new_tokens, options["temperature"], options["top_p"])
             with self._autocast():
-                return self._text_teacher.samples(rows, ids, decoding, self._shard_ranks, self._prompter().stop_ids[0])
+                return self._text_teacher.samples(rows, ids, decoding, self._shard_ranks, self.prompter().stop_ids[0])
 
     def _teacher_answers(self, split: str, ids: Sequence[int], prompts: Sequence[list[int]]) -> list[str]:
         """Return the teacher's greedy answers to some rows of ``val`` or ``test``, given their ids and prompts."""
         if self._text_teacher is None:
-            stops = self._prompter().stop_ids
+            stops = self.prompter().stop_ids
             samples = self._sample("teacher", prompts, temperature=0, top_p=1)
             return self._decode([[token for token in answer if token not in stops] for _, answer in samples])
         rows = self._datamodule.splits["validation" if split == "val" else split]
@@ -415,4 +415,4 @@ class Distiller(FineTuningModule):
         if examples:
             rows, prompts, _ = zip(*examples, strict=True)
             teacher_answers = self._teacher_answers(split, rows, prompts)
-            log_examples(self.trainer, f"{split}/answers", examples, teacher_answers, self._prompter().decode)
+            log_examples(self.trainer, f"{split}/answers", examples, teacher_answers, self.prompter().decode)

@@ -84,7 +84,7 @@ class FineTuningModule(LanguageModel):
 
     def _template_end_token(self) -> int | None:
         is_chat = self._batch_layout.is_causal and self.data_settings.template == "chat"
-        return self._prompter().stop_ids[0] if is_chat else None  # The template's own end token comes first.
+        return self.prompter().stop_ids[0] if is_chat else None  # The template's own end token comes first.
 
     def _in_micro_batches(
         self, row_losses: Callable[[Batch], RowLosses], batch: Batch, *, is_step: bool = True

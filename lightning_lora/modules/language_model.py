@@ -1,6 +1,7 @@
 """The base class of the modules that predict tokens: a loss over target tokens, and generated answers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -21,9 +22,11 @@ from lightning_lora.core.validation import require_positive
 from lightning_lora.datamodules.formatting.conversations import TOOL_CALL
 from lightning_lora.datamodules.formatting.special_tokens import resolve_special_tokens
 from lightning_lora.datamodules.formatting.templates import Prompter, make_prompter
+from lightning_lora.datamodules.formatting.templates.chat import ChatTemplate
 from lightning_lora.errors import InputError
 from lightning_lora.models.batch_layouts import BatchLayout, causal_attention_mask
 from lightning_lora.models.builder import ModelBuilder
+from lightning_lora.models.card_snippet import PromptFrame
 from lightning_lora.models.generation import Decoding, continue_prompts, end_tokens, generate_training_batch
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.modes import evaluating, without_waiting
@@ -102,7 +105,7 @@ class LanguageModel(TransformersModule):
         prompts = self._batch_layout.prompts(batch)
         decoding = Decoding(self.max_new_tokens, after_token=self._stop_if_signalled)
         with evaluating(self), self._autocast():
-            return generate_training_batch(self.model, prompts, self._prompter().stop_ids, decoding, self._shard_ranks)
+            return generate_training_batch(self.model, prompts, self.prompter().stop_ids, decoding, self._shard_ranks)
 
     def row_answers(self, batch: Batch) -> list[str]:
         """Return the model's greedy answer to each row's prompt."""
@@ -140,7 +143,7 @@ class LanguageModel(TransformersModule):
         if isinstance(prompts, str):
             raise InputError(f"prompts is one string, {prompts[:40]!r}. Give a list of prompts.")
         decoding = Decoding(self.max_new_tokens if max_new_tokens is None else max_new_tokens, temperature, top_p)
-        template = self._prompter()
+        template = self.prompter()
         encoded = []
         for prompt in prompts:
             if self._continues_texts and isinstance(prompt, str):
@@ -186,9 +189,20 @@ class LanguageModel(TransformersModule):
         has_template = self.data_settings.template is not None
         if self._batch_layout.is_causal and has_template and isinstance(model, PreTrainedModel):
             # Without this, plain transformers would generate past the template's end token.
-            ends = dict.fromkeys([*self._prompter().stop_ids, *end_tokens(model)])
+            ends = dict.fromkeys([*self.prompter().stop_ids, *end_tokens(model)])
             model.generation_config.eos_token_id = list(ends)
         super()._save(folder, model)
+
+    def _prompt_frame(self) -> PromptFrame:
+        with suppress(
+            InputError
+        ):  # A tokenizer with no end token, or a template that needs more, must not stop a save.
+            prompter = self.prompter()
+            if self._continues_texts:
+                return PromptFrame(("", ""), adds_special_tokens=True, stop_ids=prompter.stop_ids)
+            adds_special_tokens = self.kind == "seq2seq" or not isinstance(prompter.template, ChatTemplate)
+            return PromptFrame(prompter.text_around_prompt(), adds_special_tokens, prompter.stop_ids)
+        return PromptFrame(("", ""), adds_special_tokens=True, stop_ids=end_tokens(self.model))
 
     @property
     def _continues_texts(self) -> bool:
@@ -242,7 +256,7 @@ class LanguageModel(TransformersModule):
             return
         scores = torch.zeros(3)  # The sums of ROUGE-L and of exact matches, and the number of answers.
         for row, reply in self._answers_by_row(batch).items():
-            texts = [self._prompter().reference(reference) for reference in rows.references(row)]
+            texts = [self.prompter().reference(reference) for reference in rows.references(row)]
             if any(TOOL_CALL in text for text in texts):  # Each template writes a tool call in its own way.
                 texts.append(self._target_reply(batch, row))
             _reasoning, answer = split_reasoning(reply)
@@ -254,9 +268,9 @@ class LanguageModel(TransformersModule):
         """Return a row's last reply as the model would give it if it predicted every target token."""
         index = batch["rows"].tolist().index(row)
         start = int(batch["prompt_lengths"][index]) if "prompt_lengths" in batch else 0
-        stops = self._prompter().stop_ids
+        stops = self.prompter().stop_ids
         targets = [token for token in batch["labels"][index, start:].tolist() if token != IGNORE_INDEX]
-        return self._prompter().answer(list(takewhile(lambda token: token not in stops, targets)))
+        return self.prompter().answer(list(takewhile(lambda token: token not in stops, targets)))
 
     def _generate_texts(self, prompts: list[list[int]], decoding: Decoding) -> list[str]:
         return self._decode(self._generate_ids(prompts, decoding), decoding.max_new_tokens)
@@ -264,7 +278,7 @@ class LanguageModel(TransformersModule):
     def _generate_ids(self, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
         decoding = replace(decoding, after_token=self._stop_if_signalled)
         with evaluating(self), torch.no_grad(), self._autocast():
-            return continue_prompts(self.model, prompts, self._prompter().stop_ids, decoding, self._shard_ranks)
+            return continue_prompts(self.model, prompts, self.prompter().stop_ids, decoding, self._shard_ranks)
 
     def _stop_if_signalled(self) -> None:
         """Stop in the middle of generating if SIGTERM or Ctrl-C has arrived.
@@ -277,12 +291,12 @@ class LanguageModel(TransformersModule):
 
     def _decode(self, answers: Sequence[list[int]], limit: int | None = None) -> list[str]:
         """Return the answers as text. An answer of ``limit`` tokens counts as cut off."""
-        template = self._prompter()
+        template = self.prompter()
         if self._continues_texts:
             return [template.decode(tokens) for tokens in answers]
         return [template.answer(tokens, is_cut=len(tokens) == limit) for tokens in answers]
 
-    def _prompter(self) -> Prompter:
+    def prompter(self) -> Prompter:
         """Return the prompt formatter. Making one is slow, so it is kept until the tokenizer or the settings change."""
         tokenizer = self.tokenizer
         settings = self.data_settings

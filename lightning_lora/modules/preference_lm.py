@@ -126,11 +126,15 @@ class LoRAPreferenceLM(FineTuningModule):
         """Return each pair's loss, with one target. A row with one reply, such as a query, gets its cross-entropy."""
         if "rejected_starts" not in batch:
             return super().row_losses(batch)
-        return self._losses(*self._log_probs_with_reference(batch))
+        policy, reference = self._log_probs_with_reference(batch)
+        return _row_losses(self.loss(policy, reference), policy)
 
-    def row_margins(self, batch: Batch) -> Tensor:
-        """Return by how much the model favours each pair's chosen reply, as the metric ``margin`` does."""
-        return self.loss.margins(*self._log_probs_with_reference(batch))
+    def attribution_losses(self, batch: Batch) -> RowLosses:
+        """Return ``row_losses`` with gradients that do not fade as a pair is learnt. Influence is scored by these."""
+        if "rejected_starts" not in batch:
+            return super().row_losses(batch)
+        policy, reference = self._log_probs_with_reference(batch)
+        return _row_losses(self.loss.with_starting_slope(policy, reference), policy)
 
     @torch.no_grad()
     def reply_embeddings(self, batch: Batch) -> Tensor:
@@ -253,11 +257,6 @@ class LoRAPreferenceLM(FineTuningModule):
 
         self._in_micro_batches(as_losses, batch, is_step=False)
 
-    def _losses(self, policy: ReplyLogProbs, reference: Tensor | None) -> RowLosses:
-        is_pair = policy.targets[:, 1] > 0
-        losses = self.loss(policy, reference).where(is_pair, -policy.sums[:, 0])
-        return RowLosses(losses, policy.targets[:, 0].masked_fill(is_pair, 1))
-
     def _measured_losses(self, split: str, batch: Batch) -> RowLosses:
         """Return ``row_losses``, and add the sums of the pairs' metrics and their number to the totals of ``split``."""
         if "rejected_starts" not in batch:
@@ -266,7 +265,7 @@ class LoRAPreferenceLM(FineTuningModule):
         margins = self.loss.margins(policy, reference).detach()
         values = torch.stack([margins > 0, margins, *policy.sums.detach().unbind(1), torch.ones_like(margins)], 1)
         self._accumulate(f"{split} pairs", values.where(policy.targets[:, 1:] > 0, 0).sum(0))
-        return self._losses(policy, reference)
+        return _row_losses(self.loss(policy, reference), policy)
 
     def _training_losses(self, batch: Batch, batch_idx: int) -> RowLosses:
         return self._evaluation_losses("train", batch)
@@ -291,6 +290,12 @@ class LoRAPreferenceLM(FineTuningModule):
     def _folder_contents(self, model: PeftModel | PreTrainedModel) -> tuple[dict[str, Any], dict[str, Any]]:
         record, tensors = self._reference.to_save(self.model, is_merged=model is not self.model)
         return {METADATA_KEY: {"loss": self.loss.options(), "reference": record}}, {REFERENCE_FILE: tensors}
+
+
+def _row_losses(pair_losses: Tensor, policy: ReplyLogProbs) -> RowLosses:
+    """Give each pair its loss and one target, and each row with a single reply its cross-entropy."""
+    is_pair = policy.targets[:, 1] > 0
+    return RowLosses(pair_losses.where(is_pair, -policy.sums[:, 0]), policy.targets[:, 0].masked_fill(is_pair, 1))
 
 
 def _mean_metrics(split: str, totals: Tensor) -> dict[str, Tensor]:

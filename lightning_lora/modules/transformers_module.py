@@ -29,6 +29,7 @@ from lightning_lora.gradients.blocks import learnt_state, model_fingerprint, res
 from lightning_lora.gradients.identity import BASE_SAMPLE
 from lightning_lora.models.adapters import peft_method, require_differentiable
 from lightning_lora.models.builder import BASE_COMMIT, ModelBuilder
+from lightning_lora.models.card_snippet import PromptFrame
 from lightning_lora.models.export import base_dtype_name, save_model
 from lightning_lora.models.loading import absolute_if_local, base_dtype, portable_attention, require_usable_attention
 from lightning_lora.models.lora_options import require_same_scale
@@ -45,6 +46,7 @@ from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 from lightning_lora.training import checkpoint as checkpoints
 from lightning_lora.training.best_weights import Best, BestWeights, best_in_place, best_weights
+from lightning_lora.training.record import TrainingRecord
 from lightning_lora.training.sharding import require_shardable, require_supported_strategy, shard
 from lightning_lora.training.stopping import is_last_update
 
@@ -100,6 +102,8 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         self.privacy: dict[str, float] | None = adapter_metadata.get("privacy")
         # This is the dtype that the base model had in the run that trained the loaded weights.
         self._trained_dtype: str | None = adapter_metadata.get("dtype")
+        self._training = TrainingRecord(metadata if builder.adapter or builder.train_all_weights else {})
+        self._validated_step: int | None = None
         self._base_commit: str | None = None
         self._saves_embeddings = False
         self._last_checked: object = None  # The arguments that `check_options` last accepted.
@@ -125,6 +129,11 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if self.adapter is not None and (Path(self.adapter) / "tokenizer_config.json").is_file():
             return load_tokenizer(self.adapter, "model.adapter")
         return self._load_base_tokenizer()
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether an adapter is trained, and not the model's own weights."""
+        return not self._builder.train_all_weights
 
     @property
     def unscored_parameters(self) -> set[torch.nn.Parameter]:
@@ -262,6 +271,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         metadata = checkpoints.checkpoint_metadata(checkpoint)
         self._checkpoint_metadata = metadata
         self.data_settings = DataSettings.of(metadata)
+        self._training = TrainingRecord(metadata)
         if "tokenizer" in metadata:
             with suppress(InputError):  # If the tokenizer has moved, data.tokenizer has to say where it is.
                 self.tokenizer = load_tokenizer(metadata["tokenizer"], "The checkpoint's tokenizer")
@@ -275,6 +285,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if self._undo_lora_state is not None:
             self._undo_lora_state.close()
         self.best = None
+        self._training = TrainingRecord(checkpoints.checkpoint_metadata(checkpoint))
         self._trained_dtype = checkpoints.checkpoint_metadata(checkpoint).get("dtype")
         self.privacy = checkpoints.checkpoint_metadata(checkpoint).get("privacy")
         checkpoints.require_private_resuming(checkpoint, attached_trainer(self))
@@ -294,6 +305,10 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if (folder := self._output_folder()) is not None:
             back_up_existing(folder)
 
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        self._validated_step = None if self.update_policy.is_local else self.trainer.global_step
+
     def on_train_epoch_end(self) -> None:
         super().on_train_epoch_end()
         # Callbacks get `on_train_end` before the module does, and a failure in one of them must not cost the weights.
@@ -307,7 +322,9 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             tracker.put_in_place(self)
             self.record_best(tracker.best)
         super().on_train_end()
+        self._validated_step = self.trainer.global_step  # The Trainer's metrics are now those of the final weights.
         self._save_in_run()
+        self._validated_step = None
 
     def teardown(self, stage: str) -> None:
         super().teardown(stage)
@@ -320,6 +337,13 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
 
     def _prepare_weights(self) -> None:
         """Change the weights of a newly built model, before it is sharded and probed."""
+
+    def _prompt_frame(self) -> PromptFrame | None:
+        """Return how the model is given a prompt, if it is a language model."""
+        return None
+
+    def _tokenizer_to_save(self) -> PreTrainedTokenizerBase | None:
+        return self._tokenizer_if_any()
 
     def _probe_model(self) -> None:
         """Find out what has to be known about a newly built model by running it. It is in evaluation mode."""
@@ -377,7 +401,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         """Return the folder in which this process saves the weights, or ``None``. All ranks must call this."""
         if is_dry_run(self.trainer):
             return None
-        folder = run_folder(self.trainer) / ("model" if self._builder.train_all_weights else "adapter")
+        folder = run_folder(self.trainer) / ("adapter" if self.has_adapter else "model")
         return folder if self.trainer.is_global_zero else None
 
     def _save_in_run(self) -> None:
@@ -397,13 +421,17 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         if isinstance(model, PeftModel):
             metadata |= self._builder.lora_metadata() | {BASE_SAMPLE: self.base_sample, "dtype": self._trained_dtype}
         entries, tensor_files = self._folder_contents(model)
+        tokenizer = self._tokenizer_to_save()
         save_model(
             folder,
             model,
-            self._tokenizer_if_any(),
+            tokenizer,
             metadata | entries,
             saves_embeddings=self._saves_embeddings,
             tensor_files=tensor_files,
+            base=self.model_name_or_path,
+            revision=self._base_commit or self.hparams.get("revision"),
+            prompt_frame=None if tokenizer is None else self._prompt_frame(),
         )
 
     def _folder_contents(self, model: PeftModel | PreTrainedModel) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -432,7 +460,17 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             metadata["privacy"] = self.privacy
         if self._base_commit is not None:
             metadata[BASE_COMMIT] = self._base_commit
-        return {**metadata, "model_fingerprint": model_fingerprint(self), **self.data_settings.known()}
+        metadata["model_fingerprint"] = model_fingerprint(self)
+        return metadata | self._training_metadata(metadata["model_fingerprint"]) | self.data_settings.known()
+
+    def _training_metadata(self, fingerprint: str) -> dict[str, Any]:
+        """Return the settings and the metrics of the training that gave the present weights."""
+        trainer = attached_trainer(self)
+        if trainer is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.state.finished:
+            self._training.note_settings(trainer, self.update_policy.is_local)
+            if self._validated_step == trainer.global_step or best_in_place(trainer):
+                self._training.note_metrics(trainer, fingerprint)
+        return self._training.metadata(fingerprint)
 
     def _load_base_tokenizer(self) -> PreTrainedTokenizerBase:
         tokenizer = self._builder.load_tokenizer()

@@ -100,12 +100,29 @@ class PreferenceLoss:
 
     def __call__(self, policy: ReplyLogProbs, reference: Tensor | None) -> Tensor:
         """Return each pair's loss, ``(rows,)``, given the reference's summed log-probabilities if they are needed."""
-        if reference is None:
-            losses = simpo_loss(self.margins(policy, None), self.beta, self.gamma)
+        return self._of_margins(self._trained_margins(policy, reference), policy)
+
+    def with_starting_slope(self, policy: ReplyLogProbs, reference: Tensor | None) -> Tensor:
+        """Return each pair's loss, with the gradient that the loss would have if the pair's margin were still 0.
+
+        The true gradient fades as a pair is learnt, which would hide just those pairs that have taught the most.
+        """
+        margins = self._trained_margins(policy, reference)
+        at_zero = self._of_margins(margins - margins.detach(), policy)
+        return self._of_margins(margins, policy).detach() + (at_zero - at_zero.detach())
+
+    def _trained_margins(self, policy: ReplyLogProbs, reference: Tensor | None) -> Tensor:
+        if self.loss == "ipo" and reference is not None:
+            return _difference(_per_token(policy.sums - reference, policy))
+        return self.margins(policy, reference)
+
+    def _of_margins(self, margins: Tensor, policy: ReplyLogProbs) -> Tensor:
+        if self.loss == "simpo":
+            losses = simpo_loss(margins, self.beta, self.gamma)
         elif self.loss == "ipo":
-            losses = ipo_loss(_difference(_per_token(policy.sums - reference, policy)), self.beta)
+            losses = ipo_loss(margins, self.beta)
         else:
-            losses = dpo_loss(self.margins(policy, reference), self.beta, self.label_smoothing)
+            losses = dpo_loss(margins, self.beta, self.label_smoothing)
         return losses - self.sft_weight * _per_token(policy.sums, policy)[:, 0]
 
 

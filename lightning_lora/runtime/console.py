@@ -1,8 +1,8 @@
-"""Progress bars and messages on the terminal."""
+"""Progress bars and messages, in a terminal or a notebook."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import RichProgressBar
@@ -25,7 +25,10 @@ def progress_bars(trainer: Trainer) -> Progress:
     bar = trainer.progress_bar_callback if trainer.is_global_zero else None
 
     def progress(items: Iterable[T], description: str, /) -> Iterator[T]:
-        if isinstance(bar, RichProgressBar) and bar.progress is not None and bar.progress.live.is_started:
+        if bar is not None and _is_in_notebook():
+            # A cell cannot move its cursor up to a second bar, and Rich shows no bar there without ipywidgets.
+            items = tqdm(items, desc=description, leave=False, position=0, file=_past_rich(sys.stderr))
+        elif isinstance(bar, RichProgressBar) and bar.progress is not None and bar.progress.live.is_started:
             items = _rich_task(bar.progress, items, description)
         elif bar is not None:
             items = tqdm(items, desc=description, leave=False, dynamic_ncols=True)
@@ -54,4 +57,15 @@ def print_paragraph(text: str) -> None:
 def print_safely(text: str) -> None:
     """Print ``text``, escaping characters that the terminal's encoding lacks, so that a row cannot crash a run."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    stream = _past_rich(sys.stdout) if _is_in_notebook() else sys.stdout
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def _is_in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _past_rich(stream: TextIO) -> TextIO:
+    """Return the stream that Rich's progress bar has redirected. In a notebook, Rich fails on an unfinished line."""
+    return getattr(stream, "rich_proxied_file", stream)

@@ -49,6 +49,11 @@ def run_folder(trainer: Trainer) -> Path:
     return _folders[trainer]
 
 
+def chosen_run_folder(trainer: Trainer) -> Path | None:
+    """Return the run's folder if anything has asked for it yet. Any rank may call this alone."""
+    return _folders.get(trainer)
+
+
 def _choose_folder(trainer: Trainer) -> Path:
     if trainer.logger is not None and isinstance(trainer.logger.log_dir, str):
         return Path(trainer.logger.log_dir)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lightning_lora.cli.commands import audit
+from lightning_lora.auditing import DEFAULT_MODELS
 from lightning_lora.core.files import write_csv
 from tests.helpers import tiny
 from tests.helpers.audited_runs import write_review
@@ -21,8 +21,8 @@ SECOND_RUN = Path("lightning_logs/version_1")
 
 @pytest.fixture(autouse=True)
 def _tiny_defaults(bases, monkeypatch):
-    monkeypatch.setitem(audit._DEFAULT_MODELS, "classifier", bases["bert"])
-    monkeypatch.setitem(audit._DEFAULT_MODELS, "causal", bases["llama"])
+    monkeypatch.setitem(DEFAULT_MODELS, "classifier", bases["bert"])
+    monkeypatch.setitem(DEFAULT_MODELS, "causal", bases["llama"])
 
 
 def audit_labels(*options, records=None):

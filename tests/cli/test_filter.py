@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from lightning_lora.cli.commands.filter import main as run_filter
-from lightning_lora.cli.flags import read_flags
 from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.results.flags import read_flags
 
 DATA = "Text,Label\na,0\nb,1\nc,0\nd,1\ne,0\n"
 ROWS = "row,harm,flagged,text\n0,0.5,0,a\n1,-2,1,b\n2,1e-05,0,c\n4,3,1,e\n"

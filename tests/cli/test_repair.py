@@ -10,10 +10,10 @@ import pytest
 
 from lightning_lora.cli.commands import repair as repair_command
 from lightning_lora.cli.commands.filter import main as run_filter
-from lightning_lora.cli.flags import read_flags
 from lightning_lora.core.files import write_csv
 from lightning_lora.datamodules.io import read_table
 from lightning_lora.errors import InputError, InputWarning
+from lightning_lora.results.flags import read_flags
 from tests.helpers.audited_runs import edit_table, save_audit_of, write_review
 from tests.helpers.outputs import read_csv
 

@@ -5,10 +5,12 @@ import re
 import shlex
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
+from lightning_lora.auditing import DEFAULT_MODELS
 from lightning_lora.cli import main
-from lightning_lora.cli.commands import audit
 from tests.helpers import ROOT, runs, tiny
 from tests.helpers.audited_runs import edit_table
 from tests.helpers.processes import on_two_ranks
@@ -102,8 +104,8 @@ def test_the_examples_in_the_docs_run(page, bases, monkeypatch):
     text = PAGES[page]
     for name, architecture in STAND_INS.items():
         text = text.replace(name, bases[architecture])
-    for kind, name in audit._DEFAULT_MODELS.items():
-        monkeypatch.setitem(audit._DEFAULT_MODELS, kind, bases[STAND_INS[name]])
+    for kind, name in DEFAULT_MODELS.items():
+        monkeypatch.setitem(DEFAULT_MODELS, kind, bases[STAND_INS[name]])
     examples = list(find_examples(text))
     assert examples
 
@@ -115,6 +117,21 @@ def test_the_examples_in_the_docs_run(page, bases, monkeypatch):
             run_command_line(code)
     has_weights = any(any(Path("lightning_logs").glob(f"version_*/{name}")) for name in ("adapter", "model"))
     assert has_weights == saves_weights(examples)
+
+
+@pytest.mark.usefixtures("command_line")
+@pytest.mark.parametrize("name", ["clean_a_table", "your_own_module"])
+def test_the_notebooks_run_and_show_their_results(name, tmp_path):
+    """A notebook runs in a Jupyter kernel, on a tiny model that is saved under the real one's name."""
+    tiny.save_model(tmp_path / DEFAULT_MODELS["classifier"], "bert")
+    notebook = nbformat.read(ROOT / f"examples/{name}.ipynb", as_version=4)
+    NotebookClient(notebook).execute(cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "Embedding rows with the frozen model" in printed
+    assert "audit/report.html" in printed
+    assert "\x1b[A" not in printed  # A cell cannot move its cursor up, so each update of a bar would take a line.
+    assert any("Flagged: " in output.get("data", {}).get("text/html", "") for output in outputs)
 
 
 @pytest.mark.usefixtures("command_line")

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from lightning_lora import LoRAPreferenceLM
+from lightning_lora.auditing import DEFAULT_MODELS
 from lightning_lora.callbacks import InfluenceScoring
-from lightning_lora.cli.commands import audit
 from lightning_lora.datamodules import PreferenceDataModule
 from lightning_lora.datamodules.io import read_table
 from lightning_lora.gradients.blocks import trainable_parameters
@@ -30,7 +30,7 @@ QUIET = ("--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu")
 
 @pytest.fixture(autouse=True)
 def _tiny_default(base, monkeypatch):
-    monkeypatch.setitem(audit._DEFAULT_MODELS, "causal", base)
+    monkeypatch.setitem(DEFAULT_MODELS, "causal", base)
 
 
 def turned(pair):
@@ -132,20 +132,19 @@ def test_influence_on_pairs_and_on_unwanted_answers_equals_the_plain_products(tm
     scoring = InfluenceScoring("dot", "none", queries=answers, query_kind="unwanted")
     tiny.trainer(".", callbacks=[scoring]).validate(LoRAPreferenceLM(adapter="version_0/adapter"), data)
 
-    start = tiny.built_module(base).model
     parameters = list(trainable_parameters(module).values())
 
     def gradients(split, of_chosen_alone=False):
-        policy, lengths = reference.reply_log_probs(module.model.eval(), data.rows(split))
-        losses = reference.pair_losses(
-            policy, reference.reply_log_probs(start, data.rows(split))[0].to(policy), lengths
-        )
+        policy, _ = reference.reply_log_probs(module.model.eval(), data.rows(split))
+        losses = -0.1 / 2 * (policy[:, 0] - policy[:, 1])  # At a margin of 0, DPO's slope is half of beta.
         by_row = (
             torch.autograd.grad(loss, parameters, retain_graph=True)
             for loss in (-policy[:, 0] if of_chosen_alone else losses)
         )
         return torch.stack([torch.cat([part.flatten() for part in row]) for row in by_row])
 
+    losses = [float(line["loss"]) for line in read_csv("version_0/influence/queries.csv")]
+    assert sum(losses) / 2 == pytest.approx(json.loads(Path("version_0/metrics.json").read_text())["val/loss"], 1e-4)
     for run, are_answers in (("version_0", False), ("version_1", True)):
         scores = load_file(f"{run}/influence/scores.safetensors")["scores"]
         reference.assert_near(scores, gradients("validation", are_answers) @ gradients("train").T, 1e-3)

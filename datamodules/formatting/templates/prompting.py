@@ -17,6 +17,7 @@ from lightning_lora.datamodules.formatting.templates.base import Template, with_
 from lightning_lora.datamodules.formatting.templates.escaping import escape_special_tokens, strip_written_end_token
 from lightning_lora.datamodules.formatting.templates.factory import choose_template, default_template
 from lightning_lora.datamodules.formatting.templates.fidelity import TokenizerCheck, template_warnings
+from lightning_lora.datamodules.formatting.templates.rendering import PROBE_PROMPT
 from lightning_lora.errors import InputError, warn
 
 # This matches the blank lines at the start of a text, or one leading space. More spaces are indentation, and stay.
@@ -56,6 +57,12 @@ class Prompter:
             [*template_warnings(example, text), *self._check.find_changes(example.texts(), ids, is_target=False)]
         )
         return ids
+
+    def text_around_prompt(self) -> list[str]:
+        """Return the template's texts before and after a single prompt, and between its copies if it has several."""
+        placeholder = PROBE_PROMPT["content"]
+        _, _, text = self._lay_out(_prompt_example(placeholder))
+        return text.split(placeholder)
 
     def example_ids(self, example: Example) -> list[int]:
         """Return the ids that precede the reply to a row that has none."""

@@ -65,7 +65,7 @@ def audit_steps(result: AuditResult, run: AuditedRun, review: str | None = None)
         command = _command("repair", _path_argument(run.folder), "--output", output, *options)
         steps = [Step("Repair the data", explanation, command)]
     else:
-        steps = [_select_in_python("audit/rows.csv", "row, flagged and suggested_label")]
+        steps = [_repair_in_python(run)]
     steps += _retrain_steps(run, "the repaired rows", options)
     if review:
         steps.append(_next_audit(run, review, result.uses_harm))
@@ -79,12 +79,12 @@ def filter_steps(run: AuditedRun) -> list[Step]:
         command = _command("filter", _path_argument(run.folder), "--output", output)
         first = Step("Drop the flagged rows", explanation, command)
     else:
-        first = _select_in_python("influence/rows.csv", "row and flagged")
+        first = _repair_in_python(run)
     return [first, *_retrain_steps(run, "the rows that are not flagged", [])]
 
 
-def _select_in_python(table: str, columns: str) -> Step:
-    explanation = f"The rows came from no file that can be written back. Use the columns {columns} of {table}."
+def _repair_in_python(run: AuditedRun) -> Step:
+    explanation = f"For a repaired copy of the rows' DataFrame, call load_run({run.folder!r}).repaired(frame)."
     return Step("Change the rows in Python", explanation)
 
 

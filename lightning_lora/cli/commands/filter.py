@@ -7,12 +7,13 @@ A row is *flagged* if it has a 1 in the column ``flagged`` of the run's ``audit/
 from argparse import Namespace
 from pathlib import Path
 
-from lightning_lora.cli.flags import FlaggedRows, read_flags
 from lightning_lora.cli.usage import COUNT_HELP
-from lightning_lora.cli.writing_back import find_training_data, train_option, writing_parser
+from lightning_lora.cli.writing_back import train_option, writing_parser
 from lightning_lora.core.text import counted
 from lightning_lora.datamodules.io import require_unused, write_rows
 from lightning_lora.errors import InputError
+from lightning_lora.results.flags import FlaggedRows, read_flags
+from lightning_lora.results.training_data import find_training_data
 
 
 def main(args: list[str]) -> None:

@@ -10,16 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from lightning_lora.audit.files import VALIDATION_FRACTION
-from lightning_lora.cli.flags import FlaggedRows, find_results, read_flags
-from lightning_lora.cli.repairs import Change, RunLabels, plan_repairs
 from lightning_lora.cli.usage import REPAIR_OPTIONS, add_options
-from lightning_lora.cli.writing_back import find_training_data, train_option, writing_parser
+from lightning_lora.cli.writing_back import train_option, writing_parser
 from lightning_lora.core.files import remove_path, write_csv_rows
 from lightning_lora.core.text import counted
 from lightning_lora.datamodules.formatting.labels import label_text
 from lightning_lora.datamodules.io import CellEdits, FilterResult, Table, require_unused, write_rows
 from lightning_lora.datamodules.io.filtering import without_suffix
 from lightning_lora.errors import InputError
+from lightning_lora.results.flags import FlaggedRows, find_results, read_flags
+from lightning_lora.results.repairs import Change, RunLabels, plan_repairs
+from lightning_lora.results.training_data import find_training_data
 
 _COLUMNS = ("row", "file", "line", "action", "old_label", "new_label", "finding", "decided_by")
 _DECIDERS = {"audit": "by the audit", "table": "by the table's flags", "review": "by your review"}

@@ -18,9 +18,7 @@ from lightning.pytorch.callbacks import Checkpoint, ModelCheckpoint
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.callbacks.influence.queries import QuerySource
 from lightning_lora.cli.command import Command, Session
-from lightning_lora.cli.flags import FlaggedRows, ResultFolders, find_results, read_flags
 from lightning_lora.cli.parser import run_command
-from lightning_lora.cli.repairs import Change, RunLabels, plan_repairs
 from lightning_lora.cli.retraining_summary import summary_json, summary_text
 from lightning_lora.cli.saved_run import SavedRun, saved_weights
 from lightning_lora.cli.usage import model_usage
@@ -34,6 +32,8 @@ from lightning_lora.datamodules.io import read_table
 from lightning_lora.datamodules.row import RowDataModule
 from lightning_lora.datamodules.tokenization.rows import TokenizedRows
 from lightning_lora.errors import InputError, warn
+from lightning_lora.results.flags import FlaggedRows, ResultFolders, find_results, read_flags
+from lightning_lora.results.repairs import Change, RunLabels, plan_repairs
 from lightning_lora.retraining.checks import repair_check, require_evaluation_rows
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import CONFIG_FILE, run_folder

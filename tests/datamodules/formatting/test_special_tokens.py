@@ -105,7 +105,7 @@ def test_tokens_that_the_user_added_are_tokens(tmp_path, is_ours):
     if is_ours:
         module.export(tmp_path / "merged", merge=True)
         merged = LoRACausalLM(str(tmp_path / "merged"))
-        assert specials(tokenizer, merged._prompter().prompt_ids("<sql></s>")) == ["<sql>"]
+        assert specials(tokenizer, merged.prompter().prompt_ids("<sql></s>")) == ["<sql>"]
 
 
 def unigram():

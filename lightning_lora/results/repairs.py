@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from lightning_lora.audit.review import read_review
-from lightning_lora.cli.flags import Audit, FlaggedRows
-from lightning_lora.cli.row_table import FALSE_WORDS, TRUE_WORDS
 from lightning_lora.core.pairs import SWAP
 from lightning_lora.core.text import counted, listing, suggestion
 from lightning_lora.datamodules.formatting.label_cells import LabelColumn, LabelReader
 from lightning_lora.datamodules.formatting.labels import parse_number
 from lightning_lora.datamodules.io import Table
 from lightning_lora.errors import InputError, warn
+from lightning_lora.results.flags import Audit, FlaggedRows
+from lightning_lora.results.row_table import FALSE_WORDS, TRUE_WORDS
 
 
 class Change(NamedTuple):

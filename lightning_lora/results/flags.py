@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_lora.audit import files as audit_files
-from lightning_lora.cli.row_table import TABLE_NAMES, RowTable, edited_table
 from lightning_lora.core.manifest import read_manifest, reporting_damage
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_positive
 from lightning_lora.errors import InputError, warn
 from lightning_lora.influence.files import read_result_manifest, read_scored_ids
+from lightning_lora.results.row_table import TABLE_NAMES, RowTable, edited_table
 
 _INFLUENCE_FOLDER = "influence"
 
@@ -84,7 +84,7 @@ def read_flags(run: str, count: int | None = None) -> FlaggedRows:
 
     influence = None
     if folders.influence is not None:
-        influence = _influence_table(edited_table(folders.influence, given))
+        influence = influence_table(edited_table(folders.influence, given))
         if folders.audit is None:
             return FlaggedRows(sorted(influence.flagged()), influence)
     assert folders.audit is not None
@@ -155,14 +155,15 @@ def _highest_rows(folders: ResultFolders, count: int) -> FlaggedRows:
         table, audit = _audit_table(folders.audit / audit_files.ROWS_FILE)
         return FlaggedRows(sorted(table.highest("suspicion", count, may_be_blank=True)), table, audit, "suspicion")
     assert folders.influence is not None
-    table = _influence_table(folders.influence / "rows.csv")
+    table = influence_table(folders.influence / "rows.csv")
     ids = sorted(table.highest("harm", count))
     if folders.audit is None:
         return FlaggedRows(ids, table, ranked_by="harm")
     return FlaggedRows(ids, *_audit_table(folders.audit / audit_files.ROWS_FILE), ranked_by="harm")
 
 
-def _influence_table(path: Path) -> RowTable:
+def influence_table(path: Path) -> RowTable:
+    """Return the table of rows of an influence result."""
     return RowTable(path, read_result_manifest(path.parent), read_scored_ids(path.parent))
 
 

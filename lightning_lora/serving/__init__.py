@@ -1,0 +1,1 @@
+"""Taking an exported model elsewhere: to the Hugging Face Hub, or to Ollama."""
