@@ -30,8 +30,8 @@ Any other name may change. The arguments of models, datamodules and callbacks ar
 [the command line](command-line.md). `make format` generates this page from the docstrings.
 
 Every model has the attributes `model` and `tokenizer`, and the methods that are listed under `LoRACausalLM`, except
-that a classifier has no `generate`. Every callback has `results`, which is a `Run`. If several models or several datamodules share an argument with the same meaning,
-the argument is described only under the first of them."""
+that a classifier has no `generate`. Every callback has `results`, which is a `Run`. If several models or several
+datamodules share an argument with the same meaning, the argument is described only under the first of them."""
 
 
 def entry(name: str, thing: Any, described: set[str]) -> Iterator[str]:

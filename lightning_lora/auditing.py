@@ -1,9 +1,9 @@
 """An audit without any training, and the choice of the model that makes it."""
 
-import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
@@ -47,7 +47,7 @@ def audit_rows(
     *,
     trusted: "TrustedOption | None" = None,
     model_name_or_path: str | None = None,
-    default_root_dir: str | os.PathLike[str] | None = None,
+    default_root_dir: str | Path | None = None,
     **data_options: Any,
 ) -> Run:
     """Find the rows that are wrong, without training, as the command ``audit`` does. Return the run's results.

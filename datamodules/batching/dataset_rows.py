@@ -122,7 +122,9 @@ class DatasetRows(Rows):
             item = self._dataset[self.ids[0]]
             label = item_label(item)
             labels = batch_labels(self._collate([item]))
-        return label is not None and labels is not None and labels.shape == (1,) and np.isclose(labels.item(), label)
+        if label is None or labels is None or labels.shape != (1,):
+            return False
+        return bool(np.isclose(labels.item(), label))
 
     def record(self, row: int) -> dict[str, Any]:
         """Return the item itself if it is a mapping that JSON can hold, and otherwise its id and its texts."""

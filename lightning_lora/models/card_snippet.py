@@ -50,12 +50,13 @@ def snippet(
         from_transformers.append("AutoTokenizer")
     if metadata.get("quantization") in ("4bit", "8bit"):
         from_transformers.append("BitsAndBytesConfig")
-        quantization = model.config.quantization_config.to_dict()  # type: ignore[union-attr]
+        quantization = model.config.quantization_config.to_dict()
         arguments = ", ".join(f"{name}={quantization[name]!r}" for name in _QUANTIZATION_OPTIONS)
         options["quantization_config"] = f"BitsAndBytesConfig({arguments})"
 
     lines = []
-    if type(model.get_base_model() if is_adapter else model).__module__.startswith("lightning_lora.cat"):
+    network = model.get_base_model() if isinstance(model, PeftModel) else model
+    if type(network).__module__.startswith("lightning_lora.cat"):
         lines.append("import lightning_lora.cat  # This registers the architecture with transformers.")
     if is_adapter:
         lines.append(f"from peft import {loader}")
