@@ -71,11 +71,18 @@ def audit_rows(
 
 def choose_preset(data: Mapping[str, Any], base: str | None) -> str:
     """Return the name of the preset that suits the training rows, given the options of the data and any base model."""
-    if data.keys() & _PAIR_OPTIONS or (data.keys().isdisjoint(_OTHER_OPTIONS) and has_pairs(_training_table(data))):
+    if audits_pairs(data):
         return "preference"
     if _has_labels(data):
         return "classify"
     return "seq2seq" if base and saved_kind(str(base)) == "seq2seq" else "finetune"
+
+
+def audits_pairs(data: Mapping[str, Any]) -> bool:
+    """Return whether the rows are to be audited as preference pairs, given the options of the data."""
+    if data.keys() & _PAIR_OPTIONS:
+        return True
+    return data.keys().isdisjoint(_OTHER_OPTIONS) and has_pairs(_training_table(data))
 
 
 def _training_table(data: Mapping[str, Any]) -> Table:
@@ -88,7 +95,7 @@ def _has_labels(data: Mapping[str, Any]) -> bool:
     if data.keys() & (_LABEL_OPTIONS | _REPLY_OPTIONS):
         return not data.keys().isdisjoint(_LABEL_OPTIONS)
     table = _training_table(data)
-    named = {role: str(data[f"{role}_column"]) for role in ("text", "group") if f"{role}_column" in data}
+    named = {role: data[f"{role}_column"] for role in ("text", "group") if f"{role}_column" in data}
     is_plain_text = False
     with suppress(InputError):
         if detect_prompt_layout(table, named, optional=()).name != "text":

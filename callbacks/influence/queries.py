@@ -144,7 +144,8 @@ class QuerySource:
         if corrections:
             roles |= dict.fromkeys(corrections.ids, "corrected")
         base_losses = None
-        if has_base(runner.module):
+        # A pair's loss is measured against a reference, and says nothing about what the base model prefers.
+        if has_base(runner.module) and not rows.describe(rows.ids[0]).is_pair:
             with adapter_off(runner.module):
                 base_losses = row_losses(runner, rows, rows.ids, "Queries with the adapter off")
         return QuerySet(rows=rows, roles=roles, corrections=corrections, answers=answers, base_losses=base_losses)

@@ -125,7 +125,8 @@ def detect_pair_layout(table: Table, named: Mapping[str, str], optional: Sequenc
         "rejected": columns.candidates("rejected", [usual_rejected]),
     }
     if unclear := [role for role, names in sides.items() if not names]:
-        if len(unclear) == 2 and (ratings := columns.present(("label", "kto_tag"))):
+        has_one_reply = bool(columns.present((*_RESPONSES, *_CONVERSATIONS)))
+        if len(unclear) == 2 and has_one_reply and (ratings := columns.present(("label", "kto_tag"))):
             raise InputError(
                 f"{table.name} has one reply in each row, which {ratings[0]!r} rates. Such rows, as KTO takes them, "
                 "are not pairs. To train on the good replies, use --config finetune."
@@ -202,6 +203,10 @@ class _ColumnFinder:
     def __init__(self, table: Table, named: Mapping[str, str], optional: Iterable[str]) -> None:
         self._table = table
         self._description = f"{table.name} has the columns {listing(map(repr, table.columns), 20)}"
+        for role, name in named.items():
+            if isinstance(name, list | tuple):
+                raise InputError(f"data.{role}_column is {name!r}. Name one column.")
+        named = {role: str(name) for role, name in named.items()}  # A DataFrame's columns may be numbers.
         self.named = {role: column_key(name) for role, name in named.items() if column_key(name) in table.columns}
         # The published code of SmallToLarge (S2L), a data selection method, calls the column `topic` "field".
         if column_key(named.get("group", "")) == "field" and "topic" in table.columns:

@@ -34,7 +34,7 @@ class PairColumns(ColumnLayout):
         return [(self.columns["chosen"], self.columns["rejected"]), *(pair for pair in twins if pair[1] in self.unused)]
 
     def example(self, record: Mapping[str, Any]) -> Pair:
-        chosen, rejected = (_read_side(record, self.columns[role]) for role in ("chosen", "rejected"))
+        chosen, rejected = self._sides(record)
         shared = _shared_turns(chosen, rejected)
         chosen = chosen[len(shared) :]
         rejected = rejected[len(shared) :]
@@ -43,11 +43,26 @@ class PairColumns(ColumnLayout):
         prompt = replace(prompt, warnings=[*prompt.warnings, *unknown_key_warnings([*shared, *chosen, *rejected])])
         return Pair(fields, prompt=prompt, chosen=chosen, rejected=rejected)
 
+    def _sides(self, record: Mapping[str, Any]) -> list[list[Turn]]:
+        """Return the turns of the chosen and the rejected side.
+
+        A reply may just happen to look like a message or a dialogue, as when the prompt asks for one. A string is
+        therefore taken apart only if both sides are of that kind, and a dialogue only if it repeats any prompt.
+        """
+        columns = [self.columns["chosen"], self.columns["rejected"]]
+        cells = [record.get(column) for column in columns]
+        are_messages = all(map(_is_reply_message, cells))
+        sides = [_read_side(record, column, are_messages) for column in columns]
+        transcripts = [_transcript(cell) if isinstance(cell, str) else [] for cell in cells]
+        if all(transcripts) and _repeats(_asked_turns(self._prompt_of_columns(record)), transcripts[0]):
+            return transcripts
+        return sides
+
     def _prompt(self, record: Mapping[str, Any], shared: list[Turn], replies: list[Turn]) -> Example:
         """Return the prompt, given the turns that both sides start with and the first turn after those of each."""
         prompt = self._prompt_of_columns(record)
         system = prompt.turns[0]["content"] if prompt.turns and prompt.turns[0]["role"] == "system" else ""
-        asked = [turn for turn in prompt.turns if turn["role"] != "system" and turn_as_text(turn).strip()]
+        asked = _asked_turns(prompt)
         if shared and shared[0]["role"] in ("system", "user"):  # The sides are whole, so a column only repeats them.
             turns = with_system(shared, system)
             prompt = replace(prompt, parts=None, warnings=[] if _repeats(asked, shared) else [_UNUSED_PROMPT])
@@ -74,7 +89,8 @@ class PairColumns(ColumnLayout):
         if (column := self.columns.get("prompt")) is None:
             return layout.example(record)
         cell = record.get(column)
-        if "messages" in (request := read_object(cell)):  # This is OpenAI's layout.
+        request = read_object(cell)
+        if "messages" in request and (isinstance(cell, dict) or holds_messages(request["messages"])):  # It is OpenAI's.
             prompt = layout.example({**record, column: request["messages"]})
             return replace(prompt, tools=read_tools(request.get("tools"), column) or prompt.tools)
         if isinstance(cell, str) and (messages := _transcript(cell)):
@@ -83,16 +99,26 @@ class PairColumns(ColumnLayout):
         return layout.example(record)
 
 
-def _read_side(record: Mapping[str, Any], column: str) -> list[Turn]:
-    """Return the turns in a cell that has a reply, one message, a list of messages, or a conversation as a text."""
-    cell = record.get(column)
+def _asked_turns(prompt: Example) -> list[Turn]:
+    return [turn for turn in prompt.turns if turn["role"] != "system" and turn_as_text(turn).strip()]
+
+
+def _is_reply_message(cell: Any) -> bool:
+    """Return whether a cell is one message of the assistant, which a CSV file has as text."""
     message = read_object(cell)
-    if isinstance(cell, dict) or message.get("role", message.get("from")) in ("assistant", "gpt"):
-        return read_turns([message], column)
+    has_content = bool(message.keys() & {"content", "value", "tool_calls"})
+    return has_content and message.get("role", message.get("from")) in ("assistant", "gpt")
+
+
+def _read_side(record: Mapping[str, Any], column: str, is_message: bool) -> list[Turn]:
+    """Return the turns in a cell that has a reply, one message or a list of messages."""
+    cell = record.get(column)
+    if is_message or isinstance(cell, dict):
+        return read_turns([read_object(cell)], column)
     if holds_messages(cell):
         return read_turns(cell, column)
     text = cell_text(record, column)
-    return _transcript(text) or ([{"role": "assistant", "content": text}] if text.strip() else [])
+    return [{"role": "assistant", "content": text}] if text.strip() else []
 
 
 def _transcript(text: str) -> list[Turn]:

@@ -11,7 +11,7 @@ from lightning_lora.datamodules.row import FileDataModule
 from lightning_lora.datamodules.text import TextDataModule
 from lightning_lora.datamodules.tokens import TokenDataModule
 from lightning_lora.errors import InputError, warn
-from lightning_lora.models.export import read_metadata
+from lightning_lora.models.hub import model_metadata
 from lightning_lora.modules import Distiller, LoRAClassifier
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.pretraining import PretrainingModule
@@ -75,7 +75,7 @@ def _check_base_alone(command: Command, model: TransformersModule) -> None:
 
     ``command.base_alone`` says what to do if this package did not train that model: refuse it, accept it, or warn.
     """
-    was_trained_here = bool(model.model_name_or_path and read_metadata(model.model_name_or_path))
+    was_trained_here = bool(model.model_name_or_path and model_metadata(model.model_name_or_path))
     if not was_trained_here and (command.base_alone == "refuse" or isinstance(model, PretrainingModule)):
         raise InputError(f"There is nothing trained for {command.name}. {_NAME_THE_WEIGHTS}")
     if isinstance(model, LoRAClassifier):

@@ -19,7 +19,7 @@ from lightning_lora.cli.command import Command
 from lightning_lora.datamodules.indexed.folders import find_token_files
 from lightning_lora.models.adapters import adapter_kind, read_adapter_config
 from lightning_lora.models.export import read_metadata
-from lightning_lora.models.hub import adapter_folder
+from lightning_lora.models.hub import adapter_folder, model_metadata
 from lightning_lora.models.loading import saved_kind
 from lightning_lora.training.reference import METADATA_KEY
 
@@ -87,7 +87,7 @@ def _implied_classes(command: Command, args: list[str]) -> dict[str, str]:
         return _classes_of_kind("causal")
 
     base = given["--model.model_name_or_path"]
-    metadata = read_metadata(base)
+    metadata = model_metadata(base)
     if METADATA_KEY in metadata:
         return _classes_of_kind("preference")
     pretraining_kind = PRETRAINING_KINDS.get(metadata.get("architecture"))

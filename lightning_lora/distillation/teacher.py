@@ -23,7 +23,7 @@ from lightning_lora.gradients.identity import is_same_base
 from lightning_lora.models.adapters import BASE_PRESERVING_INITS, WEIGHTS_FILE, read_adapter_config
 from lightning_lora.models.batch_layouts import causal_attention_mask
 from lightning_lora.models.builder import PretrainedBuilder
-from lightning_lora.models.export import read_metadata
+from lightning_lora.models.hub import model_metadata
 from lightning_lora.models.lm_head import Head, HeadSplit
 from lightning_lora.models.loading import absolute_if_local
 from lightning_lora.models.modes import autocast_to, without_waiting
@@ -130,7 +130,7 @@ class Teacher:
     def data_settings(self) -> DataSettings:
         """Return the settings that the teacher was tuned with, if this package tuned it."""
         source = self._adapter or self._name
-        return DataSettings.of(read_metadata(source) if source else {})
+        return DataSettings.of(model_metadata(source) if source else {})
 
     def vocabulary_difference(self, tokenizer: PreTrainedTokenizerBase) -> str | None:
         """Return a clause on how the teacher's tokens differ from those of ``tokenizer``, or ``None`` if they agree."""

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -27,7 +28,7 @@ from lightning_lora.models.adapters import (
 )
 from lightning_lora.models.export import read_metadata
 from lightning_lora.models.generation import end_tokens
-from lightning_lora.models.hub import adapter_folder, split_revision
+from lightning_lora.models.hub import adapter_folder, model_metadata, split_revision
 from lightning_lora.models.loading import BaseModelLoader, absolute_if_local, describe_kind
 from lightning_lora.models.lora_options import REQUESTED_OPTIONS, LoRAOptions, new_lora_config, requested_options
 from lightning_lora.models.option_names import MODEL_OPTIONS, OptionNames
@@ -258,9 +259,13 @@ class PretrainedBuilder(ModelBuilder):
         }
 
     def metadata(self) -> dict[str, Any]:
-        metadata = read_metadata(self.adapter or self.name_or_path)
+        metadata = read_metadata(self.adapter) if self.adapter else self._base_metadata
         is_same_kind = metadata.get("kind", self.base.kind) == self.base.kind
         return metadata if is_same_kind else {}
+
+    @cached_property
+    def _base_metadata(self) -> dict[str, Any]:
+        return model_metadata(self.name_or_path, self.base.revision)
 
     def load_config(self) -> PreTrainedConfig:
         return self.base.load_config()

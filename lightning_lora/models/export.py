@@ -1,6 +1,7 @@
 """Saving a model as a folder that plain peft or plain transformers opens, with this package's metadata in it."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lightning_lora.core.files import atomic_path, write_json, write_text
 from lightning_lora.core.manifest import read_manifest
+from lightning_lora.core.patching import set_temporarily
 from lightning_lora.gradients.identity import is_unquantized
 from lightning_lora.models.card_snippet import PromptFrame, snippet
 from lightning_lora.models.model_card import CARD_FILE, model_card
@@ -47,7 +49,9 @@ def save_model(
     with atomic_path(folder) as temporary:
         if isinstance(model, PeftModel):
             format_name = "lightning_lora.adapter"
-            model.save_pretrained(str(temporary), save_embedding_layers=saves_embeddings)
+            with ExitStack() as changes:  # With the revision, peft loads the same base after the Hub's has changed.
+                set_temporarily(changes, model.active_peft_config, "revision", revision)
+                model.save_pretrained(str(temporary), save_embedding_layers=saves_embeddings)
         else:
             format_name = "lightning_lora.model"
             model.save_pretrained(temporary)
@@ -69,7 +73,7 @@ def base_dtype_name(model: PeftModel | PreTrainedModel) -> str:
 
 
 def read_metadata(folder: str) -> dict[str, Any]:
-    """Return what :func:`save_model` recorded. A folder from elsewhere, or a name on the Hub, gives an empty dict."""
+    """Return what :func:`save_model` recorded. A folder from elsewhere gives an empty dict."""
     path = Path(folder) / MANIFEST_FILE
     if not path.is_file():
         return {}

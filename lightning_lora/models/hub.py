@@ -1,14 +1,16 @@
 """Names on the Hugging Face Hub: their revisions, the adapters that they hold, and why access to one is refused."""
 
+import os
 import re
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RepositoryNotFoundError
 
 from lightning_lora.core.text import first_line
 from lightning_lora.errors import InputError
-from lightning_lora.models.export import REFERENCE_FILE
+from lightning_lora.models.export import MANIFEST_FILE, REFERENCE_FILE, read_metadata
 
 _NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)(?P<repository>/\w[\w.-]*)?)(?:@(?P<revision>[\w./-]+))?", re.ASCII)
 _ADAPTER_FILES = ["adapter_model.safetensors", REFERENCE_FILE, "*.json", "*.jinja", "*.txt", "*.model"]
@@ -41,6 +43,18 @@ def adapter_folder(name_or_path: str, option: str) -> str:
             f"{option} is {name_or_path!r}, which is not a folder, and could not be fetched from the Hub. "
             + explain_failure(error, match["name"], fix, library="huggingface_hub")
         ) from error
+
+
+def model_metadata(name_or_path: str, revision: str | None = None) -> dict[str, Any]:
+    """Return what this package recorded with a whole model, in a folder or on the Hub. Any other model has nothing."""
+    name, named_revision = split_revision(os.path.expanduser(name_or_path))  # noqa: PTH111 (it may not be a path)
+    if Path(name).exists() or not _NAME.fullmatch(name):
+        return read_metadata(name)
+    try:
+        manifest = hf_hub_download(name, MANIFEST_FILE, revision=revision or named_revision)
+    except (EntryNotFoundError, OSError, ValueError):  # If the model cannot be reached, loading it will say why.
+        return {}
+    return read_metadata(str(Path(manifest).parent))
 
 
 def explain_failure(error: BaseException, name: str, fix: str, library: str = "transformers") -> str:

@@ -162,6 +162,8 @@ class LoRAPreferenceLM(FineTuningModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        if self.loss.needs_reference:
+            self._reference.require_known_start()
         self._reference.settle(self.model)
 
     def on_train_start(self) -> None:

@@ -46,7 +46,7 @@ from lightning_lora.runtime.distributed import distributed_context
 from lightning_lora.runtime.run_folder import is_dry_run, run_folder
 from lightning_lora.training import checkpoint as checkpoints
 from lightning_lora.training.best_weights import Best, BestWeights, best_in_place, best_weights
-from lightning_lora.training.record import TrainingRecord
+from lightning_lora.training.record import Origin, TrainingRecord
 from lightning_lora.training.sharding import require_shardable, require_supported_strategy, shard
 from lightning_lora.training.stopping import is_last_update
 
@@ -422,6 +422,8 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             metadata |= self._builder.lora_metadata() | {BASE_SAMPLE: self.base_sample, "dtype": self._trained_dtype}
         entries, tensor_files = self._folder_contents(model)
         tokenizer = self._tokenizer_to_save()
+        # A whole model that is only exported again is its own base, so its card names what its training started from.
+        origin = self._base_origin if self.has_adapter else self._training.origin or self._base_origin
         save_model(
             folder,
             model,
@@ -429,10 +431,14 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
             metadata | entries,
             saves_embeddings=self._saves_embeddings,
             tensor_files=tensor_files,
-            base=self.model_name_or_path,
-            revision=self._base_commit or self.hparams.get("revision"),
+            base=origin.base,
+            revision=origin.revision,
             prompt_frame=None if tokenizer is None else self._prompt_frame(),
         )
+
+    @property
+    def _base_origin(self) -> Origin:
+        return Origin(self.model_name_or_path, self._base_commit or self.hparams.get("revision"))
 
     def _folder_contents(self, model: PeftModel | PreTrainedModel) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return further entries for the manifest of a saved model, and the tensors of further files by their names."""
@@ -467,7 +473,7 @@ class TransformersModule(RowLossModule, PlacedModule, TextModel):
         """Return the settings and the metrics of the training that gave the present weights."""
         trainer = attached_trainer(self)
         if trainer is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.state.finished:
-            self._training.note_settings(trainer, self.update_policy.is_local)
+            self._training.note_settings(trainer, self._base_origin, self.update_policy.is_local)
             if self._validated_step == trainer.global_step or best_in_place(trainer):
                 self._training.note_metrics(trainer, fingerprint)
         return self._training.metadata(fingerprint)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -24,7 +25,10 @@ def save_indexes(folder: Path, frames: Mapping[str, pd.DataFrame]) -> None:
         with atomic_path(_path(folder, role)) as temporary:
             try:
                 _write(index, temporary)
-            except pa.ArrowException:  # A column of Parquet has one type, and an index may mix several.
+            except (
+                pa.ArrowException,
+                OverflowError,
+            ):  # A column of Parquet has one type, and an index may mix several.
                 _write(pd.Index(list(map(str, index)), name=index.name), temporary)
 
 
@@ -34,7 +38,11 @@ def read_index(folder: Path, role: str) -> pd.Index | None:
     if not path.is_file():
         return None
     with reporting_damage(path, "Delete it, and the rows are named by their positions."):
-        return pd.read_parquet(path).index
+        index = pd.read_parquet(path).index
+    # Parquet gives a tuple back as an array, which cannot name a row.
+    return (
+        pd.Index(map(tuple, index), name=index.name, tupleize_cols=False) if isinstance(index[0], np.ndarray) else index
+    )
 
 
 def _write(index: pd.Index, path: Path) -> None:

@@ -10,6 +10,7 @@ from lightning_lora.datamodules.formatting.label_cells import LabelColumn
 from lightning_lora.datamodules.io import Table, column_key
 from lightning_lora.errors import InputError
 from lightning_lora.results.flags import FlaggedRows
+from lightning_lora.results.matching import find_label_column
 from lightning_lora.results.repairs import RunLabels, plan_repairs
 
 
@@ -20,7 +21,7 @@ def repair_frame(
     labels = RunLabels(flags, table)
     label_column = flags.manifest.get("label_column")
     if not flags.manifest.get("source") and flags.manifest.get("task") in ("classes", "multi_label", "scores"):
-        label_column = _find_label_column(table, labels)
+        label_column = find_label_column(table, flags)
         labels.column = LabelColumn(table, label_column, labels.reader)
     changes = plan_repairs(flags, labels, reviews, deduplicate)
     new_labels = {row: change.label for row, change in changes.items() if change.label is not None}
@@ -32,9 +33,15 @@ def repair_frame(
     for keys in labels.swapped_columns:
         first, second = (_column_name(frame, key) for key in keys)
         is_swapped = np.isin(np.arange(len(frame)), list(new_labels))
-        repaired[first] = np.where(is_swapped, frame[second], frame[first])
-        repaired[second] = np.where(is_swapped, frame[first], frame[second])
+        repaired[first] = _mixed(frame[first], frame[second], is_swapped)
+        repaired[second] = _mixed(frame[second], frame[first], is_swapped)
     return repaired.iloc[[row for row in range(len(frame)) if row not in changes or row in new_labels]]
+
+
+def _mixed(own: pd.Series, other: pd.Series, takes_other: np.ndarray) -> pd.Series:
+    """Return a column with some rows' cells from another, in a type that holds both."""
+    positions = np.arange(len(own)) + len(own) * takes_other
+    return pd.concat([own, other]).iloc[positions]
 
 
 def _relabelled(cells: pd.Series, labels: RunLabels, new_labels: Mapping[int, str]) -> Any:
@@ -50,26 +57,6 @@ def _relabelled(cells: pd.Series, labels: RunLabels, new_labels: Mapping[int, st
     for row, label in unseen.items():
         values[row] = float(label) if is_numeric else labels.column.cell(row, label)
     return values
-
-
-def _find_label_column(table: Table, labels: RunLabels) -> str:
-    """Return the column that has the labels which the audit saw in the batches of a user's own data set."""
-    read = labels.reader.read
-    audited = {row: read(text) for row, text in labels.listed.items() if text}
-    for name in table.columns:
-        texts = LabelColumn(table, name, labels.reader).texts
-        if all(_is_same_label(read(texts[row]), label, labels) for row, label in audited.items()):
-            return name
-    raise InputError(
-        "No column of data has the labels that the run audited. Give the frame that the data set was made from, with "
-        "its rows in the same order, and with its labels spelled as in the column label of the run's rows."
-    )
-
-
-def _is_same_label(first: str | None, second: str | None, labels: RunLabels) -> bool:
-    if first is None or second is None or labels.reader.classes.names:
-        return first == second
-    return bool(np.isclose(float(first), float(second)))  # A batch holds its scores in float32.
 
 
 def _column_name(frame: pd.DataFrame, key: str) -> Any:

@@ -16,14 +16,14 @@ from lightning_lora.audit import files as audit_files
 from lightning_lora.core.manifest import reporting_damage
 from lightning_lora.core.text import counted, listing
 from lightning_lora.core.validation import require_positive
-from lightning_lora.datamodules.io import Table, read_table
 from lightning_lora.datamodules.io.sources import source_items
 from lightning_lora.datamodules.io.splits import SPLIT_OF_OPTION
 from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.influence import files as influence_files
 from lightning_lora.results import tables
-from lightning_lora.results.flags import FlaggedRows, influence_table, read_flags
+from lightning_lora.results.flags import influence_table, read_flags
 from lightning_lora.results.indexes import read_index
+from lightning_lora.results.matching import read_same_rows
 from lightning_lora.results.repaired_frame import repair_frame
 from lightning_lora.results.training_data import find_training_data
 
@@ -122,21 +122,17 @@ class Run:
     def history(self) -> pd.DataFrame:
         return tables.logged_scalars(self._file("history").parent)
 
-    def top_rows(self, query: Hashable, count: int = 10, *, lowest: bool = False) -> pd.DataFrame:
+    def top_rows(self, query: Hashable | pd.Series, count: int = 10, *, lowest: bool = False) -> pd.DataFrame:
         """Return the training rows with the highest influence ``score`` for a query, which did most to lower its loss.
 
         Args:
-            query: The query, as it is named in the index of ``queries``.
+            query: The query, as it is named in the index of ``queries``, or a line of that table.
             count: The number of rows. If the matrix of scores was too large to save, at most influence.top_k are known.
             lowest: Return the rows with the lowest scores, which did most to raise the query's loss.
         """
         require_positive("count", count)
-        ids = [row for name, row in self.queries["row"].items() if name == query]
-        if len(ids) != 1:
-            names = listing(map(repr, self.queries.index))
-            raise InputError(f"query is {query!r}, which names {len(ids)} of the queries. Name exactly one of {names}.")
         folder = self._file("queries").parent
-        scores = tables.query_scores(folder / influence_files.SCORES_FILE, ids[0])
+        scores = tables.query_scores(folder / influence_files.SCORES_FILE, self._query_id(query))
         if count > len(scores) // 2 and len(scores) < len(influence_files.read_scored_ids(folder) or ()):
             raise InputError(
                 f"count is {count}, and only each query's {len(scores) // 2} highest and lowest scores were saved. "
@@ -165,9 +161,9 @@ class Run:
         flags = read_flags(str(self.folder))  # The user may have edited the table since it was last read.
         frame = self._data if data is None else data
         if frame is not None:
-            table = _read_same_rows(frame, flags)
+            table = read_same_rows(frame, flags)
         elif (flags.manifest.get("source") or {}).get("train"):
-            _, table = find_training_data(flags, str(self.folder), None)
+            _, table = find_training_data(flags, str(self.folder), None, "the argument data")
             frame = pd.DataFrame(map(table.in_original_form, table.records()))
         else:
             raise InputError(
@@ -207,6 +203,17 @@ class Run:
             scores = tables.rows_frame(influence_table(scored))
             rows = rows.join(scores[scores.columns.difference(rows.columns, sort=False)])
         return _in_reading_order(rows.assign(flagged=rows.index.isin(flags.ids)))
+
+    def _query_id(self, query: Hashable | pd.Series) -> int:
+        if isinstance(query, pd.Series):
+            return int(query["row"])
+        ids = [row for name, row in self.queries["row"].items() if name == query]
+        if len(ids) != 1:
+            raise InputError(
+                f"query is {query!r}, which names {len(ids)} of the queries, {listing(map(repr, self.queries.index))}. "
+                "Name exactly one, or give its line, as in queries.iloc[0]."
+            )
+        return int(ids[0])
 
     def _indexed(self, rows: pd.DataFrame, role: str) -> pd.DataFrame:
         """Return a table that is indexed by ids with the index of the frame in this role, if there was one."""
@@ -253,28 +260,11 @@ def load_run(folder: str | os.PathLike[str], data: pd.DataFrame | None = None) -
         runs = sorted(str(inner) for inner in path.glob("version_*"))
         fix = f"Name one of its runs: {listing(runs)}." if runs else "Give one such as lightning_logs/version_0."
         raise InputError(f"folder is {os.fspath(folder)!r}, which is not the folder of a run. {fix}")
-    if data is not None and run._has("rows"):
-        _read_same_rows(data, read_flags(str(path)))
+    if data is not None:
+        if not run._has("rows"):
+            raise InputError(f"data is set, and {folder} has no audited or scored rows to match it to. Leave it out.")
+        read_same_rows(data, read_flags(str(path)))
     return run
-
-
-def _read_same_rows(frame: pd.DataFrame, flags: FlaggedRows) -> Table:
-    """Return the rows of a frame, or raise ``InputError`` if it is known that the run had other rows."""
-    if not isinstance(frame, pd.DataFrame):
-        raise InputError(f"data is a {type(frame).__name__}. Give a DataFrame.")
-    with warnings.catch_warnings(action="ignore", category=InputWarning):  # The run has issued these.
-        table = read_table(frame, "data.train")
-    source = flags.manifest.get("source")
-    is_same = (
-        table.fingerprint == source["fingerprint"] if source else len(table) == flags.manifest.get("rows", len(table))
-    )
-    if not is_same:
-        raise InputError(
-            "data is not the frame that the run read, or has been changed or sorted since, so the results may point "
-            "to other rows. Give that frame as it was, or leave data out if the run read a file."
-        )
-    flags.table.require_ids_below(len(table))
-    return table
 
 
 def _in_reading_order(rows: pd.DataFrame) -> pd.DataFrame:

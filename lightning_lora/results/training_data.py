@@ -10,7 +10,9 @@ from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.results.flags import FlaggedRows
 
 
-def find_training_data(flags: FlaggedRows, run: str, given: list[str] | None) -> tuple[list[str], Table]:
+def find_training_data(
+    flags: FlaggedRows, run: str, given: list[str] | None, option: str = "--data"
+) -> tuple[list[str], Table]:
     """Return where the run's training data is now, and its rows. Raise ``InputError`` if they have changed."""
     recorded = flags.manifest.get("source") or {}
     if not recorded.get("train"):
@@ -25,11 +27,11 @@ def find_training_data(flags: FlaggedRows, run: str, given: list[str] | None) ->
     except InputError as error:
         if given:
             raise
-        raise InputError(f"The run's data cannot be read. If it has moved, name it with --data. {error}") from error
+        raise InputError(f"The run's data cannot be read. If it has moved, name it with {option}. {error}") from error
     if table.fingerprint != recorded["fingerprint"]:
         raise InputError(
             f"{table.name} is not the data that the run scored, or has changed since, so the ids may point to other "
-            f"rows. With --data, name an unchanged copy of {listing(recorded['train'])}; or score this data."
+            f"rows. With {option}, name an unchanged copy of {listing(recorded['train'])}; or score this data."
         )
     flags.table.require_ids_below(len(table))
     return source, table

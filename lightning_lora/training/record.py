@@ -3,12 +3,21 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 
+from lightning_lora.models.model_card import is_local
+
 METADATA_KEY = "training"
 _SHOWN_METRIC = re.compile(r"train/loss|val/\w+")
+
+
+class Origin(NamedTuple):
+    """The model that a training started from, if any, and its revision. A record names any local model as ``.``."""
+
+    base: str | None
+    revision: str | None
 
 
 class TrainingRecord:
@@ -16,16 +25,25 @@ class TrainingRecord:
 
     Args:
         metadata: What was saved with the weights that the module starts from, if it continues those.
+
+    Attributes:
+        origin: What the last training started from, or ``None`` if no training is known.
     """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         saved = metadata.get(METADATA_KEY, {})
+        self.origin = Origin(**saved["origin"]) if "origin" in saved else None
         self._settings: dict[str, Any] = saved.get("settings", {})
         self._metrics: dict[str, float] = saved.get("metrics", {})
-        self._measured_weights: str | None = metadata.get("model_fingerprint")
+        # A whole model has the fingerprint of the adapter that was merged into it. Only training changes its weights.
+        is_whole_model = metadata.get("format") == "lightning_lora.model"
+        self._measured_weights: str | None = None if is_whole_model else metadata.get("model_fingerprint")
 
-    def note_settings(self, trainer: Trainer, trains_clients: bool) -> None:
+    def note_settings(self, trainer: Trainer, origin: Origin, trains_clients: bool) -> None:
         """Take the settings of a running ``fit``. Of the module's, only numbers count, as a text may be a path."""
+        self.origin = origin._replace(base=".") if origin.base is not None and is_local(origin.base) else origin
+        if self._measured_weights is None:
+            self._metrics = {}
         hyperparameters = trainer.lightning_module.hparams
         settings = {name: value for name, value in hyperparameters.items() if type(value) in (int, float)}
         settings |= {"precision": str(trainer.precision), "gradient_clip_val": trainer.gradient_clip_val}
@@ -48,5 +66,7 @@ class TrainingRecord:
 
     def metadata(self, fingerprint: str) -> dict[str, Any]:
         """Return the entry to save with the weights of this fingerprint. Other weights' metrics are left out."""
-        metrics = self._metrics if fingerprint == self._measured_weights else {}
-        return {METADATA_KEY: {"settings": self._settings, "metrics": metrics}} if self._settings else {}
+        if self.origin is None:
+            return {}
+        metrics = self._metrics if self._measured_weights in (None, fingerprint) else {}
+        return {METADATA_KEY: {"origin": self.origin._asdict(), "settings": self._settings, "metrics": metrics}}

@@ -99,6 +99,8 @@ class ReferenceKeeper:
 
         Merged weights cannot name a reference that has an adapter, so their record is then ``None``.
         """
+        if self._reference is None and not self._is_starting and self._has_lost_reference:
+            return None, {}
         reference = self.settle(model)
         if not is_merged or isinstance(reference, ModelReference):
             return reference.record(), reference.tensors
@@ -118,6 +120,20 @@ class ReferenceKeeper:
         self.cache.load_state_dict(state["log_probs"])
         self.note_changed_weights()
 
+    def require_known_start(self) -> None:
+        """Raise ``InputError`` if a training of all weights starts from weights that no files hold."""
+        if self._builder.train_all_weights and self._reference is None and not self._has_loaded_weights:
+            raise InputError(
+                f"model.train_all_weights is set, and the weights are no longer those of {self._builder.name_or_path}, "
+                "so their reference could not be loaded again. Export them, and give that folder as "
+                "model.model_name_or_path. To resume a run instead, give its checkpoint as ckpt_path."
+            )
+
+    @property
+    def _has_lost_reference(self) -> bool:
+        entry = self._builder.metadata().get(METADATA_KEY)
+        return self._builder.adapter is None and entry is not None and not entry.get("reference")
+
     def _present(self, model: Any) -> Reference:
         if not self._builder.train_all_weights:
             return present_adapter(model, self._builder.changes_base)
@@ -132,7 +148,7 @@ class ReferenceKeeper:
         if record := metadata.get(METADATA_KEY, {}).get("reference"):
             return read_reference(record, Path(folder))
         if builder.adapter is None:
-            if METADATA_KEY in metadata:
+            if self._has_lost_reference:
                 raise InputError(
                     f"{folder} was merged from an adapter whose reference was another adapter, and has lost that "
                     "reference. Give the adapter that it was merged from as model.adapter."

@@ -92,6 +92,19 @@ def test_every_layout_gives_the_whole_turns_as_the_prompt(tmp_path, name):
         assert list(rows.describe(0).fields.items())[1:] == list(STRINGS.items())
 
 
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": '{"messages": 3}', "chosen": '{"role": "assistant", "content": "Hi"}', "rejected": "Hi"},
+        {"prompt": "a", "chosen": '{"role": "assistant", "name": "A"}', "rejected": '{"role": "assistant"}'},
+        {"prompt": "Write one.", "chosen": "Human: hi\n\nAssistant: hello", "rejected": "Human: hi\n\nAssistant: no"},
+    ],
+)
+def test_texts_that_only_look_like_messages_are_trained_as_they_are(record):
+    replies = [f"{record[side]}<|turn|>" for side in ("chosen", "rejected")]
+    assert texts(load([record]).rows("train")) == [chat(("user", record["prompt"])), *replies]
+
+
 def test_a_reply_of_several_turns_trains_only_the_assistant():
     longer = [user("Sky?"), assistant("Which?"), user("Ours."), assistant(GOOD)]
     rows = load([{"chosen": [user("Sky?"), assistant(BAD)], "rejected": longer}]).rows("train")
@@ -164,6 +177,7 @@ def test_rows_to_predict_are_prompts_with_or_without_replies():
     [
         ({"prompt": "a", "completion": "b", "label": True}, {}, "as KTO takes them, are not pairs"),
         ({"prompt": "a", "response": "b"}, {}, "Set data.chosen_column and data.rejected_column.*--config finetune"),
+        ({"prompt": "a", "a": "b", "b": "c", "label": 1}, {}, "Set data.chosen_column"),
         (STRINGS, {}, "row 0: 'chosen' and 'rejected' have only replies"),
         ({"prompt": "a"} | STRINGS, {"chosen_column": "choosen"}, "Did you mean 'chosen'"),
         ({"prompt": "a"} | STRINGS, {"chosen_column": "rejected"}, "which holds the rejected"),

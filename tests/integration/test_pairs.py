@@ -14,6 +14,7 @@ from lightning_lora.auditing import DEFAULT_MODELS
 from lightning_lora.callbacks import InfluenceScoring
 from lightning_lora.datamodules import PreferenceDataModule
 from lightning_lora.datamodules.io import read_table
+from lightning_lora.errors import InputError
 from lightning_lora.gradients.blocks import trainable_parameters
 from tests.helpers import reference, tiny
 from tests.helpers.browser import StaticPage, save_review
@@ -97,7 +98,7 @@ def test_a_reader_sees_the_replies_side_by_side_and_decides_on_swaps(open_page, 
     chosen, rejected = (page.locator(f".review-card .{side}").first.bounding_box() for side in ("chosen", "rejected"))
     assert chosen["y"] == rejected["y"]
     assert chosen["x"] + chosen["width"] <= rejected["x"]
-    for row, button in zip(REVERSED, ("Accept, swap them", "Reject, keep it", "Drop"), strict=True):
+    for row, button in zip(REVERSED, ("Accept, swap", "Reject, keep it", "Drop"), strict=True):
         page.locator(f".review-card[data-row='{row}']").get_by_role("button", name=button).click()
     review = save_review(page, tmp_path)
     assert not page.page_errors()
@@ -213,3 +214,21 @@ def test_qlora_starts_at_log_2_and_learns(tmp_path):
     )
     assert first == pytest.approx(0.693147, abs=1e-6)
     assert last < 0.6
+
+
+def test_a_fine_tuned_adapter_audits_pairs_and_its_tuned_model_is_exported_again(base):
+    tiny.built_module(base).export("start")
+    options = ["--model.adapter=start", f"--data.train={tiny.write_jsonl(Path('train.jsonl'), CLEAN[:4])}", *QUIET]
+    command("fit", "--config=preference", *options)
+    command("export", f"--model.adapter={FIRST_RUN}/adapter", "--merge", "--output=merged")
+    command("export", "--model.model_name_or_path=merged", "--format=ollama", "--output=served")
+    assert "`train/loss`" in Path("served/README.md").read_text()
+    command("audit", *options)
+    assert json.loads(Path("lightning_logs/version_1/audit/manifest.json").read_text())["task"] == "pairs"
+
+
+def test_all_weights_are_not_tuned_again_against_the_first_reference(base):
+    module = LoRAPreferenceLM(base, train_all_weights=True)
+    tiny.trainer(".").fit(module, PreferenceDataModule(CLEAN[:2]))
+    with pytest.raises(InputError, match="Export them"):
+        tiny.trainer(".").fit(module, PreferenceDataModule(CLEAN[:2]))

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants, hf_api
+from peft import PeftConfig
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import PreTrainedModel
@@ -20,6 +21,7 @@ from lightning_lora.datamodules.io.hf_datasets import HubName
 from lightning_lora.errors import InputError
 from lightning_lora.models.export import read_metadata
 from tests.helpers import tiny
+from tests.helpers.runs import command
 
 
 def _commit(folder):
@@ -134,7 +136,7 @@ def test_an_adapter_on_the_hub_loads_like_its_folder_and_keeps_its_name(hub, bas
     assert not list((tmp_path / "hub").rglob("*.bin"))
 
 
-def test_an_adapter_records_its_bases_commit_and_names_it_once_the_base_has_changed(hub, base, tmp_path):
+def test_an_adapter_keeps_to_its_bases_commit_once_the_base_has_changed(hub, base, tmp_path):
     changed = shutil.copytree(base, tmp_path / "changed")
     weights = load_file(changed / "model.safetensors")
     save_file({name: weight + 1 for name, weight in weights.items()}, changed / "model.safetensors")
@@ -145,8 +147,22 @@ def test_an_adapter_records_its_bases_commit_and_names_it_once_the_base_has_chan
     hub["owner/base", "old"] = base
     hub["owner/base", "main"] = changed
     with pytest.raises(InputError, match=f"owner/base@{_commit(base)} names the weights"):
-        LoRACausalLM(adapter="adapter").configure_model()
-    LoRACausalLM(f"owner/base@{_commit(base)}", "adapter").configure_model()
+        LoRACausalLM(adapter="adapter", revision="main").configure_model()
+    LoRACausalLM(adapter="adapter").configure_model()
+    assert PeftConfig.from_pretrained("adapter").revision == _commit(base)
+
+
+@pytest.mark.usefixtures("command_line")
+def test_a_whole_model_on_the_hub_keeps_its_template_and_its_card_keeps_the_base(hub, base, train_file, tmp_path):
+    hub["owner/base", "main"] = base
+    tiny.trainer(".").fit(LoRACausalLM("owner/base"), PromptDataModule(train_file, template="Q: {prompt} {response}"))
+    command("export", "--model.adapter=version_0/adapter", "--merge", "--output=merged")
+    hub["owner/merged", "main"] = tmp_path / "merged"
+    assert LoRACausalLM("owner/merged").data_settings.template == "Q: {prompt} {response}"
+    command("export", "--model.model_name_or_path=owner/merged", "--output=again")
+    card = (tmp_path / "again/README.md").read_text()
+    assert card == (tmp_path / "merged/README.md").read_text()
+    assert f"`owner/base`, at the revision `{_commit(base)}`" in card
 
 
 def test_a_teacher_and_a_tokenizer_take_a_revision(hub, bases):

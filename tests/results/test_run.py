@@ -30,6 +30,7 @@ INDEXES = {
     "reversed numbers": lambda count: pd.Index(range(1000, 1000 - count, -1)),
     "names": lambda count: pd.Index([f"id-{row}" for row in range(count)], name="ticket"),
     "repeated dates": lambda count: pd.date_range("2020", periods=count).repeat(2)[:count],
+    "tuples": lambda count: pd.Index([(row, 1) for row in range(count)], tupleize_cols=False),
     "two levels": lambda count: pd.MultiIndex.from_tuples([(row % 2, str(row)) for row in range(count)]),
 }
 
@@ -61,11 +62,13 @@ def test_an_audit_of_a_frame_leads_back_to_its_index_and_repairs_it(bases, index
 
 
 def test_trusted_frames_decide_and_pairs_are_swapped(base):
-    clean = framed(tiny.graded_pairs(60))
+    clean = framed(tiny.graded_pairs(60), "repeated dates").astype("string")
     given = clean.copy()
-    given.loc[["id-4", "id-21"], ["chosen", "rejected"]] = clean.loc[["id-4", "id-21"], ["rejected", "chosen"]].values
+    given.iloc[[4, 21], [1, 2]] = clean.iloc[[4, 21], [2, 1]].to_numpy()
     run = audit_rows(given, model_name_or_path=base, trusted=[given.iloc[[4]], clean.iloc[[4, 21]]])
     assert_frame_equal(run.repaired(), clean)
+    with pytest.raises(InputError, match="changed or sorted since"):
+        run.repaired(clean)
 
 
 def test_a_frame_gives_the_same_adapter_and_scores_as_a_file(kind):
@@ -88,6 +91,7 @@ def test_a_frame_gives_the_same_adapter_and_scores_as_a_file(kind):
     assert of_file.top_rows(1, 4, lowest=True)["score"].tolist() == scores.topk(4, largest=False).values.tolist()
     assert of_frame.rows["harm"].tolist() == of_file.rows["harm"].tolist()
     assert list(of_frame.queries.index) == ["id-0", "id-1", "id-2"]
+    assert_frame_equal(of_frame.top_rows(of_frame.queries.iloc[1]), of_frame.top_rows("id-1"))
     with pytest.raises(InputError, match=r"names 0 of the queries.*'id-0'"):
         of_frame.top_rows(1)
 
@@ -131,7 +135,9 @@ def test_texts_stay_text_and_a_file_is_repaired_as_the_command_does():
     command("repair", "run", "--output=repaired.csv", "--review", review)
     assert_frame_equal(run.repaired(review=review), pd.read_csv("repaired.csv", keep_default_na=False, dtype=str))
     given, repaired = (pd.read_csv(name, keep_default_na=False) for name in ("rows.csv", "repaired.csv"))
-    assert_frame_equal(run.repaired(given, review=review), repaired)
+    assert_frame_equal(run.repaired(given.assign(added=1.5), review=review), repaired.assign(added=1.5))
+    with pytest.raises(InputError, match="changed or sorted since"):
+        run.repaired(given.assign(Label="a"))
 
 
 def test_a_score_that_no_row_has_is_written_as_a_number():
@@ -198,8 +204,20 @@ def test_a_module_of_ones_own_gets_its_texts_its_labels_and_our_estimator(bases,
     assert_frame_equal(run.queries[["text", "label"]], frame.head(2).reset_index(drop=True))
     assert '"estimator": "dot"' in (run.folder / "influence/manifest.json").read_text()
     assert run.repaired()["label"].tolist() == list("abc") * 40
-    with pytest.raises(InputError, match="No column of data has the labels"):
-        run.repaired(frame.iloc[::-1])
+    with pytest.raises(InputError, match="changed or sorted since"):
+        load_run(run.folder, frame.sort_values("label"))
+    with_backup = frame.assign(first=frame["label"])[["first", "text", "label"]]
+    assert_frame_equal(run.repaired(with_backup), with_backup.assign(label=list("abc") * 40))
+    with pytest.raises(InputError, match="'first', 'second' of data all have the labels"):
+        run.repaired(with_backup.rename(columns={"label": "second"}))
+
+
+def test_columns_may_be_named_by_numbers(bases):
+    frame = pd.DataFrame([list(record.values()) for record in labelled_records()])
+    run = audit_rows(frame, model_name_or_path=bases["bert"], text_column=0, label_column=1)
+    assert run.repaired()[1].tolist() == list("abc") * 40
+    with pytest.raises(InputError, match="Name one column"):
+        audit_rows(frame, model_name_or_path=bases["bert"], text_column=0, label_column=[0, 1])
 
 
 def test_missing_results_are_explained():

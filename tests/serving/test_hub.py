@@ -75,6 +75,7 @@ def test_an_unsafe_or_impossible_upload_is_refused_before_anything_is_written(hu
     assert "did not upload, such as a.txt" in refusal(capsys, *merged, "--push_to_hub=other")
     assert "OWNER/NAME" in refusal(capsys, *merged, "--push_to_hub=a/b/c")
     assert "local folder" in refusal(capsys, "--push_to_hub=new")
+    assert "--output is not set" in refusal(capsys, "--output=")
     assert "without --push_to_hub" in refusal(capsys, *merged, "--public")
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     assert "403" in refusal(capsys, *merged, "--push_to_hub=new")

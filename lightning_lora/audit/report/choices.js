@@ -9,7 +9,7 @@ function choicesFor(row) {
   const keep = { key: "r", name: row.isFlagged ? "Reject, keep it" : "It is right", decision: { action: "keep" } };
   const drop = { key: "d", name: "Drop", decision: { action: "drop" } };
   if (hasPairs && row.finding !== "identical_replies" && row.finding !== "skipped") {
-    const swap = { key: "a", name: row.isFlagged ? "Accept, swap them" : "Swap them", decision: SWAP };
+    const swap = { key: "a", name: row.isFlagged ? "Accept, swap" : "Swap them", decision: SWAP };
     return row.isFlagged ? [swap, keep, drop] : [keep, swap, drop];
   }
   const change = hasLabels && { key: "c", name: "Change…" };

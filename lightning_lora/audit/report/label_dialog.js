@@ -81,7 +81,7 @@ function oneClassEditor(row, choose) {
 function severalClassesEditor(row, choose) {
   const chosen = new Set(classesIn(decisions.get(row.id)?.label ?? row.suggestion ?? row.label ?? ""));
   const inOrder = () => audit.classes.filter((name) => chosen.has(name));
-  const summary = element("p", { className: "chosen", role: "status" });
+  const summary = element("p", { className: "chosen-classes", role: "status" });
   const summarize = () =>
     summary.replaceChildren(chosen.size ? "Chosen:" : "No class is chosen.", ...inOrder().map(labelChip));
   const entry = (name) => {

@@ -7,7 +7,7 @@ from functools import partial
 import yaml
 from jsonargparse import Namespace
 
-from lightning_lora.auditing import DEFAULT_MODELS, choose_preset
+from lightning_lora.auditing import DEFAULT_MODELS, audits_pairs, choose_preset
 from lightning_lora.callbacks import DataAudit
 from lightning_lora.cli.arguments import normalize_arguments
 from lightning_lora.cli.checks import require_rows_of_text
@@ -30,10 +30,12 @@ def _choose_preset(args: list[str]) -> str | None:
     model = given_options("model", args)
     data = given_options("data", args)
     has_checkpoint = any(arg.startswith("--ckpt_path") for arg in args)
-    if has_checkpoint or model.keys() & {"class_path", "adapter", "teacher"} or "class_path" in data:
+    if has_checkpoint or model.keys() & {"class_path", "teacher"} or "class_path" in data:
         return None
     if not isinstance(data.get("train"), str | list):
         return None
+    if "adapter" in model:  # An adapter decides the class, except that one from fine-tuning may judge pairs too.
+        return "preference" if audits_pairs(data) else None
     return choose_preset(data, model.get("model_name_or_path"))
 
 

@@ -15,7 +15,7 @@ from lightning_lora.cli.parser import run_command
 from lightning_lora.core.files import atomic_path
 from lightning_lora.core.validation import require_choice
 from lightning_lora.errors import InputError
-from lightning_lora.models.export import read_metadata
+from lightning_lora.models.hub import model_metadata
 from lightning_lora.modules.language_model import LanguageModel
 from lightning_lora.modules.transformers_module import TransformersModule
 from lightning_lora.runtime.callbacks import find_callback
@@ -26,7 +26,7 @@ from lightning_lora.serving.ollama import MODELFILE, OllamaExport
 
 def _prepare_config(config: Namespace) -> None:
     require_choice("--format", config.format, ("huggingface", "ollama"))
-    if config.output is None and config.push_to_hub is None:
+    if config.output == "" or (config.output is None and config.push_to_hub is None):
         raise InputError("--output is not set. Give export a new folder to write to, or a name as --push_to_hub.")
     if config.public and config.push_to_hub is None:
         raise InputError("--public is set without --push_to_hub. Name the repository, or leave --public out.")
@@ -37,7 +37,7 @@ def _prepare_config(config: Namespace) -> None:
     config.merge = config.merge or config.format == "ollama"
     # If the options name only a model that this package saved, all its weights are exported, and not a new adapter.
     base = base_without_adapter(config)
-    if base is not None and read_metadata(base):
+    if base is not None and model_metadata(base):
         config.model.init_args.train_all_weights = True
 
 

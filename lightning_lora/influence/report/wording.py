@@ -130,8 +130,7 @@ def base_model_note(queries: Queries, index: int) -> str:
 
     The fault may then come from the base model, and not from the training data.
     """
-    # A pair's loss is measured against a reference, and says nothing about what the base model prefers.
-    if queries.base_losses is None or queries.rows.text(index).is_pair:
+    if queries.base_losses is None:
         return ""
     loss = float(queries.rows.losses[index])
     base_loss = float(queries.base_losses[index])
