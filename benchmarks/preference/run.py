@@ -2,8 +2,8 @@
 
 - `losses` trains on one batch again and again, so that the order of the pairs plays no part.
 - `speed` times one epoch, with the reference's pass, on the pairs as they are. It then times longer pairs, joined
-  from those, whose prompts are four times as long as their replies. The ratios are to the fastest TRL contender. Which
-  one is fastest depends on the machine, so try them all first with `--contenders all --rows 48`.
+  from those, with prompts nearly four times as long as their replies. The ratios are to the fastest TRL contender.
+  Which one is fastest depends on the machine, so try them all first with `--contenders all --rows 48`.
 - `quality` trains as the preset does, and measures both libraries' adapters with the same code.
 
 `pairs.py` describes the data. This file imports nothing large, as a child's peak memory starts from its parent's.
@@ -37,6 +37,7 @@ GROUPED = {"train_sampling_strategy": "group_by_length"}
 CONTENDERS: dict[str, tuple[Callable[[Job], Any], dict[str, Any]]] = {
     "ours": (train_ours, {}),
     "ours-without-onednn": (train_ours, {"onednn": False}),
+    "ours-checkpointed": (train_ours, {"activation_checkpointing": True}),
     "trl-1": (train_trl, {"per_device_train_batch_size": 1}),
     "trl-2": (train_trl, {"per_device_train_batch_size": 2}),
     "trl-2-grouped": (train_trl, {"per_device_train_batch_size": 2} | GROUPED),
@@ -47,7 +48,7 @@ CONTENDERS: dict[str, tuple[Callable[[Job], Any], dict[str, Any]]] = {
 PRESET_EPOCHS = 1
 FIRST_UPDATES = 6
 LONG_PROMPT_WORDS = 3.7
-"""With the template, this many words for each word of a reply make four tokens for each of its tokens."""
+"""A long prompt has this many words for each word of a reply."""
 
 
 def train(arguments: argparse.Namespace, contender: str, folder: Path, epochs: int, seed: int = 0, **extra: Any) -> Any:

@@ -1,5 +1,6 @@
 """Progress bars and messages, in a terminal or a notebook."""
 
+import math
 import sys
 from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, TextIO, TypeVar
@@ -40,7 +41,7 @@ def progress_bars(trainer: Trainer) -> Progress:
 
 
 def _rich_task(display: "RichProgress", items: Iterable[T], description: str) -> Iterator[T]:
-    task = display.add_task(description, total=len(items) if isinstance(items, Sized) else None)
+    task = display.add_task(description, total=len(items) if isinstance(items, Sized) else math.inf)
     try:
         for item in items:
             yield item
