@@ -1,6 +1,5 @@
 """The callback that finds the training rows which are wrong."""
 
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from lightning.pytorch import LightningModule, Trainer
@@ -11,6 +10,7 @@ from lightning_lora.callbacks.common.module_adapters import LossFunction
 from lightning_lora.callbacks.common.periodic import PeriodicCallback
 from lightning_lora.compat.lightning import callbacks_of
 from lightning_lora.core.validation import require_positive
+from lightning_lora.datamodules.io.objects import is_in_memory
 from lightning_lora.runtime.callbacks import require_only
 from lightning_lora.runtime.console import print_paragraph
 from lightning_lora.runtime.run_folder import save_metrics
@@ -104,5 +104,5 @@ def _as_sources(trusted: Any) -> list[Any]:
     """Return ``trusted`` as a list of sources. A list of dicts is one source, and any other list is several."""
     if trusted is None:
         return []
-    is_several = isinstance(trusted, list | tuple) and not any(isinstance(item, Mapping) for item in trusted)
+    is_several = isinstance(trusted, list | tuple) and not is_in_memory(trusted)
     return list(trusted) if is_several else [trusted]

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import Subset
 
-_LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+from lightning_lora.core.class_names import LABEL_KEYS
 
 
 def batch_labels(batch: Any) -> Tensor | None:
@@ -19,7 +19,7 @@ def batch_labels(batch: Any) -> Tensor | None:
     """
     candidates = []
     if isinstance(batch, Mapping):
-        candidates = [batch[key] for key in _LABEL_KEYS if key in batch][:1]
+        candidates = [batch[key] for key in LABEL_KEYS if key in batch][:1]
     elif isinstance(batch, list | tuple):
         candidates = list(batch[1:])
     tensors = [item for item in candidates if isinstance(item, Tensor) and item.ndim]
@@ -42,7 +42,7 @@ def item_label(item: Any) -> float | None:
     """Return an item's label if it is a single number, under a usual name or as the second of a pair."""
     label = None
     if isinstance(item, Mapping):
-        label = next((item[key] for key in _LABEL_KEYS if key in item), None)
+        label = next((item[key] for key in LABEL_KEYS if key in item), None)
     elif isinstance(item, tuple | list) and len(item) == 2:
         label = item[1]
     if isinstance(label, Tensor) and label.ndim == 0:
@@ -67,7 +67,7 @@ class StoredTexts:
         if datasets is None or not isinstance(dataset, datasets.Dataset):
             return
         features = dataset.features.items()
-        self._classes = {key: kind.names for key, kind in features if key in _LABEL_KEYS and hasattr(kind, "names")}
+        self._classes = {key: kind.names for key, kind in features if key in LABEL_KEYS and hasattr(kind, "names")}
         strings = [key for key, kind in features if isinstance(kind, datasets.Value) and "string" in kind.dtype]
         self._strings = dataset.with_format(None, columns=[*strings, *self._classes])
 

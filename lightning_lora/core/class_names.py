@@ -11,6 +11,9 @@ _LIKE_A_SPACE = re.compile(r"(?<=[^\W_])_(?=[^\W_])|(?<=[^\W\d_])(-(?=[^\W\d_])|
 # Word processors curl apostrophes and lengthen hyphens, and an emoji may come with a variation selector.
 _PLAIN_CHARACTERS = str.maketrans("\u2018\u2019\u2010\u2013\u2014\u2212", "''----", "\ufe0e\ufe0f")
 
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+"""The usual names of the labels in a user's own items, batches and frames."""
+
 
 def class_name(label: str) -> str:
     """Strip a label of white space, and read ``1.0`` as ``1``, since pandas saves a column with a gap as floats."""

@@ -194,9 +194,8 @@ class LanguageModel(TransformersModule):
         super()._save(folder, model)
 
     def _prompt_frame(self) -> PromptFrame:
-        with suppress(
-            InputError
-        ):  # A tokenizer with no end token, or a template that needs more, must not stop a save.
+        # A tokenizer with no end token, or a template that needs more, must not stop a save.
+        with suppress(InputError):
             prompter = self.prompter()
             if self._continues_texts:
                 return PromptFrame(("", ""), adds_special_tokens=True, stop_ids=prompter.stop_ids)

@@ -25,10 +25,8 @@ def save_indexes(folder: Path, frames: Mapping[str, pd.DataFrame]) -> None:
         with atomic_path(_path(folder, role)) as temporary:
             try:
                 _write(index, temporary)
-            except (
-                pa.ArrowException,
-                OverflowError,
-            ):  # A column of Parquet has one type, and an index may mix several.
+            except (pa.ArrowException, OverflowError):
+                # A column of Parquet has one type, and an index may mix several.
                 _write(pd.Index(list(map(str, index)), name=index.name), temporary)
 
 
@@ -39,10 +37,9 @@ def read_index(folder: Path, role: str) -> pd.Index | None:
         return None
     with reporting_damage(path, "Delete it, and the rows are named by their positions."):
         index = pd.read_parquet(path).index
-    # Parquet gives a tuple back as an array, which cannot name a row.
-    return (
-        pd.Index(map(tuple, index), name=index.name, tupleize_cols=False) if isinstance(index[0], np.ndarray) else index
-    )
+    if isinstance(index[0], np.ndarray):  # Parquet gives a tuple back as an array, which cannot name a row.
+        return pd.Index(map(tuple, index), name=index.name, tupleize_cols=False)
+    return index
 
 
 def _write(index: pd.Index, path: Path) -> None:

@@ -5,6 +5,7 @@ import warnings
 
 import pandas as pd
 
+from lightning_lora.core.class_names import LABEL_KEYS
 from lightning_lora.core.text import listing
 from lightning_lora.datamodules.formatting.label_cells import LabelColumn
 from lightning_lora.datamodules.io import Table, read_table
@@ -12,7 +13,6 @@ from lightning_lora.errors import InputError, InputWarning
 from lightning_lora.results.flags import FlaggedRows
 from lightning_lora.results.repairs import RunLabels
 
-_USUAL_LABEL_COLUMNS = {"label", "labels", "target", "targets", "y"}
 _WHOLE_TEXTS = ("text", "text_pair", "response", "chosen", "rejected")
 """The texts of a run's table that are one cell of the data. A prompt may be joined from several."""
 
@@ -38,7 +38,7 @@ def find_label_column(table: Table, flags: FlaggedRows) -> str:
         raise InputError(
             "No column of data has the labels that the run audited. Spell them as in the column label of its rows."
         )
-    matches = [name for name in matches if name in _USUAL_LABEL_COLUMNS] or matches
+    matches = [name for name in matches if name in LABEL_KEYS] or matches
     if len(matches) > 1:
         raise InputError(
             f"The columns {listing(map(repr, matches))} of data all have the labels that the run audited. Rename the "

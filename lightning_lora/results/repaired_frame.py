@@ -30,9 +30,9 @@ def repair_frame(
     if new_labels and label_column is not None:
         name = _column_name(frame, label_column)
         repaired[name] = _relabelled(frame[name], labels, new_labels)
+    is_swapped = np.isin(np.arange(len(frame)), list(new_labels))
     for keys in labels.swapped_columns:
         first, second = (_column_name(frame, key) for key in keys)
-        is_swapped = np.isin(np.arange(len(frame)), list(new_labels))
         repaired[first] = _mixed(frame[first], frame[second], is_swapped)
         repaired[second] = _mixed(frame[second], frame[first], is_swapped)
     return repaired.iloc[[row for row in range(len(frame)) if row not in changes or row in new_labels]]

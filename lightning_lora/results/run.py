@@ -217,11 +217,12 @@ class Run:
 
     def _indexed(self, rows: pd.DataFrame, role: str) -> pd.DataFrame:
         """Return a table that is indexed by ids with the index of the frame in this role, if there was one."""
-        if "duplicate_of" in rows and (train := self._index("train")) is not None:
+        index = self._index(role)
+        train = index if role == "train" else self._index("train")
+        if "duplicate_of" in rows and train is not None:
             names = [None if pd.isna(row) else train[row] for row in rows["duplicate_of"]]
             rows = rows.assign(duplicate_of=pd.Series(names, rows.index, dtype=object))
         ids = np.asarray(rows.index, dtype=np.int64)
-        index = self._index(role)
         return rows.set_axis(pd.Index(ids) if index is None else index.take(ids))
 
     def _index(self, role: str) -> pd.Index | None:
